@@ -60,7 +60,7 @@ impl Source<'_> {
         name
     }
 
-    /// Declares a function that loads `width` neighbouring positions along the access's last axis.
+    /// Declares a function that loads `width` neighbouring positions along the vector axis.
     pub fn loader(&mut self, name: &str, access: &Access, width: usize) {
         self.transfer(glsl!("parts/load.glsl"), name, access, width);
     }
@@ -71,7 +71,7 @@ impl Source<'_> {
     }
 
     fn transfer(&mut self, template: &str, name: &str, access: &Access, width: usize) {
-        let axis = access.axes.len() - 1;
+        let axis = self.vector_axis.unwrap_or(access.axes.len() - 1);
         let vector = width == VECTOR && moves_as_vector(access, axis);
         let indexer = self.indexer(&access.offset, &access.axes);
         let index = if vector || width == 1 || access.is_repeated(axis, width) {

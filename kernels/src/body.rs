@@ -45,7 +45,11 @@ pub(crate) fn monoid(op: Reduction, ty: Ty) -> (String, String) {
 
 /// How many neighbouring positions of the last axis an invocation should take: a vector, if any access gains by it.
 pub(crate) fn width(step: &Step) -> usize {
-    let axis = step.axes.len() - 1;
+    width_along(step, step.axes.len() - 1)
+}
+
+/// The same for any axis.
+pub(crate) fn width_along(step: &Step, axis: usize) -> usize {
     let loads = step.body.iter().filter_map(|instr| instr.kind.access());
     let stores = step.stores.iter().filter(|store| !store.per_row).map(|store| &store.to);
     if loads.chain(stores).any(|access| moves_as_vector(access, axis)) { VECTOR } else { 1 }
@@ -79,7 +83,7 @@ impl Source<'_> {
     /// Defines the constants that every section needs.
     pub fn set_width(&mut self, width: usize) {
         self.constant("WIDTH", width);
-        self.define("NEXT", unit(self.step.axes.len() - 1));
+        self.define("NEXT", unit(self.vector_axis.unwrap_or(self.step.axes.len() - 1)));
     }
 
     /// Declares a `fetch` of the loads among these registers.
@@ -168,7 +172,7 @@ impl Source<'_> {
                 let load = format!("decode_{}(load{}({buffer}, {element}))", from.dtype, bits(from.dtype));
                 format!("r{index} < 0 ? {}(0) : {load}", type_name(*ty))
             }
-            Kind::Reduce(..) => format!("r{number}_end()"),
+            Kind::Reduce(..) => unreachable!("a reduction is no expression"),
         }
     }
 }

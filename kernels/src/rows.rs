@@ -13,9 +13,14 @@ const MOST_HELD: usize = 8;
 /// The rows that a workgroup takes side by side when they are neighbours in memory: one cache line of `f32`.
 const ROWS_ACROSS: usize = 32;
 
+/// The same in vectors: one cache line of a half type.
+const VECTORS_ACROSS: usize = 16;
+const MOST_LANES_ABREAST: usize = 128;
+
 /// Where the lanes of a row live. See `rows.comp`.
 struct Team {
     width: usize,
+    abreast: usize,
     threads: usize,
     held: usize,
     across: bool,
@@ -29,24 +34,33 @@ impl Team {
         let mut invocations = source.usual_invocations();
         // Short rows gain too little from vectors to be worth a second kernel for all sizes.
         let fewest = if source.sizes == Sizes::RunTime { 8 * VECTOR } else { VECTOR };
-        let vectors = !across && !source.is_small() && lanes >= fewest && chunk.is_multiple_of(VECTOR);
-        let width = if vectors { body::width(step) } else { 1 };
-        let mut threads = (lanes / width).min(invocations);
+        let width = match across {
+            _ if source.is_small() => 1,
+            // A team that must be large leaves no room in its workgroup for vectors side by side.
+            true if source.sizes == Sizes::Specialized && lanes <= MOST_LANES_ABREAST => body::width_along(step, 0),
+            false if lanes >= fewest && chunk.is_multiple_of(VECTOR) => body::width(step),
+            _ => 1,
+        };
+        let [abreast, along] = if across { [width, 1] } else { [1, width] };
+        let mut threads = (lanes / along).min(invocations);
         if across {
-            let side_by_side = step.axes[0].next_power_of_two().min(ROWS_ACROSS);
+            let groups = step.axes[0] / abreast;
+            let side_by_side = groups.next_power_of_two().min(if width == 1 { ROWS_ACROSS } else { VECTORS_ACROSS });
             // Lanes that one invocation holds fold without a barrier, so a team is only as large as it takes to keep
             // the device busy. But each is printed, and a kernel for all sizes should compile soon.
-            let items = step.axes[0] * step.axes[1].div_ceil(chunk);
+            let items = groups * step.axes[1].div_ceil(chunk);
             let useful = match source.sizes {
-                Sizes::Specialized => (source.limits.compute_units * invocations).div_ceil(items).next_power_of_two(),
+                Sizes::Specialized => {
+                    (source.limits.compute_units * invocations * abreast).div_ceil(items).next_power_of_two()
+                }
                 Sizes::RunTime => invocations,
             };
             threads = threads.min(useful.min(invocations / side_by_side).max(lanes / MOST_HELD));
-            // A wider workgroup wins back the rows that a large team takes. Each invocation may share 16 bytes.
-            let most = source.limits.workgroup_invocations.min(source.limits.shared_bytes / 16).min(1024);
-            invocations = (threads * side_by_side).clamp(invocations, 1 << most.ilog2());
+            // A wider workgroup wins back the rows that a large team takes. Each invocation may share 16 bytes a row.
+            let most = source.limits.workgroup_invocations.min(source.limits.shared_bytes / 16).min(1024) / abreast;
+            invocations = (threads * side_by_side).min(1 << most.ilog2()).max(invocations);
         }
-        Self { width, threads, held: lanes / width / threads, across, invocations }
+        Self { width, abreast, threads, held: lanes / along / threads, across, invocations }
     }
 }
 
@@ -120,12 +134,14 @@ pub(crate) fn rows(source: &mut Source<'_>, rows: &Rows) -> Dispatch {
     let in_flight = rounds_in_flight(source, &team, rounds);
     let keeps = source.sizes == Sizes::Specialized && in_flight == rounds;
     source.constant("BATCH", team.held * in_flight);
+    let items = count / team.abreast * parts;
     let whole = columns.is_multiple_of(chunk)
         && chunk.is_multiple_of(in_flight * rows.lanes)
-        && (count * parts).is_multiple_of(team.invocations / team.threads);
+        && items.is_multiple_of(team.invocations / team.threads);
     source.define("NO_EDGES", whole && source.sizes == Sizes::Specialized);
     source.define("KEEPS", u8::from(keeps));
     source.define("ACROSS", team.across);
+    source.vector_axis = team.across.then_some(0);
     source.set_width(team.width);
     if keeps {
         let varying: Vec<_> = (0..step.body.len()).filter(|&number| passes.varies[number]).collect();
@@ -144,7 +160,7 @@ pub(crate) fn rows(source: &mut Source<'_>, rows: &Rows) -> Dispatch {
     source.push(&fill(tail, &[("calls", &calls.join("\n")), ("stores", &stores.join("\n"))]));
 
     let subgroup = source.limits.subgroup_width.filter(|&width| width > 1 && team.threads > 1);
-    Dispatch { subgroup, ..Dispatch::covering(count * parts, team.invocations / team.threads, team.invocations) }
+    Dispatch { subgroup, ..Dispatch::covering(items, team.invocations / team.threads, team.invocations) }
 }
 
 /// How many of each lane's elements are loaded before the first is used. A kernel that must serve every size takes one,
@@ -170,7 +186,12 @@ fn declarations(passes: &Passes<'_>) -> String {
     let exchanges =
         exchanges.map(|ty| format!("shared {} exchange_{}[WIDTH * INVOCATIONS];", type_name(ty), dtype_of(ty)));
     let constants = (0..body.len()).filter(|&number| !passes.varies[number]);
-    let constants = constants.map(|number| format!("{} r{number};", type_name(body[number].ty)));
+    let constants = constants.map(|number| {
+        format!(
+            "{} r{number}_rows[ABREAST];\n#define r{number} r{number}_rows[e % ABREAST]",
+            type_name(body[number].ty)
+        )
+    });
     exchanges.chain(constants).collect::<Vec<_>>().join("\n")
 }
 
@@ -185,7 +206,7 @@ fn pass(source: &mut Source<'_>, passes: &Passes<'_>, number: usize, width: usiz
         reduction(source, reg);
         starts.push(format!("r{reg}_start();"));
         statements.push(format!("r{reg}_take(held * WIDTH + e, r{});", operand.0));
-        ends.push(format!("r{reg} = {};", source.expression(reg)));
+        ends.push(format!("r{reg}_end();"));
         results.push(operand);
     }
     let stores = number == passes.last();

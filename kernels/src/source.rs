@@ -30,6 +30,8 @@ pub(crate) struct Source<'a> {
     pub sizes: Sizes,
     /// The maps from positions to indices that have a function already; each is named after its place here.
     pub indexers: Vec<(Offset, Vec<Walk>)>,
+    /// The axis along which a body takes neighbouring positions, if it is not the last.
+    pub vector_axis: Option<usize>,
     parameters: Vec<Parameter>,
     constants: Vec<String>,
     pub text: String,
@@ -38,7 +40,7 @@ pub(crate) struct Source<'a> {
 impl<'a> Source<'a> {
     pub fn new(step: &'a Step, limits: &'a GpuLimits, sizes: Sizes) -> Self {
         let (indexers, parameters, constants) = Default::default();
-        Self { step, limits, sizes, indexers, parameters, constants, text: String::new() }
+        Self { step, limits, sizes, indexers, vector_axis: None, parameters, constants, text: String::new() }
     }
 
     /// The size of a workgroup whose invocations need not be many.

@@ -99,7 +99,7 @@ impl Body {
     pub fn is_cheap(&self) -> bool {
         let costly = self.has(|kind| match kind {
             Kind::Unary(op, _) => !matches!(op, Unary::Neg | Unary::Abs),
-            Kind::Binary(op, ..) => matches!(op, Binary::Pow | Binary::Atan2 | Binary::Rem),
+            Kind::Binary(op, ..) => matches!(op, Binary::Div | Binary::Pow | Binary::Atan2 | Binary::Rem),
             Kind::Random(..) | Kind::Check { .. } | Kind::Healthy => true,
             _ => false,
         });

@@ -1,4 +1,4 @@
-// The elements at `at` and at the positions that follow it on the last axis.
+// The elements at `at` and at the positions that follow it on the vector axis.
 $type[$width] $name(uvec3 at) {
     $type values[$width];
 #if $vector

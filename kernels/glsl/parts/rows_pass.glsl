@@ -1,8 +1,8 @@
 // One pass over the row. BATCH is a multiple of HELD, so each lane still meets its elements in ascending order.
 void pass$suffix() {
     $starts
-    if (NO_EDGES || begin < end) {
-        uvec3 at = uvec3(row, 0u, 0u);
+    if (NO_EDGES || begin < end) UNROLLED(e, ABREAST) {
+        uvec3 at = uvec3(row + e, 0u, 0u);
         $constants
     }
     TIMER_START(pass);

@@ -7,7 +7,7 @@ void $name_start() { UNROLLED(i, HELD * WIDTH) $name_lanes[i] = $identity; }
 
 void $name_take(uint lane, $type value) { $name_lanes[lane] = $combine($name_lanes[lane], value); }
 
-$type $name_end() {
+void $name_end() {
     // The farthest lanes are held by one invocation,
     UNROLLED(level, findMSB(HELD)) {
         uint gap = HELD * WIDTH / 2u >> level;
@@ -29,17 +29,23 @@ $type $name_end() {
     }
     // and the nearest by one invocation again.
 #if WIDTH == 4
-    $name_take(0u, $name_lanes[2]);
-    $name_take(1u, $name_lanes[3]);
-    $name_take(0u, $name_lanes[1]);
+    if (!ACROSS) {
+        $name_take(0u, $name_lanes[2]);
+        $name_take(1u, $name_lanes[3]);
+        $name_take(0u, $name_lanes[1]);
+    }
 #endif
 
-    if (THREADS == 1u) return $name_lanes[0];
+    UNROLLED(e, ABREAST) $name = $name_lanes[e];
+    if (THREADS == 1u) return;
 #if SUBGROUP > 1
-    if (THREADS * SPACING <= SUBGROUP) return subgroupShuffle($name_lanes[0], leader % SUBGROUP);
+    if (THREADS * SPACING <= SUBGROUP) {
+        UNROLLED(e, ABREAST) $name = subgroupShuffle($name, leader % SUBGROUP);
+        return;
+    }
 #endif
-    // Only this writes the leader's slot, and the tree's barriers stand between its readers and its next writer.
-    if (thread == 0u) $exchange[leader] = $name_lanes[0];
+    // Only this writes the leader's slots, and the tree's barriers stand between their readers and their next writer.
+    if (thread == 0u) UNROLLED(e, ABREAST) $exchange[e * INVOCATIONS + leader] = $name;
     barrier();
-    return $exchange[leader];
+    UNROLLED(e, ABREAST) $name = $exchange[e * INVOCATIONS + leader];
 }

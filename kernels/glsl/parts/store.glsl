@@ -1,4 +1,4 @@
-// Writes the elements at `at` and at the positions that follow it on the last axis.
+// Writes the elements at `at` and at the positions that follow it on the vector axis.
 void $name(uvec3 at, $type values[$width]) {
 #if $vector
     uvec4 bits;

@@ -66,7 +66,15 @@ impl Lowering<'_> {
         let order = (0..source.shape.len()).filter(|&axis| !axes.contains(axis)).chain(axes.iter()).collect();
         let reorder = crate::layout::Reorder { shape: source.shape.to_vec(), order };
         let term = self.rearranged(operand, |_, walk| reorder.apply(walk).filter(|walk| split(walk, &sizes).is_some()));
-        self.reduce_rows(id, term, op, sizes, node.dtype)
+        let spread = (0..source.shape.len()).filter(|&axis| source.shape[axis] > 1);
+        let of_columns = !spread.map(|axis| axes.contains(axis)).is_sorted();
+        match tiling::column_chunk(self.capabilities, sizes[1]).filter(|_| of_columns) {
+            Some(chunk) => {
+                let parts = Term::load(self.reduce_parts(id, term, op, sizes, chunk, node.dtype));
+                self.reduce_rows(id, parts, op, [sizes[0], sizes[1].div_ceil(chunk)], node.dtype)
+            }
+            None => self.reduce_rows(id, term, op, sizes, node.dtype),
+        }
     }
 
     /// A node in memory with axes `[rows, length]`, the latter its last axis.

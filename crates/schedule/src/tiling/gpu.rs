@@ -28,6 +28,12 @@ pub fn row_chunk(gpu: &GpuLimits, rows: usize, length: usize) -> usize {
     length.div_ceil(parts).next_multiple_of(PART_LANES).clamp(8 * PART_LANES, LONGEST_PART)
 }
 
+/// Long columns are always cut: a workgroup must take many side by side to read whole cache lines, and so has few
+/// invocations for each.
+pub fn column_chunk(length: usize) -> Option<usize> {
+    (length > 4 * MOST_LANES).then_some(256)
+}
+
 /// About eight elements to a lane, so that the rows in flight stay in the cache between passes, or one where the rows
 /// are too few to fill the device. There are few choices, since each is a pipeline.
 pub fn lanes(gpu: &GpuLimits, rows: usize, length: usize, chunk: usize) -> usize {

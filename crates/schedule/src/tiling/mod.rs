@@ -29,6 +29,12 @@ pub fn rows(capabilities: &Capabilities, rows: usize, length: usize, chunk: Opti
     Rows { lanes, chunk, across: false }
 }
 
+/// The parts for a reduction that keeps an axis behind one that it reduces. Its rows usually lie side by side in memory,
+/// though only the axes may count here.
+pub fn column_chunk(capabilities: &Capabilities, length: usize) -> Option<usize> {
+    capabilities.gpu.as_ref().and_then(|_| gpu::column_chunk(length))
+}
+
 /// The tile, and the depth of each part, for sizes `[batch, m, n, k]` and operands of a dtype.
 pub fn product(
     capabilities: &Capabilities,

@@ -110,7 +110,7 @@ impl Labels {
             move |back| {
                 let x = back.input(0).opaque().widened();
                 let probabilities =
-                    if is_grad_enabled() { x.softmax(self.axis) } else { (&x - &largest).exp() / &total };
+                    if is_grad_enabled() { x.softmax(self.axis) } else { (&x - &largest).exp() * (1.0 / &total) };
                 let g = back.gradient.widened();
                 let scale = match (reduction, &divisor) {
                     (Reduction::None, _) => g.reshaped(self.index.shape()),

@@ -27,6 +27,8 @@ fn dependent_reductions_follow_the_canonical_order_in_every_layout() {
         (70, 7, 4, Sizes::Specialized),
         (9, 100, 32, Sizes::RunTime),
         (32, 64, 32, Sizes::Specialized),
+        (260, 250, 32, Sizes::Specialized),
+        (8, 300, 128, Sizes::Specialized),
         (5, 701, 128, Sizes::Specialized),
         (3, 2500, 1024, Sizes::RunTime),
     ] {
