@@ -2,13 +2,17 @@
 
 use tefra_graph::DType;
 use tefra_plan::{
-    Access, Attention, AttentionKernel, AttentionPass, BackendError, MatrixShape, ScoreTile, Setting, Sizes, Store,
+    Access, Attention, AttentionKernel, AttentionPass, BackendError, MatrixShape, ScoreTile, Scores, Setting, Sizes,
+    Store,
 };
 
-use crate::Parameter;
 use crate::access::{VECTOR, bits};
 use crate::source::{Dispatch, Source};
 use crate::template::{fill, glsl};
+use crate::{MATRIX_ELEMENTS, Parameter};
+
+/// The bytes of the others that heads which run together may have between them, so that those stay in the cache.
+const CACHED_BYTES: usize = 16 << 20;
 
 /// The operands of one width: the queries and keys, or the values and the output's gradient.
 struct Side {
@@ -55,11 +59,12 @@ pub(crate) fn attention(source: &mut Source<'_>, core: &Attention) -> Result<Dis
     source.push(glsl!("attention/scores.glsl"));
     match core.kernel {
         AttentionKernel::Tiles(tile) if tile.fits(limits) => Ok(tiles(source, core, tile, &sides)),
-        AttentionKernel::Matrices(tile, shape)
+        AttentionKernel::Matrices(tile, shape, scores)
             if limits.matrices.get(core.query.dtype) == Some(shape)
-                && tile.fits_matrices(limits, shape, &core.sizes) =>
+                && tile.fits_matrices(limits, shape, &core.sizes)
+                && (scores == Scores::Seated || Scores::best(limits, shape) == scores) =>
         {
-            Ok(matrices(source, core, tile, shape, &sides))
+            Ok(matrices(source, core, tile, (shape, scores), &sides))
         }
         AttentionKernel::Decode { invocations, chunk } if core.pass == AttentionPass::Forward => {
             Ok(decode(source, core, invocations, chunk))
@@ -204,7 +209,11 @@ fn sweep(
         ];
         source.push(&fill(template, &hooks));
     }
-    let [heads, rows] = core.sizes.owners(core.pass);
+    let ([heads, rows], sizes) = (core.sizes.owners(core.pass), core.sizes);
+    let others = if core.pass == AttentionPass::KeyValueGrad { sizes.group * sizes.queries } else { sizes.keys };
+    let per_head = others * (sizes.width + sizes.value_width) * core.query.dtype.size();
+    let bands = heads.div_ceil((CACHED_BYTES / per_head.max(1)).max(1));
+    source.size("BAND", heads.div_ceil(bands));
     heads * rows.div_ceil(tile.own)
 }
 
@@ -224,7 +233,7 @@ fn matrices(
     source: &mut Source<'_>,
     core: &Attention,
     tile: ScoreTile,
-    shape: MatrixShape,
+    (shape, scores): (MatrixShape, Scores),
     sides: &[Side],
 ) -> Dispatch {
     let subgroup = source.limits.subgroup_width.expect("the tile fits");
@@ -234,7 +243,14 @@ fn matrices(
     let files = [glsl!("attention/matrices_shared.glsl"), glsl!("attention/matrices_side.glsl")];
     let padded = |width: usize| ("padded", width.next_multiple_of(shape.n.max(shape.k)));
     let workgroups = sweep(source, core, tile, files, sides, padded);
-    source.push(glsl!("attention/matrices.comp"));
+    let scores = match scores {
+        Scores::Seated => glsl!("attention/seated.glsl"),
+        Scores::InPlace => {
+            source.require(MATRIX_ELEMENTS);
+            glsl!("attention/in_place.glsl")
+        }
+    };
+    source.push(&fill(glsl!("attention/matrices.comp"), &[("scores", scores)]));
     Dispatch { workgroups, invocations: tile.own / shape.m * subgroup, subgroup: Some(subgroup) }
 }
 

@@ -56,3 +56,11 @@ fn print<'a>(
     };
     Ok((source, dispatch))
 }
+
+/// The GLSL extension behind [`GpuLimits::matrix_elements`].
+const MATRIX_ELEMENTS: &str = "GL_NV_cooperative_matrix2";
+
+/// Whether a shader's source needs SPIR-V 1.6 and Vulkan 1.3. All others are content with SPIR-V 1.5 and Vulkan 1.2.
+pub fn needs_spirv_1_6(source: &str) -> bool {
+    Origin::of(source).is_none() && source.contains(&format!("#extension {MATRIX_ELEMENTS} "))
+}

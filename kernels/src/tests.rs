@@ -116,7 +116,10 @@ fn every_core() -> Vec<Step> {
 }
 
 fn compile(source: &str) -> Vec<u32> {
-    let target = Target::Vulkan { version: VulkanVersion::Vulkan1_2, spirv_version: SpirvVersion::SPIRV1_5 };
+    let target = match crate::needs_spirv_1_6(source) {
+        true => Target::Vulkan { version: VulkanVersion::Vulkan1_3, spirv_version: SpirvVersion::SPIRV1_6 },
+        false => Target::Vulkan { version: VulkanVersion::Vulkan1_2, spirv_version: SpirvVersion::SPIRV1_5 },
+    };
     let (text, options) = (ShaderSource::from(source), CompilerOptions { target, ..Default::default() });
     let input = ShaderInput::new(&text, ShaderStage::Compute, &options, None::<&[(&str, Option<&str>)]>, None).unwrap();
     let compiled = Compiler::acquire().unwrap().create_shader(input).and_then(|shader| shader.compile());

@@ -54,6 +54,11 @@ fn random_graphs_match_the_interpreter_and_finite_differences_wherever_flushes_f
 }
 
 #[test]
+fn the_program_that_attends_to_a_single_key_with_large_gradients_matches() {
+    assert_eq!(fault(97_556), None);
+}
+
+#[test]
 fn the_interpreter_notices_a_small_error_in_a_value_or_a_gradient() {
     let program = Program::draw(1, 10);
     let results = program.run(&device(), None);

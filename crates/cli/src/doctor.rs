@@ -13,13 +13,14 @@ use crate::options::DeviceOption;
 use crate::output::{Outcome, Report, counted, labelled};
 
 /// The variables that change what a device computes. Others may hold paths, which are not for a bug tracker.
-const VARIABLES: [&str; 7] = [
+const VARIABLES: [&str; 8] = [
     "TEFRA_DEVICE",
     "TEFRA_THREADS",
     "TEFRA_MEMORY_LIMIT",
     "TEFRA_MIN_SPEC",
     "TEFRA_VALIDATE",
     "TEFRA_TENSOR_CORES",
+    "TEFRA_MATRIX2",
     "TEFRA_PIPELINE_STATISTICS",
 ];
 

@@ -112,6 +112,22 @@ impl ScoreTile {
     }
 }
 
+/// Where a kernel on cooperative matrices turns scores into weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Scores {
+    /// In each invocation's own variables, which they reach and leave through shared memory.
+    Seated,
+    /// In the matrices, which takes [`GpuLimits::matrix_elements`].
+    InPlace,
+}
+
+impl Scores {
+    /// The faster of those that a device has.
+    pub fn best(limits: &GpuLimits, shape: MatrixShape) -> Self {
+        if limits.matrix_elements && shape.n == shape.k { Self::InPlace } else { Self::Seated }
+    }
+}
+
 /// How the work is cut up. That sets the order of sums, so it follows from sizes, dtype and capabilities alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum AttentionKernel {
@@ -120,7 +136,7 @@ pub enum AttentionKernel {
     /// In `f32` arithmetic.
     Tiles(ScoreTile),
     /// On cooperative matrices, for which weights and the gradients of scores are rounded to the operands' dtype.
-    Matrices(ScoreTile, MatrixShape),
+    Matrices(ScoreTile, MatrixShape, Scores),
     /// Forward, for one query in each head.
     Decode {
         /// The size of a workgroup, and the keys in one round.
@@ -211,7 +227,7 @@ impl Attention {
         match self.kernel {
             AttentionKernel::Blocked => 0,
             AttentionKernel::Tiles(tile) => tile.shared_bytes(),
-            AttentionKernel::Matrices(tile, shape) => tile.matrix_shared_bytes(shape, &self.sizes),
+            AttentionKernel::Matrices(tile, shape, _) => tile.matrix_shared_bytes(shape, &self.sizes),
             AttentionKernel::Decode { invocations, .. } => (5 * invocations + invocations / 16) * size_of::<f32>(),
         }
     }

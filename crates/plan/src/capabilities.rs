@@ -43,6 +43,8 @@ pub struct GpuLimits {
     /// What a subgroup multiplies at once under `VK_KHR_cooperative_matrix`. With any shape come `subgroup_width`,
     /// `storage16`, `shaderFloat16` and the Vulkan memory model; with an integer one, `shaderInt8`.
     pub matrices: MatrixShapes,
+    /// The reductions, conversions and per-element operations of `VK_NV_cooperative_matrix2`, and with them SPIR-V 1.6.
+    pub matrix_elements: bool,
 }
 
 impl GpuLimits {
@@ -59,6 +61,7 @@ impl GpuLimits {
         storage16: false,
         preserves_special_floats: false,
         matrices: MatrixShapes::NONE,
+        matrix_elements: false,
     };
 
     /// The longest run that one workgroup sorts from nothing.

@@ -18,7 +18,8 @@ mod tile;
 
 pub use access::{Access, BufferId, Offset, Run, Walk};
 pub use attention::{
-    Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, ScoreTile, Setting,
+    Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, ScoreTile, Scores,
+    Setting,
 };
 pub use backend::{Backend, Buffer, Fault, FaultCell, Launch, Memory, Program, Sizes};
 pub use capabilities::{Capabilities, GpuLimits};

@@ -2,7 +2,7 @@
 
 use tefra_decisions::{Decision, StepFacts, Topic};
 use tefra_graph::{DType, Graph};
-use tefra_plan::{Access, AttentionKernel, Capabilities, Core, Step};
+use tefra_plan::{Access, AttentionKernel, Capabilities, Core, Scores, Step};
 
 use crate::kernel::{Kernel, Note, Work};
 
@@ -141,8 +141,9 @@ pub fn choice_of_kernel(step: &Step, capabilities: &Capabilities) -> Decision {
             let how = match attention.kernel {
                 AttentionKernel::Blocked => "in blocks".into(),
                 AttentionKernel::Tiles(tile) => format!("on {}x{} tiles", tile.own, tile.other),
-                AttentionKernel::Matrices(tile, shape) => {
-                    format!("on {}x{} tiles of tensor cores ({shape})", tile.own, tile.other)
+                AttentionKernel::Matrices(tile, shape, scores) => {
+                    let place = if scores == Scores::InPlace { "in their matrices" } else { "through shared memory" };
+                    format!("on {}x{} tiles of tensor cores ({shape}), with scores {place}", tile.own, tile.other)
                 }
                 AttentionKernel::Decode { chunk, .. } => format!("for one query{}", parts(attention.sizes.keys, chunk)),
             };

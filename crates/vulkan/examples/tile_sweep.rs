@@ -139,7 +139,7 @@ impl Case {
         let splits = |tile: Tile| {
             let count = self.m.div_ceil(tile.m) * self.n.div_ceil(tile.n);
             let parts = |waves: usize| (waves * limits.compute_units / count).max(k.div_ceil(32_768));
-            [0, 1, 2].map(|waves| (tile, k.div_ceil(parts(waves)).next_multiple_of(tile.k).min(k)))
+            [0, 1, 2, 4, 6].map(|waves| (tile, k.div_ceil(parts(waves)).next_multiple_of(tile.k).min(k)))
         };
         let mut candidates: Vec<_> = [splits(plain)[1]].into_iter().chain(tiles.into_iter().flat_map(splits)).collect();
         candidates.dedup();

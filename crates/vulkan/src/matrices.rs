@@ -7,14 +7,17 @@ use ash::{Entry, khr, vk};
 use tefra_graph::DType;
 use tefra_plan::{Feature, MatrixShape, MatrixShapes};
 
-// `ash` predates this extension, so its structure is declared here.
+// `ash` predates these extensions, so their structures are declared here.
 const BFLOAT16: &CStr = c"VK_KHR_shader_bfloat16";
 const BFLOAT16_FEATURES: i32 = 1_000_141_000;
 const BFLOAT16_COMPONENT: vk::ComponentTypeKHR = vk::ComponentTypeKHR::from_raw(1_000_141_000);
+const MATRIX2: &CStr = c"VK_NV_cooperative_matrix2";
+const MATRIX2_FEATURES: i32 = 1_000_593_000;
 
 /// The versions of Vulkan that brought each extension. An older validation layer takes its use for an error.
 const MATRIX_SINCE: u32 = vk::make_api_version(0, 1, 3, 255);
 const BFLOAT16_SINCE: u32 = vk::make_api_version(0, 1, 4, 311);
+const MATRIX2_SINCE: u32 = vk::make_api_version(0, 1, 3, 300);
 
 /// A structure whose members, after the two that all have, are 32 bits each.
 #[repr(C)]
@@ -42,6 +45,8 @@ pub struct Matrices {
     pub subgroup: MatrixShapes,
     /// `shaderInt8`, which is enabled along with matrices where the device has it.
     pub int8: bool,
+    /// See [`tefra_plan::GpuLimits::matrix_elements`].
+    pub elements: bool,
 }
 
 /// A device to ask.
@@ -130,7 +135,12 @@ impl Query<'_> {
         if subgroup == MatrixShapes::NONE {
             return Matrices::default();
         }
-        Matrices { subgroup, int8 }
+        let mut second = Words::new(MATRIX2_FEATURES, [vk::FALSE; 7]);
+        if self.offers(MATRIX2, MATRIX2_SINCE) {
+            self.features(&mut second);
+        }
+        let [_, _, reductions, conversions, per_element, _, _] = second.words.map(|word| word == vk::TRUE);
+        Matrices { subgroup, int8, elements: reductions && conversions && per_element }
     }
 }
 
@@ -157,13 +167,14 @@ fn largest(shapes: impl Iterator<Item = MatrixShape>) -> MatrixShapes {
 }
 
 /// The structures that enable matrices, apart from the core versions' own.
-pub struct Enabling(vk::PhysicalDeviceCooperativeMatrixFeaturesKHR<'static>, Words<3>);
+pub struct Enabling(vk::PhysicalDeviceCooperativeMatrixFeaturesKHR<'static>, Words<3>, Words<7>);
 
 impl Default for Enabling {
     fn default() -> Self {
         Self(
             vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true),
             Words::new(BFLOAT16_FEATURES, [vk::TRUE, vk::FALSE, vk::TRUE]),
+            Words::new(MATRIX2_FEATURES, [false, false, true, true, true, false, false].map(u32::from)),
         )
     }
 }
@@ -173,12 +184,16 @@ impl Matrices {
         self.subgroup != MatrixShapes::NONE
     }
 
-    /// Both extensions, each with whether it is used.
-    fn extensions(&self) -> [(&'static CStr, bool); 2] {
-        [(khr::cooperative_matrix::NAME, self.any()), (BFLOAT16, self.subgroup.get(DType::BF16).is_some())]
+    /// The extensions, each with whether it is used.
+    fn extensions(&self) -> [(&'static CStr, bool); 3] {
+        [
+            (khr::cooperative_matrix::NAME, self.any()),
+            (BFLOAT16, self.subgroup.get(DType::BF16).is_some()),
+            (MATRIX2, self.elements),
+        ]
     }
 
-    pub fn features(&self) -> [Feature; 2] {
+    pub fn features(&self) -> [Feature; 3] {
         self.extensions().map(|(name, used)| Feature::new(&name.to_string_lossy(), false, used))
     }
 
@@ -186,10 +201,10 @@ impl Matrices {
     pub fn enable<'a>(
         &self,
         mut info: vk::DeviceCreateInfo<'a>,
-        Enabling(matrix, bfloat16): &'a mut Enabling,
+        Enabling(matrix, bfloat16, second): &'a mut Enabling,
         extensions: &mut Vec<&'static CStr>,
     ) -> vk::DeviceCreateInfo<'a> {
-        let structures: [&mut dyn vk::ExtendsDeviceCreateInfo; 2] = [matrix, bfloat16];
+        let structures: [&mut dyn vk::ExtendsDeviceCreateInfo; 3] = [matrix, bfloat16, second];
         for ((name, _), structure) in self.extensions().into_iter().zip(structures).filter(|((_, used), _)| *used) {
             extensions.push(name);
             info = info.push_next(structure);

@@ -12,6 +12,8 @@ pub struct Options {
     pub min_spec: bool,
     /// Hides cooperative matrices.
     pub no_tensor_cores: bool,
+    /// Hides only `VK_NV_cooperative_matrix2`.
+    pub no_matrix2: bool,
     /// Runs under the Khronos validation layer.
     pub validate: bool,
     /// Asks the driver to keep its compiler's figures.
@@ -25,6 +27,7 @@ impl Options {
         Ok(Self {
             min_spec: settings::switch("TEFRA_MIN_SPEC", false)?,
             no_tensor_cores: !settings::switch("TEFRA_TENSOR_CORES", true)?,
+            no_matrix2: !settings::switch("TEFRA_MATRIX2", true)?,
             validate: settings::switch("TEFRA_VALIDATE", false)?,
             statistics: settings::switch("TEFRA_PIPELINE_STATISTICS", true)?,
             cache: settings::cache_dir().map(|folder| folder.join("shaders")),

@@ -208,6 +208,7 @@ impl Physical {
         if optional.full_subgroups && optional.storage16 && !options.no_tensor_cores {
             let query = Query { entry, instance, handle, has: &has, layer };
             optional.matrices = query.matrices(&answers.v12_features);
+            optional.matrices.elements &= answers.base.api_version >= vk::API_VERSION_1_3 && !options.no_matrix2;
         }
         let max_buffer_bytes = if min_spec { MINIMUM_BUFFER_BYTES } else { answers.max_buffer_bytes() };
         let features = &answers.v12_features;
@@ -302,6 +303,7 @@ impl Physical {
             storage16: optional.storage16,
             preserves_special_floats: optional.special_floats,
             matrices: optional.matrices.subgroup,
+            matrix_elements: optional.matrices.elements,
         }
     }
 

@@ -121,7 +121,7 @@ fn attention_sum(attention: &Attention) -> (usize, usize) {
             let sums = chunks.min(4) * (other / 16 * load + other / 4 + 3);
             (all, other, if attention.pass == AttentionPass::Forward { 1 } else { 2 } * (dots + sums + 3))
         }
-        AttentionKernel::Matrices(tile, _) => (all, tile.other, 16 * chunks * (load - 1) + 21),
+        AttentionKernel::Matrices(tile, ..) => (all, tile.other, 16 * chunks * (load - 1) + 21),
         AttentionKernel::Decode { invocations, chunk } => (chunk, invocations, (16 * chunks + 32) * load + 44),
         AttentionKernel::Blocked => return (0, 0),
     };

@@ -37,7 +37,10 @@ fn compile(source: &str) -> Result<Vec<u32>, String> {
         return Err("its source holds a NUL character".into());
     }
     let compiler = Compiler::acquire().ok_or("the GLSL compiler could not start")?;
-    let target = Target::Vulkan { version: VulkanVersion::Vulkan1_2, spirv_version: SpirvVersion::SPIRV1_5 };
+    let target = match tefra_kernels::needs_spirv_1_6(source) {
+        true => Target::Vulkan { version: VulkanVersion::Vulkan1_3, spirv_version: SpirvVersion::SPIRV1_6 },
+        false => Target::Vulkan { version: VulkanVersion::Vulkan1_2, spirv_version: SpirvVersion::SPIRV1_5 },
+    };
     let options = CompilerOptions { target, ..CompilerOptions::default() };
     let source = ShaderSource::from(source);
     ShaderInput::new::<(&str, Option<&str>)>(&source, ShaderStage::Compute, &options, None, None)

@@ -1,8 +1,8 @@
 // The seats and the shared memory of `matrices.comp`.
 //
-// A subgroup has MATRIX_M own rows. Which invocation holds which element of a matrix is the driver's secret, so scores
-// pass through the subgroup's part of shared memory. There LANES invocations share a row. Each has HELD rows, and in each
-// of them OCTETS runs of eight others.
+// A subgroup has MATRIX_M own rows. Which invocation holds which element of a matrix is the driver's secret, so
+// rows enter and leave matrices through the subgroup's part of shared memory. There LANES invocations share a row. Each
+// has HELD rows, and in each of them OCTETS runs of eight others.
 
 #define SEATS (SUBGROUP / LANES)
 #define HELD (MATRIX_M / SEATS)

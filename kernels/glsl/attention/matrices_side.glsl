@@ -49,17 +49,31 @@ void $name_share() {
     }
 }
 
+// The dot products of the subgroup's own rows with one strip of MATRIX_N others.
+Sums $name_dot(uint strip) {
+    Sums sums = Sums(0.0);
+    UNROLLED(step, PADDED / MATRIX_K) {
+        Right right;
+        coopMatLoad(right, $name_tile, strip * MATRIX_N * PITCH + step * (MATRIX_K / 8u), PITCH, BY_COLUMNS);
+        sums = coopMatMulAdd($name_own[step], right, sums);
+    }
+    return sums;
+}
+
+// Adds one strip of MATRIX_K others, times these weights, to the sums.
+void $name_add(Left weights, uint strip) {
+    UNROLLED(c, PADDED / MATRIX_N) {
+        Right right;
+        coopMatLoad(right, $name_tile, strip * MATRIX_K * PITCH + c * (MATRIX_N / 8u), PITCH, BY_ROWS);
+        $name_sums[c] = coopMatMulAdd(weights, right, $name_sums[c]);
+    }
+}
+
 // The dot products of this seat's own rows with its others.
 void $name_dots(out vec4 dots[HELD][QUADS]) {
     TIMER_START(multiply);
     LOOP(c, OTHER / MATRIX_N) {
-        Sums sums = Sums(0.0);
-        UNROLLED(step, PADDED / MATRIX_K) {
-            Right right;
-            coopMatLoad(right, $name_tile, c * MATRIX_N * PITCH + step * (MATRIX_K / 8u), PITCH, BY_COLUMNS);
-            sums = coopMatMulAdd($name_own[step], right, sums);
-        }
-        coopMatStore(sums, score_tile, subgroup_place() * SCORE_PITCH + c * (MATRIX_N / 4u), SCORE_PITCH, BY_ROWS);
+        coopMatStore($name_dot(c), score_tile, subgroup_place() * SCORE_PITCH + c * (MATRIX_N / 4u), SCORE_PITCH, BY_ROWS);
     }
     subgroup_barrier();
     UNROLLED(i, HELD) UNROLLED(j, QUADS) dots[i][j] = score_tile[score_slot(i, j)];
@@ -75,14 +89,7 @@ void $name_accumulate(vec4 weights[HELD][QUADS]) {
         weight_tile[weight_slot(i, o)] = uvec4(halved(weights[i][2u * o]), halved(weights[i][2u * o + 1u]));
     }
     subgroup_barrier();
-    LOOP(step, OTHER / MATRIX_K) {
-        Left left = offered(step);
-        UNROLLED(c, PADDED / MATRIX_N) {
-            Right right;
-            coopMatLoad(right, $name_tile, step * MATRIX_K * PITCH + c * (MATRIX_N / 8u), PITCH, BY_ROWS);
-            $name_sums[c] = coopMatMulAdd(left, right, $name_sums[c]);
-        }
-    }
+    LOOP(step, OTHER / MATRIX_K) $name_add(offered(step), step);
     TIMER_STOP(multiply);
 }
 

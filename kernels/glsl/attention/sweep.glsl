@@ -21,11 +21,14 @@
 
 uint own_head, corner, sweep_begin, sweep_end, rounds_per_head, rounds;
 
-// Given the workgroup's number among the blocks of all heads. Within a head, those with the most rounds come first.
+// Given the workgroup's number among the blocks of all heads. Within each BAND of heads, the blocks with the most
+// rounds come first, so that the last to start are short.
 void plan_sweep(uint number) {
     uint blocks = (OWNED + OWN - 1u) / OWN;
-    own_head = number / blocks;
-    corner = (OWNS_KEYS ? number % blocks : blocks - 1u - number % blocks) * OWN;
+    uint first = number / (BAND * blocks) * BAND, within = number % (BAND * blocks);
+    uint heads = min(BAND, (OWNS_KEYS ? HEADS / GROUP : HEADS) - first), rank = within / heads;
+    own_head = first + within % heads;
+    corner = (OWNS_KEYS ? rank : blocks - 1u - rank) * OWN;
     sweep_begin = OWNS_KEYS ? first_to_see(corner) : 0u;
     sweep_end = OWNS_KEYS ? QUERIES : keys_seen_by(min(corner + OWN, QUERIES) - 1u);
     rounds_per_head = (sweep_end - sweep_begin + OTHER - 1u) / OTHER;

@@ -3,7 +3,7 @@
 use tefra_graph::{DType, Slot};
 use tefra_plan::{
     Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, Core, GpuLimits,
-    Instr, Kind, MatrixShape, MatrixShapes, Reg, ScoreTile, Setting, Sizes, Step, Store, Ty,
+    Instr, Kind, MatrixShape, MatrixShapes, Reg, ScoreTile, Scores, Setting, Sizes, Step, Store, Ty,
 };
 
 use super::validity::valid_code;
@@ -44,12 +44,21 @@ fn step(pass: AttentionPass, kernel: AttentionKernel, dtype: DType, [length, wid
 
 #[test]
 fn attention_compiles_to_valid_code_for_the_matrices_of_each_vendor() {
-    for (dtype, shape, subgroup) in
-        [(DType::BF16, [16, 16, 16], 32), (DType::F16, [16, 16, 16], 64), (DType::BF16, [8, 16, 16], 16)]
-    {
+    for (dtype, shape, subgroup, matrix_elements) in [
+        (DType::BF16, [16, 16, 16], 32, true),
+        (DType::BF16, [16, 16, 16], 32, false),
+        (DType::F16, [16, 16, 16], 64, false),
+        (DType::BF16, [8, 16, 16], 16, false),
+    ] {
         let shape = MatrixShape::new(dtype, shape);
-        let limits = GpuLimits { matrices: MatrixShapes::NONE.with(shape), subgroup_width: Some(subgroup), ..GENEROUS };
-        let kernel = AttentionKernel::Matrices(ScoreTile { own: 4 * shape.m, other: 64 }, shape);
+        let limits = GpuLimits {
+            matrices: MatrixShapes::NONE.with(shape),
+            matrix_elements,
+            subgroup_width: Some(subgroup),
+            ..GENEROUS
+        };
+        let kernel =
+            AttentionKernel::Matrices(ScoreTile { own: 4 * shape.m, other: 64 }, shape, Scores::best(&limits, shape));
         for pass in PASSES {
             valid_code(&step(pass, kernel, dtype, [1024, 64]), &limits, Sizes::Specialized);
             let error = shader(&step(pass, kernel, dtype, [1024, 64]), &GENEROUS, Sizes::RunTime).unwrap_err();

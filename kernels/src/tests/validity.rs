@@ -26,12 +26,14 @@ fn is_enabled(capability: u32, limits: &GpuLimits) -> bool {
         9 | 5345 | 5346 | COOPERATIVE_MATRIX => limits.matrices.iter().next().is_some(),
         39 => has(DType::I8) || has(DType::U8),
         5116 | 5118 => has(DType::BF16),
+        5430..=5432 => limits.matrix_elements,
         _ => false,
     }
 }
 
 fn validate(program: &str, spirv: &[u32]) {
-    let arguments = ["--target-env", "vulkan1.2", "--scalar-block-layout", "-"];
+    let version = if spirv[1] >= 0x1_0600 { "vulkan1.3" } else { "vulkan1.2" };
+    let arguments = ["--target-env", version, "--scalar-block-layout", "-"];
     let started = Command::new(program).args(arguments).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let mut child = started.unwrap_or_else(|error| panic!("TEFRA_SPIRV_VAL is {program}: {error}"));
     let bytes: Vec<_> = spirv.iter().flat_map(|word| word.to_le_bytes()).collect();

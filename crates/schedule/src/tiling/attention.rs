@@ -1,7 +1,7 @@
 //! Which kernel runs a pass of an attention.
 
 use tefra_graph::DType;
-use tefra_plan::{AttentionKernel, AttentionPass, AttentionSizes, Capabilities, GpuLimits, ScoreTile};
+use tefra_plan::{AttentionKernel, AttentionPass, AttentionSizes, Capabilities, GpuLimits, ScoreTile, Scores};
 
 /// The most keys that one workgroup takes for a single query. A bound on the length is also one on the rounding error.
 const LONGEST_PART: usize = 8192;
@@ -56,7 +56,7 @@ fn matrices(gpu: &GpuLimits, pass: AttentionPass, sizes: &AttentionSizes, dtype:
     let tiles = [4, 2].into_iter().filter(|&count| count <= most);
     let mut tiles = tiles.map(|count| ScoreTile { own: 4 * shape.m, other: count * shape.n });
     let tile = tiles.find(|tile| tile.fits_matrices(gpu, shape, sizes))?;
-    Some(AttentionKernel::Matrices(tile, shape))
+    Some(AttentionKernel::Matrices(tile, shape, Scores::best(gpu, shape)))
 }
 
 #[cfg(test)]
