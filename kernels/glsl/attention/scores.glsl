@@ -73,6 +73,11 @@ precise float weight(float score, uvec4 of_query) {
 
 // The gradient of a score, given the dot product of the key's value with the gradient of the query's output.
 precise float slope(float weight, float along_value, uvec4 of_query, uvec4 of_key) {
+#ifndef FRACTION
+    // A key that has all the weight gave the output, so the difference below is of two roundings of one sum. Beside the
+    // rounding of weights to a half type, that would not show.
+    if (weight == 1.0) weight = hidden_zero();
+#endif
     return fma(kept(along_value, of_query.w, of_key.w), BOOST, -uintBitsToFloat(of_query.z)) * weight;
 }
 

@@ -160,6 +160,19 @@ fn attention_gives_the_same_bits_on_any_number_of_threads() {
 }
 
 #[test]
+fn attention_that_falls_wholly_on_one_key_gives_queries_and_keys_no_gradient() {
+    let random = |rows: usize| Tensor::randn([rows, 24], &device()) * 100.0;
+    for keys in [1, 5] {
+        let [query, key] =
+            [(); 2].map(|()| (Tensor::eye(5, &device()) * 100.0).narrow(0, 0, keys).repeat([1, 2]).with_grad());
+        let output = query.repeat([2, 1]).scaled_dot_product_attention(&key, &random(keys));
+        for gradient in Grad::weighted(&output, &random(2 * keys)).wrt([&query, &key]) {
+            assert_eq!(floats(&gradient), vec![0.0; 10 * keys]);
+        }
+    }
+}
+
+#[test]
 fn attention_never_reads_the_keys_beyond_the_valid_ones() {
     for queries in [2, 1] {
         let query = Tensor::zeros([queries, 4], &device()).with_grad();

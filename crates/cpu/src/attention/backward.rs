@@ -91,6 +91,8 @@ impl Found {
     fn through_softmax(&self, slopes: &mut [f32], weights: &[f32], pitch: usize, [boost, scale]: [f32; 2]) {
         for (slopes, weights) in slopes.chunks_exact_mut(pitch).zip(weights.chunks_exact(pitch)) {
             for ((slope, weight), delta) in slopes.iter_mut().zip(weights).zip(&self.deltas) {
+                // A key that has all the weight gave the output, so the difference is of two roundings of one sum.
+                let weight = if *weight == 1.0 { 0.0 } else { *weight };
                 *slope = (*slope * boost - delta) * weight * scale;
             }
         }

@@ -52,12 +52,11 @@ impl Attending {
     }
 
     /// The output. A mask's gradient is as large as the scores, so where one is wanted, the plain operations serve.
-    /// So they do for a single key, whose scores they give a gradient of exactly zero.
     #[track_caller]
     pub fn output(&self) -> Tensor {
         let operands = self.operands();
         let learns_mask = self.mask.as_ref().is_some_and(|mask| Tensor::any_tracked(&[mask]));
-        if learns_mask || self.key.size(-2) == 1 || operands.iter().any(|operand| operand.numel() == 0) {
+        if learns_mask || operands.iter().any(|operand| operand.numel() == 0) {
             let weights = self.dropped(&self.weights()).to_dtype(self.query.dtype());
             return weights.matmul(&self.for_each_head(&self.value));
         }
