@@ -41,6 +41,7 @@ impl fmt::Display for Bound {
 pub enum Kernel {
     Product,
     Convolution,
+    Attention,
     Other,
 }
 
@@ -52,6 +53,8 @@ pub struct Work {
     /// That of a product's operands.
     pub dtype: &'static str,
     pub flops: u64,
+    /// The operations that are fused onto a product's results, and are not among `flops`.
+    pub epilogue: u64,
     pub bytes: u64,
 }
 
@@ -115,9 +118,11 @@ impl Machine {
             memory.is_none().then(|| format!("{} has no bandwidth, so memory counts nothing", self.main().name)),
         );
 
+        let own = |kind: &str| if work.dtype == "f32" { kind.into() } else { format!("{}_{kind}", work.dtype) };
         let fields: &[&str] = match work.kernel {
-            Kernel::Convolution if work.dtype == "f32" => &["convolution", "f32"],
-            Kernel::Product | Kernel::Convolution => &[work.dtype, "f32"],
+            Kernel::Convolution => &[&own("convolution"), work.dtype, "f32"],
+            Kernel::Attention => &[&own("attention"), work.dtype, "f32"],
+            Kernel::Product => &[work.dtype, "f32"],
             Kernel::Other => &["elementwise", "f32"],
         };
         let rate = self.compute().and_then(|compute| {
@@ -140,7 +145,12 @@ impl Machine {
             figures.push(name);
             start
         });
-        let [start, arithmetic, memory] = [start, arithmetic, memory].map(Option::unwrap_or_default);
+        let [start, mut arithmetic, memory] = [start, arithmetic, memory].map(Option::unwrap_or_default);
+        if work.epilogue > 0 {
+            let rest = self.price(Work { kernel: Kernel::Other, flops: work.epilogue, epilogue: 0, bytes: 0, ..work });
+            arithmetic += rest.time;
+            figures.extend(rest.figures.into_iter().filter(|figure| !figure.ends_with(".bandwidth")));
+        }
         let bound = if arithmetic > memory { Bound::Arithmetic } else { Bound::Bandwidth };
         Price { start, time: arithmetic.max(memory), bound, figures, gaps }
     }

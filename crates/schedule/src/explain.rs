@@ -45,7 +45,11 @@ pub fn facts(work: &Work, kernel: &Kernel, step: &Step, graph: &Graph) -> StepFa
     let count = kernel.count() as u64;
     let core = match &step.core {
         Core::Map | Core::Rows(_) => 0,
-        Core::Product(product) => (2 * product.batch * step.axes[1] * step.axes[2]) as u64 * product.k as u64,
+        Core::Product(product) => {
+            // A strided convolution's gradient skips the taps that fall between its outputs.
+            let strides = product.conv.and_then(|conv| conv.phases()).map_or(1, |[phases, ..]| phases);
+            (2 * product.batch * step.axes[1] * step.axes[2]) as u64 * product.k as u64 / strides as u64
+        }
         Core::MaxPool(pool) | Core::MaxPoolGrad(pool) => {
             count * pool.sliding.kernel.iter().map(|&size| u64::from(size)).product::<u64>()
         }

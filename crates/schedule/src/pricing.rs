@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use tefra_decisions::{Forecast, Predicted, StepFacts};
-use tefra_graph::Graph;
+use tefra_graph::{Graph, Op};
 use tefra_machine::{Bound, Kernel, Machine, Picoseconds, Work};
 
 /// The predicted times of a plan's steps.
@@ -22,12 +22,20 @@ fn work(graph: &Graph, step: &StepFacts) -> Work {
     let name = step.label.split(['+', ' ']).next().unwrap_or_default();
     let kernel = match name {
         _ if name.contains("conv") => Kernel::Convolution,
-        _ if name.contains("matmul") || name.contains("attention") => Kernel::Product,
+        _ if name.contains("attention") => Kernel::Attention,
+        _ if name.contains("matmul") => Kernel::Product,
         _ => Kernel::Other,
     };
     let main = &graph[step.main];
     let dtype = main.inputs.first().map_or(main.dtype, |&operand| graph[operand].dtype);
-    Work { kernel, dtype: dtype.name(), flops: step.flops, bytes: step.bytes }
+    let flops = match main.op {
+        Op::Matmul if kernel == Kernel::Product => {
+            let sizes = main.shape.iter().chain(graph[main.inputs[0]].shape.last());
+            sizes.fold(2, |flops: u64, &size| flops.saturating_mul(size as u64)).min(step.flops)
+        }
+        _ => step.flops,
+    };
+    Work { kernel, dtype: dtype.name(), flops, epilogue: step.flops - flops, bytes: step.bytes }
 }
 
 impl Pricing {

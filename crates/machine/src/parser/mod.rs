@@ -31,8 +31,26 @@ const MEMORY_FIELDS: [&str; 12] = [
 ];
 const TOPOLOGY_FIELDS: [&str; 8] = ["memory", "visible", "dtypes", "arch", "chip", "offload", "levels", "transfer"];
 const LINK_FLAGS: [&str; 3] = ["sync", "relaxed", "copy_engine"];
-pub const RATES: [&str; 13] =
-    ["f64", "f32", "f16", "bf16", "f8e4m3", "f8e5m2", "f4e2m1", "i8", "u8", "i32", "i64", "convolution", "elementwise"];
+pub const RATES: [&str; 18] = [
+    "f64",
+    "f32",
+    "f16",
+    "bf16",
+    "f8e4m3",
+    "f8e5m2",
+    "f4e2m1",
+    "i8",
+    "u8",
+    "i32",
+    "i64",
+    "convolution",
+    "bf16_convolution",
+    "f16_convolution",
+    "attention",
+    "bf16_attention",
+    "f16_attention",
+    "elementwise",
+];
 pub const LATENCIES: [&str; 5] = ["dispatch", "product", "submission", "record", "launch"];
 
 /// A block, with the place of its name and of each field.

@@ -78,7 +78,7 @@ fn admission_rounds_each_tensor_and_counts_one_replica() {
 fn a_kernel_takes_the_longer_of_its_arithmetic_and_its_memory() {
     let card = machine(&format!("{CARD} Compute Cores {{ f32: 1 TFLOP/s, bf16: 4 TFLOP/s, product: 1 ns }}"));
     let price = |machine: &Machine, kernel, dtype, flops, bytes| {
-        let Price { start, time, bound, gaps, .. } = machine.price(Work { kernel, dtype, flops, bytes });
+        let Price { start, time, bound, gaps, .. } = machine.price(Work { kernel, dtype, flops, epilogue: 0, bytes });
         ((start + time).0, bound, gaps.concat())
     };
     assert_eq!(price(&card, Kernel::Product, "bf16", 40_000, 12), (11_000, Bound::Arithmetic, String::new()));
@@ -88,4 +88,15 @@ fn a_kernel_takes_the_longer_of_its_arithmetic_and_its_memory() {
     assert!(price(&card, Kernel::Product, "i8", 1, 1).2.contains("no rate for i8"));
     let (time, _, gaps) = price(&machine(CARD), Kernel::Product, "f32", 1 << 40, 12_000);
     assert!(time == 1000 && gaps.contains("memory only"));
+}
+
+#[test]
+fn each_kind_of_arithmetic_goes_at_its_own_rate() {
+    let rates =
+        "f32: 1 TFLOP/s, bf16: 8 TFLOP/s, bf16_attention: 2 TFLOP/s, convolution: 4 TFLOP/s, elementwise: 500 GFLOP/s";
+    let card = machine(&format!("{CARD} Compute Cores {{ {rates} }}"));
+    let time = |kernel, dtype, epilogue| card.price(Work { kernel, dtype, flops: 8000, epilogue, bytes: 0 }).time.0;
+    assert_eq!([time(Kernel::Attention, "bf16", 0), time(Kernel::Attention, "f32", 0)], [4000, 8000]);
+    assert_eq!([time(Kernel::Convolution, "bf16", 0), time(Kernel::Convolution, "f32", 0)], [1000, 2000]);
+    assert_eq!(time(Kernel::Product, "bf16", 100), 1200);
 }

@@ -87,7 +87,13 @@ fn ask_everything(machine: &Machine) {
         drop(machine.admit(&from.name, [Bytes(1), Bytes(1 << 62)]).map(|admission| admission.to_string()));
         drop(machine.route(&from.name, &machine.main().name, Bytes(1 << 20)).map(|route| route.to_string()));
     }
-    machine.as_measured().price(Work { kernel: Kernel::Product, dtype: "f32", flops: u64::MAX, bytes: u64::MAX });
+    machine.as_measured().price(Work {
+        kernel: Kernel::Product,
+        dtype: "f32",
+        flops: u64::MAX,
+        epilogue: u64::MAX,
+        bytes: u64::MAX,
+    });
 }
 
 #[test]

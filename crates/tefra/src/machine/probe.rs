@@ -7,7 +7,7 @@ use tefra_machine::{Bandwidth, Bytes, Machine, Picoseconds, Quantity, quoted};
 use tefra_tensor::internal::wrap_device;
 
 use crate::device::DeviceType;
-use crate::options::Conv;
+use crate::options::{Attention, Conv};
 use crate::{DType, Device, Error, ErrorKind, RandomState, Result, Tensor, keepdim, no_grad, profile};
 
 const WINDOWS: usize = 5;
@@ -139,11 +139,11 @@ impl Probe {
         Ok(run)
     }
 
-    /// Measures a problem at doubling sizes, until it takes so many twentieths of a window.
+    /// Measures a problem at sizes that grow by a factor, until it takes so many twentieths of a window.
     fn grow<W: Fn() -> Tensor>(
         self,
         device: &Device,
-        (sizes, twentieths): (std::ops::RangeInclusive<usize>, f64),
+        (sizes, factor, twentieths): (std::ops::RangeInclusive<usize>, usize, f64),
         make: impl Fn(usize) -> W,
     ) -> Result<Vec<(usize, Run)>> {
         let (mut size, mut runs) = (*sizes.start(), Vec::new());
@@ -152,10 +152,10 @@ impl Probe {
             device.synchronize()?;
             let run = self.measure(device, work)?;
             runs.push((size, run));
-            if run.seconds >= self.window.as_secs_f64() * twentieths / 20.0 || 2 * size > *sizes.end() {
+            if run.seconds >= self.window.as_secs_f64() * twentieths / 20.0 || factor * size > *sizes.end() {
                 return Ok(runs);
             }
-            size *= 2;
+            size *= factor;
         }
     }
 
@@ -183,7 +183,11 @@ impl Probe {
             (all - one) / (tiny.dispatches - 1.0) - running,
             "the host's time for each further one",
         );
-        sheet.latency("record", recording()?, "recording and flushing a chain and its gradient, for each operation");
+        sheet.latency(
+            "record",
+            recording(self.window)?,
+            "recording and flushing a chain and its gradient, for each operation",
+        );
         Ok(dispatch)
     }
 
@@ -192,29 +196,40 @@ impl Probe {
         let square = |size: usize, dtype| Tensor::randn([size, size], device).to_dtype(dtype);
         let mut start = 0.0;
         for dtype in [DType::F32, DType::BF16, DType::F16] {
-            let (size, run) = largest(self.grow(device, (64..=4096, 1.0), |size| {
+            let (size, run) = largest(self.grow(device, (64..=4096, 4, 1.0), |size| {
                 let (a, b) = (square(size, dtype), square(size, dtype));
                 move || a.matmul(&b)
             })?);
             sheet.rate(dtype.name(), run, &format!("a product of {size} x {size} x {size}"));
             if dtype == DType::F32 {
-                let small = square((size / 16).max(16), dtype) / size as f64;
+                let side = (size / 8).max(16);
+                let small = square(side, dtype) / (side as f64).sqrt();
                 let chained = self.measure(device, || (0..16).fold(small.clone(), |x, _| x.matmul(&small)))?;
                 start = (chained.seconds - chained.flops * run.seconds / run.flops) / 16.0 - dispatch;
             }
         }
         sheet.latency("product", start, "what a small product takes beyond its arithmetic and its dispatch");
 
-        let (images, run) = largest(self.grow(device, (1..=1024, 1.0), |images| {
-            let weight = Tensor::randn([64, 64, 3, 3], device);
-            let convolve = move |x: &Tensor| x.conv2d_with(&weight, None, Conv::new().padding(1));
-            // The first convolution leaves the images in the layout of the second.
-            let x = convolve(&Tensor::randn([images, 64, 16, 16], device));
-            move || convolve(&x)
-        })?);
-        sheet.rate("convolution", run, &format!("3 x 3 from 64 channels to 64, on {images} images of 16 x 16"));
+        for (dtype, prefix) in [(DType::F32, ""), (DType::BF16, "bf16_"), (DType::F16, "f16_")] {
+            let random = |shape: [usize; 4]| Tensor::randn(shape, device).to_dtype(dtype);
+            let (images, run) = largest(self.grow(device, (1..=512, 8, 1.0), |images| {
+                let weight = random([128, 128, 3, 3]);
+                let convolve = move |x: &Tensor| x.conv2d_with(&weight, None, Conv::new().padding(1));
+                // The first convolution leaves the images in the layout of the second.
+                let x = convolve(&random([images, 128, 16, 16]));
+                move || convolve(&x)
+            })?);
+            let method = format!("3 x 3 from 128 channels to 128, on {images} images of 16 x 16");
+            sheet.rate(&format!("{prefix}convolution"), run, &method);
 
-        let (_, run) = largest(self.grow(device, (1 << 12..=1 << 24, 1.0), |count| {
+            let (heads, run) = largest(self.grow(device, (1..=512, 8, 1.0), |heads| {
+                let [query, key, value] = [(); 3].map(|()| random([1, heads, 512, 64]));
+                move || query.scaled_dot_product_attention_with(&key, &value, Attention::new().is_causal(true))
+            })?);
+            sheet.rate(&format!("{prefix}attention"), run, &format!("causal, in {heads} heads of 512 x 64"));
+        }
+
+        let (_, run) = largest(self.grow(device, (1 << 12..=1 << 24, 4, 1.0), |count| {
             let x = Tensor::randn(count, device);
             move || (0..4).fold(x.clone(), |y, _| (((&y * &y + 1.0) * &x - &y) * 0.5 + &x).tanh())
         })?);
@@ -225,7 +240,7 @@ impl Probe {
     /// Returns the fields of the main space's bandwidth, and the block of a cache if one shows.
     fn memory(self, device: &Device, main: &str, dispatch: f64, sheet: &mut Sheet) -> Result<(Quantity, String)> {
         let most = device.machine().main().capacity.map_or(u64::MAX, |capacity| capacity.0 / 64).min(1 << 27);
-        let runs = self.grow(device, (1 << 14..=most as usize, 4.0), |count| {
+        let runs = self.grow(device, (1 << 14..=most as usize, 2, 4.0), |count| {
             let [a, b] = [(); 2].map(|()| Tensor::randn(count, device));
             move || &a + &b
         })?;
@@ -292,7 +307,7 @@ impl Probe {
 }
 
 /// The host's seconds for each operation that it records, on a device that computes nothing.
-fn recording() -> Result<f64> {
+fn recording(window: Duration) -> Result<f64> {
     let device = wrap_device(tefra_runtime::Device::idle()?);
     let [x, weight] = [(); 2].map(|()| Tensor::randn([8, 8], &device).with_grad());
     let once = || {
@@ -306,5 +321,6 @@ fn recording() -> Result<f64> {
         _ => unreachable!("the log keeps the last flush"),
     };
     device.decisions().set_capacity(0);
-    Ok(median(|| median(|| timed(once)))? / operations as f64)
+    let runs = (window.as_secs_f64() / timed(once)?).clamp(1.0, 1000.0) as usize;
+    Ok(median(|| timed(|| (0..runs).try_for_each(|_| once())))? / (runs * operations) as f64)
 }
