@@ -57,7 +57,7 @@ void main() {
         fetch_round(depth + 32u);
         TIMER_STOP(load);
         TIMER_START(multiply);
-        ROLLED(part, 2u) {
+        EACH_STEP(part, 2u) {
             uvec4 b[THREAD_N];
             UNROLLED(j, THREAD_N) b[j] = b_tile[stage][part][seat.y + j * ALONG];
             UNROLLED(i, THREAD_M) {

@@ -28,17 +28,36 @@ uvec2 seat() {
 
 Sums sums[DOWN * ALONG];
 
-void multiply(uint stage) {
+// Moves the round that is in registers to shared memory, and starts to load the one at `depth`.
+void advance(uint stage, uint depth, uint end) {
+    a_share(stage);
+    b_share(stage);
+    if (depth < end) {
+        a_fetch(depth, end);
+        b_fetch(depth, end);
+    }
+}
+
+// Multiplies one round. Its last matrices wait in registers while the next takes its place.
+void multiply(uint stage, uint after_next, uint end) {
     EACH_STEP(step, TILE_K / MATRIX_K) {
         Right b[ALONG];
+        Left a[DOWN];
         UNROLLED(j, ALONG) {
             coopMatLoad(b[j], pool, b_slot(stage, seat().y + j * MATRIX_N, step * MATRIX_K), b_pitch, b_layout);
         }
         UNROLLED(i, DOWN) {
-            Left a;
-            coopMatLoad(a, pool, a_slot(stage, seat().x + i * MATRIX_M, step * MATRIX_K), a_pitch, a_layout);
-            UNROLLED(j, ALONG) sums[i * ALONG + j] = coopMatMulAdd(a, b[j], sums[i * ALONG + j]);
+            coopMatLoad(a[i], pool, a_slot(stage, seat().x + i * MATRIX_M, step * MATRIX_K), a_pitch, a_layout);
         }
+        if (step == TILE_K / MATRIX_K - 1u) {
+            TIMER_STOP(multiply);
+            TIMER_START(load);
+            if (STAGES == 1) barrier();
+            advance((stage + 1u) % STAGES, after_next, end);
+            TIMER_STOP(load);
+            TIMER_START(multiply);
+        }
+        UNROLLED(i, DOWN) UNROLLED(j, ALONG) sums[i * ALONG + j] = coopMatMulAdd(a[i], b[j], sums[i * ALONG + j]);
     }
 }
 
@@ -90,26 +109,18 @@ void main() {
     if (begin < end) {
         a_fetch(begin, end);
         b_fetch(begin, end);
+        advance(0u, begin + TILE_K, end);
     }
+    barrier();
     TIMER_STOP(load);
     uint stage = 0u;
-    [[dont_unroll]] for (uint next = begin + TILE_K; next - TILE_K < end; next += TILE_K) {
-        TIMER_START(load);
-        a_share(stage);
-        b_share(stage);
-        barrier();
-        if (next < end) {
-            a_fetch(next, end);
-            b_fetch(next, end);
-        }
-        TIMER_STOP(load);
+    [[dont_unroll]] for (uint depth = begin; depth < end; depth += TILE_K) {
         TIMER_START(multiply);
-        multiply(stage);
-        if (STAGES == 1) barrier();
-        else stage ^= 1u;
+        multiply(stage, depth + 2u * TILE_K, end);
+        barrier();
+        stage = (stage + 1u) % STAGES;
         TIMER_STOP(multiply);
     }
-    if (STAGES == 2) barrier();
 
     // The body is printed once. Registers cannot be indexed, so each turn looks for its own matrices.
     TIMER_START(epilogue);

@@ -12,6 +12,7 @@ pub(crate) fn product(source: &mut Source<'_>, product: &Int8Product) -> Result<
         source.size(name, size);
     }
     let [a_signed, b_signed] = [&product.a, &product.b].map(|operand| operand.dtype == DType::I8);
+    source.define_each_step();
     source.define("A_SIGNED", a_signed);
     source.define("B_SIGNED", b_signed);
     source.constant("SCALED", product.scales.is_some().into());

@@ -23,8 +23,7 @@ pub(crate) fn product(
     }
     source.matrices(shape);
     source.require("GL_EXT_shader_16bit_storage");
-    // A kernel for all sizes is needed at once, so it prints one step of a round.
-    source.define("EACH_STEP", if source.sizes == Sizes::Specialized { "UNROLLED" } else { "ROLLED" });
+    source.define_each_step();
 
     let width = body::width(step);
     let turns = (shape.m * tile.per_thread[1] / width).div_ceil(matrix.subgroup);

@@ -43,6 +43,11 @@ impl<'a> Source<'a> {
         Self { step, limits, sizes, indexers, vector_axis: None, parameters, constants, text: String::new() }
     }
 
+    /// Defines `EACH_STEP`, a product's inner loop. A kernel for all sizes should compile soon, so there it is rolled.
+    pub fn define_each_step(&mut self) {
+        self.define("EACH_STEP", if self.sizes == Sizes::Specialized { "UNROLLED" } else { "ROLLED" });
+    }
+
     /// The size of a workgroup whose invocations need not be many.
     pub fn usual_invocations(&self) -> usize {
         if self.limits.workgroup_invocations >= 256 { 256 } else { 128 }

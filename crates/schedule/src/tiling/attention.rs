@@ -52,11 +52,13 @@ fn tile(gpu: &GpuLimits, pass: AttentionPass, sizes: &AttentionSizes) -> ScoreTi
 fn matrices(gpu: &GpuLimits, pass: AttentionPass, sizes: &AttentionSizes, dtype: DType) -> Option<AttentionKernel> {
     // Gradients must find the scores of the forward pass again, which for a single query has no matrices.
     let shape = gpu.matrices.get(dtype).filter(|_| sizes.queries > 1)?;
-    let most = if pass == AttentionPass::KeyValueGrad || sizes.widest() > 64 { 2 } else { 4 };
+    let scores = Scores::best(gpu, shape);
+    let is_crowded = pass == AttentionPass::KeyValueGrad && scores == Scores::Seated || sizes.widest() > 64;
+    let most = if is_crowded { 2 } else { 4 };
     let tiles = [4, 2].into_iter().filter(|&count| count <= most);
     let mut tiles = tiles.map(|count| ScoreTile { own: 4 * shape.m, other: count * shape.n });
     let tile = tiles.find(|tile| tile.fits_matrices(gpu, shape, sizes))?;
-    Some(AttentionKernel::Matrices(tile, shape, Scores::best(gpu, shape)))
+    Some(AttentionKernel::Matrices(tile, shape, scores))
 }
 
 #[cfg(test)]

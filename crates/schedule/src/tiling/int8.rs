@@ -21,7 +21,7 @@ pub fn int8_tile(gpu: &GpuLimits, product: &Int8Product, [batch, m, n]: [usize; 
         return None;
     }
     // Plain arithmetic needs its registers for unpacked bytes.
-    let large = Some(Int8Tile::words(256, [8 / sets, 8])).filter(|_| product.path == Int8Path::Dot && n > 64);
+    let large = Some(Int8Tile::words(128, [8 / sets, 8])).filter(|_| product.path == Int8Path::Dot && n > 64);
     let usual = Some(Int8Tile::words(256, [4, 4])).filter(fits);
     large.filter(fills).or(usual).or(Some(Int8Tile::words(128, [4, 4])))
 }
