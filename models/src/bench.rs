@@ -198,6 +198,11 @@ impl Bench {
     /// Warms up, and times the workload. It fails if the result is then not finite.
     pub fn measure(&mut self) -> Result<Measurement> {
         self.run(FEWEST_STEPS)?;
+        // A GPU's clock can fall to a fifth while kernels compile, and is slow to recover.
+        let mut warm = Duration::ZERO;
+        while warm < 2 * self.window {
+            warm += self.run(FEWEST_STEPS)?;
+        }
         let estimate = self.run(FEWEST_STEPS)?.div_f64(FEWEST_STEPS as f64).max(Duration::from_nanos(1));
         let per_window = FEWEST_STEPS.max(self.window.div_duration_f64(estimate) as usize);
 

@@ -82,7 +82,7 @@ def measure(args: argparse.Namespace) -> None:
         keep("workloads", name, row)
     for name in KERNELS * (on_gpu and not args.workloads):
         with tempfile.TemporaryDirectory() as cache:
-            keep("kernels", name, timed([args.tefra, "bench", *name.split(), "--window", "0.1", *flags], cache))
+            keep("kernels", name, timed([args.tefra, "bench", *name.split(), "--window", "0.3", *flags], cache))
 
 
 def figure(number: float) -> str:

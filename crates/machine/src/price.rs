@@ -64,9 +64,9 @@ pub struct Work {
 pub struct Price {
     /// What a product takes however little it does.
     pub start: Picoseconds,
-    /// The greater of its arithmetic and its memory.
+    /// The greater of its arithmetic and its memory, or for a product their sum.
     pub time: Picoseconds,
-    /// Which that is.
+    /// Which of the two is greater.
     pub bound: Bound,
     /// The names of the figures in it.
     pub figures: Vec<String>,
@@ -152,6 +152,8 @@ impl Machine {
             figures.extend(rest.figures.into_iter().filter(|figure| !figure.ends_with(".bandwidth")));
         }
         let bound = if arithmetic > memory { Bound::Arithmetic } else { Bound::Bandwidth };
-        Price { start, time: arithmetic.max(memory), bound, figures, gaps }
+        // A product's workgroups load their first operands before they multiply, and store their results after.
+        let time = if work.kernel == Kernel::Other { arithmetic.max(memory) } else { arithmetic + memory };
+        Price { start, time, bound, figures, gaps }
     }
 }

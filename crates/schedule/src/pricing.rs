@@ -45,11 +45,8 @@ impl Pricing {
         let dispatch = pricing.latency(machine, "dispatch");
         let overlap = machine.shared_memory().is_some();
         for together in steps.chunk_by(|a, b| overlap && a.level == b.level) {
-            let prices: Vec<_> = together.iter().map(|step| machine.price(work(graph, step))).collect();
-            let starting = prices.iter().filter(|price| price.start.0 > 0).count().max(1);
-            for price in prices {
-                let wait =
-                    Picoseconds(dispatch.0 / together.len() as u64) + Picoseconds(price.start.0 / starting as u64);
+            for price in together.iter().map(|step| machine.price(work(graph, step))) {
+                let wait = Picoseconds(dispatch.0 / together.len() as u64) + price.start;
                 pricing.steps.push((wait + price.time, if wait > price.time { Bound::Latency } else { price.bound }));
                 pricing.figures.extend(price.figures);
                 pricing.gaps.extend(price.gaps);

@@ -75,14 +75,14 @@ fn admission_rounds_each_tensor_and_counts_one_replica() {
 }
 
 #[test]
-fn a_kernel_takes_the_longer_of_its_arithmetic_and_its_memory() {
+fn a_kernel_takes_the_longer_of_its_arithmetic_and_its_memory_and_a_product_both() {
     let card = machine(&format!("{CARD} Compute Cores {{ f32: 1 TFLOP/s, bf16: 4 TFLOP/s, product: 1 ns }}"));
     let price = |machine: &Machine, kernel, dtype, flops, bytes| {
         let Price { start, time, bound, gaps, .. } = machine.price(Work { kernel, dtype, flops, epilogue: 0, bytes });
         ((start + time).0, bound, gaps.concat())
     };
-    assert_eq!(price(&card, Kernel::Product, "bf16", 40_000, 12), (11_000, Bound::Arithmetic, String::new()));
-    assert_eq!(price(&card, Kernel::Product, "f32", 10, 12), (1010, Bound::Arithmetic, String::new()));
+    assert_eq!(price(&card, Kernel::Product, "bf16", 40_000, 12), (11_001, Bound::Arithmetic, String::new()));
+    assert_eq!(price(&card, Kernel::Product, "f32", 10, 12), (1011, Bound::Arithmetic, String::new()));
     assert_eq!(price(&card, Kernel::Other, "f32", 10, 12_000), (1000, Bound::Bandwidth, String::new()));
     assert_eq!(price(&card, Kernel::Other, "f32", 10, 335_000_000).0, 100_000_000);
     assert!(price(&card, Kernel::Product, "i8", 1, 1).2.contains("no rate for i8"));

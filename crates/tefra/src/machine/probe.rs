@@ -13,6 +13,8 @@ use crate::{DType, Device, Error, ErrorKind, RandomState, Result, Tensor, keepdi
 const WINDOWS: usize = 5;
 /// The runs after which a plan has its specialized kernels.
 const WARM_UP: usize = 4;
+/// The windows for which a GPU is kept busy before a peak is measured. Its clock can fall to a fifth while kernels compile.
+const WAKING: u32 = 24;
 /// The dispatches in a chain of tiny ones.
 const CHAIN: usize = 128;
 
@@ -48,6 +50,14 @@ fn median(mut trial: impl FnMut() -> Result<f64>) -> Result<f64> {
 fn timed(work: impl FnOnce() -> Result<()>) -> Result<f64> {
     let start = Instant::now();
     work().map(|()| start.elapsed().as_secs_f64())
+}
+
+fn repeat(device: &Device, work: impl Fn() -> Tensor, runs: usize) -> Result<()> {
+    for _ in 0..runs {
+        let _kept = no_grad(&work);
+        crate::flush()?;
+    }
+    device.synchronize()
 }
 
 /// To three digits, which is more than a measurement repeats to.
@@ -115,15 +125,18 @@ impl Probe {
         Err(Error::new(ErrorKind::Unsupported, format_args!("{device} cannot be probed: {problem}")))
     }
 
+    fn wake(self, device: &Device, work: impl Fn() -> Tensor) -> Result<()> {
+        repeat(device, &work, WARM_UP)?;
+        let start = Instant::now();
+        while device.report().device_type != DeviceType::Cpu && start.elapsed() < self.window * WAKING {
+            repeat(device, &work, 4 * WARM_UP)?;
+        }
+        Ok(())
+    }
+
     /// The time inside submissions, where the device has a clock.
     fn measure(self, device: &Device, work: impl Fn() -> Tensor) -> Result<Run> {
-        let repeat = |runs: usize| {
-            for _ in 0..runs {
-                let _kept = no_grad(&work);
-                crate::flush()?;
-            }
-            device.synchronize()
-        };
+        let repeat = |runs: usize| repeat(device, &work, runs);
         repeat(WARM_UP)?;
         let runs = ((self.window.as_secs_f64() / timed(|| repeat(1))?) as usize).clamp(1, 200);
         let mut run = Run { seconds: 0.0, flops: 0.0, bytes: 0.0, dispatches: 0.0 };
@@ -150,9 +163,13 @@ impl Probe {
         loop {
             let work = make(size);
             device.synchronize()?;
+            let is_last = factor * size > *sizes.end();
+            if is_last {
+                self.wake(device, &work)?;
+            }
             let run = self.measure(device, work)?;
             runs.push((size, run));
-            if run.seconds >= self.window.as_secs_f64() * twentieths / 20.0 || factor * size > *sizes.end() {
+            if is_last || run.seconds >= self.window.as_secs_f64() * twentieths / 20.0 {
                 return Ok(runs);
             }
             size *= factor;
@@ -186,7 +203,7 @@ impl Probe {
         sheet.latency(
             "record",
             recording(self.window)?,
-            "recording and flushing a chain and its gradient, for each operation",
+            "recording and flushing chains with and without a gradient, for each operation",
         );
         Ok(dispatch)
     }
@@ -312,6 +329,8 @@ fn recording(window: Duration) -> Result<f64> {
     let [x, weight] = [(); 2].map(|()| Tensor::randn([8, 8], &device).with_grad());
     let once = || {
         let _kept = (0..CHAIN).fold(x.clone(), |y, _| (y.matmul(&weight) + &x).relu()).sum(..).backward();
+        // An optimizer's arithmetic, on scalars and with no gradient, is recorded several times as fast.
+        let _moved = no_grad(|| (0..CHAIN).fold(x.clone(), |y, _| y * 0.9 + &x * 0.1));
         crate::flush()
     };
     device.decisions().set_capacity(1);
