@@ -37,7 +37,7 @@ bool $name_has() { return APART <= ROWS || invocation() / VECTORS < ROWS; }
 void $name_start(uint product, uint corner) {
     UNROLLED(i, DEEP ? LOADS : PIECES) {
         uint line = corner + (DEEP ? $name_spot(i, 0u) : $name_spot(0u, i)).x;
-        $name_places[i] = $byline(product, min(line, $lines - (DEEP ? 1u : RUN)));
+        $name_places[i] = $byline(product, $lines % $side == 0u ? line : min(line, $lines - (DEEP ? 1u : RUN)));
     }
 }
 
