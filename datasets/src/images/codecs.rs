@@ -17,7 +17,7 @@ const MAX_PIXELS: u64 = 1 << 28;
 
 pub fn header(path: &Path) -> Result<Header> {
     let file = File::open(path).map_err(|cause| Error::io(path, cause))?;
-    let mut decoder = decoder(BufReader::new(file), path)?;
+    let mut decoder = decoder(Box::new(BufReader::new(file)), path)?;
     let orientation = decoder.orientation().map_err(|cause| undecodable(path, cause))?;
     let ((width, height), colours) = (decoder.dimensions(), decoder.color_type());
     let is_on_its_side = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
@@ -32,7 +32,7 @@ pub fn decode(path: &Path) -> Result<Picture> {
     if file.len() > MAX_FILE_BYTES {
         return Err(Error::invalid_file(path, "expected an image of at most 512 MiB, but the file is larger"));
     }
-    let mut decoder = decoder(Cursor::new(&file), path)?;
+    let mut decoder = decoder(Box::new(Cursor::new(&file)), path)?;
     if is_cut_jpeg(&file) {
         return Err(Error::invalid_file(path, "the JPEG file is cut short; get it again, or remove it"));
     }
@@ -56,7 +56,11 @@ fn on_white(value: u8, alpha: u8) -> u8 {
     255 - ((u32::from(255 - value) * u32::from(alpha) + 127) / 255) as u8
 }
 
-fn decoder<'a>(file: impl BufRead + Seek + 'a, path: &Path) -> Result<impl ImageDecoder + 'a> {
+/// Every decoder is compiled again for each type of reader, so there is one.
+trait Source: BufRead + Seek {}
+impl<T: BufRead + Seek> Source for T {}
+
+fn decoder<'a>(file: Box<dyn Source + 'a>, path: &Path) -> Result<impl ImageDecoder + 'a> {
     let reader = ImageReader::new(file).with_guessed_format().map_err(|cause| Error::io(path, cause))?;
     let decoder = reader.into_decoder().map_err(|cause| undecodable(path, cause))?;
     let (width, height) = decoder.dimensions();
