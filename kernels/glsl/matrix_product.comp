@@ -1,10 +1,10 @@
 // A batch of matrix products of half operands on tensor cores, with the body as the epilogue.
 //
 // Tiling: a workgroup computes TILE_M by TILE_N results of one part of one product, TILE_K deep in each round. While a
-// round is multiplied out of shared memory, the next is on its way into registers. With two STAGES a round costs one
-// barrier, and with one it costs two. A subgroup accumulates SHARE_M by SHARE_N results, as cooperative matrices of
-// MATRIX_M by MATRIX_N. Nothing may be assumed of where those keep an element, so they reach the body through shared
-// memory, a strip of MATRIX_M rows at a time.
+// round is multiplied out of shared memory, the next is on its way into registers, and it is stored before the round's
+// last multiplications. With two STAGES a round costs one barrier, and with one it costs two. A subgroup accumulates
+// SHARE_M by SHARE_N results, as cooperative matrices of MATRIX_M by MATRIX_N. Nothing may be assumed of where those
+// keep an element, so they reach the body through shared memory, a strip of MATRIX_M rows at a time.
 // Contract: each result is one chain of multiplications MATRIX_K deep, in ascending depth from the start of its part,
 // whatever the tile. WIDTH divides N. Each product is PHASES smaller ones, of LINES rows; see `parts/phases.glsl`.
 
