@@ -26,25 +26,36 @@ HERE = Path(__file__).resolve().parent
 BOOK = HERE.parents[1] / "book" / "src"
 SMALL = ["mlp", "cnn", "gpt-tiny"]
 LARGE = ["resnet18", "gpt-char", "gpt2"]
+# On the large workloads, a graph is slower without compiling than with it.
+CAPTURED = dict.fromkeys(SMALL, ["graph", "compile-graph"]) | dict.fromkeys(LARGE, ["compile-graph"])
 KERNELS = ["matmul", "matmul --precision bf16", "copy", "chain", "layer-norm", "softmax", "adamw"]
 CACHES = ["TEFRA_CACHE_DIR", "MESA_SHADER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR"]
 COLOURS = {"tefra": "#c2410c", "eager": "#64748b", "graph": "#0369a1", "compile-graph": "#4d7c0f"}
 
 
-def timed(command: list[str], cache: str) -> Record:
-    """The command's JSON, with the seconds until it names its workload, which it does after its first step."""
-    start, started_s, said = time.perf_counter(), None, []
-    environment = os.environ | dict.fromkeys(CACHES, cache)
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child:
-        assert child.stderr and child.stdout
-        for line in child.stderr:
-            said.append(line)
-            if started_s is None and line.split()[:1] == ["workload"]:
-                started_s = time.perf_counter() - start
-        output = child.stdout.read()
-    if child.returncode != 0 or started_s is None:
-        sys.exit(f"{' '.join(command)} failed with status {child.returncode}:\n{''.join(said)}")
-    return json.loads(output) | {"start_s": started_s}
+class Run:
+    """A process that names its workload after its first step, and prints JSON at its end."""
+
+    def __init__(self, command: list[str], cache: Path) -> None:
+        self.command, self.said, self.start, self.start_s = command, "", time.perf_counter(), None
+        environment, pipe = os.environ | dict.fromkeys(CACHES, str(cache)), subprocess.PIPE
+        self.child = subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
+
+    def await_first_step(self) -> None:
+        assert self.child.stderr
+        while self.start_s is None and (line := self.child.stderr.readline()):
+            self.said += line
+            if line.split()[:1] == ["workload"]:
+                self.start_s = time.perf_counter() - self.start
+
+    def finish(self) -> Record:
+        """Closing its input lets a process that waits go on."""
+        self.await_first_step()
+        output, said = self.child.communicate()
+        if self.child.returncode != 0 or self.start_s is None:
+            command = " ".join(self.command)
+            raise ChildProcessError(f"{command} failed with status {self.child.returncode}:\n{self.said}{said}")
+        return json.loads(output) | {"start_s": self.start_s}
 
 
 def processor() -> str:
@@ -56,36 +67,62 @@ def processor() -> str:
 def measure(args: argparse.Namespace) -> None:
     on_gpu = args.device == "gpu"
     flags = ["--device", "discrete" if on_gpu else "cpu", "--json"]
-    modes = (args.modes or ("eager,graph,compile-graph" if on_gpu else "eager")).split(",")
     listing = json.loads(subprocess.check_output([args.tefra, "devices", *flags], stderr=subprocess.DEVNULL))
     device = next(device for device in listing["devices"] if device["device"] == listing["best"]["device"])
     results: Record = {
         "device": args.device,
         "hardware": f"{device['name']}, {device['driver']}; host: {processor()}" if on_gpu else processor(),
         "tefra": subprocess.check_output([args.tefra, "--version"], text=True).split()[-1],
-        "workloads": {},
+        "together": args.together,
+        "workloads": {name: {} for name in args.workloads or SMALL + LARGE * on_gpu},
         "kernels": {},
     }
 
-    def keep(section: str, name: str, record: Record) -> None:
-        results[section][name] = record
+    failures = []
+
+    def keep(row: Record, key: str, run: Run, **more: float) -> None:
+        try:
+            row[key] = run.finish() | more
+        except ChildProcessError as failure:
+            failures.append(str(failure))
+            print(failure, file=sys.stderr)
+            return
         args.out.write_text(json.dumps(results, indent=1) + "\n")
-        print(name, json.dumps(record), flush=True)
+        print(key, json.dumps(row[key]), flush=True)
 
-    for name in args.workloads or SMALL + LARGE * on_gpu:
-        with tempfile.TemporaryDirectory() as cache:
-            cold = timed([args.tefra, "bench", name, "--window", "0.01", *flags], cache)
-            row = {"tefra": timed([args.tefra, "bench", name, *flags], cache) | {"cold_start_s": cold["start_s"]}}
-            peer = [sys.executable, str(HERE / "torch_step.py"), name, "--device", "cuda" if on_gpu else "cpu"]
-            row |= {mode: timed([*peer, "--modes", mode], cache) for mode in modes}
-        results["torch"] = row[modes[0]]["torch"]
-        keep("workloads", name, row)
-    for name in KERNELS * (on_gpu and not args.workloads):
-        with tempfile.TemporaryDirectory() as cache:
-            keep("kernels", name, timed([args.tefra, "bench", *name.split(), "--window", "0.3", *flags], cache))
+    with tempfile.TemporaryDirectory() as caches:
+
+        def own(name: str, *more: str) -> Run:
+            cache = Path(caches, name)
+            cache.mkdir(exist_ok=True)
+            return Run([args.tefra, "bench", *name.split(), *more, *flags], cache)
+
+        def peer(name: str, mode: str, *more: str) -> Run:
+            script = [sys.executable, str(HERE / "torch_step.py"), name, "--device", "cuda" if on_gpu else "cpu"]
+            return Run([*script, "--modes", mode, *more], Path(tempfile.mkdtemp(dir=caches)))
+
+        rows = results["workloads"]
+        for name, row in rows.items():
+            cold = own(name, "--window", "0.01").finish()
+            keep(row, "tefra", own(name), cold_start_s=cold["start_s"])
+        for name in KERNELS * (on_gpu and not args.workloads):
+            keep(results["kernels"], name, own(name, "--window", "0.3"))
+
+        captured = [(name, mode) for name in rows for mode in CAPTURED.get(name, []) * on_gpu]
+        waiting = {pair: peer(*pair, "--wait") for pair in captured * args.together}
+        for run in waiting.values():
+            run.await_first_step()
+        for name, mode in captured:
+            keep(rows[name], mode, waiting.get((name, mode)) or peer(name, mode))
+        for name, row in reversed(rows.items()):
+            keep(row, "eager", peer(name, "eager"))
+    if failures:
+        sys.exit(f"{len(failures)} of the runs failed; {args.out} has the others")
 
 
-def figure(number: float) -> str:
+def figure(number: float | None) -> str:
+    if number is None:
+        return "-"
     return f"{number:,.0f}" if number >= 100 else f"{number:#.3g}"
 
 
@@ -96,16 +133,16 @@ def markdown(rows: list[list[str]]) -> str:
 
 def tables(results: Record) -> list[str]:
     workloads = results["workloads"]
-    modes = [mode for mode in next(iter(workloads.values())) if mode != "tefra"]
+    modes = [mode for mode in COLOURS if mode != "tefra" and any(mode in row for row in workloads.values())]
     steps = [["Step, ms", "Tefra", *(f"PyTorch `{mode}`" for mode in modes), "Tefra / the fastest of those"]]
-    starts = [["Start to first step, s", "Tefra, cold", "Tefra, cached", f"PyTorch `{modes[0]}`"]]
-    peaks = [["Peak memory, MiB", "Tefra", f"PyTorch `{modes[0]}`"]]
+    starts = [["Start to first step, s", "Tefra, cold", "Tefra, cached", "PyTorch `eager`"]]
+    peaks = [["Peak memory, MiB", "Tefra", "PyTorch `eager`"]]
     for name, row in workloads.items():
-        own, peer, times = row["tefra"], row[modes[0]], [row[mode]["step_ms"] for mode in modes]
-        label = f"`{name}`, `{own['precision']}`"
-        steps.append([label, *map(figure, [own["step_ms"], *times]), f"{own['step_ms'] / min(times):.2f}"])
-        starts.append([label, *map(figure, [own["cold_start_s"], own["start_s"], peer["start_s"]])])
-        if peer["peak_mib"] is not None:
+        own, peer, times = row["tefra"], row.get("eager", {}), [row.get(mode, {}).get("step_ms") for mode in modes]
+        label, ratio = f"`{name}`, `{own['precision']}`", own["step_ms"] / min(filter(None, times))
+        steps.append([label, *map(figure, [own["step_ms"], *times]), f"{ratio:.2f}"])
+        starts.append([label, *map(figure, [own["cold_start_s"], own["start_s"], peer.get("start_s")])])
+        if peer.get("peak_mib") is not None:
             peaks.append([label, *map(figure, [own["peak_mib"], peer["peak_mib"]])])
     kernels = [["`tefra bench`", "Rate", "Of the copy's"]]
     for name, own in results["kernels"].items():
@@ -123,12 +160,12 @@ def chart(results: Record) -> str:
     for name, row in results["workloads"].items():
         slowest = max(record["step_ms"] for record in row.values())
         parts.append(f'<text x="10" y="{y + 13}" font-weight="bold">{escape(name)}</text>')
-        for mode, record in row.items():
+        for mode, record in ((mode, row[mode]) for mode in COLOURS if mode in row):
             width = 330 * record["step_ms"] / slowest
             who = "Tefra" if mode == "tefra" else f"PyTorch {mode}"
             parts += [
                 f'<text x="225" y="{y + 13}" text-anchor="end">{escape(who)}</text>',
-                f'<rect x="232" y="{y}" width="{width:.1f}" height="17" fill="{COLOURS.get(mode, "#999")}"/>',
+                f'<rect x="232" y="{y}" width="{width:.1f}" height="17" fill="{COLOURS[mode]}"/>',
                 f'<text x="{238 + width:.1f}" y="{y + 13}">{figure(record["step_ms"])} ms</text>',
             ]
             y += 21
@@ -145,7 +182,10 @@ def write(args: argparse.Namespace) -> None:
     _, closed, after = rest.partition(end)
     if not (found and closed):
         sys.exit(f"{page} lacks the marks {begin} and {end}")
-    setting = f"{results['hardware']}. Tefra {results['tefra']} beside PyTorch {results['torch']}, in one run."
+    torch = next(run["torch"] for row in results["workloads"].values() for run in row.values() if "torch" in run)
+    setting = f"{results['hardware']}. Tefra {results['tefra']} beside PyTorch {torch}, in one run."
+    if results["together"]:
+        setting += "\nPyTorch's graphs were compiled and captured side by side (`--together`), and then each was timed alone."
     picture = f"![The time of a step in Tefra and in PyTorch](../images/steps-{device}.svg)"
     (args.book / "images" / f"steps-{device}.svg").write_text(chart(results))
     page.write_text(before + "\n\n".join([begin, setting, picture, *tables(results), end]) + after)
@@ -157,7 +197,7 @@ def main() -> None:
     measuring = commands.add_parser("measure", help="run both, and keep the results as they come")
     measuring.add_argument("workloads", nargs="*", help="by default all that suit the device, and a GPU's kernels")
     measuring.add_argument("--device", choices=("gpu", "cpu"), default="gpu")
-    measuring.add_argument("--modes", help="PyTorch's; by default eager, and on a GPU graph and compile-graph too")
+    measuring.add_argument("--together", action="store_true", help="prepare PyTorch's graphs at once, to save minutes")
     measuring.add_argument("--tefra", default="target/release/tefra", help="the command")
     measuring.add_argument("--out", type=Path, required=True)
     measuring.set_defaults(run=measure)
