@@ -230,13 +230,14 @@ fn each_part_of_a_step_is_priced_by_what_bounds_it() {
     let (draws, machine) = (tefra::RandomState::current(), card("capacity: 11 MB", ""));
     let plain = fit(&machine);
     let parts: Vec<_> = plain.parts.iter().map(|part| (part.bound, part.ms)).collect();
-    assert_eq!(parts, [(Bound::Transfer, 4.0), (Bound::Arithmetic, 2.0), (Bound::Bandwidth, 0.08)]);
-    assert_eq!((plain.fits, plain.admission.margin, plain.step_ms), (false, Some(-1_000_000), 6.08));
+    // Each kernel moves 8 MB, and the product takes that time on top of its 2 ms of arithmetic.
+    assert_eq!(parts, [(Bound::Transfer, 4.0), (Bound::Arithmetic, 2.08), (Bound::Bandwidth, 0.08)]);
+    assert_eq!((plain.fits, plain.admission.margin, plain.step_ms), (false, Some(-1_000_000), 6.16));
     assert_says(&plain, &["bound by transfer", "unverified figures: CPU_DRAM -> Main 1 GB/s, Cores.f32"]);
 
     // Both kernels are of one level, and a GPU's host works beside it.
     let waiting = fit(&edited(&machine, "Cores {", "Cores { dispatch: 1 ms, submission: 2 ms, launch: 3 ms"));
-    assert_eq!((waiting.device_ms, waiting.host_ms, waiting.step_ms), (9.08, 8.0, 9.08));
+    assert_eq!((waiting.device_ms, waiting.host_ms, waiting.step_ms), (9.16, 8.0, 9.16));
     let hosted = fit(&edited(&machine, "Cores {", "Cores { launch: 5 ms"));
     assert_eq!((hosted.step_ms, hosted.bound), (10.0, Bound::Latency));
     machine::rehearse(&machine, |device| Tensor::randn(1, device).is_ready().map(drop)).unwrap();
@@ -265,7 +266,8 @@ fn a_step_of_seven_billion_parameters_is_traced_without_memory() {
         let [small, large] = ["h100", "mi300x"].map(|name| trace.fit(&Machine::load(name).unwrap()).unwrap());
         // The weights and the optimizer's two moments alone take 12 bytes a parameter.
         assert!(!small.fits && small.peak_bytes > 12 * parameters && large.fits, "{small}\n{large}");
-        let arithmetic = 6.0 * parameters as f64 * 512.0 / 66.9e9;
+        // A weight meets three products, each of which moves its 4 bytes and does two operations for each token.
+        let arithmetic = 3.0 * parameters as f64 * (2.0 * 512.0 / 66.9e9 + 4.0 / 3.35e9);
         assert!((small.ms_bound_by(Bound::Arithmetic) / arithmetic - 1.0).abs() < 0.05, "{small}");
     });
 }
@@ -306,9 +308,9 @@ fn a_profile_and_a_trace_show_predictions_beside_measurements() {
         device.set_machine(Some(&machine)).unwrap();
         for report in [run(), Trace::open(&path).unwrap().with_machine(&machine).report(..).unwrap()] {
             let product = report.gaps.iter().find(|gap| gap.kernel.starts_with("matmul")).unwrap();
-            assert_eq!((product.predicted_ms, product.bound), (0.002, "arithmetic"));
+            assert_eq!((product.predicted_ms, product.bound), (0.0028, "arithmetic"));
             let row = report.by_kernel.iter().find(|row| row.name == product.kernel).unwrap();
-            assert_eq!((row.predicted_ms, row.ms), (Some(0.002), product.measured_ms));
+            assert_eq!((row.predicted_ms, row.ms), (Some(0.0028), product.measured_ms));
             let sizes: Vec<_> = report.gaps.iter().map(|gap| (gap.measured_ms - gap.predicted_ms).abs()).collect();
             assert!(sizes.len() >= 2 && sizes.is_sorted_by(|a, b| a >= b));
             assert_says(report, &["Largest gaps", "predicted", "unverified figures: Cores.f32"]);

@@ -47,8 +47,8 @@ mod tests {
         assert_eq!(chosen(Int8Path::Matrices, 4096, 49_152), Some([128, 128, 128]));
         assert_eq!(chosen(Int8Path::Matrices, 4096, 16_384), Some([64, 64, 64]));
         assert_eq!(chosen(Int8Path::Matrices, 256, 49_152), Some([64, 64, 128]));
-        assert_eq!(chosen(Int8Path::Dot, 4096, 49_152), Some([128, 128, 32]));
-        assert_eq!(chosen(Int8Path::Dot, 4096, 16_384), Some([64, 64, 32]));
+        assert_eq!(chosen(Int8Path::Dot, 4096, 49_152), Some([64, 128, 32]));
+        assert_eq!(chosen(Int8Path::Dot, 4096, 12_288), Some([64, 64, 32]));
         assert_eq!(chosen(Int8Path::Plain, 4096, 8192), Some([32, 64, 32]));
         assert_eq!(chosen(Int8Path::Dot, 4, 49_152), None);
     }
