@@ -185,7 +185,7 @@ def write(args: argparse.Namespace) -> None:
     torch = next(run["torch"] for row in results["workloads"].values() for run in row.values() if "torch" in run)
     setting = f"{results['hardware']}. Tefra {results['tefra']} beside PyTorch {torch}, in one run."
     if results["together"]:
-        setting += "\nPyTorch's graphs were compiled and captured side by side (`--together`), and then each was timed alone."
+        setting += "\nPyTorch's graphs were prepared side by side (`--together`), and then each was timed alone."
     picture = f"![The time of a step in Tefra and in PyTorch](../images/steps-{device}.svg)"
     (args.book / "images" / f"steps-{device}.svg").write_text(chart(results))
     page.write_text(before + "\n\n".join([begin, setting, picture, *tables(results), end]) + after)
