@@ -101,6 +101,19 @@ impl Sheet {
     fn latency(&mut self, field: &str, seconds: f64, method: &str) {
         self.compute(field, Quantity::Time(Picoseconds(rounded(seconds * 1e12))), method);
     }
+
+    /// Keeps the fastest trial of each, since other work can only slow one.
+    fn host(&mut self, trials: [[f64; 3]; 3]) {
+        let fields = [
+            ("submission", "the host's time to flush one tiny dispatch"),
+            ("launch", "the host's time for each further one"),
+            ("record", "recording and flushing chains with and without a gradient, for each operation"),
+        ];
+        for (place, (field, method)) in fields.into_iter().enumerate() {
+            let least = trials.iter().map(|trial| trial[place]).fold(f64::INFINITY, f64::min);
+            self.latency(field, least, &format!("{method}; the least of three"));
+        }
+    }
 }
 
 impl Probe {
@@ -176,13 +189,9 @@ impl Probe {
         }
     }
 
-    /// Returns the time of a tiny dispatch.
-    fn latencies(self, device: &Device, sheet: &mut Sheet) -> Result<f64> {
+    /// The host's seconds for a submission, a launch and a recorded operation, from a run of `CHAIN` tiny dispatches.
+    fn host(self, device: &Device, tiny: Run) -> Result<[f64; 3]> {
         let x = Tensor::randn([8, 8], device);
-        let tiny = self.measure(device, || chain(&x, CHAIN))?;
-        let dispatch = tiny.seconds / tiny.dispatches;
-        sheet.latency("dispatch", dispatch, "a chain of tiny reductions, each of which waits for the last");
-
         let flush = |length: usize| {
             let once = || {
                 let _kept = chain(&x, length);
@@ -193,19 +202,8 @@ impl Probe {
         };
         let (one, all) = (flush(1)?, flush(CHAIN)?);
         // On the CPU a flush runs its kernels too.
-        let running = if device.report().device_type == DeviceType::Cpu { dispatch } else { 0.0 };
-        sheet.latency("submission", one, "the host's time to flush one tiny dispatch");
-        sheet.latency(
-            "launch",
-            (all - one) / (tiny.dispatches - 1.0) - running,
-            "the host's time for each further one",
-        );
-        sheet.latency(
-            "record",
-            recording(self.window)?,
-            "recording and flushing chains with and without a gradient, for each operation",
-        );
-        Ok(dispatch)
+        let running = if device.report().device_type == DeviceType::Cpu { tiny.seconds / tiny.dispatches } else { 0.0 };
+        Ok([one, (all - one) / (tiny.dispatches - 1.0) - running, recording(self.window)?])
     }
 
     fn arithmetic(self, device: &Device, dispatch: f64, sheet: &mut Sheet) -> Result<()> {
@@ -294,9 +292,17 @@ impl Probe {
     fn measure_all(self, device: &Device) -> Result<Machine> {
         let (report, derived, mut sheet) = (device.report(), device.machine(), Sheet::default());
         let main = &derived.main().name;
-        let dispatch = self.latencies(device, &mut sheet)?;
+        let x = Tensor::randn([8, 8], device);
+        let tiny = self.measure(device, || chain(&x, CHAIN))?;
+        let dispatch = tiny.seconds / tiny.dispatches;
+        sheet.latency("dispatch", dispatch, "a chain of tiny reductions, each of which waits for the last");
+
+        // A shared host can be half as fast for seconds on end, so it is timed at moments that lie far apart.
+        let early = self.host(device, tiny)?;
         self.arithmetic(device, dispatch, &mut sheet)?;
+        let midway = self.host(device, tiny)?;
         let (bandwidth, mut spaces) = self.memory(device, main, dispatch, &mut sheet)?;
+        sheet.host([early, midway, self.host(device, tiny)?]);
 
         let mut reported = |space: &str, field: &str, value: Option<Quantity>| {
             let value = value.map(|value| sheet.measured(&format!("{space}.{field}"), value, "the system's report"));
@@ -342,4 +348,16 @@ fn recording(window: Duration) -> Result<f64> {
     device.decisions().set_capacity(0);
     let runs = (window.as_secs_f64() / timed(once)?).clamp(1.0, 1000.0) as usize;
     Ok(median(|| timed(|| (0..runs).try_for_each(|_| once())))? / (runs * operations) as f64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_spell_of_the_host_does_not_reach_the_file() {
+        let mut sheet = Sheet::default();
+        sheet.host([[16e-6, 2e-6, 500e-9], [8e-6, 3e-6, 400e-9], [9e-6, 1e-6, 250e-9]]);
+        assert_eq!(sheet.compute, "submission: 8 us\nlaunch: 1 us\nrecord: 250 ns\n");
+    }
 }
