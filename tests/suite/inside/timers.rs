@@ -59,8 +59,14 @@ fn four_times_the_work_takes_four_times_the_ticks_and_every_invocation_is_counte
             assert!(region.min as f64 <= region.mean && region.mean <= region.max as f64, "{report}");
             assert!(region.deviation <= (region.max - region.min) as f64 / 2.0 + 1.0, "{report}");
         }
-        // The least pass is the one that no other process interrupted.
-        assert!((3.0..=5.0).contains(&(long.min as f64 / short.min as f64)), "{report}");
+        // The least pass is the one that no other process interrupted. A shared core can also speed up for a single pass.
+        let mut ratios = [(); 15].map(|()| {
+            let report = timed(&device, || kernel.call([&x]));
+            let least = |name| report.kernel("churn").unwrap().region(name).unwrap().min as f64;
+            least("long") / least("short")
+        });
+        ratios.sort_by(f64::total_cmp);
+        assert!((3.0..=5.0).contains(&ratios[ratios.len() / 2]), "{ratios:?}\n{report}");
         assert_eq!(report.nanoseconds(1.0).is_none(), report.to_string().contains("Ticks only"), "{report}");
     });
 }
