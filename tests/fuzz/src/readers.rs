@@ -1,14 +1,12 @@
 //! Fuzzes the reader that `TEFRA_FUZZ_READER` names, among those of `tefra_tests::readers`. `tests/long fuzz` runs it.
 //!
-//! libFuzzer stops at every panic, even one of the `tokenizers` crate that Tefra turns into an error.
-//!
 //! With `TEFRA_FUZZ_CORPUS=DIR`, it only writes each reader's samples to `DIR/READER`.
 
 #![no_main]
 
 use std::path::Path;
 use std::sync::LazyLock;
-use std::{env, fs};
+use std::{env, fs, panic};
 
 use tefra_tests::readers::{READERS, Reader};
 
@@ -29,8 +27,20 @@ fn write_samples(corpus: &Path) {
     }
 }
 
+/// libFuzzer stops at every panic, but Tefra turns those of the `tokenizers` crate into errors. One that escapes
+/// still stops it, when it has unwound to libFuzzer.
+fn let_tokenizers_unwind() {
+    let stop = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        if !panic.location().is_some_and(|place| place.file().contains("/tokenizers-")) {
+            stop(panic);
+        }
+    }));
+}
+
 libfuzzer_sys::fuzz_target!(
     init: {
+        let_tokenizers_unwind();
         if let Some(corpus) = env::var_os("TEFRA_FUZZ_CORPUS") {
             write_samples(corpus.as_ref());
             std::process::exit(0);
