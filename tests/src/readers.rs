@@ -99,7 +99,7 @@ pub static READERS: &[Reader] = &[
     Reader { name: "quantized", samples: || vec![QUANTIZED[2].clone()], read: read_quantized },
     Reader {
         name: "machine",
-        samples: || vec![include_bytes!("../../fleet/machines/h100-x2.vx").into()],
+        samples: || tefra_fleet::MACHINES.iter().map(|&(_, text)| text.into()).collect(),
         read: read_machine,
     },
     Reader { name: "run", samples: || vec![RUN.into()], read: read_run },
