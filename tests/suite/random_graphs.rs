@@ -58,6 +58,12 @@ fn the_program_that_attends_to_a_single_key_with_large_gradients_matches() {
     assert_eq!(fault(97_556), None);
 }
 
+/// Scores in the thousands are known to about 2e-4 in `f32`, so where two nearly tie, no kernel can meet the tolerance.
+#[test]
+fn the_program_that_first_draws_attention_with_huge_tied_scores_draws_again_and_matches() {
+    assert_eq!(fault(12_023), None);
+}
+
 #[test]
 fn the_interpreter_notices_a_small_error_in_a_value_or_a_gradient() {
     let program = Program::draw(1, 10);

@@ -74,7 +74,7 @@ impl Draw<'_> {
             if at[last] >= valid.unwrap_or(keys) || (causal && is_ahead) { hidden } else { mask.at(at) }
         };
         let name = format!("attention, causal {causal}, valid {valid:?}, with {kind} mask {mask_shape:?}");
-        self.add(name, &[x, key, value], Precision::Rounded, tensor, move |x| {
+        self.add(name, &[x, key, value], Precision::Staged, tensor, move |x| {
             attend([&x[0], &x[1], &x[2]], group, &addend)
         });
     }

@@ -16,6 +16,8 @@ pub enum Precision {
     Rounded,
     /// It rounds its result, and its slope swings however large its operand is.
     Periodic,
+    /// It rounds its result, and also values on the way that may be far larger, as if its operands had been rounded.
+    Staged,
     /// It rounds each term of a sum.
     Sum,
 }

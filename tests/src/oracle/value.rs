@@ -55,7 +55,7 @@ impl Value {
         }
         let size = match precision {
             Precision::Exact | Precision::Jumps => want.map(|_| 0.0),
-            Precision::Rounded | Precision::Periodic => want.map(|x| 2.0 * x.abs()),
+            Precision::Rounded | Precision::Periodic | Precision::Staged => want.map(|x| 2.0 * x.abs()),
             Precision::Sum => {
                 let size =
                     apply(&|value| value.want.map(|x| x * x)).zip(&want, |squares, sum| squares.sqrt() + sum.abs());
@@ -66,8 +66,16 @@ impl Value {
         // Errors need not cancel: adding one number to many rounds most of them the same way.
         let mut error = || size.map(|size| f64::from(f32::EPSILON) * size * (dice.signed() + 0.125));
         let twins = std::array::from_fn(|twin| {
-            let undisturbed = if exact_operands { want.clone() } else { apply(&|value| value.twins[twin].clone()) };
-            undisturbed.zip(&error(), |x, error| x + error)
+            let unrounded = match precision {
+                Precision::Staged => {
+                    let mut dice = Dice::new(twin as u64);
+                    let mut rounded = |x: f64| x * (1.0 + f64::from(f32::EPSILON) * dice.signed());
+                    (operation.plain)(&Vec::from_iter(operands.iter().map(|value| value.twins[twin].map(&mut rounded))))
+                }
+                _ if exact_operands => want.clone(),
+                _ => apply(&|value| value.twins[twin].clone()),
+            };
+            unrounded.zip(&error(), |x, error| x + error)
         });
         let strays = |twin: &Array| {
             let drifted = want.zip(twin, |want, twin| want + MARGIN * (twin - want));
