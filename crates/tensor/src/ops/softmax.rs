@@ -15,7 +15,7 @@ impl Tensor {
         self.expect_float("softmax");
         let over = Over::new("softmax", self, &keepdim(axis.signed()));
         let powers = untracked!((self.widened() - over.kept(Max, self)).exp());
-        self.with_softmax_rule(&powers / over.kept(Sum, &powers), over)
+        self.normalized(&powers, over.kept(Sum, &powers), over)
     }
 
     /// As softmax along the last axis, but a row of nothing but negative infinity gives zeros.
@@ -24,12 +24,14 @@ impl Tensor {
         let over = Over::new("softmax", self, &keepdim(-1));
         let powers = untracked!((self.widened() - over.kept(Max, self).maximum(constant(f32::MIN))).exp());
         // Any other row holds a power of exactly 1.
-        self.with_softmax_rule(&powers / over.kept(Sum, &powers).maximum(constant(1)), over)
+        self.normalized(&powers, over.kept(Sum, &powers).maximum(constant(1)), over)
     }
 
+    /// Divides once a row: an exact quotient for each element would cost as much again as its power. The total is
+    /// between 1 and the row's length, so its reciprocal neither overflows nor loses bits.
     #[track_caller]
-    fn with_softmax_rule(&self, result: Self, over: Over) -> Self {
-        result.to_dtype(precise(self.dtype())).with_rule(
+    fn normalized(&self, powers: &Self, total: Self, over: Over) -> Self {
+        (powers * (1.0 / total)).to_dtype(precise(self.dtype())).with_rule(
             &[self],
             |_| Needs::OUTPUT,
             move |back| {
