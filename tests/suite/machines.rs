@@ -1,6 +1,7 @@
 //! Machine files on devices: admission, placement, rehearsals and predictions.
 
 use tefra::decisions::Topic;
+use tefra::kernel::{Kernel, glsl};
 use tefra::machine::{self, Bound, Machine};
 use tefra::prelude::*;
 use tefra::trace::{Recorder, Trace};
@@ -118,6 +119,34 @@ fn a_machine_changes_tiles_and_submissions_but_no_bit() {
         }
         let halves = edited(&card("", ""), "  memory:", "dtypes: [f16] memory:");
         assert_says(run(Some(halves)).unwrap_err(), &["does not list f32", file!()]);
+    });
+}
+
+#[test]
+fn a_custom_kernel_is_held_to_the_declared_shared_memory_on_a_device_and_in_a_rehearsal() {
+    alone(&[], || {
+        let code = glsl!("shared float held[1500]; void main() { held[invocation()] = x(0); store(0, held[0]); }");
+        let kernel = Kernel::new("roomy", ["x"], code).invocations(1);
+        let run = |device: &Device| kernel.call([&Tensor::ones(1, device)]).to_vec::<f32>();
+        let [enough, too_little] = ["capacity: 6000 B", "capacity: 5999 B"].map(|shared| card("", shared));
+        let refusal = ["roomy", "Shared requires", "6000 bytes", "5999 bytes", file!()];
+
+        let rehearse = |machine| {
+            machine::rehearse(machine, |device| {
+                let _kept = kernel.call([&Tensor::ones(1, device)]);
+                tefra::flush()
+            })
+        };
+        rehearse(&enough).unwrap().require().unwrap();
+        assert_says(rehearse(&too_little).unwrap_err(), &refusal);
+
+        let device = device();
+        if device.report().device_type != tefra::device::DeviceType::Cpu {
+            device.set_machine(Some(&too_little)).unwrap();
+            assert_says(run(&device).unwrap_err(), &refusal);
+            device.set_machine(Some(&enough)).unwrap();
+            assert_eq!(run(&device).unwrap(), [1.0]);
+        }
     });
 }
 

@@ -40,7 +40,7 @@ pub fn narrowed(capabilities: &Capabilities, machine: &Machine) -> Capabilities 
     Capabilities { gpu, ..capabilities.clone() }
 }
 
-/// The most shared memory that a workgroup of a step takes.
+/// The most shared memory that a workgroup of a step takes, apart from what a user's code declares.
 fn shared_bytes(step: &Step, gpu: &GpuLimits) -> usize {
     /// The values of one type that a workgroup exchanges at once: 256 vectors, or one for each of 1,024 invocations.
     const EXCHANGED: usize = 1024;
@@ -90,12 +90,13 @@ impl Schedule {
         explanation.choices.push(Choice { decision, step, node });
     }
 
-    /// Fits the plan to a declared machine, and returns its predicted times.
+    /// Fits the plan to a declared machine, and returns its predicted times. `written` is as for [`Self::admit`].
     pub fn tailor(
         &mut self,
         graph: &Graph,
         capabilities: &Capabilities,
         machine: &Machine,
+        written: &[u64],
     ) -> Result<Pricing, Refusal> {
         if let Some(node) = graph.nodes().iter().position(|node| !machine.allows(node.dtype.name())) {
             let reason = format!("{} does not list {} in its `dtypes`", machine.name(), graph.nodes()[node].dtype);
@@ -106,7 +107,7 @@ impl Schedule {
         if capabilities.gpu.is_some() {
             self.split(machine, &pricing);
         }
-        self.admit(capabilities, machine)?;
+        self.admit(capabilities, machine, written)?;
         Arc::make_mut(&mut self.explanation).forecast = Some(pricing.forecast(machine));
         Ok(pricing)
     }
@@ -179,8 +180,9 @@ impl Schedule {
     }
 
     /// Admits each kernel's shared memory, and notes what the plan asks of the main space. That is admitted at each
-    /// launch, together with whatever else is alive then.
-    pub fn admit(&mut self, capabilities: &Capabilities, machine: &Machine) -> Result<(), Refusal> {
+    /// launch, together with whatever else is alive then. `written` has the shared memory that users' code
+    /// declares in each step, or is empty.
+    pub fn admit(&mut self, capabilities: &Capabilities, machine: &Machine, written: &[u64]) -> Result<(), Refusal> {
         let footprint = |space: &Space, bytes: u64| space.footprint(Bytes(bytes)).map_or(u64::MAX, |size| size.0);
         let decision = |space: &Space, what: &str, required: u64| {
             let because = format!("{} says how many bytes it has", machine.name());
@@ -190,9 +192,11 @@ impl Schedule {
             Some(decision)
         };
         let needs = capabilities.gpu.iter().flat_map(|gpu| self.plan.steps.iter().map(|step| shared_bytes(step, gpu)));
-        let neediest = needs.zip(0..).max().filter(|(bytes, _)| *bytes > 0);
+        let needs =
+            needs.enumerate().map(|(step, own)| (written.get(step).map_or(0, |&bytes| bytes).max(own as u64), step));
+        let neediest = needs.max().filter(|(bytes, _)| *bytes > 0);
         if let Some((space, (bytes, step))) = machine.shared_memory().zip(neediest) {
-            let admission = space.admit_total(Bytes(footprint(space, bytes as u64)));
+            let admission = space.admit_total(Bytes(footprint(space, bytes)));
             let facts = &self.explanation.steps[step];
             if !admission.admitted {
                 let reason = format!("on {}, for the kernel `{}`, {admission}", machine.name(), facts.label);

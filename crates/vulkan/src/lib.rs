@@ -45,6 +45,7 @@ pub use crate::inspect::Inspector;
 use crate::instance::Instance;
 use crate::options::Options;
 pub use physical::SUBMISSION_FLOPS_PER_UNIT;
+pub use written::written_shared_bytes;
 
 type Result<T, E = BackendError> = std::result::Result<T, E>;
 

@@ -21,15 +21,20 @@ pub fn obtain(kernel: &str, source: &str, disk: &Disk, counters: &Counters) -> R
     if let Some(bytes) = disk.load(key) {
         return Ok(bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect());
     }
+    let words = translate(kernel, source)?;
+    counters.shaders_compiled.add(1);
+    disk.store(key, &words.iter().copied().flat_map(u32::to_le_bytes).collect::<Vec<_>>());
+    Ok(words)
+}
+
+/// The SPIR-V of a kernel, afresh.
+pub fn translate(kernel: &str, source: &str) -> Result<Vec<u32>> {
     let origin = Origin::of(source);
     let words = compile(source).map_err(|log| {
         let message = format!("the kernel `{kernel}` does not compile:\n{}", with_lines(&log, source, origin.as_ref()));
         if origin.is_some() { BackendError::Invalid(message) } else { BackendError::Driver(message) }
     })?;
-    let words = with_precise_arithmetic(words, origin.is_some());
-    counters.shaders_compiled.add(1);
-    disk.store(key, &words.iter().copied().flat_map(u32::to_le_bytes).collect::<Vec<_>>());
-    Ok(words)
+    Ok(with_precise_arithmetic(words, origin.is_some()))
 }
 
 fn compile(source: &str) -> Result<Vec<u32>, String> {

@@ -2,9 +2,18 @@
 //! survive that.
 
 use rustc_hash::FxHashMap;
+use tefra_plan::{Core, GpuLimits, Sizes, Step};
 
+use crate::Result;
 use crate::device::Device;
-use crate::spirv::{DECORATE, instructions};
+use crate::spirv::{DECORATE, instructions, translate};
+
+/// The shared memory that a user's code in this step declares, which only compiling it can tell. It needs no device.
+pub fn written_shared_bytes(step: &Step, limits: &GpuLimits) -> Result<u64> {
+    let Core::Custom { kernel, .. } = &step.core else { return Ok(0) };
+    let shader = tefra_kernels::shader(step, limits, Sizes::RunTime)?;
+    Ok(shared_bytes(&translate(&kernel.name, &shader.source)?))
+}
 
 /// What its `shared` variables take, with a vector of three as large as one of four.
 fn shared_bytes(words: &[u32]) -> u64 {

@@ -7,6 +7,7 @@ mod ledger;
 mod memory;
 mod ranks;
 
+use std::iter::repeat;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -22,6 +23,7 @@ use tefra_graph::Graph;
 use tefra_machine::{Machine, MachineError};
 use tefra_plan::{Capabilities, DeviceType};
 use tefra_schedule::{PlanCache, Pricing, Refusal, Schedule};
+use tefra_vulkan::written_shared_bytes;
 
 use crate::{Device, Error, ErrorKind, Result};
 
@@ -108,8 +110,14 @@ impl Device {
     pub(crate) fn tailor(self, mut schedule: Schedule, graph: &Graph) -> Result<(Schedule, Option<Arc<Pricing>>)> {
         let capabilities = self.0.backend.capabilities();
         let tailored = match self.declared_machine() {
-            Some(machine) => schedule.tailor(graph, &capabilities, &machine).map(|pricing| Some(pricing.into())),
-            None => schedule.admit(&capabilities, self.derived_machine()).map(|()| None),
+            Some(machine) => {
+                let steps = capabilities.gpu.iter().flat_map(|gpu| schedule.plan.steps.iter().zip(repeat(gpu)));
+                let written: Vec<_> =
+                    steps.map(|(step, gpu)| written_shared_bytes(step, gpu)).collect::<Result<_, _>>()?;
+                schedule.tailor(graph, &capabilities, &machine, &written).map(|pricing| Some(pricing.into()))
+            }
+            // The back end holds users' code to the device's own limit as it builds it.
+            None => schedule.admit(&capabilities, self.derived_machine(), &[]).map(|()| None),
         };
         tailored.map(|pricing| (schedule, pricing)).map_err(|Refusal { node, reason }| {
             Error::new(ErrorKind::Unsupported, format_args!("{reason}, at {}", graph.sites()[node.index()]))
