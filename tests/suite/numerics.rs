@@ -214,3 +214,27 @@ fn an_activations_gradient_holds_no_memory_from_the_forward_pass_but_its_input()
         assert!(tensors < LAYERS + 5, "{tensors} tensors were live at once");
     });
 }
+
+#[test]
+fn functions_of_converted_flags_and_positions_have_the_same_bits_fused_as_apart() {
+    let (device, x) = (device(), tensor(&[-1.0, 2.0, 0.5, -3.0, 4.0, 1.0, -2.0], 7));
+    let sources: [&dyn Fn() -> Tensor; 5] =
+        [&|| x.gt(0.0), &|| x.gt(0.0).to_dtype(DType::I32), &|| x.gt(0.0).to_dtype(DType::I64), &|| x.sign(), &|| {
+            Tensor::arange(2, &device)
+        }];
+    for (number, source) in sources.into_iter().enumerate() {
+        let bits = |apart: bool| {
+            let results = {
+                let values = source().to_dtype(DType::F32);
+                if apart {
+                    tefra::flush().unwrap();
+                }
+                [values.exp(), values.exp().tanh(), values.sin(), values.erf()]
+            };
+            results.map(|result| result.to_bytes().unwrap())
+        };
+        let expected = bits(true);
+        // On its third run a plan gets kernels that know its sizes.
+        (0..4).for_each(|run| assert_eq!(bits(false), expected, "source {number}, run {run}"));
+    }
+}

@@ -104,10 +104,14 @@ bool le_bool(bool a, bool b) { return !a || b; }
 bool maximum_bool(bool a, bool b) { return a || b; }
 bool minimum_bool(bool a, bool b) { return a && b; }
 
+// A converted flag or position has few values, and a compiler that sees them works out what follows by itself, with
+// other roundings than the device's. The result would then depend on whether the conversion was fused.
+float hidden(float x) { return uintBitsToFloat(floatBitsToUint(x) | floatBitsToUint(hidden_zero())); }
+
 int bool_to_i32(bool x) { return int(x); }
-float bool_to_f32(bool x) { return float(x); }
+float bool_to_f32(bool x) { return x ? hidden(1.0) : hidden_zero(); }
 bool i32_to_bool(int x) { return x != 0; }
-float i32_to_f32(int x) { return float(x); }
+float i32_to_f32(int x) { return hidden(float(x)); }
 bool f32_to_bool(float x) { return magnitude_bits(x) != 0u; }
 
 int f32_to_i32(float x) {

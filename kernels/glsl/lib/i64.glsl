@@ -57,7 +57,7 @@ precise float i64_to_f32(uvec2 x) {
     int dropped = findMSB(magnitude.y) + 1;
     uvec2 aligned = shift_left(magnitude, uint(32 - dropped) % 32u);
     uint leading = dropped == 0 ? magnitude.x : aligned.y | uint(aligned.x != 0u);
-    return with_sign(float(leading) * power_of_two(dropped), uintBitsToFloat(x.y & SIGN));
+    return hidden(with_sign(float(leading) * power_of_two(dropped), uintBitsToFloat(x.y & SIGN)));
 }
 
 uvec2 f32_to_i64(float x) {
