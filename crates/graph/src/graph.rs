@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 use rustc_hash::FxHasher;
 use smallvec::SmallVec;
 
-use crate::{DType, Op, Shape, Site};
+use crate::{DType, Op, Shape, Site, same_items};
 
 /// A node's place in its graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -23,7 +23,7 @@ impl NodeId {
 pub struct Slot(pub u32);
 
 /// One operation and the type of its result.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Eq)]
 pub struct Node {
     /// The operation.
     pub op: Op,
@@ -33,6 +33,25 @@ pub struct Node {
     pub dtype: DType,
     /// The result's shape.
     pub shape: Shape,
+}
+
+// Each step hashes and compares all of its nodes. Derived forms would treat the short lists as bytes, through calls.
+impl PartialEq for Node {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        let Self { op, inputs, dtype, shape } = self;
+        *dtype == other.dtype && same_items(inputs, &other.inputs) && same_items(shape, &other.shape) && *op == other.op
+    }
+}
+
+impl Hash for Node {
+    #[inline]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        let Self { op, inputs, dtype, shape } = self;
+        (op, dtype, inputs.len()).hash(hasher);
+        inputs.iter().for_each(|input| input.hash(hasher));
+        shape.iter().for_each(|size| size.hash(hasher));
+    }
 }
 
 impl Node {
@@ -54,7 +73,7 @@ pub struct Graph {
 
 impl Graph {
     /// Appends a node.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, node: Node, site: Site) -> NodeId {
         let mut hasher = FxHasher::with_seed(self.hash as usize);
         node.hash(&mut hasher);
@@ -106,5 +125,36 @@ impl std::ops::Index<NodeId> for Graph {
 
     fn index(&self, id: NodeId) -> &Node {
         &self.nodes[id.index()]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nodes_that_differ_in_any_part_are_unequal_and_hash_apart() {
+        let node = |op, inputs: &[u32], dtype, shape: &[usize]| Node {
+            op,
+            inputs: inputs.iter().copied().map(NodeId).collect(),
+            dtype,
+            shape: shape.into(),
+        };
+        let nodes = [
+            node(Op::Concat(0), &[1, 2], DType::F32, &[3, 4]),
+            node(Op::Concat(1), &[1, 2], DType::F32, &[3, 4]),
+            node(Op::Concat(0), &[2, 1], DType::F32, &[3, 4]),
+            node(Op::Concat(0), &[1, 2, 3], DType::F32, &[3, 4]),
+            node(Op::Concat(0), &[1, 2, 3], DType::F32, &[4]),
+            node(Op::Concat(0), &[1, 2], DType::I32, &[3, 4]),
+            node(Op::Concat(0), &[1, 2], DType::F32, &[3, 5]),
+            node(Op::Concat(0), &[1, 2], DType::F32, &[3, 4, 1]),
+        ];
+        let hash = |node: &Node| std::hash::BuildHasher::hash_one(&rustc_hash::FxBuildHasher, node);
+        for (i, a) in nodes.iter().enumerate() {
+            for (j, b) in nodes.clone().iter().enumerate() {
+                assert_eq!((a == b, hash(a) == hash(b)), (i == j, i == j), "{a:?} and {b:?}");
+            }
+        }
     }
 }

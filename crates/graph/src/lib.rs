@@ -19,5 +19,5 @@ pub use dtype::DType;
 pub use graph::{Graph, Node, NodeId, Slot};
 pub use invariants::Violation;
 pub use op::{Binary, Compare, Conv, ConvPass, GROUP_UNIT, Op, Reduction, Sliding, Start, Unary, Window};
-pub use shape::{AxisSet, MAX_RANK, Shape, broadcast, element_count};
+pub use shape::{AxisSet, MAX_RANK, Shape, broadcast, element_count, same_items, shape_of};
 pub use site::{Phase, Scope, ScopeName, Site, SiteInfo, name_cell};

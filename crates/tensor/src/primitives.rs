@@ -2,12 +2,14 @@
 //! check what scripts give them, and compose these.
 
 use smallvec::SmallVec;
-use tefra_graph::{AxisSet, DType, MAX_RANK, Op, Reduction, Shape, Slot, Start, Window, element_count};
+use tefra_graph::{
+    AxisSet, DType, MAX_RANK, Op, Reduction, Shape, Slot, Start, Window, element_count, same_items, shape_of,
+};
 
 use crate::autograd::checkpoint;
-use crate::context::current_site;
+use crate::context::{GradGuard, current_site};
 use crate::stream::Operation;
-use crate::tensor::{Data, Source};
+use crate::tensor::Source;
 use crate::{Device, Scalar, Tensor, generator, spares};
 
 /// The indices `start`, `start + step`, ... of one axis.
@@ -36,8 +38,9 @@ impl Span {
 /// The result is an error only if `new` has failed already, and is then best not stored.
 #[track_caller]
 pub fn commit(new: &Tensor, old: &Tensor) -> crate::Result<Tensor> {
-    assert!(new.shape() == old.shape() && new.dtype() == old.dtype(), "cannot replace {old:?} with {new:?}");
-    let result = Tensor::primitive(Op::Commit, &[&new.detach(), &old.detach()], old.dtype(), old.data.shape.clone());
+    assert!(same_items(new.shape(), old.shape()) && new.dtype() == old.dtype(), "cannot replace {old:?} with {new:?}");
+    let _no_grad = GradGuard::set(false);
+    let result = Tensor::primitive(Op::Commit, &[new, old], old.dtype(), shape_of(old.shape()));
     match result.data.result.get() {
         Some(Err(error)) => Err(error.clone()),
         _ => Ok(result),
@@ -46,7 +49,7 @@ pub fn commit(new: &Tensor, old: &Tensor) -> crate::Result<Tensor> {
 
 impl Tensor {
     #[track_caller]
-    fn record(device: Device, op: Op, scalar: u64, operands: &[&Self], dtype: DType, shape: Shape) -> Self {
+    fn record(device: Device, op: Op, scalar: u64, operands: &[&Self], dtype: DType, shape: &[usize]) -> Self {
         for operand in operands {
             let other = operand.device();
             assert!(
@@ -55,27 +58,25 @@ impl Tensor {
                 op.name()
             );
         }
-        let addressable = shape.len() <= MAX_RANK && element_count(&shape).is_some();
+        let addressable = shape.len() <= MAX_RANK && element_count(shape).is_some();
         assert!(addressable, "{}: the shape {shape:?} has too many axes or elements", op.name());
         let site = current_site();
         let tracked = dtype.is_float() && Self::any_tracked(operands);
-        let rule = tracked.then(|| op.clone());
-        let datas: SmallVec<[_; 4]> = operands.iter().map(|operand| &operand.data).collect();
-        let result =
-            Self::from(checkpoint::record(device, Operation { op, scalar, operands: &datas, dtype, shape, site }));
-        match rule {
-            Some(op) => result.with_primitive_rule(op, scalar, operands, site),
-            None => result,
-        }
+        let mut datas = SmallVec::<[_; 4]>::new();
+        operands.iter().for_each(|operand| datas.push(&operand.data));
+        let operation = Operation { op: &op, scalar, operands: &datas, dtype, shape, site };
+        let result = Self::from(checkpoint::record(device, &operation));
+        if tracked { result.with_primitive_rule(op, scalar, operands, site) } else { result }
     }
 
     /// Records an operation that has operands and no run-time scalar.
     #[track_caller]
+    #[inline]
     pub(crate) fn primitive(op: Op, operands: &[&Self], dtype: DType, shape: Shape) -> Self {
         if operands[0].dtype() == DType::U64 && op.reads_sign(dtype) {
             return Self::unsigned_primitive(op, operands, dtype, shape);
         }
-        Self::record(operands[0].device(), op, 0, operands, dtype, shape)
+        Self::record(operands[0].device(), op, 0, operands, dtype, &shape)
     }
 
     /// Records an operation of this tensor alone, which keeps its dtype.
@@ -86,7 +87,7 @@ impl Tensor {
 
     /// One number everywhere. See [`crate::args::Arg`] for what is `structural`.
     pub(crate) fn filled(value: Scalar, structural: bool, dtype: DType, shape: Shape, device: Device) -> Self {
-        spares::filled(Data::new(shape, dtype, device, Source::Filled { bits: value.encode(dtype), structural })).into()
+        spares::filled(&shape, dtype, device, Source::Filled { bits: value.encode(dtype), structural }).into()
     }
 
     /// Each element's row-major position, as `i32`.
@@ -105,7 +106,7 @@ impl Tensor {
     fn positional(op: Op, scalar: u64, dtype: DType, shape: Shape, device: Device) -> Self {
         let count: usize = shape.iter().product();
         assert!(i32::try_from(count).is_ok(), "{}: shape {shape:?} is over the limit of 2^31 - 1 elements", op.name());
-        Self::record(device, op, scalar, &[], dtype, shape)
+        Self::record(device, op, scalar, &[], dtype, &shape)
     }
 
     /// The same value, which the scheduler will not take for a repeat of anything computed before.
@@ -117,13 +118,13 @@ impl Tensor {
     /// As `reshape`, unchecked.
     #[track_caller]
     pub(crate) fn reshaped(&self, shape: &[usize]) -> Self {
-        if self.shape() == shape { self.same() } else { self.derive(Op::Reshape, shape.into()) }
+        if same_items(self.shape(), shape) { self.same() } else { self.derive(Op::Reshape, shape_of(shape)) }
     }
 
     /// As `expand`, unchecked.
     #[track_caller]
     pub(crate) fn expanded(&self, shape: &[usize]) -> Self {
-        if self.shape() == shape { self.same() } else { self.derive(Op::Expand, shape.into()) }
+        if same_items(self.shape(), shape) { self.same() } else { self.derive(Op::Expand, shape_of(shape)) }
     }
 
     /// As `permute`, unchecked.
@@ -141,14 +142,14 @@ impl Tensor {
     #[track_caller]
     pub(crate) fn sliced(&self, span: Span, count: usize) -> Self {
         let shape = self.shape_with(span.axis, count);
-        Self::record(self.device(), Op::Slice(span.window()), span.start as u64, &[self], self.dtype(), shape)
+        Self::record(self.device(), Op::Slice(span.window()), span.start as u64, &[self], self.dtype(), &shape)
     }
 
     /// This tensor with `part` in a span.
     #[track_caller]
     pub(crate) fn overwritten(&self, span: Span, part: &Self) -> Self {
-        let shape = self.data.shape.clone();
-        Self::record(self.device(), Op::Overwrite(span.window()), span.start as u64, &[self, part], self.dtype(), shape)
+        let op = Op::Overwrite(span.window());
+        Self::record(self.device(), op, span.start as u64, &[self, part], self.dtype(), self.shape())
     }
 
     /// The dtype in which reductions of this tensor are computed.

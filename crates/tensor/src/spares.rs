@@ -3,8 +3,11 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
+use tefra_graph::{DType, shape_of};
+
+use crate::Device;
 use crate::autograd::Tape;
-use crate::tensor::Data;
+use crate::tensor::{Data, Source};
 
 /// More than the operations of a large model's step.
 const MOST: usize = 1 << 14;
@@ -36,8 +39,8 @@ impl<T> Spares<T> {
     }
 
     #[inline]
-    fn holding(&mut self, value: T) -> Arc<T> {
-        self.take(value, |old, value| *old = value, |value| value)
+    fn holding(&mut self, make: impl FnOnce() -> T) -> Arc<T> {
+        self.take(make, |old, make| *old = make(), |make| make())
     }
 }
 
@@ -61,21 +64,22 @@ thread_local! {
 }
 
 /// A handle to one number everywhere.
-pub fn filled(data: Data) -> Arc<Data> {
+pub fn filled(shape: &[usize], dtype: DType, device: Device, source: Source) -> Arc<Data> {
     SCALARS.with_borrow_mut(|Scalars { spares, lent, review_at }| {
         if spares.0.is_empty() && lent.len() >= *review_at {
             lent.extract_if(.., |data| Arc::strong_count(data) == 1).for_each(|data| spares.offer(data));
             *review_at = 2 * lent.len() + 16;
         }
-        let data = spares.holding(data);
+        let data = spares.holding(|| Data::new(shape_of(shape), dtype, device, source));
         lent.push(data.clone());
         data
     })
 }
 
 /// A handle to an entry of the tape.
-pub fn tape(tape: Tape) -> Arc<Tape> {
-    TAPES.with_borrow_mut(|spares| spares.holding(tape))
+#[inline]
+pub fn tape(make: impl FnOnce() -> Tape) -> Arc<Tape> {
+    TAPES.with_borrow_mut(|spares| spares.holding(make))
 }
 
 /// Takes back an entry that a backward pass has emptied.

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 use tefra_decisions::FlushReason;
-use tefra_graph::{DType, Graph, Node, NodeId, Op, Shape, Site, Start};
+use tefra_graph::{DType, Graph, Node, NodeId, Op, Site, Start, shape_of};
 use tefra_runtime::{Error, ErrorKind, Faults, Flush, Result, Value};
 
 use crate::Device;
@@ -68,18 +68,19 @@ struct Pending {
 
 /// An operation to record.
 pub struct Operation<'a> {
-    pub op: Op,
+    pub op: &'a Op,
     /// The key of a random operation, or the start of a moving window. Its slot is filled in here.
     pub scalar: u64,
     pub operands: &'a [&'a Arc<Data>],
     pub dtype: DType,
-    pub shape: Shape,
+    pub shape: &'a [usize],
     pub site: Site,
 }
 
 impl Pending {
+    #[inline(always)]
     fn push(&mut self, op: Op, data: &Data, inputs: SmallVec<[NodeId; 4]>, site: Site) -> NodeId {
-        let node = self.graph.push(Node { op, inputs, dtype: data.dtype, shape: data.shape.clone() }, site);
+        let node = self.graph.push(Node { op, inputs, dtype: data.dtype, shape: shape_of(&data.shape) }, site);
         if node.0 < 1 << NODE_BITS {
             data.place.store(self.epoch << NODE_BITS | u64::from(node.0), Ordering::Relaxed);
         }
@@ -87,11 +88,19 @@ impl Pending {
     }
 
     /// The node that stands for a tensor that is not pending in another stream.
+    #[inline]
     fn node_for(&mut self, data: &Data, site: Site) -> Result<NodeId> {
         let place = data.place.load(Ordering::Relaxed);
         if place >> NODE_BITS == self.epoch {
-            return Ok(NodeId(place as u32 & ((1 << NODE_BITS) - 1)));
+            Ok(NodeId(place as u32 & ((1 << NODE_BITS) - 1)))
+        } else {
+            self.bring_in(data, site)
         }
+    }
+
+    /// Adds a node for a number or a computed tensor.
+    #[inline(never)]
+    fn bring_in(&mut self, data: &Data, site: Site) -> Result<NodeId> {
         let op = match data.source {
             Source::Filled { bits, structural: true } => Op::Constant(bits),
             Source::Filled { bits, structural: false } => Op::Scalar(self.graph.push_scalar(bits)),
@@ -104,6 +113,37 @@ impl Pending {
             }
         };
         Ok(self.push(op, data, SmallVec::new(), site))
+    }
+
+    /// Adds an operation, none of whose operands is pending in a stream other than this `stream`.
+    fn record(&mut self, stream: &Arc<Stream>, operation: &Operation<'_>) -> Arc<Data> {
+        let &Operation { op, scalar, operands, dtype, shape, site } = operation;
+        let (mut op, mut inputs) = (op.clone(), SmallVec::new());
+        for operand in operands {
+            match self.node_for(operand, site) {
+                Ok(node) => inputs.push(node),
+                Err(error) => return Data::given(shape.into(), dtype, stream.device, Err(error)).into(),
+            }
+        }
+        match &mut op {
+            Op::Random(slot) => *slot = self.graph.push_scalar(scalar),
+            Op::Slice(window) | Op::Overwrite(window) if matches!(window.start, Start::Moving(_)) => {
+                window.start = Start::Moving(self.graph.push_scalar(scalar));
+            }
+            _ => {}
+        }
+        let fresh = |shape| Data::new(shape_of(shape), dtype, stream.device, Source::Recorded(stream.clone()));
+        // A spare's old place is of an earlier epoch, so it is taken for no node.
+        let data = self.spares.take(shape, |old, shape| (old.shape, old.dtype) = (shape_of(shape), dtype), fresh);
+        let handle = data.clone();
+        let node = self.push(op, &data, inputs, site);
+        self.handles.push((node, handle));
+        data
+    }
+
+    fn spent_budget(&self) -> Option<FlushReason> {
+        let over_nodes = (self.graph.nodes().len() >= NODE_BUDGET).then_some(FlushReason::NodeBudget);
+        over_nodes.or((self.input_bytes >= BYTE_BUDGET).then_some(FlushReason::ByteBudget))
     }
 
     /// What a commit leaves behind when its flush fails: the state from before.
@@ -215,48 +255,38 @@ impl Stream {
         pending.faults.report()
     }
 
+    /// The stream in which a tensor is pending, unless that is this one.
+    #[inline]
+    fn other_than_this<'a>(&self, data: &'a Data) -> Option<&'a Self> {
+        let Source::Recorded(stream) = &data.source else { return None };
+        (!std::ptr::eq(&**stream, self) && data.result.get().is_none()).then_some(stream)
+    }
+
     /// Locks the stream, once no operand is pending in another.
     fn lock_for(&self, operands: &[&Arc<Data>], site: Site) -> MutexGuard<'_, Pending> {
-        for data in operands {
-            if let Source::Recorded(stream) = &data.source
-                && !std::ptr::eq(&**stream, self)
-                && data.result.get().is_none()
-            {
-                // The operand carries any error.
-                drop(stream.flush(FlushReason::OtherThread, site));
-            }
+        for stream in operands.iter().filter_map(|data| self.other_than_this(data)) {
+            // The operand carries any error.
+            drop(stream.flush(FlushReason::OtherThread, site));
         }
         let mut pending = self.pending.lock();
-        let over_nodes = (pending.graph.nodes().len() >= NODE_BUDGET).then_some(FlushReason::NodeBudget);
-        if let Some(reason) = over_nodes.or((pending.input_bytes >= BYTE_BUDGET).then_some(FlushReason::ByteBudget)) {
+        if let Some(reason) = pending.spent_budget() {
             drop(pending.flush(self.device, reason, site));
         }
         pending
     }
 
     /// Adds an operation to this thread's stream. If an operand has failed, the result has failed in the same way.
-    pub fn record(device: Device, operation: Operation<'_>) -> Arc<Data> {
-        let Operation { mut op, scalar, operands, dtype, shape, site } = operation;
-        let stream = Self::current(device);
-        let mut pending = stream.lock_for(operands, site);
-        let fresh = |shape| Data::new(shape, dtype, device, Source::Recorded(stream.clone()));
-        let data = pending.spares.take(shape, |old, shape| (old.shape, old.dtype) = (shape, dtype), fresh);
-        // A spare's old place is of an earlier epoch, so it is taken for no node.
-        match operands.iter().map(|operand| pending.node_for(operand, site)).collect() {
-            Ok(inputs) => {
-                match &mut op {
-                    Op::Random(slot) => *slot = pending.graph.push_scalar(scalar),
-                    Op::Slice(window) | Op::Overwrite(window) if matches!(window.start, Start::Moving(_)) => {
-                        window.start = Start::Moving(pending.graph.push_scalar(scalar));
-                    }
-                    _ => {}
-                }
-                let node = pending.push(op, &data, inputs, site);
-                pending.handles.push((node, data.clone()));
-            }
-            Err(error) => drop(data.result.set(Err(error))),
-        }
-        drop(pending);
-        data
+    pub fn record(device: Device, operation: &Operation<'_>) -> Arc<Data> {
+        // Borrowing the stream saves counting a handle to it. But a flush runs observers, which may want the streams.
+        let without_flush = STREAMS.with_borrow(|streams| {
+            let Owned(stream) = streams.get(device.0.number())?.as_ref()?;
+            let is_local = operation.operands.iter().all(|data| stream.other_than_this(data).is_none());
+            let mut pending = stream.pending.lock();
+            (is_local && pending.spent_budget().is_none()).then(|| pending.record(stream, operation))
+        });
+        without_flush.unwrap_or_else(|| {
+            let stream = Self::current(device);
+            stream.lock_for(operation.operands, operation.site).record(&stream, operation)
+        })
     }
 }

@@ -66,13 +66,18 @@ impl Drop for RegionGuard {
 }
 
 /// Records an operation, and logs it if a region is open. A change of state is never done twice.
-pub fn record(device: Device, operation: Operation<'_>) -> Arc<Data> {
-    if operation.op == Op::Commit || OPEN.with_borrow(Option::is_none) {
-        return Stream::record(device, operation);
-    }
-    let Operation { ref op, scalar, operands, dtype, ref shape, site } = operation;
-    let (op, shape) = (op.clone(), shape.clone());
+#[inline]
+pub fn record(device: Device, operation: &Operation<'_>) -> Arc<Data> {
     let result = Stream::record(device, operation);
+    if OPEN.with_borrow(Option::is_some) && *operation.op != Op::Commit {
+        log(device, operation, &result);
+    }
+    result
+}
+
+fn log(device: Device, operation: &Operation<'_>, result: &Arc<Data>) {
+    let &Operation { op, scalar, operands, dtype, shape, site } = operation;
+    let (op, shape) = (op.clone(), shape.into());
     OPEN.with_borrow_mut(|open| {
         let Open { region, results } = open.as_mut().expect("a region is open");
         let operand = |&data: &&Arc<Data>| match results.get(&Arc::as_ptr(data)) {
@@ -82,9 +87,8 @@ pub fn record(device: Device, operation: Operation<'_>) -> Arc<Data> {
         };
         let mut log = region.log.lock();
         log.push(Logged { op, scalar, operands: operands.iter().map(operand).collect(), dtype, shape, site, device });
-        results.insert(Arc::as_ptr(&result), (Arc::downgrade(&result), log.len() - 1));
+        results.insert(Arc::as_ptr(result), (Arc::downgrade(result), log.len() - 1));
     });
-    result
 }
 
 /// A tensor that a gradient will need.
@@ -140,10 +144,10 @@ impl Replay {
                 Ok(_) if results.contains_key(&number) => drop(stack.pop()),
                 Ok(operands) => {
                     let operands: SmallVec<[_; 4]> = operands.iter().collect();
-                    let (op, shape, site) = (op.clone(), shape.clone(), backward_site(*site));
+                    let site = backward_site(*site);
                     let result = Stream::record(
                         *device,
-                        Operation { op, scalar: *scalar, operands: &operands, dtype: *dtype, shape, site },
+                        &Operation { op, scalar: *scalar, operands: &operands, dtype: *dtype, shape, site },
                     );
                     results.insert(number, result);
                 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
-use tefra_graph::{DType, Op, Shape, Site};
+use tefra_graph::{DType, Op, Shape, Site, shape_of};
 
 use super::checkpoint::{Kept, Replay};
 use super::rules;
@@ -181,10 +181,11 @@ impl Tensor {
         operands.iter().any(|operand| operand.requires_grad()) && is_grad_enabled()
     }
 
+    #[inline(always)]
     fn taped(mut self, leaf: Option<u64>, saved: Option<Saved>, site: Site) -> Self {
-        let (shape, dtype) = (self.data.shape.clone(), self.dtype());
-        self.tape =
-            Some(crate::spares::tape(Tape { order: fresh_id(), leaf, shape, dtype, site, saved: saved.into() }));
+        let (order, dtype) = (fresh_id(), self.dtype());
+        let make = || Tape { order, leaf, shape: shape_of(self.shape()), dtype, site, saved: saved.into() };
+        self.tape = Some(crate::spares::tape(make));
         self
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tefra_graph::{Op, Start, Window};
+use tefra_graph::{Op, Start, Window, same_items};
 
 use super::tape::{Backward, Rule, Tape};
 use super::total::Total;
@@ -40,7 +40,9 @@ impl Pending {
     }
 
     fn send(&mut self, tape: &Arc<Tape>, gradient: Tensor) {
-        self.total(tape).add(gradient.summed_to(&tape.shape).to_dtype(tape.dtype));
+        let fits = gradient.dtype() == tape.dtype && same_items(gradient.shape(), &tape.shape);
+        let is_ready = fits && !gradient.requires_grad();
+        self.total(tape).add(if is_ready { gradient } else { gradient.summed_to(&tape.shape).to_dtype(tape.dtype) });
     }
 }
 

@@ -1,6 +1,6 @@
 //! Matrix products.
 
-use tefra_graph::{Op, Reduction, Shape, broadcast};
+use tefra_graph::{Op, Reduction, Shape, broadcast, shape_of};
 
 use super::options::Addmm;
 use crate::args::constant;
@@ -25,6 +25,13 @@ impl Tensor {
             self.dtype() == other.dtype(),
             "matmul: {self:?} and {other:?} differ in dtype; convert one with to_dtype"
         );
+        // Two matrices need none of the reshaping below, which would take longer than recording the product.
+        if let (&[m, k], &[depth, n]) = (a, b)
+            && k == depth
+            && self.dtype().is_float()
+        {
+            return Self::primitive(Op::Matmul, &[self, other], self.dtype(), shape_of(&[m, n]));
+        }
         let (a_batch, b_batch) = (&a[..a.len().saturating_sub(2)], &b[..b.len().saturating_sub(2)]);
         let (rows, columns) = (&a[a_batch.len()..a.len() - 1], &b[b_batch.len() + 1..]);
         let (k, depth) = (a[a.len() - 1], b[b_batch.len()]);

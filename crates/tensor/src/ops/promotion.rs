@@ -33,8 +33,12 @@ pub fn promote(a: DType, b: DType) -> DType {
 
 /// The dtype of a result. A 0-dim tensor, and still more a number, widens it only if it is of a higher category.
 #[track_caller]
+#[inline]
 pub fn result_type(a: &Arg<'_>, b: &Arg<'_>) -> DType {
-    result_type_of(&[a, b])
+    match (a, b) {
+        (Arg::Tensor(a), Arg::Tensor(b)) if a.dtype() == b.dtype() => a.dtype(),
+        _ => result_type_of(&[a, b]),
+    }
 }
 
 /// As [`result_type`], of any number of operands.
