@@ -62,6 +62,7 @@ impl Tensor {
         assert!(addressable, "{}: the shape {shape:?} has too many axes or elements", op.name());
         let site = current_site();
         let tracked = dtype.is_float() && Self::any_tracked(operands);
+        // Pushing builds the list in place, where `collect` would reserve and then move it, for every operation.
         let mut datas = SmallVec::<[_; 4]>::new();
         operands.iter().for_each(|operand| datas.push(&operand.data));
         let operation = Operation { op: &op, scalar, operands: &datas, dtype, shape, site };

@@ -40,6 +40,7 @@ impl Pending {
     }
 
     fn send(&mut self, tape: &Arc<Tape>, gradient: Tensor) {
+        // Most gradients fit, and converting would only copy the handle twice. A tracked one may have to be detached.
         let fits = gradient.dtype() == tape.dtype && same_items(gradient.shape(), &tape.shape);
         let is_ready = fits && !gradient.requires_grad();
         self.total(tape).add(if is_ready { gradient } else { gradient.summed_to(&tape.shape).to_dtype(tape.dtype) });
