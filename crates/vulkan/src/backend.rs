@@ -7,8 +7,8 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use tefra_kernels::Shader;
 use tefra_plan::{
-    Backend, BackendError, Buffer, Capabilities, Counters, DeviceReport, FaultCell, Launch, Memory, PipelineStatistics,
-    Plan, Sizes, Tile,
+    Backend, BackendError, Buffer, Capabilities, Counters, DeviceReport, DeviceType, FaultCell, Launch, Memory,
+    PipelineStatistics, Plan, Sizes, Tile,
 };
 use tefra_profiler::{Profiler, Timing};
 
@@ -156,6 +156,10 @@ impl Vulkan {
         let batches = &launch.plan.batches;
         if batches.is_empty() {
             return Ok(());
+        }
+        // A software driver compiles on its own thread after the submission, and registers exit handlers then.
+        if self.device.physical.device_type == DeviceType::Software {
+            exit::go_first_on_leaving();
         }
         let Launches { recent, addresses } = &mut *self.launches.lock();
         addresses.clear();

@@ -19,7 +19,7 @@ static TIMELINES: Mutex<Vec<Weak<Timeline>>> = Mutex::new(Vec::new());
 static LAST_WORDS: Mutex<Vec<fn()>> = Mutex::new(Vec::new());
 
 unsafe extern "C" {
-    safe fn atexit(handler: extern "C" fn()) -> c_int;
+    pub safe fn atexit(handler: extern "C" fn()) -> c_int;
 }
 
 /// Keeps the process from tearing down the driver until the guard is dropped. Once the process is exiting, this never
@@ -45,6 +45,19 @@ pub fn at_exit(work: fn()) {
 /// Puts the wait ahead of every exit handler that has been registered so far.
 pub fn go_first() {
     atexit(come_to_rest);
+}
+
+/// Calls [`go_first`] when this thread ends or calls `exit`, which drops its thread-locals before it runs any handler.
+pub fn go_first_on_leaving() {
+    struct Leaving;
+    impl Drop for Leaving {
+        fn drop(&mut self) {
+            go_first();
+        }
+    }
+    thread_local!(static LEAVING: Leaving = const { Leaving });
+    // It fails only if the thread is leaving already.
+    LEAVING.try_with(|_| ()).unwrap_or_else(|_| go_first());
 }
 
 extern "C" fn come_to_rest() {

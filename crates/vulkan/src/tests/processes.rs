@@ -72,6 +72,28 @@ fn a_process_exits_cleanly_while_threads_compile_launch_and_upload() {
 }
 
 #[test]
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+fn a_software_device_comes_to_rest_before_a_handler_that_was_registered_after_its_launch() {
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    static RESTED: AtomicBool = AtomicBool::new(false);
+    extern "C" fn tear_down_the_driver() {
+        assert!(RESTED.load(Ordering::Relaxed), "the driver's handler ran first");
+    }
+    if part().is_none() {
+        return run_child("child", &[]);
+    }
+    let vulkan = leaked();
+    if vulkan.device.physical.device_type != tefra_plan::DeviceType::Software {
+        return eprintln!("skipped: the test needs a software device");
+    }
+    crate::at_exit(|| RESTED.store(true, Ordering::Relaxed));
+    Job::chain(vulkan, &[2]).unwrap().launch(&[&rig::filled(vulkan, 1).unwrap()], &[0]).unwrap();
+    crate::exit::atexit(tear_down_the_driver);
+    std::process::exit(0);
+}
+
+#[test]
 fn validation_without_the_layer_is_an_error_that_says_what_to_install() {
     if part().is_none() {
         let empty = tempfile::tempdir().unwrap();
