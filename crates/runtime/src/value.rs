@@ -189,6 +189,11 @@ impl Value {
         whole && Arc::strong_count(&self.storage) == 1 && self.space().is_none()
     }
 
+    /// Whether a value other than its own clones lies in the same memory, as a view does.
+    pub fn shares_memory(&self) -> bool {
+        Arc::strong_count(&self.storage) > Arc::strong_count(&self.life)
+    }
+
     /// What a plan may know about it.
     pub(crate) fn layout(&self) -> InputLayout {
         let donated = self.is_donated();

@@ -72,7 +72,11 @@ impl Tensor {
     /// This tensor as an operand of a product.
     #[track_caller]
     pub(crate) fn autocasted(&self) -> Cow<'_, Self> {
-        self.in_dtype(lowered(self.dtype()))
+        let dtype = lowered(self.dtype());
+        match if dtype == self.dtype() { None } else { self.half_copy(dtype) } {
+            Some(copy) => Cow::Owned(copy),
+            None => self.in_dtype(dtype),
+        }
     }
 
     /// This tensor as the operand of an operation that is sensitive to rounding or overflow.

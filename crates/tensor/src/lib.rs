@@ -8,6 +8,7 @@ mod context;
 mod device;
 mod element;
 mod generator;
+mod half_copy;
 pub mod kernel;
 mod ops;
 mod parts;
@@ -42,6 +43,7 @@ pub mod internal {
     pub use crate::autograd::{backward_by_leaf, fresh_id, gradient_map, leaf, leaf_id};
     pub use crate::context::{ScopeGuard, SiteGuard, current_site, enter_label, enter_module};
     pub use crate::device::{evaluate_apart, flush_because, next_launch, runtime_device, wrap_device};
+    pub use crate::half_copy::{CastWatch, replaceable_half_copy, with_half_copy};
     pub use crate::parts::{joined, part};
     pub use crate::primitives::commit;
     pub use crate::read::export;

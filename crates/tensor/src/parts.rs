@@ -1,6 +1,7 @@
 //! Tensors that lie end to end in one vector.
 
 use crate::Tensor;
+use crate::half_copy::HalfLink;
 use crate::primitives::Span;
 
 /// The tensors' elements, end to end. They must have one dtype and one device.
@@ -17,6 +18,12 @@ pub fn joined<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Tensor {
 /// the plan, so kernels know how it is aligned.
 #[track_caller]
 pub fn part(whole: &Tensor, start: usize, like: &Tensor) -> Tensor {
-    let elements = whole.detach().sliced(Span::fixed(0, start), like.numel()).reshaped(like.shape());
-    Tensor { tape: like.tape.clone(), ..elements }
+    let half = HalfLink::of_part(whole, start, like);
+    Tensor { tape: like.tape.clone(), half, ..elements(whole, start, like.shape()) }
+}
+
+/// The elements of a vector from `start` on, in a shape, with no gradient.
+#[track_caller]
+pub(crate) fn elements(whole: &Tensor, start: usize, shape: &[usize]) -> Tensor {
+    whole.detach().sliced(Span::fixed(0, start), shape.iter().product()).reshaped(shape)
 }

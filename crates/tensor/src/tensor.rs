@@ -8,6 +8,7 @@ use tefra_runtime::{Result, Value};
 
 use crate::args::resolve_axis;
 use crate::autograd::Tape;
+use crate::half_copy::HalfLink;
 use crate::stream::Stream;
 use crate::{Axis, Device};
 
@@ -60,12 +61,14 @@ impl Data {
 pub struct Tensor {
     pub(crate) data: Arc<Data>,
     pub(crate) tape: Option<Arc<Tape>>,
+    /// Set on the value of a parameter.
+    pub(crate) half: Option<Arc<HalfLink>>,
 }
 
 #[doc(hidden)]
 impl From<Arc<Data>> for Tensor {
     fn from(data: Arc<Data>) -> Self {
-        Self { data, tape: None }
+        Self { data, tape: None, half: None }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod attention;
 mod files;
+mod half_copies;
 mod layers;
 mod modules;
 mod packs;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use tefra_graph::Shape;
-use tefra_tensor::internal::{commit, evaluate_apart, fresh_id, leaf};
+use tefra_tensor::internal::{CastWatch, commit, evaluate_apart, fresh_id, leaf};
 use tefra_tensor::{DType, Device, RandomState, Result, Tensor};
 
 use super::Init;
@@ -71,6 +71,7 @@ pub struct Cell {
     pub id: u64,
     is_parameter: bool,
     frozen: AtomicBool,
+    pub casts: CastWatch,
     /// A parameter's tensor is a leaf under `id`, frozen or not.
     content: Mutex<Content>,
 }
@@ -78,7 +79,8 @@ pub struct Cell {
 impl Cell {
     #[track_caller]
     pub fn new(is_parameter: bool, content: Content) -> Self {
-        let mut cell = Self { id: fresh_id(), is_parameter, frozen: false.into(), content: content.clone().into() };
+        let (id, casts) = (fresh_id(), CastWatch::default());
+        let mut cell = Self { id, is_parameter, frozen: false.into(), casts, content: content.clone().into() };
         *cell.content.get_mut() = cell.prepared(content);
         cell
     }
@@ -167,7 +169,7 @@ impl Cell {
 
     #[track_caller]
     fn taped(&self, value: Tensor) -> Tensor {
-        if self.is_parameter { leaf(&value, self.id) } else { value }
+        if self.is_parameter { self.casts.watch(leaf(&value, self.id)) } else { value }
     }
 
     #[track_caller]

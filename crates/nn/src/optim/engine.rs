@@ -53,12 +53,21 @@ pub struct Slot {
     pub skipped: Option<Arc<Tensor>>,
     /// The latest attempt in which it had a gradient.
     pub attempt: u64,
+    /// The half type to which autocast cast it for that attempt.
+    pub cast: Option<DType>,
+    /// The half copies that were made for it since an update last wrote one.
+    pub lost_copies: u8,
 }
 
 /// What the factors of an update follow from.
 pub type Key = (Membership, u64, Option<*const Tensor>);
 
 impl Slot {
+    pub fn new(membership: Membership) -> Self {
+        let (state, updates) = (State::new(), Count::default());
+        Self { membership, state, updates, skipped: None, attempt: 0, cast: None, lost_copies: 0 }
+    }
+
     pub fn key(&self) -> Key {
         (self.membership, self.updates.total(), self.skipped.as_ref().map(Arc::as_ptr))
     }
@@ -73,6 +82,8 @@ pub struct Engine {
     /// Set by the first scaled backward pass.
     pub(super) loss_scale: OnceLock<LossScale>,
     pub(super) packs: Packs,
+    /// Weights link to these weakly.
+    pub(super) half_copies: Vec<Tensor>,
     pub(super) slots: FxHashMap<u64, Slot>,
     /// Void steps included, until the next step takes them off.
     pub(super) steps: u64,
@@ -92,6 +103,7 @@ impl Engine {
             scaling: Policy::default(),
             loss_scale: OnceLock::new(),
             packs: Packs::default(),
+            half_copies: Vec::new(),
             slots: FxHashMap::default(),
             steps: 0,
             history: History::default(),
@@ -167,6 +179,10 @@ impl Engine {
         let (finite, loss_scale) = checked.transpose()?.unzip();
         self.clipping.apply(bundles.iter_mut().map(|bundle| &mut bundle.gradient));
         let changes = self.record(rule, &bundles, finite)?;
+        let was_cast = |cells: &&Cells| cells.iter().any(|cell| self.slots[&cell.id].cast.is_some());
+        let cast: Vec<_> = bundles.iter().map(|bundle| &bundle.cells).filter(was_cast).cloned().collect();
+        let held = bundles.iter().filter(|_| self.needs_gradient_norm());
+        let gradient_bytes = held.map(|bundle| bundle.gradient.numel() * DType::F32.size()).sum();
         let is_loose = |cells: &Cells| cells.len() > 1 && !self.packs.all.iter().any(|pack| pack.serves(cells));
         let loose: Vec<_> = bundles.into_iter().map(|bundle| bundle.cells).filter(is_loose).collect();
 
@@ -177,6 +193,7 @@ impl Engine {
             }
         }
         let receipts = devices.iter().map(next_launch).collect::<Result<_>>()?;
+        self.half_copies.clear();
         changes.into_iter().for_each(|change| self.store(change));
         self.loss_scale = loss_scale.map_or_else(OnceLock::new, OnceLock::from);
         let result = flush_because(FlushReason::OptimizerStep);
@@ -187,7 +204,15 @@ impl Engine {
                 slot.updates = slot.updates.after_step(slot.attempt == self.attempts);
             }
         }
-        result.map(|()| loose.into_iter().for_each(|cells| self.pack(cells)))
+        result?;
+        loose.into_iter().for_each(|cells| self.pack(cells));
+        self.add_half_copies(&cast, gradient_bytes);
+        Ok(())
+    }
+
+    /// Whether every gradient must be there before any update.
+    pub(super) fn needs_gradient_norm(&self) -> bool {
+        self.clipping.norm.is_some() || self.loss_scale.get().is_some()
     }
 
     pub(super) fn slot(&mut self, cell: &Cell) -> &mut Slot {
@@ -221,13 +246,12 @@ impl Engine {
                     refused.get_or_insert_with(|| format!("`{path}` is {param:?}, but {reason}"));
                     return;
                 }
-                let (state, updates) = (State::new(), Count::default());
-                self.slots.insert(cell.id, Slot { membership, state, updates, skipped: None, attempt: 0 });
+                self.slots.insert(cell.id, Slot::new(membership));
             }
             let (attempt, allows_missing) = (self.attempts, self.allows_missing);
             let slot = self.slot(cell);
             if let Some(gradient) = gradients.remove(&cell.id) {
-                slot.attempt = attempt;
+                (slot.attempt, slot.cast) = (attempt, cell.casts.take());
                 paired.push((cell.clone(), gradient.detach().to_dtype(DType::F32)));
             } else if slot.attempt != attempt && !allows_missing {
                 missing.push(format!("`{path}`"));

@@ -20,6 +20,7 @@ mod adam;
 mod average;
 mod clip;
 mod engine;
+mod half_copies;
 mod history;
 mod muon;
 mod pack;

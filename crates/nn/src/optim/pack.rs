@@ -74,7 +74,7 @@ impl Engine {
     #[track_caller]
     pub(super) fn bundle(&self, rule: &dyn Rule, paired: Vec<(Arc<Cell>, Tensor)>) -> Vec<Bundle> {
         // With gradients that come and go, each step would have other bundles.
-        let joins = (self.clipping.norm.is_some() || self.loss_scale.get().is_some()) && !self.allows_missing;
+        let joins = self.needs_gradient_norm() && !self.allows_missing;
         let mut sorted = Vec::<(Cells, SmallVec<[Tensor; 1]>)>::with_capacity(paired.len());
         // The bundles that can still grow: what their members share, their place, and their elements.
         let mut open = SmallVec::<[_; 4]>::new();

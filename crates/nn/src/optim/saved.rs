@@ -107,7 +107,7 @@ impl Engine {
             let found = names.filter_map(|name| mismatch.claim(saved, &format!("{path}.{name}"), &form));
             let state = found.map(|tensor| form.convert(tensor)).collect::<Result<_>>()?;
             let updates = Count::starting_at(updates);
-            slots.insert(param.cell.id, Slot { membership, state, updates, skipped: None, attempt: 0 });
+            slots.insert(param.cell.id, Slot { state, updates, ..Slot::new(membership) });
         }
         if !mismatch.is_empty() {
             return Err(invalid(mismatch));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use tefra_tensor::internal::{commit, part};
+use tefra_tensor::internal::{commit, part, with_half_copy};
 use tefra_tensor::{DType, Device, Result, Tensor};
 
 use super::engine::{Engine, Key, Settings, Slot, State};
@@ -17,6 +17,7 @@ pub struct Change {
     cells: Cells,
     pack: Option<usize>,
     pub weight: Tensor,
+    half_copy: Option<Tensor>,
     state: State,
     skipped: Option<Arc<Tensor>>,
 }
@@ -38,12 +39,24 @@ impl Shared {
             None => commit(new, old),
         };
         let mut state = old_state.clone();
-        let updated = (self.update)(&weight.to_dtype(DType::F32), gradient, &mut state);
+        // Made to wait for `finite`, the new state is computed where it is committed, and takes no memory of its own.
+        let gated = self.finite.as_ref().map(|finite| finite.where_cond(gradient, 0.0));
+        let updated = (self.update)(&weight.to_dtype(DType::F32), gated.as_ref().unwrap_or(gradient), &mut state);
         let weight = settled(&updated.to_dtype(weight.dtype()), weight)?;
         for (new, old) in state.iter_mut().zip(old_state) {
             *new = settled(new, old)?;
         }
-        Ok(Change { cells, pack: None, weight, state, skipped: self.new_skipped.clone() })
+        Ok(Change { cells, pack: None, weight, half_copy: None, state, skipped: self.new_skipped.clone() })
+    }
+}
+
+impl Change {
+    /// Has the update overwrite the weight's half copy too, if there is one.
+    #[track_caller]
+    fn updating(self, half_copy: Option<Tensor>) -> Self {
+        let Some(old) = half_copy else { return self };
+        let (weight, copy) = with_half_copy(&self.weight, old.dtype(), Some(&old));
+        Self { weight, half_copy: Some(copy), ..self }
     }
 }
 
@@ -98,23 +111,18 @@ impl Engine {
             if let Some((number, pack)) = self.packs.all.iter().enumerate().find(|(_, pack)| pack.serves(cells)) {
                 let (shared, weights) =
                     (updates.of(self, &self.slots[&cells[0].id], device)?, pack.weights.lock().clone());
-                changes.push(Change {
-                    pack: Some(number),
-                    ..shared.change(cells.clone(), &weights, gradient, &pack.state)?
-                });
+                let change = shared.change(cells.clone(), &weights, gradient, &pack.state)?;
+                changes.push(Change { pack: Some(number), ..change.updating(self.copy_to_update(cells, &weights)) });
                 continue;
             }
             for (cell, start) in places(cells) {
-                let weight = cell.computed_value()?.detach();
+                let (value, alone) = (cell.computed_value()?, Cells::from([cell.clone()]));
+                let (weight, half_copy) = (value.detach(), self.copy_to_update(&alone, &value));
                 self.ready_state(rule, cell, &weight)?;
                 let own = if cells.len() == 1 { gradient.clone() } else { part(gradient, start, &weight) };
                 let slot = &self.slots[&cell.id];
-                changes.push(updates.of(self, slot, device)?.change(
-                    [cell.clone()].into(),
-                    &weight,
-                    &own,
-                    &slot.state,
-                )?);
+                let change = updates.of(self, slot, device)?.change(alone, &weight, &own, &slot.state)?;
+                changes.push(change.updating(half_copy));
             }
         }
         Ok(changes)
@@ -122,7 +130,11 @@ impl Engine {
 
     /// This drops the last handles to the old values, which lets the flush update them in place.
     #[track_caller]
-    pub(super) fn store(&mut self, Change { cells, pack, weight, state, skipped }: Change) {
+    pub(super) fn store(&mut self, Change { cells, pack, weight, half_copy, state, skipped }: Change) {
+        if let Some(copy) = half_copy {
+            self.slot(&cells[0]).lost_copies = 0;
+            self.half_copies.push(copy);
+        }
         cells.iter().for_each(|cell| self.slot(cell).skipped.clone_from(&skipped));
         match pack.map(|number| &mut self.packs.all[number]) {
             Some(pack) => (*pack.weights.lock(), pack.state) = (weight, state),

@@ -117,7 +117,7 @@ pub struct Backward<'a> {
 impl Backward<'_> {
     fn fetch(&self, kept: Option<&Kept>, tape: Option<Arc<Tape>>) -> Tensor {
         let kept = kept.expect("the rule declared that it needs this");
-        Tensor { data: self.replay.borrow_mut().fetch(kept, self.gradient), tape }
+        Tensor { data: self.replay.borrow_mut().fetch(kept, self.gradient), tape, half: None }
     }
 
     /// An operand that the rule said it needs.
@@ -151,7 +151,7 @@ impl Backward<'_> {
 #[track_caller]
 pub fn leaf(tensor: &Tensor, id: u64) -> Tensor {
     assert!(tensor.dtype().is_float(), "only floats have gradients, but this is {tensor:?}");
-    tensor.detach().taped(Some(id), None, current_site())
+    tensor.clone().taped(Some(id), None, current_site())
 }
 
 impl Tensor {
