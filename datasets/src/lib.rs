@@ -38,6 +38,7 @@ mod loader;
 mod parallel;
 mod prefetch;
 mod published;
+mod reading;
 mod shuffle;
 mod split;
 mod spool;
@@ -55,10 +56,12 @@ pub mod internal {
     pub use crate::http::client_for;
 }
 
+pub use charset::TextEncoding;
 pub use dataset::{Dataset, Splits};
 pub use fashion::FashionMnist;
 pub use images::{Augmentation, ImageOptions, Images, Interpolation, Normalization, Preprocessing, Resize};
 pub use kind::DataKind;
 pub use loader::{Epoch, Loader};
+pub use reading::ReadOptions;
 pub use table::{Decimal, Table, TableEncoding, TableOptions, Task};
 pub use text::{Text, TextStream, Tokenizer, Windows};

@@ -6,7 +6,7 @@ use clap::Args;
 use serde_json::json;
 use tefra_models::{Part, Score};
 
-use crate::options::ModelOptions;
+use crate::options::{ModelOptions, ReadingOptions};
 use crate::output::{Failure, Outcome, Report, counted, labelled, note};
 
 /// Measure a model's accuracy or perplexity
@@ -24,11 +24,15 @@ pub struct Arguments {
     /// Use only the part that `train` holds out by default: of a text, the last tenth
     #[arg(long)]
     held_out: bool,
+
+    #[command(flatten)]
+    reading: ReadingOptions,
 }
 
 pub fn run(arguments: Arguments) -> Outcome {
     let model = arguments.model.open()?;
-    let evaluation = model.evaluate(&arguments.data, if arguments.held_out { Part::HeldOut } else { Part::All })?;
+    let part = if arguments.held_out { Part::HeldOut } else { Part::All };
+    let evaluation = model.evaluate_with(&arguments.data, part, arguments.reading.options())?;
     evaluation.notes.iter().for_each(|line| note(labelled("note", line)));
     let (key, value, noun) = match evaluation.score {
         Score::Accuracy(accuracy) => ("accuracy", accuracy, if model.encoding().is_some() { "row" } else { "image" }),

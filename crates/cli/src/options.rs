@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 use tefra::nn::Module;
 use tefra::{DType, Device, ErrorKind};
+use tefra_datasets::{Decimal, ReadOptions, TextEncoding};
 use tefra_models::Pretrained;
 
 use crate::output::{Failure, counted, labelled, note};
@@ -51,6 +52,35 @@ impl ModelOptions {
         let parameters = counted(model.parameter_count(), "parameter");
         note(labelled("model", format_args!("{}, {parameters}", self.model.display())));
         Ok(model)
+    }
+}
+
+/// `--encoding` and `--decimal`, for every command that reads a text or a table.
+#[derive(Args)]
+pub struct ReadingOptions {
+    /// The encoding of a text or a table with no byte order mark, such as windows-1252 [default: utf-8]
+    #[arg(long, value_name = "NAME", help_heading = "Reading data")]
+    pub encoding: Option<TextEncoding>,
+
+    /// The decimal mark of a table [default: inferred]
+    #[arg(long, value_name = "MARK", help_heading = "Reading data")]
+    decimal: Option<DecimalName>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum DecimalName {
+    Point,
+    Comma,
+}
+
+impl ReadingOptions {
+    pub fn options(&self) -> ReadOptions {
+        let options = ReadOptions::new().encoding(self.encoding.unwrap_or_default());
+        match self.decimal {
+            Some(DecimalName::Point) => options.decimal(Decimal::Point),
+            Some(DecimalName::Comma) => options.decimal(Decimal::Comma),
+            None => options,
+        }
     }
 }
 

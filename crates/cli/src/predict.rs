@@ -6,7 +6,7 @@ use clap::Args;
 use serde_json::{Value, json};
 use tefra_models::{Guess, Prediction};
 
-use crate::options::{ModelOptions, at_least_one};
+use crate::options::{ModelOptions, ReadingOptions, at_least_one};
 use crate::output::{Outcome, Report, labelled, note};
 
 /// Classify images, or predict the rows of a table
@@ -25,11 +25,14 @@ pub struct Arguments {
     /// How many of the likeliest classes to show
     #[arg(long, value_name = "N", default_value = "5", value_parser = at_least_one)]
     top: usize,
+
+    #[command(flatten)]
+    reading: ReadingOptions,
 }
 
 pub fn run(arguments: Arguments) -> Outcome {
     let model = arguments.model.open()?;
-    let predictions = model.predict(&arguments.inputs, arguments.top)?;
+    let predictions = model.predict_with(&arguments.inputs, arguments.top, arguments.reading.options())?;
     predictions.iter().flat_map(|prediction| &prediction.notes).for_each(|line| note(labelled("note", line)));
     let results: Vec<_> = predictions.iter().map(object).collect();
     let lines: Vec<_> = predictions.iter().map(text).collect();

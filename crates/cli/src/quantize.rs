@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tefra::nn::Activations;
 use tefra_models::{QuantizeOptions, QuantizeReport, QuantizedLayer};
 
-use crate::options::ModelOptions;
+use crate::options::{ModelOptions, ReadingOptions};
 use crate::output::{Failure, Outcome, Report, labelled};
 
 /// Write a model with 8-bit weights, which predict, generate and eval load
@@ -43,6 +43,9 @@ pub struct Arguments {
     /// Leave the N layers with the largest errors in floating point
     #[arg(long, value_name = "N", default_value_t = 0)]
     keep_float: usize,
+
+    #[command(flatten)]
+    reading: ReadingOptions,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -60,7 +63,7 @@ fn group(text: &str) -> Result<usize, &'static str> {
 }
 
 pub fn run(arguments: Arguments) -> Outcome {
-    let Arguments { model, out, activations, group, per_channel, data, keep_float } = arguments;
+    let Arguments { model, out, activations, group, per_channel, data, keep_float, reading } = arguments;
     if fs::canonicalize(&out).is_ok_and(|out| fs::canonicalize(&model.model).is_ok_and(|source| source == out)) {
         return Err(Failure::Usage(
             "--out is the model's own folder, whose weights would be lost; name another".into(),
@@ -75,7 +78,7 @@ pub fn run(arguments: Arguments) -> Outcome {
         options = options.group(group);
     }
     if let Some(data) = data {
-        options = options.data(data);
+        options = options.data(data).reading(reading.options());
     }
     let mut model = model.open()?;
     let report = model.quantize(&options)?;

@@ -10,9 +10,9 @@ use super::cells::Row;
 use super::number::{Numbers, decimal_of, is_missing, parse};
 use super::sheet::Sheet;
 use super::{MEMORY, Rows, Table, Value};
-use crate::Decimal;
 use crate::spool::Spool;
 use crate::words::{Few, listed, quoted};
+use crate::{Decimal, ReadOptions};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Column {
@@ -146,21 +146,31 @@ impl TableEncoding {
 
     /// Every row of a file that has a target, to evaluate a model on. Columns are found by name, in any order.
     pub fn read(&self, path: impl AsRef<Path>) -> Result<Table> {
-        self.encode(self.labelled_sheet(path.as_ref(), MEMORY)?, true, None)
+        self.read_with(path, ReadOptions::new())
+    }
+
+    /// As [`TableEncoding::read`], in another encoding or with a chosen decimal mark.
+    pub fn read_with(&self, path: impl AsRef<Path>, options: ReadOptions) -> Result<Table> {
+        self.read_labelled(path.as_ref(), options, MEMORY)
     }
 
     /// Every row of a file that need not have the target, to predict it. Only [`Table::inputs`] gives its rows.
     pub fn read_inputs(&self, path: impl AsRef<Path>) -> Result<Table> {
-        let sheet = Sheet::read(path.as_ref(), self.columns().next().unwrap_or(self.target()), MEMORY)?;
-        self.encode(sheet, false, None)
+        self.read_inputs_with(path, ReadOptions::new())
     }
 
-    pub(super) fn labelled_sheet(&self, path: &Path, memory: usize) -> Result<Sheet> {
-        let mut sheet = Sheet::read(path, self.target(), memory)?;
+    /// As [`TableEncoding::read_inputs`], in another encoding or with a chosen decimal mark.
+    pub fn read_inputs_with(&self, path: impl AsRef<Path>, options: ReadOptions) -> Result<Table> {
+        let known = self.columns().next().unwrap_or(self.target());
+        self.encode(Sheet::read(path.as_ref(), known, options.encoding, MEMORY)?, false, options.decimal)
+    }
+
+    pub(super) fn read_labelled(&self, path: &Path, options: ReadOptions, memory: usize) -> Result<Table> {
+        let mut sheet = Sheet::read(path, self.target(), options.encoding, memory)?;
         let target = sheet.column(self.target())?;
         let is_class = |cell: &str| self.class_names().is_some_and(|classes| classes.iter().any(|class| class == cell));
         remove_unlabelled(&mut sheet, target, |cell| is_missing(cell) && !is_class(cell))?;
-        Ok(sheet)
+        self.encode(sheet, true, options.decimal)
     }
 
     pub(super) fn encode(&self, mut sheet: Sheet, with_target: bool, decimal: Option<Decimal>) -> Result<Table> {

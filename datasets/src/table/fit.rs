@@ -21,7 +21,7 @@ const MAX_FEATURES: usize = 1 << 20;
 
 /// Every row of a file, in an encoding that is measured on the first of its two parts.
 pub fn fit(path: &Path, options: &TableOptions) -> Result<(Table, [Vec<usize>; 2])> {
-    let mut sheet = Sheet::read(path, &options.target, options.memory)?;
+    let mut sheet = Sheet::read(path, &options.target, options.reading.encoding, options.memory)?;
     let target = sheet.column(&options.target)?;
     let target_is_numeric = options.task == Some(Task::Numbers) || Survey::of(&sheet, &[target])[0].holds_numbers();
     // Among words, "None" or "NA" may well be a class.
@@ -33,7 +33,7 @@ pub fn fit(path: &Path, options: &TableOptions) -> Result<(Table, [Vec<usize>; 2
 
     let (inputs, numeric) = choose_inputs(&mut sheet, target, options)?;
     let with_target = Vec::from_iter(numeric.iter().copied().chain(target_is_numeric.then_some(target)));
-    let found = decimal_of(&mut sheet, &with_target, options.decimal, None)?;
+    let found = decimal_of(&mut sheet, &with_target, options.reading.decimal, None)?;
     let decimal = found.unwrap_or(Decimal::Point);
 
     let advice = "mend the cell, or say that the target is classes with --task classes";

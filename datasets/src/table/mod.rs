@@ -62,15 +62,14 @@ pub struct Table {
 impl Table {
     /// Reads a file, and holds out part of its rows. A large one is kept on disk: see [`TableOptions::memory`].
     ///
-    /// The file's encoding, separator, header and decimal mark are found from its contents. Where they cannot be, or a
+    /// The file's separator, header and decimal mark are found from its contents. Where they cannot be, or a
     /// cell does not fit its column, the error names the line. [`Splits::notes`] says what was left out, filled in or
     /// inferred.
     pub fn open(path: impl AsRef<Path>, options: &TableOptions) -> Result<Splits<Self>> {
         let (whole, parts) = match &options.encoding {
             None => fit::fit(path.as_ref(), options)?,
             Some(encoding) => {
-                let whole =
-                    encoding.encode(encoding.labelled_sheet(path.as_ref(), options.memory)?, true, options.decimal)?;
+                let whole = encoding.read_labelled(path.as_ref(), options.reading, options.memory)?;
                 let class = |&target: &Value| if encoding.class_names().is_some() { target as usize } else { 0 };
                 let parts = options.split.of(&Vec::from_iter(whole.file.targets.iter().flatten().map(class)))?;
                 (whole, parts)

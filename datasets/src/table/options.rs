@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::TableEncoding;
 use crate::split::Split;
+use crate::{ReadOptions, TableEncoding, TextEncoding};
 
 /// What a model is to predict of a table's target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,7 +34,7 @@ pub struct TableOptions {
     pub(super) task: Option<Task>,
     pub(super) ignored: Vec<String>,
     pub(super) categorical: Vec<String>,
-    pub(super) decimal: Option<Decimal>,
+    pub(super) reading: ReadOptions,
     pub(super) split: Split,
     pub(super) encoding: Option<TableEncoding>,
     pub(super) memory: usize,
@@ -49,7 +49,7 @@ impl TableOptions {
             task: None,
             ignored,
             categorical,
-            decimal: None,
+            reading: ReadOptions::new(),
             split,
             encoding: None,
             memory: super::MEMORY,
@@ -85,7 +85,19 @@ impl TableOptions {
     /// Says how numbers are written. By default the file's own numbers must settle it.
     #[must_use]
     pub fn decimal(self, decimal: Decimal) -> Self {
-        Self { decimal: Some(decimal), ..self }
+        Self { reading: self.reading.decimal(decimal), ..self }
+    }
+
+    /// Sets the encoding of a file that has no byte order mark. The default is UTF-8.
+    #[must_use]
+    pub fn encoding(self, encoding: TextEncoding) -> Self {
+        Self { reading: self.reading.encoding(encoding), ..self }
+    }
+
+    /// Sets both the encoding and the decimal mark.
+    #[must_use]
+    pub fn reading(self, reading: ReadOptions) -> Self {
+        Self { reading, ..self }
     }
 
     /// The part of the rows to hold out, and of each class if there are classes: from 0 to 1. The default is 0.1.

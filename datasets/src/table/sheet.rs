@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use tefra::{Error, Result};
 
 use super::cells::{Row, packed_rows};
-use crate::charset::TextFile;
+use crate::charset::{TextEncoding, TextFile};
 use crate::spool::{Spool, Store};
 use crate::words::{Few, canonical, listed, quoted};
 
@@ -39,9 +39,9 @@ pub struct Sheet {
 
 impl Sheet {
     /// The header is the row that has a column named `known`.
-    pub fn read(path: &Path, known: &str, memory: usize) -> Result<Self> {
+    pub fn read(path: &Path, known: &str, encoding: TextEncoding, memory: usize) -> Result<Self> {
         let invalid = |cause: String| Error::invalid_file(path, cause);
-        let file = TextFile::open(path)?;
+        let file = TextFile::open(path, encoding)?;
         let text = canonical_text(&file, memory)?;
         let (separator, top) = find_header(&text, known).map_err(invalid)?;
         let (mut packed, mut starts) = (Spool::new(memory), Vec::new());
@@ -61,8 +61,7 @@ impl Sheet {
         let header = row(starts[0]);
         let (names, line) = (header.cells().map(Into::into).collect(), header.line);
         starts.remove(0);
-        let mut sheet =
-            Self { path: path.into(), separator, names, packed, starts, notes: Vec::from_iter(file.note), memory };
+        let mut sheet = Self { path: path.into(), separator, names, packed, starts, notes: Vec::new(), memory };
         sheet.note_lines("passed over, above the header", above);
         sheet.check_header(line)?;
         sheet.set_aside();

@@ -52,7 +52,10 @@ fn files_as_people_save_them_give_the_clean_result() {
         assert_is_clean(text);
     }
     assert_is_clean(utf16(&format!("\u{feff}{german}"), u16::to_le_bytes));
-    assert_noted(&assert_is_clean(encoding_rs::WINDOWS_1252.encode(CLEAN).0), &["line 2", "Windows-1252"]);
+    let western = encoding_rs::WINDOWS_1252.encode(CLEAN).0;
+    assert_error(open(&western), &["line 2", "--encoding"]);
+    let named = open_with(&western, &options().encoding("latin1".parse().unwrap())).unwrap();
+    assert_eq!(named.train.encoding(), open(CLEAN).unwrap().train.encoding());
 }
 
 #[test]

@@ -1,8 +1,8 @@
 use std::collections::BTreeSet;
 
-use super::{Scratch, assert_error, assert_noted, device, gzip, mutations, utf16};
+use super::{Scratch, assert_error, device, gzip, mutations, utf16};
 use crate::text::ids::Limits;
-use crate::{DataKind, Dataset, Loader, Splits, Text, Tokenizer};
+use crate::{DataKind, Dataset, Loader, Splits, Text, TextEncoding, Tokenizer};
 
 const VERSE: &str = "Caf\u{e9} noir,\n\u{201c}so\u{201d} it goes.\n\nAnd on it goes, and on.\n";
 
@@ -30,15 +30,28 @@ fn every_usual_encoding_and_line_end_gives_the_same_text() {
         VERSE.replace('\n', "\r").into(),
         utf16(&marked, u16::to_le_bytes),
         utf16(&marked, u16::to_be_bytes),
-        utf16(VERSE, u16::to_le_bytes),
-        utf16(VERSE, u16::to_be_bytes),
     ];
     for file in files {
         assert_eq!(text_of(&open(file).unwrap()), VERSE);
     }
-    let western = open(encoding_rs::WINDOWS_1252.encode(VERSE).0).unwrap();
-    assert_eq!(text_of(&western), VERSE);
-    assert_noted(&western.notes, &["line 1", "Windows-1252"]);
+}
+
+#[test]
+fn an_encoding_is_named_and_never_guessed_and_a_byte_order_mark_overrules_it() {
+    let open_as =
+        |file: &[u8], label: &str| Text::open_as(Scratch::new().write("a.txt", file), None, label.parse().unwrap());
+    let polish = "a\nZa\u{17c}\u{f3}\u{142}\u{107} one word in a long line\n";
+    let files = [
+        ("windows-1252", VERSE, encoding_rs::WINDOWS_1252.encode(VERSE).0.into_owned(), "line 1"),
+        ("windows-1250", polish, encoding_rs::WINDOWS_1250.encode(polish).0.into_owned(), "line 2"),
+        ("utf-16be", VERSE, utf16(VERSE, u16::to_be_bytes), "line 1"),
+    ];
+    for (label, text, file, line) in files {
+        assert_error(open(&file), &[line, "--encoding"]);
+        assert_eq!(text_of(&open_as(&file, label).unwrap()), text);
+        assert_eq!(text_of(&open_as(format!("\u{feff}{text}").as_bytes(), label).unwrap()), text);
+    }
+    assert_error("klingon".parse::<TextEncoding>(), &["\"klingon\"", "windows-1252"]);
 }
 
 #[test]
@@ -51,7 +64,6 @@ fn characters_and_line_ends_survive_the_edges_of_pieces() {
 fn what_is_not_text_is_refused_with_its_cause() {
     assert_error(open(""), &["a.txt", "empty"]);
     assert_error(open(b"caf\xc3\xa9\n\ncaf\xe9\n"), &["line 3 is not valid UTF-8"]);
-    assert_error(open(encoding_rs::WINDOWS_1251.encode(&"\u{43c}\u{438}\u{440} ".repeat(20)).0), &["save it as UTF-8"]);
     assert_error(open("one\ntwo\0three"), &["line 2", "zero byte"]);
     assert_error(open(gzip(b"words")), &["gzip"]);
     assert_error(Text::open(Scratch::new().path()), &["expected a text file"]);
@@ -75,7 +87,7 @@ fn a_damaged_text_is_read_or_named() {
 fn a_large_text_is_mapped_and_has_the_same_tokens() {
     let (scratch, text) = (Scratch::new(), VERSE.repeat(4000));
     let limits = Limits { stretch_bytes: 100, ids_in_memory: 50_000 };
-    let data = Text::read(&scratch.write("a.txt", &text), None, 9, limits).unwrap();
+    let data = Text::read(&scratch.write("a.txt", &text), None, TextEncoding::default(), 9, limits).unwrap();
     assert!(data.train.ids.is_mapped() && !data.test.ids.is_mapped());
     assert!(text_of(&data) == text);
 }

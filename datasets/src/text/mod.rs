@@ -27,7 +27,7 @@ use tefra::{Error, Result};
 pub use tokenizer::{TextStream, Tokenizer};
 pub use windows::Windows;
 
-use crate::charset::{TextFile, newlines};
+use crate::charset::{TextEncoding, TextFile, newlines};
 use crate::published::{Published, Sources, cache_folder, download};
 use crate::spool::Store;
 use crate::words::invalid;
@@ -68,23 +68,41 @@ pub struct Text {
 impl Text {
     /// Reads a file, or `shakespeare`, with a token for each different character in it.
     ///
-    /// The first nine tenths of the characters are to train on, and the rest is held out. The file is UTF-8, UTF-16 or
-    /// Windows-1252, and `\r\n` and `\r` are read as `\n`.
+    /// The first nine tenths of the characters are to train on, and the rest is held out. The file is UTF-8, unless its
+    /// byte order mark says otherwise, and `\r\n` and `\r` are read as `\n`.
     ///
     /// `shakespeare` is the 1.1 MB that char-rnn collected. It comes from `datasets/shakespeare/input.txt` in Tefra's
     /// cache, to which the Cargo feature `download` fetches it, and is checked against its checksum.
     pub fn open(source: impl AsRef<Path>) -> Result<Splits<Self>> {
-        Self::read(source.as_ref(), None, 9, LIMITS)
+        Self::open_as(source, None, TextEncoding::default())
     }
 
     /// As [`Text::open`], with a model's tokenizer.
     pub fn open_with(source: impl AsRef<Path>, tokenizer: &Tokenizer) -> Result<Splits<Self>> {
-        Self::read(source.as_ref(), Some(tokenizer), 9, LIMITS)
+        Self::open_as(source, Some(tokenizer), TextEncoding::default())
+    }
+
+    /// As [`Text::open`] or [`Text::open_with`], for a file in this encoding.
+    pub fn open_as(
+        source: impl AsRef<Path>,
+        tokenizer: Option<&Tokenizer>,
+        encoding: TextEncoding,
+    ) -> Result<Splits<Self>> {
+        Self::read(source.as_ref(), tokenizer, encoding, 9, LIMITS)
     }
 
     /// All of a text, to evaluate a model on, and the notes that [`Text::open`] would give.
     pub fn whole(source: impl AsRef<Path>, tokenizer: &Tokenizer) -> Result<(Self, Vec<String>)> {
-        let data = Self::read(source.as_ref(), Some(tokenizer), 10, LIMITS)?;
+        Self::whole_as(source, tokenizer, TextEncoding::default())
+    }
+
+    /// As [`Text::whole`], for a file in this encoding.
+    pub fn whole_as(
+        source: impl AsRef<Path>,
+        tokenizer: &Tokenizer,
+        encoding: TextEncoding,
+    ) -> Result<(Self, Vec<String>)> {
+        let data = Self::read(source.as_ref(), Some(tokenizer), encoding, 10, LIMITS)?;
         Ok((Self { name: source.as_ref().to_string_lossy().into(), ..data.train }, data.notes))
     }
 
@@ -92,6 +110,7 @@ impl Text {
     pub(crate) fn read(
         source: &Path,
         tokenizer: Option<&Tokenizer>,
+        encoding: TextEncoding,
         tenths: usize,
         limits: Limits,
     ) -> Result<Splits<Self>> {
@@ -112,10 +131,9 @@ impl Text {
                 "expected a text file or shakespeare, but this is a folder or a set of images",
             ));
         }
-        let file = TextFile::open(source)?;
+        let file = TextFile::open(source, encoding)?;
         let mut data = Self::split(source, &|visit| file.for_each_piece(visit), tokenizer, tenths, limits)?;
-        data.notes.extend(file.note);
-        data.notes.extend(file.has_returns.then(|| r"the line ends \r\n and \r are read as \n".into()));
+        data.notes.extend(file.has_returns.get().then(|| r"the line ends \r\n and \r are read as \n".into()));
         Ok(data)
     }
 

@@ -6,7 +6,7 @@ use tefra::Result;
 use tefra::options::{CrossEntropy, Reduction};
 use tefra::prelude::*;
 use tefra::ranks::World;
-use tefra_datasets::{Dataset, ImageOptions, Images, Loader, Table, TableEncoding, TableOptions, Text};
+use tefra_datasets::{Dataset, ImageOptions, Images, Loader, ReadOptions, Table, TableEncoding, TableOptions, Text};
 
 use super::{Inputs, Pretrained};
 use crate::decoder::upload_ids;
@@ -59,6 +59,11 @@ impl Pretrained {
     /// Measures the model on a built-in dataset, a folder of images, a text file or a CSV file, each read with the
     /// model's own preprocessing, tokenizer or encoding. Classes are matched by name.
     pub fn evaluate(&self, source: impl AsRef<Path>, part: Part) -> Result<Evaluation> {
+        self.evaluate_with(source, part, ReadOptions::new())
+    }
+
+    /// As [`Pretrained::evaluate`], for a text or a table in another encoding or with a chosen decimal mark.
+    pub fn evaluate_with(&self, source: impl AsRef<Path>, part: Part, reading: ReadOptions) -> Result<Evaluation> {
         let source = source.as_ref();
         let (score, items, notes) = match &self.inputs {
             Inputs::Images(preprocessing, labels) => {
@@ -72,13 +77,15 @@ impl Pretrained {
             }
             Inputs::Text(tokenizer, _) => {
                 let (text, notes) = match part {
-                    Part::All => Text::whole(source, tokenizer)?,
-                    Part::HeldOut => Text::open_with(source, tokenizer).map(|data| (data.test, data.notes))?,
+                    Part::All => Text::whole_as(source, tokenizer, reading.encoding)?,
+                    Part::HeldOut => {
+                        Text::open_as(source, Some(tokenizer), reading.encoding).map(|data| (data.test, data.notes))?
+                    }
                 };
                 (Score::Perplexity(self.perplexity(text.ids())?), text.len() - 1, notes)
             }
             Inputs::Table(encoding) => {
-                let (table, notes) = read_table(source, encoding, part)?;
+                let (table, notes) = read_table(source, encoding, part, reading)?;
                 let (count, size) = (table.len(), encoding.features());
                 let score = match encoding.class_names() {
                     Some(_) => Score::Accuracy(self.accuracy_on(table, size, &World::alone())?),
@@ -166,14 +173,20 @@ impl Pretrained {
     }
 }
 
-fn read_table(source: &Path, encoding: &TableEncoding, part: Part) -> Result<(Table, Vec<String>)> {
+fn read_table(
+    source: &Path,
+    encoding: &TableEncoding,
+    part: Part,
+    reading: ReadOptions,
+) -> Result<(Table, Vec<String>)> {
     match part {
         Part::All => {
-            let table = encoding.read(source)?;
+            let table = encoding.read_with(source, reading)?;
             let notes = table.notes().to_vec();
             Ok((table, notes))
         }
-        Part::HeldOut => Table::open(source, &TableOptions::encoded_as(encoding)).map(|data| (data.test, data.notes)),
+        Part::HeldOut => Table::open(source, &TableOptions::encoded_as(encoding).reading(reading))
+            .map(|data| (data.test, data.notes)),
     }
 }
 

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use tefra::Result;
 use tefra::prelude::*;
+use tefra_datasets::ReadOptions;
 
 use super::{Inputs, Pretrained};
 use crate::sampling::check_finite;
@@ -45,6 +46,16 @@ impl Pretrained {
     /// Classifies image files after the model's own preprocessing, or for a model of a table predicts each row of these
     /// CSV files. Each prediction has at most `top` classes.
     pub fn predict(&self, inputs: &[impl AsRef<Path>], top: usize) -> Result<Vec<Prediction>> {
+        self.predict_with(inputs, top, ReadOptions::new())
+    }
+
+    /// As [`Pretrained::predict`], for tables in another encoding or with a chosen decimal mark.
+    pub fn predict_with(
+        &self,
+        inputs: &[impl AsRef<Path>],
+        top: usize,
+        reading: ReadOptions,
+    ) -> Result<Vec<Prediction>> {
         let paths: Vec<&Path> = inputs.iter().map(AsRef::as_ref).collect();
         let blank = |input: &Path| Prediction {
             input: input.into(),
@@ -63,7 +74,7 @@ impl Pretrained {
             }
             Inputs::Table(encoding) => {
                 for path in paths {
-                    let table = encoding.read_inputs(path)?;
+                    let table = encoding.read_inputs_with(path, reading)?;
                     let (mut answers, at_once) = (Vec::new(), (INPUTS_AT_ONCE / encoding.features()).clamp(1, 4096));
                     for first in (0..table.len()).step_by(at_once) {
                         let rows = table.inputs_in(first..table.len().min(first + at_once), &self.device());

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use tefra::nn::{Activations, Quantization, Quantize};
 use tefra::prelude::*;
 use tefra::{Error, RandomState, Result};
-use tefra_datasets::{Dataset, ImageOptions, Images, Loader, Table, TableOptions, Text};
+use tefra_datasets::{Dataset, ImageOptions, Images, Loader, ReadOptions, Table, TableOptions, Text};
 
 use super::{Inputs, Network, Pretrained};
 use crate::decoder::upload_ids;
@@ -33,6 +33,7 @@ pub struct QuantizeOptions {
     group: Option<Option<usize>>,
     activations: Activations,
     data: Option<PathBuf>,
+    reading: ReadOptions,
     keep_float: usize,
 }
 
@@ -57,6 +58,11 @@ impl QuantizeOptions {
     /// measure errors. Without it a language model is shown random tokens, and any other nothing.
     pub fn data(self, source: impl AsRef<Path>) -> Self {
         Self { data: Some(source.as_ref().into()), ..self }
+    }
+
+    /// How that data is written, if it is a text or a table.
+    pub fn reading(self, reading: ReadOptions) -> Self {
+        Self { reading, ..self }
     }
 
     /// Leaves this many layers in floating point: those with the largest errors.
@@ -186,7 +192,7 @@ impl Pretrained {
                 options.keep_float
             )));
         }
-        let batches = self.samples(options.data.as_deref())?;
+        let batches = self.samples(options.data.as_deref(), options.reading)?;
         for batch in &batches {
             drop(no_grad(|| network.forward(batch)));
             tefra::flush()?;
@@ -234,7 +240,7 @@ impl Pretrained {
     }
 
     /// The batches that the model is shown.
-    fn samples(&self, data: Option<&Path>) -> Result<Vec<Tensor>> {
+    fn samples(&self, data: Option<&Path>, reading: ReadOptions) -> Result<Vec<Tensor>> {
         let device = self.device();
         match (&self.inputs, data) {
             (Inputs::Text(tokenizer, _), _) => {
@@ -247,7 +253,7 @@ impl Pretrained {
                         (drawn * (tokenizer.len().min(decoder.vocabulary()) - 1)).round().to_dtype(DType::I64),
                     ]);
                 };
-                let text = Text::open_with(source, tokenizer)?.train;
+                let text = Text::open_as(source, Some(tokenizer), reading.encoding)?.train;
                 let windows = text.ids().chunks(length).step_by(text.len().div_ceil(length * WINDOWS).max(1));
                 windows.map(|ids| upload_ids(ids, 1, decoder, &device)).collect()
             }
@@ -256,9 +262,11 @@ impl Pretrained {
                 let options = ImageOptions::new().preprocessing(preprocessing.clone()).classes(labels);
                 sample(Images::open_with(source, &options)?.train, preprocessing.shape().iter().product(), &device)
             }
-            (Inputs::Table(encoding), Some(source)) => {
-                sample(Table::open(source, &TableOptions::encoded_as(encoding))?.train, encoding.features(), &device)
-            }
+            (Inputs::Table(encoding), Some(source)) => sample(
+                Table::open(source, &TableOptions::encoded_as(encoding).reading(reading))?.train,
+                encoding.features(),
+                &device,
+            ),
         }
     }
 }

@@ -13,7 +13,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use tefra::{DType, Error, Result};
-use tefra_datasets::{Decimal, Task};
+use tefra_datasets::{Decimal, Task, TextEncoding};
 
 use crate::training::invalid;
 
@@ -103,6 +103,7 @@ pub struct Recipe {
     ignore: Vec<String>,
     categorical: Vec<String>,
     decimal: Option<Decimal>,
+    encoding: Option<TextEncoding>,
     tokenizer: Option<PathBuf>,
     context: Option<usize>,
     lora: Option<usize>,
@@ -261,6 +262,11 @@ impl Recipe {
     /// How a table's numbers are written, where they do not settle it themselves.
     pub fn decimal(self, decimal: Decimal) -> Self {
         Self { decimal: Some(decimal), ..self }
+    }
+
+    /// The encoding of a text or a table that has no byte order mark. The default is UTF-8.
+    pub fn encoding(self, encoding: TextEncoding) -> Self {
+        Self { encoding: Some(encoding), ..self }
     }
 
     /// The `tokenizer.json` of a new language model. The default is a token for each character.

@@ -81,6 +81,7 @@ impl Recipe {
             ("--no-augment", self.no_augment, (self.name == Kind::Resnet18, "resnet18")),
             ("--target", self.target.is_some(), (is_table, "a table")),
             ("--decimal", self.decimal.is_some(), (is_table, "a table")),
+            ("--encoding", self.encoding.is_some(), (is_table || is_text, "a table or text")),
             ("--task", self.task.is_some(), new_table),
             ("--ignore", !self.ignore.is_empty(), new_table),
             ("--categorical", !self.categorical.is_empty(), new_table),

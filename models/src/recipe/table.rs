@@ -73,7 +73,8 @@ impl Recipe {
                 )));
             }
         };
-        let options = self.task.into_iter().fold(options, TableOptions::task);
+        let options =
+            self.task.into_iter().fold(options, TableOptions::task).encoding(self.encoding.unwrap_or_default());
         Ok(self.decimal.into_iter().fold(options, TableOptions::decimal))
     }
 }

@@ -32,13 +32,12 @@ impl Recipe {
         world: &World,
         device: &Device,
     ) -> Result<Started> {
-        let Splits { train, test, notes, .. } = match (&base, &self.tokenizer) {
-            (Some(base), _) => {
-                Text::open_with(source, base.tokenizer().ok_or_else(|| self.unsuited_base(DataKind::Text))?)
-            }
-            (None, Some(path)) => Text::open_with(source, &Tokenizer::load(path)?),
-            (None, None) => Text::open(source),
-        }?;
+        let tokenizer = match &base {
+            Some(base) => Some(base.tokenizer().ok_or_else(|| self.unsuited_base(DataKind::Text))?.clone()),
+            None => self.tokenizer.as_ref().map(Tokenizer::load).transpose()?,
+        };
+        let Splits { train, test, notes, .. } =
+            Text::open_as(source, tokenizer.as_ref(), self.encoding.unwrap_or_default())?;
         let defaults = self.defaults();
         let longest = base.as_ref().and_then(Pretrained::context).unwrap_or(usize::MAX);
         let context = self.context.unwrap_or(defaults.context.min(longest));

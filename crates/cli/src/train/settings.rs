@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use tefra::DType;
-use tefra_datasets::{Decimal, Task};
+use tefra_datasets::Task;
 use tefra_models::Recipe;
 
-use crate::options::{Precision, at_least_one, positive};
+use crate::options::{Precision, ReadingOptions, at_least_one, positive};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Sent {
@@ -91,9 +91,8 @@ pub struct Settings {
     #[arg(long, value_name = "A,B", value_delimiter = ',', help_heading = "Tables")]
     categorical: Vec<String>,
 
-    /// The decimal mark [default: inferred]
-    #[arg(long, value_name = "MARK", help_heading = "Tables")]
-    decimal: Option<DecimalName>,
+    #[command(flatten)]
+    reading: ReadingOptions,
 
     /// The tokenizer.json for a new model [default: a token for each character]
     #[arg(long, value_name = "FILE", help_heading = "Text")]
@@ -114,12 +113,6 @@ enum TaskName {
     Numbers,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum DecimalName {
-    Point,
-    Comma,
-}
-
 impl Settings {
     /// Takes out `--reduce-as`, for a command to which it means something without a recipe.
     pub fn take_reduce_as(&mut self) -> Option<DType> {
@@ -135,10 +128,6 @@ impl Settings {
         let task = self.task.map(|name| match name {
             TaskName::Classes => Task::Classes,
             TaskName::Numbers => Task::Numbers,
-        });
-        let decimal = self.decimal.map(|name| match name {
-            DecimalName::Point => Decimal::Point,
-            DecimalName::Comma => Decimal::Comma,
         });
         let sent = self.reduce_as.map(Sent::dtype);
         recipe = set(recipe, self.data, Recipe::data);
@@ -156,7 +145,8 @@ impl Settings {
         recipe = set(recipe, task, Recipe::task);
         recipe = set(recipe, columns(self.ignore), Recipe::ignore);
         recipe = set(recipe, columns(self.categorical), Recipe::categorical);
-        recipe = set(recipe, decimal, Recipe::decimal);
+        recipe = set(recipe, self.reading.options().decimal, Recipe::decimal);
+        recipe = set(recipe, self.reading.encoding, Recipe::encoding);
         recipe = set(recipe, self.tokenizer, Recipe::tokenizer);
         recipe = set(recipe, self.context, Recipe::context);
         recipe = set(recipe, self.lora, Recipe::lora);

@@ -2,6 +2,7 @@
 
 mod bench;
 mod devices;
+mod encodings;
 mod faults;
 mod harness;
 mod machine;
