@@ -30,6 +30,7 @@ mod hub;
 mod llama;
 mod lora;
 mod mlp;
+mod output_folder;
 mod pretrained;
 mod projection;
 mod recipe;
@@ -45,6 +46,7 @@ pub use hub::Hub;
 pub use llama::{Llama, LlamaConfig};
 pub use lora::Lora;
 pub use mlp::Mlp;
+pub use output_folder::OutputFolder;
 pub use pretrained::{
     Evaluation, Generation, Guess, Network, Part, Prediction, Pretrained, QuantizeOptions, QuantizeReport,
     QuantizedLayer, Score, Token,

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 /// Each crate's folder, and all of Tefra's crates that it may depend on directly.
 const ALLOWED: &[(&str, &[&str])] = &[
     ("crates/graph", &[]),
+    ("crates/files", &[]),
     ("fleet", &[]),
     ("crates/machine", &["fleet"]),
     ("crates/plan", &["graph"]),
@@ -15,11 +16,11 @@ const ALLOWED: &[(&str, &[&str])] = &[
     ("crates/vulkan", &["graph", "plan", "profiler", "kernels"]),
     ("crates/cpu", &["graph", "plan", "profiler"]),
     ("crates/runtime", &["machine", "graph", "plan", "decisions", "profiler", "schedule", "vulkan", "cpu"]),
-    ("crates/attribution", &["graph", "decisions", "profiler"]),
-    ("crates/trace", &["machine", "graph", "plan", "decisions", "profiler", "runtime", "attribution"]),
-    ("crates/tensor", &["machine", "graph", "decisions", "runtime", "trace"]),
+    ("crates/attribution", &["files", "graph", "decisions", "profiler"]),
+    ("crates/trace", &["files", "machine", "graph", "plan", "decisions", "profiler", "runtime", "attribution"]),
+    ("crates/tensor", &["files", "machine", "graph", "decisions", "runtime", "trace"]),
     ("crates/derive", &[]),
-    ("crates/nn", &["graph", "tensor", "derive"]),
+    ("crates/nn", &["files", "graph", "tensor", "derive"]),
     ("crates/ranks", &["graph", "decisions", "profiler", "runtime", "tensor", "nn"]),
     ("crates/mpi", &["runtime", "ranks"]),
     (
@@ -39,9 +40,9 @@ const ALLOWED: &[(&str, &[&str])] = &[
             "mpi",
         ],
     ),
-    ("datasets", &["tefra", "runtime"]),
-    ("models", &["tefra", "datasets"]),
-    ("crates/cli", &["tefra", "mpi", "datasets", "models"]),
+    ("datasets", &["files", "tefra", "runtime"]),
+    ("models", &["files", "tefra", "datasets"]),
+    ("crates/cli", &["files", "tefra", "mpi", "datasets", "models"]),
 ];
 
 fn workspace() -> Option<PathBuf> {

@@ -68,7 +68,7 @@ pub fn replay(arguments: &Replays, trace: &Trace) -> Outcome {
         if page.canonicalize().is_ok_and(|page| arguments.file.canonicalize().is_ok_and(|file| file == page)) {
             return Err(Failure::Usage(format!("--html {} would overwrite the trace", page.display())));
         }
-        crate::profile::check_writable(page)?;
+        crate::options::check_output(page, tefra_files::OutputKind::Page)?;
     }
     metrics::enable();
     let device = arguments.device.open()?;

@@ -1,11 +1,12 @@
 //! Flags that several commands share.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 use tefra::nn::Module;
 use tefra::{DType, Device, ErrorKind};
 use tefra_datasets::{Decimal, ReadOptions, TextEncoding};
+use tefra_files::OutputKind;
 use tefra_models::Pretrained;
 
 use crate::output::{Failure, counted, labelled, note};
@@ -82,6 +83,12 @@ impl ReadingOptions {
             None => options,
         }
     }
+}
+
+/// Finds out before the work, rather than after, that a file cannot be written or must not be replaced.
+pub fn check_output(path: &Path, kind: OutputKind) -> tefra::Result<()> {
+    let refused = |cause| tefra::Error::io(path, format_args!("cannot be written: {cause}"));
+    tefra_files::check_output(path, kind).map_err(refused)
 }
 
 /// A selector that means nothing is wrong usage; a device that is not there is a failure.

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde_json::json;
 use tefra::profile::{self, Format, Options, Session};
-use tefra::{Device, Error, Result};
+use tefra::{Device, Result};
+use tefra_files::OutputKind;
 
-use crate::options::at_least_one;
+use crate::options::{at_least_one, check_output};
 use crate::output::{Report, labelled, note};
 
 /// The flags of every command that can be profiled. Each implies `--profile`.
@@ -35,14 +36,8 @@ pub struct ProfileOptions {
     profile_perfetto: Option<PathBuf>,
 }
 
-/// Finds out before the run, rather than after, that a file could not be written. It leaves the file as it is.
-pub fn check_writable(path: &Path) -> Result<()> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let probe = match path.exists() {
-        true => std::fs::File::options().append(true).open(path),
-        false => tempfile::tempfile_in(folder),
-    };
-    probe.map(drop).map_err(|cause| Error::io(path, format_args!("the profile cannot be written there: {cause}")))
+fn kind_of(format: Format) -> OutputKind {
+    if format == Format::Html { OutputKind::Page } else { OutputKind::Timeline }
 }
 
 impl ProfileOptions {
@@ -57,7 +52,7 @@ impl ProfileOptions {
         if !(self.profile || self.profile_isolated || self.profile_window.is_some() || self.files().next().is_some()) {
             return Ok(None);
         }
-        self.files().try_for_each(|(_, path)| check_writable(path))?;
+        self.files().try_for_each(|(format, path)| check_output(path, kind_of(format)))?;
         let window = self.profile_window.unwrap_or(Options::DEFAULT_WINDOW);
         Options::new().window(window).isolated(self.profile_isolated).start(device).map(Some)
     }
@@ -69,7 +64,8 @@ impl ProfileOptions {
         report.text = format!("{profile}\n{}", report.text);
         report.json["profile"] = json!(profile);
         for (format, path) in self.files() {
-            match profile.save(format, path) {
+            // The run itself may have written there since.
+            match check_output(path, kind_of(format)).and_then(|()| Ok(profile.save(format, path)?)) {
                 Ok(()) => report.text += &format!("\n{}", labelled("profile", path.display())),
                 Err(error) => {
                     note(format_args!("error: {error}"));

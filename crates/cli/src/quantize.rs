@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 use indicatif::BinaryBytes;
 use serde_json::{Value, json};
 use tefra::nn::Activations;
-use tefra_models::{QuantizeOptions, QuantizeReport, QuantizedLayer};
+use tefra_models::{OutputFolder, QuantizeOptions, QuantizeReport, QuantizedLayer};
 
 use crate::options::{ModelOptions, ReadingOptions};
 use crate::output::{Failure, Outcome, Report, labelled};
@@ -23,6 +23,10 @@ pub struct Arguments {
     /// The folder to write
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
+
+    /// Replace the model that --out holds
+    #[arg(long)]
+    overwrite: bool,
 
     /// What layers do with their inputs
     #[arg(long, value_name = "HOW", default_value = "dynamic")]
@@ -63,7 +67,7 @@ fn group(text: &str) -> Result<usize, &'static str> {
 }
 
 pub fn run(arguments: Arguments) -> Outcome {
-    let Arguments { model, out, activations, group, per_channel, data, keep_float, reading } = arguments;
+    let Arguments { model, out, overwrite, activations, group, per_channel, data, keep_float, reading } = arguments;
     if fs::canonicalize(&out).is_ok_and(|out| fs::canonicalize(&model.model).is_ok_and(|source| source == out)) {
         return Err(Failure::Usage(
             "--out is the model's own folder, whose weights would be lost; name another".into(),
@@ -77,12 +81,14 @@ pub fn run(arguments: Arguments) -> Outcome {
     if per_channel || group.is_some() {
         options = options.group(group);
     }
+    let folder = OutputFolder::new(&out).overwrite(overwrite).sparing(data.iter().chain([&model.model]));
     if let Some(data) = data {
         options = options.data(data).reading(reading.options());
     }
     let mut model = model.open()?;
+    folder.check(&model)?;
     let report = model.quantize(&options)?;
-    model.save(&out)?;
+    folder.save(&model)?;
     let weights = out.join("model.safetensors");
     let after = fs::metadata(&weights).map_err(|cause| tefra::Error::io(&weights, cause))?.len();
 

@@ -24,7 +24,7 @@ pub struct RecordOptions {
     record_steps: Option<RangeInclusive<u64>>,
 
     /// Leave all data out of the trace
-    #[arg(long, requires = "record")]
+    #[arg(long, requires = "record", conflicts_with = "flight_recorder")]
     structure_only: bool,
 
     /// Store each step's values in full until the trace has this many MiB of tensors [default: 256, or 0 on the CPU]
@@ -50,6 +50,13 @@ pub struct Recorders {
 pub struct Recorded(Option<(PathBuf, tefra::Result<()>)>);
 
 impl RecordOptions {
+    /// Extends `--structure-only` to the recorders that variables start. They start when a device is first opened.
+    pub fn restrict_variables(&self) {
+        if self.structure_only {
+            tefra::trace::forbid_data();
+        }
+    }
+
     /// Starts recording, before the step with this number. Each of several ranks has a file of its own.
     pub fn start(&self, next_step: usize, world: &World) -> tefra::Result<Recorders> {
         let record = |path: &PathBuf| {

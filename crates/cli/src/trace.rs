@@ -10,9 +10,10 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tefra::profile::{self, Format, Session};
 use tefra::trace::{Trace, parse_steps};
+use tefra_files::{OutputKind, write_output};
 
 use crate::machine::MachineOptions;
-use crate::options::DeviceOption;
+use crate::options::{DeviceOption, check_output};
 use crate::output::{Failure, Outcome, Report, note};
 use crate::profile::ProfileOptions;
 
@@ -192,11 +193,12 @@ fn spare(trace: &Path, out: &Path) -> Result<(), Failure> {
 
 fn merge(Merge { files, steps, out }: Merge, opener: &mut Opener) -> Outcome {
     out.iter().try_for_each(|out| files.iter().try_for_each(|file| spare(file, out)))?;
+    out.iter().try_for_each(|out| check_output(out, OutputKind::Timeline))?;
     let traces = files.iter().map(|file| opener.open(file)).collect::<tefra::Result<Vec<_>>>()?;
     let merged = Trace::merge(&traces, steps.unwrap_or(0..=u64::MAX))?;
     let mut report = both_forms(&merged);
     if let Some(out) = out {
-        let written = std::fs::File::create(&out).and_then(|file| merged.write_perfetto(file));
+        let written = write_output(&out, |to| merged.write_perfetto(to));
         written.map_err(|cause| tefra::Error::io(&out, cause))?;
         report.text += &format!("\nWrote {}.", out.display());
         report.json["out"] = json!(out.display().to_string());
@@ -206,6 +208,12 @@ fn merge(Merge { files, steps, out }: Merge, opener: &mut Opener) -> Outcome {
 
 fn export(Export { selection, format, out }: Export, opener: &mut Opener) -> Outcome {
     spare(&selection.file, &out)?;
+    let kind = match format {
+        ExportFormat::Perfetto => OutputKind::Timeline,
+        ExportFormat::Html => OutputKind::Page,
+        ExportFormat::Dot => OutputKind::Graph,
+    };
+    check_output(&out, kind)?;
     let trace = opener.open(&selection.file)?;
     let save = |trace, format| selection.report(trace)?.save(format, &out).map_err(tefra::Error::from);
     match (format, &selection.steps) {
@@ -216,7 +224,7 @@ fn export(Export { selection, format, out }: Export, opener: &mut Opener) -> Out
         }
         (ExportFormat::Dot, steps) => {
             let dot = trace.to_dot(steps.as_ref().map(|steps| *steps.start()))?;
-            std::fs::write(&out, dot).map_err(|cause| tefra::Error::io(&out, cause))?;
+            write_output(&out, |to| to.write_all(dot.as_bytes())).map_err(|cause| tefra::Error::io(&out, cause))?;
         }
     }
     Ok(Report::new(format!("Wrote {}.", out.display()), json!({ "out": out.display().to_string() })))
@@ -249,7 +257,7 @@ fn find_nan(trace: &Trace, device: &DeviceOption) -> Outcome {
 }
 
 pub fn run(arguments: Arguments) -> Outcome {
-    // A TEFRA_RECORD that is still set would overwrite the very trace that is being read.
+    // A TEFRA_RECORD that is still set is meant for the run, and not for the reading of its trace.
     tefra::trace::ignore_environment();
     let mut opener = Opener { allows_custom_kernels: arguments.allow_custom_kernels, warnings: Vec::new() };
     let mut report = match arguments.command {

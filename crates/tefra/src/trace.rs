@@ -32,7 +32,7 @@ pub use tefra_trace::{
     RecordedDevice, RecordedGraph, Recorder, Recording, Replayed, Summary, ValueChange,
 };
 #[doc(hidden)]
-pub use tefra_trace::{ignore_environment, parse_steps};
+pub use tefra_trace::{forbid_data, ignore_environment, parse_steps};
 
 use crate::machine::{Fit, Machine};
 use crate::profile::Report;

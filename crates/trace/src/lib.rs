@@ -17,7 +17,8 @@ pub use diff::{Change, Diff, ValueChange};
 pub use merge::merge;
 pub use read::Trace;
 pub use record::{
-    Flight, FlightRecorder, Recorder, Recording, ignore_environment, inclusive, parse_steps, record_from_environment,
+    Flight, FlightRecorder, Recorder, Recording, forbid_data, ignore_environment, inclusive, parse_steps,
+    record_from_environment,
 };
 pub use replay::{Checked, Element, InputRange, Mismatch, MismatchKind, NonFinite, Replayed};
 pub use summary::{RecordedDevice, RecordedGraph, Summary};

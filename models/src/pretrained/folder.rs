@@ -105,6 +105,24 @@ impl Pretrained {
         write_json(&folder.join(CONFIG), &config)
     }
 
+    /// The files that [`Pretrained::save`] writes.
+    pub(crate) fn written_files(&self) -> Vec<&'static str> {
+        let of_text = self.tokenizer().map(|_| [language::TOKENIZER, language::GENERATION_CONFIG]);
+        [WEIGHTS, CONFIG]
+            .into_iter()
+            .chain(of_text.into_iter().flatten())
+            .chain(self.kept_files.keys().copied())
+            .collect()
+    }
+
+    /// Those, and the others that would be taken for this model's if they were in its folder.
+    pub(crate) fn reserved_files(&self) -> Vec<&'static str> {
+        self.written_files()
+            .into_iter()
+            .chain(self.tokenizer().into_iter().flat_map(|_| language::COMPANIONS))
+            .collect()
+    }
+
     fn published_state(&self) -> StateDict {
         let mut state = self.network.state_dict();
         if let Some(lora) = &self.lora {

@@ -16,7 +16,8 @@ pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const GENERATION_CONFIG: &str = "generation_config.json";
 /// Files that `transformers` needs beside a model, and that are saved as they came.
-const COMPANIONS: [&str; 4] = [TOKENIZER_CONFIG, GENERATION_CONFIG, "special_tokens_map.json", "chat_template.jinja"];
+pub const COMPANIONS: [&str; 4] =
+    [TOKENIZER_CONFIG, GENERATION_CONFIG, "special_tokens_map.json", "chat_template.jinja"];
 
 /// The tokens that stand before and after a text.
 #[derive(Clone, Debug, Default)]

@@ -284,6 +284,11 @@ impl Recipe {
         Self { lora: Some(rank), ..self }
     }
 
+    /// The files that it reads, and the folder of its model. A folder of images may have a run beside them.
+    pub(crate) fn inputs(&self) -> impl Iterator<Item = &PathBuf> {
+        self.data.iter().filter(|data| !data.is_dir()).chain(&self.from).chain(&self.tokenizer)
+    }
+
     /// The same, with paths that mean the same from any folder.
     fn anchored(&self) -> Self {
         let anchor = |path: &Option<PathBuf>, names: &[&str]| {

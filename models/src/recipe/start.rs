@@ -133,6 +133,7 @@ impl Recipe {
         training.facts.extend(facts.map(|(name, value)| (name.into(), value)));
         training.validate_every = self.validate_every.or(training.validate_every);
         training.unit = unit;
+        training.model_files = training.model().reserved_files();
         training.recipe = Some(self.anchored());
         training.notes = [format!("{}: {data}", source.display())].into_iter().chain(notes).collect();
         training

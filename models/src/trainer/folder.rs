@@ -1,7 +1,7 @@
 //! The files of a run.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -11,22 +11,26 @@ use tefra::nn::StateDict;
 use tefra::prelude::*;
 use tefra::ranks::World;
 use tefra::{Error, Result};
+use tefra_datasets::internal::replace_file;
 
 use super::history::{History, Point, json_line};
 use super::{events, plot};
-use crate::{Metric, Recipe, Training};
+use crate::output_folder::{BEST, Lock, RUN, remove_if_there};
+use crate::{Metric, OutputFolder, Recipe, Training};
 
 const VERSION: u64 = 1;
-const RUN: &str = "run.json";
 const CHECKPOINT: &str = "checkpoint.safetensors";
 const METRICS: &str = "metrics.jsonl";
 const EVENTS: &str = "events.out.tfevents.tefra";
 const PLOT: &str = "loss.svg";
-const BEST: &str = "best";
-const LOCK: &str = ".lock";
 const HISTORY: &str = "history";
-/// A new run would replace these, or the model's own files would.
-const RESULTS: [&str; 8] = [RUN, CHECKPOINT, "model.safetensors", "config.json", BEST, METRICS, EVENTS, PLOT];
+/// Where a run that overwrites another is written until its first checkpoint.
+const STAGING: &str = ".tefra-new";
+
+/// The names that a run takes in its folder.
+fn results<M>(training: &Training<M>) -> Vec<&'static str> {
+    [&[RUN, CHECKPOINT], &training.model_files[..], &[BEST, METRICS, EVENTS, PLOT]].concat()
+}
 
 /// The content of `run.json`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -99,8 +103,9 @@ impl SavedRun {
 /// A folder that this process alone is writing a run to; or, on a rank other than 0, that it only reads.
 pub struct Folder {
     path: PathBuf,
-    /// The system lets go of it when the process ends, however that happens.
-    lock: Option<File>,
+    lock: Option<Lock>,
+    /// Whether the run is in [`STAGING`], and the folder's own files are still an earlier run's.
+    is_staged: bool,
     /// Whether `run.json` describes this run.
     is_described: bool,
     logs: Option<Logs>,
@@ -113,35 +118,36 @@ struct Logs {
 }
 
 impl Folder {
-    pub fn for_new_run(path: &Path, world: &World) -> Result<Self> {
-        let found = RESULTS.iter().find(|name| world.is_first() && path.join(name).exists());
-        let Some(found) = found else { return Self::claim(path, world) };
-        let ways = match *found {
-            RUN => "it holds a run. Continue that with --resume,",
-            _ => &format!("it holds `{found}`, which a run would replace. Move that away,"),
-        };
-        Err(Error::io(path, format_args!("{ways} replace it with --overwrite, or choose another folder")))
+    pub fn for_new_run<M: Module>(path: &Path, training: &Training<M>, overwrites: bool) -> Result<Self> {
+        let world = training.world();
+        let output = OutputFolder::new(path).sparing(training.recipe.iter().flat_map(Recipe::inputs));
+        let taken = if world.is_first() { output.first_taken(&results(training))? } else { None };
+        match taken {
+            Some(RUN) if !overwrites => {
+                let ways = "Continue that with --resume, replace it with --overwrite, or choose another folder";
+                Err(Error::io(path, format_args!("it holds a run. {ways}")))
+            }
+            Some(name) if !overwrites => Err(output.holds(name)),
+            _ => {
+                let mut folder = Self::claim(path, world)?;
+                folder.is_staged = taken.is_some();
+                Ok(folder)
+            }
+        }
     }
 
     pub fn claim(path: &Path, world: &World) -> Result<Self> {
-        if !world.is_first() {
-            return Ok(Self { path: path.into(), lock: None, is_described: false, logs: None });
-        }
-        let failed = |cause| Error::io(path, format_args!("a run needs a folder to write in: {cause}"));
-        let lock = fs::create_dir_all(path).and_then(|()| File::create(path.join(LOCK))).map_err(failed)?;
-        // Some network file systems have no locks. That is no reason not to train on them.
-        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            return Err(Error::io(path, "another run is writing there; stop it, or choose another folder"));
-        }
-        Ok(Self { path: path.into(), lock: Some(lock), is_described: false, logs: None })
+        let lock = world.is_first().then(|| Lock::take(path)).transpose()?;
+        Ok(Self { path: path.into(), lock, is_staged: false, is_described: false, logs: None })
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
+    /// Where the run's files go for now.
+    pub fn path(&self) -> PathBuf {
+        if self.is_staged { self.path.join(STAGING) } else { self.path.clone() }
     }
 
     pub fn best(&self) -> PathBuf {
-        self.path.join(BEST)
+        self.path().join(BEST)
     }
 
     /// Takes the folder's run as this one, and loads its checkpoint if it has one.
@@ -166,21 +172,18 @@ impl Folder {
         if self.lock.is_none() {
             return Ok(());
         }
-        self.remove_partial_files();
+        [&self.path, &self.path.join(BEST)].into_iter().for_each(|folder| tefra_files::remove_partial_files(folder));
         if !self.is_described {
-            // An earlier run's checkpoint must never stand beside this run's description.
-            let checkpoint = self.path.join(CHECKPOINT);
-            if checkpoint.exists() {
-                fs::remove_file(&checkpoint).map_err(|cause| Error::io(&checkpoint, cause))?;
-            }
+            drop(fs::remove_dir_all(self.path.join(STAGING)));
             let (recipe, device) = (training.recipe.clone(), Some(device_of(training.model())?.to_string()));
             let description = Description { version: VERSION, recipe, device, save_every, facts: facts(training) };
             let text = serde_json::to_string_pretty(&description);
-            self.replace(RUN, &(text.map_err(|cause| Error::io(self.path.join(RUN), cause))? + "\n"))?;
+            let path = self.path().join(RUN);
+            replace_file(&path, (text.map_err(|cause| Error::io(&path, cause))? + "\n").as_bytes())?;
             self.is_described = true;
         }
         let create = |name, start: &[u8]| {
-            let path = self.path.join(name);
+            let path = self.path().join(name);
             let file = File::create(&path).and_then(|mut file| file.write_all(start).map(|()| file));
             file.map_err(|cause| Error::io(path, cause))
         };
@@ -199,42 +202,57 @@ impl Folder {
         events.write_all(&records).map_err(|cause| Error::io(self.path.join(EVENTS), cause))
     }
 
-    pub fn save_checkpoint<M: Module>(&self, training: &Training<M>, history: &History) -> Result<()> {
+    pub fn save_checkpoint<M: Module>(&mut self, training: &Training<M>, history: &History) -> Result<()> {
         if self.lock.is_none() {
             return Ok(());
         }
         let mut state = training.state_dict()?;
         state.insert(HISTORY, history.to_tensor(&device_of(training.model())?));
-        state.save(self.path.join(CHECKPOINT))?;
-        self.replace(PLOT, &plot::svg(history, training.steps(), training.metric()))
+        state.save(self.path().join(CHECKPOINT))?;
+        let (path, svg) = (self.path().join(PLOT), plot::svg(history, training.steps(), training.metric()));
+        let plotted = tefra_files::write_output(&path, |to| to.write_all(svg.as_bytes()));
+        plotted.map_err(|cause| Error::io(&path, format_args!("cannot be written: {cause}")))?;
+        if self.is_staged { self.replace_earlier_run(training) } else { Ok(()) }
     }
 
-    fn replace(&self, name: &str, text: &str) -> Result<()> {
-        let (path, partial) = (self.path.join(name), self.path.join(format!(".tefra-{name}.partial")));
-        let write = || {
-            let mut file = File::create(&partial)?;
-            file.write_all(text.as_bytes())?;
-            file.sync_all()?;
-            fs::rename(&partial, &path)
-        };
-        write().map_err(|cause| Error::io(&path, format_args!("cannot be written: {cause}")))
-    }
-
-    /// Deletes what a killed process left half written. What cannot be deleted does no harm.
-    fn remove_partial_files(&self) {
-        for entry in [&self.path, &self.best()].into_iter().flat_map(fs::read_dir).flatten().flatten() {
-            if entry.file_name().to_str().is_some_and(|name| name.starts_with(".tefra-") && name.ends_with(".partial"))
-            {
-                drop(fs::remove_file(entry.path()));
+    /// Moves the staged run, with its present model, into the place of the earlier one.
+    fn replace_earlier_run<M: Module>(&mut self, training: &Training<M>) -> Result<()> {
+        let staging = self.path();
+        training.save(&staging)?;
+        self.is_staged = false;
+        // A checkpoint goes first and comes last, so that it never stands beside another run's description.
+        remove_if_there(&self.path.join(CHECKPOINT))?;
+        let mut folders = vec![PathBuf::new()];
+        folders.extend(self.path.join(BEST).is_dir().then(|| BEST.into()));
+        for name in folders.iter().flat_map(|folder| training.model_files.iter().map(|name| folder.join(name))) {
+            if !staging.join(&name).exists() {
+                remove_if_there(&self.path.join(name))?;
             }
         }
+        let moved = move_contents(&staging, &self.path);
+        moved.map_err(|cause| Error::io(&staging, format_args!("the new run cannot be moved out of here: {cause}")))
     }
+}
+
+/// Moves all that a folder has into another, the checkpoint last, and removes it.
+fn move_contents(from: &Path, to: &Path) -> io::Result<()> {
+    fs::create_dir_all(to)?;
+    let mut entries = fs::read_dir(from)?.collect::<io::Result<Vec<_>>>()?;
+    entries.sort_by_key(|entry| entry.file_name() == CHECKPOINT);
+    for entry in entries {
+        let (from, to) = (entry.path(), to.join(entry.file_name()));
+        if entry.file_type()?.is_dir() { move_contents(&from, &to) } else { fs::rename(from, to) }?;
+    }
+    fs::remove_dir(from)
 }
 
 impl Drop for Folder {
     fn drop(&mut self) {
-        // Closing the file is not enough while a process that another thread is starting still shares it.
-        drop(self.lock.as_ref().map(File::unlock));
+        // A staged run with a checkpoint failed only in moving, and is worth keeping.
+        if self.is_staged && !self.path().join(CHECKPOINT).exists() {
+            self.logs = None;
+            drop(fs::remove_dir_all(self.path()));
+        }
     }
 }
 

@@ -110,14 +110,14 @@ impl<M: Module> Trainer<M> {
     }
 
     /// Writes checkpoints, logs and the model to a folder, which is made if need be. It fails if the folder holds a run
-    /// or a model, or another trainer is using it.
+    /// or any file that this one would write, or another trainer is using it.
     pub fn out(self, folder: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self { folder: Some(Folder::for_new_run(folder.as_ref(), self.training.world())?), ..self })
+        Ok(Self { folder: Some(Folder::for_new_run(folder.as_ref(), &self.training, false)?), ..self })
     }
 
-    /// As [`Trainer::out`], in place of any run that the folder holds.
+    /// As [`Trainer::out`], in place of any run that the folder holds. That stays whole until the first checkpoint.
     pub fn overwrite(self, folder: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self { folder: Some(Folder::claim(folder.as_ref(), self.training.world())?), ..self })
+        Ok(Self { folder: Some(Folder::for_new_run(folder.as_ref(), &self.training, true)?), ..self })
     }
 
     /// Continues the run in a folder from its checkpoint, or from its start if it has none. The training must have been
@@ -306,8 +306,8 @@ impl<M: Module> Trainer<M> {
         self.history.best(self.training.metric()?)
     }
 
-    fn save_checkpoint(&self) -> Result<()> {
-        self.folder.as_ref().map_or(Ok(()), |folder| folder.save_checkpoint(&self.training, &self.history))
+    fn save_checkpoint(&mut self) -> Result<()> {
+        self.folder.as_mut().map_or(Ok(()), |folder| folder.save_checkpoint(&self.training, &self.history))
     }
 }
 

@@ -37,6 +37,8 @@ pub struct Training<M> {
     loss: Loss<M>,
     validation: Option<(Metric, Measure<M>)>,
     save: Save<M>,
+    /// The names that saving takes in a folder.
+    pub(crate) model_files: Vec<&'static str>,
     precision: DType,
     world: World,
     /// Made by the first step of several ranks.
@@ -94,6 +96,7 @@ impl<M: Module> Training<M> {
             }),
             validation: None,
             save: Box::new(|model, folder| model.state_dict().save(folder.join("model.safetensors"))),
+            model_files: vec!["model.safetensors", "config.json"],
             precision: DType::F32,
             world,
             replica: None,

@@ -8,7 +8,6 @@ mod terminal;
 mod tracks;
 pub mod units;
 
-use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
@@ -44,10 +43,10 @@ impl Report {
         to.flush()
     }
 
-    /// Writes the report to a file. An error names the file.
+    /// Writes the report to a file, which is replaced atomically. An error names the file.
     pub fn save(&self, format: Format, path: impl AsRef<Path>) -> io::Result<()> {
         let path = path.as_ref();
-        File::create(path).and_then(|file| self.write(format, file)).map_err(|error| {
+        tefra_files::write_output(path, |to| self.write(format, to)).map_err(|error| {
             io::Error::new(error.kind(), format!("cannot write the profile to {}: {error}", path.display()))
         })
     }

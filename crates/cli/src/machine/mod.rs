@@ -11,9 +11,10 @@ use clap::{Args, Subcommand};
 pub use options::MachineOptions;
 use serde_json::json;
 use tefra::machine::{Bytes, Figure, Fit, Machine, Probe, Quantity};
+use tefra_files::{OutputKind, write_output};
 
 use self::options::HostOptions;
-use crate::options::DeviceOption;
+use crate::options::{DeviceOption, check_output};
 use crate::output::{Failure, Outcome, Report, labelled, note};
 
 /// Ask a machine file: will it fit, and how fast will it run?
@@ -180,12 +181,11 @@ fn describe(machine: &Machine) -> Report {
 }
 
 fn probe(out: &Path, window: Duration, device: &DeviceOption) -> Outcome {
-    let folder = out.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    tempfile::tempfile_in(folder).map_err(|cause| tefra::Error::io(out, cause))?;
+    check_output(out, OutputKind::Probe)?;
     let device = device.open()?;
     note(labelled("probing", "leave the computer alone until this ends"));
     let machine = Probe::new().window(window).run(&device)?;
-    std::fs::write(out, machine.to_string()).map_err(|cause| tefra::Error::io(out, cause))?;
+    write_output(out, |to| write!(to, "{machine}")).map_err(|cause| tefra::Error::io(out, cause))?;
     let mut report = describe(&machine);
     report.text += &format!("\n\nWrote {}.", out.display());
     report.json["out"] = json!(out.display().to_string());
@@ -193,7 +193,7 @@ fn probe(out: &Path, window: Duration, device: &DeviceOption) -> Outcome {
 }
 
 pub fn run(arguments: Arguments) -> Outcome {
-    // A TEFRA_RECORD that is still set would overwrite the very trace that is being read.
+    // A TEFRA_RECORD that is still set is meant for the run, and not for the reading of its trace.
     tefra::trace::ignore_environment();
     let failed = |error: tefra::machine::MachineError| Failure::Failed(error.to_string());
     match arguments.command {

@@ -103,6 +103,7 @@ impl Arguments {
 }
 
 pub fn run(arguments: Arguments, world: &World) -> Outcome {
+    arguments.record.restrict_variables();
     let (recipe, device) = arguments.origin(world)?;
     arguments.machine.declare(&device)?;
     let recipe = arguments.settings.apply(recipe);

@@ -8,6 +8,7 @@ mod harness;
 mod machine;
 mod metrics;
 mod models;
+mod outputs;
 mod precision;
 mod profile;
 mod quantize;

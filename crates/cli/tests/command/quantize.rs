@@ -35,5 +35,5 @@ fn a_quantized_model_is_small_generates_evaluates_and_takes_adapters() {
     );
     expect_error(2, &mut run("quantize floats --out ./floats"), &["own folder"]);
     expect_error(2, &mut run("quantize floats --out other --activations calibrated"), &["--data"]);
-    expect_error(1, &mut run("quantize bytes --out other"), &["quantized already"]);
+    expect_error(1, &mut run("quantize bytes --out third"), &["quantized already"]);
 }

@@ -12,7 +12,7 @@ const RUN: &str = "train mlp --data . --device cpu --steps 120 --batch-size 3 --
                    --seed 5 --validate-every 25 --save-every 7";
 
 /// Every file under a folder, by its path there.
-fn files(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+pub fn files(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     let mut found = BTreeMap::new();
     for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
         let name = PathBuf::from(entry.file_name());
@@ -96,7 +96,7 @@ fn a_second_ctrl_c_ends_a_save_that_hangs_and_leaves_a_whole_checkpoint() {
     let endless = "train mlp --data . --device cpu --steps 100000000 --out run";
     let mut child = start_until(&mut within(&data, endless), &run, 1);
     // The plot is written after the checkpoint, and opening a pipe that nobody reads never ends.
-    assert!(Command::new("mkfifo").arg(run.join(".tefra-loss.svg.partial")).status().unwrap().success());
+    assert!(Command::new("mkfifo").arg(run.join("loss.svg")).status().unwrap().success());
     let interrupt = |child: &Child| Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status();
     interrupt(&child).unwrap();
     let (checkpoint, start) = (run.join("checkpoint.safetensors"), Instant::now());

@@ -5,13 +5,14 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read, Seek, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde_json::{Value, json};
+use tefra_files::Replacement;
 use tefra_tensor::{DType, Device, Error, Result, Tensor};
 
 use super::StateDict;
@@ -83,46 +84,17 @@ pub fn write(path: &Path, state: &StateDict) -> Result<()> {
     tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
 
     let failed = |cause: io::Error| Error::io(path, format_args!("cannot be written: {cause}"));
-    let mut file = Replacement::of(path).map_err(failed)?;
+    let file = Replacement::of(path).map_err(failed)?;
     let mut checksum = Checksum::default();
-    file.new.write_all(&header(&tensors, &state.metadata, &checksum)).map_err(failed)?;
+    file.file().write_all(&header(&tensors, &state.metadata, &checksum)).map_err(failed)?;
     for (_, tensor) in &tensors {
         let bytes = tensor.to_bytes().map_err(|error| naming(path, &error))?;
         checksum.add(&bytes);
-        file.new.write_all(&bytes).map_err(failed)?;
+        file.file().write_all(&bytes).map_err(failed)?;
     }
-    file.new.rewind().map_err(failed)?;
-    file.new.write_all(&header(&tensors, &state.metadata, &checksum)).map_err(failed)?;
+    file.file().rewind().map_err(failed)?;
+    file.file().write_all(&header(&tensors, &state.metadata, &checksum)).map_err(failed)?;
     file.finish().map_err(failed)
-}
-
-/// A temporary file that takes another's place once it is whole, and is deleted otherwise.
-struct Replacement {
-    new: tempfile::NamedTempFile,
-    target: PathBuf,
-}
-
-impl Replacement {
-    fn of(path: &Path) -> io::Result<Self> {
-        let target = std::path::absolute(path)?;
-        let old = fs::metadata(&target).ok();
-        let Some(folder) = target.parent().filter(|_| old.as_ref().is_none_or(fs::Metadata::is_file)) else {
-            return Err(io::Error::other("it exists, and is not a plain file"));
-        };
-        fs::create_dir_all(folder)?;
-        // Made as any other file is: `tempfile`'s own would be readable by their owner alone.
-        let create = |path: &Path| File::create_new(path);
-        let new = tempfile::Builder::new().prefix(".tefra-").suffix(".partial").make_in(folder, create)?;
-        if let Some(old) = old {
-            new.as_file().set_permissions(old.permissions())?;
-        }
-        Ok(Self { new, target })
-    }
-
-    fn finish(self) -> io::Result<()> {
-        self.new.as_file().sync_all()?;
-        self.new.persist(&self.target).map(drop).map_err(|failure| failure.error)
-    }
 }
 
 fn read_header(path: &Path, file: &mut File) -> Result<Metadata> {

@@ -1,7 +1,7 @@
 //! NumPy's `.npy` files.
 
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Read};
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
 
 use half::f16;
@@ -186,19 +186,11 @@ impl Tensor {
     #[track_caller]
     fn save_as<T: Element + AutoSerialize>(&self, path: &Path) -> Result<()> {
         let (elements, shape) = (self.to_vec::<T>()?, self.shape().iter().map(|&size| size as u64).collect::<Vec<_>>());
-        let mut partial = path.as_os_str().to_owned();
-        partial.push(format!(".{}-{}.partial", std::process::id(), crate::autograd::fresh_id()));
-        let write = || -> io::Result<()> {
-            let mut file = BufWriter::new(File::create(&partial)?);
-            let mut writer = WriteOptions::new().default_dtype().shape(&shape).writer(&mut file).begin_nd()?;
+        let write = |to: &mut dyn io::Write| {
+            let mut writer = WriteOptions::new().default_dtype().shape(&shape).writer(to).begin_nd()?;
             writer.extend(elements)?;
-            writer.finish()?;
-            file.into_inner()?.sync_all()?;
-            fs::rename(&partial, path)
+            writer.finish()
         };
-        write().map_err(|error| {
-            drop(fs::remove_file(&partial));
-            Error::io(path, error)
-        })
+        tefra_files::write_output(path, write).map_err(|error| Error::io(path, error))
     }
 }

@@ -4,16 +4,17 @@
 //! contents of all the state that it uses.
 
 use std::collections::VecDeque;
-use std::fs::{File, OpenOptions};
-use std::io::{self, BufWriter, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once, Weak};
 
 use parking_lot::Mutex;
 use tefra_decisions::FlushReason;
+use tefra_files::{OutputKind, check_output, write_output};
 use tefra_graph::{NodeId, Op, Site};
 use tefra_runtime::{Device, Error, ErrorKind, Flush, Identity, Launched, Observer, Result, Value};
 
+use super::environment::is_data_forbidden;
 use super::scribe::{Detail, Scribe};
 use super::steps::Steps;
 use super::{PATIENCE, Unfinished, announce, finish_at_exit, start_frame};
@@ -55,11 +56,17 @@ impl FlightRecorder {
     }
 
     /// Checks that the file can be written, without changing it, and watches all threads and devices from now on.
+    /// It fails if the file is anything but an earlier trace, or if traces must be structure only.
     pub fn start(self) -> Result<Flight> {
         if self.steps == 0 {
             return Err(Error::new(ErrorKind::Invalid, "a flight recorder must keep at least 1 step, not 0"));
         }
-        check_writable(&self.path).map_err(|error| Error::io(&self.path, error))?;
+        if is_data_forbidden()? {
+            let message = "a flight recorder's trace holds the run's data, which --structure-only and \
+                           TEFRA_RECORD_STRUCTURE_ONLY forbid; use one or the other";
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        check_output(&self.path, OutputKind::Trace).map_err(|error| Error::io(&self.path, error))?;
         let legs = Arc::new(Mutex::new(Legs::default()));
         let kept = legs.clone();
         let scribe = Scribe::new(Box::new(move |frame| kept.lock().push(frame)));
@@ -72,15 +79,6 @@ impl FlightRecorder {
         finish_at_exit(Arc::<Shared>::downgrade(&shared));
         write_on_panic(Arc::downgrade(&shared));
         Ok(Flight(shared))
-    }
-}
-
-fn check_writable(path: &Path) -> io::Result<()> {
-    match File::create_new(path) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-            OpenOptions::new().write(true).open(path).map(drop)
-        }
-        created => created.map(drop).and_then(|()| std::fs::remove_file(path)),
     }
 }
 
@@ -119,13 +117,13 @@ impl Legs {
     }
 
     fn write(&self, path: &Path, cause: &str) -> io::Result<()> {
-        let mut out = BufWriter::new(File::create(path)?);
-        framing::write_preamble(&mut out)?;
         let (start, end) = (start_frame(false, (0, u64::MAX), Some(cause)), Frame::End(nanos(tefra_profiler::now())));
         let training = self.training.then_some(Frame::Training(()));
         let mut frames = [&start].into_iter().chain(&training).chain(&self.previous).chain(&self.present).chain([&end]);
-        frames.try_for_each(|frame| frame.write(&mut out))?;
-        out.flush()
+        write_output(path, |mut out| {
+            framing::write_preamble(&mut out)?;
+            frames.try_for_each(|frame| frame.write(&mut out))
+        })
     }
 }
 

@@ -13,7 +13,7 @@ use std::io::Write;
 use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
 
-pub use environment::{ignore_environment, parse_steps, record_from_environment};
+pub use environment::{forbid_data, ignore_environment, parse_steps, record_from_environment};
 pub use flight::{Flight, FlightRecorder};
 use parking_lot::Mutex;
 pub use recorder::{Recorder, Recording};

@@ -10,8 +10,10 @@ use std::time::Duration;
 
 use crossbeam::channel::{Receiver, bounded};
 use parking_lot::Mutex;
+use tefra_files::{OutputKind, check_output};
 use tefra_runtime::{Device, Error, ErrorKind, Flush, Identity, Launched, Observer, Result, Value};
 
+use super::environment::is_data_forbidden;
 use super::scribe::{Detail, Scribe};
 use super::steps::{Steps, inclusive};
 use super::timings::Timings;
@@ -79,8 +81,10 @@ impl Recorder {
         Self { value_budget: Some(bytes), ..self }
     }
 
-    /// Creates the file, and records the flushes of all threads and devices from now on.
-    pub fn start(self) -> Result<Recording> {
+    /// Creates the file, and records the flushes of all threads and devices from now on. It fails if the file is anything
+    /// but an earlier trace. `TEFRA_RECORD_STRUCTURE_ONLY=1` holds for every recording.
+    pub fn start(mut self) -> Result<Recording> {
+        self.structure_only |= is_data_forbidden()?;
         let (first, last) = (*self.steps.start(), *self.steps.end());
         if first.max(self.first_step) > last {
             let next = self.first_step;
@@ -111,8 +115,9 @@ impl Recorder {
     }
 }
 
-/// Empties a file, unless another recording is writing it: a child process inherits `TEFRA_RECORD`, for one.
+/// Empties a file, unless another recording is writing it. A trace is written in place, so that a killed run leaves one.
 fn create_alone(path: &Path) -> io::Result<File> {
+    check_output(path, OutputKind::Trace)?;
     let file = File::options().write(true).create(true).truncate(false).open(path)?;
     if file.metadata()?.is_file() {
         // A file system without locks is no reason not to record.
