@@ -43,6 +43,9 @@ pub trait Dataset: Send + Sync + 'static {
     ///
     /// A loader calls this on a thread of its own. Fill buffers here and upload them with `Tensor::from_slice`; leave
     /// operations on tensors to the training loop, where they join the step's plan.
+    ///
+    /// Random tensors made here follow from the loader's seed, the epoch, the batch and the rank, so a resumed run draws
+    /// the same. To seed a generator on the host likewise, take `tefra::RandomState::current().seed()`.
     fn batch(&self, indices: &[usize], device: &Device) -> Result<Self::Batch>;
 }
 

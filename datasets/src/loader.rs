@@ -9,15 +9,18 @@ use tefra::{Device, RandomState, Result};
 
 use crate::Dataset;
 use crate::prefetch::Prefetch;
-use crate::shuffle::shuffle;
+use crate::shuffle::{shuffle, split_mix};
 
 /// Cuts a [`Dataset`] into batches, and uploads them while earlier ones are being used.
 ///
-/// The batches of an epoch depend only on the loader's seed and the epoch's number, never on what ran before.
+/// The batches of an epoch depend only on the loader's seed and the epoch's number, never on what ran before. That
+/// holds for what [`Dataset::batch`] draws too.
 pub struct Loader<D> {
     dataset: Arc<D>,
     batch_size: usize,
     seed: Option<u64>,
+    /// Stands in for that, as the source of the batches' random numbers, if the items come in their own order.
+    thread_seed: u64,
     drop_last: bool,
     device: Option<Device>,
     world: World,
@@ -35,6 +38,7 @@ impl<D: Dataset> Loader<D> {
             dataset: Arc::new(dataset),
             batch_size,
             seed: None,
+            thread_seed: RandomState::current().seed(),
             drop_last: false,
             device: None,
             world: World::alone(),
@@ -141,6 +145,7 @@ impl<D: Dataset> Loader<D> {
             move |items| if items == batch_size { full.clone() } else { last.clone() }
         };
         let (count, site) = (self.batches(), current_site());
+        let (of_epoch, rank) = (split_mix(!seed.unwrap_or(self.thread_seed), epoch as u64), self.world.rank());
         // Items in their own order need no list, and random windows of a text may be too many for one.
         let mut order = None;
         let make = move |batch: usize| {
@@ -156,7 +161,8 @@ impl<D: Dataset> Loader<D> {
             let share = share_of(places.len());
             let places = places.skip(share.start).take(share.len());
             let indices: Vec<_> = places.map(|place| order.map_or(place, |order| order[place])).collect();
-            dataset.batch(&indices, &device)
+            let random = RandomState::new(split_mix(split_mix(of_epoch, batch as u64), rank as u64), 0);
+            random.apply(|| dataset.batch(&indices, &device))
         };
         Prefetch::start((first_batch..count).map(make), device)
     }

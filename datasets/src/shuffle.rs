@@ -4,7 +4,7 @@
 const GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// The output of SplitMix64 at a position in a seed's sequence.
-fn split_mix(seed: u64, position: u64) -> u64 {
+pub fn split_mix(seed: u64, position: u64) -> u64 {
     let state = seed.wrapping_add(GAMMA.wrapping_mul(position.wrapping_add(1)));
     let state = (state ^ (state >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let state = (state ^ (state >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);

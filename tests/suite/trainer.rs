@@ -119,9 +119,50 @@ fn a_run_that_fails_keeps_its_checkpoint_and_resumes_to_the_same_logs() {
     let mut resumed = Trainer::new(validated("val", [2.0, 1.0, 0.0, 0.0])).quiet().resume(&broken).unwrap();
     assert_eq!(resumed.training().steps_done(), 10);
     resumed.run().unwrap();
-    for name in ["checkpoint.safetensors", "metrics.jsonl", "events.out.tfevents.tefra", "loss.svg"] {
+    for name in ["checkpoint.safetensors", "metrics.jsonl", "loss.svg"] {
         assert!(read(&whole, name) == read(&broken, name), "{name}");
     }
+    let (whole, broken) = (events(&whole), events(&broken));
+    assert!(whole.iter().map(|(_, rest)| rest).eq(broken.iter().map(|(_, rest)| rest)));
+}
+
+/// The time of each of TensorBoard's events, and its other fields.
+fn events(folder: impl AsRef<Path>) -> Vec<(f64, Vec<u8>)> {
+    let (file, mut events) = (read(folder, "events.out.tfevents.tefra"), Vec::new());
+    let mut rest = &file[..];
+    while let Some((length, after)) = rest.split_first_chunk() {
+        let (event, after) = after[4..].split_at(u64::from_le_bytes(*length) as usize);
+        assert_eq!(event[0], 9, "the key of `wall_time`");
+        events.push((f64::from_le_bytes(event[1..9].try_into().unwrap()), event[9..].into()));
+        rest = &after[4..];
+    }
+    events
+}
+
+#[test]
+fn events_have_the_time_at_which_they_were_first_logged() {
+    let now = || std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
+    let (folder, start) = (tempfile::tempdir().unwrap(), now());
+    Trainer::new(validated("val", [4.0, 3.0, f64::NAN, 0.0])).quiet().out(&folder).unwrap().run().unwrap_err();
+    let (before, resumed_at) = (events(&folder), now());
+    Trainer::new(validated("val", [2.0, 1.0, 0.0, 0.0])).quiet().resume(&folder).unwrap().run().unwrap();
+    // The header, ten losses and rates, and two validations.
+    let (after, kept) = (events(&folder), 23);
+    assert_eq!(after[..kept], before[..kept]);
+    assert!(after[..kept].iter().all(|(time, _)| (start..=resumed_at).contains(time)));
+    assert!(after.len() == 45 && after[kept..].iter().all(|(time, _)| (resumed_at..=now()).contains(time)));
+}
+
+#[test]
+fn every_metric_is_logged_and_the_first_chooses_the_best_model() {
+    let folder = tempfile::tempdir().unwrap();
+    let both = || validated("first", [3.0, 1.0, 2.0, 2.0]).validated_by(Metric::higher("second"), |_| Ok(7.0));
+    assert_eq!(Trainer::new(both()).quiet().out(&folder).unwrap().run().unwrap().best, Some((10, 1.0)));
+    let log = String::from_utf8(read(&folder, "metrics.jsonl")).unwrap();
+    assert!(log.contains("{\"step\":5,\"first\":3.0}\n{\"step\":5,\"second\":7.0}\n"), "{log}");
+    assert_eq!(log.matches("second").count(), 4);
+    Trainer::new(both()).quiet().resume(&folder).unwrap().run().unwrap();
+    assert!(read(&folder, "metrics.jsonl") == log.as_bytes());
 }
 
 #[test]

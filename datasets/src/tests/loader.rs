@@ -122,3 +122,32 @@ fn dropping_an_epoch_stops_its_thread() {
     assert_eq!(Arc::strong_count(&made), 1, "the thread has let go of the dataset");
     assert!(made.load(Ordering::Relaxed) < 10);
 }
+
+#[test]
+fn what_a_batch_draws_follows_from_the_seed_the_epoch_and_the_batch() {
+    struct Noise;
+    impl crate::Dataset for Noise {
+        type Batch = (u64, u32);
+
+        fn len(&self) -> usize {
+            4
+        }
+
+        fn batch(&self, _: &[usize], device: &tefra::Device) -> tefra::Result<Self::Batch> {
+            Ok((tefra::RandomState::current().seed(), tefra::Tensor::rand((), device).item::<f32>()?.to_bits()))
+        }
+    }
+    for shuffles in [false, true] {
+        let drawn = |seed, epoch, first| {
+            let loader = tefra::RandomState::new(seed, 0).apply(|| {
+                let loader = Loader::new(Noise, 1).on(&device());
+                if shuffles { loader.shuffled() } else { loader }
+            });
+            Vec::from_iter(loader.epoch_from(epoch, first).map(Result::unwrap))
+        };
+        assert_eq!(drawn(1, 3, 2), drawn(1, 3, 0)[2..]);
+        let (seeds, numbers): (std::collections::HashSet<_>, std::collections::HashSet<_>) =
+            [drawn(1, 3, 0), drawn(1, 4, 0), drawn(2, 3, 0)].concat().into_iter().unzip();
+        assert_eq!((seeds.len(), numbers.len()), (12, 12));
+    }
+}

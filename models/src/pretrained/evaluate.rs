@@ -11,7 +11,7 @@ use tefra_datasets::{Dataset, ImageOptions, Images, Loader, ReadOptions, Table, 
 use super::{Inputs, Pretrained};
 use crate::decoder::upload_ids;
 use crate::sampling::check_finite;
-use crate::training::invalid;
+use crate::training::{Pass, invalid};
 
 const LONGEST_WINDOW: usize = 1024;
 /// The most tokens in a batch of windows.
@@ -20,6 +20,9 @@ const TOKENS_AT_ONCE: usize = 2048;
 const LOGITS_AT_ONCE: usize = 1 << 25;
 /// The most numbers in a batch of images or rows, unless one has more.
 const INPUTS_AT_ONCE: usize = 1 << 20;
+/// The most tokens, and the most images or rows, in a validation before the end of a run.
+const SAMPLED_TOKENS: usize = 1 << 17;
+const SAMPLED_ITEMS: usize = 1 << 14;
 
 /// Which of a source's items to measure on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,7 +76,7 @@ impl Pretrained {
                     Part::HeldOut => Images::open_with(source, &options).map(|data| (data.test, data.notes))?,
                 };
                 let (count, size) = (images.len(), images.shape().iter().product());
-                (Score::Accuracy(self.accuracy_on(images, size, &World::alone())?), count, notes)
+                (Score::Accuracy(to_the_end(|world, pass| self.accuracy_on(images, size, world, pass))?), count, notes)
             }
             Inputs::Text(tokenizer, _) => {
                 let (text, notes) = match part {
@@ -88,8 +91,11 @@ impl Pretrained {
                 let (table, notes) = read_table(source, encoding, part, reading)?;
                 let (count, size) = (table.len(), encoding.features());
                 let score = match encoding.class_names() {
-                    Some(_) => Score::Accuracy(self.accuracy_on(table, size, &World::alone())?),
-                    None => Score::Rmse(encoding.scale() * self.squared_error_on(table, size, &World::alone())?.sqrt()),
+                    Some(_) => Score::Accuracy(to_the_end(|world, pass| self.accuracy_on(table, size, world, pass))?),
+                    None => Score::Rmse(
+                        encoding.scale()
+                            * to_the_end(|world, pass| self.squared_error_on(table, size, world, pass))?.sqrt(),
+                    ),
                 };
                 (score, count, notes)
             }
@@ -100,11 +106,11 @@ impl Pretrained {
     /// The exponential of the mean cross-entropy of every token but the first. The model reads the text in windows that
     /// do not overlap, each of 1,024 tokens or its context if that is less; the last may be shorter.
     pub fn perplexity(&self, ids: &[u32]) -> Result<f64> {
-        self.perplexity_among(ids, &World::alone())
+        to_the_end(|world, pass| self.perplexity_among(ids, world, pass))
     }
 
     /// The ranks take the batches of windows in turn.
-    pub(crate) fn perplexity_among(&self, ids: &[u32], world: &World) -> Result<f64> {
+    pub(crate) fn perplexity_among(&self, ids: &[u32], world: &World, pass: &mut Pass) -> Result<Option<f64>> {
         let (decoder, ..) = self.language("perplexity")?;
         if ids.len() < 2 {
             let message = format!("perplexity needs at least two tokens, but the text has {}", ids.len());
@@ -113,13 +119,19 @@ impl Pretrained {
         let (predicted, device) = (ids.len() - 1, self.device());
         let window = decoder.context().min(LONGEST_WINDOW);
         let most_rows = (TOKENS_AT_ONCE.min(LOGITS_AT_ONCE / decoder.vocabulary()) / window).max(1);
-        let (mut start, mut total, mut turns) = (0, 0.0, (0..world.ranks()).cycle());
+        let (mut start, mut total, mut measured, mut turns) = (0, 0.0, 0, (0..world.ranks()).cycle());
+        let gap = (pass.stride(predicted, SAMPLED_TOKENS) - 1) * most_rows * window;
         while start < predicted {
             let length = window.min(predicted - start);
             let rows = most_rows.min((predicted - start) / length);
             let end = start + rows * length;
-            if turns.next() != Some(world.rank()) {
-                start = end;
+            let turn = turns.next();
+            if turn == Some(0) && pass.stops_at(start, predicted)? {
+                return Ok(None);
+            }
+            measured += end - start;
+            if turn != Some(world.rank()) {
+                start = end + gap;
                 continue;
             }
             let inputs = upload_ids(&ids[start..end], rows, decoder, &device)?;
@@ -127,9 +139,9 @@ impl Pretrained {
             let summed = CrossEntropy::new().reduction(Reduction::Sum);
             let loss = self.inferring(|| self.forward(&inputs).flatten(0, 1).cross_entropy_with(&targets, summed));
             total += read_sum(&loss)?;
-            start = end;
+            start = end + gap;
         }
-        Ok((world.sum(total)? / predicted as f64).exp())
+        Ok(Some((world.sum(total)? / measured as f64).exp()))
     }
 
     /// The fraction of these items, each of `size` numbers, that the model classifies rightly.
@@ -138,27 +150,46 @@ impl Pretrained {
         data: impl Dataset<Batch = (Tensor, Tensor)>,
         size: usize,
         world: &World,
-    ) -> Result<f64> {
-        self.mean_over(data, size, world, right_guesses)
+        pass: &mut Pass,
+    ) -> Result<Option<f64>> {
+        self.mean_over(data, size, world, pass, right_guesses)
     }
 
     /// The mean squared error on rows of `size` numbers, in standardized units.
-    pub(crate) fn squared_error_on(&self, rows: Table, size: usize, world: &World) -> Result<f64> {
-        self.mean_over(rows, size, world, squared_errors)
+    pub(crate) fn squared_error_on(
+        &self,
+        rows: Table,
+        size: usize,
+        world: &World,
+        pass: &mut Pass,
+    ) -> Result<Option<f64>> {
+        self.mean_over(rows, size, world, pass, squared_errors)
     }
 
     /// The mean over items of this size of a measure, which sums over a batch's outputs and targets.
-    fn mean_over<D>(&self, data: D, size: usize, world: &World, measure: fn(&Tensor, &Tensor) -> Tensor) -> Result<f64>
+    fn mean_over<D>(
+        &self,
+        data: D,
+        size: usize,
+        world: &World,
+        pass: &mut Pass,
+        measure: fn(&Tensor, &Tensor) -> Tensor,
+    ) -> Result<Option<f64>>
     where
         D: Dataset<Batch = (Tensor, Tensor)>,
     {
+        let data = Sample { stride: pass.stride(data.len(), SAMPLED_ITEMS), data };
         let count = data.len();
         if count == 0 {
             return Err(invalid("the data has nothing to measure on"));
         }
         let mut total = 0.0;
         let batch_size = (INPUTS_AT_ONCE / size).clamp(1, 256) * world.ranks();
-        for batch in Loader::new(data, batch_size).shared_among(world).on(&self.device()).epoch(0) {
+        for (number, batch) in Loader::new(data, batch_size).shared_among(world).on(&self.device()).epoch(0).enumerate()
+        {
+            if pass.stops_at(number * batch_size, count)? {
+                return Ok(None);
+            }
             let (inputs, targets) = batch?;
             if inputs.size(0) == 0 {
                 continue;
@@ -169,7 +200,30 @@ impl Pretrained {
             read_sum(&largest)?;
             total += read_sum(&sum)?;
         }
-        Ok(world.sum(total)? / count as f64)
+        Ok(Some(world.sum(total)? / count as f64))
+    }
+}
+
+/// Runs a measure alone, over all its data.
+fn to_the_end<T>(measure: impl FnOnce(&World, &mut Pass) -> Result<Option<T>>) -> Result<T> {
+    measure(&World::alone(), &mut Pass::whole()).map(|result| result.expect("nothing stops the pass"))
+}
+
+/// Evenly spaced items.
+struct Sample<D> {
+    data: D,
+    stride: usize,
+}
+
+impl<D: Dataset> Dataset for Sample<D> {
+    type Batch = D::Batch;
+
+    fn len(&self) -> usize {
+        self.data.len().div_ceil(self.stride)
+    }
+
+    fn batch(&self, indices: &[usize], device: &Device) -> Result<D::Batch> {
+        self.data.batch(&Vec::from_iter(indices.iter().map(|index| index * self.stride)), device)
     }
 }
 

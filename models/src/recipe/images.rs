@@ -10,7 +10,7 @@ use tefra_datasets::{Augmentation, DataKind, ImageOptions, Images, Loader, Split
 
 use super::start::{Started, fingerprint, one_cycle_adamw, sizes};
 use super::{Kind, Length, Recipe};
-use crate::training::invalid;
+use crate::training::{Pass, invalid};
 use crate::{Cnn, Metric, Mlp, Network, Pretrained, ResNet, ResNetConfig, Stem, Training};
 
 /// Larger images get the stem that shrinks them fourfold.
@@ -74,9 +74,11 @@ impl Recipe {
             training = training.validate_every(VALIDATION_GAP.next_multiple_of(steps_per_epoch));
         }
         let world = world.clone();
-        let accuracy = move |model: &Pretrained| model.accuracy_on(test.clone(), channels * height * width, &world);
+        let accuracy = move |model: &Pretrained, pass: &mut Pass| {
+            model.accuracy_on(test.clone(), channels * height * width, &world, pass)
+        };
         Ok(Started {
-            training: training.validated_by(Metric::higher("accuracy"), accuracy),
+            training: training.validated_in_passes(Metric::higher("accuracy"), accuracy),
             rate,
             unit: ("images", batch_size),
             data: format!("{counts}, {channels} x {height} x {width}, in {classes} classes"),

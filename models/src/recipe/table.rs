@@ -47,12 +47,12 @@ impl Recipe {
                 if has_classes { outputs.cross_entropy(&targets) } else { outputs.mse_loss(&targets) }
             });
         let training = if has_classes {
-            training.validated_by(Metric::higher("accuracy"), move |model| {
-                model.accuracy_on(test.clone(), features, &world)
+            training.validated_in_passes(Metric::higher("accuracy"), move |model, pass| {
+                model.accuracy_on(test.clone(), features, &world, pass)
             })
         } else {
-            training.validated_by(Metric::lower("val_loss"), move |model| {
-                model.squared_error_on(test.clone(), features, &world)
+            training.validated_in_passes(Metric::lower("val_loss"), move |model, pass| {
+                model.squared_error_on(test.clone(), features, &world, pass)
             })
         };
         Ok(Started { training, rate, unit: ("rows", batch_size), data, notes, fingerprint })

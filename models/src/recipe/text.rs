@@ -69,7 +69,9 @@ impl Recipe {
         let training = Training::new(model, optimizer(rate, steps), loader, steps, |model, (ids, next)| {
             model.forward(&ids).flatten(0, 1).cross_entropy(&next.flatten(0, 1))
         })
-        .validated_by(Metric::lower("val_loss"), move |model| model.perplexity_among(test.ids(), &world).map(f64::ln))
+        .validated_in_passes(Metric::lower("val_loss"), move |model, pass| {
+            Ok(model.perplexity_among(test.ids(), &world, pass)?.map(f64::ln))
+        })
         .validate_every(VALIDATE_EVERY);
         Ok(Started { training, rate, unit: ("tokens", batch_size * context), data, notes, fingerprint })
     }

@@ -1,8 +1,9 @@
 //! TensorBoard's event files: `Event` protocol buffers in TFRecord frames.
-//!
-//! Events carry no time of day, so that a run's files depend only on what it computed.
+
+use std::time::SystemTime;
 
 /// The keys of the fields that are used: a field's number times eight, plus its wire type.
+const EVENT_WALL_TIME: u8 = 1 << 3 | 1;
 const EVENT_STEP: u8 = 2 << 3;
 const EVENT_FILE_VERSION: u8 = 3 << 3 | 2;
 const EVENT_SUMMARY: u8 = 5 << 3 | 2;
@@ -10,15 +11,30 @@ const SUMMARY_VALUE: u8 = 1 << 3 | 2;
 const VALUE_TAG: u8 = 1 << 3 | 2;
 const VALUE_SCALAR: u8 = 2 << 3 | 5;
 
+/// Seconds since 1970.
+pub fn now() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+}
+
+/// The time of each record of a file, as far as they are whole and have one.
+pub fn times(mut file: &[u8]) -> impl Iterator<Item = f64> {
+    std::iter::from_fn(move || {
+        let (length, rest) = file.split_first_chunk()?;
+        let (event, rest) = rest.get(4..)?.split_at_checked(u64::from_le_bytes(*length).try_into().ok()?)?;
+        file = rest.get(4..)?;
+        Some(f64::from_le_bytes(*event.strip_prefix(&[EVENT_WALL_TIME])?.first_chunk()?))
+    })
+}
+
 /// The record that a file starts with.
-pub fn header() -> Vec<u8> {
-    record(&field(EVENT_FILE_VERSION, b"brain.Event:2"))
+pub fn header(time: f64) -> Vec<u8> {
+    record(time, &field(EVENT_FILE_VERSION, b"brain.Event:2"))
 }
 
 /// The record of one scalar.
-pub fn scalar(step: usize, tag: &str, value: f32) -> Vec<u8> {
+pub fn scalar(time: f64, step: usize, tag: &str, value: f32) -> Vec<u8> {
     let value = [&field(VALUE_TAG, tag.as_bytes())[..], &[VALUE_SCALAR], &value.to_le_bytes()].concat();
-    record(&[vec![EVENT_STEP], varint(step), field(EVENT_SUMMARY, &field(SUMMARY_VALUE, &value))].concat())
+    record(time, &[vec![EVENT_STEP], varint(step), field(EVENT_SUMMARY, &field(SUMMARY_VALUE, &value))].concat())
 }
 
 fn field(key: u8, content: &[u8]) -> Vec<u8> {
@@ -35,7 +51,8 @@ fn varint(mut number: usize) -> Vec<u8> {
     bytes
 }
 
-fn record(event: &[u8]) -> Vec<u8> {
+fn record(time: f64, fields: &[u8]) -> Vec<u8> {
+    let event = &[&[EVENT_WALL_TIME][..], &time.to_le_bytes(), fields].concat()[..];
     let checksum = |bytes| crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
     let length = (event.len() as u64).to_le_bytes();
     [&length[..], &checksum(&length), event, &checksum(event)].concat()

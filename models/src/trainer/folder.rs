@@ -46,6 +46,8 @@ fn facts<M: Module>(training: &Training<M>) -> BTreeMap<String, Value> {
     let mut facts = training.facts.clone();
     facts.insert("validate_every".into(), json!(training.validate_every));
     facts.insert("metric".into(), json!(training.metric().map(Metric::name)));
+    let others = Vec::from_iter(training.metrics().skip(1).map(Metric::name));
+    facts.insert("other_metrics".into(), json!(others));
     facts
 }
 
@@ -114,7 +116,7 @@ pub struct Folder {
 struct Logs {
     metrics: File,
     events: File,
-    metric: String,
+    names: Vec<String>,
 }
 
 impl Folder {
@@ -158,7 +160,9 @@ impl Folder {
             return Ok(History::default());
         }
         let state = StateDict::load(&path, &device_of(training.model())?)?;
-        let loaded = training.load_state_dict(&state).and_then(|()| History::from_tensor(state.get(HISTORY)));
+        let loaded = training
+            .load_state_dict(&state)
+            .and_then(|()| History::from_tensor(state.get(HISTORY), training.metrics().count()));
         loaded.map_err(|error| Error::new(error.kind(), format_args!("{}: {error}", path.display())))
     }
 
@@ -187,17 +191,26 @@ impl Folder {
             let file = File::create(&path).and_then(|mut file| file.write_all(start).map(|()| file));
             file.map_err(|cause| Error::io(path, cause))
         };
-        let metric = training.metric().map_or("", Metric::name).into();
-        self.logs = Some(Logs { metrics: create(METRICS, &[])?, events: create(EVENTS, &events::header())?, metric });
-        past.entries().try_for_each(|points| self.log(points))
+        // The checkpoint has no times, so that it depends only on what was computed. They come from the earlier log.
+        let earlier = fs::read(self.path().join(EVENTS)).unwrap_or_default();
+        let mut times = events::times(&earlier).fuse();
+        let mut time = || times.next().unwrap_or_else(events::now);
+        let names = training.metrics().map(|metric| metric.name().into()).collect();
+        self.logs =
+            Some(Logs { metrics: create(METRICS, &[])?, events: create(EVENTS, &events::header(time()))?, names });
+        past.entries().try_for_each(|points| self.log_at(points, &mut time))
     }
 
     /// Appends points of one step to both logs.
     pub fn log(&mut self, points: &[Point]) -> Result<()> {
-        let Some(Logs { metrics, events, metric }) = &mut self.logs else { return Ok(()) };
-        let line = json_line(points, metric);
+        self.log_at(points, events::now)
+    }
+
+    fn log_at(&mut self, points: &[Point], mut time: impl FnMut() -> f64) -> Result<()> {
+        let Some(Logs { metrics, events, names }) = &mut self.logs else { return Ok(()) };
+        let line = json_line(points, names);
         metrics.write_all(line.as_bytes()).map_err(|cause| Error::io(self.path.join(METRICS), cause))?;
-        let record = |point: &Point| events::scalar(point.step, point.name(metric), point.value as f32);
+        let record = |point: &Point| events::scalar(time(), point.step, point.name(names), point.value as f32);
         let records: Vec<u8> = points.iter().flat_map(record).collect();
         events.write_all(&records).map_err(|cause| Error::io(self.path.join(EVENTS), cause))
     }

@@ -20,12 +20,15 @@ pub use self::folder::SavedRun;
 use self::history::{History, Point, Series};
 use self::interrupt::Interrupts;
 use self::progress::Progress;
-use crate::training::{Training, invalid};
+use crate::training::{Pass, Training, invalid};
 
 /// A longer run logs the losses of only about this many steps, evenly spaced.
 const LOGGED_STEPS: usize = 2000;
 /// The most validations that a run has, unless it asks for an interval.
 const VALIDATIONS: usize = 20;
+
+/// Whether a signal has come to any rank.
+type MustStop<'a> = &'a dyn Fn() -> Result<bool>;
 
 /// Does what `tefra train` does, for any model, optimizer, data and loss.
 ///
@@ -80,7 +83,7 @@ pub struct Summary {
     pub skipped_steps: usize,
     /// The last step's loss.
     pub loss: f32,
-    /// The metric after the last step, if that was validated.
+    /// The first metric after the last step, if that was validated.
     pub metric: Option<f64>,
     /// The step after which the metric was best, and its value then.
     pub best: Option<(usize, f64)>,
@@ -175,12 +178,15 @@ impl<M: Module> Trainer<M> {
         let interrupts = (self.catches_interrupts && self.folder.is_some()).then(Interrupts::catch).transpose()?;
         let world = self.training.world().clone();
         // A signal reaches the ranks at different moments, and they must stop after the same step.
-        let stepped = self.run_steps(|| interrupts.as_ref().map_or(Ok(false), |caught| world.any(caught.came())));
+        let must_stop = || interrupts.as_ref().map_or(Ok(false), |caught| world.any(caught.came()));
+        let stepped = self.run_steps(&must_stop);
         after_steps();
-        stepped.and_then(|()| self.finish()).map_err(|error| if world.ranks() > 1 { world.fail(error) } else { error })
+        stepped
+            .and_then(|()| self.finish(&must_stop))
+            .map_err(|error| if world.ranks() > 1 { world.fail(error) } else { error })
     }
 
-    fn run_steps(&mut self, must_stop: impl Fn() -> Result<bool>) -> Result<()> {
+    fn run_steps(&mut self, must_stop: MustStop) -> Result<()> {
         if let Some(folder) = &mut self.folder {
             folder.begin(&self.training, self.save_every, &self.history)?;
         }
@@ -188,6 +194,12 @@ impl<M: Module> Trainer<M> {
         let (log_every, validate_every) = (steps.div_ceil(LOGGED_STEPS), self.validate_every());
         let save_every = self.save_every.unwrap_or(validate_every);
         let mut progress = Progress::new(&self.training, self.is_quiet);
+        let resumed_at = self.training.steps_done();
+        // A run that was told to stop left out the validation that was due.
+        let is_due = (1..steps).contains(&resumed_at) && resumed_at.is_multiple_of(validate_every);
+        if is_due && !self.validate(&mut progress, must_stop)? {
+            return Ok(());
+        }
         while self.training.steps_done() < steps {
             let step = self.training.steps_done() + 1;
             let is_logged = self.folder.is_some() && (step.is_multiple_of(log_every) || step == 1 || step == steps);
@@ -206,33 +218,29 @@ impl<M: Module> Trainer<M> {
                 self.settle()?;
                 progress.catch_up()?;
                 let start = Instant::now();
-                if validates && let Some((value, metric)) = self.validate()?.zip(self.training.metric()) {
-                    progress.show_metric(metric.name(), value);
-                }
-                if saves {
+                let goes_on = !validates || self.validate(&mut progress, must_stop)?;
+                if saves && goes_on {
                     self.save_checkpoint()?;
                 }
                 progress.leave_out(start.elapsed());
+                if !goes_on {
+                    break;
+                }
             }
         }
         (self.time, self.speed) = progress.finish()?;
         Ok(())
     }
 
-    fn finish(&mut self) -> Result<Summary> {
+    fn finish(&mut self, must_stop: MustStop) -> Result<Summary> {
         let loss = self.settle()?;
         let step = self.training.steps_done();
-        let interrupted = step < self.training.steps();
         // Saving comes first, so that a failure in the validation cannot cost the weights.
         if let Some(folder) = &self.folder {
             self.training.save(folder.path())?;
         }
-        // A resumed run may have had its last validation already.
-        if (!interrupted || step.is_multiple_of(self.validate_every()))
-            && self.history.at(step, Series::Metric).is_none()
-        {
-            self.validate()?;
-        }
+        let interrupted = step < self.training.steps()
+            || !self.validate(&mut Progress::new(&self.training, self.is_quiet), must_stop)?;
         self.save_checkpoint()?;
         if !self.training.ranks_agree()? && self.training.world().is_first() {
             tracing::warn!("the ranks' weights have drifted apart; those of rank 0 are the result");
@@ -242,7 +250,7 @@ impl<M: Module> Trainer<M> {
             interrupted,
             skipped_steps: self.training.skipped_steps()?,
             loss,
-            metric: self.history.at(step, Series::Metric),
+            metric: self.history.at(step, Series::FIRST_METRIC),
             best: self.best(),
             time: self.time,
             unit: self.training.unit.0,
@@ -286,20 +294,35 @@ impl<M: Module> Trainer<M> {
         if loss.is_finite() { Ok(loss) } else { Err(diverged("the loss", loss, step)) }
     }
 
-    /// Measures the model, and saves it if it is the best so far.
-    fn validate(&mut self) -> Result<Option<f64>> {
-        let Some(value) = self.training.validate()? else { return Ok(None) };
+    /// Measures the model, unless that has been done after this step, and saves it if it is the best so far. Returns
+    /// `false` if it was told to stop.
+    fn validate(&mut self, progress: &mut Progress, must_stop: MustStop) -> Result<bool> {
         let step = self.training.steps_done();
-        if !value.is_finite() {
+        if self.training.metric().is_none() || self.history.at(step, Series::FIRST_METRIC).is_some() {
+            return Ok(true);
+        }
+        let mut advance = |share| {
+            progress.show_validating(share);
+            must_stop()
+        };
+        let is_last = step == self.training.steps();
+        let mut pass = Pass { is_whole: is_last, must_stop: Some(&mut advance) };
+        let Some(values) = self.training.measure(&mut pass)? else { return Ok(false) };
+        if let Some(value) = values.iter().find(|value| !value.is_finite()) {
             return Err(diverged("the result of validation", value, step));
         }
-        self.log(&[Point::new(step, Series::Metric, value)])?;
+        for (place, &value) in values.iter().enumerate() {
+            self.log(&[Point::new(step, Series::Metric(place), value)])?;
+        }
+        if !is_last {
+            self.training.metrics().zip(values).for_each(|(metric, value)| progress.show_metric(metric.name(), value));
+        }
         if let Some(folder) = &self.folder
             && self.best().is_some_and(|(best_step, _)| best_step == step)
         {
             self.training.save(folder.best())?;
         }
-        Ok(Some(value))
+        Ok(true)
     }
 
     fn best(&self) -> Option<(usize, f64)> {

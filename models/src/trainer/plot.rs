@@ -41,7 +41,7 @@ fn loss_panel(losses: &[(usize, f64)], steps: usize) -> String {
 
 fn metric_panel(history: &History, metric: &Metric, steps: usize) -> Option<String> {
     let (best_step, best) = history.best(metric)?;
-    let values: Vec<_> = history.of(Series::Metric).collect();
+    let values: Vec<_> = history.of(Series::FIRST_METRIC).collect();
     let axes = Axes::around(&values, steps);
     let dot = |&(step, value): &(usize, f64)| {
         let (x, y, radius) = (axes.x(step as f64), axes.y(value), if step == best_step { 5 } else { 2 });

@@ -13,6 +13,8 @@ use crate::Training;
 const REDRAW: Duration = Duration::from_millis(100);
 /// How many lines stand in for the bar, besides the first step's.
 const LINES: usize = 10;
+/// The time between the lines that stand in for the bar during a validation.
+const VALIDATION_LINE: Duration = Duration::from_secs(10);
 
 /// A step whose loss has arrived.
 #[derive(Clone, Copy)]
@@ -39,6 +41,8 @@ pub struct Progress {
     awaited: VecDeque<(usize, Tensor)>,
     first: Option<Seen>,
     latest: Option<Seen>,
+    /// When the present validation began, or was last shown.
+    validation_shown: Instant,
 }
 
 impl Progress {
@@ -60,6 +64,7 @@ impl Progress {
             awaited: VecDeque::new(),
             first: None,
             latest: None,
+            validation_shown: Instant::now(),
         }
     }
 
@@ -89,6 +94,19 @@ impl Progress {
     /// Keeps some time out of the speed. It still counts towards the time left.
     pub fn leave_out(&mut self, time: Duration) {
         self.left_out += time;
+    }
+
+    /// Shows how much of a validation is done, from 0 on.
+    pub fn show_validating(&mut self, share: f64) {
+        let line = format!("{}  validating, {:.0}% done", self.place(self.steps_started), 100.0 * share);
+        if !self.bar.is_hidden() {
+            self.bar.set_message(line);
+        } else if share == 0.0 {
+            self.validation_shown = Instant::now();
+        } else if self.validation_shown.elapsed() >= VALIDATION_LINE {
+            self.validation_shown = Instant::now();
+            self.print(&line);
+        }
     }
 
     /// Shows a validation of the latest step, on a line that stays.

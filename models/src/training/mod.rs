@@ -3,6 +3,7 @@
 mod batches;
 mod metric;
 mod state;
+mod validation;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -16,11 +17,13 @@ use tefra_datasets::{Dataset, Loader};
 
 use self::batches::Batches;
 pub use self::metric::Metric;
+pub(crate) use self::validation::Pass;
 use crate::Recipe;
 
 /// Records the loss of the step with this index, and says how many items this rank has in it.
 type Loss<M> = Box<dyn FnMut(&M, usize) -> Result<(Tensor, usize)> + Send>;
-type Measure<M> = Box<dyn Fn(&M) -> Result<f64> + Send>;
+/// Gives `None` if the pass was stopped.
+type Measure<M> = Box<dyn Fn(&M, &mut Pass) -> Result<Option<f64>> + Send>;
 type Save<M> = Box<dyn Fn(&M, &Path) -> Result<()> + Send>;
 
 /// A run of a fixed number of steps. Give it to a [`Trainer`](crate::Trainer), or turn it with [`Training::step`].
@@ -35,7 +38,7 @@ pub struct Training<M> {
     model: M,
     optimizer: Box<dyn Optimizer>,
     loss: Loss<M>,
-    validation: Option<(Metric, Measure<M>)>,
+    validations: Vec<(Metric, Measure<M>)>,
     save: Save<M>,
     /// The names that saving takes in a folder.
     pub(crate) model_files: Vec<&'static str>,
@@ -94,7 +97,7 @@ impl<M: Module> Training<M> {
             loss: Box::new(move |model, step| {
                 Ok((loss(model, batches.of_step(step)?), batches.loader.items_in(step % steps_per_epoch)))
             }),
-            validation: None,
+            validations: Vec::new(),
             save: Box::new(|model, folder| model.state_dict().save(folder.join("model.safetensors"))),
             model_files: vec!["model.safetensors", "config.json"],
             precision: DType::F32,
@@ -114,15 +117,28 @@ impl<M: Module> Training<M> {
         }
     }
 
-    /// Sets how the model is measured on held-out data. `measure` runs in evaluation mode, without gradients.
+    /// Adds a measure of the model on held-out data. `measure` runs in evaluation mode, without gradients. All are
+    /// logged, and the first chooses the best model.
     ///
     /// # Panics
-    /// If the metric is named `step`, `loss` or `learning_rate`, which the logs already have.
+    /// If the metric is named `step`, `loss` or `learning_rate`, or as an earlier one is.
     #[track_caller]
     pub fn validated_by(self, metric: Metric, measure: impl Fn(&M) -> Result<f64> + Send + 'static) -> Self {
-        let is_taken = ["step", "loss", "learning_rate"].contains(&metric.name());
+        self.validated_in_passes(metric, move |model, _| measure(model).map(Some))
+    }
+
+    /// As [`Training::validated_by`], with a measure that takes samples, shows progress and can be stopped.
+    #[track_caller]
+    pub(crate) fn validated_in_passes(
+        mut self,
+        metric: Metric,
+        measure: impl Fn(&M, &mut Pass) -> Result<Option<f64>> + Send + 'static,
+    ) -> Self {
+        let is_taken = ["step", "loss", "learning_rate"].contains(&metric.name())
+            || self.metrics().any(|earlier| earlier.name() == metric.name());
         assert!(!is_taken, "validated_by: the logs already have `{0}`; try `val_{0}`", metric.name());
-        Self { validation: Some((metric, Box::new(measure))), ..self }
+        self.validations.push((metric, Box::new(measure)));
+        self
     }
 
     /// Has a trainer validate after this many steps, again and again, as well as at the end.
@@ -219,16 +235,25 @@ impl<M: Module> Training<M> {
         self.replica.as_ref().map_or(Ok(true), Replica::are_identical)
     }
 
-    /// The metric's present value; `None` if there is no validation. It changes nothing that later steps compute.
+    /// The first metric's present value; `None` if there is no validation. It changes nothing that later steps compute.
     ///
     /// Every rank measures the model with rank 0's buffers, and gets rank 0's result.
     pub fn validate(&self) -> Result<Option<f64>> {
-        let Some((_, measure)) = &self.validation else { return Ok(None) };
+        Ok(self.measure(&mut Pass::whole())?.and_then(|values| values.first().copied()))
+    }
+
+    /// The value of each metric; `None` if the pass was stopped.
+    pub(crate) fn measure(&self, pass: &mut Pass) -> Result<Option<Vec<f64>>> {
+        if self.validations.is_empty() {
+            return Ok(Some(Vec::new()));
+        }
         self.model.eval();
-        let value =
-            self.world.with_first_buffers(&self.model, || self.random.apply(|| no_grad(|| measure(&self.model))));
+        let each = |(_, measure): &(Metric, Measure<M>)| self.random.apply(|| no_grad(|| measure(&self.model, pass)));
+        let values: Result<Option<Vec<f64>>> =
+            self.world.with_first_buffers(&self.model, || self.validations.iter().map(each).collect());
         self.model.train();
-        Ok(Some(f64::from_bits(self.world.agree("validating", value?.to_bits())?)))
+        let agreed = |value: f64| self.world.agree("validating", value.to_bits()).map(f64::from_bits);
+        values?.map(|values| values.into_iter().map(agreed).collect()).transpose()
     }
 
     /// Writes the model to a folder, which is made if need be. On a rank other than 0, it does nothing.
@@ -247,9 +272,14 @@ impl<M: Module> Training<M> {
         self.model
     }
 
-    /// What validation measures.
+    /// The first of [`Training::metrics`], which chooses the best model.
     pub fn metric(&self) -> Option<&Metric> {
-        self.validation.as_ref().map(|(metric, _)| metric)
+        self.metrics().next()
+    }
+
+    /// What validation measures.
+    pub fn metrics(&self) -> impl Iterator<Item = &Metric> {
+        self.validations.iter().map(|(metric, _)| metric)
     }
 
     /// The learning rate of the next step.

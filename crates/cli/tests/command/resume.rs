@@ -29,7 +29,12 @@ pub fn files(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
 pub fn assert_same_files(got: &Path, want: &Path) {
     let (got, want) = (files(got), files(want));
     assert_eq!(Vec::from_iter(got.keys()), Vec::from_iter(want.keys()));
-    want.iter().for_each(|(name, bytes)| assert!(got[name] == *bytes, "{} differs", name.display()));
+    for (name, bytes) in &want {
+        // Events have the time of day.
+        let has_times = name.ends_with("events.out.tfevents.tefra");
+        let is_same = if has_times { got[name].len() == bytes.len() } else { got[name] == *bytes };
+        assert!(is_same, "{} differs", name.display());
+    }
 }
 
 /// Starts a command, and returns once the run has logged this many lines, or has ended.
@@ -123,6 +128,23 @@ fn a_run_told_to_stop_resumes_to_the_bytes_of_one_never_stopped() {
     // Flags may be repeated.
     json(&mut within(&data, &format!("{RUN} --out stopped --resume stopped")));
     assert_same_files(&run, &data.path().join("whole"));
+}
+
+#[cfg(unix)]
+#[test]
+fn a_long_validation_gives_way_to_a_signal_and_the_run_is_saved() {
+    let folder = tempfile::tempdir().unwrap();
+    // One window a step, and fifty thousand held out.
+    fs::write(folder.path().join("a.txt"), "to be or not, that is\n".repeat(180_000)).unwrap();
+    let words = "train gpt-tiny --data a.txt --device cpu --context 8 --batch-size 1 --steps 2 --out run --json";
+    let run = folder.path().join("run");
+    let child = start_until(&mut within(&folder, words), &run, 2);
+    assert!(Command::new("sh").args(["-c", &format!("kill -TERM {}", child.id())]).status().unwrap().success());
+    let output = child.wait_with_output().unwrap();
+    let result: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert!(output.status.code() == Some(130) && result["val_loss"].is_null(), "{result}");
+    let checkpoint = tefra::nn::StateDict::load(run.join("checkpoint.safetensors"), &tefra::Device::cpu().unwrap());
+    assert_eq!(checkpoint.unwrap().metadata("step"), Some("2"));
 }
 
 #[test]
