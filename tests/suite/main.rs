@@ -5,6 +5,7 @@ mod augmentation;
 mod autograd;
 mod basics;
 mod conformance;
+mod exactness;
 mod faults;
 mod inside;
 mod int8;

@@ -57,6 +57,12 @@ fn slides(sliding: &Sliding, image: &[usize], output: &[usize]) -> Checked {
     require(fits(0) && fits(1), "a positive kernel, stride and dilation that reach less than 2^31")
 }
 
+/// The sums of a matmul or a convolution are `f32`, and are either rounded to the operands' dtype or left so.
+fn multiplies(a: &Node, b: &Node, dtype: DType) -> Checked {
+    let fits = a.dtype.is_float() && a.dtype == b.dtype && [a.dtype, DType::F32].contains(&dtype);
+    require(fits, "floats of one dtype, giving that or f32")
+}
+
 fn int8_matmul(node: &Node, a: &Node, b: &Node, scales: &[&Node]) -> Checked {
     let fits = matches!((&a.shape[..], &b.shape[..], &node.shape[..]), ([x @ .., m, k], [y @ .., depth, n], [z @ .., rows, columns])
         if k == depth && m == rows && n == columns && stretches(x, z) && stretches(y, z));
@@ -209,7 +215,7 @@ impl Graph {
                 let fits = matches!((&a.shape[..], &b.shape[..], shape), ([x @ .., m, k], [y @ .., depth, n], [z @ .., rows, columns])
                     if k == depth && m == rows && n == columns && stretches(x, z) && stretches(y, z));
                 require(fits && dtype.is_float(), "floats [.., m, k] and [.., k, n], giving [.., m, n]")
-                    .and(kept(&operands))
+                    .and(multiplies(a, b, dtype))
             }
             (Op::Int8Matmul, [a, b, scales @ ..]) => int8_matmul(node, a, b, scales),
             (Op::Conv(conv), [a, b]) => {
@@ -219,7 +225,7 @@ impl Graph {
                 let fits = groups > 0 && x[1].is_multiple_of(groups) && y[1].is_multiple_of(groups);
                 let [height, width] = conv.sliding.kernel.map(|size| size as usize);
                 require(fits && w == [y[1], x[1] / groups, height, width], "a weight that matches the channels")?;
-                kept(&operands).and(require(dtype.is_float(), "floats"))
+                multiplies(a, b, dtype)
             }
             (Op::Attention(attention), _) => attention.check(node, &operands),
             (Op::MaxPool(sliding) | Op::MaxPoolGrad(sliding), [x, other]) => {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 use tefra_graph::Shape;
 use tefra_tensor::internal::{CastWatch, commit, evaluate_apart, fresh_id, leaf};
-use tefra_tensor::{DType, Device, RandomState, Result, Tensor};
+use tefra_tensor::{DType, Device, RandomState, Result, Tensor, autocast_dtype, is_grad_enabled};
 
 use super::Init;
 use super::shelf::{Part, Shelf};
@@ -74,13 +74,22 @@ pub struct Cell {
     pub casts: CastWatch,
     /// A parameter's tensor is a leaf under `id`, frozen or not.
     content: Mutex<Content>,
+    /// A buffer's value before the forward passes in `f16` that have assigned it since the last step.
+    before_step: Mutex<Option<Tensor>>,
 }
 
 impl Cell {
     #[track_caller]
     pub fn new(is_parameter: bool, content: Content) -> Self {
         let (id, casts) = (fresh_id(), CastWatch::default());
-        let mut cell = Self { id, is_parameter, frozen: false.into(), casts, content: content.clone().into() };
+        let mut cell = Self {
+            id,
+            is_parameter,
+            frozen: false.into(),
+            casts,
+            content: content.clone().into(),
+            before_step: None.into(),
+        };
         *cell.content.get_mut() = cell.prepared(content);
         cell
     }
@@ -185,14 +194,25 @@ impl Cell {
     #[track_caller]
     pub fn store(&self, content: Content) {
         *self.content.lock() = self.prepared(content);
+        *self.before_step.lock() = None;
     }
 
     #[track_caller]
     pub fn assign(&self, new: &Tensor) -> Result<()> {
         let old = self.computed_value()?;
         assert!(Form::of(new) == Form::of(&old), "assign: expected {old:?}, but the new value is {new:?}");
-        self.store(Content::Ready(commit(new, &old)?));
+        let new = commit(new, &old)?;
+        let may_be_skipped =
+            !self.is_parameter && is_grad_enabled() && [autocast_dtype(), old.dtype()].contains(&DType::F16);
+        let before = may_be_skipped.then(|| self.take_value_before_step().unwrap_or(old));
+        self.store(Content::Ready(new));
+        *self.before_step.lock() = before;
         Ok(())
+    }
+
+    /// What a step that loss scaling skips must put back.
+    pub fn take_value_before_step(&self) -> Option<Tensor> {
+        self.before_step.lock().take()
     }
 
     /// The content on another device or in another dtype. An initializer that has not run still does not.

@@ -14,12 +14,13 @@ use super::clip::Clipping;
 use super::history::{Count, History};
 use super::pack::{Cells, Packs};
 use super::rule::{Rule, non_negative};
-use super::scaling::{LossScale, Policy};
-use crate::nn::cell::Cell;
+use super::scaling::{LossScale, Policy, undone_unless};
+use crate::nn::cell::{Cell, Content};
 use crate::nn::visitor::{Leaf, walk};
 use crate::nn::{Module, Param};
 
 type Selector = Box<dyn Fn(&str, &Param) -> bool + Send + Sync>;
+pub type Pairs = Vec<(Arc<Cell>, Tensor)>;
 pub type State = SmallVec<[Tensor; 3]>;
 
 /// What each group has of its own, besides its rule.
@@ -135,10 +136,12 @@ impl Engine {
         self.steps - u64::from(self.history.voided())
     }
 
-    pub(super) fn membership(&self, path: &str, param: &Param) -> Membership {
-        let group = self.groups.iter().position(|group| (group.select)(path, param));
+    /// A selector chooses a tied parameter by any of its paths.
+    pub(super) fn membership(&self, paths: &[String], param: &Param) -> Membership {
+        let chooses = |select: &Selector| paths.iter().any(|path| select(path, param));
+        let group = self.groups.iter().position(|group| chooses(&group.select));
         let settings = group.map_or(&self.settings, |group| &self.groups[group].settings);
-        Membership { group, decays: settings.decay_only.as_ref().is_none_or(|select| select(path, param)) }
+        Membership { group, decays: settings.decay_only.as_ref().is_none_or(chooses) }
     }
 
     pub(super) fn group_of<'a>(&'a self, own: &'a dyn Rule, membership: Membership) -> (&'a dyn Rule, &'a Settings) {
@@ -171,13 +174,14 @@ impl Engine {
 
         self.forget_void_steps();
         self.attempts += 1;
-        let paired = self.pair(rule, model, gradients);
+        let (paired, buffers) = self.pair(rule, model, gradients);
         let mut bundles = self.bundle(rule, paired);
         self.review_packs(&bundles)?;
         let gradients = bundles.iter().map(|bundle| &bundle.gradient);
         let checked = self.loss_scale.get().map(|scale| scale.after(self.scaling, gradients));
         let (finite, loss_scale) = checked.transpose()?.unzip();
         self.clipping.apply(bundles.iter_mut().map(|bundle| &mut bundle.gradient));
+        let buffers = undone_unless(finite.as_ref(), buffers)?;
         let changes = self.record(rule, &bundles, finite)?;
         let was_cast = |cells: &&Cells| cells.iter().any(|cell| self.slots[&cell.id].cast.is_some());
         let cast: Vec<_> = bundles.iter().map(|bundle| &bundle.cells).filter(was_cast).cloned().collect();
@@ -193,6 +197,7 @@ impl Engine {
             }
         }
         let receipts = devices.iter().map(next_launch).collect::<Result<_>>()?;
+        buffers.into_iter().for_each(|(cell, value)| cell.store(Content::Ready(value)));
         self.half_copies.clear();
         changes.into_iter().for_each(|change| self.store(change));
         self.loss_scale = loss_scale.map_or_else(OnceLock::new, OnceLock::from);
@@ -228,20 +233,26 @@ impl Engine {
         }
     }
 
-    /// Each trainable parameter, tied or not, with its gradient. Gradients of anything else are dropped.
+    /// Each trainable parameter, tied or not, with its gradient. Gradients of anything else are dropped. And each
+    /// buffer that a skipped step would have to put back, with its earlier value.
     #[track_caller]
-    fn pair(&mut self, rule: &dyn Rule, model: &dyn Module, mut gradients: Gradients) -> Vec<(Arc<Cell>, Tensor)> {
+    fn pair(&mut self, rule: &dyn Rule, model: &dyn Module, mut gradients: Gradients) -> (Pairs, Pairs) {
         let gradients = gradient_map(&mut gradients);
         let (mut paired, mut missing, mut refused) = (Vec::with_capacity(gradients.len()), Vec::new(), None);
         let (known, mut any_trainable) = (self.slots.len(), false);
+        let (mut buffers, mut paths) = (Vec::new(), None);
         walk(model, |path, leaf| {
+            if let Leaf::Buffer(buffer) = leaf {
+                buffers.extend(buffer.cell.take_value_before_step().map(|before| (buffer.cell.clone(), before)));
+            }
             let Leaf::Param(param @ Param { cell, .. }) = leaf else { return };
             if !cell.is_trainable() {
                 return;
             }
             any_trainable = true;
             if !self.slots.contains_key(&cell.id) {
-                let membership = self.membership(&path.to_string(), param);
+                let membership =
+                    self.membership(&paths.get_or_insert_with(|| paths_of_parameters(model))[&cell.id], param);
                 if let Some(reason) = self.group_of(rule, membership).0.refusal(&param.sizes()) {
                     refused.get_or_insert_with(|| format!("`{path}` is {param:?}, but {reason}"));
                     return;
@@ -270,6 +281,17 @@ impl Engine {
              If that is meant, freeze it, or set allow_missing_gradients() on the optimizer",
             missing.join(", ")
         );
-        paired
+        (paired, buffers)
     }
+}
+
+/// Every path of each parameter, by its id. A tied one has several.
+pub(super) fn paths_of_parameters(model: &dyn Module) -> FxHashMap<u64, Vec<String>> {
+    let mut paths = FxHashMap::<u64, Vec<String>>::default();
+    walk(model, |path, leaf| {
+        if let Leaf::Param(param) = leaf {
+            paths.entry(param.cell.id).or_default().push(path.to_string());
+        }
+    });
+    paths
 }

@@ -96,10 +96,12 @@ impl Engine {
             return Err(invalid(format_args!("the state is of {kinds:?}, but this is {:?}", self.kinds(rule))));
         }
         let (mut slots, mut mismatch) = (FxHashMap::default(), Mismatch::against(saved));
+        let paths = super::engine::paths_of_parameters(model);
         for (path, param) in model.named_parameters() {
             // A parameter that had never been updated has no state.
             let Some(updates) = count(saved, &updates_key(&path))? else { continue };
-            let (membership, form) = (self.membership(&path, &param), Form { dtype: DType::F32, ..param.cell.form() });
+            let (membership, form) =
+                (self.membership(&paths[&param.cell.id], &param), Form { dtype: DType::F32, ..param.cell.form() });
             if let Some(reason) = self.group_of(rule, membership).0.refusal(&form.shape) {
                 return Err(invalid(format_args!("`{path}` is {param:?}, but {reason}")));
             }

@@ -4,6 +4,7 @@ use tefra_tensor::internal::{commit, evaluate_apart, gradient_map};
 use tefra_tensor::{DType, Device, Gradients, Result, Scalar, Tensor};
 
 use super::clip::joint_norm;
+use super::engine::Pairs;
 
 /// The scale stays a power of two in this range, so scaling and unscaling are exact.
 const SCALES: std::ops::RangeInclusive<f64> = 1.0 / (1 << 24) as f64..=(1_u64 << 48) as f64;
@@ -48,6 +49,19 @@ pub struct LossScale {
 pub fn stored(value: impl Into<Scalar>, dtype: DType, device: &Device) -> Tensor {
     // After a failure the tensor carries the error.
     evaluate_apart(device, || Tensor::zeros((), device).to_dtype(dtype).full_like(value)).0
+}
+
+/// From buffers with their values before the step, the same with their values after it, which are those again if it is
+/// skipped. Without loss scaling no step is, and there are none.
+#[track_caller]
+pub(super) fn undone_unless(finite: Option<&Tensor>, buffers: Pairs) -> Result<Pairs> {
+    let Some(finite) = finite else { return Ok(Pairs::new()) };
+    let mut settled = Pairs::with_capacity(buffers.len());
+    for (cell, before) in buffers {
+        let now = cell.value();
+        settled.push((cell, commit(&finite.to_device(&now.device()).where_cond(&now, &before), &now)?));
+    }
+    Ok(settled)
 }
 
 impl LossScale {

@@ -2,7 +2,7 @@
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
-use tefra_graph::{AxisSet, Binary, Conv, ConvPass, Op, Reduction, Shape, Start, Unary, Window};
+use tefra_graph::{AxisSet, Binary, Conv, ConvPass, DType, Op, Reduction, Shape, Start, Unary, Window};
 
 use super::tape::{Backward, Needs, OperandGradients};
 use crate::Tensor;
@@ -55,8 +55,8 @@ pub fn gradient(op: &Op, scalar: u64, count: usize, back: &Backward<'_>, operand
         (Op::Cumsum, _) => g.flip(-1).derive(Op::Cumsum, shape.into()).flip(-1),
         (&Op::Gather(axis), _) => scatter_into(g, shape, axis, &back.input(1)),
         (Op::Scatter(Reduction::Sum), _) => g.gathered(0, &back.input(0).reshaped(&[shape[0], 1]).expanded(shape)),
-        (Op::Matmul, 0) => g.matmul(&back.input(1).transpose(-1, -2)),
-        (Op::Matmul, _) => back.input(0).transpose(-1, -2).matmul(g),
+        (Op::Matmul, 0) => matmul_summed_to(g, &back.input(1).transpose(-1, -2), shape),
+        (Op::Matmul, _) => matmul_summed_to(&back.input(0).transpose(-1, -2), g, shape),
         (Op::Conv(conv), _) => convolution(*conv, back, operand),
         (&Op::MaxPool(sliding), 1) => {
             Tensor::primitive(Op::MaxPoolGrad(sliding), &[&back.input(0), g], g.dtype(), shape.into())
@@ -75,8 +75,41 @@ pub fn split(back: &Backward<'_>, axis: usize, sizes: &[usize]) -> OperandGradie
     back.each(|part| back.gradient.sliced(Span::fixed(axis, starts[part]), sizes[part]))
 }
 
+/// `a @ b`, summed over the batch axes that `shape` lacks. Those join the inner axis, so the terms never exist apart.
+fn matmul_summed_to(a: &Tensor, b: &Tensor, shape: &[usize]) -> Tensor {
+    let rank = a.rank().max(b.rank());
+    let padded = |shape: &[usize]| -> Shape {
+        std::iter::repeat_n(1, rank - shape.len()).chain(shape.iter().copied()).collect()
+    };
+    let (a_shape, b_shape, wanted) = (padded(a.shape()), padded(b.shape()), padded(shape));
+    let is_summed = |axis: &usize| wanted[*axis] == 1 && a_shape[*axis] != 1;
+    if !(0..rank - 2).any(|axis| is_summed(&axis)) {
+        return a.matmul(b);
+    }
+    let (summed, kept): (Shape, Shape) = (0..rank - 2).partition(is_summed);
+    let depth = summed.iter().map(|&axis| a_shape[axis]).product::<usize>() * a_shape[rank - 1];
+    let (rows, columns) = (rank - 2, rank - 1);
+    let arranged = |x: &Tensor, own: &Shape, order: [&[usize]; 4], matrix: [usize; 2]| {
+        let shape: Shape = kept.iter().map(|&axis| own[axis]).chain(matrix).collect();
+        x.reshaped(own).permuted(&order.concat()).reshaped(&shape)
+    };
+    let a = arranged(a, &a_shape, [&kept, &[rows], &summed, &[columns]], [wanted[rows], depth]);
+    let b = arranged(b, &b_shape, [&kept, &summed, &[rows], &[columns]], [depth, wanted[columns]]);
+    a.matmul(&b).reshaped(shape)
+}
+
+/// A rule of several operations computes in `f32`, so that a half type is rounded once.
+fn wide(tensor: &Tensor) -> Tensor {
+    tensor.to_dtype(DType::F32)
+}
+
 fn unary(op: Unary, back: &Backward<'_>) -> Tensor {
-    let (g, x, y) = (back.gradient, || back.input(0), || back.output());
+    let (g, x, y) = (back.gradient, || wide(&back.input(0)), || wide(&back.output()));
+    let g = &if matches!(op, Unary::Neg | Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc) {
+        g.clone()
+    } else {
+        wide(g)
+    };
     match op {
         Unary::Neg => -g,
         Unary::Abs => g * x().sign(),
@@ -96,6 +129,9 @@ fn unary(op: Unary, back: &Backward<'_>) -> Tensor {
 
 fn binary(op: Binary, back: &Backward<'_>, first: bool) -> Tensor {
     let (g, a, b) = (back.gradient, || back.input(0), || back.input(1));
+    let is_long = matches!((op, first), (Binary::Div | Binary::Rem, false) | (Binary::Pow | Binary::Atan2, _));
+    let widened = |tensor: Tensor| if is_long { wide(&tensor) } else { tensor };
+    let (g, a, b) = (&widened(g.clone()), || widened(a()), || widened(b()));
     match (op, first) {
         (Binary::Add, _) | (Binary::Sub | Binary::Rem, true) => g.clone(),
         (Binary::Sub, false) => -g,

@@ -24,8 +24,8 @@ pub(super) fn binary(op: Binary, a: Arg<'_>, b: Arg<'_>) -> Tensor {
         }
         _ => (op, common),
     };
-    // A number, or a wider 0-dim tensor, is not rounded to a half type first: 1e-8 or 70000 would be lost.
-    let is_wide = |arg: &Arg<'_>| arg.tensor().is_none_or(|tensor| tensor.dtype() == DType::F32);
+    // A number, or a 0-dim tensor of another dtype, is not rounded to a half type first: 1e-8 or 70000 would be lost.
+    let is_wide = |arg: &Arg<'_>| arg.tensor().is_none_or(|tensor| tensor.rank() == 0 && tensor.dtype() != dtype);
     let working = if dtype.is_float() && (is_wide(&a) || is_wide(&b)) { DType::F32 } else { dtype };
     let device = device_of(&a, &b);
     let (a, b) = (a.to_tensor(working, device), b.to_tensor(working, device));

@@ -96,13 +96,16 @@ impl Operands<'_> {
         input.expect_same_dtype(self.name, &weight);
         let input = input.reshaped(&image(images, own_channels, sizes));
         let weight = weight.reshaped(&image(w[0], w[1], kernel));
-        let mut result = Tensor::primitive(op, &[&input, &weight], input.dtype(), image(images, channels, output));
-        if let Some(bias) = bias {
-            bias.expect_shape(self.name, "a bias", &[channels]);
-            let bias = bias.autocasted();
-            input.expect_same_dtype(self.name, &bias);
-            result += bias.along(0, 3);
-        }
+        let shape = image(images, channels, output);
+        let result = match bias {
+            Some(bias) => {
+                bias.expect_shape(self.name, "a bias", &[channels]);
+                let bias = bias.autocasted();
+                input.expect_same_dtype(self.name, &bias);
+                Tensor::product_plus(op, [&input, &weight], shape, &bias.along(0, 3))
+            }
+            None => Tensor::primitive(op, &[&input, &weight], input.dtype(), shape),
+        };
         result.reshaped(&[batch, &[channels], output].concat())
     }
 }

@@ -1,13 +1,10 @@
 //! Functions of one element.
 
-use std::f64::consts::{LN_2, LN_10};
-
 use tefra_graph::{Binary, DType, Op, Unary};
 
 use super::arithmetic::binary;
 use super::promotion::floating;
 use crate::args::constant;
-use crate::autocast::precise;
 use crate::autograd::Needs;
 use crate::context::SiteGuard;
 use crate::{Operand, Tensor};
@@ -118,18 +115,6 @@ impl Tensor {
     #[track_caller]
     pub fn rsqrt(&self) -> Self {
         self.pointwise(|x| x.sqrt().reciprocal(), |x| x.rsqrt() / x * constant(-0.5))
-    }
-
-    /// The logarithm to base 2.
-    #[track_caller]
-    pub fn log2(&self) -> Self {
-        (self.widened().log() / constant(LN_2)).to_dtype(precise(floating(self.dtype())))
-    }
-
-    /// The logarithm to base 10.
-    #[track_caller]
-    pub fn log10(&self) -> Self {
-        (self.widened().log() / constant(LN_10)).to_dtype(precise(floating(self.dtype())))
     }
 
     /// Where the element is NaN.

@@ -1,11 +1,13 @@
 //! Matrix products.
 
-use tefra_graph::{Op, Reduction, Shape, broadcast, shape_of};
+use tefra_graph::{DType, Op, Reduction, Shape, broadcast, shape_of};
 
 use super::options::Addmm;
+use crate::Tensor;
 use crate::args::constant;
+use crate::autocast::lowered;
 use crate::autograd::Needs;
-use crate::{Tensor, autocast};
+use crate::context::{SiteGuard, current_site};
 
 impl Tensor {
     /// The matrix product. Batch axes broadcast; a vector stands for a row on the left and a column on the right.
@@ -72,25 +74,59 @@ impl Tensor {
     /// `self + mat1 @ mat2`, where this tensor broadcasts to the product.
     #[track_caller]
     pub fn addmm(&self, mat1: &Self, mat2: &Self) -> Self {
-        self.addmm_product(mat1, mat2) + &*self.autocasted()
+        let (addend, mat1, mat2) = self.addmm_operands(mat1, mat2);
+        if !addend.dtype().is_float() || mat1.dtype() != mat2.dtype() || mat1.size(1) != mat2.size(0) {
+            return mat1.product(&mat2) + addend;
+        }
+        Self::product_plus(Op::Matmul, [&mat1, &mat2], shape_of(&[mat1.size(0), mat2.size(1)]), &addend)
     }
 
     /// `beta * self + alpha * (mat1 @ mat2)`.
     #[track_caller]
     pub fn addmm_with(&self, mat1: &Self, mat2: &Self, options: Addmm) -> Self {
         let Addmm { beta, alpha } = options;
-        let addend = Self::full((), beta.to_f64() == 0.0, &self.device()).where_cond(constant(false), self * beta);
-        (self.addmm_product(mat1, mat2) * alpha + addend).to_dtype(autocast::lowered(self.dtype()))
+        let (addend, mat1, mat2) = self.addmm_operands(mat1, mat2);
+        let dtype = addend.dtype();
+        mat1.expect_same_dtype("addmm", &mat2);
+        // A half type is rounded once, at the end.
+        let (addend, mat1, mat2) =
+            if dtype.is_float() { (addend.widened(), mat1.widened(), mat2.widened()) } else { (addend, mat1, mat2) };
+        let addend = Self::full((), beta.to_f64() == 0.0, &self.device()).where_cond(constant(false), addend * beta);
+        (mat1.product(&mat2) * alpha + addend).to_dtype(dtype)
     }
 
+    /// All three in the dtype of the result.
     #[track_caller]
-    fn addmm_product(&self, mat1: &Self, mat2: &Self) -> Self {
+    fn addmm_operands(&self, mat1: &Self, mat2: &Self) -> (Self, Self, Self) {
         let (a, b) = (mat1.shape(), mat2.shape());
         assert!(a.len() == 2 && b.len() == 2, "addmm: expected two matrices, but got shapes {a:?} and {b:?}");
-        let mat1 = mat1.autocasted();
-        self.autocasted().expect_same_dtype("addmm", &mat1);
+        let (addend, mat1, mat2) = (self.autocasted(), mat1.autocasted(), mat2.autocasted());
+        addend.expect_same_dtype("addmm", &mat1);
         self.expect_stretches_to("addmm", "an addend", &[a[0], b[1]]);
-        mat1.matmul(mat2)
+        (addend.into_owned(), mat1.into_owned(), mat2.into_owned())
+    }
+
+    /// A matmul or a convolution, plus an addend of its operands' dtype. A half type is rounded once, after the addition.
+    #[track_caller]
+    pub(super) fn product_plus(op: Op, operands: [&Self; 2], shape: Shape, addend: &Self) -> Self {
+        let dtype = addend.dtype();
+        if dtype == DType::F32 {
+            return Self::primitive(op, &operands, dtype, shape) + addend;
+        }
+        let sums = untracked!(Self::primitive(op.clone(), &operands, DType::F32, shape.clone()));
+        // Stands on the tape for the product in the half type, which is the dtype of its gradient.
+        let mut product = Self::filled(0.into(), true, dtype, shape, addend.device());
+        if Self::any_tracked(&operands) {
+            product = product.with_primitive_rule(op, 0, &operands, current_site());
+        }
+        sums.rounded_with(&product, addend)
+    }
+
+    /// These `f32` sums plus an addend, in its dtype. The gradient goes to the addend and to `product`.
+    #[track_caller]
+    fn rounded_with(&self, product: &Self, addend: &Self) -> Self {
+        let result = untracked!((self + addend.widened()).to_dtype(addend.dtype()));
+        result.with_rule(&[product, addend], |_| Needs::NOTHING, |back| back.each(|_| back.gradient.clone()))
     }
 
     /// The product of each element of one vector with each of another, as a matrix.
@@ -110,33 +146,47 @@ impl Tensor {
             fits,
             "linear: an input of shape {x:?} does not match a weight of shape {w:?}; their last sizes must be equal"
         );
-        let product = if let &[outputs, inputs] = w {
-            let rows = self.autocasted().reshaped(&[x[..x.len() - 1].iter().product(), inputs]);
-            let weight = &*weight.autocasted();
-            let product = untracked!(rows.matmul(&weight.transpose(0, 1)));
-            // The general rule would give the weight's gradient transposed in memory, and the weight would follow it.
-            let product = product.with_rule(
+        let shape = [&x[..x.len() - 1], &w[..w.len() - 1]].into_iter().flatten().copied().collect::<Shape>();
+        if let Some(bias) = bias {
+            let fits = broadcast(bias.shape(), &shape).is_some_and(|both| both == shape);
+            assert!(fits, "linear: a bias of shape {:?} does not match an output of shape {shape:?}", bias.shape());
+        }
+        let &[outputs, inputs] = w else { return self.matmul(weight).plus(bias) };
+        let count = x[..x.len() - 1].iter().product();
+        let (rows, weight) = (self.autocasted().reshaped(&[count, inputs]), &*weight.autocasted());
+        // The general rule would give the weight's gradient transposed in memory, and the weight would follow it.
+        let with_rule = |product: Self| {
+            product.with_rule(
                 &[&rows, weight],
                 |operand| Needs::input(1 - operand),
-                |back| {
-                    let g = back.gradient;
+                move |back| {
+                    let g = back.gradient.reshaped(&[count, outputs]);
                     back.each(|operand| {
                         if operand == 0 { g.matmul(&back.input(1)) } else { g.transpose(0, 1).matmul(&back.input(0)) }
                     })
                 },
-            );
-            product.reshaped(&self.shape_with(x.len() - 1, outputs))
-        } else {
-            self.matmul(weight)
+            )
         };
-        let Some(bias) = bias else { return product };
-        let fits = broadcast(bias.shape(), product.shape()).is_some_and(|shape| shape[..] == *product.shape());
-        assert!(
-            fits,
-            "linear: a bias of shape {:?} does not match an output of shape {:?}",
-            bias.shape(),
-            product.shape()
-        );
-        product + &*bias.autocasted()
+        let (_site, dtype) = (SiteGuard::here(), rows.dtype());
+        let is_half = matches!(dtype, DType::BF16 | DType::F16) && weight.dtype() == dtype;
+        match bias.filter(|bias| is_half && lowered(bias.dtype()) == dtype) {
+            Some(bias) => {
+                let operands = [&rows, &untracked!(weight.transpose(0, 1))];
+                let sums = untracked!(
+                    Self::primitive(Op::Matmul, &operands, DType::F32, shape_of(&[count, outputs])).reshaped(&shape)
+                );
+                let product = with_rule(Self::filled(0.into(), true, dtype, shape, self.device()));
+                sums.rounded_with(&product, &bias.autocasted())
+            }
+            None => with_rule(untracked!(rows.matmul(&weight.transpose(0, 1)).reshaped(&shape))).plus(bias),
+        }
+    }
+
+    #[track_caller]
+    fn plus(self, bias: Option<&Self>) -> Self {
+        match bias {
+            Some(bias) => self + &*bias.autocasted(),
+            None => self,
+        }
     }
 }

@@ -29,6 +29,7 @@ mod integer;
 mod interpolate;
 mod join;
 mod linalg;
+mod logarithm;
 mod loss;
 mod nested;
 mod normalization;

@@ -156,7 +156,10 @@ impl Tensor {
     #[track_caller]
     fn variance(&self, over: Over, correction: f64) -> Self {
         let x = self.widened();
-        over.kept(Reduction::Sum, &(&x - over.mean(&x)).square()) / (over.count as f64 - correction).max(0.0)
+        let centered = &x - over.mean(&x);
+        // The mean of what is left is the rounding error of the first, which would count as variance.
+        over.kept(Reduction::Sum, &(&centered - over.mean(&centered.detach())).square())
+            / (over.count as f64 - correction).max(0.0)
     }
 
     /// The square root, with a gradient of zero at zero.
