@@ -21,6 +21,16 @@ impl<T> Store<T> {
     pub fn is_mapped(&self) -> bool {
         matches!(self, Self::Mapped(_))
     }
+
+    /// Gives the pages that have been read back to the system, so that a pass over a mapped array takes flat memory.
+    pub fn release_pages(&self) {
+        #[cfg(unix)]
+        if let Self::Mapped(bytes) = self {
+            #[allow(unsafe_code)]
+            // SAFETY: the mapping is a shared one of a file that never changes, so a page comes back as it was.
+            drop(unsafe { bytes.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) });
+        }
+    }
 }
 
 impl<T: Pod> Deref for Store<T> {

@@ -48,8 +48,8 @@ pub use lora::Lora;
 pub use mlp::Mlp;
 pub use output_folder::OutputFolder;
 pub use pretrained::{
-    Evaluation, Generation, Guess, Network, Part, Prediction, Pretrained, QuantizeOptions, QuantizeReport,
-    QuantizedLayer, Score, Token,
+    Baseline, ClassScore, Evaluation, Generation, Guess, Network, Part, Prediction, Pretrained, QuantizeOptions,
+    QuantizeReport, QuantizedLayer, Score, Token,
 };
 pub use recipe::Recipe;
 pub use recipe::fit::{LargestBatch, RecipeFit};

@@ -48,7 +48,7 @@ static CHECKPOINTS: [(&str, &[u8]); 11] = checkpoint![
     "resnet/preprocessor_config.json"
 ];
 
-const TABLE: &str = "Sales;;\nsize;town;kind\n1.000,5;\"Ulm\";b\n;Bonn;a\n12 %;Ulm;b\n(3);Bonn;a\nTotal;;4\n";
+const TABLE: &str = "Sales;;\nsize;town;kind\n1.000,5;\"Ulm\";b\n;Bonn;a\n12 $;Ulm;b\n(3);Bonn;a\nTotal;;4\n";
 const RUN: &str = r#"{"version":1,"recipe":{"name":"mlp","length":{"steps":3},"learning_rate":"1e-3","seed":0},
     "device":"cpu","save_every":2,"facts":{"steps":3}}"#;
 

@@ -41,5 +41,7 @@ pub fn run(arguments: Arguments) -> Outcome {
         other => return Err(Failure::Failed(format!("this command cannot show {other:?}"))),
     };
     let text = labelled(key, format_args!("{value:.4} over {}", counted(evaluation.items, noun)));
-    Ok(Report::new(text, json!({ "device": model.device().to_string(), key: value, "items": evaluation.items })))
+    let mut json = json!({ "device": model.device().to_string(), key: value, "items": evaluation.items });
+    let lines = crate::baseline::report(&evaluation.baseline, key, &mut json);
+    Ok(Report::new([vec![text], lines].concat().join("\n"), json))
 }

@@ -1,6 +1,7 @@
 //! The `tefra` command. Each subcommand has a file, which parses its flags, calls the libraries and returns a
 //! [`Report`](output::Report); it knows nothing that a script could not.
 
+mod baseline;
 mod bench;
 mod completions;
 mod devices;
@@ -60,7 +61,7 @@ fn run(command: Command, as_json: bool) -> ExitCode {
     let outcome = match command {
         Command::Train(arguments) => return ranks::run(as_json, |world| train::run(*arguments, world)),
         Command::Eval(arguments) => eval::run(arguments),
-        Command::Predict(arguments) => predict::run(arguments),
+        Command::Predict(arguments) => predict::run(arguments, as_json),
         Command::Generate(arguments) => generate::run(arguments, as_json),
         Command::Quantize(arguments) => quantize::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),

@@ -4,6 +4,7 @@
 //! would.
 
 use std::fmt::Display;
+use std::fs::File;
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -20,11 +21,13 @@ pub struct Report {
     /// For `--json`: an object.
     pub json: Value,
     pub status: ExitCode,
+    /// In place of both, a result that may not fit in memory, as it is to be printed.
+    pub spooled: Option<File>,
 }
 
 impl Report {
     pub fn new(text: String, json: Value) -> Self {
-        Self { text, json, status: ExitCode::SUCCESS }
+        Self { text, json, status: ExitCode::SUCCESS, spooled: None }
     }
 }
 
@@ -51,6 +54,11 @@ pub fn keep_quiet() {
 /// Escapes what would steer a terminal. Names of files, labels and a model's words are other people's text.
 pub fn plain(text: &str) -> String {
     escaped(text, |character| character.escape_default().to_string())
+}
+
+/// JSON in which nothing can steer a terminal.
+pub fn plain_json(value: &Value) -> String {
+    escaped(&value.to_string(), |control| format!("\\u{:04x}", control as u32))
 }
 
 fn escaped(text: &str, escape: fn(char) -> String) -> String {
@@ -96,17 +104,17 @@ pub fn finish(outcome: Outcome, as_json: bool) -> ExitCode {
             Failure::Usage(message) => (message, 2),
         };
         note(format_args!("error: {message}"));
-        Report { text: String::new(), json: json!({ "error": message }), status: status.into() }
+        Report { status: status.into(), ..Report::new(String::new(), json!({ "error": message })) }
     });
-    let result = if as_json {
-        escaped(&report.json.to_string(), |control| format!("\\u{:04x}", control as u32))
-    } else {
-        plain(&report.text)
-    };
-    if result.is_empty() || IS_QUIET.load(Ordering::Relaxed) {
+    let result = if as_json { plain_json(&report.json) } else { plain(&report.text) };
+    if (result.is_empty() && report.spooled.is_none()) || IS_QUIET.load(Ordering::Relaxed) {
         return report.status;
     }
-    match writeln!(io::stdout(), "{result}") {
+    let printed = match report.spooled {
+        Some(mut file) => io::copy(&mut file, &mut io::stdout().lock()).map(drop),
+        None => writeln!(io::stdout(), "{result}"),
+    };
+    match printed {
         Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
             note(format_args!("error: the result cannot be written: {cause}"));
             ExitCode::FAILURE

@@ -1,13 +1,15 @@
 //! `tefra predict`.
 
+use std::io::{BufWriter, Seek, Write};
 use std::path::PathBuf;
 
 use clap::Args;
 use serde_json::{Value, json};
+use tefra::Error;
 use tefra_models::{Guess, Prediction};
 
 use crate::options::{ModelOptions, ReadingOptions, at_least_one};
-use crate::output::{Outcome, Report, labelled, note};
+use crate::output::{Outcome, Report, labelled, note, plain, plain_json};
 
 /// Classify images, or predict the rows of a table
 #[derive(Args)]
@@ -30,13 +32,20 @@ pub struct Arguments {
     reading: ReadingOptions,
 }
 
-pub fn run(arguments: Arguments) -> Outcome {
+/// The result goes through a temporary file, so that it takes no memory, and nothing is printed of one that fails.
+pub fn run(arguments: Arguments, as_json: bool) -> Outcome {
     let model = arguments.model.open()?;
-    let predictions = model.predict_with(&arguments.inputs, arguments.top, arguments.reading.options())?;
-    predictions.iter().flat_map(|prediction| &prediction.notes).for_each(|line| note(labelled("note", line)));
-    let results: Vec<_> = predictions.iter().map(object).collect();
-    let lines: Vec<_> = predictions.iter().map(text).collect();
-    Ok(Report::new(lines.join("\n"), json!({ "device": model.device().to_string(), "results": results })))
+    let unwritable = |cause| Error::io(std::env::temp_dir(), format_args!("the result cannot be kept there: {cause}"));
+    let mut spool = BufWriter::new(tempfile::tempfile().map_err(unwritable)?);
+    let start = format!(r#"{{"device":{},"results":["#, json!(model.device().to_string()));
+    let (mut before, between, end) = if as_json { (&start[..], ",", "]}\n") } else { ("", "\n", "\n") };
+    model.predict_each(&arguments.inputs, arguments.top, arguments.reading.options(), |prediction| {
+        prediction.notes.iter().for_each(|line| note(labelled("note", line)));
+        let shown = if as_json { plain_json(&object(&prediction)) } else { plain(&text(&prediction)) };
+        write!(spool, "{}{shown}", std::mem::replace(&mut before, between)).map_err(unwritable)
+    })?;
+    spool.write_all(end.as_bytes()).and_then(|()| spool.rewind()).map_err(unwritable)?;
+    Ok(Report { spooled: Some(spool.into_parts().0), ..Report::new(String::new(), Value::Null) })
 }
 
 fn text(prediction: &Prediction) -> String {

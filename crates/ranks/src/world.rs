@@ -148,6 +148,17 @@ impl World {
         Ok(notes.iter().map(|note| bytemuck::pod_read_unaligned::<f64>(note)).sum())
     }
 
+    /// As [`World::sum`], of each of several numbers, in place.
+    #[track_caller]
+    pub fn sum_each(&self, numbers: &mut [f64]) -> Result<()> {
+        let notes =
+            self.meet(&format!("adding up numbers\n{} of them", numbers.len()), bytemuck::cast_slice(numbers).into())?;
+        for (at, number) in numbers.iter_mut().enumerate() {
+            *number = notes.iter().map(|note| bytemuck::pod_read_unaligned::<f64>(&note[8 * at..][..8])).sum();
+        }
+        Ok(())
+    }
+
     /// From each rank's mean over its own `items`, the mean over the items of all: for a loss or a metric. A rank with no
     /// item counts for nothing, whatever its tensor holds. The result has no gradient.
     ///

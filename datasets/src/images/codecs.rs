@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Cursor, Seek};
 use std::path::Path;
 
 use image::metadata::Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
-use image::{DynamicImage, ImageDecoder, ImageError, ImageReader};
+use image::{ColorType, DynamicImage, ImageDecoder, ImageError, ImageReader};
 use tefra::{Error, Result};
 
 use super::Header;
@@ -22,10 +22,15 @@ pub fn header(path: &Path) -> Result<Header> {
     let ((width, height), colours) = (decoder.dimensions(), decoder.color_type());
     let is_on_its_side = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
     let size = if is_on_its_side { [width, height] } else { [height, width] };
-    Ok(Header { size: size.map(|side| side as usize), has_colour: colours.has_color(), has_alpha: colours.has_alpha() })
+    let (has_colour, has_alpha) = (colours.has_color(), colours.has_alpha());
+    Ok(Header { size: size.map(|side| side as usize), has_colour, has_alpha, is_16_bit: is_16_bit(colours) })
 }
 
-/// The image upright, in 8 bits, and laid on white where it is transparent.
+fn is_16_bit(colours: ColorType) -> bool {
+    colours.bytes_per_pixel() > colours.channel_count()
+}
+
+/// The image upright, and laid on white where it is transparent.
 pub fn decode(path: &Path) -> Result<Picture> {
     let file = File::open(path).and_then(|file| read_up_to(file, MAX_FILE_BYTES + 1));
     let file = file.map_err(|cause| Error::io(path, cause))?;
@@ -41,19 +46,29 @@ pub fn decode(path: &Path) -> Result<Picture> {
     image.apply_orientation(orientation);
 
     let (height, width) = (image.height() as usize, image.width() as usize);
-    let (channels, pixels) = match image.color().has_color() {
-        true => (3, image.into_rgba8().into_raw()),
-        false => (1, image.into_luma_alpha8().into_raw()),
+    let channels = if image.color().has_color() { 3 } else { 1 };
+    let (samples, white) = match (channels, is_16_bit(image.color())) {
+        (3, false) => (on_white(&image.into_rgba8().into_raw(), 3, u8::MAX), u8::MAX.into()),
+        (_, false) => (on_white(&image.into_luma_alpha8().into_raw(), 1, u8::MAX), u8::MAX.into()),
+        (3, true) => (on_white(&image.into_rgba16().into_raw(), 3, u16::MAX), u16::MAX),
+        (_, true) => (on_white(&image.into_luma_alpha16().into_raw(), 1, u16::MAX), u16::MAX),
     };
-    let mut bytes = Vec::with_capacity(channels * height * width);
-    for channel in 0..channels {
-        bytes.extend(pixels.chunks_exact(channels + 1).map(|pixel| on_white(pixel[channel], pixel[channels])));
-    }
-    Ok(Picture { shape: [channels, height, width], bytes })
+    Ok(Picture { shape: [channels, height, width], samples, white })
 }
 
-fn on_white(value: u8, alpha: u8) -> u8 {
-    255 - ((u32::from(255 - value) * u32::from(alpha) + 127) / 255) as u8
+/// The planes of pixels that each have these channels and then an alpha.
+fn on_white<S: Copy + Into<u32>>(pixels: &[S], channels: usize, white: S) -> Vec<u16> {
+    let white = white.into();
+    let blend = |value: u32, alpha: u32| match alpha == white {
+        true => value as u16,
+        false => (white - ((white - value) * alpha + white / 2) / white) as u16,
+    };
+    let mut samples = Vec::with_capacity(pixels.len());
+    for channel in 0..channels {
+        let each = pixels.chunks_exact(channels + 1);
+        samples.extend(each.map(|pixel| blend(pixel[channel].into(), pixel[channels].into())));
+    }
+    samples
 }
 
 /// Every decoder is compiled again for each type of reader, so there is one.

@@ -5,8 +5,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tefra::{Error, Result};
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::listing::{Labelled, Listing, list};
+use super::listing::{Labelled, Listing, digests, list};
+use super::picture::Picture;
 use super::{Header, Pixels, codecs};
 use crate::spool::Store;
 use crate::words::listed;
@@ -20,14 +22,14 @@ const DEFAULT_SIDE: usize = 128;
 const FILES_AT_ONCE: usize = 1024;
 
 pub fn read(root: &Path, options: &ImageOptions) -> Result<Splits<Images>> {
-    let Listing { mut train, test, mut notes } = list(root, options.split)?;
+    let Listing { mut train, test, mut notes, is_divided } = list(root, options.split, options.classes.as_deref())?;
     if options.only_held_out && options.classes.is_some() && options.preprocessing.is_some() {
         train.clear();
     }
     let files = Vec::from_iter(train.iter().chain(&test));
     let class_names = Vec::from_iter(BTreeSet::from_iter(files.iter().map(|(_, class)| class)));
     if options.classes.is_none() {
-        check_classes(root, &class_names, &train)?;
+        check_classes(root, &class_names, if is_divided { &train } else { &[] })?;
     }
 
     let headers: Vec<Header> = parallel::try_map(&files, |(file, _)| codecs::header(file))?;
@@ -40,7 +42,9 @@ pub fn read(root: &Path, options: &ImageOptions) -> Result<Splits<Images>> {
     let preprocessing = chosen.unwrap_or_else(|| default_sizing(&headers, channels, &mut notes));
     preprocessing.check_sizes()?;
 
-    let bytes = files.len().saturating_mul(preprocessing.shape().iter().product());
+    let is_16_bit = !options.split.is_format_1 && headers.iter().any(|header| header.is_16_bit);
+    let samples = files.len().saturating_mul(preprocessing.shape().iter().product());
+    let bytes = samples.saturating_mul(if is_16_bit { size_of::<f32>() } else { 1 });
     let fits = bytes <= options.memory;
     if !fits {
         notes
@@ -48,8 +52,12 @@ pub fn read(root: &Path, options: &ImageOptions) -> Result<Splits<Images>> {
     }
     let part = |files: &[Labelled]| -> Result<Images> {
         let pixels = match fits {
-            true => Pixels::Bytes(Store::Memory(decode_all(files, &preprocessing)?)),
-            false => Pixels::Files(files.iter().map(|(file, _)| file.clone()).collect()),
+            true if is_16_bit => Pixels::Floats(Store::Memory(decode_all(files, &preprocessing, Picture::floats)?)),
+            true => Pixels::Bytes(Store::Memory(decode_all(files, &preprocessing, Picture::bytes)?)),
+            false => {
+                let checksum = xxh3_64(bytemuck::cast_slice(&digests(files)?));
+                Pixels::Files(files.iter().map(|(file, _)| file.clone()).collect(), checksum)
+            }
         };
         Ok(Images {
             pixels: Arc::new(pixels),
@@ -96,12 +104,16 @@ fn default_sizing(headers: &[Header], channels: usize, notes: &mut Vec<String>) 
     Preprocessing::new([channels, side, side]).with_resize(Resize::ShorterSide(side))
 }
 
-fn decode_all(files: &[Labelled], preprocessing: &Preprocessing) -> Result<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(files.len() * preprocessing.shape().iter().product::<usize>());
+fn decode_all<P: Send>(
+    files: &[Labelled],
+    preprocessing: &Preprocessing,
+    pixels_of: fn(&Picture) -> Vec<P>,
+) -> Result<Vec<P>> {
+    let mut pixels = Vec::with_capacity(files.len() * preprocessing.shape().iter().product::<usize>());
     for files in files.chunks(FILES_AT_ONCE) {
-        for image in parallel::try_map(files, |(file, _)| preprocessing.read(file))? {
-            bytes.extend(image);
+        for image in parallel::try_map(files, |(file, _)| Ok(pixels_of(&preprocessing.read(file)?)))? {
+            pixels.extend(image);
         }
     }
-    Ok(bytes)
+    Ok(pixels)
 }

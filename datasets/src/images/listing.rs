@@ -1,19 +1,22 @@
 //! Finding the image files of each class in a folder.
 
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use tefra::{Error, Result};
+use xxhash_rust::xxh3::Xxh3;
 
+use super::layout::Role;
 use crate::kind::has_ending;
+use crate::parallel;
 use crate::split::Split;
 use crate::words::{canonical, listed};
 
 const IMAGE_ENDINGS: [&str; 8] = ["png", "jpg", "jpeg", "jpe", "jfif", "webp", "bmp", "gif"];
 /// Images that cannot be read. To pass over them as strays would train on part of the data.
 const OTHER_IMAGE_ENDINGS: [&str; 10] = ["tif", "tiff", "heic", "heif", "avif", "jxl", "jp2", "ppm", "pgm", "dcm"];
-const TRAIN_NAMES: [&str; 2] = ["train", "training"];
-/// The first of these that has classes is held out.
-const TEST_NAMES: [&str; 6] = ["val", "valid", "validation", "dev", "test", "testing"];
 /// Folders within a class. Only a loop of links goes deeper.
 const MAX_DEPTH: usize = 16;
 
@@ -24,30 +27,38 @@ pub type Labelled = (PathBuf, String);
 pub struct Listing {
     pub train: Vec<Labelled>,
     pub test: Vec<Labelled>,
+    /// Whether the folder came in these two parts.
+    pub is_divided: bool,
     pub notes: Vec<String>,
 }
 
-pub fn list(root: &Path, split: Split) -> Result<Listing> {
+/// `classes` are those of a trained model.
+pub fn list(root: &Path, split: Split, classes: Option<&[String]>) -> Result<Listing> {
     let mut walk = Walk::default();
     let (mut train, mut test, mut notes) = (Vec::new(), Vec::new(), Vec::new());
     let (folders, files) = Walk::default().entries(root)?;
-    let named = |name: &&str| folders.iter().find(|folder| name_of(folder).eq_ignore_ascii_case(name));
-    let train_folder = TRAIN_NAMES.iter().find_map(named);
+    let (train_folder, test_folders) = parts_among(&folders, split.is_format_1)?;
     if let Some(folder) = train_folder {
-        train = walk.classes(folder)?;
+        train = walk.classes(&unwrapped(folder)?)?;
     }
     if train.is_empty() {
-        let is_unlabelled_split = train_folder.is_some() && TEST_NAMES.iter().find_map(named).is_some();
+        let is_unlabelled_split = train_folder.is_some() && !test_folders.is_empty();
         if is_unlabelled_split {
             return Err(Error::invalid_file(root, "expected a folder for each class inside the train folder"));
         }
         // A `train` without folders of its own is a class, beside `car` and `plane`.
         walk = Walk::default();
-        train = walk.classes(root)?;
+        let parts = if split.is_format_1 { None } else { parts_within(root, &folders, classes)? };
+        if let Some([train_name, test_name]) = parts {
+            (train, test) = (walk.part_of_classes(&folders, &train_name)?, walk.part_of_classes(&folders, &test_name)?);
+            notes.push(format!("of each class, only {train_name:?} is trained on, and {test_name:?} is held out"));
+        } else {
+            train = walk.classes(root)?;
+        }
     } else {
         let mut unused = Vec::from_iter(folders.iter().filter(|&folder| Some(folder) != train_folder));
-        for folder in TEST_NAMES.iter().filter_map(named) {
-            test = walk.classes(folder)?;
+        for folder in test_folders {
+            test = walk.classes(&unwrapped(folder)?)?;
             if !test.is_empty() {
                 unused.retain(|&other| other != folder);
                 break;
@@ -65,17 +76,23 @@ pub fn list(root: &Path, split: Split) -> Result<Listing> {
             if walk.strays.iter().any(|file| has_ending(file, &IMAGE_ENDINGS)) { "images of no class" } else { "none" };
         return Err(Error::invalid_file(root, format_args!("expected {expected}, but there are {found}")));
     }
-    if test.is_empty() {
-        let mut classes = Vec::from_iter(train.iter().map(|(_, class)| class));
+    let is_divided = !test.is_empty();
+    if !is_divided {
+        let mut classes = Vec::from_iter(train.iter().map(|(_, class)| class.clone()));
         classes.dedup();
-        let labels = Vec::from_iter(train.iter().map(|(_, class)| classes.partition_point(|&other| other < class)));
-        [train, test] = split.of(&labels)?.map(|part| part.iter().map(|&item| train[item].clone()).collect());
+        let label = |(_, class): &Labelled| classes.partition_point(|other| other < class);
+        let parts = match split.is_format_1 {
+            true => split.by_position(&Vec::from_iter(train.iter().map(label)))?,
+            false => split.by_content(&digests(&train)?)?,
+        };
+        [train, test] = parts.map(|part| part.iter().map(|&item| train[item].clone()).collect());
         if !train.is_empty() {
-            notes.push(format!(
-                "{} of {} images are held out, picked at random within each class",
-                test.len(),
-                labels.len()
-            ));
+            notes.push(format!("{} of {} images are held out", test.len(), train.len() + test.len()));
+            let trained = BTreeSet::from_iter(train.iter().map(|(_, class)| class));
+            classes.retain(|class| !trained.contains(class));
+            notes.extend(
+                (!classes.is_empty()).then(|| format!("every image of {} is held out; add more", listed(classes))),
+            );
         }
     }
     for (paths, what) in [(walk.strays, "hidden, no image, or of no class"), (walk.empty, "a folder with no image")] {
@@ -84,7 +101,79 @@ pub fn list(root: &Path, split: Split) -> Result<Listing> {
             notes.push(format!("passed over as {what}: {names}"));
         }
     }
-    Ok(Listing { train, test, notes })
+    Ok(Listing { train, test, is_divided, notes })
+}
+
+/// A digest of each file's contents.
+pub fn digests(files: &[Labelled]) -> Result<Vec<u64>> {
+    let digest = |path: &Path| {
+        let (mut file, mut hasher) = (BufReader::with_capacity(1 << 16, File::open(path)?), Xxh3::new());
+        while let piece @ [_, ..] = file.fill_buf()? {
+            hasher.update(piece);
+            let length = piece.len();
+            file.consume(length);
+        }
+        std::io::Result::Ok(hasher.digest())
+    };
+    parallel::try_map(files, |(path, _)| digest(path).map_err(|cause| Error::io(path, cause)))
+}
+
+/// The folder itself; or where an archive was unpacked into a folder of its own name, that inner one.
+fn unwrapped(folder: &Path) -> Result<PathBuf> {
+    match &Walk::default().entries(folder)?.0[..] {
+        [only] if only.file_name() == folder.file_name() => Ok(only.clone()),
+        _ => Ok(folder.into()),
+    }
+}
+
+/// The names of the folders that each of these has. Of one folder, none.
+fn common_names(folders: &[&PathBuf]) -> Result<BTreeSet<String>> {
+    let mut common: Option<BTreeSet<String>> = None;
+    for folder in folders.iter().filter(|_| folders.len() > 1) {
+        let names =
+            BTreeSet::from_iter(Walk::default().entries(&unwrapped(folder)?)?.0.iter().map(|inner| name_of(inner)));
+        common = Some(common.map_or_else(|| names.clone(), |common| &common & &names));
+    }
+    Ok(common.unwrap_or_default())
+}
+
+/// The folder to train on, and those that might be held out, the likeliest first. A name that only contains such a word
+/// counts where two parts have a class in common.
+fn parts_among(folders: &[PathBuf], is_format_1: bool) -> Result<(Option<&PathBuf>, Vec<&PathBuf>)> {
+    let by = |role_of: fn(&str) -> Option<Role>| {
+        let mut parts = Vec::from_iter(folders.iter().filter_map(|folder| Some((role_of(&name_of(folder))?, folder))));
+        parts.sort();
+        let (trains, tests): (Vec<_>, Vec<_>) = parts.into_iter().partition(|(role, _)| *role == Role::Train);
+        (trains.first().map(|&(_, folder)| folder), Vec::from_iter(tests.into_iter().map(|(_, folder)| folder)))
+    };
+    let (exact, (train, tests)) = (by(Role::of_word), by(Role::within));
+    for &test in tests.iter().filter(|_| !is_format_1 && (exact.0.is_none() || exact.1.is_empty())) {
+        if let Some(train) = exact.0.or(train)
+            && !common_names(&[train, test])?.is_empty()
+        {
+            return Ok((Some(train), tests));
+        }
+    }
+    Ok(exact)
+}
+
+/// For classes that each have a folder for each part, those folders' names. If they all have other folders in common,
+/// either level might be the classes, and only a model's own can settle it.
+fn parts_within(root: &Path, folders: &[PathBuf], classes: Option<&[String]>) -> Result<Option<[String; 2]>> {
+    let common = common_names(&Vec::from_iter(folders))?;
+    let mut parts = Vec::from_iter(common.iter().filter_map(|name| Some((Role::within(name)?, name))));
+    parts.sort();
+    if let [(Role::Train, train), (Role::Test(_), test), ..] = parts[..] {
+        return Ok(Some([train.clone(), test.clone()]));
+    }
+    let are_known = classes.is_some_and(|classes| folders.iter().all(|folder| classes.contains(&name_of(folder))));
+    if common.len() < 2 || are_known {
+        return Ok(None);
+    }
+    let (outer, inner) = (listed(folders.iter().map(|folder| name_of(folder))), listed(common));
+    let advice = "name two parts train and test, or put the images right in their class's folder";
+    let cause = format!("the folders {outer} each hold {inner}, and either might be the classes; {advice}");
+    Err(Error::invalid_file(root, cause))
 }
 
 fn name_of(path: &Path) -> String {
@@ -99,6 +188,18 @@ struct Walk {
 }
 
 impl Walk {
+    /// The images in one folder of each class's folder.
+    fn part_of_classes(&mut self, classes: &[PathBuf], part: &str) -> Result<Vec<Labelled>> {
+        let mut labelled = Vec::new();
+        for class in classes {
+            let inner = Self::default().entries(&unwrapped(class)?)?.0;
+            for folder in inner.iter().filter(|folder| name_of(folder) == part) {
+                labelled.extend(self.images(folder, 0)?.into_iter().map(|image| (image, name_of(class))));
+            }
+        }
+        Ok(labelled)
+    }
+
     /// The images in each folder of a folder, in the order of the classes' names.
     fn classes(&mut self, parent: &Path) -> Result<Vec<Labelled>> {
         let (folders, files) = self.entries(parent)?;

@@ -5,6 +5,7 @@ mod cifar;
 #[cfg(feature = "codecs")]
 mod codecs;
 mod folder;
+mod layout;
 mod listing;
 mod normalization;
 mod options;
@@ -31,6 +32,7 @@ pub use options::ImageOptions;
 use picture::Picture;
 pub use preprocessing::{Interpolation, Preprocessing, Resize};
 use tefra::{Device, Error, Result, Tensor};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::spool::Store;
 use crate::words::listed;
@@ -44,7 +46,8 @@ pub enum Pixels {
     /// A byte stands for itself divided by 255.
     Bytes(Store<u8>),
     Floats(Store<f32>),
-    Files(Vec<PathBuf>),
+    /// With a checksum of their contents.
+    Files(Vec<PathBuf>, u64),
 }
 
 impl Pixels {
@@ -52,7 +55,7 @@ impl Pixels {
         match self {
             Self::Bytes(bytes) => bytes.is_mapped(),
             Self::Floats(floats) => floats.is_mapped(),
-            Self::Files(_) => false,
+            Self::Files(..) => false,
         }
     }
 }
@@ -63,6 +66,7 @@ struct Header {
     size: [usize; 2],
     has_colour: bool,
     has_alpha: bool,
+    is_16_bit: bool,
 }
 
 /// Images of one size, each with a class. Clones share the pixels.
@@ -207,6 +211,16 @@ impl Images {
         &self.preprocessing
     }
 
+    /// A checksum of every image and its label.
+    pub fn checksum(&self) -> u64 {
+        let pixels = match &*self.pixels {
+            Pixels::Bytes(bytes) => xxh3_64(bytes),
+            Pixels::Floats(floats) => xxh3_64(bytemuck::cast_slice(floats)),
+            Pixels::Files(_, checksum) => *checksum,
+        };
+        xxh3_64_with_seed(bytemuck::cast_slice(&self.labels), pixels)
+    }
+
     /// All images and labels as one batch.
     #[track_caller]
     pub fn all(&self, device: &Device) -> Result<(Tensor, Tensor)> {
@@ -248,17 +262,25 @@ impl Images {
             (Pixels::Bytes(bytes), None) => Ok(Normalization::of_bytes(bytes, self.shape())),
             _ => {
                 let sample = Vec::from_iter((0..self.len()).step_by(self.len().div_ceil(MEASURED_IMAGES).max(1)));
-                Ok(Normalization::of_bytes(&self.fitted(&sample)?.concat(), self.shape()))
+                let images = self.fitted(&sample)?;
+                Ok(match images.iter().any(Picture::is_16_bit) {
+                    true => {
+                        Normalization::of_floats(&Vec::from_iter(images.iter().flat_map(Picture::floats)), self.shape())
+                    }
+                    false => {
+                        Normalization::of_bytes(&Vec::from_iter(images.iter().flat_map(Picture::bytes)), self.shape())
+                    }
+                })
             }
         }
     }
 
     /// Decodes or resizes images that are not in memory as a batch needs them.
-    fn fitted(&self, indices: &[usize]) -> Result<Vec<Vec<u8>>> {
+    fn fitted(&self, indices: &[usize]) -> Result<Vec<Picture>> {
         parallel::try_map(indices, |&index| match (&*self.pixels, self.unfitted) {
-            (Pixels::Files(files), _) => self.preprocessing.read(&files[index]),
+            (Pixels::Files(files, _), _) => self.preprocessing.read(&files[index]),
             (Pixels::Bytes(bytes), Some(shape)) => {
-                Ok(self.preprocessing.fit(Picture { shape, bytes: image_at(bytes, index, shape).into() }))
+                Ok(self.preprocessing.fit(Picture::of_bytes(shape, image_at(bytes, index, shape))))
             }
             _ => unreachable!("these pixels are in memory in their final size"),
         })
@@ -284,7 +306,7 @@ impl Dataset for Images {
         let images = match (&*self.pixels, self.unfitted) {
             (Pixels::Floats(floats), _) => preprocessing.upload(each.map(|&at| image_at(floats, at, shape)), device),
             (Pixels::Bytes(bytes), None) => preprocessing.upload(each.map(|&at| image_at(bytes, at, shape)), device),
-            _ => preprocessing.upload(self.fitted(indices)?.iter().map(Vec::as_slice), device),
+            _ => preprocessing.upload_pictures(&self.fitted(indices)?, device),
         };
         let labels: Vec<i64> = indices.iter().map(|&index| self.labels[index]).collect();
         Ok((images, Tensor::from_slice(&labels, indices.len(), device)))

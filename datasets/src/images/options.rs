@@ -53,10 +53,25 @@ impl ImageOptions {
         Self { classes: Some(names.iter().map(|name| name.as_ref().into()).collect()), ..self }
     }
 
-    /// The part of each class to hold out, where the data has no split of its own: from 0 to 1. The default is 0.1.
+    /// Each image's chance of being held out, where the data has no split of its own: from 0 to 1. The default is 0.1. Its
+    /// side follows from its file's contents alone.
     #[must_use]
     pub fn held_out(self, fraction: f64) -> Self {
         Self { split: Split { fraction, ..self.split }, ..self }
+    }
+
+    /// Holds out nothing that training might not have.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn for_scoring(self) -> Self {
+        Self { split: Split { is_for_scoring: true, ..self.split }, ..self }
+    }
+
+    /// Whether to read a folder as a run of format 1 did.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn format_1(self, is_format_1: bool) -> Self {
+        Self { split: Split { is_format_1, ..self.split }, ..self }
     }
 
     /// The seed that picks what is held out. The default is 0, whatever [`tefra::seed`] was given.

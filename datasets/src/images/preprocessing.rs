@@ -107,18 +107,18 @@ impl Preprocessing {
     /// Reads image files, in parallel, as one `f32` batch `[files, channels, height, width]`. It needs the Cargo
     /// feature `codecs`.
     ///
-    /// An image is turned upright as its EXIF data says, brought to 8 bits, and laid on white where it is transparent.
+    /// An image is turned upright as its EXIF data says, and laid on white where it is transparent.
     #[track_caller]
     pub fn load(&self, files: &[impl AsRef<Path>], device: &Device) -> Result<Tensor> {
         self.check_sizes()?;
         self.check_normalization()?;
         let files = Vec::from_iter(files.iter().map(AsRef::as_ref));
         let images = parallel::try_map(&files, |file| self.read(file))?;
-        Ok(self.upload(images.iter().map(Vec::as_slice), device))
+        Ok(self.upload_pictures(&images, device))
     }
 
-    /// The bytes of a file's image, in this shape.
-    pub(crate) fn read(&self, file: &Path) -> Result<Vec<u8>> {
+    /// A file's image, in this shape.
+    pub(crate) fn read(&self, file: &Path) -> Result<Picture> {
         Ok(self.fit(codecs::decode(file)?))
     }
 
@@ -135,17 +135,31 @@ impl Preprocessing {
         Tensor::from_slice(&pixels, [count, channels, height, width], device)
     }
 
+    /// As [`Preprocessing::upload`], each image in its own precision.
+    #[track_caller]
+    pub(crate) fn upload_pictures(&self, images: &[Picture], device: &Device) -> Tensor {
+        let [channels, height, width] = self.shape;
+        let mut pixels = Vec::with_capacity(images.len() * channels * height * width);
+        for image in images {
+            match image.is_16_bit() {
+                true => self.normalization.append(&image.floats(), &mut pixels),
+                false => self.normalization.append(&image.bytes(), &mut pixels),
+            }
+        }
+        Tensor::from_slice(&pixels, [images.len(), channels, height, width], device)
+    }
+
     /// Whether images of this shape need nothing but normalizing.
     pub(crate) fn leaves(&self, shape: [usize; 3]) -> bool {
         shape == self.shape && self.resized([shape[1], shape[2]]) == [shape[1], shape[2]]
     }
 
-    pub(crate) fn fit(&self, picture: Picture) -> Vec<u8> {
+    pub(crate) fn fit(&self, picture: Picture) -> Picture {
         let [channels, height, width] = self.shape;
         let picture = if channels == 1 { picture.into_grey() } else { picture };
         let [tall, wide] = self.resized([picture.shape[1], picture.shape[2]]);
         let picture = picture.resized(centre(tall, height), centre(wide, width), self.interpolation);
-        if channels == 3 { picture.into_colour().bytes } else { picture.bytes }
+        if channels == 3 { picture.into_colour() } else { picture }
     }
 
     /// An image's height and width before its centre is cut out.

@@ -7,9 +7,12 @@ use serde::{Deserialize, Serialize};
 use tefra::Result;
 
 use super::cells::Row;
-use super::number::{Numbers, decimal_of, is_missing, parse};
+use super::date::order_of;
+use super::held_out::{HeldOutBy, Source};
+use super::number::{Notation, Numbers, decimal_of, is_missing, parse};
 use super::sheet::Sheet;
-use super::{MEMORY, Rows, Table, Value};
+use super::{MEMORY, MEMORY_TO_PREDICT, Rows, Table, Value};
+use crate::split::{Parts, Split};
 use crate::spool::Spool;
 use crate::words::{Few, listed, quoted};
 use crate::{Decimal, ReadOptions};
@@ -24,8 +27,16 @@ pub struct Column {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Kind {
-    /// Gives `(number - mean) / deviation`, or 0 where it is missing; and with `flags_missing`, then a 1 if it is.
-    Number { mean: Exact, deviation: Exact, flags_missing: bool },
+    /// Gives `(number - mean) / deviation`, or 0 where it is missing or the deviation is 0; and with `flags_missing`,
+    /// then a 1 if it is missing.
+    Number {
+        mean: Exact,
+        deviation: Exact,
+        flags_missing: bool,
+        /// A model of format 1 does not say.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        notation: Option<Notation>,
+    },
     /// Gives an input for each category, of which one is 1.
     Category { categories: Vec<String> },
 }
@@ -63,15 +74,29 @@ impl Column {
         matches!(self.kind, Kind::Number { .. })
     }
 
+    /// Finds it in a sheet, whose dates may have another order than those that were trained on.
+    fn source(&self, sheet: &Sheet) -> Result<Source<'_>> {
+        let place = sheet.column(&self.name)?;
+        let notation = match self.kind {
+            Kind::Number { notation: Some(Notation::Date(usual)), .. } => {
+                Some(Notation::Date(order_of(sheet, place, usual)?))
+            }
+            Kind::Number { notation, .. } => notation,
+            Kind::Category { .. } => None,
+        };
+        Ok(Source { name: &self.name, place, notation })
+    }
+
     /// What gives a row's value: a standardized number or the place of a category, and NaN if there is none.
-    fn reader<'a>(&'a self, sheet: &'a Sheet, column: usize, decimal: Decimal) -> Reader<'a> {
+    fn reader<'a>(&'a self, sheet: &'a Sheet, source: &Source, decimal: Decimal) -> Reader<'a> {
+        let column = source.place;
         match &self.kind {
             Kind::Number { mean, deviation, .. } => {
-                let advice = "this column holds numbers, so mend the cell or empty it";
-                let mut numbers = Numbers::new(sheet, column, decimal, advice);
+                let advice = "the model was trained on such values, so mend the cell or empty it";
+                let mut numbers = Numbers::new(sheet, column, decimal, source.notation, advice);
                 Box::new(move |row| {
                     let number = numbers.read(row)?;
-                    match ((number - mean.0) / deviation.0) as f32 {
+                    match if deviation.0 == 0.0 { number * 0.0 } else { (number - mean.0) / deviation.0 } as f32 {
                         value if value.is_finite() || number.is_nan() => Ok(value),
                         _ => Err(sheet.invalid_cell(row, column, "is too far from the numbers that were trained on")),
                     }
@@ -97,6 +122,9 @@ pub struct TableEncoding {
     pub(super) target: Column,
     /// That of the training data, if it showed one.
     pub(super) decimal: Option<Decimal>,
+    /// A model of format 1 has none, and held rows out by their position.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) held_out_by: Option<HeldOutBy>,
 }
 
 impl TableEncoding {
@@ -151,7 +179,7 @@ impl TableEncoding {
 
     /// As [`TableEncoding::read`], in another encoding or with a chosen decimal mark.
     pub fn read_with(&self, path: impl AsRef<Path>, options: ReadOptions) -> Result<Table> {
-        self.read_labelled(path.as_ref(), options, MEMORY)
+        Ok(self.read_labelled(path.as_ref(), options, MEMORY, None)?.0)
     }
 
     /// Every row of a file that need not have the target, to predict it. Only [`Table::inputs`] gives its rows.
@@ -162,27 +190,42 @@ impl TableEncoding {
     /// As [`TableEncoding::read_inputs`], in another encoding or with a chosen decimal mark.
     pub fn read_inputs_with(&self, path: impl AsRef<Path>, options: ReadOptions) -> Result<Table> {
         let known = self.columns().next().unwrap_or(self.target());
-        self.encode(Sheet::read(path.as_ref(), known, options.encoding, MEMORY)?, false, options.decimal)
+        let sheet = Sheet::read(path.as_ref(), known, options.encoding, MEMORY_TO_PREDICT)?;
+        Ok(self.encode(sheet, false, options.decimal, None)?.0)
     }
 
-    pub(super) fn read_labelled(&self, path: &Path, options: ReadOptions, memory: usize) -> Result<Table> {
+    pub(super) fn read_labelled(
+        &self,
+        path: &Path,
+        options: ReadOptions,
+        memory: usize,
+        split: Option<Split>,
+    ) -> Result<(Table, Parts)> {
         let mut sheet = Sheet::read(path, self.target(), options.encoding, memory)?;
         let target = sheet.column(self.target())?;
         let is_class = |cell: &str| self.class_names().is_some_and(|classes| classes.iter().any(|class| class == cell));
         remove_unlabelled(&mut sheet, target, |cell| is_missing(cell) && !is_class(cell))?;
-        self.encode(sheet, true, options.decimal)
+        self.encode(sheet, true, options.decimal, split)
     }
 
-    pub(super) fn encode(&self, mut sheet: Sheet, with_target: bool, decimal: Option<Decimal>) -> Result<Table> {
+    /// The rows, and their parts if there is a split, which needs the target.
+    pub(super) fn encode(
+        &self,
+        mut sheet: Sheet,
+        with_target: bool,
+        decimal: Option<Decimal>,
+        split: Option<Split>,
+    ) -> Result<(Table, Parts)> {
         let columns = Vec::from_iter(self.inputs.iter().chain(with_target.then_some(&self.target)));
-        let places = columns.iter().map(|column| sheet.column(&column.name)).collect::<Result<Vec<_>>>()?;
+        let sources = columns.iter().map(|column| column.source(&sheet)).collect::<Result<Vec<_>>>()?;
+        let places = Vec::from_iter(sources.iter().map(|source| source.place));
         let numeric = Vec::from_iter(
             places.iter().zip(&columns).filter(|(_, column)| column.is_numeric()).map(|(&place, _)| place),
         );
         let decimal = decimal_of(&mut sheet, &numeric, decimal, self.decimal)?.unwrap_or(Decimal::Point);
 
         let mut readers =
-            Vec::from_iter(columns.iter().zip(&places).map(|(column, &place)| column.reader(&sheet, place, decimal)));
+            Vec::from_iter(columns.iter().zip(&sources).map(|(column, source)| column.reader(&sheet, source, decimal)));
         let (mut values, mut row_values) = (Spool::new(sheet.memory), Vec::new());
         let (mut targets, mut lines, mut gaps) = (Vec::new(), Vec::new(), vec![Few::default(); self.inputs.len()]);
         for row in sheet.rows() {
@@ -202,6 +245,17 @@ impl TableEncoding {
             lines.push(row.line);
         }
         drop(readers);
+        let parts = match (split, self.held_out_by) {
+            (None, _) => Parts::default(),
+            (Some(split), Some(rule)) => {
+                let (target, inputs) = sources.split_last().expect("the target is among them");
+                rule.split(&sheet, inputs, target, decimal, split)?
+            }
+            (Some(split), None) => {
+                let class = |&target: &Value| if self.class_names().is_some() { target as usize } else { 0 };
+                split.by_position(&Vec::from_iter(targets.iter().map(class)))?
+            }
+        };
         for (column, gaps) in self.inputs.iter().zip(gaps) {
             let what = if column.is_numeric() {
                 "no number, so the mean is used"
@@ -212,9 +266,11 @@ impl TableEncoding {
         }
         let (values, mut notes) = (values.finish()?, sheet.notes);
         notes.extend(
-            values.is_mapped().then(|| "the rows are too many to hold in memory, so batches are read from disk".into()),
+            (with_target && values.is_mapped())
+                .then(|| "the rows are too many to hold in memory, so batches are read from disk".into()),
         );
-        Ok(Table::new(Rows { encoding: self.clone(), values, targets: with_target.then_some(targets), notes }, lines))
+        let rows = Rows { encoding: self.clone(), values, targets: with_target.then_some(targets), notes };
+        Ok((Table::new(rows, lines), parts))
     }
 }
 

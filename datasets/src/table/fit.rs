@@ -5,9 +5,13 @@ use std::path::Path;
 
 use tefra::Result;
 
+use super::date::{is_date, order_of};
 use super::encoding::{Column, Exact, Kind, places_among, remove_unlabelled};
-use super::number::{Numbers, decimal_of, is_missing, is_number};
+use super::held_out::{HeldOutBy, Source};
+use super::number::{Notation, Numbers, decimal_of, is_missing, is_missing_word, is_number};
 use super::sheet::Sheet;
+use super::uninformative::{is_constant, numbers_the_rows};
+use crate::split::Parts;
 use crate::words::{listed, quoted};
 use crate::{Decimal, Table, TableEncoding, TableOptions, Task};
 
@@ -18,37 +22,47 @@ const FEW_VALUES: usize = 20;
 const MANY_CATEGORIES: usize = 1000;
 const MAX_CATEGORIES: usize = 1 << 16;
 const MAX_FEATURES: usize = 1 << 20;
+const NOTHING_TO_LEARN_FROM: &str = "there is no column to learn from, beside the target";
 
 /// Every row of a file, in an encoding that is measured on the first of its two parts.
-pub fn fit(path: &Path, options: &TableOptions) -> Result<(Table, [Vec<usize>; 2])> {
+pub fn fit(path: &Path, options: &TableOptions) -> Result<(Table, Parts)> {
     let mut sheet = Sheet::read(path, &options.target, options.reading.encoding, options.memory)?;
     let target = sheet.column(&options.target)?;
     let target_is_numeric = options.task == Some(Task::Numbers) || Survey::of(&sheet, &[target])[0].holds_numbers();
-    // Among words, "None" or "NA" may well be a class.
-    remove_unlabelled(&mut sheet, target, |cell| cell.is_empty() || target_is_numeric && is_missing(cell))?;
+    let is_format_1 = options.split.is_format_1;
+    remove_unlabelled(&mut sheet, target, |cell| match (target_is_numeric, is_format_1) {
+        (true, _) => is_missing(cell),
+        (false, true) => cell.is_empty(),
+        (false, false) => is_missing_word(cell),
+    })?;
     let target_is_numeric = match options.task {
         Some(Task::Classes) => sheet.cells(target).all(is_number),
         _ => target_is_numeric,
     };
 
-    let (inputs, numeric) = choose_inputs(&mut sheet, target, options)?;
-    let with_target = Vec::from_iter(numeric.iter().copied().chain(target_is_numeric.then_some(target)));
+    let mut inputs = choose_inputs(&mut sheet, target, options)?;
+    let numeric = inputs.iter().filter(|input| input.is_numeric).map(|input| input.place);
+    let with_target = Vec::from_iter(numeric.chain(target_is_numeric.then_some(target)));
     let found = decimal_of(&mut sheet, &with_target, options.reading.decimal, None)?;
     let decimal = found.unwrap_or(Decimal::Point);
 
     let advice = "mend the cell, or say that the target is classes with --task classes";
-    let mut reader = Numbers::new(&sheet, target, decimal, advice);
+    let mut reader = Numbers::new(&sheet, target, decimal, None, advice);
     let target_numbers: Option<Vec<f64>> =
         target_is_numeric.then(|| sheet.rows().map(|row| reader.read(row)).collect()).transpose()?;
     let classes = classes_of(&sheet, target, target_numbers.as_deref(), options.task)?;
     drop(target_numbers);
-    let labels = match &classes {
-        Some(classes) => {
-            sheet.cells(target).map(places_among(classes, decimal)).map(|label| label.unwrap_or(0)).collect()
-        }
-        None => vec![0; sheet.len()],
+    let (held_out_by, parts) = if is_format_1 {
+        let place_of = classes.as_deref().map(|classes| places_among(classes, decimal));
+        let label = |cell| place_of.as_ref().and_then(|place_of| place_of(cell)).unwrap_or(0);
+        (None, options.split.by_position(&Vec::from_iter(sheet.cells(target).map(label)))?)
+    } else {
+        leave_out_uninformative(&mut sheet, &mut inputs, options, decimal, classes.is_some())?;
+        let source = |place: usize, notation| Source { name: &sheet.names[place], place, notation };
+        let sources = Vec::from_iter(inputs.iter().map(|input| source(input.place, input.dates)));
+        let rule = HeldOutBy::suiting(&sheet, &sources, decimal);
+        (Some(rule), rule.split(&sheet, &sources, &source(target, None), decimal, options.split)?)
     };
-    let parts = options.split.of(&{ labels })?;
     let train = &parts[0];
     if train.is_empty() {
         return Err(sheet.invalid("every row is held out, so there is none to learn from; hold out a smaller part"));
@@ -57,7 +71,10 @@ pub fn fit(path: &Path, options: &TableOptions) -> Result<(Table, [Vec<usize>; 2
         sheet.names[target].clone(),
         match classes {
             Some(categories) => Kind::Category { categories },
-            None => measured(&sheet, &[target], decimal, train)?.remove(0),
+            None => {
+                let input = Input { place: target, is_numeric: true, dates: None };
+                measured(&sheet, &[input], decimal, train, is_format_1, 1.0)?.remove(0)
+            }
         },
     );
     sheet.notes.push(match &kind {
@@ -67,23 +84,64 @@ pub fn fit(path: &Path, options: &TableOptions) -> Result<(Table, [Vec<usize>; 2
         Kind::Number { .. } => format!("the target {} is read as a number", quoted(&name)),
     });
 
-    let text = Vec::from_iter(inputs.iter().copied().filter(|column| numeric.binary_search(column).is_err()));
-    let mut numbers = measured(&sheet, &numeric, decimal, train)?.into_iter();
+    let (numeric, text): (Vec<Input>, Vec<Input>) = inputs.iter().partition(|input| input.is_numeric);
+    let if_constant = if is_format_1 { 1.0 } else { 0.0 };
+    let mut numbers = measured(&sheet, &numeric, decimal, train, is_format_1, if_constant)?.into_iter();
+    let text = Vec::from_iter(text.iter().map(|input| input.place));
     let mut texts = different_texts(&sheet, &text, train.iter().copied()).into_iter();
     let mut columns = Vec::new();
-    for column in inputs {
-        let kind = match numeric.binary_search(&column) {
-            Ok(_) => numbers.next().expect("each column of numbers is measured"),
-            Err(_) => categories(&mut sheet, column, texts.next().expect("each column of text is read"))?,
+    for Input { place, is_numeric, .. } in inputs {
+        let kind = match is_numeric {
+            true => numbers.next().expect("each column of numbers is measured"),
+            false => categories(&mut sheet, place, texts.next().expect("each column of text is read"))?,
         };
-        columns.push(Column { name: sheet.names[column].clone(), kind });
+        columns.push(Column { name: sheet.names[place].clone(), kind });
     }
-    let encoding = TableEncoding { inputs: columns, target: Column { name, kind }, decimal: found };
+    let encoding = TableEncoding { inputs: columns, target: Column { name, kind }, decimal: found, held_out_by };
     if encoding.features() > MAX_FEATURES {
         return Err(sheet
             .invalid(format_args!("the columns give more than {MAX_FEATURES} inputs; leave some out with --ignore")));
     }
-    Ok((encoding.encode(sheet, true, Some(decimal))?, parts))
+    Ok((encoding.encode(sheet, true, Some(decimal), None)?.0, parts))
+}
+
+/// A column to learn from.
+#[derive(Clone, Copy)]
+struct Input {
+    place: usize,
+    /// Whether it holds numbers or dates.
+    is_numeric: bool,
+    dates: Option<Notation>,
+}
+
+/// Leaves out row numbers, and what never varies. A column stays if the model would otherwise have none, unless it could
+/// give away classes that the file is sorted by.
+fn leave_out_uninformative(
+    sheet: &mut Sheet,
+    inputs: &mut Vec<Input>,
+    options: &TableOptions,
+    decimal: Decimal,
+    has_classes: bool,
+) -> Result<()> {
+    let kept = options.numeric.iter().map(|name| sheet.column(name)).collect::<Result<HashSet<_>>>()?;
+    for at in (0..inputs.len()).rev() {
+        let (Input { place, is_numeric, .. }, is_last) = (inputs[at], inputs.len() == 1);
+        let may_count = is_numeric && !kept.contains(&place) && (has_classes || !is_last);
+        let why = if may_count && numbers_the_rows(sheet, place, decimal, has_classes) {
+            "it numbers the rows; --numeric keeps it"
+        } else if !is_last && is_constant(sheet, place, decimal) {
+            "it is the same in every row"
+        } else {
+            continue;
+        };
+        let note = format!("column {} is left out, since {why}", quoted(&sheet.names[place]));
+        if is_last {
+            return Err(sheet.invalid(format_args!("{NOTHING_TO_LEARN_FROM}; {note}")));
+        }
+        sheet.notes.push(note);
+        inputs.remove(at);
+    }
+    Ok(())
 }
 
 /// What the cells of a column are.
@@ -93,6 +151,7 @@ struct Survey {
     /// Those that do not stand for a missing number.
     known: usize,
     numbers: usize,
+    dates: usize,
 }
 
 impl Survey {
@@ -103,7 +162,9 @@ impl Survey {
                 let is_known = !is_missing(cell);
                 survey.filled += usize::from(!cell.is_empty());
                 survey.known += usize::from(is_known);
-                survey.numbers += usize::from(is_known && is_number(cell));
+                let is_numeric = is_known && is_number(cell);
+                survey.numbers += usize::from(is_numeric);
+                survey.dates += usize::from(!is_numeric && is_date(cell));
             }
         }
         surveys
@@ -137,11 +198,11 @@ fn different_texts(sheet: &Sheet, columns: &[usize], rows: impl Iterator<Item = 
     found.into_iter().map(|different| different.into_iter().map(String::from).collect()).collect()
 }
 
-/// The columns to learn from, and those of them that hold numbers.
-fn choose_inputs(sheet: &mut Sheet, target: usize, options: &TableOptions) -> Result<(Vec<usize>, Vec<usize>)> {
+/// The columns to learn from.
+fn choose_inputs(sheet: &mut Sheet, target: usize, options: &TableOptions) -> Result<Vec<Input>> {
     let places = |names: &[String]| names.iter().map(|name| sheet.column(name)).collect::<Result<HashSet<_>>>();
     let (ignored, categorical) = (places(&options.ignored)?, places(&options.categorical)?);
-    let (mut inputs, mut numeric, mut text, mut notes) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let (mut inputs, mut text, mut notes) = (Vec::new(), Vec::new(), Vec::new());
     let columns =
         Vec::from_iter((0..sheet.names.len()).filter(|column| *column != target && !ignored.contains(column)));
     let surveys = Survey::of(sheet, &columns);
@@ -162,8 +223,11 @@ fn choose_inputs(sheet: &mut Sheet, target: usize, options: &TableOptions) -> Re
         } else if survey.known == 0 {
             notes.push(format!("column {} is left out, since it is empty", quoted(name)));
         } else if !categorical.contains(&column) && survey.holds_numbers() {
-            inputs.push(column);
-            numeric.push(column);
+            inputs.push(Input { place: column, is_numeric: true, dates: None });
+        } else if !categorical.contains(&column) && survey.dates * 2 > survey.known && !options.split.is_format_1 {
+            let dates = Some(Notation::Date(order_of(sheet, column, None)?));
+            inputs.push(Input { place: column, is_numeric: true, dates });
+            notes.push(format!("column {} is read as dates", quoted(name)));
         } else {
             let different = if categorical.contains(&column) { 0 } else { different[&column] };
             if different > MANY_CATEGORIES || different > FEW_VALUES && different * 2 > survey.filled {
@@ -172,18 +236,18 @@ fn choose_inputs(sheet: &mut Sheet, target: usize, options: &TableOptions) -> Re
                 let why = format!("it is text with {count} different values; --categorical keeps it");
                 notes.push(format!("column {} is left out, since {why}", quoted(name)));
             } else {
-                inputs.push(column);
+                inputs.push(Input { place: column, is_numeric: false, dates: None });
                 text.push(name);
             }
         }
     }
     notes.extend((!text.is_empty()).then(|| format!("these columns are read as categories: {}", listed(text))));
     if inputs.is_empty() {
-        notes.insert(0, "there is no column to learn from, beside the target".into());
+        notes.insert(0, NOTHING_TO_LEARN_FROM.into());
         return Err(sheet.invalid(notes.join("; ")));
     }
     sheet.notes.extend(notes);
-    Ok((inputs, numeric))
+    Ok(inputs)
 }
 
 /// The target's classes, unless it is a quantity. Numbers are in their own order, and `1.0` is `1`.
@@ -240,10 +304,19 @@ impl Moments {
     }
 }
 
-/// Measures columns of numbers on the training rows, and checks the cells of all rows.
-fn measured(sheet: &Sheet, columns: &[usize], decimal: Decimal, train: &[usize]) -> Result<Vec<Kind>> {
+/// Measures columns of numbers on the training rows, and checks the cells of all rows. One that never varies there
+/// gets the deviation `if_constant`.
+fn measured(
+    sheet: &Sheet,
+    columns: &[Input],
+    decimal: Decimal,
+    train: &[usize],
+    is_format_1: bool,
+    if_constant: f64,
+) -> Result<Vec<Kind>> {
     let advice = "mend the cell, or name the column in --ignore or --categorical";
-    let mut readers = Vec::from_iter(columns.iter().map(|&column| Numbers::new(sheet, column, decimal, advice)));
+    let mut readers =
+        Vec::from_iter(columns.iter().map(|column| Numbers::new(sheet, column.place, decimal, column.dates, advice)));
     let (mut moments, mut trained) = (vec![Moments::default(); columns.len()], train.iter().peekable());
     for (place, row) in sheet.rows().enumerate() {
         let is_trained = trained.next_if_eq(&&place).is_some();
@@ -262,15 +335,16 @@ fn measured(sheet: &Sheet, columns: &[usize], decimal: Decimal, train: &[usize])
             moments.squares += if number.is_nan() { 0.0 } else { (number - moments.mean()).powi(2) };
         }
     }
-    let kind = |moments: Moments| {
+    let kind = |(moments, reader): (Moments, Numbers)| {
         let deviation = (moments.squares / moments.count.max(1) as f64).sqrt();
         Kind::Number {
             mean: Exact(moments.mean()),
-            deviation: Exact(if moments.varies && deviation > 0.0 { deviation } else { 1.0 }),
+            deviation: Exact(if moments.varies && deviation > 0.0 { deviation } else { if_constant }),
             flags_missing: moments.count < train.len(),
+            notation: (!is_format_1).then(|| reader.notation()),
         }
     };
-    Ok(moments.into_iter().map(kind).collect())
+    Ok(moments.into_iter().zip(readers).map(kind).collect())
 }
 
 fn categories(sheet: &mut Sheet, column: usize, categories: Vec<String>) -> Result<Kind> {

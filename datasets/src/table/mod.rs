@@ -1,11 +1,14 @@
 //! Tables in CSV files, with a column to predict.
 
 mod cells;
+mod date;
 mod encoding;
 mod fit;
+mod held_out;
 mod number;
 mod options;
 mod sheet;
+mod uninformative;
 
 use std::fmt;
 use std::ops::Range;
@@ -16,6 +19,7 @@ use encoding::Kind;
 pub use encoding::TableEncoding;
 pub use options::{Decimal, TableOptions, Task};
 use tefra::{Device, Result, Tensor};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::spool::Store;
 use crate::words::{invalid, quoted};
@@ -26,6 +30,8 @@ type Value = f32;
 
 /// The most bytes of a table to hold in memory in one form, by default.
 const MEMORY: usize = 256 << 20;
+/// The same for rows to predict, which are read once and in order.
+const MEMORY_TO_PREDICT: usize = 4 << 20;
 
 /// The rows of a whole file.
 struct Rows {
@@ -69,10 +75,7 @@ impl Table {
         let (whole, parts) = match &options.encoding {
             None => fit::fit(path.as_ref(), options)?,
             Some(encoding) => {
-                let whole = encoding.read_labelled(path.as_ref(), options.reading, options.memory)?;
-                let class = |&target: &Value| if encoding.class_names().is_some() { target as usize } else { 0 };
-                let parts = options.split.of(&Vec::from_iter(whole.file.targets.iter().flatten().map(class)))?;
-                (whole, parts)
+                encoding.read_labelled(path.as_ref(), options.reading, options.memory, Some(options.split))?
             }
         };
         let [train, test] = parts.map(|rows| Self {
@@ -82,7 +85,7 @@ impl Table {
         });
         let mut data = Splits::new(train, test);
         data.notes = whole.notes().into();
-        data.notes.push(format!("{} of {} rows are held out, picked at random", data.test.len(), whole.len()));
+        data.notes.push(format!("{} of {} rows are held out", data.test.len(), whole.len()));
         Ok(data)
     }
 
@@ -115,6 +118,12 @@ impl Table {
         &self.file.notes
     }
 
+    /// A checksum of the inputs and targets of every row of the file, in both parts.
+    pub fn checksum(&self) -> u64 {
+        let targets = xxh3_64(bytemuck::cast_slice(self.file.targets.as_deref().unwrap_or_default()));
+        xxh3_64_with_seed(bytemuck::cast_slice(&self.file.values), targets)
+    }
+
     /// All inputs and targets as one batch.
     #[track_caller]
     pub fn all(&self, device: &Device) -> Result<(Tensor, Tensor)> {
@@ -134,7 +143,9 @@ impl Table {
     #[track_caller]
     pub fn inputs_in(&self, rows: Range<usize>, device: &Device) -> Tensor {
         assert!(rows.end <= self.len(), "inputs_in: the rows {rows:?} were asked for, but there are {}", self.len());
-        self.inputs_of(&self.rows[rows], device)
+        let inputs = self.inputs_of(&self.rows[rows], device);
+        self.file.values.release_pages();
+        inputs
     }
 
     #[track_caller]

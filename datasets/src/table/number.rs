@@ -1,8 +1,10 @@
 //! Numbers as spreadsheets write them.
 
+use serde::{Deserialize, Serialize};
 use tefra::Result;
 
 use super::cells::Row;
+use super::date::{DateOrder, days};
 use super::sheet::Sheet;
 use crate::Decimal;
 use crate::words::quoted;
@@ -17,6 +19,11 @@ const GROUPING: [char; 5] = [' ', '\u{202f}', '\u{2009}', '\'', '\u{2019}'];
 
 pub fn is_missing(cell: &str) -> bool {
     MISSING.iter().any(|missing| cell.eq_ignore_ascii_case(missing))
+}
+
+/// Whether a cell among words is missing. "None" and "-" may well be classes.
+pub fn is_missing_word(cell: &str) -> bool {
+    is_missing(cell) && cell != "-" && !cell.eq_ignore_ascii_case("none")
 }
 
 /// Whether a cell is a number with either decimal mark.
@@ -128,20 +135,58 @@ pub fn decimal_of(
     Ok(Some(decimal))
 }
 
-/// Reads the cells of one column of numbers, and holds them to one unit.
+/// How the numbers of a column are written.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Notation {
+    Plain,
+    /// With `%` or a currency's sign.
+    Unit(char),
+    /// Dates, as days; with their order, if the column showed one.
+    Date(Option<DateOrder>),
+}
+
+impl Notation {
+    /// Whether numbers written in the two ways are on one scale. A bare number may be in any currency.
+    fn agrees_with(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Plain, Self::Unit(unit)) | (Self::Unit(unit), Self::Plain) => unit != '%',
+            _ => self == other,
+        }
+    }
+
+    fn described(self) -> String {
+        if let Self::Unit(unit) = self { format!("is in {unit}") } else { "has no unit".into() }
+    }
+}
+
+/// Reads the cells of one column of numbers or dates, and holds them to one unit.
 pub struct Numbers<'a> {
     sheet: &'a Sheet,
     column: usize,
     decimal: Decimal,
     /// For a cell that is neither a number nor missing.
     advice: &'static str,
-    /// With its line.
-    first_unit: Option<(char, usize)>,
+    /// What the column is known to hold: dates, or what a model was trained on.
+    expected: Option<Notation>,
+    /// That of the cells so far, with the line that set it.
+    found: Option<(Notation, usize)>,
 }
 
 impl<'a> Numbers<'a> {
-    pub fn new(sheet: &'a Sheet, column: usize, decimal: Decimal, advice: &'static str) -> Self {
-        Self { sheet, column, decimal, advice, first_unit: None }
+    pub fn new(
+        sheet: &'a Sheet,
+        column: usize,
+        decimal: Decimal,
+        expected: Option<Notation>,
+        advice: &'static str,
+    ) -> Self {
+        Self { sheet, column, decimal, advice, expected, found: None }
+    }
+
+    /// How the cells so far were written.
+    pub fn notation(&self) -> Notation {
+        self.expected.or(self.found.map(|(notation, _)| notation)).unwrap_or(Notation::Plain)
     }
 
     /// The row's number, or NaN if it is missing.
@@ -151,15 +196,29 @@ impl<'a> Numbers<'a> {
             return Ok(f64::NAN);
         }
         let invalid = |cause: String| self.sheet.invalid_cell(row, self.column, cause);
+        if let Some(Notation::Date(order)) = self.expected {
+            let days = days(cell, order.unwrap_or(DateOrder::DayFirst));
+            return days.ok_or_else(|| invalid(format!("is not a date; {}", self.advice)));
+        }
         let Some(value) = parse(cell, self.decimal).filter(|value| value.abs() <= f64::from(f32::MAX)) else {
             let why = if is_number(cell) { "is too large, or has the wrong decimal mark" } else { "is not a number" };
             return Err(invalid(format!("{why}; {}", self.advice)));
         };
-        if let Some(unit) = cell.chars().find(|character| UNITS.contains(character)) {
-            let (first, line) = *self.first_unit.get_or_insert((unit, row.line));
-            if unit != first {
-                return Err(invalid(format!("is in {unit}, but line {line} is in {first}; use one unit")));
-            }
+        let own = cell.chars().find(|character| UNITS.contains(character)).map_or(Notation::Plain, Notation::Unit);
+        // Zero is the same in every unit.
+        if value == 0.0 && own == Notation::Plain {
+            return Ok(value);
+        }
+        let differs = |other: Notation, whose: String| {
+            invalid(format!("{}, but {whose} {}; use one unit", own.described(), other.described()))
+        };
+        if let Some(trained) = self.expected.filter(|trained| !trained.agrees_with(own)) {
+            return Err(differs(trained, "the model's data".into()));
+        }
+        match self.found {
+            Some((first, line)) if !first.agrees_with(own) => return Err(differs(first, format!("line {line}"))),
+            Some((first, _)) if first == own || own == Notation::Plain => {}
+            _ => self.found = Some((own, row.line)),
         }
         Ok(value)
     }

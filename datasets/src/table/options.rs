@@ -34,6 +34,7 @@ pub struct TableOptions {
     pub(super) task: Option<Task>,
     pub(super) ignored: Vec<String>,
     pub(super) categorical: Vec<String>,
+    pub(super) numeric: Vec<String>,
     pub(super) reading: ReadOptions,
     pub(super) split: Split,
     pub(super) encoding: Option<TableEncoding>,
@@ -49,6 +50,7 @@ impl TableOptions {
             task: None,
             ignored,
             categorical,
+            numeric: Vec::new(),
             reading: ReadOptions::new(),
             split,
             encoding: None,
@@ -82,6 +84,13 @@ impl TableOptions {
         self
     }
 
+    /// Keeps these columns as numbers even where they look like row numbers, as a count of days does.
+    #[must_use]
+    pub fn numeric(mut self, columns: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.numeric.extend(columns.into_iter().map(Into::into));
+        self
+    }
+
     /// Says how numbers are written. By default the file's own numbers must settle it.
     #[must_use]
     pub fn decimal(self, decimal: Decimal) -> Self {
@@ -100,7 +109,7 @@ impl TableOptions {
         Self { reading, ..self }
     }
 
-    /// The part of the rows to hold out, and of each class if there are classes: from 0 to 1. The default is 0.1.
+    /// Each row's chance of being held out, from 0 to 1. The default is 0.1. Its side follows from its inputs alone.
     #[must_use]
     pub fn held_out(self, fraction: f64) -> Self {
         Self { split: Split { fraction, ..self.split }, ..self }
@@ -111,6 +120,20 @@ impl TableOptions {
     #[must_use]
     pub fn memory(self, bytes: usize) -> Self {
         Self { memory: bytes, ..self }
+    }
+
+    /// Holds out nothing that training might not have.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn for_scoring(self) -> Self {
+        Self { split: Split { is_for_scoring: true, ..self.split }, ..self }
+    }
+
+    /// Whether to read the table as a run of format 1 did.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn format_1(self, is_format_1: bool) -> Self {
+        Self { split: Split { is_format_1, ..self.split }, ..self }
     }
 
     /// The seed that picks what is held out. The default is 0, whatever [`tefra::seed`] was given.

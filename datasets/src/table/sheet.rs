@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use tefra::{Error, Result};
 
 use super::cells::{Row, packed_rows};
+use super::date::is_date;
 use crate::charset::{TextEncoding, TextFile};
 use crate::spool::{Spool, Store};
 use crate::words::{Few, canonical, listed, quoted};
@@ -21,6 +22,8 @@ const TOP_ROWS: usize = 100;
 const END: &str = "\0";
 /// Text without a separator or a line's end for this many bytes is no row, and is not held back further.
 const LONGEST_CLUSTER: usize = 32 << 20;
+/// A pass over a table on disk keeps about this many rows in memory.
+const RESIDENT_ROWS: usize = 1 << 14;
 const TOTALS: [&str; 7] = ["total", "totals", "grand total", "subtotal", "sum", "summe", "gesamt"];
 
 /// Work on it goes through the rows in order and takes all columns at once, so that it need not fit in memory.
@@ -48,6 +51,9 @@ impl Sheet {
         for row in packed_rows(&text, separator) {
             if starts.len() > MAX_ROWS {
                 return Err(invalid(format!("expected at most {MAX_ROWS} rows")));
+            }
+            if starts.len().is_multiple_of(RESIDENT_ROWS) {
+                text.release_pages();
             }
             starts.push(packed.len());
             packed.extend(&row.map_err(invalid)?)?;
@@ -79,7 +85,7 @@ impl Sheet {
     }
 
     pub fn rows(&self) -> impl DoubleEndedIterator<Item = Row<'_>> + ExactSizeIterator + Clone {
-        self.starts.iter().map(|&start| Row::at(&self.packed[start..]))
+        self.starts.iter().enumerate().map(|(number, &start)| row_in_pass(&self.packed, number, start))
     }
 
     /// The column with a name; failing that, the only one that has it in another case or with other spaces.
@@ -115,8 +121,9 @@ impl Sheet {
 
     /// Takes rows out, with a note.
     pub fn remove(&mut self, why: impl Display, mut is_removed: impl FnMut(Row) -> bool) {
-        let row = |start: usize| Row::at(&self.packed[start..]);
-        let lines = self.starts.extract_if(.., |start| is_removed(row(*start))).map(|start| row(start).line).collect();
+        let (packed, mut numbers) = (&self.packed, 0..);
+        let goes = |start: &mut usize| is_removed(row_in_pass(packed, numbers.next().unwrap_or(0), *start));
+        let lines = self.starts.extract_if(.., goes).map(|start| Row::at(&packed[start..]).line).collect();
         self.note_lines(why, lines);
     }
 
@@ -152,7 +159,7 @@ impl Sheet {
 
         let label = |row: Row| row.cells().find(|cell| !cell.is_empty()).unwrap_or_default().to_lowercase();
         let is_total = |row: Row| TOTALS.contains(&label(row).trim_end_matches(':'));
-        let is_remark = |row: Row| row.width() == 1 && row.cell(0).contains(' ');
+        let is_remark = |row: Row| row.width() == 1 && row.cell(0).contains(' ') && !is_date(row.cell(0));
         let end = self.rows().rposition(|row| !is_total(row) && !is_remark(row)).map_or(0, |last| last + 1);
         // Such a word further up is a category.
         let is_category = end < self.len() && self.rows().take(end).any(is_total);
@@ -186,6 +193,14 @@ impl Sheet {
         }
         Ok(())
     }
+}
+
+/// The row with this number in a pass over them all.
+fn row_in_pass(packed: &Store<u8>, number: usize, start: usize) -> Row<'_> {
+    if number.is_multiple_of(RESIDENT_ROWS) {
+        packed.release_pages();
+    }
+    Row::at(&packed[start..])
 }
 
 /// The file's text with one spelling for what looks the same, and then a line of [`END`].

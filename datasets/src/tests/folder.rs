@@ -25,12 +25,11 @@ fn shades(images: &Images) -> Vec<u8> {
 }
 
 #[test]
-fn each_class_gives_its_share_to_a_seeded_split() {
+fn an_images_side_follows_from_its_contents_and_the_seed() {
     let scratch = folders(&["car", "train"]);
     let open = |seed| Images::open_with(scratch.path(), &ImageOptions::new().held_out(0.2).seed(seed)).unwrap();
     let data = open(0);
     assert_eq!((data.train.class_names(), data.train.shape()), (&["car".into(), "train".into()][..], [1, 2, 2]));
-    assert_eq!(data.test.labels(), [0, 0, 1, 1]);
     assert_eq!(Vec::from_iter(shades(&data.train).iter().map(|&shade| i64::from(shade / 10))), data.train.labels());
     let mut all = [shades(&data.train), shades(&data.test)].concat();
     all.sort_unstable();
@@ -38,6 +37,47 @@ fn each_class_gives_its_share_to_a_seeded_split() {
     assert_eq!(shades(&open(0).test), shades(&data.test));
     assert_ne!(shades(&open(1).test), shades(&data.test));
     assert_eq!(Images::for_evaluation(scratch.path(), &ImageOptions::new()).unwrap().0.len(), 20);
+
+    scratch.write("car/00.png", grey(2, 99));
+    (0..20).for_each(|shade| drop(scratch.write(&format!("train/copy{shade}.png"), grey(2, shade))));
+    let held_out =
+        |data: Images| std::collections::BTreeSet::from_iter(shades(&data).into_iter().filter(|&shade| shade < 20));
+    assert_eq!(held_out(open(0).test), held_out(data.test));
+}
+
+#[test]
+fn the_folders_of_parts_are_never_taken_for_classes() {
+    let layouts = [
+        ["training_set/cat", "training_set/dog", "test_set/cat", "test_set/dog"],
+        ["seg_train/seg_train/cat", "seg_train/seg_train/dog", "seg_test/seg_test/cat", "seg_test/seg_test/dog"],
+        ["train/cat", "train/dog", "ValidationSet/cat", "ValidationSet/dog"],
+        ["cat/train", "dog/train", "cat/test", "dog/test"],
+    ];
+    for layout in layouts {
+        let data = Images::open(folders(&layout).path()).unwrap();
+        assert_eq!(data.train.class_names(), ["cat", "dog"], "{layout:?}");
+        assert_eq!((shades(&data.train), shades(&data.test)), (Vec::from_iter(0..20), Vec::from_iter(20..40)));
+    }
+    let unsettled = folders(&["one/cat", "one/dog", "two/cat", "two/dog"]);
+    assert_error(Images::open(unsettled.path()), &["\"one\", \"two\" each hold \"cat\", \"dog\""]);
+    for classes in [["test_tube", "train_station"], ["a/images", "b/images"]] {
+        assert_eq!(Images::open(folders(&classes).path()).unwrap().train.classes(), 2);
+    }
+}
+
+#[test]
+fn sixteen_bits_keep_their_precision() {
+    let scratch = Scratch::new();
+    let files = [("a", 27), ("b", 127)].map(|(class, value)| {
+        let image = image::ImageBuffer::<Luma<u16>, _>::from_pixel(4, 4, Luma([value]));
+        scratch.write(&format!("{class}/0.png"), encoded(image, ImageFormat::Png))
+    });
+    for memory in [0, 1 << 20] {
+        let options = ImageOptions::new().held_out(0.0).size(1, 1).memory(memory);
+        let images = Images::open_with(scratch.path(), &options).unwrap().train;
+        assert_close(&images.all(&device()).unwrap().0, &[-1.0, 1.0]);
+        assert_close(&images.preprocessing().load(&files, &device()).unwrap(), &[-1.0, 1.0]);
+    }
 }
 
 #[test]
@@ -69,7 +109,7 @@ fn mixed_sizes_and_colours_get_one_shape() {
     let scratch = folders(&["a", "b"]);
     scratch.write("a/photo.JPG", encoded(RgbImage::new(9, 5), ImageFormat::Jpeg));
     let data = Images::open(scratch.path()).unwrap();
-    assert_eq!((data.train.len(), data.train.shape()), (19, [3, 2, 2]));
+    assert_eq!((data.train.len() + data.test.len(), data.train.shape()), (21, [3, 2, 2]));
     assert_noted(&data.notes, &["differ in size", "2 x 2"]);
     assert_eq!(Images::open_with(scratch.path(), &ImageOptions::new().size(3, 4)).unwrap().test.shape(), [3, 3, 4]);
 }

@@ -1,6 +1,7 @@
 //! Tests on files and servers of their own making.
 
 mod cifar;
+mod columns;
 #[cfg(feature = "download")]
 mod download;
 mod fashion;

@@ -68,6 +68,7 @@ fn what_is_not_text_is_refused_with_its_cause() {
     assert_error(open(gzip(b"words")), &["gzip"]);
     assert_error(Text::open(Scratch::new().path()), &["expected a text file"]);
     let scratch = Scratch::new();
+    assert_error(Text::open(scratch.write("chat.JSONL", "{\"text\": \"hello\"}\n")), &["holds records"]);
     let unknown = Text::open_with(scratch.write("a.txt", "ab\nb\nac"), &Tokenizer::characters("ab\n"));
     assert_error(unknown, &["line 3", "'c'"]);
 }

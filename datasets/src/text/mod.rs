@@ -28,6 +28,7 @@ pub use tokenizer::{TextStream, Tokenizer};
 pub use windows::Windows;
 
 use crate::charset::{TextEncoding, TextFile, newlines};
+use crate::kind::has_ending;
 use crate::published::{Published, Sources, cache_folder, download};
 use crate::spool::Store;
 use crate::words::invalid;
@@ -40,6 +41,8 @@ const SHAKESPEARE: Published = Published {
     sha256: "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
 };
 const SHAKESPEARE_URL: &str = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare";
+
+const RECORD_ENDINGS: [&str; 3] = ["json", "jsonl", "ndjson"];
 
 /// Calls its argument with each piece of a text.
 type Pieces<'a> = &'a dyn Fn(&mut dyn FnMut(&str) -> Result<()>) -> Result<()>;
@@ -129,6 +132,13 @@ impl Text {
             return Err(Error::io(
                 source,
                 "expected a text file or shakespeare, but this is a folder or a set of images",
+            ));
+        }
+        if has_ending(source, &RECORD_ENDINGS) {
+            let advice = "write the text to learn to a .txt file, or rename this one so to learn the JSON itself";
+            return Err(Error::invalid_file(
+                source,
+                format_args!("expected plain text, but this holds records; {advice}"),
             ));
         }
         let file = TextFile::open(source, encoding)?;

@@ -8,6 +8,7 @@ use tefra::prelude::*;
 use tefra::ranks::World;
 use tefra_datasets::{Dataset, ImageOptions, Images, Loader, ReadOptions, Table, TableEncoding, TableOptions, Text};
 
+use super::baseline::{Baseline, Tally};
 use super::{Inputs, Pretrained};
 use crate::decoder::upload_ids;
 use crate::sampling::check_finite;
@@ -54,6 +55,8 @@ pub struct Evaluation {
     pub score: Score,
     /// The images, rows or tokens that were predicted.
     pub items: usize,
+    /// What the score is to be held against.
+    pub baseline: Baseline,
     /// What was skipped, filled or inferred in reading the data.
     pub notes: Vec<String>,
 }
@@ -68,15 +71,16 @@ impl Pretrained {
     /// As [`Pretrained::evaluate`], for a text or a table in another encoding or with a chosen decimal mark.
     pub fn evaluate_with(&self, source: impl AsRef<Path>, part: Part, reading: ReadOptions) -> Result<Evaluation> {
         let source = source.as_ref();
-        let (score, items, notes) = match &self.inputs {
+        let ((score, baseline), items, notes) = match &self.inputs {
             Inputs::Images(preprocessing, labels) => {
                 let options = ImageOptions::new().preprocessing(preprocessing.clone()).classes(labels);
+                let options = options.for_scoring().format_1(self.holds_out_by_position);
                 let (images, notes) = match part {
                     Part::All => Images::for_evaluation(source, &options)?,
                     Part::HeldOut => Images::open_with(source, &options).map(|data| (data.test, data.notes))?,
                 };
                 let (count, size) = (images.len(), images.shape().iter().product());
-                (Score::Accuracy(to_the_end(|world, pass| self.accuracy_on(images, size, world, pass))?), count, notes)
+                (to_the_end(|world, pass| self.score_on(images, size, world, pass))?, count, notes)
             }
             Inputs::Text(tokenizer, _) => {
                 let (text, notes) = match part {
@@ -85,22 +89,19 @@ impl Pretrained {
                         Text::open_as(source, Some(tokenizer), reading.encoding).map(|data| (data.test, data.notes))?
                     }
                 };
-                (Score::Perplexity(self.perplexity(text.ids())?), text.len() - 1, notes)
+                (
+                    (Score::Perplexity(self.perplexity(text.ids())?), Baseline::of_text(text.ids())),
+                    text.len() - 1,
+                    notes,
+                )
             }
             Inputs::Table(encoding) => {
                 let (table, notes) = read_table(source, encoding, part, reading)?;
                 let (count, size) = (table.len(), encoding.features());
-                let score = match encoding.class_names() {
-                    Some(_) => Score::Accuracy(to_the_end(|world, pass| self.accuracy_on(table, size, world, pass))?),
-                    None => Score::Rmse(
-                        encoding.scale()
-                            * to_the_end(|world, pass| self.squared_error_on(table, size, world, pass))?.sqrt(),
-                    ),
-                };
-                (score, count, notes)
+                (to_the_end(|world, pass| self.score_on(table, size, world, pass))?, count, notes)
             }
         };
-        Ok(Evaluation { score, items, notes })
+        Ok(Evaluation { score, items, baseline, notes })
     }
 
     /// The exponential of the mean cross-entropy of every token but the first. The model reads the text in windows that
@@ -144,46 +145,32 @@ impl Pretrained {
         Ok(Some((world.sum(total)? / measured as f64).exp()))
     }
 
-    /// The fraction of these items, each of `size` numbers, that the model classifies rightly.
-    pub(crate) fn accuracy_on(
+    /// The score on images or rows of `size` numbers each, and what to hold it against.
+    pub(crate) fn score_on(
         &self,
         data: impl Dataset<Batch = (Tensor, Tensor)>,
         size: usize,
         world: &World,
         pass: &mut Pass,
-    ) -> Result<Option<f64>> {
-        self.mean_over(data, size, world, pass, right_guesses)
+    ) -> Result<Option<(Score, Baseline)>> {
+        let tally = self.tally(data, size, world, pass)?;
+        Ok(tally.map(|tally| tally.scores(self.class_names(), self.encoding().map_or(1.0, TableEncoding::scale))))
     }
 
-    /// The mean squared error on rows of `size` numbers, in standardized units.
-    pub(crate) fn squared_error_on(
+    /// Runs the model on each item. The ranks share them, and all get the whole tally.
+    pub(crate) fn tally(
         &self,
-        rows: Table,
+        data: impl Dataset<Batch = (Tensor, Tensor)>,
         size: usize,
         world: &World,
         pass: &mut Pass,
-    ) -> Result<Option<f64>> {
-        self.mean_over(rows, size, world, pass, squared_errors)
-    }
-
-    /// The mean over items of this size of a measure, which sums over a batch's outputs and targets.
-    fn mean_over<D>(
-        &self,
-        data: D,
-        size: usize,
-        world: &World,
-        pass: &mut Pass,
-        measure: fn(&Tensor, &Tensor) -> Tensor,
-    ) -> Result<Option<f64>>
-    where
-        D: Dataset<Batch = (Tensor, Tensor)>,
-    {
+    ) -> Result<Option<Tally>> {
         let data = Sample { stride: pass.stride(data.len(), SAMPLED_ITEMS), data };
         let count = data.len();
         if count == 0 {
             return Err(invalid("the data has nothing to measure on"));
         }
-        let mut total = 0.0;
+        let mut tally = Tally::new(count, self.class_names().len());
         let batch_size = (INPUTS_AT_ONCE / size).clamp(1, 256) * world.ranks();
         for (number, batch) in Loader::new(data, batch_size).shared_among(world).on(&self.device()).epoch(0).enumerate()
         {
@@ -196,11 +183,18 @@ impl Pretrained {
             }
             let outputs = self.inferring(|| self.forward(&inputs));
             // A NaN among the logits would otherwise count as one more guess.
-            let (largest, sum) = (outputs.abs().amax(..), measure(&outputs, &targets));
-            read_sum(&largest)?;
-            total += read_sum(&sum)?;
+            let largest = outputs.abs().amax(..);
+            if self.class_names().is_empty() {
+                let errors = [&outputs - &targets, targets].map(|errors| errors.square().sum(..));
+                read_sum(&largest)?;
+                tally.add_squared_errors(read_sum(&errors[0])?, read_sum(&errors[1])?);
+            } else {
+                let guesses = outputs.argmax(-1);
+                read_sum(&largest)?;
+                tally.add_guesses(&guesses.to_vec()?, &targets.to_vec()?);
+            }
         }
-        Ok(Some(world.sum(total)? / count as f64))
+        tally.summed_over(world).map(Some)
     }
 }
 
@@ -239,17 +233,9 @@ fn read_table(
             let notes = table.notes().to_vec();
             Ok((table, notes))
         }
-        Part::HeldOut => Table::open(source, &TableOptions::encoded_as(encoding).reading(reading))
+        Part::HeldOut => Table::open(source, &TableOptions::encoded_as(encoding).reading(reading).for_scoring())
             .map(|data| (data.test, data.notes)),
     }
-}
-
-fn right_guesses(logits: &Tensor, labels: &Tensor) -> Tensor {
-    logits.argmax(-1).eq(labels).sum(..)
-}
-
-fn squared_errors(outputs: &Tensor, targets: &Tensor) -> Tensor {
-    (outputs - targets).square().sum(..)
 }
 
 fn read_sum(sum: &Tensor) -> Result<f64> {

@@ -14,6 +14,8 @@ use super::{Inputs, Network, Pretrained, language, native, quantized, vision};
 use crate::Hub;
 
 const CONFIG: &str = "config.json";
+/// In the config of a model of images. One that lacks it is of format 1, or is not Tefra's.
+const HELD_OUT_BY: &str = "held_out_by";
 
 type Open = fn(&Settings, &Files, &Device) -> Result<Pretrained>;
 
@@ -60,7 +62,8 @@ impl Pretrained {
             (None, Some(_)) => vision::open_timm,
             (None, None) => return Err(config.wrong("model_type", "is missing, and so is timm's `architecture`")),
         };
-        open(&config, files, device).inspect(Self::eval)
+        let holds_out_by_position = config.choice(HELD_OUT_BY, &[("position", true), ("content", false)])?;
+        Ok(Self { holds_out_by_position, ..open(&config, files, device)? }).inspect(Self::eval)
     }
 
     pub(super) fn loading(mut self, tensors: StateDict, files: &Files) -> Result<Self> {
@@ -99,6 +102,9 @@ impl Pretrained {
         }
         self.kept_files.iter().try_for_each(|(name, contents)| replace_file(&folder.join(name), contents))?;
         let mut config = self.config();
+        if self.preprocessing().is_some() {
+            config[HELD_OUT_BY] = if self.holds_out_by_position { "position" } else { "content" }.into();
+        }
         if self.is_quantized {
             config[quantized::CONFIG_KEY] = quantized::write_config();
         }

@@ -1,5 +1,6 @@
 //! A model with all that it needs to be used: its labels, its vocabulary, and what is done to its inputs.
 
+mod baseline;
 mod evaluate;
 mod files;
 mod folder;
@@ -21,6 +22,7 @@ use tefra::prelude::*;
 use tefra::{Error, Result};
 use tefra_datasets::{Preprocessing, TableEncoding, Tokenizer};
 
+pub use baseline::{Baseline, ClassScore};
 pub use evaluate::{Evaluation, Part, Score};
 pub(crate) use files::read_settings;
 pub use generate::{Generation, Token};
@@ -68,6 +70,9 @@ pub struct Pretrained {
     lora: Option<Lora>,
     #[module(skip)]
     is_quantized: bool,
+    /// Whether its run was of format 1, which held images out by their position.
+    #[module(skip)]
+    pub(crate) holds_out_by_position: bool,
     #[module(skip)]
     layout: Layout,
     #[module(skip)]
@@ -79,7 +84,16 @@ pub struct Pretrained {
 impl Pretrained {
     fn new(network: Network, inputs: Inputs, layout: Layout) -> Self {
         let (kept_settings, kept_files) = Default::default();
-        Self { network, inputs, lora: None, is_quantized: false, layout, kept_settings, kept_files }
+        Self {
+            network,
+            inputs,
+            lora: None,
+            is_quantized: false,
+            holds_out_by_position: false,
+            layout,
+            kept_settings,
+            kept_files,
+        }
     }
 
     /// A classifier of images, with a label for each class.

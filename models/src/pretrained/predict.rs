@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use tefra::Result;
 use tefra::prelude::*;
-use tefra_datasets::ReadOptions;
+use tefra_datasets::{ReadOptions, Table};
 
 use super::{Inputs, Pretrained};
 use crate::sampling::check_finite;
@@ -56,48 +56,69 @@ impl Pretrained {
         top: usize,
         reading: ReadOptions,
     ) -> Result<Vec<Prediction>> {
-        let paths: Vec<&Path> = inputs.iter().map(AsRef::as_ref).collect();
-        let blank = |input: &Path| Prediction {
-            input: input.into(),
-            line: None,
-            top: Vec::new(),
-            value: None,
-            notes: Vec::new(),
-        };
         let mut predictions = Vec::new();
+        let keep = |prediction| {
+            predictions.push(prediction);
+            Ok(())
+        };
+        self.predict_each(inputs, top, reading, keep).map(|()| predictions)
+    }
+
+    /// As [`Pretrained::predict_with`], handing over each prediction as it is made: for more than memory holds.
+    pub fn predict_each(
+        &self,
+        inputs: &[impl AsRef<Path>],
+        top: usize,
+        reading: ReadOptions,
+        mut take: impl FnMut(Prediction) -> Result<()>,
+    ) -> Result<()> {
+        let paths: Vec<&Path> = inputs.iter().map(AsRef::as_ref).collect();
         match &self.inputs {
             Inputs::Images(preprocessing, _) => {
                 for paths in paths.chunks(IMAGES_AT_ONCE) {
                     let guesses = self.guesses(&preprocessing.load(paths, &self.device())?, top)?;
-                    predictions.extend(paths.iter().zip(guesses).map(|(path, top)| Prediction { top, ..blank(path) }));
-                }
-            }
-            Inputs::Table(encoding) => {
-                for path in paths {
-                    let table = encoding.read_inputs_with(path, reading)?;
-                    let (mut answers, at_once) = (Vec::new(), (INPUTS_AT_ONCE / encoding.features()).clamp(1, 4096));
-                    for first in (0..table.len()).step_by(at_once) {
-                        let rows = table.inputs_in(first..table.len().min(first + at_once), &self.device());
-                        if encoding.class_names().is_some() {
-                            answers.extend(self.guesses(&rows, top)?.into_iter().map(|top| (top, None)));
-                        } else {
-                            let outputs = self.inferring(|| self.forward(&rows)).to_vec()?;
-                            check_finite(&outputs)?;
-                            answers.extend(
-                                outputs.into_iter().map(|output| (Vec::new(), Some(encoding.to_number(output)))),
-                            );
-                        }
-                    }
-                    let mut notes = table.notes().to_vec();
-                    for (&line, (top, value)) in table.lines().iter().zip(answers) {
-                        let notes = std::mem::take(&mut notes);
-                        predictions.push(Prediction { line: Some(line), top, value, notes, ..blank(path) });
+                    for (path, top) in paths.iter().zip(guesses) {
+                        take(Prediction { input: path.into(), line: None, top, value: None, notes: Vec::new() })?;
                     }
                 }
+                Ok(())
             }
-            Inputs::Text(..) => return Err(self.unsuited("predicting", "images or of a table")),
+            Inputs::Table(encoding) => paths.into_iter().try_for_each(|path| {
+                self.predict_rows(path, &encoding.read_inputs_with(path, reading)?, top, &mut take)
+            }),
+            Inputs::Text(..) => Err(self.unsuited("predicting", "images or of a table")),
         }
-        Ok(predictions)
+    }
+
+    fn predict_rows(
+        &self,
+        path: &Path,
+        table: &Table,
+        top: usize,
+        take: &mut dyn FnMut(Prediction) -> Result<()>,
+    ) -> Result<()> {
+        let (encoding, mut notes) = (table.encoding(), table.notes().to_vec());
+        let at_once = (INPUTS_AT_ONCE / encoding.features()).clamp(1, 4096);
+        for first in (0..table.len()).step_by(at_once) {
+            let rows = table.inputs_in(first..table.len().min(first + at_once), &self.device());
+            let answers: Vec<_> = if encoding.class_names().is_some() {
+                self.guesses(&rows, top)?.into_iter().map(|top| (top, None)).collect()
+            } else {
+                let outputs = self.inferring(|| self.forward(&rows)).to_vec()?;
+                check_finite(&outputs)?;
+                outputs.into_iter().map(|output| (Vec::new(), Some(encoding.to_number(output)))).collect()
+            };
+            for (&line, (top, value)) in table.lines()[first..].iter().zip(answers) {
+                take(Prediction {
+                    input: path.into(),
+                    line: Some(line),
+                    top,
+                    value,
+                    notes: std::mem::take(&mut notes),
+                })?;
+            }
+        }
+        Ok(())
     }
 
     /// The likeliest classes of each item of a batch.

@@ -8,9 +8,9 @@ use tefra::prelude::*;
 use tefra::ranks::World;
 use tefra_datasets::{Augmentation, DataKind, ImageOptions, Images, Loader, Splits};
 
-use super::start::{Started, fingerprint, one_cycle_adamw, sizes};
+use super::start::{Started, class_list, fingerprint, measure, one_cycle_adamw, sizes};
 use super::{Kind, Length, Recipe};
-use crate::training::{Pass, invalid};
+use crate::training::invalid;
 use crate::{Cnn, Metric, Mlp, Network, Pretrained, ResNet, ResNetConfig, Stem, Training};
 
 /// Larger images get the stem that shrinks them fourfold.
@@ -42,11 +42,16 @@ impl Recipe {
         let steps = self.steps_or(Length::Epochs(epochs), steps_per_epoch);
 
         let (preprocessing, labels) = (train.preprocessing().clone(), train.class_names().to_vec());
-        let fingerprint = fingerprint(&(&preprocessing, &labels), bytemuck::cast_slice(train.labels()));
-        let model = match base {
+        let fingerprint = match self.data_format_1 {
+            true => fingerprint(&(&preprocessing, &labels), bytemuck::cast_slice(train.labels())),
+            false => fingerprint(&(&preprocessing, &labels, train.checksum(), test.checksum()), &[]),
+        };
+        let names = class_list(&labels);
+        let mut model = match base {
             Some(mut model) => model.set_classes(labels).map(|()| model)?,
             None => Pretrained::for_images(self.network_for(&train, device)?, preprocessing, labels),
         };
+        model.holds_out_by_position = self.data_format_1;
         if batch_size < 2 * world.ranks() && matches!(model.network(), Network::ResNet(_)) {
             let each = if world.ranks() > 1 { " on each rank" } else { "" };
             return Err(invalid(format!(
@@ -73,22 +78,19 @@ impl Recipe {
         if is_resnet {
             training = training.validate_every(VALIDATION_GAP.next_multiple_of(steps_per_epoch));
         }
-        let world = world.clone();
-        let accuracy = move |model: &Pretrained, pass: &mut Pass| {
-            model.accuracy_on(test.clone(), channels * height * width, &world, pass)
-        };
+        let accuracy = measure(test, channels * height * width, world);
         Ok(Started {
             training: training.validated_in_passes(Metric::higher("accuracy"), accuracy),
             rate,
             unit: ("images", batch_size),
-            data: format!("{counts}, {channels} x {height} x {width}, in {classes} classes"),
+            data: format!("{counts}, {channels} x {height} x {width}, in {classes} classes: {names}"),
             notes,
             fingerprint,
         })
     }
 
     fn image_options(&self, base: Option<&Pretrained>) -> Result<ImageOptions> {
-        let options = ImageOptions::new();
+        let options = ImageOptions::new().format_1(self.data_format_1);
         match (base.map(Pretrained::preprocessing), self.image_size) {
             (Some(Some(preprocessing)), _) => Ok(options.preprocessing(preprocessing.clone())),
             (Some(None), _) => Err(self.unsuited_base(DataKind::Images)),

@@ -102,11 +102,19 @@ pub struct Recipe {
     task: Option<Task>,
     ignore: Vec<String>,
     categorical: Vec<String>,
+    numeric: Vec<String>,
     decimal: Option<Decimal>,
     encoding: Option<TextEncoding>,
     tokenizer: Option<PathBuf>,
     context: Option<usize>,
     lora: Option<usize>,
+    /// Whether the data is read, split and checked as in a run of format 1, whose recipe lacks this key.
+    #[serde(default = "absent_means_yes")]
+    data_format_1: bool,
+}
+
+fn absent_means_yes() -> bool {
+    true
 }
 
 impl Recipe {
@@ -256,6 +264,12 @@ impl Recipe {
     /// Reads these columns of a table as categories, though they look like numbers; besides any named before.
     pub fn categorical(mut self, columns: impl IntoIterator<Item: Into<String>>) -> Self {
         self.categorical.extend(columns.into_iter().map(Into::into));
+        self
+    }
+
+    /// Keeps these columns of a table as numbers, though they look like row numbers; besides any named before.
+    pub fn numeric(mut self, columns: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.numeric.extend(columns.into_iter().map(Into::into));
         self
     }
 

@@ -8,10 +8,10 @@ use serde_json::json;
 use tefra::Result;
 use tefra::prelude::*;
 use tefra::ranks::World;
-use tefra_datasets::DataKind;
+use tefra_datasets::{DataKind, Dataset, TableEncoding};
 
 use super::{Kind, Length, Precision, Rate, Recipe};
-use crate::training::{check_precision, invalid};
+use crate::training::{Pass, check_precision, invalid};
 use crate::{Pretrained, Training};
 
 /// A run, and what its data and its schedule turned out to be.
@@ -85,6 +85,7 @@ impl Recipe {
             ("--task", self.task.is_some(), new_table),
             ("--ignore", !self.ignore.is_empty(), new_table),
             ("--categorical", !self.categorical.is_empty(), new_table),
+            ("--numeric", !self.numeric.is_empty(), new_table),
             ("--context", self.context.is_some(), (is_text, "text")),
             ("--tokenizer", self.tokenizer.is_some(), (is_text && is_new, "a new model of text")),
             ("--lora", self.lora.is_some(), (is_text && is_tuned, "a model of text that --from names")),
@@ -171,6 +172,30 @@ impl Recipe {
 /// AdamW with a weight decay of 0.01, under one cycle that rises for 15% of the steps.
 pub fn one_cycle_adamw(rate: f64, steps: usize) -> optim::AdamW {
     optim::AdamW::new(optim::OneCycle::new(rate, steps as u64).rising(0.15)).weight_decay(0.01)
+}
+
+/// What validates a model on held-out images or rows, of `size` numbers each.
+pub fn measure<D>(
+    test: D,
+    size: usize,
+    world: &World,
+) -> impl Fn(&Pretrained, &mut Pass) -> Result<Option<f64>> + use<D>
+where
+    D: Dataset<Batch = (Tensor, Tensor)> + Clone,
+{
+    let world = world.clone();
+    move |model, pass| {
+        let Some(tally) = model.tally(test.clone(), size, &world, pass)? else { return Ok(None) };
+        pass.baseline = Some(tally.scores(model.class_names(), model.encoding().map_or(1.0, TableEncoding::scale)).1);
+        Ok(Some(tally.metric()))
+    }
+}
+
+/// The first classes' names, quoted.
+pub fn class_list(names: &[String]) -> String {
+    const SHOWN: usize = 20;
+    let shown = Vec::from_iter(names.iter().take(SHOWN).map(|name| format!("{name:?}"))).join(", ");
+    if names.len() > SHOWN { format!("{shown} and {} more", names.len() - SHOWN) } else { shown }
 }
 
 /// The sizes of both parts of some data, in words.

@@ -7,7 +7,7 @@ use tefra::prelude::*;
 use tefra::ranks::World;
 use tefra_datasets::{DataKind, Loader, Splits, Table, TableOptions};
 
-use super::start::{Started, fingerprint, one_cycle_adamw, sizes};
+use super::start::{Started, fingerprint, measure, one_cycle_adamw, sizes};
 use super::{Length, Recipe};
 use crate::training::invalid;
 use crate::{Metric, Mlp, Pretrained, Training};
@@ -35,26 +35,21 @@ impl Recipe {
         let kind = if has_classes { format!("has {outputs} classes") } else { "is a number".into() };
         let counts = sizes(train.len(), test.len(), "rows");
         let data = format!("{counts}, as {features} inputs; the target {:?} {kind}", encoding.target());
-        let fingerprint = fingerprint(&(&encoding, test.lines()), &[]);
+        let fingerprint = match self.data_format_1 {
+            true => fingerprint(&(&encoding, test.lines()), &[]),
+            false => fingerprint(&encoding, &train.checksum().to_le_bytes()),
+        };
 
         let model =
             base.unwrap_or_else(|| Pretrained::for_table(Mlp::new([features, 1, 1], outputs, device), encoding));
         let loader = Loader::new(train, batch_size).shuffled().drop_last().shared_among(world).on(device);
-        let world = world.clone();
         let training =
             Training::new(model, one_cycle_adamw(rate, steps), loader, steps, move |model, (rows, targets)| {
                 let outputs = model.forward(&rows);
                 if has_classes { outputs.cross_entropy(&targets) } else { outputs.mse_loss(&targets) }
             });
-        let training = if has_classes {
-            training.validated_in_passes(Metric::higher("accuracy"), move |model, pass| {
-                model.accuracy_on(test.clone(), features, &world, pass)
-            })
-        } else {
-            training.validated_in_passes(Metric::lower("val_loss"), move |model, pass| {
-                model.squared_error_on(test.clone(), features, &world, pass)
-            })
-        };
+        let metric = if has_classes { Metric::higher("accuracy") } else { Metric::lower("val_loss") };
+        let training = training.validated_in_passes(metric, measure(test, features, world));
         Ok(Started { training, rate, unit: ("rows", batch_size), data, notes, fingerprint })
     }
 
@@ -65,7 +60,9 @@ impl Recipe {
                 return Err(invalid(format!("the model predicts {:?}, but --target is {target:?}", encoding.target())));
             }
             (Some(Some(encoding)), _) => TableOptions::encoded_as(encoding),
-            (None, Some(target)) => TableOptions::new(target).ignore(&self.ignore).categorical(&self.categorical),
+            (None, Some(target)) => {
+                TableOptions::new(target).ignore(&self.ignore).categorical(&self.categorical).numeric(&self.numeric)
+            }
             (None, None) => {
                 return Err(invalid(format!(
                     "{} is a table; name the column to predict with --target",
@@ -75,6 +72,6 @@ impl Recipe {
         };
         let options =
             self.task.into_iter().fold(options, TableOptions::task).encoding(self.encoding.unwrap_or_default());
-        Ok(self.decimal.into_iter().fold(options, TableOptions::decimal))
+        Ok(self.decimal.into_iter().fold(options, TableOptions::decimal).format_1(self.data_format_1))
     }
 }

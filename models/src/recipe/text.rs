@@ -10,7 +10,7 @@ use tefra_datasets::{DataKind, Loader, Splits, Text, Tokenizer};
 use super::start::{Started, fingerprint, sizes};
 use super::{Kind, Length, Recipe};
 use crate::training::invalid;
-use crate::{Gpt, GptConfig, Llama, LlamaConfig, Lora, Metric, Network, Pretrained, Training};
+use crate::{Baseline, Gpt, GptConfig, Llama, LlamaConfig, Lora, Metric, Network, Pretrained, Training};
 
 /// The steps over which the rate rises, unless that is more than a tenth of the run.
 const WARM_UP: usize = 100;
@@ -62,7 +62,9 @@ impl Recipe {
             model.add_lora(&Lora::new(rank))?;
         }
         let data = format!("{}, of {} kinds", sizes(train.len(), test.len(), "tokens"), tokenizer.len());
-        let fingerprint = fingerprint(&tokenizer.json(), bytemuck::cast_slice(train.ids()));
+        let of_train = fingerprint(&tokenizer.json(), bytemuck::cast_slice(train.ids()));
+        let fingerprint =
+            if self.data_format_1 { of_train } else { fingerprint(&of_train, bytemuck::cast_slice(test.ids())) };
 
         let loader = Loader::new(windows, batch_size).shared_among(world).on(device);
         let world = world.clone();
@@ -70,6 +72,7 @@ impl Recipe {
             model.forward(&ids).flatten(0, 1).cross_entropy(&next.flatten(0, 1))
         })
         .validated_in_passes(Metric::lower("val_loss"), move |model, pass| {
+            pass.baseline = pass.is_whole.then(|| Baseline::of_text(test.ids()));
             Ok(model.perplexity_among(test.ids(), &world, pass)?.map(f64::ln))
         })
         .validate_every(VALIDATE_EVERY);

@@ -20,6 +20,7 @@ pub use self::folder::SavedRun;
 use self::history::{History, Point, Series};
 use self::interrupt::Interrupts;
 use self::progress::Progress;
+use crate::Baseline;
 use crate::training::{Pass, Training, invalid};
 
 /// A longer run logs the losses of only about this many steps, evenly spaced.
@@ -67,6 +68,7 @@ pub struct Trainer<M> {
     /// Steps to log once the device has finished them, each with its loss and its learning rate.
     awaited: VecDeque<(usize, Tensor, f64)>,
     last_loss: Option<Tensor>,
+    baseline: Option<Baseline>,
     time: Duration,
     speed: Option<f64>,
 }
@@ -85,6 +87,8 @@ pub struct Summary {
     pub loss: f32,
     /// The first metric after the last step, if that was validated.
     pub metric: Option<f64>,
+    /// For a recipe whose last validation this trainer ran, what to hold its score against.
+    pub baseline: Option<Baseline>,
     /// The step after which the metric was best, and its value then.
     pub best: Option<(usize, f64)>,
     /// The time that this trainer spent on steps, without validating and saving.
@@ -107,6 +111,7 @@ impl<M: Module> Trainer<M> {
             history: History::default(),
             awaited: VecDeque::new(),
             last_loss: None,
+            baseline: None,
             time: Duration::ZERO,
             speed: None,
         }
@@ -251,6 +256,7 @@ impl<M: Module> Trainer<M> {
             skipped_steps: self.training.skipped_steps()?,
             loss,
             metric: self.history.at(step, Series::FIRST_METRIC),
+            baseline: self.baseline.clone(),
             best: self.best(),
             time: self.time,
             unit: self.training.unit.0,
@@ -306,8 +312,9 @@ impl<M: Module> Trainer<M> {
             must_stop()
         };
         let is_last = step == self.training.steps();
-        let mut pass = Pass { is_whole: is_last, must_stop: Some(&mut advance) };
+        let mut pass = Pass { is_whole: is_last, must_stop: Some(&mut advance), baseline: None };
         let Some(values) = self.training.measure(&mut pass)? else { return Ok(false) };
+        self.baseline = pass.baseline.filter(|_| is_last);
         if let Some(value) = values.iter().find(|value| !value.is_finite()) {
             return Err(diverged("the result of validation", value, step));
         }

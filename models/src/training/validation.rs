@@ -2,18 +2,22 @@
 
 use tefra::Result;
 
+use crate::Baseline;
+
 /// One pass over held-out data.
 pub struct Pass<'a> {
     /// Whether it must cover all the data. Between the start and the end of a run, a bounded sample will do.
     pub is_whole: bool,
     /// Takes the share that is done, and says whether to stop. All ranks must call it equally often.
     pub must_stop: Option<&'a mut dyn FnMut(f64) -> Result<bool>>,
+    /// Left by a recipe's measure.
+    pub baseline: Option<Baseline>,
 }
 
 impl Pass<'_> {
     /// Over all the data, to the end.
     pub fn whole() -> Self {
-        Self { is_whole: true, must_stop: None }
+        Self { is_whole: true, must_stop: None, baseline: None }
     }
 
     /// Every how many of `count` things to take, for a sample of at most about `most`.
@@ -44,7 +48,7 @@ mod tests {
             shares.push(share);
             Ok(false)
         };
-        let mut pass = Pass { is_whole: false, must_stop: Some(&mut note) };
+        let mut pass = Pass { is_whole: false, must_stop: Some(&mut note), baseline: None };
         let sampled = model.perplexity_among(&ids, &World::alone(), &mut pass).unwrap().unwrap();
         assert!(shares.len() == 64 && shares[63] > 0.98, "{shares:?}");
         assert!((sampled / model.perplexity(&ids[..2049]).unwrap() - 1.0).abs() < 1e-6);

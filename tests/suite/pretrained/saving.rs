@@ -135,8 +135,8 @@ fn a_tables_model_predicts_and_is_measured_in_the_targets_units() {
     let prices: Vec<_> = (0..20).map(|row| 1000.5 + 30.0 * f64::from(row)).collect();
     let rows = prices.iter().enumerate().map(|(row, price)| format!("{row},{},{price}\n", ["old", "new"][row % 2]));
     fs::write(&path, rows.fold("size,state,price\n".to_owned(), |text, row| text + &row)).unwrap();
-    let encoding =
-        Table::open(&path, &TableOptions::new("price").task(Task::Numbers)).unwrap().train.encoding().clone();
+    let data = Table::open(&path, &TableOptions::new("price").task(Task::Numbers)).unwrap();
+    let encoding = data.train.encoding().clone();
     let model = Pretrained::for_table(Mlp::new([encoding.features(), 1, 1], 1, &device()), encoding);
     let model = Pretrained::open(round_trip(&model), &device()).unwrap();
 
@@ -147,5 +147,5 @@ fn a_tables_model_predicts_and_is_measured_in_the_targets_units() {
         panic!("expected an error in units")
     };
     assert!((rmse / (errors.sum::<f64>() / 20.0).sqrt() - 1.0).abs() < 1e-4 && rmse < 500.0, "{rmse}");
-    assert_eq!(model.evaluate(&path, Part::HeldOut).unwrap().items, 2);
+    assert_eq!(model.evaluate(&path, Part::HeldOut).unwrap().items, data.test.len());
 }

@@ -178,6 +178,8 @@ fn report(summary: &Summary, training: &Training<Pretrained>, folder: Option<&Pa
                 json[name] = json!(figure);
             }
         }
+        let key = rmse.map(|_| "rmse").or(model.tokenizer().map(|_| "perplexity")).unwrap_or(name);
+        lines.extend(summary.baseline.iter().flat_map(|baseline| crate::baseline::report(baseline, key, &mut json)));
     }
     if let Some((step, value)) = best.filter(|&(_, value)| Some(value) != metric) {
         let place = folder.map_or_else(String::new, |folder| format!(", in {}", folder.join("best").display()));

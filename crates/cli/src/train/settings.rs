@@ -91,6 +91,10 @@ pub struct Settings {
     #[arg(long, value_name = "A,B", value_delimiter = ',', help_heading = "Tables")]
     categorical: Vec<String>,
 
+    /// Keep these columns as numbers, though they look like row numbers
+    #[arg(long, value_name = "A,B", value_delimiter = ',', help_heading = "Tables")]
+    numeric: Vec<String>,
+
     #[command(flatten)]
     reading: ReadingOptions,
 
@@ -145,6 +149,7 @@ impl Settings {
         recipe = set(recipe, task, Recipe::task);
         recipe = set(recipe, columns(self.ignore), Recipe::ignore);
         recipe = set(recipe, columns(self.categorical), Recipe::categorical);
+        recipe = set(recipe, columns(self.numeric), Recipe::numeric);
         recipe = set(recipe, self.reading.options().decimal, Recipe::decimal);
         recipe = set(recipe, self.reading.encoding, Recipe::encoding);
         recipe = set(recipe, self.tokenizer, Recipe::tokenizer);

@@ -39,7 +39,7 @@ fn every_dispatch_of_a_hundred_steps_joins_to_a_decision_and_a_line_and_none_dra
 fn a_small_window_is_stated_on_the_first_line_and_the_result_still_follows() {
     let data = stripes(4, 4);
     let text = expect_status(0, tefra("train mlp --steps 10 --profile-window 2 --data").arg(data.path())).stdout;
-    assert!(text.starts_with("! Truncated") && text.lines().last().unwrap().starts_with("accuracy"), "{text}");
+    assert!(text.starts_with("! Truncated") && text.contains("\naccuracy "), "{text}");
     assert!(text.lines().all(|line| line.chars().count() <= 120), "{text}");
 }
 
