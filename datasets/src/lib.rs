@@ -59,7 +59,9 @@ pub mod internal {
 pub use charset::TextEncoding;
 pub use dataset::{Dataset, Splits};
 pub use fashion::FashionMnist;
-pub use images::{Augmentation, ImageOptions, Images, Interpolation, Normalization, Preprocessing, Resize};
+pub use images::{
+    Augmentation, CropRounding, ImageOptions, Images, Interpolation, Normalization, Preprocessing, Resize,
+};
 pub use kind::DataKind;
 pub use loader::{Epoch, Loader};
 pub use reading::ReadOptions;

@@ -24,6 +24,11 @@ impl Sampling {
         Self::new(0.0)
     }
 
+    /// Sets the temperature anew.
+    pub fn temperature(self, temperature: f64) -> Self {
+        Self { temperature, ..self }
+    }
+
     /// Draws only among this many of the likeliest tokens.
     pub fn top_k(self, top_k: usize) -> Self {
         Self { top_k, ..self }

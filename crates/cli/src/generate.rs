@@ -26,17 +26,17 @@ pub struct Arguments {
     #[arg(long, value_name = "N", default_value = "100", value_parser = at_least_one)]
     tokens: usize,
 
-    /// What the logits are divided by; 0 takes the likeliest token
-    #[arg(long, value_name = "X", default_value = "0.8", value_parser = temperature)]
-    temperature: f64,
+    /// What the logits are divided by; 0 takes the likeliest token [default: the model's, or else 0.8]
+    #[arg(long, value_name = "X", value_parser = temperature)]
+    temperature: Option<f64>,
 
-    /// Draw only among the N likeliest tokens
+    /// Draw only among the N likeliest tokens [default: the model's, or else all]
     #[arg(long, value_name = "N", value_parser = at_least_one)]
     top_k: Option<usize>,
 
-    /// Draw only among the likeliest tokens that together have this probability
-    #[arg(long, value_name = "P", default_value = "1", value_parser = probability)]
-    top_p: f64,
+    /// Draw only among the likeliest tokens that together have this probability [default: the model's, or else 1]
+    #[arg(long, value_name = "P", value_parser = probability)]
+    top_p: Option<f64>,
 
     /// The seed of the draws
     #[arg(long, value_name = "N", default_value = "0")]
@@ -59,8 +59,9 @@ fn probability(text: &str) -> Result<f64, &'static str> {
 pub fn run(arguments: Arguments, as_json: bool) -> Outcome {
     let Arguments { prompt, tokens, .. } = &arguments;
     let model = arguments.model.open()?;
-    let sampling =
-        Sampling::new(arguments.temperature).top_k(arguments.top_k.unwrap_or(usize::MAX)).top_p(arguments.top_p);
+    let sampling = arguments.temperature.into_iter().fold(model.sampling()?, Sampling::temperature);
+    let sampling = arguments.top_k.into_iter().fold(sampling, Sampling::top_k);
+    let sampling = arguments.top_p.into_iter().fold(sampling, Sampling::top_p);
     tefra::seed(arguments.seed);
     let generation = model.generate(prompt, *tokens, &sampling)?;
     let generation = if arguments.ignore_end { generation.ignoring_end() } else { generation };

@@ -37,6 +37,31 @@ pub enum Interpolation {
     Bicubic,
 }
 
+/// How an odd margin is halved when the centre of an image is cut out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum CropRounding {
+    /// To the even number, as in torchvision and `timm`.
+    #[default]
+    Even,
+    /// Down, as in `transformers`.
+    Down,
+}
+
+impl CropRounding {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// The middle of an axis.
+    fn centre(self, length: usize, kept: usize) -> Span {
+        let half = (length - kept) as f64 / 2.0;
+        let start = if self == Self::Even { half.round_ties_even() } else { half.floor() } as usize;
+        Span { length, kept: start..start + kept }
+    }
+}
+
 /// What is done to an image before a model sees it: a change to grey or colour, a resize, and a normalization.
 ///
 /// ```no_run
@@ -55,6 +80,8 @@ pub struct Preprocessing {
     resize: Resize,
     interpolation: Interpolation,
     normalization: Normalization,
+    #[serde(default, skip_serializing_if = "CropRounding::is_default")]
+    crop_rounding: CropRounding,
 }
 
 impl Preprocessing {
@@ -63,7 +90,13 @@ impl Preprocessing {
     /// Settings that cannot work, such as channels other than 1 or 3, are an error when they are used.
     pub fn new(shape: [usize; 3]) -> Self {
         let normalization = Normalization::none(shape[0].min(MAX_SIDE));
-        Self { shape, resize: Resize::Stretch, interpolation: Interpolation::Bilinear, normalization }
+        Self {
+            shape,
+            resize: Resize::Stretch,
+            interpolation: Interpolation::Bilinear,
+            normalization,
+            crop_rounding: CropRounding::Even,
+        }
     }
 
     /// Sets how images get their size.
@@ -76,6 +109,17 @@ impl Preprocessing {
     #[must_use]
     pub fn with_interpolation(self, interpolation: Interpolation) -> Self {
         Self { interpolation, ..self }
+    }
+
+    /// Sets where the centre is cut out.
+    #[must_use]
+    pub fn with_crop_rounding(self, crop_rounding: CropRounding) -> Self {
+        Self { crop_rounding, ..self }
+    }
+
+    /// Where the centre is cut out.
+    pub fn crop_rounding(&self) -> CropRounding {
+        self.crop_rounding
     }
 
     /// Sets each channel's mean and deviation.
@@ -158,7 +202,11 @@ impl Preprocessing {
         let [channels, height, width] = self.shape;
         let picture = if channels == 1 { picture.into_grey() } else { picture };
         let [tall, wide] = self.resized([picture.shape[1], picture.shape[2]]);
-        let picture = picture.resized(centre(tall, height), centre(wide, width), self.interpolation);
+        let picture = picture.resized(
+            self.crop_rounding.centre(tall, height),
+            self.crop_rounding.centre(wide, width),
+            self.interpolation,
+        );
         if channels == 3 { picture.into_colour() } else { picture }
     }
 
@@ -198,10 +246,4 @@ impl Preprocessing {
         }
         Ok(())
     }
-}
-
-/// The middle of an axis. An odd margin is halved as torchvision does it.
-fn centre(length: usize, kept: usize) -> Span {
-    let start = ((length - kept) as f64 / 2.0).round_ties_even() as usize;
-    Span { length, kept: start..start + kept }
 }

@@ -46,8 +46,15 @@ impl<'a> Encoder<'a> {
         self.encode_until(self.done + cut)
     }
 
-    pub fn finish(mut self) -> Result<Store<u32>> {
+    /// Puts tokens before any text.
+    pub fn begin(&mut self, ids: &[u32]) -> Result<()> {
+        self.ids.extend(ids)
+    }
+
+    /// Puts tokens after all the text.
+    pub fn finish(mut self, ids: &[u32]) -> Result<Store<u32>> {
         self.encode_until(self.text.len())?;
+        self.ids.extend(ids)?;
         self.ids.finish()
     }
 

@@ -80,7 +80,8 @@ impl Text {
         Self::open_as(source, None, TextEncoding::default())
     }
 
-    /// As [`Text::open`], with a model's tokenizer.
+    /// As [`Text::open`], with a model's tokenizer. Each part gets the tokens that this puts around a text, such as
+    /// one to start it.
     pub fn open_with(source: impl AsRef<Path>, tokenizer: &Tokenizer) -> Result<Splits<Self>> {
         Self::open_as(source, Some(tokenizer), TextEncoding::default())
     }
@@ -156,6 +157,8 @@ impl Text {
     ) -> Result<Splits<Self>> {
         let (characters, tokenizer) = survey(source, pieces, tokenizer)?;
         let (mut train, mut test) = (Encoder::new(&tokenizer, limits), Encoder::new(&tokenizer, limits));
+        let [before, after] = if tokenizer.is_bare { Default::default() } else { tokenizer.around_a_text()? };
+        train.begin(&before).and(test.begin(&before))?;
         let mut left_to_train = characters * tenths / 10;
         pieces(&mut |piece| {
             let cut = piece.char_indices().nth(left_to_train).map_or(piece.len(), |(at, _)| at);
@@ -165,7 +168,7 @@ impl Text {
         })?;
         let part = |encoder: Encoder, which: &str| {
             let name = format!("the {which} of {}", source.display()).into();
-            encoder.finish().map(|ids| Self { ids: Arc::new(ids), tokenizer: tokenizer.clone(), name })
+            encoder.finish(&after).map(|ids| Self { ids: Arc::new(ids), tokenizer: tokenizer.clone(), name })
         };
         Ok(Splits::new(part(train, "first nine tenths")?, part(test, "last tenth")?))
     }

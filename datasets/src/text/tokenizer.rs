@@ -40,13 +40,14 @@ pub trait Vocabulary: Send + Sync {
 pub struct Tokenizer {
     pub(super) vocabulary: Arc<dyn Vocabulary>,
     json: Arc<str>,
+    pub(super) is_bare: bool,
 }
 
 impl Tokenizer {
     /// A token for each different character of this text, numbered in the order of Unicode.
     pub fn characters(text: &str) -> Self {
         let characters = Characters::of(text);
-        Self { json: characters.to_json().into(), vocabulary: Arc::new(characters) }
+        Self { json: characters.to_json().into(), vocabulary: Arc::new(characters), is_bare: false }
     }
 
     /// Reads a `tokenizer.json` of at most 256 MiB. See [`Tokenizer::from_json`].
@@ -69,7 +70,14 @@ impl Tokenizer {
             Some(characters) => Arc::new(characters),
             None => subwords::from_json(json)?,
         };
-        Ok(Self { vocabulary, json: json.into() })
+        Ok(Self { vocabulary, json: json.into(), is_bare: false })
+    }
+
+    /// The same, which puts no tokens around a [`Text`](crate::Text), as in a run of format 1.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn format_1(self, is_format_1: bool) -> Self {
+        Self { is_bare: is_format_1, ..self }
     }
 
     /// The text of its `tokenizer.json`, which Hugging Face's libraries read too.
@@ -107,6 +115,16 @@ impl Tokenizer {
         self.vocabulary.encode(text, true)
     }
 
+    /// The tokens that [`Tokenizer::encode_prompt`] adds before a text, and those after it.
+    pub fn around_a_text(&self) -> Result<[Vec<u32>; 2]> {
+        let added = self.encode_prompt("")?;
+        if added.is_empty() {
+            return Ok(Default::default());
+        }
+        let before = self.encode_prompt("a")?.iter().zip(&added).take_while(|(one, other)| one == other).count();
+        Ok([added[..before].into(), added[before..].into()])
+    }
+
     /// The text of some tokens, special ones included. An id that is not in the vocabulary is an error.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         self.vocabulary.decode(ids)
@@ -115,6 +133,13 @@ impl Tokenizer {
     /// Starts decoding tokens that arrive one at a time.
     pub fn stream(&self) -> TextStream {
         TextStream { tokenizer: self.clone(), ids: Vec::new(), given: 0 }
+    }
+
+    /// As [`Tokenizer::stream`], for the tokens that follow these. It gives none of their text.
+    pub fn stream_after(&self, ids: &[u32]) -> Result<TextStream> {
+        let mut stream = self.stream();
+        ids.iter().try_for_each(|&id| stream.push(id).map(drop))?;
+        Ok(TextStream { given: stream.ids.len(), ..stream })
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::Read;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tefra::{Error, ErrorKind, Result};
@@ -30,6 +31,8 @@ pub struct Remote {
     agent: Agent,
     endpoint: String,
     token: Option<String>,
+    /// Whether the hub has refused the token, which a public model does not need.
+    is_token_stale: AtomicBool,
     model: String,
     revision: String,
 }
@@ -60,7 +63,14 @@ impl Remote {
             .accept_encoding("identity")
             .build();
         let (endpoint, token) = (hub.endpoint.clone(), hub.token.clone());
-        Ok(Self { agent: agent.into(), endpoint, token, model: model.into(), revision: revision.into() })
+        Ok(Self {
+            agent: agent.into(),
+            endpoint,
+            token,
+            is_token_stale: false.into(),
+            model: model.into(),
+            revision: revision.into(),
+        })
     }
 
     /// The commit that the revision stands for. A busy hub is not waited for if there is a copy to use instead.
@@ -104,13 +114,15 @@ impl Remote {
     }
 
     fn address(&self, file: &str) -> String {
-        format!("{}/{}/resolve/{}/{file}", self.endpoint, self.model, self.revision)
+        format!("{}/{}/resolve/{}/{file}", self.endpoint, self.model, self.revision.replace('/', "%2F"))
     }
 
     /// Adds the token to a request for an address on the hub itself.
     fn authorized<B>(&self, request: RequestBuilder<B>, address: &str) -> RequestBuilder<B> {
         match &self.token {
-            Some(token) if origin(address) == origin(&self.endpoint) => {
+            Some(token)
+                if origin(address) == origin(&self.endpoint) && !self.is_token_stale.load(Ordering::Relaxed) =>
+            {
                 request.header("Authorization", format!("Bearer {token}"))
             }
             _ => request,
@@ -123,7 +135,10 @@ impl Remote {
         for _ in 0..=MOST_REDIRECTS {
             let request =
                 || self.authorized(self.agent.head(&address), &address).config().max_redirects(0).build().call();
-            let reply = patiently(&address, retries, request)?;
+            let mut reply = patiently(&address, retries, request)?;
+            if reply.status() == 401 && self.token.is_some() && !self.is_token_stale.swap(true, Ordering::Relaxed) {
+                reply = patiently(&address, retries, request)?;
+            }
             let header = |name| header(&reply, name);
             let onward = header("location").map(|location| resolve(&address, location)).filter(|target| {
                 header("x-linked-etag").is_none()

@@ -43,8 +43,8 @@ impl Hub {
         }
     }
 
-    /// The hub of `HF_ENDPOINT`, `HF_HUB_CACHE`, `HF_HOME`, `HF_TOKEN`, `HF_TOKEN_PATH`, `HF_HUB_OFFLINE` and the two
-    /// timeouts, with the defaults of the hub's own clients. It fails if they leave no place for the cache, or a timeout
+    /// The hub of `HF_ENDPOINT`, `HF_HUB_CACHE`, `HF_HOME`, `HF_TOKEN`, `HF_TOKEN_PATH`, `HF_HUB_OFFLINE` and their
+    /// kin, with the defaults of the hub's own clients. It fails if they leave no place for the cache, or a timeout
     /// is no number.
     pub fn from_env() -> Result<Self> {
         Self::from_variables(|name| env::var(name).ok().filter(|value| !value.is_empty()))
@@ -64,7 +64,8 @@ impl Hub {
 
         let stored_token = || fs::read_to_string(path("HF_TOKEN_PATH").or_else(|| in_home("token"))?).ok();
         let token = variable("HF_TOKEN").or_else(stored_token).map(|token| token.trim().to_owned());
-        let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
+        let is_on =
+            |name| variable(name).is_some_and(|value| ["1", "on", "yes", "true"].contains(&&value.to_lowercase()[..]));
         let mut silence = SILENCE;
         for name in ["HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"] {
             let Some(text) = variable(name) else { continue };
@@ -73,8 +74,8 @@ impl Hub {
         }
         Ok(Self {
             silence,
-            token: token.filter(|token| !token.is_empty()),
-            offline: variable("HF_HUB_OFFLINE").is_some_and(is_on),
+            token: token.filter(|token| !token.is_empty() && !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")),
+            offline: is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE"),
             ..Self::new(variable("HF_ENDPOINT").as_deref().unwrap_or(ENDPOINT), cache)
         })
     }
@@ -123,6 +124,10 @@ mod tests {
         let at_home = hub_of(&[("HF_HOME", home), ("HF_HUB_OFFLINE", "TRUE")]);
         assert_eq!(at_home.cache, folder.path().join("hub"));
         assert!(at_home.token.as_deref() == Some("stored") && at_home.offline);
+
+        let private =
+            hub_of(&[("HF_HOME", home), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1"), ("TRANSFORMERS_OFFLINE", "1")]);
+        assert!(private.token.is_none() && private.offline);
 
         assert_eq!(hub_of(&[("HF_HOME", home), ("HF_HUB_DOWNLOAD_TIMEOUT", "600")]).silence.as_secs(), 600);
 

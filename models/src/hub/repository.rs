@@ -36,7 +36,7 @@ impl Repository {
         let name = format!("hf:{name}");
         let parts: Vec<_> = model.split('/').collect();
         let is_part = |part: &&str| is_plain_name(part) && !part.contains("--");
-        if !(parts.len() <= 2 && parts.iter().all(is_part) && is_plain_name(revision)) {
+        if !(parts.len() <= 2 && parts.iter().all(is_part) && revision.split('/').all(is_plain_name)) {
             let message = format!("{name:?} is not a model's name; expected hf:owner/name or hf:owner/name@revision");
             return Err(Error::new(ErrorKind::Invalid, message));
         }
@@ -66,7 +66,11 @@ impl Repository {
             }
         }
         if !is_cached {
-            let why = if hub.offline { "HF_HUB_OFFLINE is set" } else { "tefra-models lacks its Cargo feature `hub`" };
+            let why = if hub.offline {
+                "HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set"
+            } else {
+                "tefra-models lacks its Cargo feature `hub`"
+            };
             let message = format!("{name} is not in {}, and cannot be fetched: {why}", hub.cache.display());
             return Err(Error::new(ErrorKind::Unavailable, message));
         }

@@ -10,7 +10,7 @@ use tefra_datasets::internal::replace_file;
 use super::files::{Files, WEIGHTS};
 use super::names::Layout;
 use super::settings::Settings;
-use super::{Inputs, Network, Pretrained, language, native, quantized, vision};
+use super::{Inputs, Network, Pretrained, generation_config, language, native, quantized, vision};
 use crate::Hub;
 
 const CONFIG: &str = "config.json";
@@ -95,7 +95,8 @@ impl Pretrained {
             replace_file(&folder.join(language::TOKENIZER), tokenizer.json().as_bytes())?;
             // One that an earlier model left in the folder would overrule `config.json`.
             if !self.kept_files.contains_key(language::GENERATION_CONFIG) {
-                let mut generation = serde_json::json!({});
+                let kept = self.kept_settings.iter().filter(|(key, _)| generation_config::is_key(key));
+                let mut generation = Value::Object(kept.map(|(key, value)| (key.clone(), value.clone())).collect());
                 language::write_boundaries(boundaries, &mut generation);
                 write_json(&folder.join(language::GENERATION_CONFIG), &generation)?;
             }

@@ -8,6 +8,7 @@ use tefra::prelude::*;
 use tefra_datasets::TextStream;
 
 use super::Pretrained;
+use super::generation_config::GenerationConfig;
 use crate::Sampling;
 use crate::decoder::{Decoder, upload_ids};
 use crate::training::invalid;
@@ -30,6 +31,7 @@ pub struct Generation<'a> {
     model: &'a Pretrained,
     decoder: &'a (dyn Decoder + Sync),
     sampling: Sampling,
+    config: &'a GenerationConfig,
     /// The tokens that the tokenizer has. A model may have been padded with more.
     known: usize,
     ends: &'a [u32],
@@ -44,8 +46,14 @@ pub struct Generation<'a> {
 }
 
 impl Pretrained {
+    /// How the model's `generation_config.json` says to choose tokens. Where it is silent, the temperature is 0.8.
+    pub fn sampling(&self) -> Result<Sampling> {
+        self.language("generating")?.2.generation.clone().map(|config| config.sampling)
+    }
+
     /// Continues a prompt for this many tokens, or up to the model's token for the end of a text. Random choices follow
-    /// [`tefra::seed`]. No chat template is applied.
+    /// [`tefra::seed`]. No chat template is applied. The model's own `repetition_penalty` and `suppress_tokens` are, and
+    /// a setting of its that Tefra lacks is refused by name.
     ///
     /// ```no_run
     /// # use tefra::prelude::*;
@@ -59,6 +67,7 @@ impl Pretrained {
     pub fn generate(&self, prompt: &str, tokens: usize, sampling: &Sampling) -> Result<Generation<'_>> {
         let (decoder, tokenizer, boundaries) = self.language("generating")?;
         sampling.check()?;
+        let config = boundaries.generation.as_ref().map_err(Clone::clone)?;
         let mut ids = tokenizer.encode_prompt(prompt)?;
         if ids.is_empty() {
             let message = "the prompt is empty, and this model has no token that starts a text; give it a character";
@@ -70,12 +79,12 @@ impl Pretrained {
             return Err(invalid(message));
         }
         // Some tokenizers decode a token differently at the start of a text.
-        let mut stream = tokenizer.stream();
-        ids.iter().try_for_each(|&id| stream.push(id).map(drop))?;
+        let stream = tokenizer.stream_after(&ids)?;
         Ok(Generation {
             model: self,
             decoder,
             sampling: sampling.clone(),
+            config,
             known: tokenizer.len().min(decoder.vocabulary()),
             ends: &boundaries.ends,
             ids,
@@ -112,7 +121,9 @@ impl Generation<'_> {
             self.decoder.logits(&last).to_dtype(DType::F32)
         });
         let draw = Tensor::rand((), &device);
-        let id = self.sampling.choose(&logits.to_vec()?[..self.known], draw.item()?)?;
+        let mut logits = logits.to_vec()?;
+        self.config.penalize(&mut logits, &self.ids);
+        let id = self.sampling.choose(&logits[..self.known], draw.item()?)?;
         self.ids.push(id);
         self.unseen = 1;
 

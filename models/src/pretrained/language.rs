@@ -7,7 +7,8 @@ use tefra::{Device, Error, Result};
 use tefra_datasets::Tokenizer;
 
 use super::files::Files;
-use super::names::Layout;
+use super::generation_config::GenerationConfig;
+use super::names::{HEAD, Layout};
 use super::settings::{MOST_LAYERS, Settings};
 use super::{Inputs, Network, Pretrained};
 use crate::{Gpt, GptConfig, Llama, LlamaConfig};
@@ -15,42 +16,64 @@ use crate::{Gpt, GptConfig, Llama, LlamaConfig};
 pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const GENERATION_CONFIG: &str = "generation_config.json";
+pub const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
+pub const ADDED_TOKENS: &str = "added_tokens.json";
 /// Files that `transformers` needs beside a model, and that are saved as they came.
-pub const COMPANIONS: [&str; 4] =
-    [TOKENIZER_CONFIG, GENERATION_CONFIG, "special_tokens_map.json", "chat_template.jinja"];
+pub const COMPANIONS: [&str; 5] =
+    [TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS, "chat_template.jinja"];
 
-/// The tokens that stand before and after a text.
-#[derive(Clone, Debug, Default)]
+/// What tokenizers call the token that ends a text.
+const END_TOKENS: [&str; 6] = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|im_end|>"];
+
+/// The tokens that stand before and after a text, and how those between are chosen.
+#[derive(Clone, Debug)]
 pub struct Boundaries {
     pub start: Option<u32>,
     pub ends: Vec<u32>,
+    /// A setting that Tefra lacks is an error only for whoever generates.
+    pub generation: Result<GenerationConfig>,
 }
 
 impl Boundaries {
+    /// Those of a new model, and its `tokenizer_config.json`. That tells `transformers` to use `tokenizer.json` as it is,
+    /// where it would otherwise assume the architecture's own.
+    pub fn of_new(tokenizer: &Tokenizer) -> (Self, Vec<u8>) {
+        let end = END_TOKENS.into_iter().find(|token| tokenizer.id(token).is_some());
+        let mut config = json!({ "tokenizer_class": "PreTrainedTokenizerFast" });
+        end.into_iter().for_each(|end| config["eos_token"] = end.into());
+        let ends = Vec::from_iter(end.and_then(|end| tokenizer.id(end)));
+        let start = tokenizer.around_a_text().ok().and_then(|[before, _]| before.first().copied());
+        (Self { start, ends, generation: Ok(GenerationConfig::default()) }, format!("{config:#}\n").into())
+    }
+
     fn read(config: &Settings, files: &Files) -> Result<Self> {
         #[derive(Deserialize)]
         #[serde(untagged)]
         enum Ids {
-            One(u32),
-            Several(Vec<u32>),
+            One(i64),
+            Several(Vec<i64>),
         }
         let generation = files.find(GENERATION_CONFIG)?.map(|path| Settings::read(&path)).transpose()?;
         let ids = |key| {
             let settings = generation.as_ref().filter(|generation| generation.get(key).is_some()).unwrap_or(config);
-            Ok::<_, Error>(match settings.optional(key)? {
+            let ids = match settings.optional(key)? {
                 Some(Ids::One(id)) => vec![id],
                 Some(Ids::Several(ids)) => ids,
                 None => Vec::new(),
-            })
+            };
+            // A negative id stands for none.
+            Ok::<_, Error>(Vec::from_iter(ids.into_iter().filter_map(|id| u32::try_from(id).ok())))
         };
-        Ok(Self { start: ids("bos_token_id")?.first().copied(), ends: ids("eos_token_id")? })
+        let (start, ends) = (ids("bos_token_id")?.first().copied(), ids("eos_token_id")?);
+        Ok(Self { start, ends, generation: GenerationConfig::read(generation.as_ref().unwrap_or(config)) })
     }
 }
 
 pub fn open_gpt2(config: &Settings, files: &Files, device: &Device) -> Result<Pretrained> {
     let mut sizes = read_gpt2(config)?;
-    let inputs = read_inputs(config, files)?;
+    let inputs = read_inputs(config, files, "GPT2Tokenizer")?;
     let mut tensors = files.tensors(device)?;
+    sizes.tied = sizes.tied && !has_own_head(&tensors, "wte.weight")?;
     // A model with no biases is saved with zeros in their place, which `transformers` may since have trained.
     if !config.or("bias", true)? {
         let is_bias = |name: &str| name.ends_with(".bias");
@@ -65,13 +88,24 @@ pub fn open_gpt2(config: &Settings, files: &Files, device: &Device) -> Result<Pr
 }
 
 pub fn open_llama(config: &Settings, files: &Files, device: &Device) -> Result<Pretrained> {
-    let network = Llama::new(&read_llama(config)?, device).into();
-    let model = Pretrained::new(network, read_inputs(config, files)?, Layout::TransformersLlama);
-    model.loading(files.tensors(device)?, files)?.keeping(config, files, &COMPANIONS)
+    let (mut sizes, inputs) = (read_llama(config)?, read_inputs(config, files, "LlamaTokenizer")?);
+    let tensors = files.tensors(device)?;
+    sizes.tied = sizes.tied && !has_own_head(&tensors, "embed_tokens.weight")?;
+    let model = Pretrained::new(Llama::new(&sizes, device).into(), inputs, Layout::TransformersLlama);
+    model.loading(tensors, files)?.keeping(config, files, &COMPANIONS)
 }
 
-fn read_inputs(config: &Settings, files: &Files) -> Result<Inputs> {
-    Ok(Inputs::Text(Tokenizer::load(files.require(TOKENIZER)?)?, Boundaries::read(config, files)?))
+/// Whether a checkpoint's head differs from its embedding. As in `transformers`, that overrules `tie_word_embeddings`.
+fn has_own_head(tensors: &StateDict, embedding: &str) -> Result<bool> {
+    let table = tensors.iter().find(|(name, _)| name.ends_with(embedding)).map(|(_, table)| table);
+    match tensors.get(HEAD).zip(table).filter(|(head, table)| head.shape() == table.shape()) {
+        Some((head, table)) => head.ne(table).any(..).item(),
+        None => Ok(false),
+    }
+}
+
+fn read_inputs(config: &Settings, files: &Files, tokenizer_class: &str) -> Result<Inputs> {
+    Ok(Inputs::Text(super::tokenizer::read(files, tokenizer_class)?, Boundaries::read(config, files)?))
 }
 
 fn read_gpt2(config: &Settings) -> Result<GptConfig> {
@@ -79,6 +113,7 @@ fn read_gpt2(config: &Settings) -> Result<GptConfig> {
     config.only("scale_attn_weights", true)?;
     config.only("scale_attn_by_inverse_layer_idx", false)?;
     config.only("add_cross_attention", false)?;
+    config.only("is_causal", true)?;
     // `transformers` also takes the names that its other models use, and lets them win.
     let key = |usual, own| if config.get(usual).is_some() { usual } else { own };
     let (width_key, heads_key) = (key("hidden_size", "n_embd"), key("num_attention_heads", "n_head"));
@@ -130,22 +165,22 @@ pub fn write_gpt2(sizes: &GptConfig, boundaries: &Boundaries) -> Value {
 fn read_llama(config: &Settings) -> Result<LlamaConfig> {
     config.only("architectures", ["LlamaForCausalLM"])?;
     config.only("hidden_act", "silu")?;
+    config.only("is_causal", true)?;
     config.only("rope_interleaved", false)?;
     config.only("partial_rotary_factor", 1)?;
     config.only("sliding_window", Value::Null)?;
-    let mut rotary_base = config.within("rope_theta", 10_000.0, 1.0..=1e30)?;
-    for key in ["rope_parameters", "rope_scaling"] {
-        let rotary = config.section(key)?;
-        let is_plain = |(name, value): (&String, &Value)| match &name[..] {
-            "rope_type" | "type" => value == "default",
-            "partial_rotary_factor" => value.as_f64() == Some(1.0),
-            _ => name == "rope_theta",
-        };
-        if !rotary.values.iter().all(is_plain) {
-            return Err(config.unsupported(key, "it has only rotary positions that are not scaled"));
-        }
-        rotary_base = rotary.within("rope_theta", rotary_base, 1.0..=1e30)?;
+    // The older key replaces the newer whole.
+    let key = if config.section("rope_scaling")?.values.is_empty() { "rope_parameters" } else { "rope_scaling" };
+    let rotary = config.section(key)?;
+    let is_plain = |(name, value): (&String, &Value)| match &name[..] {
+        "rope_type" | "type" => value == "default",
+        "partial_rotary_factor" => value.as_f64() == Some(1.0),
+        _ => name == "rope_theta",
+    };
+    if !rotary.values.iter().all(is_plain) {
+        return Err(config.unsupported(key, "it has only rotary positions that are not scaled"));
     }
+    let rotary_base = rotary.within("rope_theta", config.within("rope_theta", 10_000.0, 1.0..=1e30)?, 1.0..=1e30)?;
 
     let (width, heads) = (config.size("hidden_size", 4096)?, config.size("num_attention_heads", 32)?);
     let (kv_heads, head_width) = (config.size("num_key_value_heads", heads)?, config.size("head_dim", width / heads)?);

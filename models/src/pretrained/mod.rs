@@ -5,6 +5,7 @@ mod evaluate;
 mod files;
 mod folder;
 mod generate;
+mod generation_config;
 mod language;
 mod names;
 mod native;
@@ -13,6 +14,7 @@ mod predict;
 mod quantize;
 mod quantized;
 mod settings;
+mod tokenizer;
 mod vision;
 
 use std::collections::BTreeMap;
@@ -35,9 +37,6 @@ use self::names::Layout;
 use crate::Lora;
 use crate::decoder::Decoder;
 use crate::training::invalid;
-
-/// Tells `transformers` to use `tokenizer.json` as it is, where it would otherwise assume the architecture's own.
-const PLAIN_TOKENIZER: &[u8] = b"{\n  \"tokenizer_class\": \"PreTrainedTokenizerFast\"\n}\n";
 
 /// What a model takes, and what its outputs mean.
 #[derive(Clone, Debug)]
@@ -109,7 +108,7 @@ impl Pretrained {
         Self::new(network, Inputs::Images(preprocessing, labels), Layout::Tefra)
     }
 
-    /// A language model.
+    /// A language model. Its texts end with the tokenizer's `<|endoftext|>`, `</s>` or the like, if that has one.
     ///
     /// # Panics
     /// If the network is not one, or has fewer tokens than the tokenizer.
@@ -123,8 +122,9 @@ impl Pretrained {
         };
         let (known, needed) = (network.outputs(), tokenizer.len());
         assert!(known >= needed, "for_text: the network has {known} tokens, but the tokenizer has {needed}");
-        let kept_files = BTreeMap::from([(language::TOKENIZER_CONFIG, PLAIN_TOKENIZER.into())]);
-        Self { kept_files, ..Self::new(network, Inputs::Text(tokenizer, Boundaries::default()), layout) }
+        let (boundaries, tokenizer_config) = Boundaries::of_new(&tokenizer);
+        let kept_files = BTreeMap::from([(language::TOKENIZER_CONFIG, tokenizer_config)]);
+        Self { kept_files, ..Self::new(network, Inputs::Text(tokenizer, boundaries), layout) }
     }
 
     /// A model of one column of a table.

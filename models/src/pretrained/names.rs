@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tefra::Result;
 use tefra::nn::{Init, Module, Param, StateDict};
 
-const HEAD: &str = "lm_head.weight";
+pub const HEAD: &str = "lm_head.weight";
 /// Masks and frequencies that older versions of `transformers` saved. They follow from the settings.
 const DERIVED: [&str; 3] = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"];
 

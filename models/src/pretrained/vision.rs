@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
 use tefra::{Device, Result};
-use tefra_datasets::{Interpolation, Normalization, Preprocessing, Resize};
+use tefra_datasets::{CropRounding, Interpolation, Normalization, Preprocessing, Resize};
 
 use super::files::Files;
 use super::names::Layout;
@@ -106,7 +106,9 @@ pub fn write_timm(sizes: &ResNetConfig, preprocessing: &Preprocessing, labels: &
     let [_, height, width] = preprocessing.shape();
     let (crop_mode, kept) = match preprocessing.resize() {
         Resize::Stretch => ("squash", 1.0),
-        Resize::ShorterSide(side) if height == width && side >= height => {
+        Resize::ShorterSide(side)
+            if height == width && side >= height && preprocessing.crop_rounding() == CropRounding::Even =>
+        {
             // The side is found again by a division that rounds down, so the exact ratio may fall just short.
             let ratios = [0.0, 0.5].map(|margin| height as f64 / (side as f64 + margin));
             ("center", ratios.into_iter().find(|&kept| side_before_crop(height, kept) == side)?)
@@ -199,6 +201,7 @@ fn read_preprocessor(settings: &Settings, channels: usize) -> Result<Preprocessi
     settings.only("rescale_factor", 1.0 / 255.0)?;
     settings.only("do_center_crop", false)?;
     settings.only("do_pad", false)?;
+    settings.only("auto_map", Value::Null)?;
     let side = match settings.get("size") {
         Some(Value::Object(size)) if size.contains_key("shortest_edge") => {
             settings.section("size")?.size("shortest_edge", 0)?
@@ -220,6 +223,7 @@ fn read_preprocessor(settings: &Settings, channels: usize) -> Result<Preprocessi
         false => (vec![0.0; channels], vec![1.0; channels]),
     };
     let normalization = normalization(settings, "image_std", &mean, &deviation)?;
-    let preprocessing = Preprocessing::new([channels, side, side]).with_resize(resize);
+    let preprocessing =
+        Preprocessing::new([channels, side, side]).with_resize(resize).with_crop_rounding(CropRounding::Down);
     Ok(preprocessing.with_interpolation(interpolation).with_normalization(normalization))
 }

@@ -6,7 +6,7 @@ use tefra::Result;
 use tefra::options::CrossEntropy;
 use tefra::prelude::*;
 use tefra::ranks::World;
-use tefra_datasets::{Augmentation, DataKind, ImageOptions, Images, Loader, Splits};
+use tefra_datasets::{Augmentation, CropRounding, DataKind, ImageOptions, Images, Loader, Splits};
 
 use super::start::{Started, class_list, fingerprint, measure, one_cycle_adamw, sizes};
 use super::{Kind, Length, Recipe};
@@ -92,6 +92,9 @@ impl Recipe {
     fn image_options(&self, base: Option<&Pretrained>) -> Result<ImageOptions> {
         let options = ImageOptions::new().format_1(self.data_format_1);
         match (base.map(Pretrained::preprocessing), self.image_size) {
+            (Some(Some(preprocessing)), _) if self.data_format_1 => {
+                Ok(options.preprocessing(preprocessing.clone().with_crop_rounding(CropRounding::Even)))
+            }
             (Some(Some(preprocessing)), _) => Ok(options.preprocessing(preprocessing.clone())),
             (Some(None), _) => Err(self.unsuited_base(DataKind::Images)),
             (None, Some(side)) => Ok(options.size(side, side)),

@@ -36,6 +36,7 @@ impl Recipe {
             Some(base) => Some(base.tokenizer().ok_or_else(|| self.unsuited_base(DataKind::Text))?.clone()),
             None => self.tokenizer.as_ref().map(Tokenizer::load).transpose()?,
         };
+        let tokenizer = tokenizer.map(|tokenizer| tokenizer.format_1(self.data_format_1));
         let Splits { train, test, notes, .. } =
             Text::open_as(source, tokenizer.as_ref(), self.encoding.unwrap_or_default())?;
         let defaults = self.defaults();

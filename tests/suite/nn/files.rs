@@ -123,7 +123,7 @@ fn a_missing_or_damaged_file_is_named_and_changes_nothing() {
         ([&whole[..], &[0]].concat(), "8 bytes of tensors, but 9 follow"),
         (b"PK\x03\x04 and so on".to_vec(), "torch.save"),
         (b"version https".to_vec(), "Git LFS"),
-        (foreign(safetensors::Dtype::F64, &[2], &[0; 16]), "\"0\" is F64"),
+        (foreign(safetensors::Dtype::F8_E5M2, &[2], &[0; 2]), "\"0\" is F8_E5M2"),
         (foreign(safetensors::Dtype::U8, &[1; 40], &[0]), "too large"),
         (foreign(safetensors::Dtype::U8, &[0, usize::MAX], &[]), "too large"),
     ];

@@ -40,6 +40,8 @@ fn a_setting_that_is_not_implemented_or_makes_no_sense_is_refused_by_name() {
         ("gpt2", "activation_function", json!("relu")),
         ("gpt2", "scale_attn_weights", json!(false)),
         ("gpt2", "scale_attn_by_inverse_layer_idx", json!(true)),
+        ("gpt2", "is_causal", json!(false)),
+        ("llama", "is_causal", json!(false)),
         ("gpt2", "pruned_heads", json!({ "0": [1] })),
         ("gpt2", "n_head", json!(3)),
         ("gpt2", "n_head", json!(0)),
@@ -105,7 +107,46 @@ fn an_older_gpt2_may_lack_the_prefix_and_hold_masks_and_its_tied_head() {
         })
     };
     assert_eq!(next_logits(&older(0.0).unwrap(), "ab"), next_logits(&tiny("gpt2"), "ab"));
-    assert_says(older(1.0), &["lm_head.weight", "differ"]);
+    // A head that differs is the model's own, whatever the settings say.
+    let own = older(1.0).unwrap().state_dict();
+    assert_eq!(
+        floats(own.get("lm_head.weight").unwrap()),
+        floats(&(own.get("wte.weight").unwrap() + 1.0).to_dtype(DType::F16))
+    );
+}
+
+#[test]
+fn a_tensor_in_f64_and_a_negative_start_token_do_not_keep_a_model_shut() {
+    let folder = edited("gpt2", "generation_config.json", "bos_token_id", json!(-1));
+    let path = folder.path().join("model.safetensors");
+    let tensors = nn::StateDict::load(&path, &device()).unwrap();
+    let wide = |tensor| Vec::from_iter(floats(tensor).into_iter().flat_map(|number| f64::from(number).to_le_bytes()));
+    let wide = Vec::from_iter(tensors.iter().map(|(name, tensor)| (name, tensor.shape().to_vec(), wide(tensor))));
+    let views = wide.iter().map(|(name, shape, bytes)| {
+        (name, safetensors::tensor::TensorView::new(safetensors::Dtype::F64, shape.clone(), bytes).unwrap())
+    });
+    fs::write(&path, safetensors::serialize(views, None).unwrap()).unwrap();
+    assert_eq!(next_logits(&Pretrained::open(&folder, &device()).unwrap(), "ab"), next_logits(&tiny("gpt2"), "ab"));
+}
+
+#[test]
+fn rope_scaling_replaces_rope_parameters() {
+    let logits = |key, value| {
+        next_logits(&Pretrained::open(edited("llama", "config.json", key, value), &device()).unwrap(), "abc")
+    };
+    let replaced = logits("rope_scaling", json!({ "rope_type": "default" }));
+    assert_eq!(replaced, logits("rope_parameters", json!({ "rope_theta": 10_000.0 })));
+    assert_ne!(replaced, next_logits(&tiny("llama"), "abc"));
+}
+
+#[test]
+fn a_resnet_of_transformers_is_cropped_as_transformers_crops() {
+    // A margin of 43 columns is 21 and 22 there, and 22 and 21 in torchvision.
+    let (folder, model) = (tempfile::tempdir().unwrap(), tiny("resnet"));
+    let path = folder.path().join("columns.png");
+    image::GrayImage::from_fn(83, 45, |column, _| image::Luma([column as u8])).save(&path).unwrap();
+    let first = floats(&model.preprocessing().unwrap().load(&[path], &device()).unwrap())[0];
+    assert_eq!(((first * 0.5 + 0.5) * 255.0).round(), 21.0);
 }
 
 #[test]

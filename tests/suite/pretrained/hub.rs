@@ -65,6 +65,7 @@ fn answer(mut stream: &TcpStream, fault: Fault, requests: &Mutex<Vec<String>>) {
     let parts: Vec<_> = path.split('/').collect();
     let (owner, name, file) = (parts[1], parts[2], parts[5]);
     let (mut head, mut body) = match fs::read(tiny_folder(name).join(file)) {
+        _ if lines.iter().any(|line| line.ends_with("Bearer stale")) => ("401 Unauthorized".into(), Vec::new()),
         _ if owner == "old" => (format!("307 Moved\r\nLocation: {}", path.replace("old", "tiny")), Vec::new()),
         Err(_) => ("404 Not Found".into(), Vec::new()),
         Ok(contents) if owner == "tiny" && file.ends_with(".safetensors") => {
@@ -310,4 +311,17 @@ fn threads_share_one_download_and_a_damaged_copy_is_fetched_again() {
         assert_eq!(next_logits(&served.open("hf:tiny/gpt2").unwrap(), "ab"), next_logits(&tiny("gpt2"), "ab"));
         assert_eq!(downloads(), again);
     }
+}
+
+#[test]
+fn a_public_model_opens_despite_a_stale_token_and_at_a_pull_request() {
+    let mut served = Served::new(|_, _, _| {});
+    served.hub = served.hub.token("stale");
+    served.open("hf:tiny/gpt2@refs/pr/1").unwrap();
+    let requests = served.take_requests();
+    assert!(requests[0].contains("/resolve/refs%2Fpr%2F1/config.json"), "{}", requests[0]);
+    assert_eq!(requests.iter().filter(|request| request.contains("stale")).count(), 1);
+    served.hub = served.hub.offline(true);
+    served.open("hf:tiny/gpt2@refs/pr/1").unwrap();
+    assert_says(served.open("hf:tiny/gpt2@refs/../x"), &["not a model's name"]);
 }

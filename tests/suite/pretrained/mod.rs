@@ -5,6 +5,7 @@ mod hub;
 mod language;
 mod published;
 mod saving;
+mod settings;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -138,7 +138,8 @@ pub fn read(path: &Path, device: &Device) -> Result<StateDict> {
     let (mut tensors, mut checksum, mut bytes) = (BTreeMap::new(), Checksum::default(), Vec::new());
     for (name, entry) in entries {
         let refused = |cause: String| Error::invalid_file(path, format_args!("the tensor {name:?} {cause}"));
-        let Some(&(dtype, _)) = DTYPES.iter().find(|(_, theirs)| *theirs == entry.dtype) else {
+        let stored = if entry.dtype == Dtype::F64 { Dtype::F32 } else { entry.dtype };
+        let Some(&(dtype, _)) = DTYPES.iter().find(|(_, theirs)| *theirs == stored) else {
             return Err(refused(format!("is {:?}, which Tefra does not have; convert it first", entry.dtype)));
         };
         if entry.shape.len() > tefra_tensor::internal::MAX_RANK || tefra_graph::element_count(&entry.shape).is_none() {
@@ -151,6 +152,10 @@ pub fn read(path: &Path, device: &Device) -> Result<StateDict> {
             return Err(refused("was cut short while it was being read".into()));
         }
         checksum.add(&bytes);
+        if entry.dtype == Dtype::F64 {
+            bytes =
+                bytes.as_chunks().0.iter().flat_map(|&wide| (f64::from_le_bytes(wide) as f32).to_le_bytes()).collect();
+        }
         let tensor = Tensor::from_bytes(&bytes, dtype, &entry.shape, device);
         tensors.insert(name, Form::of(&tensor).convert(&tensor).map_err(|error| naming(path, &error))?);
     }
