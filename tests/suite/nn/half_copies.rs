@@ -153,7 +153,8 @@ fn a_step_has_no_dispatch_that_casts_a_weight_and_needs_no_new_plan() {
 
 #[test]
 fn copies_do_not_raise_the_peak_of_memory_and_go_with_the_optimizer() {
-    alone(&[], || {
+    // Memory is planned alike for every device, and a software driver would take minutes over these plans.
+    alone(&[("TEFRA_DEVICE", "cpu")], || {
         for kind in 0..OPTIMIZERS.len() {
             for (batch, reads_loss) in [(1, false), (1, true), (256, false), (256, true)] {
                 let [copied, cast] = [Casts::Autocast, Casts::Script].map(|casts| {
