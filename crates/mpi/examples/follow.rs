@@ -2,7 +2,7 @@
 //! prints how far apart they are. `tests/run-mpi` runs it under `mpirun`.
 //!
 //! The argument `small` suits a software driver, which takes long over each new shape. With `misshapen`, the last rank's
-//! model has a class too many; with `slow`, that rank dawdles in each step.
+//! model has a class too many; with `slow`, that rank dawdles in each step; with `hangs`, it stops for good.
 
 use std::time::Duration;
 
@@ -86,6 +86,10 @@ fn main() -> Result<()> {
         Some("slow") => {
             let pause = Duration::from_millis(if is_last { 500 } else { 0 });
             return train(&world, Settings { steps: 4, pause, ..USUAL }).map(drop);
+        }
+        Some("hangs") => {
+            let pause = if is_last { Duration::MAX } else { Duration::ZERO };
+            return train(&world, Settings { pause, ..USUAL }).map(drop);
         }
         Some("small") => Settings { batch_size: 2 * world.ranks(), side: 8, tries_bf16: false, ..USUAL },
         _ => USUAL,

@@ -3,6 +3,8 @@
 
 #![cfg(feature = "mpi")]
 
+mod roll_call;
+
 use std::time::{Duration, Instant};
 
 use mpi::Threading;
@@ -25,12 +27,15 @@ pub fn init() -> Result<World> {
 struct Mpi {
     world: SimpleCommunicator,
     place: Place,
+    /// How long to wait for the others at a collective.
+    timeout: Option<Duration>,
     /// Dropping it finalizes MPI, so it comes last.
     _universe: Universe,
 }
 
 impl Mpi {
     fn open() -> Result<Self> {
+        let timeout = roll_call::timeout()?;
         let unusable = |why| Error::new(ErrorKind::Unsupported, why);
         // Only the thread that opens the transport calls MPI.
         let (universe, threading) = mpi::initialize_with_threading(Threading::Funneled).ok_or_else(|| {
@@ -42,7 +47,7 @@ impl Mpi {
         let world = universe.world();
         let local_rank = world.split_shared(world.rank()).rank() as usize;
         let place = Place { rank: world.rank() as usize, ranks: world.size() as usize, local_rank };
-        Ok(Self { world, place, _universe: universe })
+        Ok(Self { world, place, timeout, _universe: universe })
     }
 
     /// The communicator, once all ranks are here. A blocking collective would spin until then, on a core that the
@@ -51,7 +56,14 @@ impl Mpi {
         let (start, mut barrier) = (Instant::now(), self.world.immediate_barrier());
         while let Err(pending) = barrier.test() {
             barrier = pending;
-            if start.elapsed() < EAGER { std::thread::yield_now() } else { std::thread::sleep(NAP) }
+            let waited = start.elapsed();
+            if waited < EAGER {
+                std::thread::yield_now();
+            } else if self.timeout.is_some_and(|timeout| waited > timeout) || roll_call::is_under_way(&self.world) {
+                roll_call::end_job(&self.world);
+            } else {
+                std::thread::sleep(NAP);
+            }
         }
         &self.world
     }
@@ -60,6 +72,10 @@ impl Mpi {
 impl Transport for Mpi {
     fn place(&self) -> Place {
         self.place
+    }
+
+    fn wait_without_limit(&mut self) {
+        self.timeout = None;
     }
 
     fn gather(&mut self, own: &[u8], all: &mut [u8]) {

@@ -93,6 +93,8 @@ impl Link {
     /// Waits until the others leave too. Any that wanted something else are told.
     pub fn leave(mut self) {
         self.shown = None;
+        // Another rank may have hours of its own work left.
+        self.transport.wait_without_limit();
         drop(self.meet(LEAVING, &[]));
     }
 

@@ -17,6 +17,9 @@ pub trait Transport {
     /// Where this process stands.
     fn place(&self) -> Place;
 
+    /// Lifts any limit on how long the next calls wait for the other ranks.
+    fn wait_without_limit(&mut self) {}
+
     /// Fills `all` with each rank's `own`, in the order of the ranks.
     fn gather(&mut self, own: &[u8], all: &mut [u8]);
 

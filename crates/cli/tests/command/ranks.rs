@@ -243,3 +243,10 @@ fn the_traces_merge_to_show_the_straggler_and_one_replays_alone() {
     let partial = json(&mut here("trace merge run.rank0.trace run.rank1.trace"));
     assert!(partial["notices"][0].as_str().unwrap().starts_with("Only 2 of 3 ranks"));
 }
+
+#[test]
+#[ignore = "needs MPI"]
+fn a_rank_that_hangs_is_named_and_ends_the_job() {
+    let printed = expect_status(1, mpirun(3, "follow hangs").env("TEFRA_RANK_TIMEOUT", "10"));
+    assert_eq!(printed.stderr.matches("error: rank 2 did not come").count(), 1, "{}", printed.stderr);
+}
