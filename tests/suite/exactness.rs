@@ -63,6 +63,14 @@ fn the_logarithm_of_a_power_of_its_base_is_a_whole_number() {
 }
 
 #[test]
+fn an_adaptive_mean_of_equal_whole_numbers_is_that_number() {
+    for (side, output) in [(7, 1), (11, 1), (10, 3), (13, 2)] {
+        let means = Tensor::full([1, 1, side, side], 3.0, &device()).adaptive_avg_pool2d(output);
+        assert_eq!(floats(&means), vec![3.0; output * output], "{side} to {output}");
+    }
+}
+
+#[test]
 fn equal_numbers_have_no_variance() {
     for value in [1000.1, 1.7] {
         let x = tensor(&[value; 768], 768);

@@ -110,11 +110,14 @@ impl Tensor {
     #[track_caller]
     pub(super) fn adaptive_means(&self, counts: &[usize]) -> Self {
         let (first, mut x) = (self.rank() - counts.len(), self.widened());
+        // One division, after the sum, leaves the mean of equal whole numbers exact.
+        let mut divisor = self.zeros_of(&[]).widened() + constant(1);
         // Each pooled axis becomes two: the window, and the position in it.
         for (axis, &count) in (first..self.rank()).zip(counts).rev() {
             let size = self.shape()[axis];
             if size.is_multiple_of(count) {
-                x = x.unflatten(axis, [count, size / count]) / constant(size / count);
+                x = x.unflatten(axis, [count, size / count]);
+                divisor *= constant(size / count);
                 continue;
             }
             let longest = (0..count).map(|at| ((at + 1) * size).div_ceil(count) - at * size / count).max().unwrap_or(0);
@@ -126,9 +129,9 @@ impl Tensor {
             let inside = index.lt(&end);
             let taps = x.index_select(axis, &inside.where_cond(index, &start).flat()).unflatten(axis, [count, longest]);
             let trailing = vec![1; taps.rank() - axis - 2];
-            let lengths = (end - start).reshaped(&[&[count, 1], &trailing[..]].concat());
-            x = inside.reshaped(&[&[count, longest], &trailing[..]].concat()).where_cond(taps / lengths, constant(0));
+            divisor *= (end - start).flat().along(axis, self.rank());
+            x = inside.reshaped(&[&[count, longest], &trailing[..]].concat()).where_cond(taps, constant(0));
         }
-        x.sum((0..counts.len()).map(|at| first + 2 * at + 1).collect::<Vec<_>>()).to_dtype(self.dtype())
+        (x.sum((0..counts.len()).map(|at| first + 2 * at + 1).collect::<Vec<_>>()) / divisor).to_dtype(self.dtype())
     }
 }
