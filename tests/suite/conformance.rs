@@ -21,6 +21,13 @@ fn every_pytorch_case_passes_and_no_decision_blames_a_line_of_tefra() {
 }
 
 #[test]
+fn attention_is_exact_where_one_key_has_nearly_all_the_weight() {
+    let Some(folder) = shared_data("faults/attention") else { return };
+    let outcome = run(&folder, device()).unwrap();
+    assert_eq!((outcome.passed, outcome.failures), (1, vec![]));
+}
+
+#[test]
 fn the_runner_fails_whatever_is_wrong_or_unknown() {
     let x = json!({"tensor": "x", "strided": true});
     let square = |changes: Value| {

@@ -65,6 +65,14 @@ void $name_accumulate(uvec2 others, vec4 weights[HELD][QUADS]) {
 }
 
 #if $stored
+// Adds one of the others, times a factor, to an own row's sums.
+void $name_add(uint i, uint head, uint row, float factor) {
+    UNROLLED(chunk, $chunks) {
+        vec4 other = $other_quad(head, row, slice_start + chunk * DEPTH + 4u * along(), row < sweep_end);
+        $name_sums[chunk][i] = fma(vec4(factor), other, $name_sums[chunk][i]);
+    }
+}
+
 void $name_store(uint i, float factor) {
     uint row = corner + own_place(i);
     if (row < OWNED) LOOP(chunk, $chunks) {
