@@ -80,8 +80,9 @@ void finish_strip(uint layer, uvec2 corner) {
         UNROLLED(g, BATCH) {
             uvec2 spot = spot_of(batch * BATCH + g);
             places[g] = uvec3(layer, row_of(corner.x + spot.x), corner.y + spot.y);
-            inside[g] = all(lessThan(uvec3(spot.x, places[g].yz), uvec3(MATRIX_M, M, N)));
-            if (inside[g]) loaded[g] = fetch(places[g]);
+            inside[g] = WHOLE_TILES || all(lessThan(uvec3(spot.x, places[g].yz), uvec3(MATRIX_M, M, N)));
+            // Outside, the first results are loaded in vain: behind branches, each load would wait for the one before.
+            loaded[g] = fetch(inside[g] ? places[g] : uvec3(layer, 0u, 0u));
         }
         UNROLLED(g, BATCH) if (inside[g]) {
             uvec2 spot = spot_of(batch * BATCH + g);

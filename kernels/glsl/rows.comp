@@ -8,6 +8,7 @@
 // short enough to be loaded once, into registers; otherwise each pass reads it anew, from the cache.
 // Contract: the order of `tefra_plan::Rows`, whatever THREADS, HELD, WIDTH and SUBGROUP are. WIDTH divides CHUNK and
 // COLUMNS, or with ACROSS it divides ROWS.
+// With column sums a workgroup takes one group of rows; see `parts/column_sums.glsl`.
 // NO_EDGES says that every team has a part, and every part whole batches.
 
 // The rows that an invocation takes side by side, and the lanes of each. What is constant along a row is an array of the
@@ -25,7 +26,8 @@ uint begin, end, start;
 
 // The groups of columns that an invocation loads together.
 uvec3 place(uint i, uint first) { return uvec3(row, first + i * SPAN, 0u); }
-#define FOR_BATCH(i, first) UNROLLED(i, BATCH) if (NO_EDGES || place(i, first).y < end)
+// Beyond the end, the part's first group is loaded in vain: behind branches, each load would wait for the one before.
+uvec3 place_within(uint i, uint first) { return NO_EDGES || place(i, first).y < end ? place(i, first) : place(0u, begin); }
 
 #if KEEPS
 Loaded kept[BATCH];
@@ -47,7 +49,7 @@ void main() {
 
 #if KEEPS
     TIMER_START(load);
-    FOR_BATCH(i, start) kept[i] = fetch(place(i, start));
+    if (NO_EDGES || begin < end) UNROLLED(i, BATCH) kept[i] = fetch(place_within(i, start));
     TIMER_STOP(load);
 #endif
     $calls

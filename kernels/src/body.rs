@@ -2,7 +2,7 @@
 //! `glsl/lib`.
 
 use tefra_graph::{DType, Reduction};
-use tefra_plan::{Instr, Kind, Reg, Step, Ty};
+use tefra_plan::{Instr, Kind, Reg, Step, Store, Ty};
 
 use crate::Parameter;
 use crate::access::{VECTOR, bits, moves_as_vector, unit};
@@ -43,6 +43,16 @@ pub(crate) fn monoid(op: Reduction, ty: Ty) -> (String, String) {
     (format!("{}_{dtype}", op.binary().name()), start)
 }
 
+/// Whether a store is made at every position.
+pub(crate) fn is_by_element(step: &Step, store: &Store) -> bool {
+    !store.per_row && !store.is_column_sum(&step.body)
+}
+
+/// The place of a column sum among the body's.
+pub(crate) fn column_sum_number(step: &Step, register: usize) -> usize {
+    step.body[..register].iter().filter(|instr| matches!(instr.kind, Kind::ColumnSum(_))).count()
+}
+
 /// How many neighbouring positions of the last axis an invocation should take: a vector, if any access gains by it.
 pub(crate) fn width(step: &Step) -> usize {
     width_along(step, step.axes.len() - 1)
@@ -51,7 +61,7 @@ pub(crate) fn width(step: &Step) -> usize {
 /// The same for any axis.
 pub(crate) fn width_along(step: &Step, axis: usize) -> usize {
     let loads = step.body.iter().filter_map(|instr| instr.kind.access());
-    let stores = step.stores.iter().filter(|store| !store.per_row).map(|store| &store.to);
+    let stores = step.stores.iter().filter(|store| is_by_element(step, store)).map(|store| &store.to);
     if loads.chain(stores).any(|access| moves_as_vector(access, axis)) { VECTOR } else { 1 }
 }
 
@@ -93,7 +103,9 @@ impl Source<'_> {
             if let Instr { ty, kind: Kind::Load(access) } = &self.step.body[number] {
                 self.loader(&format!("load_r{number}{suffix}"), access, width);
                 fields.push(format!("{} r{number}[WIDTH];", type_name(*ty)));
-                loads.push(format!("loaded.r{number} = load_r{number}{suffix}(first);"));
+                let repeats = self.period.is_some_and(|period| period.is_multiple_of(access.axes[0].period()));
+                let at = if repeats { "in_period" } else { "first" };
+                loads.push(format!("loaded.r{number} = load_r{number}{suffix}({at});"));
             }
         }
         let hooks = [("suffix", suffix), ("fields", &fields.join("\n")), ("loads", &loads.join("\n"))];
@@ -110,7 +122,9 @@ impl Source<'_> {
             instructions.push(format!("{} r{number} = {value};", type_name(*ty)));
         }
         instructions.extend(section.statements);
-        for (number, store) in step.stores.iter().enumerate().filter(|(_, store)| section.stores && !store.per_row) {
+        for (number, store) in
+            step.stores.iter().enumerate().filter(|(_, store)| section.stores && is_by_element(step, store))
+        {
             self.storer(&format!("store_result{number}"), &store.to, width);
             results.push(format!("{} result{number}[WIDTH];", type_name(store.to.dtype.into())));
             instructions.push(format!("result{number}[e] = r{};", store.value.0));
@@ -172,6 +186,7 @@ impl Source<'_> {
                 let load = format!("decode_{}(load{}({buffer}, {element}))", from.dtype, bits(from.dtype));
                 format!("r{index} < 0 ? {}(0) : {load}", type_name(*ty))
             }
+            Kind::ColumnSum(terms) => format!("take_term({}u, e, r{})", column_sum_number(step, number), terms.0),
             Kind::Reduce(..) => unreachable!("a reduction is no expression"),
         }
     }

@@ -1,8 +1,8 @@
-//! The GLSL kernels, and the filling of their hooks from a plan's step. This crate makes text: it knows no Vulkan call.
+//! The GPU kernels, and the filling of their hooks from a plan's step. This crate makes text: it knows no Vulkan call.
 //!
 //! In `glsl/`, each `.comp` file is a kernel, `lib/` holds the functions that fused expressions call, and `parts/`
 //! holds pieces that are filled once for each load, reduction or operand. The modules here choose a kernel's constants
-//! and print the lines that go into its hooks.
+//! and print the lines that go into its hooks. The kernels in `ptx/` have a printer of their own.
 
 mod access;
 mod attention;
@@ -12,6 +12,7 @@ mod int8;
 mod map;
 mod matrix_product;
 mod product;
+mod ptx;
 mod rows;
 mod sequence;
 mod shader;
@@ -21,13 +22,24 @@ mod template;
 mod tests;
 mod timers;
 
-use tefra_plan::{BackendError, Core, GpuLimits, Sizes, Step};
+use tefra_plan::{BackendError, Core, GpuLimits, Implementation, Sizes, Step};
 
 pub use custom::Origin;
-pub use shader::{FAULT_CELL_BYTES, Parameter, Shader};
+pub use ptx::{MapBuilder, Ptx, TensorMap};
+pub use shader::{FAULT_CELL_BYTES, Kernel, Parameter, Shader};
 pub use timers::{Clocks, Records, clock_shader, timed_shader};
 
-/// The shader that runs a step on a device with these limits.
+/// The kernel of each step, on a device with these limits.
+pub fn kernels(steps: &[Step], limits: &GpuLimits, sizes: Sizes) -> Result<Vec<Kernel>, BackendError> {
+    let mut printer = ptx::Printer::default();
+    let kernel = |step: &Step| match step.core.implementation(Some(limits)) {
+        Implementation::Hopper => printer.step(step, limits, sizes).map(Kernel::Ptx),
+        _ => shader(step, limits, sizes).map(Kernel::Shader),
+    };
+    steps.iter().map(kernel).collect()
+}
+
+/// The shader of a step that is not in PTX.
 pub fn shader(step: &Step, limits: &GpuLimits, sizes: Sizes) -> Result<Shader, BackendError> {
     let (source, dispatch) = print(step, limits, sizes)?;
     source.finish(dispatch)

@@ -53,6 +53,9 @@ pub(crate) fn product(
     let chunk = product.chunk.min(product.k);
     let whole_rounds = chunk.is_multiple_of(tile.k) && grain.is_multiple_of(tile.k);
     source.define("WHOLE_ROUNDS", whole_rounds && source.sizes == Sizes::Specialized);
+    let whole_tiles = phased.is_none() && lines.is_multiple_of(tile.m) && step.axes[2].is_multiple_of(tile.n);
+    let whole_batches = (shape.m * tile.per_thread[1] / width).is_multiple_of(batch * matrix.subgroup);
+    source.define("WHOLE_TILES", whole_tiles && whole_batches && source.sizes == Sizes::Specialized);
     source.push(glsl!("parts/phases.glsl"));
     source.push(glsl!("parts/pool.glsl"));
 

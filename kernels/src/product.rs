@@ -1,7 +1,7 @@
 //! Matrix products and convolutions: one kernel, whose operands come through hooks.
 
 use tefra_graph::ConvPass;
-use tefra_plan::{Access, BackendError, ConvShape, GpuLimits, Offset, Product, Sizes, Tile, Ty};
+use tefra_plan::{Access, BackendError, ConvShape, GpuLimits, Multiplier, Offset, Product, Sizes, Tile, Ty};
 
 use crate::access::{VECTOR, bits};
 use crate::map::geometry;
@@ -48,7 +48,7 @@ pub(crate) fn product(source: &mut Source<'_>, product: &Product) -> Result<Disp
         Some(shape) => convolution(source, product, shape),
         None => [matrix(source, "a", &product.a, [1, 2]), matrix(source, "b", &product.b, [2, 1])],
     };
-    if let Some(matrix) = tile.matrix {
+    if let Multiplier::Matrices(matrix) = tile.multiplier {
         return matrix_product::product(source, product, (tile, matrix), [a, b]);
     }
     let [thread_m, thread_n] = tile.per_thread;

@@ -1,6 +1,6 @@
 //! Reductions along rows: how lanes map to invocations, and how a body is cut into passes.
 
-use tefra_plan::{Kind, Reg, Rows, Sizes, Step, Ty};
+use tefra_plan::{Kind, ROW_GROUP, Reg, Rows, Sizes, Step, Ty};
 
 use crate::access::VECTOR;
 use crate::body::{self, Section, dtype_of, monoid, type_name};
@@ -43,6 +43,10 @@ impl Team {
         };
         let [abreast, along] = if across { [width, 1] } else { [1, width] };
         let mut threads = (lanes / along).min(invocations);
+        if step.column_sums() > 0 {
+            threads = threads.min(32);
+            invocations = ROW_GROUP * threads;
+        }
         if across {
             let groups = step.axes[0] / abreast;
             let side_by_side = groups.next_power_of_two().min(if width == 1 { ROWS_ACROSS } else { VECTORS_ACROSS });
@@ -131,7 +135,7 @@ pub(crate) fn rows(source: &mut Source<'_>, rows: &Rows) -> Dispatch {
     source.constant("THREADS", team.threads);
     source.constant("HELD", team.held);
     let (passes, rounds) = (Passes::new(step), chunk.div_ceil(rows.lanes));
-    let in_flight = rounds_in_flight(source, &team, rounds);
+    let in_flight = rounds_in_flight(source, &team, rounds, passes.last());
     let keeps = source.sizes == Sizes::Specialized && in_flight == rounds;
     source.constant("BATCH", team.held * in_flight);
     let items = count / team.abreast * parts;
@@ -151,6 +155,9 @@ pub(crate) fn rows(source: &mut Source<'_>, rows: &Rows) -> Dispatch {
     // The hooks of the passes use the kernel's globals, and its `main` uses the passes.
     let (head, tail) = glsl!("rows.comp").split_once("$passes").expect("the kernel has a hook for its passes");
     source.push(&fill(head, &[("declarations", &declarations(&passes))]));
+    if step.column_sums() > 0 {
+        column_sums(source);
+    }
     let calls: Vec<_> = (0..=passes.last()).map(|number| pass(source, &passes, number, team.width, keeps)).collect();
     let mut stores = Vec::new();
     for (number, store) in step.stores.iter().enumerate().filter(|(_, store)| store.per_row) {
@@ -163,9 +170,20 @@ pub(crate) fn rows(source: &mut Source<'_>, rows: &Rows) -> Dispatch {
     Dispatch { subgroup, ..Dispatch::covering(items, team.invocations / team.threads, team.invocations) }
 }
 
+fn column_sums(source: &mut Source<'_>) {
+    let (step, mut stores) = (source.step, Vec::new());
+    for (number, store) in step.stores.iter().enumerate().filter(|(_, store)| store.is_column_sum(&step.body)) {
+        source.storer(&format!("store_result{number}"), &store.to, 1);
+        let sum = body::column_sum_number(step, store.value.index());
+        stores.push(format!("if (sum == {sum}u) store_result{number}(at, total);"));
+    }
+    source.constant("COLUMN_SUMS", step.column_sums());
+    source.push(&fill(glsl!("parts/column_sums.glsl"), &[("stores", &stores.join("\n"))]));
+}
+
 /// How many of each lane's elements are loaded before the first is used. A kernel that must serve every size takes one,
 /// as it is then compiled sooner.
-fn rounds_in_flight(source: &Source<'_>, team: &Team, rounds: usize) -> usize {
+fn rounds_in_flight(source: &Source<'_>, team: &Team, rounds: usize, passes: usize) -> usize {
     const REGISTERS: usize = 32;
     // A whole row is worth more registers, since it is then loaded only once.
     const REGISTERS_FOR_A_ROW: usize = 96;
@@ -174,6 +192,8 @@ fn rounds_in_flight(source: &Source<'_>, team: &Team, rounds: usize) -> usize {
     match source.sizes {
         Sizes::RunTime => 1,
         Sizes::Specialized if team.held * rounds <= MOST_HELD && per_round * rounds <= REGISTERS_FOR_A_ROW => rounds,
+        // A long row that is passed over again has much to compute, and gains more from other rows beside it.
+        Sizes::Specialized if rounds > 2 * MOST_HELD && passes > 1 => (2 / team.held).max(1),
         Sizes::Specialized => (REGISTERS / per_round).min(MOST_HELD / team.held).clamp(1, rounds),
     }
 }
@@ -224,6 +244,7 @@ fn pass(source: &mut Source<'_>, passes: &Passes<'_>, number: usize, width: usiz
         ("starts", &starts.join("\n")),
         ("constants", &constants.join("\n")),
         ("walks", if results.is_empty() { "0" } else { "1" }),
+        ("sumscolumns", if stores && step.column_sums() > 0 { "1" } else { "0" }),
         ("ends", &ends.join("\n")),
     ];
     source.push(&fill(glsl!("parts/rows_pass.glsl"), &hooks));

@@ -21,6 +21,8 @@ pub enum Parameter {
     FaultCell,
     /// Two words: the device address of a timed kernel's [`crate::Records`].
     Timers,
+    /// Two words: the device address of the kernel's [`crate::TensorMap`]s.
+    TensorMaps,
     /// One word: the launch's serial.
     Serial,
     /// One word that the plan knows: a size or a stride.
@@ -31,6 +33,31 @@ pub enum Parameter {
     Scalar64(Slot),
     /// One word: an offset in elements, resolved at launch.
     Offset(Offset),
+}
+
+impl Parameter {
+    /// Its size in the block.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Address(_) | Self::FaultCell | Self::Timers | Self::TensorMaps | Self::Scalar64(_) => 8,
+            Self::Serial | Self::Word(_) | Self::Scalar32(_) | Self::Offset(_) => 4,
+        }
+    }
+}
+
+/// A step, ready to be compiled.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Kernel {
+    /// GLSL, for any device.
+    Shader(Shader),
+    /// PTX, for [`tefra_plan::Implementation::Hopper`].
+    Ptx(crate::Ptx),
+}
+
+impl From<Shader> for Kernel {
+    fn from(shader: Shader) -> Self {
+        Self::Shader(shader)
+    }
 }
 
 /// A step as a compute shader.

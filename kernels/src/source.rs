@@ -32,6 +32,9 @@ pub(crate) struct Source<'a> {
     pub indexers: Vec<(Offset, Vec<Walk>)>,
     /// The axis along which a body takes neighbouring positions, if it is not the last.
     pub vector_axis: Option<usize>,
+    /// Set if the kernel fetches several groups of positions, this far apart. A load that repeats at that distance is
+    /// then made at the global `in_period`, so that the compiler sees it to be one.
+    pub period: Option<usize>,
     parameters: Vec<Parameter>,
     constants: Vec<String>,
     pub text: String,
@@ -40,7 +43,17 @@ pub(crate) struct Source<'a> {
 impl<'a> Source<'a> {
     pub fn new(step: &'a Step, limits: &'a GpuLimits, sizes: Sizes) -> Self {
         let (indexers, parameters, constants) = Default::default();
-        Self { step, limits, sizes, indexers, vector_axis: None, parameters, constants, text: String::new() }
+        Self {
+            step,
+            limits,
+            sizes,
+            indexers,
+            vector_axis: None,
+            period: None,
+            parameters,
+            constants,
+            text: String::new(),
+        }
     }
 
     /// Defines `EACH_STEP`, a product's inner loop. A kernel for all sizes should compile soon, so there it is rolled.
@@ -162,7 +175,7 @@ impl<'a> Source<'a> {
         // Pairs go first, so that each is aligned.
         let mut fields: Vec<_> = std::mem::take(&mut self.parameters).into_iter().enumerate().collect();
         fields.sort_by_key(|(_, parameter)| !is_pair(parameter));
-        let bytes: usize = fields.iter().map(|(_, parameter)| if is_pair(parameter) { 8 } else { 4 }).sum();
+        let bytes: usize = fields.iter().map(|(_, parameter)| parameter.bytes()).sum();
         let in_table = bytes > self.limits.push_constant_bytes;
         let declare = |(number, parameter): &(usize, Parameter)| {
             format!("{} {};", if is_pair(parameter) { "uvec2" } else { "uint" }, field_name(*number, parameter))
@@ -192,7 +205,7 @@ impl<'a> Source<'a> {
 }
 
 fn is_pair(parameter: &Parameter) -> bool {
-    matches!(parameter, Parameter::Address(_) | Parameter::FaultCell | Parameter::Timers | Parameter::Scalar64(_))
+    parameter.bytes() == 8
 }
 
 fn field_name(number: usize, parameter: &Parameter) -> String {
@@ -200,6 +213,7 @@ fn field_name(number: usize, parameter: &Parameter) -> String {
         Parameter::Address(_) => "address",
         Parameter::FaultCell => "faults",
         Parameter::Timers => "timers",
+        Parameter::TensorMaps => "maps",
         Parameter::Serial => "serial",
         Parameter::Word(_) => "size",
         Parameter::Scalar32(_) | Parameter::Scalar64(_) => "scalar",

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use glslang::{Compiler, CompilerOptions, ShaderInput, ShaderSource, ShaderStage, SpirvVersion, Target, VulkanVersion};
 use tefra_graph::{Binary, Compare, Conv, ConvPass, DType, Reduction, Sliding, Slot, Unary};
 use tefra_plan::{
-    Access, BufferId, ConvShape, Core, GpuLimits, Instr, Kind, Offset, Pool, Product, Reg, Rows, Sizes, Step, Store,
-    Tile, Ty, Walk,
+    Access, BufferId, ConvShape, Core, GpuLimits, Instr, Kind, Multiplier, Offset, Pool, Product, Reg, Rows, Sizes,
+    Step, Store, Tile, Ty, Walk,
 };
 
 use crate::shader;
@@ -46,7 +46,10 @@ fn bare(core: Core, axes: &[usize], result: DType) -> Step {
 fn every_float_function() -> Step {
     use {Binary::*, Unary::*};
     let mut body = vec![(Ty::F32, Kind::Load(dense(1, DType::F16, &[8])))];
-    for op in [Neg, Abs, Exp, Expm1, Log, Log1p, Sqrt, Sin, Cos, Tan, Tanh, Erf, Floor, Ceil, Round, Trunc] {
+    for op in [
+        Neg, Abs, Exp, Expm1, Log, Log1p, Sqrt, Sin, Cos, Tan, Tanh, Erf, Floor, Ceil, Round, Trunc, FastExp, Logistic,
+        NormalCdf,
+    ] {
         body.push((Ty::F32, Kind::Unary(op, Reg(body.len() as u32 - 1))));
     }
     for op in [Add, Sub, Mul, Div, Rem, Pow, Atan2, Max, Min] {
@@ -90,7 +93,7 @@ fn every_core() -> Vec<Step> {
     let (float, int) = (|axes: &[usize]| dense(1, DType::F32, axes), |axes: &[usize]| dense(2, DType::I32, axes));
     let sliding = Sliding { kernel: [2, 2], stride: [2, 2], padding: [0, 0], dilation: [1, 1] };
     let pool = Pool { x: float(&[64]), values: dense(2, DType::F16, &[64]), sliding, input: [4, 4], output: [2, 2] };
-    let tile = Some(Tile { m: 32, n: 32, k: 8, per_thread: [2, 4], matrix: None });
+    let tile = Some(Tile { m: 32, n: 32, k: 8, per_thread: [2, 4], multiplier: Multiplier::Fma });
     let matmul = Product { a: float(&[1, 9, 12]), b: float(&[1, 12, 7]), batch: 1, k: 12, chunk: 8, tile, conv: None };
     let sort = |run, halves| Core::Sort { keys: float(&[2, 300]), descending: true, run, halves };
     let scatter = Core::Scatter { op: Reduction::Max, index: int(&[5]), order: int(&[5]), source: float(&[5, 4]) };
@@ -211,8 +214,10 @@ fn parameters_move_to_a_table_when_push_constants_run_out() {
 
 #[test]
 fn a_tile_beyond_the_limits_is_refused() {
-    let (a, tile) =
-        (dense(1, DType::F32, &[1, 8, 8]), Some(Tile { m: 128, n: 128, k: 8, per_thread: [8, 8], matrix: None }));
+    let (a, tile) = (
+        dense(1, DType::F32, &[1, 8, 8]),
+        Some(Tile { m: 128, n: 128, k: 8, per_thread: [8, 8], multiplier: Multiplier::Fma }),
+    );
     let product = Product { a: a.clone(), b: a, batch: 1, k: 8, chunk: 8, tile, conv: None };
     let error = shader(&bare(Core::Product(product), &[1, 8, 8], DType::F32), &GpuLimits::MINIMUM, Sizes::RunTime);
     assert!(error.unwrap_err().to_string().contains("128 invocations"));

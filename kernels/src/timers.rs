@@ -15,7 +15,7 @@ pub struct Clocks {
 }
 
 /// What a timed kernel writes at [`Parameter::Timers`]: a record for each workgroup.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Records {
     /// The names in its marks. With none, the kernel is as it always is, and writes nothing.
     pub regions: Vec<String>,

@@ -2,6 +2,7 @@
 
 Every figure comes from a fresh process. Start-up is timed from outside, from the process's start to the line that it
 prints after its first step. Tefra runs twice: with empty caches, for that figure alone, and again with what it cached.
+Where it has PTX kernels, the large workloads also run without them.
 
     python3 tests/peers/compare.py measure --device gpu --out results.json
     python3 tests/peers/compare.py write results.json
@@ -30,15 +31,16 @@ LARGE = ["resnet18", "gpt-char", "gpt2"]
 CAPTURED = dict.fromkeys(SMALL, ["graph", "compile-graph"]) | dict.fromkeys(LARGE, ["compile-graph"])
 KERNELS = ["matmul", "matmul --precision bf16", "copy", "chain", "layer-norm", "softmax", "adamw"]
 CACHES = ["TEFRA_CACHE_DIR", "MESA_SHADER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR"]
-COLOURS = {"tefra": "#c2410c", "eager": "#64748b", "graph": "#0369a1", "compile-graph": "#4d7c0f"}
+OWN = {"tefra": "Tefra", "spirv": "Tefra, TEFRA_NATIVE=0"}
+COLOURS = {"tefra": "#c2410c", "spirv": "#fb923c", "eager": "#64748b", "graph": "#0369a1", "compile-graph": "#4d7c0f"}
 
 
 class Run:
     """A process that names its workload after its first step, and prints JSON at its end."""
 
-    def __init__(self, command: list[str], cache: Path) -> None:
+    def __init__(self, command: list[str], cache: Path, **variables: str) -> None:
         self.command, self.said, self.start, self.start_s = command, "", time.perf_counter(), None
-        environment, pipe = os.environ | dict.fromkeys(CACHES, str(cache)), subprocess.PIPE
+        environment, pipe = os.environ | dict.fromkeys(CACHES, str(cache)) | variables, subprocess.PIPE
         self.child = subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
 
     def await_first_step(self) -> None:
@@ -92,10 +94,10 @@ def measure(args: argparse.Namespace) -> None:
 
     with tempfile.TemporaryDirectory() as caches:
 
-        def own(name: str, *more: str) -> Run:
-            cache = Path(caches, name)
-            cache.mkdir(exist_ok=True)
-            return Run([args.tefra, "bench", *name.split(), *more, *flags], cache)
+        def own(name: str, *more: str, native: str = "1") -> Run:
+            cache = Path(caches, name, native)
+            cache.mkdir(parents=True, exist_ok=True)
+            return Run([args.tefra, "bench", *name.split(), *more, *flags], cache, TEFRA_NATIVE=native)
 
         def peer(name: str, mode: str, *more: str) -> Run:
             script = [sys.executable, str(HERE / "torch_step.py"), name, "--device", "cuda" if on_gpu else "cpu"]
@@ -105,6 +107,8 @@ def measure(args: argparse.Namespace) -> None:
         for name, row in rows.items():
             cold = own(name, "--window", "0.01").finish()
             keep(row, "tefra", own(name), cold_start_s=cold["start_s"])
+            if name in LARGE and device.get("native") == "hopper":
+                keep(row, "spirv", own(name, "--window", "0.3", native="0"))
         for name in KERNELS * (on_gpu and not args.workloads):
             keep(results["kernels"], name, own(name, "--window", "0.3"))
 
@@ -133,14 +137,15 @@ def markdown(rows: list[list[str]]) -> str:
 
 def tables(results: Record) -> list[str]:
     workloads = results["workloads"]
-    modes = [mode for mode in COLOURS if mode != "tefra" and any(mode in row for row in workloads.values())]
-    steps = [["Step, ms", "Tefra", *(f"PyTorch `{mode}`" for mode in modes), "Tefra / the fastest of those"]]
+    modes = [mode for mode in COLOURS if any(mode in row for row in workloads.values())]
+    steps = [["Step, ms", *(OWN.get(mode, f"PyTorch `{mode}`") for mode in modes), "Tefra / PyTorch's fastest"]]
     starts = [["Start to first step, s", "Tefra, cold", "Tefra, cached", "PyTorch `eager`"]]
     peaks = [["Peak memory, MiB", "Tefra", "PyTorch `eager`"]]
     for name, row in workloads.items():
         own, peer, times = row["tefra"], row.get("eager", {}), [row.get(mode, {}).get("step_ms") for mode in modes]
-        label, ratio = f"`{name}`, `{own['precision']}`", own["step_ms"] / min(filter(None, times))
-        steps.append([label, *map(figure, [own["step_ms"], *times]), f"{ratio:.2f}"])
+        fastest = min(record["step_ms"] for mode, record in row.items() if mode not in OWN)
+        label, ratio = f"`{name}`, `{own['precision']}`", own["step_ms"] / fastest
+        steps.append([label, *map(figure, times), f"{ratio:.2f}"])
         starts.append([label, *map(figure, [own["cold_start_s"], own["start_s"], peer.get("start_s")])])
         if peer.get("peak_mib") is not None:
             peaks.append([label, *map(figure, [own["peak_mib"], peer["peak_mib"]])])
@@ -162,7 +167,7 @@ def chart(results: Record) -> str:
         parts.append(f'<text x="10" y="{y + 13}" font-weight="bold">{escape(name)}</text>')
         for mode, record in ((mode, row[mode]) for mode in COLOURS if mode in row):
             width = 330 * record["step_ms"] / slowest
-            who = "Tefra" if mode == "tefra" else f"PyTorch {mode}"
+            who = OWN.get(mode, f"PyTorch {mode}")
             parts += [
                 f'<text x="225" y="{y + 13}" text-anchor="end">{escape(who)}</text>',
                 f'<rect x="232" y="{y}" width="{width:.1f}" height="17" fill="{COLOURS[mode]}"/>',

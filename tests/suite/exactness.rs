@@ -1,6 +1,6 @@
 //! A half type is rounded once, and what PyTorch gives exactly on ordinary values is exact here.
 
-use tefra::options::Addmm;
+use tefra::options::{Addmm, BatchNorm};
 use tefra::prelude::*;
 use tefra_tests::{alone, assert_close, device, floats, tensor};
 
@@ -75,6 +75,18 @@ fn equal_numbers_have_no_variance() {
     for value in [1000.1, 1.7] {
         let x = tensor(&[value; 768], 768);
         assert_eq!((floats(&x.var(..)), floats(&x.std(..))), (vec![0.0], vec![0.0]));
+    }
+}
+
+#[test]
+fn a_norm_of_equal_numbers_is_zero() {
+    for (value, eps) in [(1000.1, 1e-5), (1.7, 1e-12), (-3.3e7, 1e-12)] {
+        let x = tensor(&[value; 4 * 768], [4, 2, 384]);
+        let rows = x.reshape([4, 768]).layer_norm(768, None, None, eps);
+        let channels = x.batch_norm(None, None, None, BatchNorm::new().training(true).eps(eps));
+        for normalized in [rows, channels] {
+            assert_eq!(floats(&normalized), [0.0; 4 * 768], "{value}");
+        }
     }
 }
 

@@ -1,56 +1,77 @@
-//! Seeded random programs against the `f64` interpreter. `TEFRA_TEST_GRAPHS=A..B` runs other seeds.
+//! Seeded random programs: small ones against the `f64` interpreter, and large ones in half types against the CPU.
+//! `TEFRA_TEST_GRAPHS=A..B` and `TEFRA_TEST_HALF_GRAPHS=A..B` run other seeds.
+
+use std::ops::Range;
 
 use tefra::device::DeviceType;
-use tefra_tests::device;
-use tefra_tests::oracle::Program;
+use tefra_tests::oracle::{HalfProgram, Program, Results};
+use tefra_tests::{cpu, device};
 
-fn seeds() -> std::ops::Range<u64> {
-    match std::env::var("TEFRA_TEST_GRAPHS") {
-        Ok(range) => {
-            range.split_once("..").map(|(first, end)| first.parse().unwrap()..end.parse().unwrap()).expect("A..B")
-        }
-        // Each program compiles dozens of shaders, which takes a software driver seconds.
-        Err(_) if device().report().device_type == DeviceType::Cpu => 0..600,
-        Err(_) => 0..40,
-    }
+fn seeds(variable: &str, usual: Range<u64>) -> Range<u64> {
+    let parse = |range: String| range.split_once("..").map(|(first, end)| first.parse().unwrap()..end.parse().unwrap());
+    std::env::var(variable).map_or(usual, |range| parse(range).expect("A..B"))
+}
+
+/// Whether reruns have the bits of a run in one flush. On its third run a plan gets specialized kernels.
+fn same_bits(seed: u64, whole: &Results, run: impl Fn(Option<u64>) -> Results) -> Result<(), String> {
+    let bits = |result: &Vec<f32>| result.iter().map(|x| x.to_bits()).collect::<Vec<_>>();
+    let mut reruns = [Some(seed), None, None].into_iter().take(if seed.is_multiple_of(4) { 3 } else { 1 });
+    reruns.try_for_each(|flushes| match run(flushes).iter().zip(whole).position(|(a, b)| bits(a) != bits(b)) {
+        Some(result) => Err(format!("result {result} has other bits in a rerun with flushes {flushes:?}")),
+        None => Ok(()),
+    })
+}
+
+fn assert_no_faults(seeds: Range<u64>, fault: fn(u64) -> Option<String>) {
+    let threads = std::thread::available_parallelism().unwrap().get();
+    let faults: Vec<_> = std::thread::scope(|scope| {
+        let mine = |first| seeds.clone().skip(first).step_by(threads);
+        let share = |first| {
+            let mine = mine(first);
+            scope.spawn(move || mine.filter_map(fault).collect::<Vec<_>>())
+        };
+        (0..threads).map(share).collect::<Vec<_>>().into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
+    let first = faults[..faults.len().min(5)].join("\n");
+    assert!(faults.is_empty(), "{} of {} programs failed:\n{first}", faults.len(), seeds.count());
 }
 
 /// What is wrong with a program's values, gradients, or independence from flushes.
 fn fault(seed: u64) -> Option<String> {
     let program = Program::draw(seed, 6 + seed as usize % 20);
     let whole = program.run(&device(), None);
-    let bits = |results: &[Vec<f32>]| {
-        results.iter().map(|result| result.iter().map(|x| x.to_bits()).collect()).collect::<Vec<Vec<_>>>()
-    };
-    // On its third run a plan gets specialized kernels.
-    let reruns = [Some(seed), None, None].into_iter().take(if seed.is_multiple_of(4) { 3 } else { 1 });
-    let same_bits =
-        |flushes| match bits(&program.run(&device(), flushes)).iter().zip(bits(&whole)).position(|(a, b)| *a != b) {
-            Some(result) => Err(format!("result {result} has other bits in a rerun with flushes {flushes:?}")),
-            None => Ok(()),
-        };
-    program
-        .check(&whole)
-        .and_then(|()| reruns.into_iter().try_for_each(same_bits))
-        .err()
-        .map(|fault| format!("{fault}\n{program}"))
+    let same_bits = || same_bits(seed, &whole, |flushes| program.run(&device(), flushes));
+    program.check(&whole).and_then(|()| same_bits()).err().map(|fault| format!("{fault}\n{program}"))
+}
+
+fn half_fault(seed: u64) -> Option<String> {
+    let program = HalfProgram(seed);
+    let (whole, listing) = program.run(&device(), None);
+    let same_bits = || same_bits(seed, &whole, |flushes| program.run(&device(), flushes).0);
+    let checked = HalfProgram::check(&whole, &program.run(&cpu(), None).0);
+    checked.and_then(|()| same_bits()).err().map(|fault| format!("{fault}\n{listing}"))
 }
 
 #[test]
 fn random_graphs_match_the_interpreter_and_finite_differences_wherever_flushes_fall() {
-    let threads = std::thread::available_parallelism().unwrap().get();
-    let faults: Vec<_> = std::thread::scope(|scope| {
-        let share =
-            |first| scope.spawn(move || seeds().skip(first).step_by(threads).filter_map(fault).collect::<Vec<_>>());
-        (0..threads).map(share).collect::<Vec<_>>().into_iter().flat_map(|thread| thread.join().unwrap()).collect()
-    });
-    assert!(
-        faults.is_empty(),
-        "{} of {} programs failed:\n{}",
-        faults.len(),
-        seeds().count(),
-        faults[..faults.len().min(5)].join("\n")
-    );
+    // Each program compiles dozens of shaders, which takes a software driver seconds.
+    let usual = if device().report().device_type == DeviceType::Cpu { 0..600 } else { 0..40 };
+    assert_no_faults(seeds("TEFRA_TEST_GRAPHS", usual), fault);
+}
+
+#[test]
+fn large_programs_in_half_types_match_the_cpu_wherever_flushes_fall() {
+    let usual = if device().report().device_type == DeviceType::Software { 1..3 } else { 0..40 };
+    assert_no_faults(seeds("TEFRA_TEST_HALF_GRAPHS", usual), half_fault);
+}
+
+#[test]
+fn the_comparison_with_the_cpu_notices_one_misplaced_element() {
+    let (reference, _) = HalfProgram(1).run(&cpu(), None);
+    let mut spoiled = reference.clone();
+    let largest = (0..spoiled[0].len()).max_by(|&a, &b| spoiled[0][a].abs().total_cmp(&spoiled[0][b].abs())).unwrap();
+    spoiled[0][largest] *= 0.97;
+    assert!(HalfProgram::check(&spoiled, &reference).is_err());
 }
 
 #[test]

@@ -83,7 +83,7 @@ struct Seen<'a> {
 
 impl Seen<'_> {
     fn value(&self, probe: &Probe) -> Option<f64> {
-        let timers = self.sample.and_then(|sample| sample.timers.as_ref());
+        let timers = self.sample.and_then(|sample| sample.timers.as_ref()).filter(|timers| !timers.is_opaque);
         let rate =
             |amount: f64| self.nanoseconds.filter(|&time| time > 0.0 && amount > 0.0).map(|time| amount / time * 1e9);
         match probe {

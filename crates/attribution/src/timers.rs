@@ -24,6 +24,7 @@ impl TimerReport {
     /// `clock` is the device's, or why it has none.
     #[doc(hidden)]
     pub fn new(clock: Result<ShaderClock, &str>, mut kernels: Vec<KernelTimes>) -> Self {
+        let opaque: Vec<_> = kernels.extract_if(.., |kernel| kernel.is_opaque).map(|kernel| kernel.kernel).collect();
         kernels.sort_by_key(|kernel| std::cmp::Reverse(ticks(kernel)));
         let mut notices = Vec::from_iter(match clock {
             Err(why) => Some(format!("No shader clock, so no region was timed: {why}.")),
@@ -33,6 +34,10 @@ impl TimerReport {
             }
             Ok(_) => None,
         });
+        if !opaque.is_empty() {
+            let advice = "TEFRA_NATIVE=0 runs SPIR-V kernels in their place";
+            notices.push(format!("Timers cannot see into PTX kernels: {}. {advice}.", opaque.join(", ")));
+        }
         for kernel in &kernels {
             notices.extend(kernel.regions.iter().filter(|region| region.saturated).map(|region| {
                 let (name, kernel) = (&region.name, &kernel.kernel);

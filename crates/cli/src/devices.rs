@@ -4,7 +4,7 @@ use clap::Args;
 use indicatif::{BinaryBytes, HumanCount};
 use serde_json::{Value, json};
 use tefra::Device;
-use tefra::device::{DeviceReport, DotProperties, Subgroups};
+use tefra::device::{DeviceReport, DotProperties, Native, Subgroups};
 
 use crate::options::device_failure;
 use crate::output::{Outcome, Report};
@@ -60,7 +60,7 @@ pub fn describe(report: &DeviceReport) -> String {
         .iter()
         .map(|heap| format!("{}{}", BinaryBytes(heap.bytes), if heap.device_local { "" } else { " of the host's" }));
     let counts = |counts: [usize; 3]| counts.map(|count| HumanCount(count as u64).to_string()).join(" x ");
-    let facts: [(&str, Vec<String>); 15] = [
+    let facts: [(&str, Vec<String>); 16] = [
         ("unusable", report.unusable.iter().map(ToString::to_string).collect()),
         ("driver", vec![report.driver.clone()]),
         (
@@ -74,6 +74,7 @@ pub fn describe(report: &DeviceReport) -> String {
         ("shared memory", report.max_shared_bytes.into_iter().map(bytes).collect()),
         ("push constants", report.max_push_constant_bytes.into_iter().map(bytes).collect()),
         ("tensor cores", report.matrices.iter().map(ToString::to_string).collect()),
+        ("native kernels", report.native.iter().map(native).collect()),
         ("integer dot", report.integer_dot_product.map(accelerated).unwrap_or_default()),
         ("timestamps", vec![if report.timestamps { "yes" } else { "no" }.into()]),
         ("has (required)", features(|required, present| required && present)),
@@ -94,6 +95,10 @@ fn accelerated(properties: DotProperties) -> Vec<String> {
     let names: Vec<_> = properties.iter().filter_map(|(name, holds)| holds.then_some(name)).collect();
     let forms = names.iter().map(|name| name.trim_start_matches("integerDotProduct").trim_end_matches("Accelerated"));
     [vec![format!("{} of 30 forms accelerated", names.len())], wrapped(forms)].concat()
+}
+
+fn native(native: &Native) -> String {
+    if *native == Native::Hopper { native.to_string() } else { format!("none: {native}") }
 }
 
 fn widths(subgroups: &Subgroups) -> String {

@@ -13,7 +13,7 @@ use crate::options::DeviceOption;
 use crate::output::{Outcome, Report, counted, labelled};
 
 /// The variables that change what a device computes. Others may hold paths, which are not for a bug tracker.
-const VARIABLES: [&str; 8] = [
+const VARIABLES: [&str; 9] = [
     "TEFRA_DEVICE",
     "TEFRA_THREADS",
     "TEFRA_MEMORY_LIMIT",
@@ -21,6 +21,7 @@ const VARIABLES: [&str; 8] = [
     "TEFRA_VALIDATE",
     "TEFRA_TENSOR_CORES",
     "TEFRA_MATRIX2",
+    "TEFRA_NATIVE",
     "TEFRA_PIPELINE_STATISTICS",
 ];
 

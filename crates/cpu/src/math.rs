@@ -125,6 +125,16 @@ pub fn erf(x: f32) -> f32 {
     if a < 1.0 { small } else { large }.copysign(x)
 }
 
+#[inline(always)]
+pub fn logistic(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+#[inline(always)]
+pub fn normal_cdf(x: f32) -> f32 {
+    0.5 * (1.0 + erf(x * FRAC_1_SQRT_2))
+}
+
 #[cfg(test)]
 mod tests {
     fn assert_within_two_ulp(function: fn(f32) -> f32, exact: fn(f64) -> f64) {

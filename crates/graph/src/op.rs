@@ -30,6 +30,13 @@ pub enum Unary {
     /// To the nearest integer, ties to even.
     Round,
     Trunc,
+    /// `e^x` in a few instructions, for where only its larger values matter. Its relative error may grow with `|x|`, to
+    /// 1e-5.
+    FastExp,
+    /// `1 / (1 + e^-x)`, likewise.
+    Logistic,
+    /// The standard normal distribution function, likewise. Its error is within 4e-7, but only absolutely.
+    NormalCdf,
 }
 
 /// A function of two elements of one dtype. Integers wrap.
@@ -296,9 +303,26 @@ impl Op {
 impl Unary {
     /// The name in lower case.
     pub fn name(self) -> &'static str {
-        const NAMES: [&str; 16] = [
-            "neg", "abs", "exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tan", "tanh", "erf", "floor", "ceil",
-            "round", "trunc",
+        const NAMES: [&str; 19] = [
+            "neg",
+            "abs",
+            "exp",
+            "expm1",
+            "log",
+            "log1p",
+            "sqrt",
+            "sin",
+            "cos",
+            "tan",
+            "tanh",
+            "erf",
+            "floor",
+            "ceil",
+            "round",
+            "trunc",
+            "fast_exp",
+            "logistic",
+            "normal_cdf",
         ];
         NAMES[self as usize]
     }

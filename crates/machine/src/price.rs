@@ -64,7 +64,7 @@ pub struct Work {
 pub struct Price {
     /// What a product takes however little it does.
     pub start: Picoseconds,
-    /// The greater of its arithmetic and its memory, or for a product their sum.
+    /// The greater of its arithmetic and its memory, or their sum for a product that is not pipelined.
     pub time: Picoseconds,
     /// Which of the two is greater.
     pub bound: Bound,
@@ -93,6 +93,14 @@ impl Machine {
         let host = self.parts.host_compute.iter().filter(|_| ["record", "launch"].contains(&field));
         let mut blocks = host.chain(self.compute());
         blocks.find_map(|compute| Some((*compute.latencies.get(field)?, format!("{}.{field}", compute.name))))
+    }
+
+    /// Whether it stands for a GPU that runs the PTX kernels. No SPIR-V kernel reaches such a rate, and the other chips
+    /// that claim one have more multiprocessors.
+    #[doc(hidden)]
+    pub fn is_hopper(&self) -> bool {
+        let rate = self.compute().and_then(|compute| compute.rates.get("bf16"));
+        rate > Some(&400_000_000_000_000) && self.multiprocessors().is_some_and(|count| count <= 144)
     }
 
     /// The fastest of the main space and the caches within it that hold all of a kernel's bytes.
@@ -146,14 +154,16 @@ impl Machine {
             start
         });
         let [start, mut arithmetic, memory] = [start, arithmetic, memory].map(Option::unwrap_or_default);
+        // A PTX kernel loads, multiplies and stores at once. A SPIR-V product's workgroups load their first operands before
+        // they multiply, and store their results after.
+        let overlaps = work.kernel == Kernel::Other || self.is_hopper() && ["bf16", "f16"].contains(&work.dtype);
+        let both = |a: Picoseconds, b: Picoseconds| if overlaps { a.max(b) } else { a + b };
         if work.epilogue > 0 {
             let rest = self.price(Work { kernel: Kernel::Other, flops: work.epilogue, epilogue: 0, bytes: 0, ..work });
-            arithmetic += rest.time;
+            arithmetic = both(arithmetic, rest.time);
             figures.extend(rest.figures.into_iter().filter(|figure| !figure.ends_with(".bandwidth")));
         }
         let bound = if arithmetic > memory { Bound::Arithmetic } else { Bound::Bandwidth };
-        // A product's workgroups load their first operands before they multiply, and store their results after.
-        let time = if work.kernel == Kernel::Other { arithmetic.max(memory) } else { arithmetic + memory };
-        Price { start, time, bound, figures, gaps }
+        Price { start, time: both(arithmetic, memory), bound, figures, gaps }
     }
 }

@@ -55,6 +55,11 @@ impl Walk {
         }
     }
 
+    /// The number of indices after which the distances repeat, or else the number of all.
+    pub fn period(&self) -> usize {
+        self.0.iter().skip_while(|run| run.stride == 0).map(|run| run.size).product()
+    }
+
     /// Whether every index gives distance 0.
     pub fn is_constant(&self) -> bool {
         self.stride() == Some(0)

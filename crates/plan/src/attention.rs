@@ -5,6 +5,7 @@
 
 use tefra_graph::Slot;
 
+use crate::hopper::FlashTile;
 use crate::{Access, GpuLimits, MatrixShape};
 
 /// Which results a step has.
@@ -137,6 +138,8 @@ pub enum AttentionKernel {
     Tiles(ScoreTile),
     /// On cooperative matrices, for which weights and the gradients of scores are rounded to the operands' dtype.
     Matrices(ScoreTile, MatrixShape, Scores),
+    /// In PTX, with the same roundings.
+    Wgmma(FlashTile),
     /// Forward, for one query in each head.
     Decode {
         /// The size of a workgroup, and the keys in one round.
@@ -222,10 +225,10 @@ impl Attention {
         all
     }
 
-    /// The most shared memory that one of its workgroups takes.
+    /// As [`crate::Step::shared_bytes`].
     pub fn shared_bytes(&self) -> usize {
         match self.kernel {
-            AttentionKernel::Blocked => 0,
+            AttentionKernel::Blocked | AttentionKernel::Wgmma(_) => 0,
             AttentionKernel::Tiles(tile) => tile.shared_bytes(),
             AttentionKernel::Matrices(tile, shape, _) => tile.matrix_shared_bytes(shape, &self.sizes),
             AttentionKernel::Decode { invocations, .. } => (5 * invocations + invocations / 16) * size_of::<f32>(),

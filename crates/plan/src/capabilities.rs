@@ -1,6 +1,6 @@
 //! What the scheduler and the kernels may assume about a device.
 
-use crate::MatrixShapes;
+use crate::{MatrixShapes, Native};
 
 /// What a device can do. Plans are a function of the graph and of this alone.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,6 +45,8 @@ pub struct GpuLimits {
     pub matrices: MatrixShapes,
     /// The reductions, conversions and per-element operations of `VK_NV_cooperative_matrix2`, and with them SPIR-V 1.6.
     pub matrix_elements: bool,
+    /// Whether it runs PTX kernels.
+    pub native: Native,
 }
 
 impl GpuLimits {
@@ -62,6 +64,7 @@ impl GpuLimits {
         preserves_special_floats: false,
         matrices: MatrixShapes::NONE,
         matrix_elements: false,
+        native: Native::OtherGpu,
     };
 
     /// The longest run that one workgroup sorts from nothing.

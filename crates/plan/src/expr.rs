@@ -40,6 +40,9 @@ impl Reg {
     }
 }
 
+/// The rows of a [`Kind::ColumnSum`].
+pub const ROW_GROUP: usize = 16;
+
 /// What an instruction computes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
@@ -87,6 +90,9 @@ pub enum Kind {
     },
     /// Only under [`crate::Core::Rows`]: a register of the same type, never `Bool`, combined over the row.
     Reduce(Reduction, Reg),
+    /// Only where [`crate::Core::sums_columns`]: an `F32` register summed over each [`ROW_GROUP`] positions of the last
+    /// axis but one, in ascending order from zero. Nothing reads it but a store, which has the groups for that axis.
+    ColumnSum(Reg),
 }
 
 impl Kind {
@@ -102,6 +108,7 @@ impl Kind {
             Self::Random(_, a) | Self::Unary(_, a) | Self::Convert(a) | Self::Narrow(_, a) | Self::Reduce(_, a) => {
                 smallvec::smallvec![a]
             }
+            Self::ColumnSum(terms) => smallvec::smallvec![terms],
             Self::Check { index, .. } | Self::Gather { index, .. } => smallvec::smallvec![index],
             Self::Binary(_, a, b) | Self::Compare(_, a, b) => smallvec::smallvec![a, b],
             Self::Select(a, b, c) => smallvec::smallvec![a, b, c],
@@ -148,4 +155,11 @@ pub struct Store {
     /// Only under [`crate::Core::Rows`]: the register is constant along the row, and is written once for each part of
     /// the row. The access's axes are then `[rows, parts]`. Such a store is in place only if all the step's are per row.
     pub per_row: bool,
+}
+
+impl Store {
+    /// Whether it stores a [`Kind::ColumnSum`] of its body.
+    pub fn is_column_sum(&self, body: &[Instr]) -> bool {
+        matches!(body[self.value.index()].kind, Kind::ColumnSum(_))
+    }
 }

@@ -120,6 +120,8 @@ pub struct DeviceReport {
     pub compute_units: Option<usize>,
     /// What its tensor cores multiply, one shape for each dtype that Tefra uses them for.
     pub matrices: Vec<MatrixShape>,
+    /// Whether a Vulkan device runs PTX kernels, or why not.
+    pub native: Option<crate::Native>,
     /// Which integer dot products it accelerates, if it has `shaderIntegerDotProduct`.
     pub integer_dot_product: Option<crate::DotProperties>,
     /// Memory.
@@ -146,6 +148,7 @@ impl DeviceReport {
             max_push_constant_bytes: None,
             compute_units: None,
             matrices: Vec::new(),
+            native: None,
             integer_dot_product: None,
             heaps: Vec::new(),
             timestamps: false,

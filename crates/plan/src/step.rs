@@ -208,7 +208,7 @@ impl Step {
         let mut varies = Vec::with_capacity(self.body.len());
         for Instr { kind, .. } in &self.body {
             varies.push(match kind {
-                Kind::Core => true,
+                Kind::Core | Kind::ColumnSum(_) => true,
                 Kind::Reduce(..) => axis == 0,
                 _ => {
                     kind.walks().is_some_and(|walks| !walks[axis].is_constant())

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use crate::{GpuLimits, MatrixShape};
+use crate::{GpuLimits, MatrixShape, Native, hopper};
 
-/// The work of one workgroup in a product. Tiles with the same shape of matrices, or with none, give the same bits.
+/// The work of one workgroup in a product. Tiles that multiply by the same instruction give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
     /// Rows of the result.
@@ -13,13 +13,24 @@ pub struct Tile {
     pub n: usize,
     /// Depth per round through shared memory.
     pub k: usize,
-    /// Rows and columns that one invocation accumulates; on tensor cores, one subgroup.
+    /// Rows and columns that one invocation accumulates; on cooperative matrices one subgroup, and in PTX one warpgroup.
     pub per_thread: [usize; 2],
-    /// Set if tensor cores multiply it.
-    pub matrix: Option<MatrixTile>,
+    /// The instruction that multiplies.
+    pub multiplier: Multiplier,
 }
 
-/// What a tile on tensor cores has beyond a plain one.
+/// The instruction with which a tile multiplies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Multiplier {
+    /// Each thread's fused multiply-add.
+    Fma,
+    /// A subgroup's, on cooperative matrices.
+    Matrices(MatrixTile),
+    /// A warpgroup's, on Hopper.
+    Wgmma,
+}
+
+/// What a tile on cooperative matrices has beyond a plain one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MatrixTile {
     /// What a subgroup multiplies at once.
@@ -39,9 +50,13 @@ impl Tile {
         self.m / self.per_thread[0] * (self.n / self.per_thread[1])
     }
 
-    /// The size of a workgroup.
+    /// The invocations of a workgroup that multiply.
     pub fn invocations(&self) -> usize {
-        self.sharers() * self.matrix.map_or(1, |matrix| matrix.subgroup)
+        match self.multiplier {
+            Multiplier::Fma => self.sharers(),
+            Multiplier::Matrices(matrix) => self.sharers() * matrix.subgroup,
+            Multiplier::Wgmma => self.sharers() * hopper::WARPGROUP,
+        }
     }
 
     /// On tensor cores, the shared memory for one round of an operand with so many lines, whichever way it lies.
@@ -49,16 +64,18 @@ impl Tile {
         2 * lines * self.k + lines.max(self.k) * Self::VECTOR_BYTES
     }
 
-    /// The most shared memory that it takes. On tensor cores, the results leave through the operands' memory.
+    /// As [`crate::Step::shared_bytes`]. On cooperative matrices, the results leave through the operands' memory.
     pub fn shared_bytes(&self) -> usize {
-        let Some(MatrixTile { shape, stages, .. }) = self.matrix else {
-            return 2 * ((self.m + self.n) * self.k + 2 * self.k.max(32)) * size_of::<f32>();
+        let MatrixTile { shape, stages, .. } = match self.multiplier {
+            Multiplier::Fma => return 2 * ((self.m + self.n) * self.k + 2 * self.k.max(32)) * size_of::<f32>(),
+            Multiplier::Matrices(matrix) => matrix,
+            Multiplier::Wgmma => return 0,
         };
         let strips = self.sharers() * shape.m * (self.per_thread[1] * size_of::<f32>() + Self::VECTOR_BYTES);
         strips.max(stages * (self.panel_bytes(self.m) + self.panel_bytes(self.n)))
     }
 
-    /// Whether a device can run it. Every size must be a power of two, and the tile's own at least 4.
+    /// Whether a device can run it. In SPIR-V every size must be a power of two, and the tile's own at least 4.
     pub fn fits(&self, limits: &GpuLimits) -> bool {
         let has_matrices = |MatrixTile { shape, subgroup, stages }| {
             limits.matrices.get(shape.operands) == Some(shape)
@@ -71,23 +88,29 @@ impl Tile {
                 // The workgroup loads at least one whole row of a panel at once.
                 && 2 * self.m.max(self.n).max(self.k) <= self.invocations() * Self::VECTOR_BYTES
         };
-        [self.m, self.n, self.k].iter().all(|size| size.is_power_of_two() && *size >= 4)
-            && self.per_thread.iter().all(|size| size.is_power_of_two())
-            && (1..=limits.workgroup_invocations).contains(&self.invocations())
-            && self.shared_bytes() <= limits.shared_bytes
-            && self.matrix.is_none_or(has_matrices)
+        let within_limits = || {
+            [self.m, self.n, self.k].iter().all(|size| size.is_power_of_two() && *size >= 4)
+                && self.per_thread.iter().all(|size| size.is_power_of_two())
+                && (1..=limits.workgroup_invocations).contains(&self.invocations())
+                && self.shared_bytes() <= limits.shared_bytes
+        };
+        match self.multiplier {
+            Multiplier::Fma => within_limits(),
+            Multiplier::Matrices(matrix) => within_limits() && has_matrices(matrix),
+            Multiplier::Wgmma => limits.native == Native::Hopper && hopper::gemm_tiles().any(|tile| tile == *self),
+        }
     }
 }
 
 impl fmt::Display for Tile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { m, n, k, per_thread: [down, along], matrix } = self;
-        match matrix {
-            None => write!(f, "{m}x{n}x{k} tiles ({down}x{along} an invocation)"),
-            Some(MatrixTile { stages: 1, .. }) => write!(f, "{m}x{n}x{k} tiles ({down}x{along} a subgroup, 1 stage)"),
-            Some(MatrixTile { stages, .. }) => {
-                write!(f, "{m}x{n}x{k} tiles ({down}x{along} a subgroup, {stages} stages)")
-            }
+        let Self { m, n, k, per_thread: [down, along], multiplier } = self;
+        write!(f, "{m}x{n}x{k} tiles ({down}x{along} ")?;
+        match multiplier {
+            Multiplier::Fma => write!(f, "an invocation)"),
+            Multiplier::Matrices(MatrixTile { stages: 1, .. }) => write!(f, "a subgroup, 1 stage)"),
+            Multiplier::Matrices(MatrixTile { stages, .. }) => write!(f, "a subgroup, {stages} stages)"),
+            Multiplier::Wgmma => write!(f, "a warpgroup)"),
         }
     }
 }

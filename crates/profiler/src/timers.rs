@@ -158,12 +158,21 @@ pub struct KernelTimes {
     pub regions: Vec<Region>,
     /// Absent without a clock for the whole device.
     pub waves: Option<Waves>,
+    /// Whether it is in PTX, where timers cannot see. It then has no regions.
+    #[serde(skip)]
+    pub is_opaque: bool,
 }
 
 impl KernelTimes {
     #[doc(hidden)]
+    pub fn opaque(kernel: &str) -> Self {
+        Self { is_opaque: true, ..Self::new(kernel, 0, 0, Vec::new(), None) }
+    }
+
+    #[doc(hidden)]
     pub fn new(kernel: &str, workgroups: u64, size: u64, regions: Vec<Region>, waves: Option<Waves>) -> Self {
-        Self { kernel: kernel.into(), dispatches: 1, workgroups, invocations: workgroups * size, regions, waves }
+        let invocations = workgroups * size;
+        Self { kernel: kernel.into(), dispatches: 1, workgroups, invocations, regions, waves, is_opaque: false }
     }
 
     /// The region with this name, if it was entered.

@@ -25,8 +25,8 @@ pub use peaks::PeakWatch;
 pub use rank::{Rank, path_of_rank};
 pub use select::{all_reports, best, choose, is_any_device_open, vulkan_reports, vulkan_unavailable};
 pub use tefra_plan::{
-    DeviceReport, DeviceType, DotProperties, Feature, Heap, Int8Path, MatrixShape, PipelineStatistics, Subgroups,
-    Tally, Unavailable, settings,
+    DeviceReport, DeviceType, DotProperties, Feature, Heap, Int8Path, MatrixShape, Native, PipelineStatistics,
+    ROW_GROUP, Subgroups, Tally, Unavailable, settings,
 };
 pub use tefra_profiler::{HostActivity, Profiler};
 pub use tefra_vulkan::at_exit;

@@ -29,6 +29,12 @@ fn step(kernel: &Kernel) -> Step {
     for walks in kernel.walks_mut().filter(|_| is_flat) {
         *walks = split(&walks[0], &axes).expect("lowering and fusion keep every walk divisible at the axes");
     }
+    let mut sums_columns = false;
+    for store in kernel.stores.iter_mut().filter(|store| store.is_column_sum(&kernel.body.instrs)) {
+        let rows = &mut store.to.axes[axes.len() - 2];
+        *rows = rows.runs().iter().copied().filter(|run| run.stride != 0).collect();
+        sums_columns = true;
+    }
     if let Core::Rows(rows) = &mut kernel.core {
         for store in kernel.stores.iter_mut().filter(|store| store.per_row) {
             store.to.axes[1] = contiguous(axes[1].div_ceil(rows.chunk));
@@ -39,7 +45,7 @@ fn step(kernel: &Kernel) -> Step {
         let strides = per_element.map(|access| [nearness(&access.axes[0]), nearness(&access.axes[1])]);
         let votes =
             strides.filter(|strides| !strides.contains(&0)).map(|[row, along]| if row < along { 1 } else { -1 });
-        rows.across = votes.sum::<i32>() > 0;
+        rows.across = !sums_columns && votes.sum::<i32>() > 0;
     }
     Step { core: kernel.core, axes, body: kernel.body.instrs, stores: kernel.stores, level: kernel.level }
 }

@@ -2,7 +2,10 @@
 
 use tefra_decisions::{Decision, StepFacts, Topic};
 use tefra_graph::{DType, Graph};
-use tefra_plan::{Access, AttentionKernel, Capabilities, Core, Scores, Step};
+use tefra_plan::hopper::{self, Declined};
+use tefra_plan::{
+    Access, Attention, AttentionKernel, Capabilities, Core, GpuLimits, Multiplier, Native, Product, Scores, Step,
+};
 
 use crate::kernel::{Kernel, Note, Work};
 
@@ -93,13 +96,72 @@ pub fn facts(work: &Work, kernel: &Kernel, step: &Step, graph: &Graph) -> StepFa
     }
 }
 
+fn parts(length: usize, chunk: usize) -> String {
+    match length.div_ceil(chunk) {
+        1 => String::new(),
+        parts => format!(", each sum split into {parts} parts of {chunk}"),
+    }
+}
+
+/// Why a step in a half type is not in PTX, on a GPU for which there are such kernels.
+fn why_not_native(gpu: &GpuLimits, dtype: DType, declined: Option<Declined>) -> String {
+    let is_of_note = gpu.native != Native::OtherGpu && matches!(dtype, DType::F16 | DType::BF16);
+    declined.filter(|_| is_of_note).map_or(String::new(), |declined| format!("; it is in SPIR-V, as {declined}"))
+}
+
+fn choice_of_product(step: &Step, product: &Product, gpu: Option<&GpuLimits>) -> Decision {
+    let (name, split, dtype) = (step.kernel_name(), parts(product.k, product.chunk), product.a.dtype);
+    let (Some(tile), Some(gpu)) = (product.tile, gpu) else {
+        let because = "a sum is split only where there are too few results to share among threads";
+        return Decision::new(Topic::Kernel, format!("a packed {name}{split}"), "another split", because);
+    };
+    let (how, instead_of, because) = match (tile.multiplier, gpu.matrices.get(dtype)) {
+        (Multiplier::Wgmma, _) => (
+            "in PTX, by wgmma on",
+            "cooperative matrices, or other tiles and splits",
+            format!("the device is a Hopper GPU and the operands are {dtype}, and "),
+        ),
+        (Multiplier::Matrices(matrix), _) => (
+            "on tensor cores, in",
+            "the plain kernel, or other tiles and splits",
+            format!("the device multiplies {}, and ", matrix.shape),
+        ),
+        (Multiplier::Fma, Some(shape)) => ("on", "tensor cores", format!("it is too thin for their {shape}; and ")),
+        (Multiplier::Fma, None) if matches!(dtype, DType::F16 | DType::BF16) => {
+            ("on", "tensor cores", format!("the device has none for {dtype}, or they are turned off; and "))
+        }
+        (Multiplier::Fma, None) => ("on", "other tiles and splits", String::new()),
+    };
+    let sizes = [product.batch, step.axes[1], step.axes[2], product.k];
+    let native = why_not_native(gpu, dtype, hopper::takes_gemm(gpu, sizes, dtype, product.conv.as_ref()).err());
+    let because = format!("{because}by its sizes, that best spreads its workgroups over the multiprocessors{native}");
+    let workgroups = step.axes[0] * step.axes[1].div_ceil(tile.m) * step.axes[2].div_ceil(tile.n);
+    Decision::new(Topic::Kernel, format!("{name} {how} {tile}{split}"), instead_of, because)
+        .with_figures(workgroups, gpu.compute_units)
+}
+
+fn choice_of_attention(attention: &Attention, gpu: Option<&GpuLimits>) -> Decision {
+    let how = match attention.kernel {
+        AttentionKernel::Blocked => "in blocks".into(),
+        AttentionKernel::Tiles(tile) => format!("on {}x{} tiles", tile.own, tile.other),
+        AttentionKernel::Matrices(tile, shape, scores) => {
+            let place = if scores == Scores::InPlace { "in their matrices" } else { "through shared memory" };
+            format!("on {}x{} tiles of tensor cores ({shape}), with scores {place}", tile.own, tile.other)
+        }
+        AttentionKernel::Wgmma(tile) => format!("in PTX, by wgmma on {}x{} tiles", tile.own(), tile.other),
+        AttentionKernel::Decode { chunk, .. } => format!("for one query{}", parts(attention.sizes.keys, chunk)),
+    };
+    let dtype = attention.query.dtype;
+    let native = gpu.map_or(String::new(), |gpu| {
+        why_not_native(gpu, dtype, hopper::takes_attention(gpu, &attention.sizes, dtype).err())
+    });
+    let because = format!("computing a block of them where it is needed keeps memory linear in the length{native}");
+    Decision::new(Topic::Kernel, format!("{} {how}", attention.name()), "writing its scores to memory", because)
+}
+
 pub fn choice_of_kernel(step: &Step, capabilities: &Capabilities) -> Decision {
     let decision =
         |chosen: String, instead_of: &str, because: &str| Decision::new(Topic::Kernel, chosen, instead_of, because);
-    let parts = |length: usize, chunk: usize| match length.div_ceil(chunk) {
-        1 => String::new(),
-        parts => format!(", each sum split into {parts} parts of {chunk}"),
-    };
     match &step.core {
         Core::Map => {
             decision("an element-wise kernel".into(), "a tiled one", "each result needs only its own position")
@@ -113,47 +175,8 @@ pub fn choice_of_kernel(step: &Step, capabilities: &Capabilities) -> Decision {
             );
             decision(chosen, "other lanes and splits", &format!("there are {} rows of {}", step.axes[0], step.axes[1]))
         }
-        Core::Product(product) => {
-            let (name, split) = (step.kernel_name(), parts(product.k, product.chunk));
-            let (Some(tile), Some(gpu)) = (product.tile, &capabilities.gpu) else {
-                let because = "a sum is split only where there are too few results to share among threads";
-                return decision(format!("a packed {name}{split}"), "another split", because);
-            };
-            let workgroups = step.axes[0] * step.axes[1].div_ceil(tile.m) * step.axes[2].div_ceil(tile.n);
-            let chosen = format!("{name} on {tile}{split}");
-            let because = "by its sizes, that best spreads its workgroups over the multiprocessors";
-            let (dtype, others) = (product.a.dtype, "other tiles and splits");
-            match (tile.matrix, gpu.matrices.get(dtype)) {
-                (Some(matrix), _) => decision(
-                    format!("{name} on tensor cores, in {tile}{split}"),
-                    "the plain kernel, or other tiles and splits",
-                    &format!("the device multiplies {}, and {because}", matrix.shape),
-                ),
-                (None, Some(shape)) => {
-                    decision(chosen, "tensor cores", &format!("it is too thin for their {shape}; and {because}"))
-                }
-                (None, None) if matches!(dtype, DType::F16 | DType::BF16) => decision(
-                    chosen,
-                    "tensor cores",
-                    &format!("the device has none for {dtype}, or they are turned off; and {because}"),
-                ),
-                (None, None) => decision(chosen, others, because),
-            }
-            .with_figures(workgroups, gpu.compute_units)
-        }
-        Core::Attention(attention) => {
-            let how = match attention.kernel {
-                AttentionKernel::Blocked => "in blocks".into(),
-                AttentionKernel::Tiles(tile) => format!("on {}x{} tiles", tile.own, tile.other),
-                AttentionKernel::Matrices(tile, shape, scores) => {
-                    let place = if scores == Scores::InPlace { "in their matrices" } else { "through shared memory" };
-                    format!("on {}x{} tiles of tensor cores ({shape}), with scores {place}", tile.own, tile.other)
-                }
-                AttentionKernel::Decode { chunk, .. } => format!("for one query{}", parts(attention.sizes.keys, chunk)),
-            };
-            let because = "computing a block of them where it is needed keeps memory linear in the length";
-            decision(format!("{} {how}", attention.name()), "writing its scores to memory", because)
-        }
+        Core::Product(product) => choice_of_product(step, product, capabilities.gpu.as_ref()),
+        Core::Attention(attention) => choice_of_attention(attention, capabilities.gpu.as_ref()),
         Core::MaxPool(_) | Core::MaxPoolGrad(_) => decision(
             format!("{} over whole pixels", step.kernel_name()),
             "storing the chosen positions",

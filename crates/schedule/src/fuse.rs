@@ -4,11 +4,12 @@
 //! search, in two cases: nothing else waits for the writer; or all else that the reader waits for is at a lower level than
 //! the writer, and so cannot depend on it.
 
+mod column_sums;
 mod siblings;
 
 use tefra_decisions::{Decision, Topic};
 use tefra_graph::Graph;
-use tefra_plan::Core;
+use tefra_plan::{Core, GpuLimits};
 
 use crate::body::{MAX_ACCESSES, MAX_INSTRUCTIONS};
 use crate::kernel::{Kernel, Work};
@@ -31,6 +32,7 @@ impl From<&'static str> for Refusal {
 
 struct Fusion<'a> {
     work: &'a Work,
+    gpu: Option<&'a GpuLimits>,
     /// `None` for one that a later kernel has taken in.
     kernels: Vec<Option<Kernel>>,
     /// The kernel that took each in, or itself.
@@ -110,6 +112,11 @@ impl Fusion<'_> {
                 || self.readers[store.to.buffer.0 as usize].is_empty()
         });
         merged.body.retain(merged.stores.iter_mut().map(|store| &mut store.value));
+        if !merged.core.implementation(self.gpu).accepts_epilogue(&merged.body.instrs, &merged.stores) {
+            return Err(
+                "that is a PTX kernel, whose epilogue has only operations known to give their GLSL's bits".into()
+            );
+        }
         let accesses = merged.body.accesses().count() + merged.stores.len();
         for (because, required, available) in [
             ("one kernel would have too many instructions", merged.body.instrs.len(), MAX_INSTRUCTIONS),
@@ -164,28 +171,35 @@ impl Fusion<'_> {
         let notes = refusals.into_iter().map(note).collect();
         self.kernels[reader].as_mut().expect("it is the newest").notes = notes;
     }
+
+    /// Gives each kernel the lowest level that it can have. Joins may have lowered a writer since its readers got their
+    /// levels, which are still a valid order.
+    fn settle_levels(&mut self) {
+        let mut order: Vec<_> = (0..self.kernels.len()).filter(|&number| self.kernels[number].is_some()).collect();
+        order.sort_by_key(|&number| self.kernel(number).level);
+        for &number in &order {
+            let mut level = 0;
+            for other in self.dependencies(number) {
+                let other = self.kernels[other].as_mut().expect("an owner is present");
+                other.has_dependents = true;
+                level = level.max(other.level + 1);
+            }
+            self.kernels[number].as_mut().expect("it is present").level = level;
+        }
+    }
 }
 
-pub fn fuse(work: &mut Work, graph: &Graph) {
+pub fn fuse(work: &mut Work, graph: &Graph, gpu: Option<&GpuLimits>) {
     let readers = work.readers();
     let count = work.kernels.len();
     let mut awaited = vec![false; count];
     work.kernels.iter().flat_map(|kernel| &kernel.after).for_each(|&other| awaited[other] = true);
     let kernels = work.kernels.drain(..).map(Some).collect();
-    let mut fusion = Fusion { work, kernels, taken_by: (0..count).collect(), readers, awaited };
+    let mut fusion = Fusion { work, gpu, kernels, taken_by: (0..count).collect(), readers, awaited };
     (0..count).for_each(|reader| fusion.grow(reader, graph));
-
-    // Joins may have lowered a writer since its readers got their levels, which are still a valid order.
-    let mut order: Vec<_> = (0..count).filter(|&number| fusion.kernels[number].is_some()).collect();
-    order.sort_by_key(|&number| fusion.kernel(number).level);
-    for &number in &order {
-        let mut level = 0;
-        for other in fusion.dependencies(number) {
-            let other = fusion.kernels[other].as_mut().expect("an owner is present");
-            other.has_dependents = true;
-            level = level.max(other.level + 1);
-        }
-        fusion.kernels[number].as_mut().expect("it is present").level = level;
+    fusion.settle_levels();
+    if fusion.move_column_sums() {
+        fusion.settle_levels();
     }
     work.kernels = fusion.kernels.into_iter().flatten().collect();
     siblings::join_siblings(work);

@@ -37,7 +37,7 @@ pub fn schedule(request: Request<'_>, capabilities: &Capabilities) -> Result<Sch
     request.graph.validate().map_err(ScheduleError::Invalid)?;
     let simplified = simplify::simplify(request);
     let mut work = lower::lower(request, &simplified, capabilities)?;
-    fuse::fuse(&mut work, request.graph);
+    fuse::fuse(&mut work, request.graph, capabilities.gpu.as_ref());
     let memory = memory::plan(&mut work, request, capabilities);
     let mut schedule = emit::emit(work, memory, request, capabilities);
     schedule.bounds = check::check(&schedule, request.inputs.len()).map_err(ScheduleError::Unsound)?;

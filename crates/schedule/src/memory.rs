@@ -6,7 +6,7 @@ mod scratch;
 use std::collections::BTreeMap;
 
 use tefra_decisions::{Decision, Holding, Role, Topic};
-use tefra_plan::{ALIGNMENT, BufferId, Capabilities, Place};
+use tefra_plan::{ALIGNMENT, BufferId, Capabilities, Implementation, Place};
 
 use self::in_place::{donate, inherit};
 use self::scratch::{Life, Packing};
@@ -39,7 +39,9 @@ fn lives(work: &Work, owners: &BTreeMap<BufferId, BufferId>) -> BTreeMap<BufferI
 /// Plans memory, and leaves the kernels in the order of their levels, which count up from zero without a gap.
 pub fn plan(work: &mut Work, request: Request<'_>, capabilities: &Capabilities) -> MemoryPlan {
     let donors = donate(work, request);
-    work.kernels.sort_by_key(|kernel| kernel.level);
+    // A PTX kernel's blocks need whole multiprocessors, and all wait for the last to start: so small kernels come after.
+    let gpu = capabilities.gpu.as_ref();
+    work.kernels.sort_by_key(|kernel| (kernel.level, kernel.core.implementation(gpu) != Implementation::Hopper));
     for (level, kernels) in work.kernels.chunk_by_mut(|a, b| a.level == b.level).enumerate() {
         kernels.iter_mut().for_each(|kernel| kernel.level = level as u32);
     }

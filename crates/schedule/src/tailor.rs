@@ -8,7 +8,7 @@ use std::sync::Arc;
 use tefra_decisions::{Choice, Decision, Role, Topic};
 use tefra_graph::{Graph, NodeId};
 use tefra_machine::{Bytes, Machine, Picoseconds, Space};
-use tefra_plan::{Capabilities, Core, GpuLimits, Kind, Step, Ty};
+use tefra_plan::{Capabilities, Core, GpuLimits, Implementation};
 
 use crate::lower::choice_of_int8_path;
 use crate::{Pricing, Schedule, tiling};
@@ -38,23 +38,6 @@ pub fn narrowed(capabilities: &Capabilities, machine: &Machine) -> Capabilities 
         ..gpu
     });
     Capabilities { gpu, ..capabilities.clone() }
-}
-
-/// The most shared memory that a workgroup of a step takes, apart from what a user's code declares.
-fn shared_bytes(step: &Step, gpu: &GpuLimits) -> usize {
-    /// The values of one type that a workgroup exchanges at once: 256 vectors, or one for each of 1,024 invocations.
-    const EXCHANGED: usize = 1024;
-    let reduces = |ty: Ty| step.body.iter().any(|instr| instr.ty == ty && matches!(instr.kind, Kind::Reduce(..)));
-    let types = [(Ty::F32, 4), (Ty::I32, 4), (Ty::I64, 8)].into_iter();
-    match &step.core {
-        Core::Product(product) => product.tile.map_or(0, |tile| tile.shared_bytes()),
-        Core::Int8Product(product) => product.tile.map_or(256 * size_of::<i32>(), |tile| tile.shared_bytes),
-        Core::Attention(attention) => attention.shared_bytes(),
-        Core::Rows(_) => types.filter(|&(ty, _)| reduces(ty)).map(|(_, size)| size * EXCHANGED).sum(),
-        Core::Scan { .. } => 256 * size_of::<i64>(),
-        Core::Sort { halves: None, .. } => gpu.sort_run() * (size_of::<i64>() + size_of::<i32>()),
-        _ => 0,
-    }
 }
 
 /// The cheapest way to cut some steps into submissions, none of which is too long unless it is one step.
@@ -124,6 +107,10 @@ impl Schedule {
                 choice.decision = choice_of_int8_path(product, &step.axes, narrowed);
                 continue;
             }
+            // A machine file describes the shared memory of SPIR-V kernels, and does not bound these.
+            if step.core.implementation(Some(gpu)) == Implementation::Hopper {
+                continue;
+            }
             let tiles = tiling::alternatives(gpu, step);
             let (Some(&(tile, cycles)), Core::Product(product)) = (tiles.first(), &mut step.core) else { continue };
             let chosen = match product.tile.replace(tile) == Some(tile) {
@@ -191,7 +178,7 @@ impl Schedule {
             (decision.required, decision.available) = (Some(required), Some(space.capacity?.0));
             Some(decision)
         };
-        let needs = capabilities.gpu.iter().flat_map(|gpu| self.plan.steps.iter().map(|step| shared_bytes(step, gpu)));
+        let needs = capabilities.gpu.iter().flat_map(|gpu| self.plan.steps.iter().map(|step| step.shared_bytes(gpu)));
         let needs =
             needs.enumerate().map(|(step, own)| (written.get(step).map_or(0, |&bytes| bytes).max(own as u64), step));
         let neediest = needs.max().filter(|(bytes, _)| *bytes > 0);

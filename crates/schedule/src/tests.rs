@@ -1,5 +1,7 @@
 //! Scheduling, tested with no device.
 
+mod hopper;
+
 use tefra_decisions::Topic;
 use tefra_graph::{AxisSet, Binary, DType, Graph, Node, NodeId, Op, Reduction, Site, Start, Unary, Window};
 use tefra_plan::{Capabilities, Core, GpuLimits, Kind, Walk};

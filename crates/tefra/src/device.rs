@@ -12,6 +12,6 @@
 //! ```
 
 pub use tefra_runtime::{
-    DeviceReport, DeviceType, DotProperties, Feature, Heap, Int8Path, MatrixShape, PipelineStatistics, Subgroups,
-    Tally, Unavailable,
+    DeviceReport, DeviceType, DotProperties, Feature, Heap, Int8Path, MatrixShape, Native, PipelineStatistics,
+    Subgroups, Tally, Unavailable,
 };

@@ -2,7 +2,8 @@
 //!
 //! Each argument is a product: `matmul,M,N,K,AB`, where `A` and `B` are `n` or `t` (transposed), or
 //! `PASS,IMAGES,SIDE,IN,OUT[,STRIDE]` for a pass (`forward`, `input` or `weight`) of a padded 3 x 3 convolution. With
-//! `f16:` or `bf16:` before it, it runs on every tile of the tensor cores, after one plain tile. Without arguments it
+//! `f16:` or `bf16:` before it, it runs on every tile of the tensor cores, after one plain tile: in PTX where the device and the product allow, unless
+//! `TEFRA_NATIVE=0`. Without arguments it
 //! takes a set that reaches every variant of the kernels. It prints a line of CSV for each candidate, and fails at the
 //! end if two tiles gave different bits, or one strayed from the first.
 
@@ -17,7 +18,7 @@ use half::{bf16, f16};
 use tefra_graph::{Conv, ConvPass, DType, DispatchIds, Reduction, Sliding, random};
 use tefra_plan::{
     Access, Backend, BackendError, Buffer, BufferId, ConvShape, Core, GpuLimits, Instr, Kind, Launch, MatrixTile,
-    Offset, Place, Plan, Product, Program, Reg, Rows, Sizes, Step, Store, Tile, Ty, Walk,
+    Multiplier, Offset, Place, Plan, Product, Program, Reg, Rows, Sizes, Step, Store, Tile, Ty, Walk, hopper,
 };
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -133,9 +134,14 @@ impl Case {
     /// A plain tile, and then each tile of the tensor cores, whole and in the splits that would fill the device.
     fn on_tensor_cores(&self, limits: &GpuLimits) -> Option<Vec<(Tile, usize)>> {
         let (shape, k) = (limits.matrices.get(self.product.a.dtype)?, self.product.k);
-        let plain = Tile { m: 64, n: 64, k: 16, per_thread: [8, 4], matrix: None };
-        let matrix = Some(MatrixTile { shape, subgroup: limits.subgroup_width?, stages: 1 });
-        let tiles = tefra_schedule::tile_candidates(limits, &self.plan(Tile { matrix, ..plain }, k, 1).steps[0]);
+        let plain = Tile { m: 64, n: 64, k: 16, per_thread: [8, 4], multiplier: Multiplier::Fma };
+        let multiplier = Multiplier::Matrices(MatrixTile { shape, subgroup: limits.subgroup_width?, stages: 1 });
+        let like = |multiplier| {
+            tefra_schedule::tile_candidates(limits, &self.plan(Tile { multiplier, ..plain }, k, 1).steps[0])
+        };
+        let (sizes, conv) = ([1, self.m, self.n, k], self.product.conv.as_ref());
+        let is_native = hopper::takes_gemm(limits, sizes, shape.operands, conv).is_ok();
+        let tiles = like(if is_native { Multiplier::Wgmma } else { multiplier });
         let splits = |tile: Tile| {
             let count = self.m.div_ceil(tile.m) * self.n.div_ceil(tile.n);
             let parts = |waves: usize| (waves * limits.compute_units / count).max(k.div_ceil(32_768));
@@ -149,8 +155,13 @@ impl Case {
     /// Tiles and depths of parts that could plausibly win.
     fn candidates(&self, limits: &GpuLimits) -> Vec<(Tile, usize)> {
         let (k, units) = (self.product.k, limits.compute_units);
-        let tiles =
-            TILES.iter().map(|&[m, n, k, down, along]| Tile { m, n, k, per_thread: [down, along], matrix: None });
+        let tiles = TILES.iter().map(|&[m, n, k, down, along]| Tile {
+            m,
+            n,
+            k,
+            per_thread: [down, along],
+            multiplier: Multiplier::Fma,
+        });
         let snug = |tile: &Tile| tile.m < 2 * self.m.max(4) && tile.n < 2 * self.n.max(16) && tile.k <= 2 * k.max(16);
         let mut candidates = Vec::new();
         for tile in tiles.filter(snug).filter(|tile| tile.fits(limits)) {
@@ -282,13 +293,14 @@ fn sweep(backend: &dyn Backend, limits: &GpuLimits, case: &Case) -> Result<()> {
 
         backend.download(&*result, 0, &mut output)?;
         let digest = xxhash_rust::xxh3::xxh3_64(&output);
-        let same_bits = *digests.entry((tile.matrix.is_some(), chunk)).or_insert(digest) == digest;
+        let same_bits = *digests.entry((tile.multiplier == Multiplier::Fma, chunk)).or_insert(digest) == digest;
         let error = distance(&output, first.get_or_insert_with(|| output.clone()), case.product.k);
         let sound = same_bits && error < 1e-3;
         faulty += usize::from(!sound);
-        let (Tile { m, n, k, per_thread: [down, along], matrix }, rate) = (tile, case.flops() / seconds / 1e12);
+        let (Tile { m, n, k, per_thread: [down, along], multiplier }, rate) = (tile, case.flops() / seconds / 1e12);
         let sizes = format!("{},{},{}", case.m, case.n, case.product.k);
-        let (stages, time) = (matrix.map_or(0, |matrix| matrix.stages), seconds * 1e6);
+        let stages = if let Multiplier::Matrices(matrix) = multiplier { matrix.stages } else { 0 };
+        let time = seconds * 1e6;
         println!(
             "\"{name}\",{sizes},{m},{n},{k},{down},{along},{stages},{chunk},{time:.2},{rate:.2},{error:.1e},{sound}"
         );

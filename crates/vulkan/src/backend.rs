@@ -5,10 +5,11 @@ use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use tefra_kernels::Shader;
+use rustc_hash::FxHashSet;
+use tefra_kernels::Kernel;
 use tefra_plan::{
     Backend, BackendError, Buffer, Capabilities, Counters, DeviceReport, DeviceType, FaultCell, Launch, Memory,
-    PipelineStatistics, Plan, Sizes, Tile,
+    PipelineStatistics, Plan, Sizes, Step, Tile,
 };
 use tefra_profiler::{Profiler, Timing};
 
@@ -46,6 +47,8 @@ pub struct Vulkan {
     pub counters: Arc<Counters>,
     /// The tiles on tensor cores that have passed their check.
     pub sound_tiles: Mutex<Vec<Tile>>,
+    /// The miniatures of the PTX kernels that have passed theirs.
+    pub sound_kernels: Mutex<FxHashSet<Step>>,
     /// The clock of in-kernel timers, once it has been looked for.
     pub shader_clock: Mutex<Option<Option<tefra_profiler::ShaderClock>>>,
     pub launches: Mutex<Launches>,
@@ -80,15 +83,18 @@ impl Vulkan {
         let compute = Arc::new(Queue::new(device.clone(), device.compute, Outlet::Profiler(profiler.clone()))?);
         let engine = device.transfer.map(|place| Queue::new(device.clone(), place, Outlet::Behind(compute.clone())));
         let pool = Arc::new(Pool::new(instance, device.clone(), compute.timeline.clone())?);
+        let disk = Disk::new(options.cache.clone());
+        crate::native::head_start::remember(&disk, device.physical.native);
         Ok(Self {
             transfers: Transfers { pool: pool.clone(), compute: compute.clone(), engine: engine.transpose()? },
-            pipelines: Pipelines::new(device.clone(), Disk::new(options.cache.clone()), counters.clone())?,
+            pipelines: Pipelines::new(device.clone(), disk, counters.clone())?,
             compute,
             pool,
             device,
             profiler,
             counters,
             sound_tiles: Mutex::default(),
+            sound_kernels: Mutex::default(),
             shader_clock: Mutex::default(),
             launches: Mutex::default(),
             subgroup_width: Mutex::default(),
@@ -105,10 +111,10 @@ impl Vulkan {
         Ok(result)
     }
 
-    /// A program from one shader for each step, written for subgroups of the default or the given width.
-    pub fn link(&self, plan: &Plan, shaders: Vec<Shader>, width: Option<usize>) -> Result<tefra_plan::Program> {
+    /// A program from one kernel for each step, written for subgroups of the default or the given width.
+    pub fn link(&self, plan: &Plan, kernels: Vec<Kernel>, width: Option<usize>) -> Result<tefra_plan::Program> {
         self.device.health()?;
-        let program = Program::new(&self.device, &self.pipelines, plan, shaders, width)?;
+        let program = Program::new(&self.device, &self.pipelines, plan, kernels, width)?;
         self.device.health()?;
         Ok(Box::new(Arc::new(program)))
     }
@@ -235,9 +241,16 @@ impl Backend for Vulkan {
     fn prepare(&self, plan: &Plan, sizes: Sizes) -> Result<tefra_plan::Program> {
         let width = *self.subgroup_width.lock();
         let limits = self.device.physical.limits(width);
-        self.check_matrices(plan, &limits, width)?;
-        let shaders = plan.steps.iter().map(|step| tefra_kernels::shader(step, &limits, sizes));
-        self.link(plan, shaders.collect::<Result<_>>()?, width)
+        let build = || self.check_matrices(plan, &limits, width).and_then(|()| self.prepare_unchecked(plan, sizes));
+        let unchecked = self.unchecked_kernels(plan, &limits);
+        if unchecked.is_empty() {
+            return build();
+        }
+        std::thread::scope(|scope| {
+            let check = scope.spawn(|| self.check_kernels(&unchecked));
+            let program = build();
+            check.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(program)
+        })
     }
 
     fn launch(&self, launch: &Launch<'_>) -> Result<()> {

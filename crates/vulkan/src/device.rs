@@ -3,8 +3,8 @@
 use std::sync::OnceLock;
 
 use ash::prelude::VkResult;
-use ash::{ext, khr, vk};
-use tefra_plan::BackendError;
+use ash::{ext, khr, nvx, vk};
+use tefra_plan::{BackendError, Native};
 
 use crate::inspect::{Features, Hardware, Offer};
 use crate::instance::{Instance, LIFECYCLE};
@@ -27,6 +27,8 @@ pub struct Device {
     pub transfer: Option<QueuePlace>,
     /// Present if compiler statistics are wanted and offered.
     pub executables: Option<khr::pipeline_executable_properties::Device>,
+    /// Present if it runs PTX.
+    pub binary_import: Option<nvx::binary_import::Device>,
     pub calibrate: Option<vk::PFN_vkGetCalibratedTimestampsKHR>,
     pub offer: Offer,
     pub hardware: Option<Hardware>,
@@ -50,8 +52,14 @@ impl Device {
         let compute = QueuePlace { family, index: 0 };
         let transfer = transfer_queue(physical, family);
         let statistics = statistics && physical.optional.statistics;
-        let raw = create(instance, physical, compute, transfer, statistics, &offer)
-            .map_err(|error| refused("vkCreateDevice", error))?;
+        let open = |physical: &Physical| create(instance, physical, compute, transfer, statistics, &offer);
+        let mut physical = physical.clone();
+        let mut opened = open(&physical);
+        if opened.is_err() && physical.native == Native::Hopper {
+            physical.native = Native::Refused;
+            opened = open(&physical);
+        }
+        let raw = opened.map_err(|error| refused("vkCreateDevice", error))?;
         let calibrate = physical.optional.calibration.map(|name| {
             if name == khr::calibrated_timestamps::NAME {
                 khr::calibrated_timestamps::Device::new(&instance.raw, &raw).fp().get_calibrated_timestamps_khr
@@ -63,9 +71,11 @@ impl Device {
             executables: statistics.then(|| khr::pipeline_executable_properties::Device::new(&instance.raw, &raw)),
             hardware: offer.counters.take().map(|counters| Hardware::new(instance, physical.handle, &raw, counters)),
             debug: instance.has_markers.then(|| ext::debug_utils::Device::new(&instance.raw, &raw)),
+            binary_import: (physical.native == Native::Hopper)
+                .then(|| nvx::binary_import::Device::new(&instance.raw, &raw)),
             offer,
             raw,
-            physical: physical.clone(),
+            physical,
             compute,
             transfer,
             calibrate,
@@ -78,6 +88,19 @@ impl Device {
     /// Fails once the device has been lost, or the validation layer has found an error.
     pub fn health(&self) -> Result<()> {
         self.lost.get().map_or_else(|| self.validation.check(), |lost| Err(lost.clone()))
+    }
+
+    /// Makes later kernels, and `also` other stages, wait for earlier kernels and see what they wrote.
+    ///
+    /// # Safety
+    /// `commands` must be recording, for a queue that runs kernels.
+    pub unsafe fn compute_barrier(&self, commands: vk::CommandBuffer, also: vk::PipelineStageFlags) {
+        use vk::AccessFlags as Access;
+        let later = Access::SHADER_READ | Access::SHADER_WRITE;
+        let barrier = [vk::MemoryBarrier::default().src_access_mask(Access::SHADER_WRITE).dst_access_mask(later)];
+        let (compute, flags) = (vk::PipelineStageFlags::COMPUTE_SHADER, vk::DependencyFlags::empty());
+        // SAFETY: the caller vouches for the commands.
+        unsafe { self.raw.cmd_pipeline_barrier(commands, compute, compute | also, flags, &barrier, &[], &[]) }
     }
 
     /// Turns the result of the named call into the back end's. A lost device is remembered.
@@ -165,6 +188,9 @@ fn create(
     let mut extensions = Vec::from_iter(optional.calibration);
     if physical.portability {
         extensions.push(khr::portability_subset::NAME);
+    }
+    if physical.native == Native::Hopper {
+        extensions.push(nvx::binary_import::NAME);
     }
     if optional.subgroup_range.is_some() || optional.full_subgroups {
         info = info.push_next(&mut widths);

@@ -146,10 +146,9 @@ impl Frame {
 
     /// Makes later kernels wait for earlier ones, and see what they wrote.
     pub fn barrier(&mut self, holds_timestamps: bool) {
-        use vk::{AccessFlags as Access, PipelineStageFlags as Stage};
-        let top = if holds_timestamps { Stage::TOP_OF_PIPE } else { Stage::empty() };
-        let later = (Stage::COMPUTE_SHADER | top, Access::SHADER_READ | Access::SHADER_WRITE);
-        self.depend((Stage::COMPUTE_SHADER, Access::SHADER_WRITE), later);
+        let top = if holds_timestamps { vk::PipelineStageFlags::TOP_OF_PIPE } else { vk::PipelineStageFlags::empty() };
+        // SAFETY: the frame is recording, and only one whose family runs kernels has any to order.
+        unsafe { self.device.compute_barrier(self.commands, top) }
     }
 
     fn depend(

@@ -1,5 +1,5 @@
-//! Tefra's Vulkan back end: it finds devices, owns their memory, builds pipelines from the kernels' GLSL, and runs and
-//! times plans. It knows nothing of how plans are made, of autograd, or of decisions.
+//! Tefra's Vulkan back end: it finds devices, owns their memory, builds pipelines from the kernels' GLSL and PTX, and
+//! runs and times plans. It knows nothing of how plans are made, of autograd, or of decisions.
 
 #![allow(unsafe_code)]
 
@@ -18,6 +18,7 @@ mod instance;
 mod kernel_tests;
 mod matrices;
 mod matrix_check;
+mod native;
 mod options;
 mod physical;
 mod pipeline;
@@ -54,6 +55,7 @@ static OPTIONS: LazyLock<Result<Options>> = LazyLock::new(Options::from_environm
 
 static INSTANCE: LazyLock<Result<Instance, Unavailable>> = LazyLock::new(|| {
     let options = OPTIONS.clone().unwrap_or_default();
+    native::head_start::begin(&options);
     Instance::new(instance::load(None)?, &options)
 });
 

@@ -5,14 +5,14 @@
 
 use tefra_graph::{DType, DispatchIds, random};
 use tefra_plan::{
-    Access, Backend, BackendError, BufferId, Core, GpuLimits, Instr, Kind, Launch, MatrixShape, Offset, Place, Plan,
-    Product, Reg, Sizes, Step, Store, Tile, Ty, Walk,
+    Access, Backend, BackendError, BufferId, Core, GpuLimits, Instr, Kind, Launch, MatrixShape, Multiplier, Offset,
+    Place, Plan, Product, Reg, Sizes, Step, Store, Tile, Ty, Walk,
 };
 
 use crate::Result;
 use crate::backend::Vulkan;
 
-const PLAIN: Tile = Tile { m: 32, n: 32, k: 8, per_thread: [2, 4], matrix: None };
+const PLAIN: Tile = Tile { m: 32, n: 32, k: 8, per_thread: [2, 4], multiplier: Multiplier::Fma };
 
 /// The bits of 1, 2, 3 and 5.
 const F16: [u16; 4] = [0x3c00, 0x4000, 0x4200, 0x4500];
@@ -49,7 +49,10 @@ impl Vulkan {
     pub fn check_matrices(&self, plan: &Plan, limits: &GpuLimits, width: Option<usize>) -> Result<()> {
         let mut tiles = Vec::new();
         for step in &plan.steps {
-            if let Core::Product(Product { tile: Some(tile @ Tile { matrix: Some(matrix), .. }), .. }) = step.core
+            if let Core::Product(Product {
+                tile: Some(tile @ Tile { multiplier: Multiplier::Matrices(matrix), .. }),
+                ..
+            }) = step.core
                 && !tiles.contains(&(tile, matrix.shape))
                 && !self.sound_tiles.lock().contains(&tile)
             {
@@ -87,7 +90,9 @@ impl Vulkan {
             buffers: (0..buffers.len()).map(|binding| Place { binding, offset: 0 }).collect(),
             steps,
         };
-        let program = self.link(&plan, plan.steps.iter().map(print).collect::<Result<_>>()?, width).map_err(advised)?;
+        let program = self
+            .link(&plan, plan.steps.iter().map(|step| Ok(print(step)?.into())).collect::<Result<_>>()?, width)
+            .map_err(advised)?;
         let (bindings, faults) = (Vec::from_iter(buffers.iter().map(|buffer| &**buffer)), self.fault_cell()?);
         let (program, ids) = (&program, DispatchIds::reserve(plan.steps.len()));
         let launch =

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use ash::{Entry, amd, ext, khr, nv, vk};
 use tefra_plan::{
-    ALIGNMENT, Capabilities, DeviceReport, DeviceType, DotProperties, Feature, GpuLimits, Heap, IntegerUnits,
+    ALIGNMENT, Capabilities, DeviceReport, DeviceType, DotProperties, Feature, GpuLimits, Heap, IntegerUnits, Native,
     Subgroups, Unavailable,
 };
 
@@ -172,6 +172,7 @@ pub struct Physical {
     /// Whether the portability subset must be enabled.
     pub portability: bool,
     pub min_spec: bool,
+    pub native: Native,
     index: usize,
     driver: String,
     driver_id: vk::DriverId,
@@ -227,6 +228,7 @@ impl Physical {
             max_buffer_bytes: max_buffer_bytes as usize / ALIGNMENT * ALIGNMENT,
             portability: has(khr::portability_subset::NAME),
             min_spec,
+            native: crate::native::support(&answers.base, has, options),
             index,
             driver: answers.driver(),
             driver_id: answers.v12.driver_id,
@@ -240,6 +242,12 @@ impl Physical {
 
     pub fn name(&self) -> String {
         text(self.properties.device_name_as_c_str())
+    }
+
+    /// What differs between any two drivers or chips that might compile a kernel differently.
+    pub fn driver_identity(&self) -> ([u8; 16], [u32; 3]) {
+        let properties = &self.properties;
+        (properties.pipeline_cache_uuid, [properties.vendor_id, properties.device_id, properties.driver_version])
     }
 
     /// The family of the queue that runs kernels. One without graphics costs less per submission.
@@ -304,6 +312,7 @@ impl Physical {
             preserves_special_floats: optional.special_floats,
             matrices: optional.matrices.subgroup,
             matrix_elements: optional.matrices.elements,
+            native: self.native,
         }
     }
 
@@ -343,6 +352,7 @@ impl Physical {
         report.features = required.chain(others.map(|(name, present)| Feature::new(name, false, present))).collect();
         report.features.extend(optional.matrices.features());
         report.matrices = limits.matrices.iter().collect();
+        report.native = Some(self.native);
         report.integer_dot_product = optional.dot;
         report.subgroups =
             (self.subgroup_size > 0).then(|| Subgroups::new(self.subgroup_size, optional.subgroup_range));

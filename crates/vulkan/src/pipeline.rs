@@ -15,21 +15,35 @@ use crate::{Result, spirv};
 pub struct Recipe<'a> {
     pub kernel: &'a Arc<str>,
     pub source: &'a str,
-    pub full_subgroups: bool,
-    /// The width to pin its subgroups to.
-    pub width: Option<usize>,
+    pub language: Language,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Language {
+    Glsl {
+        full_subgroups: bool,
+        /// The width to pin its subgroups to.
+        width: Option<usize>,
+    },
+    Ptx,
+}
+
+impl Language {
+    /// GLSL that asks nothing of subgroups.
+    pub const PLAIN_GLSL: Self = Self::Glsl { full_subgroups: false, width: None };
 }
 
 impl Recipe<'_> {
     /// Equal for two recipes exactly when one driver would build the same pipeline from them.
     pub fn key(&self, device: &Device) -> u128 {
-        let properties = &device.physical.properties;
+        let (uuid, numbers) = device.physical.driver_identity();
         let mut hasher = Xxh3::new();
-        hasher.update(&properties.pipeline_cache_uuid);
-        let numbers = [properties.vendor_id, properties.device_id, properties.driver_version];
+        hasher.update(&uuid);
         numbers.iter().for_each(|number| hasher.update(&number.to_le_bytes()));
-        hasher.update(&self.width.unwrap_or(0).to_le_bytes());
-        hasher.update(&[self.full_subgroups.into(), device.executables.is_some().into()]);
+        if let Language::Glsl { full_subgroups, width } = self.language {
+            hasher.update(&width.unwrap_or(0).to_le_bytes());
+            hasher.update(&[full_subgroups.into(), device.executables.is_some().into()]);
+        }
         hasher.update(self.source.as_bytes());
         hasher.digest128()
     }
@@ -85,7 +99,6 @@ impl Pipeline {
         })?;
         let pipeline = Self { raw, kernel: recipe.kernel.clone(), device: device.clone() };
         device.name(raw, recipe.kernel);
-        counters.pipelines_built.add(1);
         if binary.is_none() {
             // SAFETY: the cache is live, and this thread's alone.
             let binary = unsafe { device.raw.get_pipeline_cache_data(parts.cache) };
@@ -152,11 +165,11 @@ impl Parts<'_> {
             .module(self.module)
             .name(c"main");
         let mut pin = vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo::default();
-        if let Some(width) = recipe.width {
+        if let Language::Glsl { width: Some(width), .. } = recipe.language {
             pin = pin.required_subgroup_size(width as u32);
             stage = stage.push_next(&mut pin);
         }
-        if recipe.full_subgroups {
+        if let Language::Glsl { full_subgroups: true, .. } = recipe.language {
             stage = stage.flags(vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS);
         }
         let mut info = vk::ComputePipelineCreateInfo::default().stage(stage).layout(layout);

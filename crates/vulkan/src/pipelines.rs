@@ -1,4 +1,4 @@
-//! A device's pipelines: one for each distinct source, built in parallel, and bounded in number.
+//! A device's pipelines and PTX functions: one for each distinct source, built in parallel, and bounded in number.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -11,7 +11,8 @@ use tefra_plan::{BackendError, Counters, PipelineStatistics};
 
 use crate::device::Device;
 use crate::disk::Disk;
-use crate::pipeline::{Figure, Pipeline, Recipe};
+use crate::native::Function;
+use crate::pipeline::{Figure, Language, Pipeline, Recipe};
 use crate::{Result, exit};
 
 /// Pipelines that are kept although no program uses them.
@@ -20,22 +21,37 @@ const IDLE_PIPELINES: usize = 512;
 /// Both compilers recurse over a kernel's expressions.
 const COMPILER_STACK_BYTES: usize = 32 << 20;
 
+enum Built {
+    Pipeline(Pipeline),
+    Function(Function),
+}
+
 /// The place of one pipeline, which the first thread to need it fills while the others wait.
 #[derive(Default)]
 pub struct Slot {
-    pipeline: OnceLock<Pipeline>,
+    built: OnceLock<Built>,
     building: Mutex<()>,
 }
 
 impl Slot {
-    /// The pipeline in a slot that [`Pipelines::obtain`] has returned.
-    pub fn raw(&self) -> vk::Pipeline {
-        self.pipeline.get().expect("the slot has been filled").raw
+    fn pipeline(&self) -> Option<&Pipeline> {
+        if let Built::Pipeline(pipeline) = self.built.get()? { Some(pipeline) } else { None }
     }
 
-    /// What the driver's compiler says about it.
+    /// The pipeline in a slot that [`Pipelines::obtain`] has returned for GLSL.
+    pub fn raw(&self) -> vk::Pipeline {
+        self.pipeline().expect("the slot has been filled from GLSL").raw
+    }
+
+    /// Likewise for PTX.
+    pub fn function(&self) -> vk::CuFunctionNVX {
+        let Some(Built::Function(function)) = self.built.get() else { unreachable!("the slot is not of PTX") };
+        function.raw
+    }
+
+    /// What the driver's compiler says about it, which for PTX is nothing.
     pub fn figures(&self) -> Vec<Figure> {
-        self.pipeline.get().and_then(Pipeline::figures).unwrap_or_default()
+        self.pipeline().and_then(Pipeline::figures).unwrap_or_default()
     }
 }
 
@@ -51,7 +67,7 @@ pub struct Pipelines {
     pub layout: vk::PipelineLayout,
     pub idle_limit: usize,
     table: Mutex<Table>,
-    disk: Disk,
+    pub disk: Disk,
     counters: Arc<Counters>,
     device: Arc<Device>,
 }
@@ -73,7 +89,7 @@ impl Pipelines {
         let slots = self.slots(&keys);
         let mut seen = FxHashSet::default();
         let mut missing: Vec<_> = (0..recipes.len())
-            .filter(|&index| slots[index].pipeline.get().is_none() && seen.insert(keys[index]))
+            .filter(|&index| slots[index].built.get().is_none() && seen.insert(keys[index]))
             .map(|index| (&*slots[index], &recipes[index]))
             .collect();
         if !missing.is_empty() {
@@ -133,10 +149,16 @@ impl Pipelines {
 
     fn build(&self, slot: &Slot, recipe: &Recipe<'_>) -> Result<()> {
         let _mine = slot.building.lock();
-        if slot.pipeline.get().is_none() {
+        if slot.built.get().is_none() {
             let _open = exit::hold();
-            let pipeline = Pipeline::build(&self.device, self.layout, recipe, &self.disk, &self.counters)?;
-            slot.pipeline.get_or_init(|| pipeline);
+            let started = std::time::Instant::now();
+            let built = match recipe.language {
+                Language::Ptx => Built::Function(Function::build(&self.device, recipe, &self.disk, &self.counters)?),
+                _ => Built::Pipeline(Pipeline::build(&self.device, self.layout, recipe, &self.disk, &self.counters)?),
+            };
+            tracing::debug!(kernel = ?recipe.kernel, language = ?recipe.language, took = ?started.elapsed(), "built");
+            slot.built.get_or_init(|| built);
+            self.counters.pipelines_built.add(1);
             // Compilers register exit handlers as they first meet their parts, so less and less often.
             if self.counters.pipelines_built.get().is_power_of_two() {
                 exit::go_first();
@@ -147,7 +169,7 @@ impl Pipelines {
 
     pub fn statistics(&self) -> Vec<PipelineStatistics> {
         let table = self.table.lock();
-        let mut all: Vec<_> = table.slots.values().filter_map(|(slot, _)| slot.pipeline.get()?.statistics()).collect();
+        let mut all: Vec<_> = table.slots.values().filter_map(|(slot, _)| slot.pipeline()?.statistics()).collect();
         all.sort_by(|a, b| a.kernel.cmp(&b.kernel));
         all
     }

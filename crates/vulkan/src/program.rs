@@ -5,37 +5,58 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ash::vk;
-use tefra_kernels::{Parameter, Shader};
-use tefra_plan::{
-    Attention, AttentionKernel, AttentionPass, BackendError, Core, GpuLimits, Launch, Plan, ScoreTile, Step,
-};
+use smallvec::SmallVec;
+use tefra_kernels::{Kernel, MapBuilder, Parameter, Ptx, Shader, TensorMap};
+use tefra_plan::{BackendError, BufferId, GpuLimits, Launch, LongestSum, Plan, Step};
 use tefra_profiler::Timing;
 
 use crate::Result;
 use crate::device::Device;
 use crate::frame::Frame;
 use crate::inspect::Labels;
+use crate::native::Grid;
 use crate::physical::MAX_PUSH_BYTES;
-use crate::pipeline::{Figure, Recipe};
+use crate::pipeline::{Figure, Language, Recipe};
 use crate::pipelines::{Pipelines, Slot};
 use crate::pool::Lease;
 
 /// One step, ready to record.
 struct Dispatch {
-    pipeline: vk::Pipeline,
+    target: Target,
     parameters: Box<[Parameter]>,
-    /// Where its parameters start in the launch's table, if they are too many to push.
-    table_offset: Option<usize>,
-    grid: [u32; 3],
+    /// Its tensor maps, among the program's.
+    maps: Range<usize>,
     level: u32,
+}
+
+enum Target {
+    Shader {
+        pipeline: vk::Pipeline,
+        /// Where its parameters start in the launch's table, if they are too many to push.
+        table_offset: Option<usize>,
+        grid: [u32; 3],
+    },
+    Ptx(vk::CuFunctionNVX, Grid),
+}
+
+impl Target {
+    fn of(ptx: &Ptx, slot: &Slot) -> Self {
+        Self::Ptx(slot.function(), Grid { blocks: ptx.blocks, threads: ptx.threads, shared_bytes: ptx.shared_bytes })
+    }
+
+    fn pipeline(&self) -> Option<vk::Pipeline> {
+        if let Self::Shader { pipeline, .. } = self { Some(*pipeline) } else { None }
+    }
 }
 
 pub struct Program {
     dispatches: Vec<Dispatch>,
+    /// They come first in each launch's table.
+    maps: Vec<TensorMap>,
     /// The size of the table that each launch needs.
     pub table_bytes: usize,
     layout: vk::PipelineLayout,
-    /// One for each step.
+    /// One for each step, and then the builder of tensor maps if there are any.
     slots: Vec<Arc<Slot>>,
     device: Arc<Device>,
 }
@@ -54,42 +75,46 @@ pub struct Arguments<'a> {
 }
 
 impl Arguments<'_> {
-    /// Gives each word of a parameter block to `put`, with its byte offset, and returns the block's size.
-    fn encode(&self, parameters: &[Parameter], mut put: impl FnMut(usize, [u8; 4])) -> usize {
-        let Launch { plan, scalars, serial, .. } = self.launch;
-        let mut at = 0;
-        for parameter in parameters {
+    fn address(&self, buffer: BufferId) -> u64 {
+        let place = self.launch.plan.place(buffer);
+        self.addresses[place.binding] + place.offset as u64
+    }
+
+    fn table(&self) -> &Lease {
+        self.table.expect("a launch has a table if its program needs one")
+    }
+
+    /// The device address of one of the program's tensor maps.
+    fn map_address(&self, number: usize) -> u64 {
+        self.table.map_or(0, |table| table.address + (number * TensorMap::BYTES) as u64)
+    }
+
+    /// A dispatch's parameter block.
+    fn encode(&self, dispatch: &Dispatch) -> SmallVec<[u8; MAX_PUSH_BYTES]> {
+        let Launch { scalars, serial, .. } = self.launch;
+        let mut block = SmallVec::new();
+        for parameter in &dispatch.parameters {
             let value = match parameter {
-                Parameter::Address(buffer) => {
-                    let place = plan.place(*buffer);
-                    self.addresses[place.binding] + place.offset as u64
-                }
+                Parameter::Address(buffer) => self.address(*buffer),
                 Parameter::FaultCell => self.fault_cell,
                 Parameter::Timers => self.timers,
+                Parameter::TensorMaps => self.map_address(dispatch.maps.start),
                 Parameter::Serial => (*serial).into(),
                 Parameter::Word(word) => (*word).into(),
                 Parameter::Scalar32(slot) | Parameter::Scalar64(slot) => scalars[slot.0 as usize],
                 Parameter::Offset(offset) => offset.resolve(scalars) as u64,
             };
-            put(at, (value as u32).to_le_bytes());
-            if size(parameter) == 8 {
-                put(at + 4, ((value >> 32) as u32).to_le_bytes());
+            block.extend_from_slice(&(value as u32).to_le_bytes());
+            if parameter.bytes() == 8 {
+                block.extend_from_slice(&((value >> 32) as u32).to_le_bytes());
             }
-            at += size(parameter);
         }
-        at
-    }
-}
-
-fn size(parameter: &Parameter) -> usize {
-    match parameter {
-        Parameter::Address(_) | Parameter::FaultCell | Parameter::Timers | Parameter::Scalar64(_) => 8,
-        Parameter::Serial | Parameter::Word(_) | Parameter::Scalar32(_) | Parameter::Offset(_) => 4,
+        block
     }
 }
 
 fn block_bytes(shader: &Shader) -> usize {
-    shader.parameters.iter().map(size).sum()
+    shader.parameters.iter().map(Parameter::bytes).sum()
 }
 
 /// Refuses a shader that a driver would run wrongly without a word.
@@ -106,41 +131,9 @@ fn admit(kernel: &str, shader: &Shader, limits: &GpuLimits) -> Result<()> {
     Err(BackendError::Unsupported(format!("the kernel `{kernel}` needs {need}")))
 }
 
-/// The keys or queries that a workgroup sweeps over, and the most that its loops allow.
-fn attention_sum(attention: &Attention) -> (usize, usize) {
-    let sizes = attention.sizes;
-    let all = if attention.pass == AttentionPass::KeyValueGrad { sizes.group * sizes.queries } else { sizes.keys };
-    let chunks = sizes.widest().div_ceil(ScoreTile::DEPTH);
-    // Four elements that are no vector are loaded in a loop of their own.
-    let gradient = attention.backward.iter().map(|back| &back.gradient);
-    let mut operands = [&attention.query, &attention.key, &attention.value].into_iter().chain(gradient);
-    let load = if operands.all(|operand| operand.is_vector(2, 4)) { 1 } else { 6 };
-    let (terms, per_round, turns) = match attention.kernel {
-        AttentionKernel::Tiles(ScoreTile { own, other }) => {
-            let dots = chunks * ((own + other) / 16 * load + 12);
-            let sums = chunks.min(4) * (other / 16 * load + other / 4 + 3);
-            (all, other, if attention.pass == AttentionPass::Forward { 1 } else { 2 } * (dots + sums + 3))
-        }
-        AttentionKernel::Matrices(tile, ..) => (all, tile.other, 16 * chunks * (load - 1) + 21),
-        AttentionKernel::Decode { invocations, chunk } => (chunk, invocations, (16 * chunks + 32) * load + 44),
-        AttentionKernel::Blocked => return (0, 0),
-    };
-    (terms, 56_000 / turns * per_round)
-}
-
 /// Refuses a step whose longest sum might be cut short; see [`crate::physical::Physical::cuts_long_loops`].
 fn admit_sum(kernel: &str, step: &Step) -> Result<()> {
-    // A turn takes in at least one term of a product, and four of a scatter. The margin is for the kernel's other loops.
-    let (terms, most) = match &step.core {
-        Core::Product(product) => (product.chunk, 56_000),
-        // Operands that cannot be read by whole words take a turn for each byte of each of a few lines.
-        Core::Int8Product(product) => {
-            (product.k, if product.a.is_vector(2, 4) && product.b.is_vector(1, 4) { 250_000 } else { 14_000 })
-        }
-        Core::Attention(attention) => attention_sum(attention),
-        Core::Scatter { index, .. } => (index.axes[0].count(), 250_000),
-        _ => return Ok(()),
-    };
+    let Some(LongestSum { terms, within_loop_limit: most }) = step.longest_sum() else { return Ok(()) };
     if terms <= most {
         return Ok(());
     }
@@ -151,38 +144,60 @@ fn admit_sum(kernel: &str, step: &Step) -> Result<()> {
 }
 
 impl Program {
-    /// Builds the pipelines for a plan's shaders, one for each step. `pinned` is the subgroup width that was asked for.
+    /// Builds the pipelines for a plan's kernels, one for each step. `pinned` is the subgroup width that was asked for.
     pub fn new(
         device: &Arc<Device>,
         pipelines: &Pipelines,
         plan: &Plan,
-        shaders: Vec<Shader>,
+        kernels: Vec<Kernel>,
         pinned: Option<usize>,
     ) -> Result<Self> {
         let limits = device.physical.limits(pinned);
         let controllable = device.physical.optional.subgroup_range.is_some();
-        let mut recipes = Vec::with_capacity(shaders.len());
-        for ((shader, kernel), step) in shaders.iter().zip(&plan.labels).zip(&plan.steps) {
+        let mut recipes = Vec::with_capacity(kernels.len());
+        for ((printed, kernel), step) in kernels.iter().zip(&plan.labels).zip(&plan.steps) {
+            let shader = match printed {
+                Kernel::Shader(shader) => shader,
+                Kernel::Ptx(ptx) => {
+                    recipes.push(Recipe { kernel, source: &ptx.source, language: Language::Ptx });
+                    continue;
+                }
+            };
             admit(kernel, shader, &limits)?;
             if device.physical.cuts_long_loops() {
                 admit_sum(kernel, step)?;
             }
             let width = limits.subgroup_width.filter(|_| controllable && shader.full_subgroups).or(pinned);
-            recipes.push(Recipe { kernel, source: &shader.source, full_subgroups: shader.full_subgroups, width });
+            let language = Language::Glsl { full_subgroups: shader.full_subgroups, width };
+            recipes.push(Recipe { kernel, source: &shader.source, language });
+        }
+        let maps_of = |kernel: &Kernel| if let Kernel::Ptx(ptx) = kernel { ptx.maps.len() } else { 0 };
+        let (map_count, name) = (kernels.iter().map(maps_of).sum::<usize>(), Arc::from("tensor maps"));
+        if map_count > 0 {
+            recipes.push(Recipe { kernel: &name, source: MapBuilder::source(), language: Language::Ptx });
         }
         let slots = pipelines.obtain(&recipes)?;
-        let mut table_bytes = 0;
-        let mut dispatches = Vec::with_capacity(shaders.len());
-        for (index, shader) in shaders.into_iter().enumerate() {
-            let table_offset = shader.in_table.then_some(table_bytes);
-            if shader.in_table {
-                table_bytes += block_bytes(&shader).max(1).next_multiple_of(16);
-            }
-            let (pipeline, level) = (slots[index].raw(), plan.steps[index].level);
-            let parameters = shader.parameters.into();
-            dispatches.push(Dispatch { pipeline, parameters, table_offset, grid: shader.grid, level });
-        }
-        Ok(Self { dispatches, table_bytes, layout: pipelines.layout, slots, device: device.clone() })
+
+        let (mut maps, mut table_bytes) = (Vec::with_capacity(map_count), map_count * TensorMap::BYTES);
+        let dispatch = |((kernel, slot), step): ((Kernel, &Arc<Slot>), &Step)| {
+            let first_map = maps.len();
+            let (target, parameters) = match kernel {
+                Kernel::Shader(shader) => {
+                    let table_offset = shader.in_table.then_some(table_bytes);
+                    if shader.in_table {
+                        table_bytes += block_bytes(&shader).max(1).next_multiple_of(16);
+                    }
+                    (Target::Shader { pipeline: slot.raw(), table_offset, grid: shader.grid }, shader.parameters)
+                }
+                Kernel::Ptx(mut ptx) => {
+                    maps.append(&mut ptx.maps);
+                    (Target::of(&ptx, slot), ptx.parameters)
+                }
+            };
+            Dispatch { target, parameters: parameters.into(), maps: first_map..maps.len(), level: step.level }
+        };
+        let dispatches = kernels.into_iter().zip(&slots).zip(&plan.steps).map(dispatch).collect();
+        Ok(Self { dispatches, maps, table_bytes, layout: pipelines.layout, slots, device: device.clone() })
     }
 
     /// The program of a launch, if this device prepared it.
@@ -208,11 +223,11 @@ impl Program {
         // A timestamp between two levels holds up the second. Behind its first dispatch, it is written meanwhile.
         let overlapped = timing == Timing::On && self.device.physical.stamps_promptly();
         frame.keeps = Some(self.clone());
+        let mut barriers = self.build_maps(frame.commands, batch.clone(), arguments);
         if timed {
             frame.reserve_stamps(2 * batch.len() + 2)?;
             frame.stamp();
         }
-        let mut barriers = 0;
         let mut previous: Option<&Dispatch> = None;
         let mut labels = Labels::new(&self.device, frame.commands);
         for step in batch {
@@ -228,7 +243,7 @@ impl Program {
                     frame.stamp();
                 }
             }
-            let bound = previous.is_some_and(|previous| previous.pipeline == dispatch.pipeline);
+            let bound = previous.is_some_and(|previous| previous.target.pipeline() == dispatch.target.pipeline());
             if let Some(&site) = arguments.sites.get(step) {
                 labels.enter(site, &arguments.launch.plan.labels[step]);
             }
@@ -247,8 +262,9 @@ impl Program {
         Ok(barriers)
     }
 
-    /// Records one dispatch, and nothing else. The caller keeps the program until it has run.
+    /// Records one dispatch, with its tensor maps and nothing else. The caller keeps the program until it has run.
     pub fn record_alone(&self, commands: vk::CommandBuffer, step: usize, arguments: &Arguments<'_>) {
+        self.build_maps(commands, step..step + 1, arguments);
         self.dispatch(commands, &self.dispatches[step], arguments, false);
     }
 
@@ -257,26 +273,50 @@ impl Program {
         self.slots[step].figures()
     }
 
+    /// Records the building of some steps' tensor maps, if they have any. Returns the number of barriers that took.
+    fn build_maps(&self, commands: vk::CommandBuffer, steps: Range<usize>, arguments: &Arguments<'_>) -> usize {
+        let dispatches = &self.dispatches[steps];
+        let maps =
+            dispatches.first().zip(dispatches.last()).map_or(0..0, |(first, last)| first.maps.start..last.maps.end);
+        if maps.is_empty() {
+            return 0;
+        }
+        for (number, map) in maps.clone().zip(&self.maps[maps.clone()]) {
+            let description = map.describe(arguments.address(map.buffer), arguments.launch.scalars);
+            // SAFETY: this part of the table is for these steps alone, and they have not been submitted.
+            unsafe { arguments.table().write(number * TensorMap::BYTES + TensorMap::DESCRIPTION, &description) };
+        }
+        let builder = MapBuilder::new(arguments.map_address(maps.start), maps.len());
+        let grid = Grid { blocks: builder.blocks, threads: MapBuilder::THREADS, shared_bytes: 0 };
+        let function = self.slots[self.dispatches.len()].function();
+        // SAFETY: the buffer is recording, and the frame keeps the function.
+        unsafe {
+            self.device.launch_ptx(commands, function, grid, &builder.parameters);
+            self.device.compute_barrier(commands, vk::PipelineStageFlags::empty());
+        }
+        1
+    }
+
     fn dispatch(&self, commands: vk::CommandBuffer, dispatch: &Dispatch, arguments: &Arguments<'_>, bound: bool) {
-        let mut push = [0; MAX_PUSH_BYTES];
-        let pushed = match dispatch.table_offset {
-            None => arguments.encode(&dispatch.parameters, |at, word| push[at..at + 4].copy_from_slice(&word)),
-            Some(start) => {
-                let table = arguments.table.expect("a launch has a table if its program needs one");
-                // SAFETY: the table is this launch's alone, and has not been submitted.
-                arguments.encode(&dispatch.parameters, |at, word| unsafe { table.write(start + at, &word) });
-                push[..8].copy_from_slice(&(table.address + start as u64).to_le_bytes());
-                8
-            }
+        let mut block = arguments.encode(dispatch);
+        let (pipeline, table_offset, [x, y, z]) = match dispatch.target {
+            Target::Shader { pipeline, table_offset, grid } => (pipeline, table_offset, grid),
+            // SAFETY: the buffer is recording, the frame keeps the function, and all else was printed with it.
+            Target::Ptx(function, grid) => return unsafe { self.device.launch_ptx(commands, function, grid, &block) },
         };
-        let (raw, [x, y, z]) = (&self.device.raw, dispatch.grid);
+        if let Some(start) = table_offset {
+            // SAFETY: the table is this launch's alone, and has not been submitted.
+            unsafe { arguments.table().write(start, &block) };
+            block = SmallVec::from_slice(&(arguments.table().address + start as u64).to_le_bytes());
+        }
+        let raw = &self.device.raw;
         // SAFETY: the buffer is recording, the frame keeps the pipeline, and `admit` checked the sizes.
         unsafe {
             if !bound {
-                raw.cmd_bind_pipeline(commands, vk::PipelineBindPoint::COMPUTE, dispatch.pipeline);
+                raw.cmd_bind_pipeline(commands, vk::PipelineBindPoint::COMPUTE, pipeline);
             }
-            if pushed > 0 {
-                raw.cmd_push_constants(commands, self.layout, vk::ShaderStageFlags::COMPUTE, 0, &push[..pushed]);
+            if !block.is_empty() {
+                raw.cmd_push_constants(commands, self.layout, vk::ShaderStageFlags::COMPUTE, 0, &block);
             }
             raw.cmd_dispatch(commands, x, y, z);
         }
@@ -285,9 +325,13 @@ impl Program {
     /// Logs each dispatch with its shape and grid, if anything listens.
     pub fn log(&self, plan: &Plan) {
         if tracing::enabled!(target: "tefra::dispatch", tracing::Level::TRACE) {
-            for ((step, kernel), Dispatch { grid, level, .. }) in
+            for ((step, kernel), Dispatch { target, level, .. }) in
                 plan.steps.iter().zip(&plan.labels).zip(&self.dispatches)
             {
+                let grid = match *target {
+                    Target::Shader { grid, .. } => grid,
+                    Target::Ptx(_, grid) => [grid.blocks, 1, 1],
+                };
                 tracing::trace!(target: "tefra::dispatch", ?kernel, shape = ?step.axes, ?grid, level);
             }
         }

@@ -72,6 +72,18 @@ precise float erf_f32(float x) {
     return choose(lt_f32(abs(x), 1.0), near, with_sign(1.0 - far * t * exp_f32(-square), x));
 }
 
+// These three give up a little accuracy in their tails in order to be short.
+precise float fast_exp_f32(float x) { return exp2(x * LOG2E); }
+precise float logistic_f32(float x) { return 1.0 / (exp2(x * -LOG2E) + 1.0); }
+
+// Abramowitz and Stegun, 26.2.17.
+precise float normal_cdf_f32(float x) {
+    float t = 1.0 / fma(abs(x), 0.2316419, 1.0);
+    float series = fma(fma(fma(fma(0.5307027145, t, -0.7265760135), t, 0.7107068705), t, -0.142248368), t, 0.127414796);
+    float tail = series * t * exp2(x * x * -0.721347520444);
+    return choose(lt_f32(x, 0.0), tail, 1.0 - tail);
+}
+
 // Takes the nearest multiple of a quarter turn from a finite `|x|`, after Payne and Hanek: of the bits of 2 / pi, only
 // 96 can matter, and the exponent says which.
 precise float reduce_angle(float x, out uint quarters) {

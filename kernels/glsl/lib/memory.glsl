@@ -100,7 +100,13 @@ int narrow_i16(int value) { return decode_i16(encode_i16(value)); }
 uvec2 narrow_u32(uvec2 value) { return decode_u32(encode_u32(value)); }
 float narrow_f16(float value) { return decode_f16(encode_f16(value)); }
 
+// A NaN becomes the one that NVIDIA's instruction gives, so that a PTX kernel needs no other.
 float narrow_bf16(float value) {
     uint bits = floatBitsToUint(value);
-    return decode_bf16((bits & 0x7fffffffu) > 0x7f800000u ? 0x7fc0u : shift_rounding(bits, 16u));
+#if PRESERVES_SPECIAL_FLOATS
+    bool is_number = !isnan(value);
+#else
+    bool is_number = (bits & 0x7fffffffu) <= 0x7f800000u;
+#endif
+    return uintBitsToFloat((is_number ? bits + 0x7fffu + (bits >> 16 & 1u) : 0x7fff0000u) & 0xffff0000u);
 }

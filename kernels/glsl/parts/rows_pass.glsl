@@ -6,13 +6,20 @@ void pass$suffix() {
         $constants
     }
     TIMER_START(pass);
-#if $walks && KEEPS
-    FOR_BATCH(i, start) finish$suffix(place(i, start), kept[i], i % HELD);
-#elif $walks
-    for (uint first = start; first < end; first += BATCH * SPAN) {
-        Loaded$suffix loaded[BATCH];
-        FOR_BATCH(i, first) loaded[i] = fetch$suffix(place(i, first));
-        FOR_BATCH(i, first) finish$suffix(place(i, first), loaded[i], i % HELD);
+#if $walks
+    // The invocations of a team take the same turns, so that they can meet at barriers.
+    for (uint first = 0u; first < (KEEPS != 0 ? 1u : end - min(begin, end)); first += BATCH * SPAN) {
+#if !KEEPS
+        Loaded$suffix kept[BATCH];
+        UNROLLED(i, BATCH) kept[i] = fetch$suffix(place_within(i, start + first));
+#endif
+        UNROLLED(i, BATCH) {
+            uvec3 at = place(i, start + first);
+            if (NO_EDGES || at.y < end) finish$suffix(at, kept[i], i % HELD);
+#if $sumscolumns
+            sum_columns(first + i * SPAN);
+#endif
+        }
     }
 #endif
     TIMER_STOP(pass);

@@ -2,8 +2,8 @@
 
 use tefra_graph::{Conv, ConvPass, DType, Sliding, Slot};
 use tefra_plan::{
-    Access, ConvShape, Core, GpuLimits, Kind, MatrixShape, MatrixShapes, MatrixTile, Product, Reg, Sizes, Step, Tile,
-    Ty,
+    Access, ConvShape, Core, GpuLimits, Kind, MatrixShape, MatrixShapes, MatrixTile, Multiplier, Product, Reg, Sizes,
+    Step, Tile, Ty,
 };
 
 use super::validity::valid_code;
@@ -52,8 +52,8 @@ fn products_compile_to_valid_code_for_the_matrices_of_each_vendor() {
     ] {
         let shape = MatrixShape::new(dtype, matrix);
         let limits = GpuLimits { matrices: MatrixShapes::NONE.with(shape), subgroup_width: Some(subgroup), ..GENEROUS };
-        let matrix = Some(MatrixTile { shape, subgroup, stages });
-        for step in products(dtype, Tile { m: 128, n: 128, k: 64 / stages, per_thread: [64, 32], matrix }) {
+        let multiplier = Multiplier::Matrices(MatrixTile { shape, subgroup, stages });
+        for step in products(dtype, Tile { m: 128, n: 128, k: 64 / stages, per_thread: [64, 32], multiplier }) {
             assert_eq!(loose_operations(&valid_code(&step, &limits, sizes)), 0, "{step:?}");
         }
     }
@@ -62,8 +62,8 @@ fn products_compile_to_valid_code_for_the_matrices_of_each_vendor() {
 #[test]
 fn a_tile_is_refused_without_its_matrices_and_on_other_operands() {
     let shape = MatrixShape::new(DType::F16, [16; 3]);
-    let matrix = Some(MatrixTile { shape, subgroup: 32, stages: 1 });
-    let tile = Tile { m: 64, n: 64, k: 32, per_thread: [32, 32], matrix };
+    let multiplier = Multiplier::Matrices(MatrixTile { shape, subgroup: 32, stages: 1 });
+    let tile = Tile { m: 64, n: 64, k: 32, per_thread: [32, 32], multiplier };
     let refusal = |dtype, limits| shader(&products(dtype, tile)[0], &limits, Sizes::RunTime).unwrap_err().to_string();
     assert!(refusal(DType::F16, GENEROUS).contains("the device's matrices"));
     let limits = GpuLimits { matrices: MatrixShapes::NONE.with(shape), ..GENEROUS };

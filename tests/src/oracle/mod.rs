@@ -8,12 +8,14 @@ mod attention;
 mod dice;
 mod draw;
 mod elementwise;
+mod half;
 mod structural;
 mod value;
 
 use array::Array;
 use dice::Dice;
 use draw::{Operation, Precision};
+pub use half::HalfProgram;
 use tefra::{Device, Grad, Tensor};
 use value::Value;
 

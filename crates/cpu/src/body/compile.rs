@@ -215,6 +215,7 @@ impl<'a> Compiler<'a> {
             Kind::Check { size, tag, .. } => Action::Check { size: *size, tag: *tag },
             Kind::Gather { from, stride, .. } => Action::Gather { from: view(from), stride: *stride },
             Kind::Reduce(op, _) => Action::Reduce(*op),
+            Kind::ColumnSum(_) => unreachable!("only a GPU's kernels sum columns"),
         };
         let operands =
             instr.kind.operands().into_iter().enumerate().map(|(place, reg)| self.operand(index, place, reg));

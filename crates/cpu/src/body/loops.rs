@@ -99,10 +99,12 @@ impl Loop {
             match (x.ty, function) {
                 (Ty::F32, Unary::Neg) => self.map(x, |x: f32| -x),
                 (Ty::F32, Unary::Abs) => self.map(x, f32::abs),
-                (Ty::F32, Unary::Exp) => self.map(x, math::exp),
+                (Ty::F32, Unary::Exp | Unary::FastExp) => self.map(x, math::exp),
                 (Ty::F32, Unary::Log) => self.map(x, math::log),
                 (Ty::F32, Unary::Tanh) => self.map(x, math::tanh),
                 (Ty::F32, Unary::Erf) => self.map(x, math::erf),
+                (Ty::F32, Unary::Logistic) => self.map(x, math::logistic),
+                (Ty::F32, Unary::NormalCdf) => self.map(x, math::normal_cdf),
                 (Ty::F32, Unary::Sqrt) => self.map(x, f32::sqrt),
                 (Ty::F32, Unary::Floor) => self.map(x, f32::floor),
                 (Ty::F32, Unary::Ceil) => self.map(x, f32::ceil),

@@ -58,7 +58,10 @@ fn a_function_gives_the_same_bits_in_every_lane_and_in_a_loops_tail() {
     let mut period = Dice(0).floats(30).iter().map(|x| x * 12.0).collect::<Vec<_>>();
     period.extend([0.0, -0.0, 0.5, -2.5, 1e-40, 100.0, -100.0]);
     let x = period.repeat(301);
-    for op in [Neg, Abs, Exp, Expm1, Log, Log1p, Sqrt, Sin, Cos, Tan, Tanh, Erf, Floor, Ceil, Round, Trunc] {
+    for op in [
+        Neg, Abs, Exp, Expm1, Log, Log1p, Sqrt, Sin, Cos, Tan, Tanh, Erf, Floor, Ceil, Round, Trunc, FastExp, Logistic,
+        NormalCdf,
+    ] {
         let mut case = Case::new(&[x.len()]);
         let loaded = case.load(DType::F32, &x, dense(&[x.len()]));
         let result = case.push(Ty::F32, Kind::Unary(op, loaded));

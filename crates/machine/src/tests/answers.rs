@@ -91,6 +91,21 @@ fn a_kernel_takes_the_longer_of_its_arithmetic_and_its_memory_and_a_product_both
 }
 
 #[test]
+fn a_half_product_on_hopper_takes_the_longest_of_its_arithmetic_its_epilogue_and_its_memory() {
+    let hopper = machine(
+        "Memory HBM { capacity: 1 GiB, bandwidth: 1 TB/s }
+         Memory SMEM { within: Memory::HBM, scope: sm, capacity: 48 KiB, replicas: 132 }
+         Topology Device { memory: Memory::HBM }
+         Compute Cores { f32: 1 TFLOP/s, bf16: 500 TFLOP/s }",
+    );
+    let time = |dtype, epilogue, bytes| {
+        hopper.price(Work { kernel: Kernel::Product, dtype, flops: 50_000, epilogue, bytes }).time.0
+    };
+    assert_eq!([time("bf16", 20, 30), time("bf16", 200, 30), time("bf16", 20, 300)], [100, 200, 300]);
+    assert_eq!(time("f32", 20, 30), 50_050);
+}
+
+#[test]
 fn each_kind_of_arithmetic_goes_at_its_own_rate() {
     let rates =
         "f32: 1 TFLOP/s, bf16: 8 TFLOP/s, bf16_attention: 2 TFLOP/s, convolution: 4 TFLOP/s, elementwise: 500 GFLOP/s";

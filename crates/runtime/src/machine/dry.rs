@@ -7,7 +7,7 @@ use tefra_graph::DType;
 use tefra_machine::Machine;
 use tefra_plan::{
     ALIGNMENT, Backend, BackendError, Buffer, Capabilities, DeviceReport, DeviceType, Fault, FaultCell, GpuLimits,
-    IntegerUnits, Launch, MatrixShape, MatrixShapes, Memory, Plan, Program, Sizes,
+    IntegerUnits, Launch, MatrixShape, MatrixShapes, Memory, Native, Plan, Program, Sizes,
 };
 
 use crate::{Device, Result};
@@ -56,6 +56,7 @@ pub fn capabilities(machine: Option<&Machine>) -> Capabilities {
         storage8: true,
         storage16: true,
         matrices: shapes.fold(MatrixShapes::NONE, |all, (dtype, k)| all.with(MatrixShape::new(dtype, [16, 16, k]))),
+        native: if machine.is_hopper() { Native::Hopper } else { Native::OtherGpu },
         ..GpuLimits::MINIMUM
     };
     Capabilities {

@@ -96,6 +96,11 @@ impl Device {
         self.0.model.dry.get().is_some()
     }
 
+    /// Whether a convolution's kernel can also sum its results over each [`crate::ROW_GROUP`] pixels.
+    pub fn sums_columns_in_convolutions(self) -> bool {
+        self.0.backend.capabilities().gpu.is_some_and(|gpu| gpu.native == tefra_plan::Native::Hopper)
+    }
+
     pub(crate) fn is_rehearsing(self) -> bool {
         self.0.model.ledger.get().is_some()
     }

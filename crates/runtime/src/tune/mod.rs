@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use tefra_graph::Site;
-use tefra_plan::{Capabilities, DeviceType, Tile, settings};
+use tefra_plan::{Capabilities, DeviceType, Multiplier, Tile, settings};
 use tefra_profiler::HostActivity;
 use tefra_schedule::{Schedule, Winner};
 
@@ -88,7 +88,7 @@ impl Tuner {
         let (capabilities, spent) = (device.tile_limits(), self.spent);
         let mut groups = groups(schedule, &capabilities);
         if self.budget.is_none() {
-            groups.retain(|group| group.flops >= LEAST_FLOPS && group.problem.tiles[0].matrix.is_some());
+            groups.retain(|group| group.flops >= LEAST_FLOPS && group.problem.tiles[0].multiplier != Multiplier::Fma);
         }
         if groups.is_empty() || self.budget.is_none() && device.report().device_type == DeviceType::Software {
             return Ok(None);

@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use tefra_decisions::{Decision, Entry, Topic};
 use tefra_graph::{Binary, DType, DispatchId, DispatchIds, Reduction, Site, Slot};
 use tefra_plan::{
-    Access, BufferId, Core, GpuLimits, Instr, Kind, Launch, Offset, Place, Plan, Product, Reg, Rows, Sizes, Step,
-    Store, Tile, Ty, Walk,
+    Access, BufferId, Core, GpuLimits, Instr, Kind, Launch, Multiplier, Offset, Place, Plan, Product, Reg, Rows, Sizes,
+    Step, Store, Tile, Ty, Walk,
 };
 use tefra_profiler::{Profile, Profiler, Tap, Timing};
 
@@ -138,7 +138,16 @@ impl Problem {
 
     fn multiply(&self, tile: Tile) -> Step {
         let core = Core::Product(Product { tile: Some(tile), ..self.product.clone() });
-        step(core, &self.axes, vec![(Ty::F32, Kind::Core)], dense(RESULT, DType::F32, &self.axes))
+        let dtype = self.result_dtype();
+        let rounded = (dtype != DType::F32).then_some(Kind::Narrow(dtype, Reg(0)));
+        let body = [Kind::Core].into_iter().chain(rounded).map(|kind| (Ty::F32, kind));
+        step(core, &self.axes, body.collect(), dense(RESULT, dtype, &self.axes))
+    }
+
+    /// A PTX kernel hands whole sums to its epilogue in another way than rounded ones, and must be timed as it will run.
+    fn result_dtype(&self) -> DType {
+        let Product { a, k, chunk, .. } = &self.product;
+        if self.tiles[0].multiplier == Multiplier::Wgmma && chunk >= k { a.dtype } else { DType::F32 }
     }
 
     pub fn label(&self) -> String {
@@ -152,12 +161,13 @@ impl Problem {
     pub fn plan(&self) -> Plan {
         let ([rows, length], label) = ([self.axes[0] * self.axes[1], self.axes[2]], self.label());
         let beside: Arc<str> = format!("tuning {label}: operands and checks").into();
+        let bits = if self.result_dtype() == DType::F32 { DType::I32 } else { DType::U16 };
         let mut steps = vec![(fill(&self.product.a), beside.clone()), (fill(&self.product.b), beside.clone())];
         for (number, &tile) in self.tiles.iter().enumerate() {
             let all = [rows * length];
             let spoil = step(Core::Map, &all, vec![position(&all)], dense(RESULT, DType::I32, &all));
             let hashed = [
-                Kind::Load(dense(RESULT, DType::I32, &[rows, length])),
+                Kind::Load(dense(RESULT, bits, &[rows, length])),
                 position(&[rows, length]).1,
                 Kind::Binary(Binary::Add, Reg(0), Reg(1)),
                 Kind::Random(Slot(2), Reg(2)),

@@ -8,7 +8,7 @@ use crate::body::{MAX_ACCESSES, MAX_INSTRUCTIONS};
 use crate::kernel::{Kernel, Work};
 
 /// The loads that differ at every position.
-fn full_loads(kernel: &Kernel) -> impl Iterator<Item = &Access> {
+pub(super) fn full_loads(kernel: &Kernel) -> impl Iterator<Item = &Access> {
     kernel.body.accesses().filter(|access| access.axes[0].runs().iter().all(|run| run.stride != 0))
 }
 

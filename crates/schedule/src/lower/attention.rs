@@ -4,10 +4,11 @@ use smallvec::SmallVec;
 use tefra_graph::{AttentionOperands, AttentionResult, Binary, DType, Node, NodeId, Reduction, Unary};
 use tefra_plan::{
     Access, Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, Core,
-    Instr, Kind, Reg, Run, Setting, Store, Ty, Walk,
+    Instr, Kind, Reg, Run, Setting, Store, Ty, Walk, hopper,
 };
 
 use super::Lowering;
+use super::cores::with_axes;
 use super::elementwise::narrowed;
 use super::views::stretch;
 use crate::body::Term;
@@ -25,6 +26,12 @@ fn heads_inside(leading: &[usize], rows: usize, width: usize) -> Vec<Walk> {
     let runs = [(all / heads, rows * heads * width), (heads, width)];
     let by_head = runs.into_iter().map(|(size, stride)| Run { size, stride: stride as isize }).collect();
     vec![by_head, Walk::strided(rows, (heads * width) as isize), contiguous(width)]
+}
+
+/// `[heads, rows, columns]` of an operand's shape.
+fn head_axes(shape: &[usize]) -> [usize; 3] {
+    let (leading, matrix) = shape.split_at(shape.len() - 2);
+    [leading.iter().product(), matrix[0], matrix[1]]
 }
 
 impl Lowering<'_> {
@@ -58,10 +65,15 @@ impl Lowering<'_> {
         }
     }
 
-    /// An operand with axes `[heads, rows, columns]`.
-    fn by_head(&mut self, id: NodeId) -> Access {
-        let (leading, matrix) = self.node(id).shape.split_at(self.node(id).shape.len() - 2);
-        self.arranged(id, READ, |walk| split(walk, &[leading.iter().product(), matrix[0], matrix[1]]))
+    /// An operand with axes `[heads, rows, columns]`. For a kernel that reads by TMA, it is copied unless that can.
+    fn by_head(&mut self, id: NodeId, kernel: AttentionKernel) -> Access {
+        let sizes = head_axes(&self.node(id).shape);
+        let by_tma = matches!(kernel, AttentionKernel::Wgmma(_));
+        if by_tma && self.view_of(id).is_some_and(|view| !view.offset.is_multiple_of(hopper::VECTOR as isize)) {
+            return with_axes(self.copied(id, contiguous(self.node(id).count()), READ), &sizes);
+        }
+        let is_readable = |axes: &Vec<Walk>| !by_tma || hopper::tma_addresses([&axes[0], &axes[1], &axes[2]]);
+        self.arranged(id, READ, |walk| split(walk, &sizes).filter(is_readable))
     }
 
     fn dense(&mut self, id: NodeId) -> Access {
@@ -79,20 +91,15 @@ impl Lowering<'_> {
         let AttentionOperands { query, key, value, scale, valid, dropout, mask, backward } =
             op.operands(&self.node(id).inputs).expect("the graph is valid");
         let mut scores = self.node(query).shape.clone();
-        let [query, key, value] = [query, key, value].map(|operand| self.by_head(operand));
-        let size = |access: &Access, axis: usize| access.axes[axis].count();
-        let sizes = AttentionSizes {
-            heads: size(&query, 0),
-            group: size(&query, 0) / size(&key, 0),
-            queries: size(&query, 1),
-            keys: size(&key, 1),
-            width: size(&key, 2),
-            value_width: size(&value, 2),
-        };
+        let [[heads, queries, width], [shared_heads, keys, _], [.., value_width]] =
+            [query, key, value].map(|operand| head_axes(&self.node(operand).shape));
+        let sizes = AttentionSizes { heads, group: heads / shared_heads, queries, keys, width, value_width };
+        let kernel = tiling::attention(self.capabilities, pass, &sizes, self.node(query).dtype, op);
+        let [query, key, value] = [query, key, value].map(|operand| self.by_head(operand, kernel));
         *scores.last_mut().expect("queries have axes") = sizes.keys;
         Attention {
             pass,
-            kernel: tiling::attention(self.capabilities, pass, &sizes, query.dtype),
+            kernel,
             sizes,
             query,
             key,
@@ -110,7 +117,7 @@ impl Lowering<'_> {
                 self.arranged(mask, READ, |walk| split(&stretch(walk, shape, &scores)?, &axes))
             }),
             backward: backward.map(|[gradient, peaks, totals, deltas]| AttentionBackward {
-                gradient: self.by_head(gradient),
+                gradient: self.by_head(gradient, kernel),
                 peaks: self.dense(peaks),
                 totals: self.dense(totals),
                 deltas: self.dense(deltas),

@@ -1,11 +1,11 @@
 //! Reductions, scans, sorts, scatters and pooling.
 
 use tefra_graph::{AxisSet, DType, Node, NodeId, Op, Reduction, Sliding};
-use tefra_plan::{Access, Core, Kind, Pool, Ty, Walk};
+use tefra_plan::{Access, Core, Kind, Pool, ROW_GROUP, Rows, Ty, Walk};
 
 use super::Lowering;
 use crate::body::Term;
-use crate::layout::{channels_last, contiguous, join, repeated, split};
+use crate::layout::{Reorder, channels_last, contiguous, join, repeated, split};
 use crate::tiling;
 
 /// The same memory, with one walk for each of these axes.
@@ -64,17 +64,57 @@ impl Lowering<'_> {
             return self.constant(node.dtype.into(), op.identity(node.dtype));
         }
         let order = (0..source.shape.len()).filter(|&axis| !axes.contains(axis)).chain(axes.iter()).collect();
-        let reorder = crate::layout::Reorder { shape: source.shape.to_vec(), order };
-        let term = self.rearranged(operand, |_, walk| reorder.apply(walk).filter(|walk| split(walk, &sizes).is_some()));
+        let reorder = Reorder { shape: source.shape.to_vec(), order };
         let spread = (0..source.shape.len()).filter(|&axis| source.shape[axis] > 1);
-        let of_columns = !spread.map(|axis| axes.contains(axis)).is_sorted();
-        match tiling::column_chunk(self.capabilities, sizes[1]).filter(|_| of_columns) {
-            Some(chunk) => {
-                let parts = Term::load(self.reduce_parts(id, term, op, sizes, chunk, node.dtype));
-                self.reduce_rows(id, parts, op, [sizes[0], sizes[1].div_ceil(chunk)], node.dtype)
-            }
-            None => self.reduce_rows(id, term, op, sizes, node.dtype),
+        let is_reduced: Vec<_> = spread.map(|axis| axes.contains(axis)).collect();
+        let (of_columns, columns_are_last) = (!is_reduced.is_sorted(), is_reduced.iter().rev().is_sorted());
+
+        let by_groups = Reorder { shape: vec![sizes[0], sizes[1] / ROW_GROUP, ROW_GROUP], order: vec![1, 0, 2] };
+        let grouped = |walk: &Walk| {
+            let walk = reorder.apply(walk)?;
+            split(&walk, &by_groups.shape).and_then(|_| by_groups.apply(&walk))
+        };
+        if of_columns
+            && (op, node.dtype) == (Reduction::Sum, DType::F32)
+            && tiling::sums_row_groups(self.capabilities, sizes, columns_are_last)
+            && grouped(&contiguous(source.count())).is_some()
+        {
+            let term = self.rearranged(operand, |_, walk| grouped(walk));
+            return self.sum_by_row_groups(id, term, sizes);
         }
+        let term = self.rearranged(operand, |_, walk| reorder.apply(walk).filter(|walk| split(walk, &sizes).is_some()));
+        let chunk = tiling::column_chunk(self.capabilities, sizes[1]).filter(|_| of_columns);
+        self.reduce_from_parts(id, term, op, sizes, chunk)
+    }
+
+    /// As [`Self::reduce_rows`], starting with parts of a given length, if one is.
+    fn reduce_from_parts(
+        &mut self,
+        id: NodeId,
+        term: Term,
+        op: Reduction,
+        sizes: [usize; 2],
+        chunk: Option<usize>,
+    ) -> Term {
+        let dtype = self.node(id).dtype;
+        let Some(chunk) = chunk else { return self.reduce_rows(id, term, op, sizes, dtype) };
+        let parts = Term::load(self.reduce_parts(id, term, op, sizes, chunk, dtype));
+        self.reduce_rows(id, parts, op, [sizes[0], sizes[1].div_ceil(chunk)], dtype)
+    }
+
+    /// The sums of columns, from a term over `[groups, columns, ROW_GROUP]`. One lane adds up each group, which is the
+    /// order of a [`Kind::ColumnSum`].
+    fn sum_by_row_groups(&mut self, id: NodeId, term: Term, [columns, rows]: [usize; 2]) -> Term {
+        const PART: usize = 256;
+        let groups = rows / ROW_GROUP;
+        let sums = self.allocate(id, DType::F32, contiguous(groups * columns));
+        let to = Access { axes: vec![join(&[contiguous(groups * columns), repeated(ROW_GROUP)])], ..sums.clone() };
+        let core = Core::Rows(Rows { lanes: 1, chunk: ROW_GROUP, across: false });
+        let summed = term.then(Ty::F32, |terms| Kind::Reduce(Reduction::Sum, terms));
+        self.add_kernel(id, core, vec![groups * columns, ROW_GROUP], summed, to);
+        let by_column = vec![join(&[contiguous(columns), Walk::strided(groups, columns as isize)])];
+        let term = Term::load(Access { axes: by_column, ..sums });
+        self.reduce_from_parts(id, term, Reduction::Sum, [columns, groups], (groups > 4 * PART).then_some(PART))
     }
 
     /// A node in memory with axes `[rows, length]`, the latter its last axis.

@@ -113,12 +113,19 @@ impl Lowering<'_> {
 
     /// The node in memory, in one dense order.
     pub(super) fn in_order(&mut self, id: NodeId, walk: Walk, because: &str) -> Access {
-        let view = self.view_of(id);
-        if let Some(access) = view.filter(|access| access.axes[0] == walk).or(self.copies.get(&(id, walk.clone()))) {
+        match self.view_of(id).filter(|access| access.axes[0] == walk) {
+            Some(access) => access.clone(),
+            None => self.copied(id, walk, because),
+        }
+    }
+
+    /// The node in one dense order, from the start of a buffer of its own.
+    pub(super) fn copied(&mut self, id: NodeId, walk: Walk, because: &str) -> Access {
+        if let Some(access) = self.copies.get(&(id, walk.clone())) {
             return access.clone();
         }
         let node = self.node(id);
-        let why = match view {
+        let why = match self.view_of(id) {
             Some(_) => Decision::new(
                 Topic::Layout,
                 format!("copy {}{:?} into another order", node.dtype, node.shape),

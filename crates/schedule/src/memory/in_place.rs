@@ -15,7 +15,8 @@ fn overwritable(work: &Work, kernel: &Kernel, store: &Store) -> Vec<BufferId> {
         let moving = access.axes[0].runs().iter().filter(|run| run.stride != 0);
         moving.map(|run| run.size).product::<usize>() * access.dtype.size() == target.bytes
     };
-    if !is_whole(&store.to) || (store.per_row && !kernel.stores.iter().all(|store| store.per_row)) {
+    let is_early = store.per_row && !kernel.stores.iter().all(|store| store.per_row);
+    if !is_whole(&store.to) || is_early || store.is_column_sum(&kernel.body.instrs) {
         return Vec::new();
     }
     let here = |kind: &Kind| matches!(kind, Kind::Load(load) if Access { buffer: store.to.buffer, ..load.clone() } == store.to);

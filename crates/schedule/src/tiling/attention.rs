@@ -1,6 +1,7 @@
 //! Which kernel runs a pass of an attention.
 
 use tefra_graph::DType;
+use tefra_plan::hopper::{self, FlashTile};
 use tefra_plan::{AttentionKernel, AttentionPass, AttentionSizes, Capabilities, GpuLimits, ScoreTile, Scores};
 
 /// The most keys that one workgroup takes for a single query. A bound on the length is also one on the rounding error.
@@ -11,10 +12,14 @@ pub fn attention(
     pass: AttentionPass,
     sizes: &AttentionSizes,
     dtype: DType,
+    op: tefra_graph::Attention,
 ) -> AttentionKernel {
     match &capabilities.gpu {
         None => AttentionKernel::Blocked,
         Some(gpu) if sizes.queries == 1 && pass == AttentionPass::Forward => decode(gpu, sizes),
+        Some(gpu) if hopper::takes_attention(gpu, sizes, dtype).is_ok() => {
+            AttentionKernel::Wgmma(FlashTile::of(pass, sizes, op))
+        }
         Some(gpu) => {
             matrices(gpu, pass, sizes, dtype).unwrap_or_else(|| AttentionKernel::Tiles(tile(gpu, pass, sizes)))
         }

@@ -1,6 +1,6 @@
 //! A GPU's choices.
 
-use tefra_plan::{GpuLimits, Tile};
+use tefra_plan::{GpuLimits, Multiplier, Tile};
 
 /// The invocations that one multiprocessor keeps resident.
 const RESIDENT: usize = 2048;
@@ -50,7 +50,7 @@ pub fn lanes(gpu: &GpuLimits, rows: usize, length: usize, chunk: usize) -> usize
 }
 
 const fn tile(m: usize, n: usize, k: usize, per_thread: [usize; 2]) -> Tile {
-    Tile { m, n, k, per_thread, matrix: None }
+    Tile { m, n, k, per_thread, multiplier: Multiplier::Fma }
 }
 
 /// Each is the fastest, or nearly, for some kind of product.

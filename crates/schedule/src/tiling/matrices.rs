@@ -1,8 +1,9 @@
-//! A GPU's choices for products on tensor cores.
+//! A GPU's choices for products on cooperative matrices.
 
 use tefra_graph::DType;
-use tefra_plan::{ConvShape, GpuLimits, MatrixShape, MatrixTile, Tile};
+use tefra_plan::{ConvShape, GpuLimits, MatrixShape, MatrixTile, Multiplier, Tile};
 
+use super::by_phases;
 use super::gpu::{split, tiles};
 
 /// A tile's `[m, n, k]` and a subgroup's rows and columns, all counted in matrices; then its stages.
@@ -34,9 +35,9 @@ const TUNED_TILES: [Plot; 6] = [
 
 fn fitting<'a>(gpu: &'a GpuLimits, shape: MatrixShape, plots: &'a [Plot]) -> impl Iterator<Item = Tile> + 'a {
     let tile = move |&([m, n, k], [down, along], stages): &Plot| {
-        let matrix = Some(MatrixTile { shape, subgroup: gpu.subgroup_width?, stages });
+        let multiplier = Multiplier::Matrices(MatrixTile { shape, subgroup: gpu.subgroup_width?, stages });
         let per_thread = [down * shape.m, along * shape.n];
-        Some(Tile { m: m * shape.m, n: n * shape.n, k: k * shape.k, per_thread, matrix })
+        Some(Tile { m: m * shape.m, n: n * shape.n, k: k * shape.k, per_thread, multiplier })
     };
     plots.iter().filter_map(tile).filter(|tile| tile.fits(gpu))
 }
@@ -54,7 +55,8 @@ fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) 
 
     let (parts, rounds) = (k.div_ceil(chunk), chunk.min(k).div_ceil(tile.k) as f64);
     let moved = (tile.m + tile.n + tile.sharers() * (tile.per_thread[0] + tile.per_thread[1])) * tile.k;
-    let barriers = if tile.matrix.is_some_and(|matrix| matrix.stages == 1) { 2.0 } else { 1.0 };
+    let barriers =
+        if matches!(tile.multiplier, Multiplier::Matrices(MatrixTile { stages: 1, .. })) { 2.0 } else { 1.0 };
     let round = (tile.m * tile.n * tile.k) as f64 / MULTIPLICATIONS_PER_CYCLE
         + moved as f64 / SHARED_ELEMENTS_PER_CYCLE
         + barriers * PER_BARRIER;
@@ -63,11 +65,6 @@ fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) 
     let summing = SECOND_KERNEL + PER_PARTIAL_SUM * (parts * batch * m * n) as f64 / units as f64;
     // A lone workgroup waits for its own loads; many hide each other's waits.
     (busiest_unit.powi(2) + (rounds * LOAD_LATENCY).powi(2)).sqrt() + if parts > 1 { summing } else { 0.0 }
-}
-
-/// The sizes of what the kernel multiplies, if it goes by phases.
-fn by_phases([batch, _, n, _]: [usize; 4], conv: Option<&ConvShape>) -> Option<[usize; 4]> {
-    conv?.phases().map(|[phases, rows, depth]| [batch * phases, rows, n, depth])
 }
 
 /// The cheapest tile and depth of parts, unless the device has no matrices of the dtype, or the product would leave

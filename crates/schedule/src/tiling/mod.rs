@@ -6,13 +6,14 @@
 mod attention;
 mod cpu;
 mod gpu;
+mod hopper;
 mod int8;
 mod matrices;
 
 pub use attention::attention;
 pub use int8::int8_tile;
 use tefra_graph::DType;
-use tefra_plan::{Capabilities, ConvShape, Core, GpuLimits, Rows, Step, Tile};
+use tefra_plan::{Capabilities, ConvShape, Core, GpuLimits, Multiplier, Native, ROW_GROUP, Rows, Step, Tile};
 
 /// How to reduce rows of at least two elements; in parts of a given length, or else of the best one, which is at least 2.
 pub fn rows(capabilities: &Capabilities, rows: usize, length: usize, chunk: Option<usize>) -> Rows {
@@ -35,6 +36,15 @@ pub fn column_chunk(capabilities: &Capabilities, length: usize) -> Option<usize>
     capabilities.gpu.as_ref().and_then(|_| gpu::column_chunk(length))
 }
 
+/// Whether the `f32` sums of some columns start with one over each [`ROW_GROUP`] rows, which a neighbouring kernel can
+/// take over. `are_last` says whether the columns are the last axes, as a row kernel's are.
+pub fn sums_row_groups(capabilities: &Capabilities, [columns, rows]: [usize; 2], are_last: bool) -> bool {
+    let Some(gpu) = &capabilities.gpu else { return false };
+    let may_find_host = gpu.native == Native::Hopper || are_last && columns <= 1024;
+    let is_large = columns >= 64 && columns * rows >= 1 << 21;
+    is_large && (rows == ROW_GROUP || rows >= 1024 && rows.is_multiple_of(ROW_GROUP) && may_find_host)
+}
+
 /// The tile, and the depth of each part, for sizes `[batch, m, n, k]` and operands of a dtype.
 pub fn product(
     capabilities: &Capabilities,
@@ -44,7 +54,9 @@ pub fn product(
 ) -> (Option<Tile>, usize) {
     let (tile, chunk) = match &capabilities.gpu {
         Some(gpu) => {
-            let (tile, chunk) = matrices::product(gpu, sizes, dtype, conv).unwrap_or_else(|| gpu::product(gpu, sizes));
+            let (tile, chunk) = hopper::product(gpu, sizes, dtype, conv)
+                .or_else(|| matrices::product(gpu, sizes, dtype, conv))
+                .unwrap_or_else(|| gpu::product(gpu, sizes));
             (Some(tile), chunk)
         }
         None => (None, cpu::product_chunk(sizes)),
@@ -52,14 +64,21 @@ pub fn product(
     (tile, chunk.min(sizes[3]))
 }
 
+/// The sizes of what a kernel on tensor cores multiplies, if it goes by phases.
+fn by_phases([batch, _, n, _]: [usize; 4], conv: Option<&ConvShape>) -> Option<[usize; 4]> {
+    conv?.phases().map(|[phases, rows, depth]| [batch * phases, rows, n, depth])
+}
+
 /// The tiles that give a product's step the bits that it has, each with its expected cycles, the cheapest first. Any
 /// other step has none.
 pub fn alternatives(gpu: &GpuLimits, step: &Step) -> Vec<(Tile, f64)> {
     let Core::Product(product) = &step.core else { return Vec::new() };
     let sizes = [product.batch, step.axes[1], step.axes[2], product.k];
-    let mut costs: Vec<_> = match product.tile.and_then(|tile| tile.matrix) {
-        Some(matrix) => matrices::costs(gpu, sizes, matrix.shape, product.conv.as_ref(), product.chunk),
-        None => gpu::costs(gpu, sizes, product.chunk),
+    let conv = product.conv.as_ref();
+    let mut costs: Vec<_> = match product.tile.map(|tile| tile.multiplier) {
+        Some(Multiplier::Wgmma) => hopper::costs(gpu, sizes, conv, product.chunk),
+        Some(Multiplier::Matrices(matrix)) => matrices::costs(gpu, sizes, matrix.shape, conv, product.chunk),
+        Some(Multiplier::Fma) | None => gpu::costs(gpu, sizes, product.chunk),
     };
     costs.sort_by(|a, b| a.1.total_cmp(&b.1));
     costs
@@ -77,9 +96,9 @@ pub fn scan_chunk(capabilities: &Capabilities, rows: usize, length: usize) -> us
 
 /// A GPU like an H100.
 #[cfg(test)]
-mod large {
+pub mod large {
     use tefra_graph::DType;
-    use tefra_plan::{GpuLimits, MatrixShape, MatrixShapes};
+    use tefra_plan::{GpuLimits, MatrixShape, MatrixShapes, Native};
 
     pub const SHAPE: MatrixShape = MatrixShape::new(DType::BF16, [16; 3]);
     pub const LARGE: GpuLimits = GpuLimits {
@@ -90,4 +109,5 @@ mod large {
         matrices: MatrixShapes::NONE.with(SHAPE),
         ..GpuLimits::MINIMUM
     };
+    pub const HOPPER: GpuLimits = GpuLimits { native: Native::Hopper, ..LARGE };
 }

@@ -47,6 +47,12 @@ pub static CASES: &[Case] = &[
         let options = Conv::new().stride(2).padding(1);
         Ok(with_gradients(inputs, |[x, weight]| x.conv2d_with(weight, None, options).max_pool2d(2)))
     }),
+    case("convolution, bf16", 8e-3, |device| {
+        Ok(with_gradients([waves([3, 64, 10, 9], device), waves([72, 64, 3, 3], device)], |inputs| {
+            let [x, weight] = inputs.each_ref().map(|input| input.to_dtype(DType::BF16));
+            x.conv2d_with(&weight, None, Conv::new().padding(1)).to_dtype(DType::F32)
+        }))
+    }),
     case("attention, f32", SINGLE, |device| Ok(attention(DType::F32, device))),
     case("attention, f16", 1e-2, |device| Ok(attention(DType::F16, device))),
     case("embedding", 0.0, |device| {
@@ -117,7 +123,8 @@ fn exact_sums() -> Vec<Vec<f64>> {
 }
 
 /// Rows, terms and columns.
-const PRODUCT: [usize; 3] = [131, 72, 136];
+/// Ragged, and large enough for every kind of kernel.
+const PRODUCT: [usize; 3] = [259, 168, 200];
 
 fn product(dtype: DType, device: &Device) -> Result<Vec<Tensor>> {
     let [rows, terms, columns] = PRODUCT;
@@ -157,7 +164,7 @@ fn integers(device: &Device) -> Result<Vec<Tensor>> {
 }
 
 fn attention(dtype: DType, device: &Device) -> Vec<Tensor> {
-    let x = waves([1, 2, 67, 32], device);
+    let x = waves([1, 2, 67, 64], device);
     let inputs = [x.clone(), x.roll(5, 2), x.roll(7, 3)];
     with_gradients(inputs, |inputs| {
         let [query, key, value] = inputs.each_ref().map(|input| input.to_dtype(dtype));

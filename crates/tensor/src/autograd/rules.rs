@@ -13,7 +13,9 @@ use crate::primitives::Span;
 pub fn needs(op: &Op) -> [Needs; 3] {
     let (none, output, first, second) = (Needs::NOTHING, Needs::OUTPUT, Needs::input(0), Needs::input(1));
     match op {
-        Op::Unary(Unary::Exp | Unary::Expm1 | Unary::Sqrt | Unary::Tan | Unary::Tanh) => [output; 3],
+        Op::Unary(
+            Unary::Exp | Unary::FastExp | Unary::Expm1 | Unary::Sqrt | Unary::Tan | Unary::Tanh | Unary::Logistic,
+        ) => [output; 3],
         Op::Unary(Unary::Neg | Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc) => [none; 3],
         Op::Binary(Binary::Add | Binary::Sub) | Op::Reduce(Reduction::Sum, _) => [none; 3],
         Op::Binary(Binary::Mul) | Op::Matmul | Op::Conv(_) => [second, first, none],
@@ -113,7 +115,7 @@ fn unary(op: Unary, back: &Backward<'_>) -> Tensor {
     match op {
         Unary::Neg => -g,
         Unary::Abs => g * x().sign(),
-        Unary::Exp => g * y(),
+        Unary::Exp | Unary::FastExp => g * y(),
         Unary::Expm1 => g * (y() + constant(1)),
         Unary::Log => g / x(),
         Unary::Log1p => g / (x() + constant(1)),
@@ -123,6 +125,8 @@ fn unary(op: Unary, back: &Backward<'_>) -> Tensor {
         Unary::Tan => g * (y().square() + constant(1)),
         Unary::Tanh => g * (-y().square() + constant(1)),
         Unary::Erf => g * (-x().square()).exp() * constant(FRAC_2_SQRT_PI),
+        Unary::Logistic => g * (-y() + constant(1)) * y(),
+        Unary::NormalCdf => g * x().normal_density(),
         Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc => g.zeros_like(),
     }
 }

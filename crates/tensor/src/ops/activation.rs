@@ -2,6 +2,8 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
+use tefra_graph::Unary;
+
 use super::options::{Approximate, Softplus};
 use super::promotion::floating;
 use crate::args::constant;
@@ -14,15 +16,20 @@ const GELU_CUBIC: f64 = 0.044715;
 
 /// The standard normal distribution function.
 fn normal_below(x: &Tensor) -> Tensor {
-    ((x * constant(FRAC_1_SQRT_2)).erf() + constant(1)) * constant(0.5)
+    x.real(Unary::NormalCdf)
 }
 
 /// Its approximation `(1 + tanh(u)) / 2`, as `sigmoid(2 u)`, which does not cancel in the lower tail.
 fn nearly_normal_below(x: &Tensor) -> Tensor {
-    (x * (x.square() * constant(2.0 * GELU_SCALE * GELU_CUBIC) + constant(2.0 * GELU_SCALE))).sigmoid()
+    (x * (x.square() * constant(2.0 * GELU_SCALE * GELU_CUBIC) + constant(2.0 * GELU_SCALE))).real(Unary::Logistic)
 }
 
 impl Tensor {
+    /// The density of the standard normal distribution.
+    pub(crate) fn normal_density(&self) -> Self {
+        (self.square() * constant(-0.5)).real(Unary::FastExp) * constant(GELU_SCALE / 2.0)
+    }
+
     /// `max(x, 0)`.
     #[track_caller]
     pub fn relu(&self) -> Self {
@@ -65,9 +72,9 @@ impl Tensor {
     pub fn silu(&self) -> Self {
         self.expect_float("silu");
         self.pointwise(
-            |x| x / ((-x).exp() + constant(1)),
+            |x| x * x.real(Unary::Logistic),
             |x| {
-                let gate = x.sigmoid();
+                let gate = x.real(Unary::Logistic);
                 (x * (-&gate + constant(1)) + constant(1)) * gate
             },
         )
@@ -84,10 +91,7 @@ impl Tensor {
     pub fn gelu_with(&self, approximate: Approximate) -> Self {
         self.expect_float("gelu");
         match approximate {
-            Approximate::None => self.pointwise(
-                |x| x * normal_below(x),
-                |x| normal_below(x) + x * (x.square() * constant(-0.5)).exp() * constant(GELU_SCALE / 2.0),
-            ),
+            Approximate::None => self.pointwise(|x| x * normal_below(x), |x| normal_below(x) + x * x.normal_density()),
             Approximate::Tanh => self.pointwise(
                 |x| x * nearly_normal_below(x),
                 |x| {

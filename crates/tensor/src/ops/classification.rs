@@ -2,6 +2,7 @@
 
 use tefra_graph::DType;
 use tefra_graph::Reduction::{Max, Sum};
+use tefra_graph::Unary::FastExp;
 
 use super::options::{CrossEntropy, NllLoss, Reduction};
 use super::reduction::Over;
@@ -100,17 +101,20 @@ impl Labels {
     fn plain_loss(self, logits: &Tensor, reduction: Reduction) -> Tensor {
         let (x, divisor) = (logits.detach(), self.divisor(reduction, None));
         let largest = self.over.kept(Max, &x);
-        let total = self.over.kept(Sum, &(x.widened() - &largest).exp());
+        let total = self.over.kept(Sum, &(x.widened() - &largest).real(FastExp));
         // A sum picks the label's score, where a gather would keep the gradient from overwriting the logits.
-        let picked = x.positions(self.axis).eq(&self.index).where_cond(x.opaque().widened() - &largest, constant(0));
-        let losses = total.log() - self.over.kept(Sum, &picked);
+        let picked = x.positions(self.axis).eq(&self.index).where_cond(x.opaque().widened(), constant(0));
+        let losses = total.log() - (self.over.kept(Sum, &picked) - &largest);
         self.reduce(&losses, reduction, divisor.as_ref(), precise(x.dtype())).with_rule(
             &[logits],
             |_| Needs::input(0),
             move |back| {
                 let x = back.input(0).opaque().widened();
-                let probabilities =
-                    if is_grad_enabled() { x.softmax(self.axis) } else { (&x - &largest).exp() * (1.0 / &total) };
+                let probabilities = if is_grad_enabled() {
+                    x.softmax(self.axis)
+                } else {
+                    (&x - &largest).real(FastExp) * (1.0 / &total)
+                };
                 let g = back.gradient.widened();
                 let scale = match (reduction, &divisor) {
                     (Reduction::None, _) => g.reshaped(self.index.shape()),

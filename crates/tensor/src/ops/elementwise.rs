@@ -22,7 +22,7 @@ macro_rules! functions {
 impl Tensor {
     /// A function that gives floats, of integers too.
     #[track_caller]
-    fn real(&self, op: Unary) -> Self {
+    pub(super) fn real(&self, op: Unary) -> Self {
         self.to_dtype(floating(self.dtype())).derive(Op::Unary(op), self.data.shape.clone())
     }
 

@@ -31,6 +31,7 @@ mod join;
 mod linalg;
 mod logarithm;
 mod loss;
+mod moments;
 mod nested;
 mod normalization;
 mod npy;

@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 use tefra_graph::Reduction::Sum;
 use tefra_graph::{AxisSet, Shape};
 
+use super::moments::Moments;
 use super::options::{BatchNorm, Normalize};
 use super::promotion::{common_shape, floating, promote};
 use super::reduction::Over;
@@ -29,7 +30,7 @@ struct Statistics {
 
 /// `x - mean` in `f32`. Each use computes it anew, which is cheaper than to store it for several.
 #[track_caller]
-fn centered(x: &Tensor, mean: Option<&Tensor>) -> Tensor {
+pub(super) fn centered(x: &Tensor, mean: Option<&Tensor>) -> Tensor {
     match mean {
         Some(mean) => x.opaque().widened() - mean,
         None => x.opaque().widened(),
@@ -47,35 +48,23 @@ impl Norm {
     /// The statistics, and the biased variance.
     #[track_caller]
     fn measure(self, x: &Tensor) -> (Statistics, Tensor) {
-        let mean = if self.centers { Some(self.over.mean(x)) } else { None };
-        let variance = self.over.mean(&centered(x, mean.as_ref()).square());
+        let (mean, variance) = if self.centers {
+            let Moments { mean, variance } = Moments::of(x, self.over);
+            (Some(mean), variance)
+        } else {
+            (None, self.over.mean(&centered(x, None).square()))
+        };
         (Statistics { mean, inverse_deviation: (&variance + self.eps).rsqrt() }, variance)
     }
 
     /// As [`Norm::measure`], for the channels of `[batch, channels, ..]`. A batch too large for a cache is read once and not
-    /// twice: one kernel takes the mean and the variance of each few samples, and another combines them.
+    /// twice: one kernel takes the mean and the variance of each part, and another combines them.
     #[track_caller]
     fn measure_channels(self, x: &Tensor) -> (Statistics, Tensor) {
-        const CACHED: usize = 1 << 21;
-        const SHORTEST_PART: usize = 256;
-        if x.numel() <= CACHED {
-            return self.measure(x);
-        }
-        let (batch, channels) = (x.shape()[0], x.shape()[1]);
-        let pixels = self.over.count / batch;
-        let Some(samples) = (SHORTEST_PART.div_ceil(pixels)..batch).find(|&samples| batch.is_multiple_of(samples))
-        else {
-            return self.measure(x);
-        };
-        let parts = x.reshaped(&[batch / samples, samples, channels, pixels]);
-        let within = Over::keeping(&parts, [1, 3].into_iter().collect());
-        let means = within.mean(&parts);
-        let variances = within.mean(&centered(&parts, Some(&means)).square());
-        let between = Over::keeping(&means, [0].into_iter().collect());
-        let mean = between.mean(&means);
-        let variance = between.mean(&(variances + centered(&means, Some(&mean)).square()));
+        let Some(parts) = Moments::of_parts(x) else { return self.measure(x) };
+        let Moments { mean, variance } = parts.combined(0);
         let mut shape = Shape::from_elem(1, x.rank());
-        shape[1] = channels;
+        shape[1] = x.shape()[1];
         let (mean, variance) = (mean.reshaped(&shape), variance.reshaped(&shape));
         (Statistics { mean: Some(mean), inverse_deviation: (&variance + self.eps).rsqrt() }, variance)
     }

@@ -24,7 +24,7 @@ pub(super) use names;
 names!(unary_name, parse_unary, Unary {
     Neg = "neg", Abs = "abs", Exp = "exp", Expm1 = "expm1", Log = "log", Log1p = "log1p", Sqrt = "sqrt", Sin = "sin",
     Cos = "cos", Tan = "tan", Tanh = "tanh", Erf = "erf", Floor = "floor", Ceil = "ceil", Round = "round",
-    Trunc = "trunc",
+    Trunc = "trunc", FastExp = "fast_exp", Logistic = "logistic", NormalCdf = "normal_cdf",
 });
 names!(binary_name, parse_binary, Binary {
     Add = "add", Sub = "sub", Mul = "mul", Div = "div", Rem = "rem", Pow = "pow", Atan2 = "atan2", Max = "max",

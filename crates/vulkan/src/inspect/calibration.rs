@@ -8,7 +8,7 @@ use crate::Result;
 use crate::backend::Vulkan;
 use crate::block::Location;
 use crate::clock::Clock;
-use crate::pipeline::Recipe;
+use crate::pipeline::{Language, Recipe};
 use crate::pool::Writer;
 
 const TRIALS: usize = 16;
@@ -38,7 +38,7 @@ impl Vulkan {
 
     fn try_clock(&self, device_wide: bool) -> Result<Option<ShaderClock>> {
         let (device, source) = (&*self.device, tefra_kernels::clock_shader(device_wide));
-        let recipe = Recipe { kernel: &"shader clock".into(), source: &source, full_subgroups: false, width: None };
+        let recipe = Recipe { kernel: &"shader clock".into(), source: &source, language: Language::PLAIN_GLSL };
         let pipeline = self.pipelines.obtain(&[recipe])?.remove(0);
         let (physical, family) = (&device.physical, device.compute.family);
         let stamps = physical.can_time(family).then(|| {

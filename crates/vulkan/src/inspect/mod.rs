@@ -21,7 +21,7 @@ use tefra_profiler::metrics::{Metric, Source};
 use tefra_profiler::{Probe, Sample, ShaderClock, Wanted};
 
 use crate::backend::Vulkan;
-use crate::pipeline::{Figure, Recipe};
+use crate::pipeline::{Figure, Language, Recipe};
 use crate::program::{Arguments, Program};
 use crate::{Result, exit};
 
@@ -50,7 +50,7 @@ impl<'a> Inspector<'a> {
             return Ok(Vec::new());
         }
         let source = "#version 460\nlayout(local_size_x = 1) in;\nshared uint word;\nvoid main() { word = 1u; }";
-        let recipe = Recipe { kernel: &"statistics".into(), source, full_subgroups: false, width: None };
+        let recipe = Recipe { kernel: &"statistics".into(), source, language: Language::PLAIN_GLSL };
         let slots = self.0.pipelines.obtain(&[recipe])?;
         self.0.call(|| Ok(slots[0].figures()))
     }

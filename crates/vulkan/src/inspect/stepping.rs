@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use ash::vk;
 use tefra_kernels::{Clocks, Records};
-use tefra_plan::{BackendError, Launch, Plan, Sizes};
-use tefra_profiler::{Probe, Sample, Timing, Wanted};
+use tefra_plan::{BackendError, Implementation, Launch, Plan, Sizes, Step};
+use tefra_profiler::{KernelTimes, Probe, Sample, Timing, Wanted};
 
 use super::counters::Counting;
 use super::records;
@@ -49,9 +49,16 @@ impl Vulkan {
     pub(super) fn with_timers(&self, plan: &Plan, sizes: Sizes, clocks: Clocks) -> Result<Timed> {
         let width = *self.subgroup_width.lock();
         let limits = self.device.physical.limits(width);
-        let shaders = plan.steps.iter().map(|step| tefra_kernels::timed_shader(step, &limits, sizes, clocks));
-        let (shaders, layouts): (_, Vec<Records>) = shaders.collect::<Result<_>>()?;
-        let program = Arc::new(Program::new(&self.device, &self.pipelines, plan, shaders, width)?);
+        let timed = |step: &Step| match step.core.implementation(Some(&limits)) {
+            Implementation::Hopper => {
+                let kernel = tefra_kernels::kernels(std::slice::from_ref(step), &limits, sizes)?.remove(0);
+                Ok((kernel, Records::default()))
+            }
+            _ => tefra_kernels::timed_shader(step, &limits, sizes, clocks)
+                .map(|(shader, records)| (shader.into(), records)),
+        };
+        let (kernels, layouts): (_, Vec<Records>) = plan.steps.iter().map(timed).collect::<Result<_>>()?;
+        let program = Arc::new(Program::new(&self.device, &self.pipelines, plan, kernels, width)?);
         let bytes = layouts.iter().map(Records::bytes).max().unwrap_or(0);
         let take = |location| self.call(|| self.pool.take(location, bytes, Writer::Other));
         Ok(Timed { program, layouts, on_device: take(Location::Device)?, on_host: take(Location::Host)?, clocks })
@@ -78,7 +85,11 @@ impl Vulkan {
             (wanted.invocations && device.offer.invocations).then(|| Queries::new(device, &info)).transpose()?;
         let arguments = Arguments { timers: timed.map_or(0, |timed| timed.on_device.address), ..arguments };
 
+        let limits = device.physical.limits(None);
         for (step, sample) in samples.iter_mut().enumerate() {
+            if timed.is_some() && plan.steps[step].core.implementation(Some(&limits)) == Implementation::Hopper {
+                sample.timers = Some(KernelTimes::opaque(&plan.labels[step]));
+            }
             let timed = timed.filter(|timed| timed.layouts[step].bytes() > 0);
             let mut run = || {
                 let record = |_, frame: &mut Frame| {

@@ -79,6 +79,24 @@ fn functions_of_one_float_are_within_a_millionth_and_have_the_special_values_of_
 }
 
 #[test]
+fn the_short_functions_of_activations_are_as_close_as_they_promise() {
+    let Some(device) = device() else { return };
+    let inputs = floats(0);
+    let kinds = [Unary::FastExp, Unary::Logistic, Unary::NormalCdf].map(|op| (DType::F32, Kind::Unary(op, Reg(0))));
+    let results = apply(device, DType::F32, [to_bytes(&inputs), to_bytes(&inputs)], kinds.into());
+    let [exp, logistic, normal] = [0, 1, 2].map(|at| to_floats(&results[at]));
+    for (at, x) in inputs.into_iter().map(f64::from).enumerate() {
+        assert!(agrees(exp[at], x.exp(), 1e-5), "fast_exp({x:e}) is {:e}", exp[at]);
+        assert!(
+            agrees(logistic[at], 1.0 / (1.0 + (-x).exp()), 1e-5) || x < -87.0 && logistic[at] < 2e-38,
+            "logistic({x:e})"
+        );
+        let want = 0.5 * libm::erfc(-x / std::f64::consts::SQRT_2);
+        assert!((f64::from(normal[at]) - want).abs() < 4e-7 || x.is_nan() && normal[at].is_nan(), "normal_cdf({x:e})");
+    }
+}
+
+#[test]
 fn functions_of_two_floats_agree_with_c() {
     type Reference = fn(f64, f64) -> f64;
     let Some(device) = device() else { return };

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use tefra_graph::{Binary, Conv, ConvPass, DType, Sliding};
 use tefra_plan::{
-    Backend, ConvShape, Core, Kind, MatrixShape, MatrixTile, Product, Reg, Sizes, Step, Tile, Ty, settings,
+    Backend, ConvShape, Core, Kind, MatrixShape, MatrixTile, Multiplier, Product, Reg, Sizes, Step, Tile, Ty, settings,
 };
 
 use super::order::terms;
@@ -26,8 +26,9 @@ fn shapes() -> Vec<(&'static dyn Backend, MatrixShape)> {
 /// A tile whose sizes are counted in matrices.
 fn tile(device: &dyn Backend, shape: MatrixShape, [m, n, k]: [usize; 3], share: [usize; 2], stages: usize) -> Tile {
     let subgroup = device.capabilities().gpu.unwrap().subgroup_width.unwrap();
-    let (per_thread, matrix) = ([share[0] * shape.m, share[1] * shape.n], Some(MatrixTile { shape, subgroup, stages }));
-    Tile { m: m * shape.m, n: n * shape.n, k: k * shape.k, per_thread, matrix }
+    let (per_thread, multiplier) =
+        ([share[0] * shape.m, share[1] * shape.n], Multiplier::Matrices(MatrixTile { shape, subgroup, stages }));
+    Tile { m: m * shape.m, n: n * shape.n, k: k * shape.k, per_thread, multiplier }
 }
 
 fn halves(dtype: DType, values: &[f32]) -> Vec<u8> {

@@ -3,6 +3,7 @@
 
 mod arithmetic;
 mod matrices;
+mod native;
 mod order;
 
 use std::sync::{Arc, LazyLock};

@@ -1,7 +1,7 @@
 //! Sums, whose bits may depend on sizes but not on how the work is laid out.
 
 use tefra_graph::{Binary, Conv, ConvPass, DType, Reduction, Sliding};
-use tefra_plan::{ConvShape, Core, Kind, Product, Reg, Rows, Sizes, Tile, Ty};
+use tefra_plan::{ConvShape, Core, Kind, Multiplier, Product, Reg, Rows, Sizes, Tile, Ty};
 
 use super::{access, device, noise, run, step, to_bytes, to_floats};
 
@@ -76,7 +76,7 @@ fn a_product_has_the_same_bits_under_every_tile_and_layout() {
             (access(buffer, DType::F32, &[(1, 0), (rows, strides[0]), (columns, strides[1])]), to_bytes(&values))
         };
         let ((a, a_bytes), (b, b_bytes)) = (operand(0, &a, m, k), operand(1, &b, k, n));
-        let tile = Some(Tile { m: tile_m, n: tile_n, k: tile_k, per_thread, matrix: None });
+        let tile = Some(Tile { m: tile_m, n: tile_n, k: tile_k, per_thread, multiplier: Multiplier::Fma });
         let core = Core::Product(Product { a, b, batch: 1, k, chunk, tile, conv: None });
         let stores = vec![(0, access(2, DType::F32, &[(2, m * n), (m, n), (n, 1)]))];
         run(device, &step(core, &[2, m, n], vec![(Ty::F32, Kind::Core)], stores), sizes, &[a_bytes, b_bytes]).remove(0)
@@ -136,7 +136,7 @@ fn each_pass_of_a_grouped_strided_dilated_convolution_sums_its_terms() {
                 batch: 2,
                 k,
                 chunk: k,
-                tile: Some(Tile { m: 16, n: 16, k: 8, per_thread: [2, 4], matrix: None }),
+                tile: Some(Tile { m: 16, n: 16, k: 8, per_thread: [2, 4], multiplier: Multiplier::Fma }),
                 conv: Some(shape),
             };
             let stores = vec![(0, access(2, DType::F32, &axes))];

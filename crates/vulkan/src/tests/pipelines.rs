@@ -93,7 +93,7 @@ fn subgroups_take_each_width_in_the_range_and_no_other() {
     for pinned in (least..=most).filter(|width| width.is_power_of_two()) {
         vulkan.set_subgroup_width(Some(pinned)).unwrap();
         let mut job = Job::chain(&vulkan, &[1]).unwrap();
-        job.program = vulkan.link(&job.plan, vec![shader.clone()], width()).unwrap();
+        job.program = vulkan.link(&job.plan, vec![shader.clone().into()], width()).unwrap();
         job.launch(&[&output], &[]).unwrap();
         assert_eq!(rig::words(&vulkan, &output), Ok([pinned as u32]));
     }

@@ -93,7 +93,12 @@ pub struct Job<'a> {
 
 impl<'a> Job<'a> {
     pub fn new(vulkan: &'a Vulkan, plan: Plan, shaders: Vec<Shader>) -> Result<Self> {
-        Ok(Self { vulkan, program: vulkan.link(&plan, shaders, None)?, faults: vulkan.fault_cell()?, plan })
+        Ok(Self {
+            vulkan,
+            program: vulkan.link(&plan, shaders.into_iter().map(Into::into).collect(), None)?,
+            faults: vulkan.fault_cell()?,
+            plan,
+        })
     }
 
     /// A chain of steps, each of which multiplies binding 0 by a factor and adds the scalar.

@@ -1,0 +1,210 @@
+//! All that a plan must know about the PTX kernels for NVIDIA's Hopper GPUs: which steps they take, which epilogues they
+//! fuse, their tiles, and what they need.
+//!
+//! Whether they take a step follows from its sizes and dtype alone, never from a layout, so that it cannot depend on
+//! where a flush fell.
+
+use std::fmt;
+
+use serde::Serialize;
+use tefra_graph::{Binary, ConvPass, DType, Unary};
+
+use crate::{AttentionPass, AttentionSizes, ConvShape, GpuLimits, Instr, Kind, Multiplier, Reg, Tile, Ty, Walk};
+
+/// The shared memory that one block may have.
+pub const SHARED_BYTES: usize = 227 << 10;
+/// The threads that issue one `wgmma`.
+pub const WARPGROUP: usize = 128;
+/// The rows of one `wgmma`.
+pub const WGMMA_ROWS: usize = 64;
+/// The half elements in one swizzled row of shared memory. It is also a GEMM's K step.
+pub const PANEL: usize = 64;
+/// The half elements in 16 bytes, to which TMA needs addresses and strides aligned.
+pub const VECTOR: usize = 8;
+
+/// Whether a device runs PTX kernels, or else why not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Native {
+    /// It runs those for Hopper.
+    Hopper,
+    /// None are written for it.
+    OtherGpu,
+    /// The environment hides them.
+    TurnedOff,
+    /// The driver lacks `VK_NVX_binary_import`.
+    NoExtension,
+    /// The driver lists the extension, but lacks what it loads for it.
+    NoCompiler,
+    /// The driver lists the extension, but does not open the device with it.
+    Refused,
+}
+
+impl fmt::Display for Native {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Hopper => "PTX for Hopper (wgmma, TMA), through VK_NVX_binary_import",
+            Self::OtherGpu => "PTX kernels are written only for NVIDIA's Hopper GPUs",
+            Self::TurnedOff => "TEFRA_NATIVE=0 or TEFRA_TENSOR_CORES=0 turns PTX kernels off",
+            Self::NoExtension => "the driver lacks VK_NVX_binary_import, which launches PTX kernels",
+            Self::NoCompiler => {
+                "VK_NVX_binary_import is listed, but needs libcuda, libnvidia-ptxjitcompiler and /dev/nvidia-uvm, and \
+                 one is missing"
+            }
+            Self::Refused => "VK_NVX_binary_import is listed, but the driver does not open the device with it",
+        })
+    }
+}
+
+/// Why a step gets a SPIR-V kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Declined {
+    /// The device runs no PTX.
+    Device(Native),
+    /// The kernels are not for such a step.
+    Step(&'static str),
+}
+
+impl fmt::Display for Declined {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Device(native) => native.fmt(f),
+            Self::Step(because) => f.write_str(because),
+        }
+    }
+}
+
+fn require(holds: bool, otherwise: &'static str) -> Result<(), Declined> {
+    if holds { Ok(()) } else { Err(Declined::Step(otherwise)) }
+}
+
+fn takes(gpu: &GpuLimits, dtype: DType) -> Result<(), Declined> {
+    if gpu.native != Native::Hopper {
+        return Err(Declined::Device(gpu.native));
+    }
+    require(matches!(dtype, DType::F16 | DType::BF16), "PTX kernels multiply only f16 and bf16")
+}
+
+/// Whether they take a GEMM of sizes `[batch, m, n, k]`, or the convolution that it stands for.
+pub fn takes_gemm(gpu: &GpuLimits, sizes: [usize; 4], dtype: DType, conv: Option<&ConvShape>) -> Result<(), Declined> {
+    // Below this, filling the pipeline takes longer than a SPIR-V kernel takes in all.
+    const FEWEST_MULTIPLICATIONS: usize = 1 << 23;
+    takes(gpu, dtype)?;
+    let multiplications = sizes.iter().fold(1, |all: usize, &size| all.saturating_mul(size));
+    let is_large = sizes[1..].iter().all(|&size| size >= 48) && multiplications >= FEWEST_MULTIPLICATIONS;
+    require(is_large, "it is too small or too thin for PTX kernels")?;
+    conv.map_or(Ok(()), takes_convolution)
+}
+
+fn takes_convolution(shape: &ConvShape) -> Result<(), Declined> {
+    // The gather keeps a row and a column in 16 bits each, and marks what is out of range in their top two.
+    const LONGEST_SIDE: usize = 1 << 13;
+    let (sliding, groups) = (shape.conv.sliding, shape.conv.groups as usize);
+    let whole_vectors = [shape.input[2], shape.output[2]].iter().all(|size| size.is_multiple_of(groups * VECTOR));
+    require(whole_vectors, "PTX kernels gather a group's channels in eights")?;
+    let side = |axis: usize| {
+        let reach = sliding.kernel[axis] as usize * sliding.dilation[axis] as usize;
+        shape.input[axis] + 2 * sliding.padding[axis] as usize + reach
+    };
+    require(side(0).max(side(1)) < LONGEST_SIDE, "PTX kernels take images of under 8,192 pixels a side")?;
+    let skips_taps = shape.conv.pass == ConvPass::InputGrad && sliding.stride != [1, 1];
+    require(!skips_taps || shape.phases().is_some(), "PTX kernels take a strided input gradient only by phases")
+}
+
+/// The tiles of a GEMM. Two warpgroups share each, and all give the same bits.
+pub fn gemm_tiles() -> impl Iterator<Item = Tile> {
+    let tile = |[m, n]: [usize; 2], per_thread| Tile { m, n, k: PANEL, per_thread, multiplier: Multiplier::Wgmma };
+    let square = [256, 192, 160, 144, 128, 112, 96, 64].map(|n| tile([128, n], [64, n]));
+    let tall = [128, 64].map(|n| tile([256, n], [128, n]));
+    let flat = [256, 128].map(|n| tile([64, n], [64, n / 2]));
+    square.into_iter().chain(tall).chain(flat)
+}
+
+/// Whether an instruction of a body may be in a GEMM's epilogue: those whose PTX has the bits of their GLSL.
+pub fn fuses(body: &[Instr], instr: &Instr) -> bool {
+    let ty = |reg: &Reg| body[reg.index()].ty;
+    match (instr.ty, &instr.kind) {
+        (Ty::I64, _) => false,
+        (_, Kind::Core | Kind::Scalar(_) | Kind::Position(..) | Kind::Random(..) | Kind::Select(..)) => true,
+        (_, Kind::Load(access)) => moves(access.dtype),
+        (Ty::F32, Kind::Unary(op, _)) => {
+            matches!(op, Unary::Neg | Unary::Abs | Unary::Exp | Unary::FastExp | Unary::Logistic | Unary::NormalCdf)
+        }
+        (_, Kind::Binary(Binary::Add | Binary::Sub | Binary::Mul | Binary::Max | Binary::Min, ..)) => true,
+        (Ty::F32, Kind::Binary(Binary::Div, ..) | Kind::Narrow(..) | Kind::Convert(_) | Kind::ColumnSum(_)) => true,
+        (_, Kind::Compare(_, operand, _)) => ty(operand) != Ty::Bool,
+        _ => false,
+    }
+}
+
+/// Whether an epilogue loads and stores a dtype.
+pub fn moves(dtype: DType) -> bool {
+    matches!(dtype, DType::F32 | DType::BF16 | DType::F16 | DType::I32 | DType::Bool)
+}
+
+/// Whether TMA can address a stack of matrices of a half type, with rows that are contiguous, from an aligned start.
+pub fn tma_addresses([stack, rows, columns]: [&Walk; 3]) -> bool {
+    let aligned = |stride: isize| stride >= 0 && stride % VECTOR as isize == 0;
+    stack.runs().len() <= 2
+        && stack.runs().iter().all(|run| aligned(run.stride))
+        && rows.stride().is_some_and(|stride| stride > 0 && aligned(stride))
+        && columns.stride() == Some(1)
+}
+
+/// Whether they take the passes of an attention.
+pub fn takes_attention(gpu: &GpuLimits, sizes: &AttentionSizes, dtype: DType) -> Result<(), Declined> {
+    takes(gpu, dtype)?;
+    let whole_vectors = [sizes.width, sizes.value_width].iter().all(|width| width.is_multiple_of(VECTOR));
+    let widths = whole_vectors && (40..=256).contains(&sizes.widest());
+    require(widths, "PTX kernels take heads whose width is a multiple of 8, from 40 to 256")?;
+    require(sizes.queries.min(sizes.keys) >= 32, "PTX kernels take 32 queries and keys or more")
+}
+
+/// How a block shares out a pass of flash attention. It owns some rows of the results, as a [`crate::ScoreTile`] does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FlashTile {
+    /// Each owns [`WGMMA_ROWS`] rows.
+    pub warpgroups: usize,
+    /// The keys, or queries, in one step of the sweep.
+    pub other: usize,
+    /// The steps that shared memory holds.
+    pub stages: usize,
+    /// The blocks that a multiprocessor must hold at once, which bounds their registers.
+    pub resident: usize,
+}
+
+impl FlashTile {
+    /// The tile of a pass. `op` says which options it has, each of which takes a few registers.
+    pub fn of(pass: AttentionPass, sizes: &AttentionSizes, op: tefra_graph::Attention) -> Self {
+        let tile = |warpgroups, other, stages, resident| Self { warpgroups, other, stages, resident };
+        let length = sizes.queries.min(sizes.keys);
+        let (is_short, is_long, is_plain) = (length <= 512, length > 1024, !op.masked && !op.counted);
+        // The driver gives a multiprocessor several blocks only if each has at most 48 KiB of shared memory. Small blocks
+        // waste less along a short diagonal, and start while others run; large ones share what they copy.
+        match (pass, Self::panels(sizes)) {
+            (AttentionPass::Forward, 1) => tile(1, 64, 2, if is_plain && !op.dropout { 5 } else { 4 }),
+            (AttentionPass::Forward, 2) if is_short && is_plain && !op.dropout => tile(4, 64, 4, 1),
+            (AttentionPass::Forward, 2) if is_long => tile(3, 64, 4, 1),
+            (AttentionPass::Forward, 2) => tile(2, 128, 2, 1),
+            (AttentionPass::Forward, _) => tile(2, 64, 2, 1),
+            (AttentionPass::QueryGrad, 1) if is_plain => tile(4, 64, 6, 1),
+            (AttentionPass::QueryGrad, 1) => tile(3, 64, 4, 1),
+            (AttentionPass::QueryGrad, 2) if is_long && is_plain && !op.dropout => tile(3, 64, 3, 1),
+            (_, 1) if is_long && is_plain && !op.dropout => tile(3, 64, 4, 1),
+            (_, 1) => tile(1, 32, 3, if is_plain && sizes.group == 1 { 4 } else { 3 }),
+            (_, 2) => tile(2, 64, 4, 1),
+            _ => tile(1, 64, 2, 1),
+        }
+    }
+
+    /// The panels that a row of any operand takes.
+    pub fn panels(sizes: &AttentionSizes) -> usize {
+        sizes.widest().div_ceil(PANEL).next_power_of_two()
+    }
+
+    /// The rows that a block owns.
+    pub fn own(&self) -> usize {
+        self.warpgroups * WGMMA_ROWS
+    }
+}

@@ -1,0 +1,105 @@
+//! Moves the first stage of a long column sum, such as a bias's or a norm's gradient or a batch norm's statistics, into a
+//! kernel that has its terms in registers anyway. It adds in the same order there, so the bits stay.
+
+use tefra_decisions::{Decision, Topic};
+use tefra_graph::Reduction;
+use tefra_plan::{Access, Core, GpuLimits, Kind, ROW_GROUP, Rows, Store};
+
+use super::Fusion;
+use super::siblings::full_loads;
+use crate::body::{MAX_ACCESSES, MAX_INSTRUCTIONS};
+use crate::kernel::Kernel;
+use crate::layout::Reorder;
+
+/// Whether a kernel only sums element-wise terms over groups of rows.
+fn sums_row_groups(kernel: &Kernel) -> bool {
+    let instrs = &kernel.body.instrs;
+    let is_sum = |reg: tefra_plan::Reg| matches!(instrs[reg.index()].kind, Kind::Reduce(Reduction::Sum, _));
+    matches!(kernel.core, Core::Rows(Rows { lanes: 1, chunk: ROW_GROUP, .. }))
+        && kernel.axes[1] == ROW_GROUP
+        && kernel.stores.iter().all(|store| is_sum(store.value))
+        && !kernel.body.has(|kind| kind.operands().into_iter().any(is_sum))
+        && kernel.after.is_empty()
+        && !kernel.body.can_fault()
+        && !kernel.body.commits()
+}
+
+/// The sums as part of a body over the host's positions.
+fn over_positions_of(host: &Kernel, sums: &Kernel) -> Option<Kernel> {
+    let columns = *host.axes.last()?;
+    if host.count() != sums.count() || !sums.axes[0].is_multiple_of(columns) {
+        return None;
+    }
+    let by_rows = Reorder { shape: vec![sums.axes[0] / columns, columns, ROW_GROUP], order: vec![0, 2, 1] };
+    let mut sums = sums.reordered(&by_rows, 1, &host.axes)?;
+    for instr in &mut sums.body.instrs {
+        if let Kind::Reduce(_, terms) = instr.kind {
+            instr.kind = Kind::ColumnSum(terms);
+        }
+    }
+    Some(sums)
+}
+
+/// The host with the sums, if it has some of their terms at each position, in columns that are neighbours in memory.
+fn hosting(host: &Kernel, sums: &Kernel, gpu: &GpuLimits) -> Option<Kernel> {
+    let sums = over_positions_of(host, sums)?;
+    let is_written = |load: &Access| host.stores.iter().any(|store| store.to.buffer == load.buffer);
+    let stored = |load: &Access| {
+        let is_by_element = |store: &&Store| !store.per_row && !store.is_column_sum(&host.body.instrs);
+        host.stores.iter().filter(is_by_element).find(|store| store.to == *load).map(|store| store.value)
+    };
+    let is_at_hand = |load: &Access| stored(load).is_some() || host.body.accesses().any(|other| other == load);
+    let is_along_rows = |load: &Access| load.axes[0].runs().last().is_some_and(|run| run.stride == 1);
+    if sums.body.accesses().any(|load| is_written(load) && stored(load).is_none())
+        || !full_loads(&sums).any(|load| is_at_hand(load) && is_along_rows(load))
+    {
+        return None;
+    }
+    let mut both = host.clone();
+    let moved = both.body.append(&sums.body, stored);
+    let store = |store: Store| Store { value: moved[store.value.index()], per_row: false, ..store };
+    both.stores.extend(sums.stores.into_iter().map(store));
+    let chosen = format!("sum columns over each {ROW_GROUP} rows in a neighbouring kernel");
+    let because = "that has the terms in registers";
+    both.notes.push((sums.main, Decision::new(Topic::Fusion, chosen, "reading them again", because)));
+    let fits = both.body.instrs.len() <= MAX_INSTRUCTIONS
+        && both.body.accesses().count() + both.stores.len() <= MAX_ACCESSES
+        && both.core.sums_columns(&both.axes, &both.body.instrs, gpu)
+        && both.core.implementation(Some(gpu)).accepts_epilogue(&both.body.instrs, &both.stores);
+    fits.then_some(both)
+}
+
+impl Fusion<'_> {
+    /// The kernels that might host another's sums without waiting longer: those of its own level that read what it reads,
+    /// which need load nothing more, and then the last that it waits for.
+    fn neighbours(&mut self, number: usize) -> Vec<usize> {
+        let (awaited, level) = (self.dependencies(number), self.kernel(number).level);
+        let readers = full_loads(self.kernel(number)).flat_map(|load| &self.readers[load.buffer.0 as usize]);
+        let mut neighbours: Vec<_> = readers.copied().collect();
+        neighbours.iter_mut().for_each(|reader| *reader = self.owner(*reader));
+        neighbours.retain(|&reader| reader != number && self.kernel(reader).level == level);
+        let is_last = |&host: &usize| {
+            awaited.iter().all(|&other| other == host || self.kernel(other).level < self.kernel(host).level)
+        };
+        neighbours.extend(awaited.iter().copied().filter(is_last));
+        neighbours
+    }
+
+    /// Returns whether it moved any. Each kernel must be at the lowest level that it can have.
+    pub(super) fn move_column_sums(&mut self) -> bool {
+        let Some(gpu) = self.gpu else { return false };
+        let mut has_moved = false;
+        for number in 0..self.kernels.len() {
+            if !self.kernels[number].as_ref().is_some_and(sums_row_groups) {
+                continue;
+            }
+            let neighbours = self.neighbours(number);
+            let hosted = |host: usize| Some((host, hosting(self.kernel(host), self.kernel(number), gpu)?));
+            if let Some((host, both)) = neighbours.into_iter().find_map(hosted) {
+                (self.kernels[host], self.kernels[number], self.taken_by[number]) = (Some(both), None, host);
+                has_moved = true;
+            }
+        }
+        has_moved
+    }
+}

@@ -1,0 +1,108 @@
+//! The PTX kernels. On Hopper each case runs beside its SPIR-V twin; anywhere, `ptxas` assembles it.
+
+mod assembly;
+mod attention;
+mod gemm;
+mod operations;
+
+use std::any::Any;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use tefra_graph::DispatchIds;
+use tefra_plan::{Backend, Buffer, Launch, Native, Plan, Program, Sizes, Step, settings};
+
+use crate::backend::Vulkan;
+use crate::native::miniature::{SCALARS, miniature};
+use crate::native::twin::{contents, plan_of, twin, usual_value};
+
+/// A step in PTX, with what it runs on.
+struct Case {
+    name: String,
+    step: Step,
+    sizes: Sizes,
+    scalars: Vec<u64>,
+}
+
+/// The device, if it runs PTX.
+fn hopper() -> Option<&'static Vulkan> {
+    let device = super::device().filter(|device| device.report().native == Some(Native::Hopper));
+    if device.is_none() {
+        assert!(!settings::switch("TEFRA_REQUIRE_NATIVE", false).unwrap(), "a device that runs PTX is required");
+        eprintln!("skipped: no device runs PTX");
+    }
+    (device? as &dyn Any).downcast_ref()
+}
+
+/// Checks every case, on all cores, and fails with all that is wrong.
+fn check_all<T: Sync>(cases: &[T], check: impl Fn(&T) -> Result<(), String> + Sync) {
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let mine = std::iter::from_fn(|| cases.get(next.fetch_add(1, Ordering::Relaxed)));
+        mine.filter_map(|case| check(case).err()).collect::<Vec<_>>()
+    };
+    let failures: Vec<_> = std::thread::scope(|scope| {
+        let cores = std::thread::available_parallelism().unwrap().get();
+        let workers: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
+        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
+    });
+    assert!(failures.is_empty(), "{} of {} cases failed:\n{}", failures.len(), cases.len(), failures.join("\n"));
+}
+
+/// A plan that runs some steps in turn, in which buffer `n` is binding `n`.
+struct Job {
+    plan: Plan,
+    program: Program,
+}
+
+impl Job {
+    fn new(device: &Vulkan, steps: Vec<Step>, sizes: Sizes) -> Result<Self, String> {
+        let plan = plan_of(steps, 16);
+        Ok(Self { program: device.prepare_unchecked(&plan, sizes).map_err(|error| error.to_string())?, plan })
+    }
+
+    fn launch(&self, device: &dyn Backend, buffers: &[Buffer], scalars: &[u64]) {
+        let (bindings, faults) = (Vec::from_iter(buffers.iter().map(|buffer| &**buffer)), device.fault_cell().unwrap());
+        let (Self { plan, program }, ids) = (self, DispatchIds::reserve(self.plan.steps.len()));
+        device
+            .launch(&Launch { plan, program, bindings: &bindings, scalars, faults: &*faults, serial: 0, ids })
+            .unwrap();
+    }
+}
+
+impl Case {
+    fn beside_twin(
+        &self,
+        device: &Vulkan,
+        twin: Vec<Step>,
+        value: impl Fn(u32, usize, f32) -> f32,
+    ) -> Result<(), String> {
+        let contents = contents(&[&[self.step.clone()], &twin[..]].concat(), &self.scalars, value);
+        let stray = device.compare_with_twin((&self.step, self.sizes), twin, &contents, &self.scalars);
+        let failure = stray.unwrap_or_else(|error| Some(error.to_string()));
+        failure.map_or(Ok(()), |failure| Err(format!("{}: {failure}", self.name)))
+    }
+}
+
+#[test]
+fn the_check_before_first_use_passes_every_kernel_and_sees_a_wrong_one() {
+    let Some(device) = hopper() else { return };
+    let cases: Vec<_> = gemm::cases().into_iter().chain(attention::cases()).collect();
+    let plan = plan_of(cases.iter().map(|case| case.step.clone()).collect(), 0);
+    let limits = device.capabilities().gpu.unwrap();
+    device.check_kernels(&device.unchecked_kernels(&plan, &limits)).unwrap();
+    assert_eq!(device.unchecked_kernels(&plan, &limits), []);
+
+    for case in [&cases[0], &cases[cases.len() - 1]] {
+        let small = miniature(&case.step);
+        let mut other = twin(&small);
+        match &mut other.core {
+            tefra_plan::Core::Product(product) => product.b.offset.fixed = 8,
+            tefra_plan::Core::Attention(attention) => attention.causal ^= true,
+            _ => unreachable!(),
+        }
+        let wrong = Case { name: case.name.clone(), step: small, sizes: Sizes::RunTime, scalars: SCALARS.into() };
+        let failure =
+            wrong.beside_twin(device, vec![other], |buffer, _, noise| usual_value(buffer, noise)).unwrap_err();
+        assert!(failure.contains("where SPIR-V gives"), "{failure}");
+    }
+}

@@ -1,0 +1,138 @@
+//! A small step that runs the same PTX as a large one, for the check before first use.
+
+use tefra_graph::{ConvPass, DType, Sliding, Slot};
+use tefra_plan::{
+    Access, Attention, AttentionBackward, AttentionDropout, AttentionPass, AttentionSizes, BufferId, ConvShape, Core,
+    Instr, Kind, Offset, Product, Reg, Setting, Step, Store, Ty, Walk,
+};
+
+use super::twin::{FIRST_FREE, PEAKS, TOTALS};
+
+/// What a miniature is launched with: 3/32 as an `f32`, and a count of valid keys.
+pub const SCALARS: [u64; 2] = [0x3dc0_0000, 121];
+
+/// Hands out dense accesses, each in a buffer of its own.
+struct Buffers(u32);
+
+fn dense(buffer: u32, dtype: DType, sizes: &[usize]) -> Access {
+    let walk = |axis: usize| Walk::strided(sizes[axis], sizes[axis + 1..].iter().product::<usize>() as isize);
+    Access { buffer: BufferId(buffer), dtype, offset: Offset::default(), axes: (0..sizes.len()).map(walk).collect() }
+}
+
+impl Buffers {
+    fn next(&mut self, dtype: DType, sizes: &[usize]) -> Access {
+        self.0 += 1;
+        dense(self.0 - 1, dtype, sizes)
+    }
+}
+
+/// It has the step's tile, transpositions and operations, at ragged sizes of several tiles and K steps.
+pub fn miniature(step: &Step) -> Step {
+    match &step.core {
+        Core::Product(product) => of_product(step, product),
+        Core::Attention(attention) => of_attention(attention),
+        _ => unreachable!("no PTX kernel runs {}", step.kernel_name()),
+    }
+}
+
+fn small_convolution(shape: &ConvShape) -> ConvShape {
+    let stride = if shape.conv.sliding.stride == [1, 1] { 1 } else { 2 };
+    let sliding = Sliding { kernel: [3, 3], stride: [stride; 2], padding: [1, 1], dilation: [1, 1] };
+    let (conv, side) = (tefra_graph::Conv { sliding, groups: 1, ..shape.conv }, 9_usize.div_ceil(stride as usize));
+    ConvShape { conv, images: 4, input: [9, 9, 72], output: [side, side, 64] }
+}
+
+fn of_product(step: &Step, product: &Product) -> Step {
+    let (tile, dtype) = (product.tile.expect("a product on a GPU has a tile"), product.a.dtype);
+    let conv = product.conv.as_ref().map(small_convolution);
+    let [m, n, k] = conv.map_or([tile.m + 8, tile.n + 8, 2 * tile.k + 8], |shape| shape.product());
+    let matrix = |buffer: u32, like: &Access, [rows, columns]: [usize; 2]| {
+        let mut access = dense(buffer, dtype, &[1, rows, columns]);
+        if like.axes[2].stride() != Some(1) {
+            access.axes[1..].clone_from_slice(&[Walk::strided(rows, 1), Walk::strided(columns, rows as isize)]);
+        }
+        access
+    };
+    let [a, b] = match conv {
+        None => [matrix(0, &product.a, [m, k]), matrix(1, &product.b, [k, n])],
+        Some(shape) => {
+            let [x, y] = [shape.input, shape.output].map(|sizes| shape.images * sizes.iter().product::<usize>());
+            let w = 9 * shape.input[2] * shape.output[2];
+            let counts = match shape.conv.pass {
+                ConvPass::Forward => [x, w],
+                ConvPass::InputGrad => [y, w],
+                ConvPass::WeightGrad => [y, x],
+            };
+            [0, 1].map(|buffer| dense(buffer, dtype, &[counts[buffer as usize]]))
+        }
+    };
+
+    let (axes, mut buffers) = (vec![1, m, n], Buffers(FIRST_FREE));
+    let mut body = step.body.clone();
+    for Instr { kind, .. } in &mut body {
+        match kind {
+            Kind::Load(access) => {
+                let mut small = buffers.next(access.dtype, &axes);
+                // A bias stays one.
+                if access.axes[1].is_constant() {
+                    small.axes[1] = Walk::strided(m, 0);
+                }
+                *access = small;
+            }
+            Kind::Position(..) => *kind = Kind::Position(Offset::default(), dense(0, dtype, &axes).axes),
+            Kind::Scalar(slot) | Kind::Random(slot, _) => *slot = Slot(0),
+            // Its twin could not sum them, so it stores the terms' negatives.
+            Kind::ColumnSum(terms) => *kind = Kind::Unary(tefra_graph::Unary::Neg, *terms),
+            _ => {}
+        }
+    }
+    let stores = step.stores.iter().map(|store| Store { to: buffers.next(store.to.dtype, &axes), ..*store }).collect();
+    let core = Core::Product(Product { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv });
+    Step { core, axes, body, stores, level: 0 }
+}
+
+fn of_attention(attention: &Attention) -> Step {
+    let (group, dtype) = (attention.sizes.group.min(2), attention.query.dtype);
+    let sizes = AttentionSizes { heads: 2 * group, group, queries: 270, keys: 300, ..attention.sizes };
+    let AttentionSizes { heads, queries, keys, width, value_width, .. } = sizes;
+    let mut buffers = Buffers(FIRST_FREE);
+    let core = Attention {
+        sizes,
+        query: buffers.next(dtype, &[heads, queries, width]),
+        key: buffers.next(dtype, &[2, keys, width]),
+        value: buffers.next(dtype, &[2, keys, value_width]),
+        scale: Setting::Scalar(Slot(0)),
+        valid: attention.valid.as_ref().map(|_| Setting::Scalar(Slot(1))),
+        dropout: attention.dropout.as_ref().map(|_| AttentionDropout {
+            seeds: buffers.next(DType::I32, &[heads * queries + keys]),
+            threshold: Setting::Scalar(Slot(1)),
+            boost: Setting::Scalar(Slot(0)),
+        }),
+        mask: attention.mask.as_ref().map(|mask| buffers.next(mask.dtype, &[heads, queries, keys])),
+        backward: attention.backward.as_ref().map(|_| AttentionBackward {
+            gradient: buffers.next(dtype, &[heads, queries, value_width]),
+            peaks: dense(PEAKS, DType::F32, &[heads * queries]),
+            totals: dense(TOTALS, DType::F32, &[heads * queries]),
+            deltas: buffers.next(DType::F32, &[heads * queries]),
+        }),
+        ..*attention
+    };
+    let each_query = (DType::F32, vec![heads * queries]);
+    let results = match attention.pass {
+        AttentionPass::Forward => vec![(dtype, vec![heads, queries, value_width]), each_query.clone(), each_query],
+        AttentionPass::QueryGrad => vec![(dtype, vec![heads, queries, width])],
+        _ => vec![(dtype, vec![2, keys, width]), (dtype, vec![2, keys, value_width])],
+    };
+    let store = |(number, (dtype, sizes)): (u32, &(DType, Vec<usize>))| Store {
+        value: Reg(number),
+        to: buffers.next(*dtype, sizes),
+        per_row: false,
+    };
+    Step {
+        core: Core::Attention(Box::new(core)),
+        axes: results[0].1.clone(),
+        body: vec![Instr { ty: Ty::F32, kind: Kind::Core }; results.len()],
+        stores: (0..).zip(&results).map(store).collect(),
+        level: 0,
+    }
+}

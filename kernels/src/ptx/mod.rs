@@ -1,0 +1,120 @@
+//! The printer of PTX kernels.
+//!
+//! PTX has no preprocessor, so the files in `ptx/` are Jinja templates: a line that starts with `#` is a statement, and
+//! `${..}` is a hook. The modules here work out each kernel's constants and its layout of shared memory.
+
+mod attention;
+mod convolution;
+mod epilogue;
+mod gemm;
+mod hooks;
+mod operand;
+mod tensor_map;
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock};
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{Environment, UndefinedBehavior, Value, context};
+use tefra_plan::{BackendError, Core, GpuLimits, Sizes, Step};
+
+use self::hooks::Hooks;
+pub use self::tensor_map::{MapBuilder, TensorMap};
+use crate::Parameter;
+
+/// A step as a launch of PTX.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Ptx {
+    /// A whole module, with entry point `main`. Steps with equal sources share a function.
+    pub source: Arc<str>,
+    /// The parameter block, which is the entry's one parameter.
+    pub parameters: Vec<Parameter>,
+    /// What must be at [`Parameter::TensorMaps`].
+    pub maps: Vec<TensorMap>,
+    /// The blocks of its grid, which has one axis.
+    pub blocks: u32,
+    /// The threads of a block.
+    pub threads: u32,
+    /// A block's dynamic shared memory.
+    pub shared_bytes: u32,
+}
+
+/// A kernel whose hooks are known.
+struct Filling {
+    file: &'static str,
+    hooks: Value,
+    blocks: usize,
+    threads: usize,
+    shared_bytes: usize,
+}
+
+macro_rules! files {
+    ($($path:literal),* $(,)?) => {
+        [$(($path, include_str!(concat!("../../ptx/", $path)))),*]
+    };
+}
+
+const FILES: &[(&str, &str)] = &files![
+    "attention.ptx",
+    "attention/backward.ptx",
+    "attention/forward.ptx",
+    "attention/matrices.ptx",
+    "attention/scores.ptx",
+    "attention/sweep.ptx",
+    "gemm.ptx",
+    "gemm/epilogue.ptx",
+    "gemm/producer.ptx",
+    "gemm/tiles.ptx",
+    "lib/common.ptx",
+    "lib/memory.ptx",
+    "lib/operations.ptx",
+    "tensor_maps.ptx",
+];
+
+static TEMPLATES: LazyLock<Environment<'static>> = LazyLock::new(|| {
+    let mut templates = Environment::new();
+    let mut syntax = SyntaxConfig::builder();
+    syntax.variable_delimiters("${", "}").line_statement_prefix("#").line_comment_prefix("//");
+    syntax.block_delimiters("<%", "%>").comment_delimiters("<#", "#>");
+    templates.set_syntax(syntax.build().expect("the delimiters differ"));
+    templates.set_undefined_behavior(UndefinedBehavior::Strict);
+    templates.set_loader(|path| Ok(FILES.iter().find(|file| file.0 == path).map(|file| file.1)));
+    templates.add_function("float", |value: f64| format!("0f{:08x}", (value as f32).to_bits()));
+    templates.add_function("registers", |name: &str, first: usize, count: usize| {
+        (first..first + count).map(|number| format!("{name}{number}")).collect::<Vec<_>>().join(", ")
+    });
+    templates
+});
+
+/// Prints the PTX of a plan's steps. Many differ only in their buffers, so it keeps what it has printed.
+#[derive(Default)]
+pub(crate) struct Printer {
+    printed: HashMap<String, Arc<str>>,
+}
+
+impl Printer {
+    pub fn step(&mut self, step: &Step, limits: &GpuLimits, sizes: Sizes) -> Result<Ptx, BackendError> {
+        let mut hooks = Hooks::new(sizes);
+        let filling = match &step.core {
+            Core::Product(product) => gemm::gemm(&mut hooks, step, product, limits)?,
+            Core::Attention(attention) => attention::attention(&mut hooks, step, attention)?,
+            _ => unreachable!("no PTX kernel runs {}", step.kernel_name()),
+        };
+        Ok(self.finish(hooks, filling))
+    }
+
+    fn finish(&mut self, hooks: Hooks, filling: Filling) -> Ptx {
+        let Filling { file, hooks: own, blocks, threads, shared_bytes } = filling;
+        let (common, parameters, maps) = hooks.finish();
+        let source = self.printed.entry(format!("{own:?}{common:?}")).or_insert_with(|| {
+            let text = TEMPLATES.get_template(file).and_then(|template| template.render(context! { ..own, ..common }));
+            text.unwrap_or_else(|error| unreachable!("{file} cannot be filled: {error:#}")).into()
+        });
+        let [blocks, threads, shared_bytes] = [blocks, threads, shared_bytes].map(|size| size as u32);
+        Ptx { source: source.clone(), parameters, maps, blocks, threads, shared_bytes }
+    }
+}
+
+fn unsupported(step: &Step, what: &str) -> BackendError {
+    BackendError::Unsupported(format!("the PTX kernel for {} cannot take {what}", step.kernel_name()))
+}
