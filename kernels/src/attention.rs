@@ -221,7 +221,7 @@ fn tiles(source: &mut Source<'_>, core: &Attention, tile: ScoreTile, sides: &[Si
     let stored = sides.iter().filter(|side| side.result.is_some());
     let slices = stored.map(|side| side.width.div_ceil(ScoreTile::WIDEST)).max().unwrap_or(1);
     source.size("SLICES", slices);
-    source.constant("WIDEST", ScoreTile::WIDEST);
+    source.constants([("WIDEST", ScoreTile::WIDEST), ("IN_F32", usize::from(core.query.dtype == DType::F32))]);
     let files = [glsl!("attention/tiles_shared.glsl"), glsl!("attention/tiles_side.glsl")];
     let chunks = |width: usize| ("chunks", width.min(ScoreTile::WIDEST).div_ceil(ScoreTile::DEPTH));
     let blocks = sweep(source, core, tile, files, sides, chunks);

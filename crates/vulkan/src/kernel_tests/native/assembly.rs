@@ -55,9 +55,18 @@ fn every_kernel_assembles_with_no_spill_and_no_serialized_wgmma() {
 #[test]
 fn a_kernel_that_spills_is_refused() {
     let Some(ptxas) = ptxas() else { return };
-    let case = attention::cases().remove(0);
-    let [Kernel::Ptx(ptx)] = &tefra_kernels::kernels(&[case.step], &LIMITS, case.sizes).unwrap()[..] else { panic!() };
-    let (start, rest) = ptx.source.split_once(".minnctapersm").unwrap();
-    let cramped = format!("{start} .maxnreg 64 {}", &rest[rest.find('{').unwrap()..]).replace(".maxntid", ".reqntid");
-    assert!(assemble(&ptxas, &cramped).unwrap_err().contains("spill"));
+    // It holds 64 words at once.
+    let copy = |registers: usize| {
+        let each = |line: fn(usize) -> String| (0..64).map(line).collect::<String>();
+        let loads = each(|word| format!("ld.volatile.global.b32 word{word}, [at+{}];", 4 * word));
+        let stores = each(|word| format!("st.volatile.global.b32 [at], word{word};"));
+        format!(
+            ".version 8.3 .target sm_90a .address_size 64
+             .visible .entry main(.param .b64 address) .maxnreg {registers} {{
+                 .reg .b64 at; .reg .b32 word<64>; ld.param.b64 at, [address]; {loads} {stores} ret;
+             }}"
+        )
+    };
+    assemble(&ptxas, &copy(128)).unwrap();
+    assert!(assemble(&ptxas, &copy(32)).unwrap_err().contains("bytes spill stores"));
 }
