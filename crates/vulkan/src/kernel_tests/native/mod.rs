@@ -76,7 +76,7 @@ impl Case {
         twin: Vec<Step>,
         value: impl Fn(u32, usize, f32) -> f32,
     ) -> Result<(), String> {
-        let contents = contents(&[&[self.step.clone()], &twin[..]].concat(), &self.scalars, value);
+        let contents = contents(&[std::slice::from_ref(&self.step), &twin].concat(), &self.scalars, value);
         let stray = device.compare_with_twin((&self.step, self.sizes), twin, &contents, &self.scalars);
         let failure = stray.unwrap_or_else(|error| Some(error.to_string()));
         failure.map_or(Ok(()), |failure| Err(format!("{}: {failure}", self.name)))
