@@ -2,7 +2,7 @@
 //! `glsl/lib`.
 
 use tefra_graph::{DType, Reduction};
-use tefra_plan::{Instr, Kind, Reg, Step, Store, Ty};
+use tefra_plan::{Instr, Kind, Reg, Step, Ty};
 
 use crate::Parameter;
 use crate::access::{VECTOR, bits, moves_as_vector, unit};
@@ -43,11 +43,6 @@ pub(crate) fn monoid(op: Reduction, ty: Ty) -> (String, String) {
     (format!("{}_{dtype}", op.binary().name()), start)
 }
 
-/// Whether a store is made at every position.
-pub(crate) fn is_by_element(step: &Step, store: &Store) -> bool {
-    !store.per_row && !store.is_column_sum(&step.body)
-}
-
 /// The place of a column sum among the body's.
 pub(crate) fn column_sum_number(step: &Step, register: usize) -> usize {
     step.body[..register].iter().filter(|instr| matches!(instr.kind, Kind::ColumnSum(_))).count()
@@ -61,7 +56,7 @@ pub(crate) fn width(step: &Step) -> usize {
 /// The same for any axis.
 pub(crate) fn width_along(step: &Step, axis: usize) -> usize {
     let loads = step.body.iter().filter_map(|instr| instr.kind.access());
-    let stores = step.stores.iter().filter(|store| is_by_element(step, store)).map(|store| &store.to);
+    let stores = step.stores.iter().filter(|store| store.is_by_element(&step.body)).map(|store| &store.to);
     if loads.chain(stores).any(|access| moves_as_vector(access, axis)) { VECTOR } else { 1 }
 }
 
@@ -123,7 +118,7 @@ impl Source<'_> {
         }
         instructions.extend(section.statements);
         for (number, store) in
-            step.stores.iter().enumerate().filter(|(_, store)| section.stores && is_by_element(step, store))
+            step.stores.iter().enumerate().filter(|(_, store)| section.stores && store.is_by_element(&step.body))
         {
             self.storer(&format!("store_result{number}"), &store.to, width);
             results.push(format!("{} result{number}[WIDTH];", type_name(store.to.dtype.into())));

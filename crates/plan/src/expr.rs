@@ -158,6 +158,11 @@ pub struct Store {
 }
 
 impl Store {
+    /// Whether it is made at every position.
+    pub fn is_by_element(&self, body: &[Instr]) -> bool {
+        !self.per_row && !self.is_column_sum(body)
+    }
+
     /// Whether it stores a [`Kind::ColumnSum`] of its body.
     pub fn is_column_sum(&self, body: &[Instr]) -> bool {
         matches!(body[self.value.index()].kind, Kind::ColumnSum(_))

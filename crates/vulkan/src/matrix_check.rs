@@ -12,7 +12,8 @@ use tefra_plan::{
 use crate::Result;
 use crate::backend::Vulkan;
 
-const PLAIN: Tile = Tile { m: 32, n: 32, k: 8, per_thread: [2, 4], multiplier: Multiplier::Fma };
+/// The tile that tensor cores are checked against.
+pub const PLAIN: Tile = Tile { m: 32, n: 32, k: 8, per_thread: [2, 4], multiplier: Multiplier::Fma };
 
 /// The bits of 1, 2, 3 and 5.
 const F16: [u16; 4] = [0x3c00, 0x4000, 0x4200, 0x4500];

@@ -4,10 +4,8 @@ use minijinja::{Value, context};
 use tefra_plan::hopper::{FlashTile, PANEL, VECTOR, WARPGROUP, WGMMA_ROWS};
 use tefra_plan::{Access, Attention, AttentionKernel, AttentionPass, BackendError, Setting, Sizes, Step};
 
-use super::{Filling, Hooks, TensorMap, unsupported};
+use super::{BARRIER_BYTES, Filling, Hooks, TensorMap, unsupported};
 use crate::Parameter;
-
-const BARRIER_BYTES: usize = 8;
 
 /// The facts of each other row that go through shared memory; see `attention/scores.ptx`.
 const FACTS: usize = 5;

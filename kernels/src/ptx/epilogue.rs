@@ -8,7 +8,7 @@ use super::Hooks;
 use super::gemm::Crew;
 use super::hooks::words;
 use crate::Parameter;
-use crate::body::{dtype_of, is_by_element};
+use crate::body::dtype_of;
 
 /// The bytes after each row of 16-bit sums, by which eight rows lie in different banks.
 const ROW_PADDING: usize = 16;
@@ -90,7 +90,7 @@ impl Patch {
         let (by_row, by_column) = (step.varies_along(1), step.varies_along(2));
         let per_row = || step.body.iter().zip(&by_row).filter(|(_, varies)| **varies).map(|(instr, _)| instr);
         let loads = || per_row().filter_map(|instr| instr.kind.access());
-        let stores = || step.stores.iter().filter(|store| is_by_element(step, store)).map(|store| &store.to);
+        let stores = || step.stores.iter().filter(|store| store.is_by_element(&step.body)).map(|store| &store.to);
         let is_held = |number: &usize| {
             let is_read = |instr: &Instr| instr.kind.operands().contains(&Reg(*number as u32));
             by_column[*number] && !by_row[*number] && per_row().any(is_read)
@@ -174,7 +174,7 @@ pub(super) fn epilogue(hooks: &mut Hooks, step: &Step, staging: Staging, tile: T
     let (per_column, per_row) = (instructions(false, width), instructions(true, width));
     let addend = staging.addend.map(|addend| context! { number => addend.0, instructions => instructions(false, 1) });
     let [stores, column_sums] = [true, false].map(|wanted| {
-        let stores = step.stores.iter().filter(|store| is_by_element(step, store) == wanted);
+        let stores = step.stores.iter().filter(|store| store.is_by_element(&step.body) == wanted);
         stores
             .map(|store| context! { number => store.value.0, access => hooks.access(&store.to, width) })
             .collect::<Value>()

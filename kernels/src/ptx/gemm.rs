@@ -6,10 +6,9 @@ use tefra_plan::{BackendError, GpuLimits, Implementation, Product, Step, Tile};
 
 use super::epilogue::Staging;
 use super::operand::Operand;
-use super::{Filling, Hooks, convolution, epilogue, unsupported};
+use super::{BARRIER_BYTES, Filling, Hooks, convolution, epilogue, unsupported};
 
 const MOST_STAGES: usize = 8;
-const BARRIER_BYTES: usize = 8;
 
 /// The rows of a band of tiles.
 const BAND_ROWS: usize = 2048;

@@ -22,6 +22,9 @@ use self::hooks::Hooks;
 pub use self::tensor_map::{MapBuilder, TensorMap};
 use crate::Parameter;
 
+/// The size of an `mbarrier` in shared memory.
+const BARRIER_BYTES: usize = 8;
+
 /// A step as a launch of PTX.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ptx {

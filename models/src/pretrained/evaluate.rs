@@ -80,7 +80,7 @@ impl Pretrained {
                     Part::HeldOut => Images::open_with(source, &options).map(|data| (data.test, data.notes))?,
                 };
                 let (count, size) = (images.len(), images.shape().iter().product());
-                (to_the_end(|world, pass| self.score_on(images, size, world, pass))?, count, notes)
+                (self.scores(&to_the_end(|world, pass| self.tally(images, size, world, pass))?), count, notes)
             }
             Inputs::Text(tokenizer, _) => {
                 let (text, notes) = match part {
@@ -98,7 +98,7 @@ impl Pretrained {
             Inputs::Table(encoding) => {
                 let (table, notes) = read_table(source, encoding, part, reading)?;
                 let (count, size) = (table.len(), encoding.features());
-                (to_the_end(|world, pass| self.score_on(table, size, world, pass))?, count, notes)
+                (self.scores(&to_the_end(|world, pass| self.tally(table, size, world, pass))?), count, notes)
             }
         };
         Ok(Evaluation { score, items, baseline, notes })
@@ -145,16 +145,9 @@ impl Pretrained {
         Ok(Some((world.sum(total)? / measured as f64).exp()))
     }
 
-    /// The score on images or rows of `size` numbers each, and what to hold it against.
-    pub(crate) fn score_on(
-        &self,
-        data: impl Dataset<Batch = (Tensor, Tensor)>,
-        size: usize,
-        world: &World,
-        pass: &mut Pass,
-    ) -> Result<Option<(Score, Baseline)>> {
-        let tally = self.tally(data, size, world, pass)?;
-        Ok(tally.map(|tally| tally.scores(self.class_names(), self.encoding().map_or(1.0, TableEncoding::scale))))
+    /// The score of a tally, and what to hold it against.
+    pub(crate) fn scores(&self, tally: &Tally) -> (Score, Baseline) {
+        tally.scores(self.class_names(), self.encoding().map_or(1.0, TableEncoding::scale))
     }
 
     /// Runs the model on each item. The ranks share them, and all get the whole tally.

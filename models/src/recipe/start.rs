@@ -8,7 +8,7 @@ use serde_json::json;
 use tefra::Result;
 use tefra::prelude::*;
 use tefra::ranks::World;
-use tefra_datasets::{DataKind, Dataset, TableEncoding};
+use tefra_datasets::{DataKind, Dataset};
 
 use super::{Kind, Length, Precision, Rate, Recipe};
 use crate::training::{Pass, check_precision, invalid};
@@ -186,7 +186,7 @@ where
     let world = world.clone();
     move |model, pass| {
         let Some(tally) = model.tally(test.clone(), size, &world, pass)? else { return Ok(None) };
-        pass.baseline = Some(tally.scores(model.class_names(), model.encoding().map_or(1.0, TableEncoding::scale)).1);
+        pass.baseline = Some(model.scores(&tally).1);
         Ok(Some(tally.metric()))
     }
 }

@@ -45,7 +45,7 @@ fn hosting(host: &Kernel, sums: &Kernel, gpu: &GpuLimits) -> Option<Kernel> {
     let sums = over_positions_of(host, sums)?;
     let is_written = |load: &Access| host.stores.iter().any(|store| store.to.buffer == load.buffer);
     let stored = |load: &Access| {
-        let is_by_element = |store: &&Store| !store.per_row && !store.is_column_sum(&host.body.instrs);
+        let is_by_element = |store: &&Store| store.is_by_element(&host.body.instrs);
         host.stores.iter().filter(is_by_element).find(|store| store.to == *load).map(|store| store.value)
     };
     let is_at_hand = |load: &Access| stored(load).is_some() || host.body.accesses().any(|other| other == load);

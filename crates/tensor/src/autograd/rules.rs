@@ -2,7 +2,7 @@
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
-use tefra_graph::{AxisSet, Binary, Conv, ConvPass, DType, Op, Reduction, Shape, Start, Unary, Window};
+use tefra_graph::{AxisSet, Binary, Conv, ConvPass, Op, Reduction, Shape, Start, Unary, Window};
 
 use super::tape::{Backward, Needs, OperandGradients};
 use crate::Tensor;
@@ -101,16 +101,12 @@ fn matmul_summed_to(a: &Tensor, b: &Tensor, shape: &[usize]) -> Tensor {
 }
 
 /// A rule of several operations computes in `f32`, so that a half type is rounded once.
-fn wide(tensor: &Tensor) -> Tensor {
-    tensor.to_dtype(DType::F32)
-}
-
 fn unary(op: Unary, back: &Backward<'_>) -> Tensor {
-    let (g, x, y) = (back.gradient, || wide(&back.input(0)), || wide(&back.output()));
+    let (g, x, y) = (back.gradient, || back.input(0).widened(), || back.output().widened());
     let g = &if matches!(op, Unary::Neg | Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc) {
         g.clone()
     } else {
-        wide(g)
+        g.widened()
     };
     match op {
         Unary::Neg => -g,
@@ -134,7 +130,7 @@ fn unary(op: Unary, back: &Backward<'_>) -> Tensor {
 fn binary(op: Binary, back: &Backward<'_>, first: bool) -> Tensor {
     let (g, a, b) = (back.gradient, || back.input(0), || back.input(1));
     let is_long = matches!((op, first), (Binary::Div | Binary::Rem, false) | (Binary::Pow | Binary::Atan2, _));
-    let widened = |tensor: Tensor| if is_long { wide(&tensor) } else { tensor };
+    let widened = |tensor: Tensor| if is_long { tensor.widened() } else { tensor };
     let (g, a, b) = (&widened(g.clone()), || widened(a()), || widened(b()));
     match (op, first) {
         (Binary::Add, _) | (Binary::Sub | Binary::Rem, true) => g.clone(),

@@ -137,7 +137,7 @@ impl Tensor {
 
     /// The elements as `f32`, in which every formula of several steps is computed.
     #[track_caller]
-    pub(super) fn widened(&self) -> Self {
+    pub(crate) fn widened(&self) -> Self {
         self.to_dtype(DType::F32)
     }
 

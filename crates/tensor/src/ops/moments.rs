@@ -4,7 +4,6 @@ use tefra_graph::DType;
 use tefra_graph::Reduction::Sum;
 use tefra_runtime::ROW_GROUP;
 
-use super::normalization::centered;
 use super::reduction::Over;
 use crate::Tensor;
 use crate::args::constant;
@@ -12,6 +11,15 @@ use crate::internal::runtime_device;
 
 /// The most elements that are read twice from a cache as fast as once from memory.
 const CACHED: usize = 1 << 21;
+
+/// `x - mean` in `f32`. Each use computes it anew, which is cheaper than to store it for several.
+#[track_caller]
+pub(super) fn centered(x: &Tensor, mean: Option<&Tensor>) -> Tensor {
+    match mean {
+        Some(mean) => x.opaque().widened() - mean,
+        None => x.opaque().widened(),
+    }
+}
 
 /// Means and variances, with the reduced axes kept.
 pub(super) struct Moments {

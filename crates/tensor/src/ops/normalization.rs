@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 use tefra_graph::Reduction::Sum;
 use tefra_graph::{AxisSet, Shape};
 
-use super::moments::Moments;
+use super::moments::{Moments, centered};
 use super::options::{BatchNorm, Normalize};
 use super::promotion::{common_shape, floating, promote};
 use super::reduction::Over;
@@ -26,15 +26,6 @@ struct Norm {
 struct Statistics {
     mean: Option<Tensor>,
     inverse_deviation: Tensor,
-}
-
-/// `x - mean` in `f32`. Each use computes it anew, which is cheaper than to store it for several.
-#[track_caller]
-pub(super) fn centered(x: &Tensor, mean: Option<&Tensor>) -> Tensor {
-    match mean {
-        Some(mean) => x.opaque().widened() - mean,
-        None => x.opaque().widened(),
-    }
 }
 
 impl Statistics {

@@ -6,14 +6,15 @@
 use half::{bf16, f16};
 use tefra_graph::{DType, DispatchIds, random};
 use tefra_plan::{
-    Access, AttentionKernel, Backend, BackendError, Core, GpuLimits, Implementation, Launch, Multiplier, Place, Plan,
-    Program, ScoreTile, Sizes, Step, Tile,
+    Access, AttentionKernel, Backend, BackendError, Core, GpuLimits, Implementation, Launch, Place, Plan, Program,
+    ScoreTile, Sizes, Step,
 };
 
 use super::miniature::{SCALARS, miniature};
 use crate::Result;
 use crate::backend::Vulkan;
 use crate::disk::Disk;
+use crate::matrix_check::PLAIN;
 
 /// Buffers 0 and 1 are a product's factors. These two are for attention, and any from the third on hold noise.
 pub const PEAKS: u32 = 2;
@@ -24,9 +25,7 @@ pub const FIRST_FREE: u32 = 4;
 pub fn twin(step: &Step) -> Step {
     let mut twin = step.clone();
     match &mut twin.core {
-        Core::Product(product) => {
-            product.tile = Some(Tile { m: 32, n: 32, k: 8, per_thread: [2, 4], multiplier: Multiplier::Fma });
-        }
+        Core::Product(product) => product.tile = Some(PLAIN),
         Core::Attention(attention) => attention.kernel = AttentionKernel::Tiles(ScoreTile { own: 16, other: 32 }),
         _ => {}
     }
