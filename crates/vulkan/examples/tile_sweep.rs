@@ -2,9 +2,9 @@
 //!
 //! Each argument is a product: `matmul,M,N,K,AB`, where `A` and `B` are `n` or `t` (transposed), or
 //! `PASS,IMAGES,SIDE,IN,OUT[,STRIDE]` for a pass (`forward`, `input` or `weight`) of a padded 3 x 3 convolution. With
-//! `f16:` or `bf16:` before it, it runs on every tile of the tensor cores, after one plain tile: in PTX where the device and the product allow, unless
-//! `TEFRA_NATIVE=0`. Without arguments it
-//! takes a set that reaches every variant of the kernels. It prints a line of CSV for each candidate, and fails at the
+//! `f16:` or `bf16:` before it, it runs on every tile of the tensor cores, after one plain tile: in PTX where the
+//! device and the product allow, unless `TEFRA_NATIVE=0`. Without arguments it takes a set that reaches every variant of
+//! the kernels. It prints a line of CSV for each candidate, and fails at the
 //! end if two tiles gave different bits, or one strayed from the first.
 
 use std::collections::HashMap;

@@ -84,7 +84,7 @@ impl Vulkan {
         let engine = device.transfer.map(|place| Queue::new(device.clone(), place, Outlet::Behind(compute.clone())));
         let pool = Arc::new(Pool::new(instance, device.clone(), compute.timeline.clone())?);
         let disk = Disk::new(options.cache.clone());
-        crate::native::head_start::remember(&disk, device.physical.native);
+        crate::native::cuda_init::remember(&disk, device.physical.native);
         Ok(Self {
             transfers: Transfers { pool: pool.clone(), compute: compute.clone(), engine: engine.transpose()? },
             pipelines: Pipelines::new(device.clone(), disk, counters.clone())?,

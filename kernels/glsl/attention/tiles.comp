@@ -60,7 +60,7 @@ void store_results() {
 // A key with most of a query's weight has a slope that is the difference of two nearly equal dot products, and so carries
 // their rounding. A query's slopes add up to zero: what is left of their sum is that rounding, and is taken off that key.
 // In a half type it would not show. Each seat has its share of the sum, and the key if it met it, or else -1.
-#define BALANCES (PASS == QUERY_GRAD && IN_F32 != 0)
+#define CORRECTS_RESIDUAL (PASS == QUERY_GRAD && IN_F32 != 0)
 float residuals[HELD], dominant_keys[HELD];
 
 void take_off_residuals() {
@@ -82,7 +82,7 @@ void take_in(uvec2 others, vec4 scores[HELD][QUADS], uvec4 facts[HELD]) {
         float share = weight(scores[i][j][e], OF_QUERY(facts[i], other));
         slopes[i][j][e] = slope(share, slopes[i][j][e], OF_QUERY(facts[i], other), OF_KEY(facts[i], other));
         scores[i][j][e] = kept(share, facts[i].w, other.w);
-#if BALANCES
+#if CORRECTS_RESIDUAL
         residuals[i] = add_f32(residuals[i], slopes[i][j][e]);
         if (share > 0.5) dominant_keys[i] = float(others.y + other_place(j, e));
 #endif
@@ -96,7 +96,7 @@ void take_in(uvec2 others, vec4 scores[HELD][QUADS], uvec4 facts[HELD]) {
 }
 
 void store_results() {
-    if (BALANCES) take_off_residuals();
+    if (CORRECTS_RESIDUAL) take_off_residuals();
     UNROLLED(i, HELD) key_side_store(i, SCALE);
 #if OWNS_KEYS
     UNROLLED(i, HELD) value_side_store(i, BOOST);

@@ -4,7 +4,7 @@ use minijinja::{Value, context};
 use tefra_plan::hopper::{FlashTile, PANEL, VECTOR, WARPGROUP, WGMMA_ROWS};
 use tefra_plan::{Access, Attention, AttentionKernel, AttentionPass, BackendError, Setting, Sizes, Step};
 
-use super::{BARRIER_BYTES, Filling, Hooks, TensorMap, unsupported};
+use super::{BARRIER_BYTES, Hooks, KernelSpec, TensorMap, unsupported};
 use crate::Parameter;
 
 /// The facts of each other row that go through shared memory; see `attention/scores.ptx`.
@@ -55,7 +55,7 @@ fn shared_memory(tile: FlashTile, panels: usize, own_operands: usize) -> (Value,
     (context! { own_bytes, other_bytes, ring, fact_start, fact_bytes, full, empty, arrived }, arrived + BARRIER_BYTES)
 }
 
-pub(super) fn attention(hooks: &mut Hooks, step: &Step, core: &Attention) -> Result<Filling, BackendError> {
+pub(super) fn attention(hooks: &mut Hooks, step: &Step, core: &Attention) -> Result<KernelSpec, BackendError> {
     let AttentionKernel::Wgmma(tile) = core.kernel else { unreachable!("{:?} is not in PTX", core.kernel) };
     let (sizes, owns_keys) = (core.sizes, core.pass == AttentionPass::KeyValueGrad);
     let of_queries: Vec<_> = [&core.query].into_iter().chain(core.backward.iter().map(|back| &back.gradient)).collect();
@@ -112,5 +112,5 @@ pub(super) fn attention(hooks: &mut Hooks, step: &Step, core: &Attention) -> Res
         ..layout
     };
     let (blocks, threads) = (own_heads * blocks * slices, tile.warpgroups * WARPGROUP);
-    Ok(Filling { file: "attention.ptx", hooks: filled, blocks, threads, shared_bytes })
+    Ok(KernelSpec { file: "attention.ptx", hooks: filled, blocks, threads, shared_bytes })
 }

@@ -5,7 +5,7 @@ use tefra_graph::{Binary, DType, Op, Unary};
 use tefra_plan::{Instr, Kind, ROW_GROUP, Reg, Sizes, Step, Tile, Ty};
 
 use super::Hooks;
-use super::gemm::Crew;
+use super::gemm::WarpRoles;
 use super::hooks::words;
 use crate::Parameter;
 use crate::body::dtype_of;
@@ -84,7 +84,7 @@ struct Patch {
 impl Patch {
     /// As wide as 16 bytes of the widest dtype, so that a warp moves whole sectors; and with as large a batch as the
     /// registers hold, while the code stays short.
-    fn new(step: &Step, staged: DType, tile: Tile, crew: &Crew) -> Self {
+    fn new(step: &Step, staged: DType, tile: Tile, roles: &WarpRoles) -> Self {
         const MOST_INSTRUCTIONS: usize = 1400;
         const OTHER_REGISTERS: usize = 30;
         let (by_row, by_column) = (step.varies_along(1), step.varies_along(2));
@@ -102,9 +102,9 @@ impl Patch {
             let registers = batch * (loads().map(|load| words(load, width)).sum::<usize>() + 1) + (held + 1) * width;
             let instructions = batch * width * per_row().map(|instr| weight(&instr.kind)).sum::<usize>();
             let patches = tile.per_thread[0] * tile.per_thread[1] / (height * width);
-            registers + OTHER_REGISTERS <= crew.epilogue
+            registers + OTHER_REGISTERS <= roles.epilogue
                 && instructions <= MOST_INSTRUCTIONS
-                && 4 * patches >= 3 * crew.team
+                && 4 * patches >= 3 * roles.team
         };
         let moves_words =
             loads().chain(stores()).map(|access| access.dtype).chain([staged]).any(|dtype| dtype.size() == 4);
@@ -164,9 +164,9 @@ fn instruction(hooks: &mut Hooks, step: &Step, number: usize, width: usize, stag
     }
 }
 
-pub(super) fn epilogue(hooks: &mut Hooks, step: &Step, staging: Staging, tile: Tile, crew: &Crew) -> Value {
+pub(super) fn epilogue(hooks: &mut Hooks, step: &Step, staging: Staging, tile: Tile, roles: &WarpRoles) -> Value {
     let (staged, varies) = (staging.dtype, step.varies_along(1));
-    let Patch { width, height, batch } = Patch::new(step, staged, tile, crew);
+    let Patch { width, height, batch } = Patch::new(step, staged, tile, roles);
     let mut instructions = |by_row: bool, width: usize| {
         let numbers = (0..varies.len()).filter(|&number| varies[number] == by_row);
         numbers.map(|number| instruction(hooks, step, number, width, staging)).collect::<Value>()

@@ -6,7 +6,7 @@ use tefra_plan::{BackendError, GpuLimits, Implementation, Product, Step, Tile};
 
 use super::epilogue::Staging;
 use super::operand::Operand;
-use super::{BARRIER_BYTES, Filling, Hooks, convolution, epilogue, unsupported};
+use super::{BARRIER_BYTES, Hooks, KernelSpec, convolution, epilogue, unsupported};
 
 const MOST_STAGES: usize = 8;
 
@@ -17,7 +17,7 @@ const BAND_ROWS: usize = 2048;
 ///
 /// All start with an equal share, and then trade. But `ptxas` takes no `wgmma` whose sums would not fit that first share,
 /// so the more threads run the epilogue, the narrower each multiplication is.
-pub(super) struct Crew {
+pub(super) struct WarpRoles {
     /// The threads that run the epilogue for each multiplying warpgroup.
     pub team: usize,
     threads: usize,
@@ -30,7 +30,7 @@ pub(super) struct Crew {
     producer: usize,
 }
 
-impl Crew {
+impl WarpRoles {
     fn new(tile: Tile, gathers: bool) -> Self {
         let (sums, along) = (tile.per_thread[0] * tile.per_thread[1] / WARPGROUP, tile.per_thread[1]);
         // A gather needs more registers than 20 warps would leave it.
@@ -57,7 +57,7 @@ pub(super) fn gemm(
     step: &Step,
     product: &Product,
     limits: &GpuLimits,
-) -> Result<Filling, BackendError> {
+) -> Result<KernelSpec, BackendError> {
     let tile = product.tile.filter(|tile| tile.fits(limits)).ok_or_else(|| unsupported(step, "that tile"))?;
     if product.chunk < product.k && !product.chunk.is_multiple_of(PANEL) {
         return Err(unsupported(step, "a split within a K step"));
@@ -74,7 +74,7 @@ pub(super) fn gemm(
     };
     let gathers = a.map.is_none() || b.map.is_none();
     let copied_bytes: usize = [&a, &b].into_iter().filter(|operand| operand.map.is_some()).map(Operand::bytes).sum();
-    let (crew, staging) = (Crew::new(tile, gathers), Staging::of(step, product.a.dtype));
+    let (roles, staging) = (WarpRoles::new(tile, gathers), Staging::of(step, product.a.dtype));
 
     // The stages come first, then the buffers of the epilogue, and then the barriers.
     let (a_bytes, stage_bytes, buffer_bytes) = (a.bytes(), a.bytes() + b.bytes(), 2 * staging.bytes(tile));
@@ -91,7 +91,7 @@ pub(super) fn gemm(
         tile_n => tile.n,
         down => tile.per_thread[0],
         along => tile.per_thread[1],
-        crew => crew.hooks(),
+        roles => roles.hooks(),
         gathers,
         copied_bytes,
         stages,
@@ -111,13 +111,13 @@ pub(super) fn gemm(
         phases => phased.map(|(shape, _)| convolution::phases(hooks, &shape)),
         a => a.hooks(hooks, 0),
         b => b.hooks(hooks, a_bytes),
-        epilogue => epilogue::epilogue(hooks, step, staging, tile, &crew),
+        epilogue => epilogue::epilogue(hooks, step, staging, tile, &roles),
     };
-    Ok(Filling {
+    Ok(KernelSpec {
         file: "gemm.ptx",
         hooks: own,
         blocks: tile_count.min(limits.compute_units),
-        threads: crew.threads,
+        threads: roles.threads,
         shared_bytes: full + 2 * stages * BARRIER_BYTES,
     })
 }

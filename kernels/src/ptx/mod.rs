@@ -43,7 +43,7 @@ pub struct Ptx {
 }
 
 /// A kernel whose hooks are known.
-struct Filling {
+struct KernelSpec {
     file: &'static str,
     hooks: Value,
     blocks: usize,
@@ -98,16 +98,16 @@ pub(crate) struct Printer {
 impl Printer {
     pub fn step(&mut self, step: &Step, limits: &GpuLimits, sizes: Sizes) -> Result<Ptx, BackendError> {
         let mut hooks = Hooks::new(sizes);
-        let filling = match &step.core {
+        let spec = match &step.core {
             Core::Product(product) => gemm::gemm(&mut hooks, step, product, limits)?,
             Core::Attention(attention) => attention::attention(&mut hooks, step, attention)?,
             _ => unreachable!("no PTX kernel runs {}", step.kernel_name()),
         };
-        Ok(self.finish(hooks, filling))
+        Ok(self.finish(hooks, spec))
     }
 
-    fn finish(&mut self, hooks: Hooks, filling: Filling) -> Ptx {
-        let Filling { file, hooks: own, blocks, threads, shared_bytes } = filling;
+    fn finish(&mut self, hooks: Hooks, spec: KernelSpec) -> Ptx {
+        let KernelSpec { file, hooks: own, blocks, threads, shared_bytes } = spec;
         let (common, parameters, maps) = hooks.finish();
         let source = self.printed.entry(format!("{own:?}{common:?}")).or_insert_with(|| {
             let text = TEMPLATES.get_template(file).and_then(|template| template.render(context! { ..own, ..common }));

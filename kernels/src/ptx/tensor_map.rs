@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use minijinja::context;
 use tefra_plan::{Access, BufferId, Offset, Sizes, Walk, hopper};
 
-use super::{Filling, Hooks, Printer};
+use super::{Hooks, KernelSpec, Printer};
 
 /// A tensor of a half type in four dimensions, from which TMA copies boxes of 64 columns.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -75,8 +75,8 @@ impl MapBuilder {
         static SOURCE: LazyLock<Arc<str>> = LazyLock::new(|| {
             let (mut hooks, threads) = (Hooks::new(Sizes::RunTime), MapBuilder::THREADS as usize);
             let own = context! { threads, count => hooks.size(0) };
-            let filling = Filling { file: "tensor_maps.ptx", hooks: own, blocks: 0, threads, shared_bytes: 0 };
-            Printer::default().finish(hooks, filling).source
+            let spec = KernelSpec { file: "tensor_maps.ptx", hooks: own, blocks: 0, threads, shared_bytes: 0 };
+            Printer::default().finish(hooks, spec).source
         });
         &SOURCE
     }

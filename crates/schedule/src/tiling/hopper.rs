@@ -9,8 +9,8 @@ use super::gpu::tiles;
 /// The longest sum that is left in one piece. A bound on the length is also one on the rounding error.
 const DEEPEST_PART: usize = 65_536;
 
-/// The cycles that a product is expected to take. The rates are an H100's; the other constants are fitted to the output
-/// of the Vulkan back end's `tile_sweep` example.
+/// The cycles that a product is expected to take. The rates are an H100's; the other constants are fitted to timings
+/// on an H200.
 fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) -> f64 {
     const MULTIPLICATIONS_PER_CYCLE: f64 = 2048.0;
     const LOADED_ELEMENTS_PER_CYCLE: f64 = 26.0;

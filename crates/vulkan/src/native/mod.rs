@@ -1,7 +1,7 @@
 //! `VK_NVX_binary_import`: whether a device can launch PTX, and the kernels that the driver makes of it.
 
 mod compiler;
-pub mod head_start;
+pub mod cuda_init;
 pub mod miniature;
 pub mod twin;
 
