@@ -1,7 +1,7 @@
 //! Prints accesses: the index at a position, and functions that load or store there.
 
 use tefra_graph::DType;
-use tefra_plan::{Access, Offset, Ty, Walk};
+use tefra_plan::{Access, Offset, Strides, Ty};
 
 use crate::body::type_name;
 use crate::source::Source;
@@ -27,11 +27,11 @@ pub(crate) fn bits(dtype: DType) -> String {
 
 impl Source<'_> {
     /// An expression for an offset plus the distance of each walk at its coordinate.
-    pub fn distance<'w>(&mut self, offset: &Offset, walks: impl IntoIterator<Item = (&'w Walk, &'w str)>) -> String {
+    pub fn distance<'w>(&mut self, offset: &Offset, walks: impl IntoIterator<Item = (&'w Strides, &'w str)>) -> String {
         let mut terms = vec![self.offset(offset)];
         for (walk, coordinate) in walks {
             let mut rest = coordinate.to_owned();
-            for (place, run) in walk.runs().iter().enumerate().rev() {
+            for (place, run) in walk.dims().iter().enumerate().rev() {
                 let mut digit = rest.clone();
                 if place > 0 {
                     let size = self.word(run.size as isize);
@@ -49,7 +49,7 @@ impl Source<'_> {
     }
 
     /// The name of a function from a position to its index.
-    pub fn indexer(&mut self, offset: &Offset, walks: &[Walk]) -> String {
+    pub fn indexer(&mut self, offset: &Offset, walks: &[Strides]) -> String {
         let known = self.indexers.iter().position(|other| other.0 == *offset && other.1 == walks);
         let name = format!("index{}", known.unwrap_or(self.indexers.len()));
         if known.is_none() {

@@ -22,7 +22,7 @@ mod template;
 mod tests;
 mod timers;
 
-use tefra_plan::{BackendError, Core, GpuLimits, Implementation, Sizes, Step};
+use tefra_plan::{BackendError, GpuLimits, Implementation, KernelKind, Sizes, Step};
 
 pub use custom::Origin;
 pub use ptx::{MapBuilder, Ptx, TensorMap};
@@ -52,19 +52,25 @@ fn print<'a>(
 ) -> Result<(source::Source<'a>, source::Dispatch), BackendError> {
     let mut source = source::Source::new(step, limits, sizes);
     let dispatch = match &step.core {
-        Core::Map => map::map(&mut source),
-        Core::Rows(rows) => rows::rows(&mut source, rows),
-        Core::Product(product) => product::product(&mut source, product)?,
-        Core::Int8Product(product) => int8::product(&mut source, product)?,
-        Core::Attention(core) => attention::attention(&mut source, core)?,
-        Core::MaxPool(pool) => map::max_pool(&mut source, pool),
-        Core::MaxPoolGrad(pool) => map::max_pool_grad(&mut source, pool),
-        Core::Scan { source: summed, chunk, carry } => sequence::scan(&mut source, summed, *chunk, carry.as_ref()),
-        Core::Sort { keys, descending, run, halves } => {
+        KernelKind::Map => map::map(&mut source),
+        KernelKind::Rows(rows) => rows::rows(&mut source, rows),
+        KernelKind::Gemm(product) => product::product(&mut source, product)?,
+        KernelKind::Int8Product(product) => int8::product(&mut source, product)?,
+        KernelKind::Attention(core) => attention::attention(&mut source, core)?,
+        KernelKind::MaxPool(pool) => map::max_pool(&mut source, pool),
+        KernelKind::MaxPoolGrad(pool) => map::max_pool_grad(&mut source, pool),
+        KernelKind::Scan { source: summed, chunk, carry } => {
+            sequence::scan(&mut source, summed, *chunk, carry.as_ref())
+        }
+        KernelKind::Sort { keys, descending, run, halves } => {
             sequence::sort(&mut source, keys, *descending, *run, halves.as_ref())?
         }
-        Core::Custom { kernel, inputs, tensors, tag } => custom::custom(&mut source, kernel, inputs, tensors, *tag)?,
-        Core::Scatter { op, index, order, source: rows } => sequence::scatter(&mut source, *op, index, order, rows),
+        KernelKind::Custom { kernel, inputs, tensors, tag } => {
+            custom::custom(&mut source, kernel, inputs, tensors, *tag)?
+        }
+        KernelKind::Scatter { op, index, order, source: rows } => {
+            sequence::scatter(&mut source, *op, index, order, rows)
+        }
     };
     Ok((source, dispatch))
 }

@@ -1,6 +1,6 @@
 //! Products of half operands on tensor cores. Their operands come through the hooks of the plain kernel.
 
-use tefra_plan::{BackendError, MatrixTile, Product, Sizes, Tile, Ty};
+use tefra_plan::{BackendError, Gemm, MatrixTile, Sizes, Tile, Ty};
 
 use crate::body;
 use crate::product::{Reading, groups_in_flight};
@@ -10,7 +10,7 @@ use crate::template::{fill, glsl};
 /// Goes on from the sizes and hooks that all products have.
 pub(crate) fn product(
     source: &mut Source<'_>,
-    product: &Product,
+    product: &Gemm,
     (tile, matrix): (Tile, MatrixTile),
     [mut a, mut b]: [Reading; 2],
 ) -> Result<Dispatch, BackendError> {

@@ -1,7 +1,7 @@
 //! Matrix products and convolutions: one kernel, whose operands come through hooks.
 
 use tefra_graph::ConvPass;
-use tefra_plan::{Access, BackendError, ConvShape, GpuLimits, Multiplier, Offset, Product, Sizes, Tile, Ty};
+use tefra_plan::{Access, BackendError, ConvShape, Gemm, GpuLimits, Multiplier, Offset, Sizes, Tile, Ty};
 
 use crate::access::{VECTOR, bits};
 use crate::map::geometry;
@@ -36,7 +36,7 @@ impl Reading {
     }
 }
 
-pub(crate) fn product(source: &mut Source<'_>, product: &Product) -> Result<Dispatch, BackendError> {
+pub(crate) fn product(source: &mut Source<'_>, product: &Gemm) -> Result<Dispatch, BackendError> {
     let step = source.step;
     let tile = checked_tile(product, source.limits)?;
     let (layers, m, n) = (step.axes[0], step.axes[1], step.axes[2]);
@@ -91,7 +91,7 @@ pub(crate) fn product(source: &mut Source<'_>, product: &Product) -> Result<Disp
     Ok(Dispatch { workgroups, invocations: tile.invocations(), subgroup: None })
 }
 
-fn checked_tile(product: &Product, limits: &GpuLimits) -> Result<Tile, BackendError> {
+fn checked_tile(product: &Gemm, limits: &GpuLimits) -> Result<Tile, BackendError> {
     product.tile.filter(|tile| tile.fits(limits)).ok_or_else(|| {
         BackendError::Unsupported(format!(
             "a product needs a tile that fits {} invocations, {} bytes of shared memory and the device's matrices, but \
@@ -128,7 +128,7 @@ fn matrix(source: &mut Source<'_>, name: &str, access: &Access, [line, depth]: [
 }
 
 /// Declares the hooks of a convolution's operands.
-fn convolution(source: &mut Source<'_>, product: &Product, shape: &ConvShape) -> [Reading; 2] {
+fn convolution(source: &mut Source<'_>, product: &Gemm, shape: &ConvShape) -> [Reading; 2] {
     let ([h, w, channels_in], [oh, ow, channels_out]) = (shape.input, shape.output);
     let (pass, groups) = (shape.conv.pass, shape.conv.groups as usize);
     let (group_in, group_out) = (channels_in / groups, channels_out / groups);
@@ -150,7 +150,7 @@ fn convolution(source: &mut Source<'_>, product: &Product, shape: &ConvShape) ->
         deep,
         vector: longest_run(|run| neighbours.is_multiple_of(run) && access.offset.is_multiple_of(run as isize)),
     };
-    let Product { a, b, k, .. } = product;
+    let Gemm { a, b, k, .. } = product;
     match pass {
         ConvPass::Forward => [
             reading(a, ["x_group_window", "x_tap", "x_locate"], true, group_in),

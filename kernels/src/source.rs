@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use tefra_graph::{Binary, DType, Unary};
-use tefra_plan::{BackendError, BufferId, Core, GpuLimits, Kind, MatrixShape, Offset, Sizes, Step, Ty, Walk};
+use tefra_plan::{BackendError, BufferId, GpuLimits, KernelKind, Kind, MatrixShape, Offset, Sizes, Step, Strides, Ty};
 
 use crate::template::{fill, glsl};
 use crate::{Parameter, Shader};
@@ -29,7 +29,7 @@ pub(crate) struct Source<'a> {
     pub limits: &'a GpuLimits,
     pub sizes: Sizes,
     /// The maps from positions to indices that have a function already; each is named after its place here.
-    pub indexers: Vec<(Offset, Vec<Walk>)>,
+    pub indexers: Vec<(Offset, Vec<Strides>)>,
     /// The axis along which a body takes neighbouring positions, if it is not the last.
     pub vector_axis: Option<usize>,
     /// Set if the kernel fetches several groups of positions, this far apart. A load that repeats at that distance is
@@ -225,10 +225,10 @@ fn field_name(number: usize, parameter: &Parameter) -> String {
 /// The files of `glsl/lib` that a step needs. Parsing the others would be most of a small kernel's compile time.
 fn libraries(step: &Step) -> Vec<&'static str> {
     let has = |test: fn(&Kind) -> bool| step.body.iter().any(|instr| test(&instr.kind));
-    let faults =
-        has(|kind| matches!(kind, Kind::Healthy | Kind::Check { .. })) || matches!(step.core, Core::Custom { .. });
+    let faults = has(|kind| matches!(kind, Kind::Healthy | Kind::Check { .. }))
+        || matches!(step.core, KernelKind::Custom { .. });
     let wide = faults
-        || matches!(step.core, Core::Sort { .. })
+        || matches!(step.core, KernelKind::Sort { .. })
         || step.body.iter().any(|instr| instr.ty == Ty::I64)
         || step.reads().any(|access| Ty::from(access.dtype) == Ty::I64);
     let elementary = has(|kind| match kind {

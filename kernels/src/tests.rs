@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use glslang::{Compiler, CompilerOptions, ShaderInput, ShaderSource, ShaderStage, SpirvVersion, Target, VulkanVersion};
 use tefra_graph::{Binary, Compare, Conv, ConvPass, DType, Reduction, Sliding, Slot, Unary};
 use tefra_plan::{
-    Access, BufferId, ConvShape, Core, GpuLimits, Instr, Kind, Multiplier, Offset, Pool, Product, Reg, Rows, Sizes,
-    Step, Store, Tile, Ty, Walk,
+    Access, BufferId, ConvShape, Gemm, GpuLimits, Instr, KernelKind, Kind, Multiplier, Offset, Pool, Reg, Rows, Sizes,
+    Step, Store, Strides, Tile, Ty,
 };
 
 use crate::shader;
@@ -28,18 +28,18 @@ const GENEROUS: GpuLimits = GpuLimits {
 };
 
 fn dense(buffer: u32, dtype: DType, axes: &[usize]) -> Access {
-    let walk = |axis: usize| Walk::strided(axes[axis], axes[axis + 1..].iter().product::<usize>() as isize);
+    let walk = |axis: usize| Strides::strided(axes[axis], axes[axis + 1..].iter().product::<usize>() as isize);
     Access { buffer: BufferId(buffer), dtype, offset: Offset::default(), axes: (0..axes.len()).map(walk).collect() }
 }
 
 /// A step that stores its last register.
-fn step(core: Core, axes: &[usize], body: Vec<(Ty, Kind)>, result: DType) -> Step {
+fn step(core: KernelKind, axes: &[usize], body: Vec<(Ty, Kind)>, result: DType) -> Step {
     let stores = vec![Store { value: Reg(body.len() as u32 - 1), to: dense(0, result, axes), per_row: false }];
     let body = body.into_iter().map(|(ty, kind)| Instr { ty, kind }).collect();
     Step { core, axes: axes.to_vec(), body, stores, level: 0 }
 }
 
-fn bare(core: Core, axes: &[usize], result: DType) -> Step {
+fn bare(core: KernelKind, axes: &[usize], result: DType) -> Step {
     step(core, axes, vec![(result.into(), Kind::Core)], result)
 }
 
@@ -55,13 +55,13 @@ fn every_float_function() -> Step {
     for op in [Add, Sub, Mul, Div, Rem, Pow, Atan2, Max, Min] {
         body.push((Ty::F32, Kind::Binary(op, Reg(0), Reg(body.len() as u32 - 1))));
     }
-    step(Core::Map, &[8], body, DType::BF16)
+    step(KernelKind::Map, &[8], body, DType::BF16)
 }
 
 fn every_other_kind(dtype: DType) -> Step {
     let ty = Ty::from(dtype);
     let body = vec![
-        (Ty::I32, Kind::Position(Offset::default(), vec![Walk::strided(7, 1)])),
+        (Ty::I32, Kind::Position(Offset::default(), vec![Strides::strided(7, 1)])),
         (Ty::F32, Kind::Random(Slot(0), Reg(0))),
         (Ty::F32, Kind::Narrow(DType::F16, Reg(1))),
         (Ty::I64, Kind::Convert(Reg(2))),
@@ -74,7 +74,7 @@ fn every_other_kind(dtype: DType) -> Step {
         (Ty::Bool, Kind::Binary(Binary::Min, Reg(8), Reg(9))),
         (ty, Kind::Select(Reg(10), Reg(5), Reg(7))),
     ];
-    step(Core::Map, &[7], body, dtype)
+    step(KernelKind::Map, &[7], body, dtype)
 }
 
 fn centered(dtype: DType, axes: [usize; 2], lanes: usize, across: bool) -> Step {
@@ -86,7 +86,7 @@ fn centered(dtype: DType, axes: [usize; 2], lanes: usize, across: bool) -> Step 
         (ty, Kind::Reduce(Reduction::Sum, Reg(2))),
         (ty, Kind::Binary(Binary::Div, Reg(2), Reg(3))),
     ];
-    step(Core::Rows(Rows { lanes, chunk: axes[1], across }), &axes, body, dtype)
+    step(KernelKind::Rows(Rows { lanes, chunk: axes[1], across }), &axes, body, dtype)
 }
 
 fn every_core() -> Vec<Step> {
@@ -94,16 +94,21 @@ fn every_core() -> Vec<Step> {
     let sliding = Sliding { kernel: [2, 2], stride: [2, 2], padding: [0, 0], dilation: [1, 1] };
     let pool = Pool { x: float(&[64]), values: dense(2, DType::F16, &[64]), sliding, input: [4, 4], output: [2, 2] };
     let tile = Some(Tile { m: 32, n: 32, k: 8, per_thread: [2, 4], multiplier: Multiplier::Fma });
-    let matmul = Product { a: float(&[1, 9, 12]), b: float(&[1, 12, 7]), batch: 1, k: 12, chunk: 8, tile, conv: None };
-    let sort = |run, halves| Core::Sort { keys: float(&[2, 300]), descending: true, run, halves };
-    let scatter = Core::Scatter { op: Reduction::Max, index: int(&[5]), order: int(&[5]), source: float(&[5, 4]) };
+    let matmul = Gemm { a: float(&[1, 9, 12]), b: float(&[1, 12, 7]), batch: 1, k: 12, chunk: 8, tile, conv: None };
+    let sort = |run, halves| KernelKind::Sort { keys: float(&[2, 300]), descending: true, run, halves };
+    let scatter =
+        KernelKind::Scatter { op: Reduction::Max, index: int(&[5]), order: int(&[5]), source: float(&[5, 4]) };
     let mut steps = vec![
         centered(DType::F32, [3, 512], 256, false),
         centered(DType::I64, [40, 999], 128, true),
-        bare(Core::Product(matmul.clone()), &[2, 9, 7], DType::F32),
-        bare(Core::MaxPool(pool.clone()), &[4, 4], DType::F32),
-        bare(Core::MaxPoolGrad(pool), &[16, 4], DType::F32),
-        bare(Core::Scan { source: float(&[2, 300]), chunk: 200, carry: Some(float(&[2, 2])) }, &[2, 300], DType::F32),
+        bare(KernelKind::Gemm(matmul.clone()), &[2, 9, 7], DType::F32),
+        bare(KernelKind::MaxPool(pool.clone()), &[4, 4], DType::F32),
+        bare(KernelKind::MaxPoolGrad(pool), &[16, 4], DType::F32),
+        bare(
+            KernelKind::Scan { source: float(&[2, 300]), chunk: 200, carry: Some(float(&[2, 2])) },
+            &[2, 300],
+            DType::F32,
+        ),
         bare(sort(256, None), &[2, 300], DType::I32),
         bare(sort(512, Some(int(&[2, 300]))), &[2, 300], DType::I32),
         bare(scatter, &[3, 4], DType::F32),
@@ -112,8 +117,8 @@ fn every_core() -> Vec<Step> {
         let shape =
             ConvShape { conv: Conv { pass, sliding, groups: 1 }, images: 1, input: [4, 4, 4], output: [2, 2, 4] };
         let [m, n, k] = shape.product();
-        let product = Product { a: float(&[64]), b: float(&[64]), k, chunk: k, conv: Some(shape), ..matmul.clone() };
-        steps.push(bare(Core::Product(product), &[1, m, n], DType::F32));
+        let product = Gemm { a: float(&[64]), b: float(&[64]), k, chunk: k, conv: Some(shape), ..matmul.clone() };
+        steps.push(bare(KernelKind::Gemm(product), &[1, m, n], DType::F32));
     }
     steps
 }
@@ -205,7 +210,7 @@ fn parameters_move_to_a_table_when_push_constants_run_out() {
         body.push((Ty::F32, Kind::Load(dense(buffer + 1, DType::F32, &[8]))));
         body.push((Ty::F32, Kind::Binary(Binary::Add, Reg(2 * buffer - 2), Reg(2 * buffer - 1))));
     }
-    let sum = step(Core::Map, &[8], body, DType::F32);
+    let sum = step(KernelKind::Map, &[8], body, DType::F32);
     let tabled = shader(&sum, &GpuLimits::MINIMUM, Sizes::RunTime).unwrap();
     assert!(tabled.in_table);
     compile(&tabled.source);
@@ -218,7 +223,7 @@ fn a_tile_beyond_the_limits_is_refused() {
         dense(1, DType::F32, &[1, 8, 8]),
         Some(Tile { m: 128, n: 128, k: 8, per_thread: [8, 8], multiplier: Multiplier::Fma }),
     );
-    let product = Product { a: a.clone(), b: a, batch: 1, k: 8, chunk: 8, tile, conv: None };
-    let error = shader(&bare(Core::Product(product), &[1, 8, 8], DType::F32), &GpuLimits::MINIMUM, Sizes::RunTime);
+    let product = Gemm { a: a.clone(), b: a, batch: 1, k: 8, chunk: 8, tile, conv: None };
+    let error = shader(&bare(KernelKind::Gemm(product), &[1, 8, 8], DType::F32), &GpuLimits::MINIMUM, Sizes::RunTime);
     assert!(error.unwrap_err().to_string().contains("128 invocations"));
 }

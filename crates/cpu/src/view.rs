@@ -1,7 +1,7 @@
 //! Positions as a matrix, and where a rectangle of them lies in memory.
 
 use tefra_graph::DType;
-use tefra_plan::{Access, BufferId, Offset, Run, Walk};
+use tefra_plan::{Access, BufferId, Offset, Run, Strides};
 
 use crate::frame::Frame;
 use crate::transfer::{Strided, Transfer, is_native, width};
@@ -86,11 +86,11 @@ impl Patch {
 }
 
 /// Cuts a range of a walk's indices into folded patches of its two innermost runs.
-fn folds(walk: &Walk, start: usize, length: usize) -> impl Iterator<Item = Patch> {
+fn folds(walk: &Strides, start: usize, length: usize) -> impl Iterator<Item = Patch> {
     let mut done = 0;
     std::iter::from_fn(move || {
         let (index, left) = (start + done, length - done);
-        let (size, strides) = match *walk.runs() {
+        let (size, strides) = match *walk.dims() {
             _ if left == 0 => return None,
             [] => ([1, left], [0, 0]),
             [run] => ([1, left], [0, run.stride]),
@@ -113,20 +113,20 @@ fn folds(walk: &Walk, start: usize, length: usize) -> impl Iterator<Item = Patch
 /// The walks of a matrix's rows and of its columns.
 #[derive(Clone, Debug)]
 pub struct Grid {
-    walks: [Walk; 2],
+    walks: [Strides; 2],
     /// Set if both are straight lines.
     strides: Option<[isize; 2]>,
 }
 
 impl Grid {
-    pub fn new(rows: Walk, columns: Walk) -> Self {
+    pub fn new(rows: Strides, columns: Strides) -> Self {
         Self { strides: rows.stride().zip(columns.stride()).map(Into::into), walks: [rows, columns] }
     }
 
     /// The last walk as the columns, and all before it as the rows.
-    pub fn of(walks: &[Walk]) -> Self {
+    pub fn of(walks: &[Strides]) -> Self {
         let (columns, rows) = walks.split_last().expect("an access has an axis");
-        Self::new(rows.iter().flat_map(Walk::runs).copied().collect(), columns.clone())
+        Self::new(rows.iter().flat_map(Strides::dims).copied().collect(), columns.clone())
     }
 
     pub fn transposed(self) -> Self {
@@ -144,7 +144,7 @@ impl Grid {
 
     /// The distance between the first two positions along an axis.
     pub fn step(&self, axis: usize) -> isize {
-        self.walks[axis].runs().last().map_or(0, |run| run.stride)
+        self.walks[axis].dims().last().map_or(0, |run| run.stride)
     }
 
     /// Whether neighbours in memory lie down the columns, not along the rows.
@@ -154,7 +154,7 @@ impl Grid {
 
     /// Roughly the sixteenths of a cycle that an element takes to move: by rows, by transposing blocks, or singly.
     pub fn sixteenths_to_move(&self) -> usize {
-        match self.walks[1].runs() {
+        match self.walks[1].dims() {
             [] | [.., Run { stride: 0 | 1, .. }] => 1,
             [.., Run { stride: 1, .. }, _] => 6,
             _ if self.is_transposed() => 6,

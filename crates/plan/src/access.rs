@@ -18,16 +18,16 @@ pub struct Run {
 /// A walk is always in its shortest form: no run has size 1, and no two neighbours could be one run. So two walks of
 /// one length are equal exactly when they are the same map, and the walk of length 1 has no runs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Walk(SmallVec<[Run; 2]>);
+pub struct Strides(SmallVec<[Run; 2]>);
 
-impl Walk {
+impl Strides {
     /// `size` elements, `stride` apart.
     pub fn strided(size: usize, stride: isize) -> Self {
         [Run { size, stride }].into_iter().collect()
     }
 
     /// The runs, most significant first.
-    pub fn runs(&self) -> &[Run] {
+    pub fn dims(&self) -> &[Run] {
         &self.0
     }
 
@@ -72,7 +72,7 @@ impl Walk {
     }
 }
 
-impl FromIterator<Run> for Walk {
+impl FromIterator<Run> for Strides {
     fn from_iter<I: IntoIterator<Item = Run>>(runs: I) -> Self {
         let mut short = SmallVec::<[Run; 2]>::new();
         for run in runs.into_iter().filter(|run| run.size != 1) {
@@ -122,23 +122,23 @@ pub struct Access {
     /// The element at position zero.
     pub offset: Offset,
     /// One walk for each axis.
-    pub axes: Vec<Walk>,
+    pub axes: Vec<Strides>,
 }
 
 impl Access {
     /// Whether, along `axis`, each aligned group of `width` positions is one aligned group of `width` elements.
     pub fn is_vector(&self, axis: usize, width: usize) -> bool {
         let aligned = |run: &Run| run.stride % width as isize == 0;
-        let Some((inner, outer)) = self.axes[axis].runs().split_last() else { return width == 1 };
+        let Some((inner, outer)) = self.axes[axis].dims().split_last() else { return width == 1 };
         inner.stride == 1
             && inner.size % width == 0
             && outer.iter().all(aligned)
             && self.offset.is_multiple_of(width as isize)
-            && self.axes.iter().enumerate().all(|(other, walk)| other == axis || walk.runs().iter().all(aligned))
+            && self.axes.iter().enumerate().all(|(other, walk)| other == axis || walk.dims().iter().all(aligned))
     }
 
     /// Whether, along `axis`, each aligned group of `width` positions is one element.
     pub fn is_repeated(&self, axis: usize, width: usize) -> bool {
-        self.axes[axis].runs().last().is_none_or(|inner| inner.stride == 0 && inner.size % width == 0)
+        self.axes[axis].dims().last().is_none_or(|inner| inner.stride == 0 && inner.size % width == 0)
     }
 }

@@ -6,7 +6,7 @@
 use smallvec::SmallVec;
 use tefra_graph::{Binary, Compare, DType, Reduction, Slot, Unary};
 
-use crate::{Access, Offset, Walk};
+use crate::{Access, Offset, Strides};
 
 /// The type of a register. Narrower dtypes exist only in memory, and through [`Kind::Narrow`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,14 +46,14 @@ pub const ROW_GROUP: usize = 16;
 /// What an instruction computes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
-    /// The value that the step's [`crate::Core`] yields at this position.
+    /// The value that the step's [`crate::KernelKind`] yields at this position.
     Core,
     /// An element of memory.
     Load(Access),
     /// One of [`crate::Launch::scalars`].
     Scalar(Slot),
     /// As `I32`, the number that an access with this offset and these walks would index by.
-    Position(Offset, Vec<Walk>),
+    Position(Offset, Vec<Strides>),
     /// [`tefra_graph::random::bits`] of an `I32` position under the key in a slot: raw as `I32`, uniform as `F32`.
     Random(Slot, Reg),
     /// Whether the launch's fault cell is clear. No step of the same level can raise a fault.
@@ -88,9 +88,9 @@ pub enum Kind {
         /// Elements per index.
         stride: isize,
     },
-    /// Only under [`crate::Core::Rows`]: a register of the same type, never `Bool`, combined over the row.
+    /// Only under [`crate::KernelKind::Rows`]: a register of the same type, never `Bool`, combined over the row.
     Reduce(Reduction, Reg),
-    /// Only where [`crate::Core::sums_columns`]: an `F32` register summed over each [`ROW_GROUP`] positions of the last
+    /// Only where [`crate::KernelKind::sums_columns`]: an `F32` register summed over each [`ROW_GROUP`] positions of the last
     /// axis but one, in ascending order from zero. Nothing reads it but a store, which has the groups for that axis.
     ColumnSum(Reg),
 }
@@ -124,7 +124,7 @@ impl Kind {
     }
 
     /// The walks through which its position matters, if it has any.
-    pub fn walks(&self) -> Option<&[Walk]> {
+    pub fn walks(&self) -> Option<&[Strides]> {
         match self {
             Self::Position(_, walks) => Some(walks),
             _ => self.access().map(|access| &access.axes[..]),
@@ -144,7 +144,7 @@ pub struct Instr {
 /// A register written to memory. No two positions write one element.
 ///
 /// A store may go to the very elements that a load of the same body reads, position for position: that is an update in
-/// place. So at each position every load comes before any store, and under [`crate::Core::Rows`] stores follow the last
+/// place. So at each position every load comes before any store, and under [`crate::KernelKind::Rows`] stores follow the last
 /// reduction. Neighbouring elements, even within one 32-bit word, may belong to another step of the same level.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Store {
@@ -152,7 +152,7 @@ pub struct Store {
     pub value: Reg,
     /// Where it goes.
     pub to: Access,
-    /// Only under [`crate::Core::Rows`]: the register is constant along the row, and is written once for each part of
+    /// Only under [`crate::KernelKind::Rows`]: the register is constant along the row, and is written once for each part of
     /// the row. The access's axes are then `[rows, parts]`. Such a store is in place only if all the step's are per row.
     pub per_row: bool,
 }

@@ -9,7 +9,7 @@ use std::fmt;
 use serde::Serialize;
 use tefra_graph::{Binary, ConvPass, DType, Unary};
 
-use crate::{AttentionPass, AttentionSizes, ConvShape, GpuLimits, Instr, Kind, Multiplier, Reg, Tile, Ty, Walk};
+use crate::{AttentionPass, AttentionSizes, ConvShape, GpuLimits, Instr, Kind, Multiplier, Reg, Strides, Tile, Ty};
 
 /// The shared memory that one block may have.
 pub const SHARED_BYTES: usize = 227 << 10;
@@ -144,10 +144,10 @@ pub fn moves(dtype: DType) -> bool {
 }
 
 /// Whether TMA can address a stack of matrices of a half type, with rows that are contiguous, from an aligned start.
-pub fn tma_addresses([stack, rows, columns]: [&Walk; 3]) -> bool {
+pub fn tma_addresses([stack, rows, columns]: [&Strides; 3]) -> bool {
     let aligned = |stride: isize| stride >= 0 && stride % VECTOR as isize == 0;
-    stack.runs().len() <= 2
-        && stack.runs().iter().all(|run| aligned(run.stride))
+    stack.dims().len() <= 2
+        && stack.dims().iter().all(|run| aligned(run.stride))
         && rows.stride().is_some_and(|stride| stride > 0 && aligned(stride))
         && columns.stride() == Some(1)
 }

@@ -1,8 +1,8 @@
 //! The seam between a step and its kernel: which implementation runs it, which epilogues that accepts, and what it needs.
 
 use crate::{
-    Attention, AttentionKernel, AttentionPass, Core, GpuLimits, Instr, Int8Path, Kind, Multiplier, Product, ROW_GROUP,
-    ScoreTile, Step, Store, Tile, Ty, hopper,
+    Attention, AttentionKernel, AttentionPass, Gemm, GpuLimits, Instr, Int8Path, KernelKind, Kind, Multiplier,
+    ROW_GROUP, ScoreTile, Step, Store, Tile, Ty, hopper,
 };
 
 /// A family of kernels. The scheduler chooses among them by sizes, dtypes and capabilities alone.
@@ -36,12 +36,12 @@ pub struct LongestSum {
     pub within_loop_limit: usize,
 }
 
-impl Core {
+impl KernelKind {
     /// What runs it, on a GPU or else on the CPU.
     pub fn implementation(&self, gpu: Option<&GpuLimits>) -> Implementation {
         match self {
             _ if gpu.is_none() => Implementation::Cpu,
-            Self::Product(Product { tile: Some(Tile { multiplier, .. }), .. }) => match multiplier {
+            Self::Gemm(Gemm { tile: Some(Tile { multiplier, .. }), .. }) => match multiplier {
                 Multiplier::Fma => Implementation::Simt,
                 Multiplier::Matrices(_) => Implementation::CooperativeMatrices,
                 Multiplier::Wgmma => Implementation::Hopper,
@@ -67,7 +67,7 @@ impl Core {
                     && ROW_GROUP * 32 <= gpu.workgroup_invocations
                     && column_sum_bytes(body) <= gpu.shared_bytes
             }
-            Self::Product(product) => {
+            Self::Gemm(product) => {
                 let is_phased = product.conv.is_some_and(|conv| conv.phases().is_some());
                 self.implementation(Some(gpu)) == Implementation::Hopper && axes[0] == 1 && !is_phased
             }
@@ -99,13 +99,13 @@ impl Step {
         /// The values of one type that a workgroup exchanges at once: 256 vectors, or one for each of 1,024 invocations.
         const EXCHANGED: usize = 1024;
         match &self.core {
-            Core::Product(product) => product.tile.map_or(0, |tile| tile.shared_bytes()),
-            Core::Int8Product(product) => product.tile.map_or(256 * size_of::<i32>(), |tile| tile.shared_bytes),
-            Core::Attention(attention) => attention.shared_bytes(),
-            Core::Rows(_) if self.column_sums() > 0 => column_sum_bytes(&self.body),
-            Core::Rows(_) => reduced_bytes(&self.body) * EXCHANGED,
-            Core::Scan { .. } => 256 * size_of::<i64>(),
-            Core::Sort { halves: None, .. } => gpu.sort_run() * (size_of::<i64>() + size_of::<i32>()),
+            KernelKind::Gemm(product) => product.tile.map_or(0, |tile| tile.shared_bytes()),
+            KernelKind::Int8Product(product) => product.tile.map_or(256 * size_of::<i32>(), |tile| tile.shared_bytes),
+            KernelKind::Attention(attention) => attention.shared_bytes(),
+            KernelKind::Rows(_) if self.column_sums() > 0 => column_sum_bytes(&self.body),
+            KernelKind::Rows(_) => reduced_bytes(&self.body) * EXCHANGED,
+            KernelKind::Scan { .. } => 256 * size_of::<i64>(),
+            KernelKind::Sort { halves: None, .. } => gpu.sort_run() * (size_of::<i64>() + size_of::<i32>()),
             _ => 0,
         }
     }
@@ -119,13 +119,13 @@ impl Step {
     pub fn longest_sum(&self) -> Option<LongestSum> {
         // A turn takes in at least one term of a product, and four of a scatter. The margin is for the other loops.
         let (terms, within_loop_limit) = match &self.core {
-            Core::Product(product) => (product.chunk, 56_000),
+            KernelKind::Gemm(product) => (product.chunk, 56_000),
             // Operands that cannot be read by whole words take a turn for each byte of each of a few lines.
-            Core::Int8Product(product) => {
+            KernelKind::Int8Product(product) => {
                 (product.k, if product.a.is_vector(2, 4) && product.b.is_vector(1, 4) { 250_000 } else { 14_000 })
             }
-            Core::Attention(attention) => attention_sum(attention)?,
-            Core::Scatter { index, .. } => (index.axes[0].count(), 250_000),
+            KernelKind::Attention(attention) => attention_sum(attention)?,
+            KernelKind::Scatter { index, .. } => (index.axes[0].count(), 250_000),
             _ => return None,
         };
         Some(LongestSum { terms, within_loop_limit })

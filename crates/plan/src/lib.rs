@@ -18,7 +18,7 @@ pub mod settings;
 mod step;
 mod tile;
 
-pub use access::{Access, BufferId, Offset, Run, Walk};
+pub use access::{Access, BufferId, Offset, Run, Strides};
 pub use attention::{
     Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, ScoreTile, Scores,
     Setting,
@@ -34,5 +34,5 @@ pub use integers::{DotProperties, Int8Path, Int8Product, Int8Tile, IntegerUnits}
 pub use matrices::{MatrixShape, MatrixShapes};
 pub use plan::{ALIGNMENT, Place, Plan};
 pub use report::{DeviceReport, DeviceType, Feature, Heap, PipelineStatistics, Subgroups, Unavailable};
-pub use step::{ConvShape, Core, Pool, Product, Rows, Step};
+pub use step::{ConvShape, Gemm, KernelKind, Pool, Rows, Step};
 pub use tile::{MatrixTile, Multiplier, Tile};

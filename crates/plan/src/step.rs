@@ -73,7 +73,7 @@ impl ConvShape {
 /// from the operands' layouts, the tile's sizes, the body or the number of threads. One chain of fused multiply-adds,
 /// or of multiplications of one shape of matrices, in ascending `k` meets that.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Product {
+pub struct Gemm {
     /// Axes `[batch, m, k]`, of which the last two are straight lines. In a convolution: one axis, the whole tensor.
     pub a: Access,
     /// Axes `[batch, k, n]`, likewise.
@@ -108,13 +108,13 @@ pub struct Pool {
 
 /// What a step computes before its body. Each variant gives the step's axes. No core reads what its step writes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Core {
+pub enum KernelKind {
     /// `[count]`. Nothing: the body is all.
     Map,
     /// `[rows, length]`. Nothing, but the body may reduce.
     Rows(Rows),
     /// `[parts * batch, m, n]`.
-    Product(Product),
+    Gemm(Gemm),
     /// `[batch, m, n]`: `I32`, or with scales `F32`.
     Int8Product(crate::Int8Product),
     /// Those of its first result. It has several, and no body but for them: see [`crate::AttentionPass`].
@@ -169,12 +169,12 @@ pub enum Core {
     },
 }
 
-impl Core {
+impl KernelKind {
     /// The memory that it reads.
     pub fn accesses(&self) -> Vec<&Access> {
         match self {
             Self::Map | Self::Rows(_) => Vec::new(),
-            Self::Product(product) => vec![&product.a, &product.b],
+            Self::Gemm(product) => vec![&product.a, &product.b],
             Self::Int8Product(product) => product.accesses(),
             Self::Attention(attention) => attention.accesses(),
             Self::MaxPool(pool) | Self::MaxPoolGrad(pool) => vec![&pool.x, &pool.values],
@@ -191,7 +191,7 @@ impl Core {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Step {
     /// What comes before the body.
-    pub core: Core,
+    pub core: KernelKind,
     /// The size of each axis of positions, none of them zero. Accesses in the body and stores have these axes.
     pub axes: Vec<usize>,
     /// The fused expression. Every instruction is needed by some store.
@@ -227,18 +227,18 @@ impl Step {
     /// The kind of kernel, for reports.
     pub fn kernel_name(&self) -> &'static str {
         match &self.core {
-            Core::Map => "map",
-            Core::Rows(_) => "rows",
-            Core::Product(Product { conv: Some(shape), .. }) => tefra_graph::Op::Conv(shape.conv).name(),
-            Core::Product(_) => "matmul",
-            Core::Int8Product(_) => "matmul_int8",
-            Core::Attention(attention) => attention.name(),
-            Core::MaxPool(_) => "max_pool",
-            Core::MaxPoolGrad(_) => "max_pool_grad",
-            Core::Scan { .. } => "scan",
-            Core::Sort { .. } => "sort",
-            Core::Custom { .. } => "custom",
-            Core::Scatter { .. } => "scatter",
+            KernelKind::Map => "map",
+            KernelKind::Rows(_) => "rows",
+            KernelKind::Gemm(Gemm { conv: Some(shape), .. }) => tefra_graph::Op::Conv(shape.conv).name(),
+            KernelKind::Gemm(_) => "matmul",
+            KernelKind::Int8Product(_) => "matmul_int8",
+            KernelKind::Attention(attention) => attention.name(),
+            KernelKind::MaxPool(_) => "max_pool",
+            KernelKind::MaxPoolGrad(_) => "max_pool_grad",
+            KernelKind::Scan { .. } => "scan",
+            KernelKind::Sort { .. } => "sort",
+            KernelKind::Custom { .. } => "custom",
+            KernelKind::Scatter { .. } => "scatter",
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use tefra_graph::{DType, Site};
-use tefra_plan::{BackendError, Buffer, Walk};
+use tefra_plan::{BackendError, Buffer, Strides};
 use tefra_profiler::HostActivity;
 use tefra_schedule::{InputLayout, InputStart};
 
@@ -76,7 +76,7 @@ pub struct Value {
     pub(crate) storage: Arc<Storage>,
     pub(crate) dtype: DType,
     pub(crate) offset: usize,
-    pub(crate) walk: Walk,
+    pub(crate) walk: Strides,
     pub(crate) doubt: Option<Doubt>,
     /// Shared by its clones alone.
     pub(crate) life: Arc<()>,
@@ -91,7 +91,7 @@ impl Value {
         let storage = storage.map_err(|error| device.explaining_loss(located(error)))?;
         device.0.counters.uploads.add(1);
         device.0.counters.uploaded_bytes.add(bytes.len());
-        let walk = Walk::strided(bytes.len() / dtype.size(), 1);
+        let walk = Strides::strided(bytes.len() / dtype.size(), 1);
         Ok(Self { storage, dtype, offset: 0, walk, doubt: None, life: Arc::default() })
     }
 
@@ -166,13 +166,13 @@ impl Value {
             let offset = self.offset.wrapping_add_signed(first) * size;
             device.waiting(|| device.0.backend.download(&*self.storage.buffer, offset, into))
         };
-        let Some((inner, outer)) = self.walk.runs().split_last().filter(|_| self.walk.stride() != Some(1)) else {
+        let Some((inner, outer)) = self.walk.dims().split_last().filter(|_| self.walk.stride() != Some(1)) else {
             return download(0, into);
         };
         let (low, high) = self.walk.extent();
         let mut reached = vec![0; (high - low + 1) as usize * size];
         download(low, &mut reached)?;
-        let outer: Walk = outer.iter().copied().collect();
+        let outer: Strides = outer.iter().copied().collect();
         for (row, elements) in into.chunks_exact_mut(inner.size * size).enumerate() {
             let first = outer.at(row) - low;
             for (column, element) in elements.chunks_exact_mut(size).enumerate() {

@@ -1,7 +1,7 @@
 //! Fused expressions while they are being built. Each of their accesses has one walk; see [`crate::layout`].
 
 use tefra_graph::{Binary, NodeId, Unary};
-use tefra_plan::{Access, Instr, Kind, Offset, Reg, Ty, Walk};
+use tefra_plan::{Access, Instr, Kind, Offset, Reg, Strides, Ty};
 
 /// The most instructions in one kernel, which bounds its registers and its time to compile.
 pub const MAX_INSTRUCTIONS: usize = 128;
@@ -67,7 +67,7 @@ impl Body {
     }
 
     /// The offset and the walks of everything that depends on the position.
-    pub fn positions_mut(&mut self) -> impl Iterator<Item = (&mut Offset, &mut Vec<Walk>)> {
+    pub fn positions_mut(&mut self) -> impl Iterator<Item = (&mut Offset, &mut Vec<Strides>)> {
         self.instrs.iter_mut().filter_map(|instr| match &mut instr.kind {
             Kind::Load(access) | Kind::Gather { from: access, .. } => Some((&mut access.offset, &mut access.axes)),
             Kind::Position(offset, walks) => Some((offset, walks)),

@@ -33,7 +33,7 @@ impl LaunchBound {
 }
 
 fn runs(access: &Access) -> impl Iterator<Item = &Run> {
-    access.axes.iter().flat_map(|walk| walk.runs())
+    access.axes.iter().flat_map(|walk| walk.dims())
 }
 
 fn reach<'a>(runs: impl Iterator<Item = &'a Run>) -> (isize, isize) {
@@ -226,7 +226,7 @@ pub fn check(schedule: &Schedule, inputs: usize) -> Checked<Vec<LaunchBound>> {
     }
     for level in steps.chunk_by(|a, b| a.level == b.level) {
         let any = |test: fn(&Kind) -> bool| level.iter().flat_map(|step| &step.body).any(|instr| test(&instr.kind));
-        let has_custom = level.iter().any(|step| matches!(step.core, tefra_plan::Core::Custom { .. }));
+        let has_custom = level.iter().any(|step| matches!(step.core, tefra_plan::KernelKind::Custom { .. }));
         if any(|kind| *kind == Kind::Healthy) && (has_custom || any(|kind| matches!(kind, Kind::Check { .. }))) {
             return Err(format!("level {} both raises faults and looks for them", level[0].level));
         }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tefra_decisions::{Choice, Decision, Explanation, StepFacts, Topic};
-use tefra_plan::{Capabilities, Core, Plan, Step, Walk};
+use tefra_plan::{Capabilities, KernelKind, Plan, Step, Strides};
 
 use crate::kernel::{Kernel, Work};
 use crate::layout::{Reorder, contiguous, split};
@@ -22,24 +22,24 @@ fn step(kernel: &Kernel) -> Step {
         let reorder = Reorder::between(&crate::layout::dense_like(stored), &contiguous(kernel.count()))?;
         kernel.reordered(&reorder, 1, &kernel.axes)
     };
-    let mut kernel = (kernel.core == Core::Map).then(in_memory_order).flatten().unwrap_or_else(|| kernel.clone());
+    let mut kernel = (kernel.core == KernelKind::Map).then(in_memory_order).flatten().unwrap_or_else(|| kernel.clone());
     let axes = kernel.axes.clone();
     // The results of an attention have axes of their own already.
-    let is_flat = !matches!(kernel.core, Core::Attention(_));
+    let is_flat = !matches!(kernel.core, KernelKind::Attention(_));
     for walks in kernel.walks_mut().filter(|_| is_flat) {
         *walks = split(&walks[0], &axes).expect("lowering and fusion keep every walk divisible at the axes");
     }
     let mut sums_columns = false;
     for store in kernel.stores.iter_mut().filter(|store| store.is_column_sum(&kernel.body.instrs)) {
         let rows = &mut store.to.axes[axes.len() - 2];
-        *rows = rows.runs().iter().copied().filter(|run| run.stride != 0).collect();
+        *rows = rows.dims().iter().copied().filter(|run| run.stride != 0).collect();
         sums_columns = true;
     }
-    if let Core::Rows(rows) = &mut kernel.core {
+    if let KernelKind::Rows(rows) = &mut kernel.core {
         for store in kernel.stores.iter_mut().filter(|store| store.per_row) {
             store.to.axes[1] = contiguous(axes[1].div_ceil(rows.chunk));
         }
-        let nearness = |walk: &Walk| walk.runs().last().map_or(0, |run| run.stride.unsigned_abs());
+        let nearness = |walk: &Strides| walk.dims().last().map_or(0, |run| run.stride.unsigned_abs());
         let per_element =
             kernel.body.accesses().chain(kernel.stores.iter().filter(|store| !store.per_row).map(|store| &store.to));
         let strides = per_element.map(|access| [nearness(&access.axes[0]), nearness(&access.axes[1])]);

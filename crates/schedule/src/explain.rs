@@ -4,7 +4,7 @@ use tefra_decisions::{Decision, StepFacts, Topic};
 use tefra_graph::{DType, Graph};
 use tefra_plan::hopper::{self, Declined};
 use tefra_plan::{
-    Access, Attention, AttentionKernel, Capabilities, Core, GpuLimits, Multiplier, Native, Product, Scores, Step,
+    Access, Attention, AttentionKernel, Capabilities, Gemm, GpuLimits, KernelKind, Multiplier, Native, Scores, Step,
 };
 
 use crate::kernel::{Kernel, Note, Work};
@@ -15,16 +15,16 @@ const NAMED: usize = 4;
 fn label(kernel: &Kernel, step: &Step, graph: &Graph) -> String {
     let is_copy = kernel.body.nodes.is_empty();
     let mut names = vec![match &step.core {
-        Core::Map if is_copy && step.reads().next().is_none() => "fill",
-        Core::Map if is_copy => "copy",
-        Core::Rows(_) if matches!(graph[kernel.main].op, tefra_graph::Op::Attention(_)) => "attention_parts",
-        Core::Rows(_) if !matches!(graph[kernel.main].op, tefra_graph::Op::Reduce(..)) => "sum_parts",
-        Core::Map | Core::Rows(_) => graph[kernel.main].op.name(),
-        Core::Custom { kernel, .. } => &kernel.name,
+        KernelKind::Map if is_copy && step.reads().next().is_none() => "fill",
+        KernelKind::Map if is_copy => "copy",
+        KernelKind::Rows(_) if matches!(graph[kernel.main].op, tefra_graph::Op::Attention(_)) => "attention_parts",
+        KernelKind::Rows(_) if !matches!(graph[kernel.main].op, tefra_graph::Op::Reduce(..)) => "sum_parts",
+        KernelKind::Map | KernelKind::Rows(_) => graph[kernel.main].op.name(),
+        KernelKind::Custom { kernel, .. } => &kernel.name,
         _ => step.kernel_name(),
     }];
     // The nodes of an attention are the results of one pass, which its name covers.
-    let is_fused = !matches!(step.core, Core::Attention(_));
+    let is_fused = !matches!(step.core, KernelKind::Attention(_));
     for name in
         kernel.body.nodes.iter().filter(|&&node| is_fused && node != kernel.main).map(|&node| graph[node].op.name())
     {
@@ -35,10 +35,10 @@ fn label(kernel: &Kernel, step: &Step, graph: &Graph) -> String {
     let more = if names.len() > NAMED { "+.." } else { "" };
     names.truncate(NAMED);
     let sizes = match &step.core {
-        Core::Product(product) if product.batch > 1 => vec![product.batch, step.axes[1], step.axes[2], product.k],
-        Core::Product(product) => vec![step.axes[1], step.axes[2], product.k],
-        Core::Int8Product(product) => [&step.axes[usize::from(step.axes[0] == 1)..], &[product.k]].concat(),
-        Core::Attention(core) => vec![core.sizes.heads, core.sizes.queries, core.sizes.keys, core.sizes.width],
+        KernelKind::Gemm(product) if product.batch > 1 => vec![product.batch, step.axes[1], step.axes[2], product.k],
+        KernelKind::Gemm(product) => vec![step.axes[1], step.axes[2], product.k],
+        KernelKind::Int8Product(product) => [&step.axes[usize::from(step.axes[0] == 1)..], &[product.k]].concat(),
+        KernelKind::Attention(core) => vec![core.sizes.heads, core.sizes.queries, core.sizes.keys, core.sizes.width],
         _ => step.axes.clone(),
     };
     format!("{}{more} {}", names.join("+"), sizes.iter().map(usize::to_string).collect::<Vec<_>>().join("x"))
@@ -47,25 +47,25 @@ fn label(kernel: &Kernel, step: &Step, graph: &Graph) -> String {
 pub fn facts(work: &Work, kernel: &Kernel, step: &Step, graph: &Graph) -> StepFacts {
     let count = kernel.count() as u64;
     let core = match &step.core {
-        Core::Map | Core::Rows(_) => 0,
-        Core::Product(product) => {
+        KernelKind::Map | KernelKind::Rows(_) => 0,
+        KernelKind::Gemm(product) => {
             // A strided convolution's gradient skips the taps that fall between its outputs.
             let strides = product.conv.and_then(|conv| conv.phases()).map_or(1, |[phases, ..]| phases);
             (2 * product.batch * step.axes[1] * step.axes[2]) as u64 * product.k as u64 / strides as u64
         }
-        Core::MaxPool(pool) | Core::MaxPoolGrad(pool) => {
+        KernelKind::MaxPool(pool) | KernelKind::MaxPoolGrad(pool) => {
             count * pool.sliding.kernel.iter().map(|&size| u64::from(size)).product::<u64>()
         }
-        Core::Int8Product(product) => 2 * count * product.k as u64,
-        Core::Attention(attention) => attention.flops(),
-        Core::Custom { kernel, .. } => kernel.flops,
-        Core::Scan { .. } => count,
-        Core::Sort { run, .. } => count * u64::from(run.ilog2()),
-        Core::Scatter { source, .. } => source.axes.iter().map(|walk| walk.count() as u64).product(),
+        KernelKind::Int8Product(product) => 2 * count * product.k as u64,
+        KernelKind::Attention(attention) => attention.flops(),
+        KernelKind::Custom { kernel, .. } => kernel.flops,
+        KernelKind::Scan { .. } => count,
+        KernelKind::Sort { run, .. } => count * u64::from(run.ilog2()),
+        KernelKind::Scatter { source, .. } => source.axes.iter().map(|walk| walk.count() as u64).product(),
     };
     let body = match step.core {
         // What is constant along a row is computed once for it.
-        Core::Rows(_) => {
+        KernelKind::Rows(_) => {
             let varies = step.varies_along(1);
             let operands = step.body.iter().map(|instr| instr.kind.operands()).filter(|operands| !operands.is_empty());
             operands
@@ -77,7 +77,7 @@ pub fn facts(work: &Work, kernel: &Kernel, step: &Step, graph: &Graph) -> StepFa
         _ => count * kernel.body.arithmetic() as u64,
     };
     let distinct_bytes = |access: &Access| {
-        let runs = access.axes.iter().flat_map(|walk| walk.runs()).filter(|run| run.stride != 0);
+        let runs = access.axes.iter().flat_map(|walk| walk.dims()).filter(|run| run.stride != 0);
         (runs.map(|run| run.size).product::<usize>() * access.dtype.size()).min(work.buffer(access.buffer).bytes) as u64
     };
     let mut reads: Vec<_> = step.reads().collect();
@@ -109,7 +109,7 @@ fn why_not_native(gpu: &GpuLimits, dtype: DType, declined: Option<Declined>) -> 
     declined.filter(|_| is_of_note).map_or(String::new(), |declined| format!("; it is in SPIR-V, as {declined}"))
 }
 
-fn choice_of_product(step: &Step, product: &Product, gpu: Option<&GpuLimits>) -> Decision {
+fn choice_of_product(step: &Step, product: &Gemm, gpu: Option<&GpuLimits>) -> Decision {
     let (name, split, dtype) = (step.kernel_name(), parts(product.k, product.chunk), product.a.dtype);
     let (Some(tile), Some(gpu)) = (product.tile, gpu) else {
         let because = "a sum is split only where there are too few results to share among threads";
@@ -163,10 +163,10 @@ pub fn choice_of_kernel(step: &Step, capabilities: &Capabilities) -> Decision {
     let decision =
         |chosen: String, instead_of: &str, because: &str| Decision::new(Topic::Kernel, chosen, instead_of, because);
     match &step.core {
-        Core::Map => {
+        KernelKind::Map => {
             decision("an element-wise kernel".into(), "a tiled one", "each result needs only its own position")
         }
-        Core::Rows(rows) => {
+        KernelKind::Rows(rows) => {
             let direction = if rows.across { "across rows" } else { "along rows" };
             let chosen = format!(
                 "a row kernel with {} lanes, reading {direction}{}",
@@ -175,29 +175,29 @@ pub fn choice_of_kernel(step: &Step, capabilities: &Capabilities) -> Decision {
             );
             decision(chosen, "other lanes and splits", &format!("there are {} rows of {}", step.axes[0], step.axes[1]))
         }
-        Core::Product(product) => choice_of_product(step, product, capabilities.gpu.as_ref()),
-        Core::Attention(attention) => choice_of_attention(attention, capabilities.gpu.as_ref()),
-        Core::MaxPool(_) | Core::MaxPoolGrad(_) => decision(
+        KernelKind::Gemm(product) => choice_of_product(step, product, capabilities.gpu.as_ref()),
+        KernelKind::Attention(attention) => choice_of_attention(attention, capabilities.gpu.as_ref()),
+        KernelKind::MaxPool(_) | KernelKind::MaxPoolGrad(_) => decision(
             format!("{} over whole pixels", step.kernel_name()),
             "storing the chosen positions",
             "finding them again reads no more",
         ),
-        Core::Int8Product(product) => crate::lower::choice_of_int8_path(product, &step.axes, capabilities),
-        Core::Scan { chunk, .. } => {
+        KernelKind::Int8Product(product) => crate::lower::choice_of_int8_path(product, &step.axes, capabilities),
+        KernelKind::Scan { chunk, .. } => {
             decision(format!("a scan{}", parts(step.axes[1], *chunk)), "other splits", "parts run side by side")
         }
-        Core::Sort { run, halves: None, .. } => {
+        KernelKind::Sort { run, halves: None, .. } => {
             decision(format!("sort runs of {run}"), "longer runs", "a run must fit one worker")
         }
-        Core::Sort { run, .. } => {
+        KernelKind::Sort { run, .. } => {
             decision(format!("merge into runs of {run}"), "sorting anew", "their halves are sorted")
         }
-        Core::Custom { kernel, .. } => decision(
+        KernelKind::Custom { kernel, .. } => decision(
             format!("a custom kernel in {} workgroups of {}", kernel.workgroups, kernel.invocations),
             "a built-in one",
             "the script supplied it",
         ),
-        Core::Scatter { .. } => decision(
+        KernelKind::Scatter { .. } => decision(
             "a scatter through sorted indices".into(),
             "atomic updates",
             "their order would vary from run to run",
@@ -217,7 +217,7 @@ pub fn notes(work: &Work, kernel: &Kernel, step: &Step, facts: &StepFacts, capab
     for buffer in step.stores.iter().map(|store| work.buffer(store.to.buffer)) {
         notes.extend(buffer.why.clone().map(|why| (buffer.node, why)));
     }
-    if matches!(&step.core, Core::Product(product) if product.conv.is_some()) {
+    if matches!(&step.core, KernelKind::Gemm(product) if product.conv.is_some()) {
         let because = "each tap then reads one run of channels";
         notes.push((kernel.main, Decision::new(Topic::Layout, "channels last in memory", "channels first", because)));
     }

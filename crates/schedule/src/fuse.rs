@@ -9,7 +9,7 @@ mod siblings;
 
 use tefra_decisions::{Decision, Topic};
 use tefra_graph::Graph;
-use tefra_plan::{Core, GpuLimits};
+use tefra_plan::{GpuLimits, KernelKind};
 
 use crate::body::{MAX_ACCESSES, MAX_INSTRUCTIONS};
 use crate::kernel::{Kernel, Work};
@@ -100,7 +100,7 @@ impl Fusion<'_> {
         if delay > 0 && (!may_wait || self.awaited[writer]) {
             return Err("it also needs a later result, and others wait for that kernel".into());
         }
-        if delay > 1 && self.kernel(writer).core != Core::Map {
+        if delay > 1 && self.kernel(writer).core != KernelKind::Map {
             return Err("it also needs a much later result, which would hold that kernel up".into());
         }
 
@@ -136,7 +136,7 @@ impl Fusion<'_> {
         self.kernels[reader].as_mut().expect("it is the newest").level = level;
         // Element-wise writers come first: with them taken in, their own writers become candidates.
         dependencies.sort_by_key(|&other| {
-            (self.kernel(other).core != Core::Map, std::cmp::Reverse((self.kernel(other).level, other)))
+            (self.kernel(other).core != KernelKind::Map, std::cmp::Reverse((self.kernel(other).level, other)))
         });
         let mut refusals = Vec::new();
         for &writer in dependencies.iter().take(CANDIDATES) {

@@ -2,7 +2,7 @@
 
 use tefra_decisions::Decision;
 use tefra_graph::NodeId;
-use tefra_plan::{Access, BufferId, Core, Store, Walk};
+use tefra_plan::{Access, BufferId, KernelKind, Store, Strides};
 
 use crate::body::Body;
 use crate::layout::{self, Reorder};
@@ -15,7 +15,7 @@ pub type Note = (NodeId, Decision);
 /// repeats along the row.
 #[derive(Clone)]
 pub struct Kernel {
-    pub core: Core,
+    pub core: KernelKind,
     pub axes: Vec<usize>,
     pub body: Body,
     pub stores: Vec<Store>,
@@ -42,13 +42,13 @@ impl Kernel {
     /// Whether its results are parts of sums, which a later kernel adds up.
     pub fn is_split(&self) -> bool {
         match &self.core {
-            Core::Rows(rows) => rows.chunk < self.axes[1],
-            Core::Product(product) => product.chunk < product.k,
+            KernelKind::Rows(rows) => rows.chunk < self.axes[1],
+            KernelKind::Gemm(product) => product.chunk < product.k,
             _ => false,
         }
     }
 
-    pub fn walks_mut(&mut self) -> impl Iterator<Item = &mut Vec<Walk>> {
+    pub fn walks_mut(&mut self) -> impl Iterator<Item = &mut Vec<Strides>> {
         self.body.positions_mut().map(|(_, walks)| walks).chain(self.stores.iter_mut().map(|store| &mut store.to.axes))
     }
 

@@ -1,27 +1,27 @@
 //! The algebra of walks. While scheduling, each access has one walk, over the row-major positions of a whole shape. So a
 //! reshape changes nothing, and other views cut the walk at the shape's axes, rearrange the pieces and join them again.
 
-use tefra_plan::{Run, Walk};
+use tefra_plan::{Run, Strides};
 
 /// Dense and row-major.
-pub fn contiguous(count: usize) -> Walk {
-    Walk::strided(count, 1)
+pub fn contiguous(count: usize) -> Strides {
+    Strides::strided(count, 1)
 }
 
 /// One element, `count` times.
-pub fn repeated(count: usize) -> Walk {
-    Walk::strided(count, 0)
+pub fn repeated(count: usize) -> Strides {
+    Strides::strided(count, 0)
 }
 
 /// The walk over all positions of axes that each have their own.
-pub fn join<'a>(axes: impl IntoIterator<Item = &'a Walk>) -> Walk {
-    axes.into_iter().flat_map(|walk| walk.runs().iter().copied()).collect()
+pub fn join<'a>(axes: impl IntoIterator<Item = &'a Strides>) -> Strides {
+    axes.into_iter().flat_map(|walk| walk.dims().iter().copied()).collect()
 }
 
 /// A walk for each axis of a shape; `None` if an axis ends inside a run without dividing it.
-pub fn split(walk: &Walk, shape: &[usize]) -> Option<Vec<Walk>> {
-    let mut runs = walk.runs().to_vec();
-    let mut axes = vec![Walk::default(); shape.len()];
+pub fn split(walk: &Strides, shape: &[usize]) -> Option<Vec<Strides>> {
+    let mut runs = walk.dims().to_vec();
+    let mut axes = vec![Strides::default(); shape.len()];
     for (axis, &size) in axes.iter_mut().zip(shape).rev() {
         let (mut left, mut taken) = (size, Vec::new());
         while left > 1 {
@@ -42,8 +42,8 @@ pub fn split(walk: &Walk, shape: &[usize]) -> Option<Vec<Walk>> {
 }
 
 /// Dense, with the digits in the order that they have in `like`.
-pub fn dense_like(like: &Walk) -> Walk {
-    let mut runs = like.runs().to_vec();
+pub fn dense_like(like: &Strides) -> Strides {
+    let mut runs = like.dims().to_vec();
     let mut order: Vec<_> = (0..runs.len()).rev().collect();
     order.sort_by_key(|&digit| runs[digit].stride.unsigned_abs());
     let mut stride = 1;
@@ -55,7 +55,7 @@ pub fn dense_like(like: &Walk) -> Walk {
 }
 
 /// Dense, for a shape `[n, c, h, w]` that lies as `[n, h, w, c]`.
-pub fn channels_last(shape: &[usize]) -> Walk {
+pub fn channels_last(shape: &[usize]) -> Strides {
     let (channels, pixels) = (shape[1], shape[2] * shape[3]);
     let runs = [(shape[0], channels * pixels), (channels, 1), (pixels, channels)];
     runs.into_iter().map(|(size, stride)| Run { size, stride: stride as isize }).collect()
@@ -68,7 +68,7 @@ pub struct Reorder {
 }
 
 impl Reorder {
-    pub fn apply(&self, walk: &Walk) -> Option<Walk> {
+    pub fn apply(&self, walk: &Strides) -> Option<Strides> {
         if self.order.is_sorted() {
             return Some(walk.clone());
         }
@@ -77,8 +77,8 @@ impl Reorder {
     }
 
     /// The reordering that turns `from` into `to`, if both visit the same elements equally often.
-    pub fn between(from: &Walk, to: &Walk) -> Option<Self> {
-        let all = || from.runs().iter().chain(to.runs());
+    pub fn between(from: &Strides, to: &Strides) -> Option<Self> {
+        let all = || from.dims().iter().chain(to.dims());
         let mut cuts: Vec<_> = all().flat_map(|run| [run.stride, run.stride * run.size as isize]).collect();
         cuts.sort_unstable();
         cuts.dedup();
@@ -94,9 +94,9 @@ impl Reorder {
 }
 
 /// The runs of a walk, each divided at every one of the ascending distances that falls inside it.
-fn cut(walk: &Walk, cuts: &[isize]) -> Option<Vec<Run>> {
+fn cut(walk: &Strides, cuts: &[isize]) -> Option<Vec<Run>> {
     let mut digits = Vec::new();
-    for &run in walk.runs() {
+    for &run in walk.dims() {
         let mut size = run.size;
         for &at in cuts.iter().rev().filter(|&&at| run.stride < at && at < run.stride * run.size as isize) {
             let inner = (at / run.stride) as usize;
@@ -133,8 +133,8 @@ mod tests {
     fn a_reordering_exists_only_between_walks_over_the_same_elements() {
         let walk = channels_last(&[2, 6, 2, 5]);
         assert_eq!(Reorder::between(&walk, &contiguous(120)).unwrap().apply(&walk), Some(contiguous(120)));
-        assert!(Reorder::between(&Walk::strided(60, 2), &contiguous(60)).is_none());
-        assert!(Reorder::between(&Walk::strided(60, -1), &contiguous(60)).is_none());
+        assert!(Reorder::between(&Strides::strided(60, 2), &contiguous(60)).is_none());
+        assert!(Reorder::between(&Strides::strided(60, -1), &contiguous(60)).is_none());
 
         let columns = join(&[repeated(3), contiguous(4), repeated(5)]);
         let rows = join(&[contiguous(4), repeated(15)]);

@@ -1,7 +1,7 @@
 //! Joins a kernel with one that reads its results. That works when each position of the reader needs only what the same
 //! position of the writer has in its registers, once the element-wise one of the two has taken the other's order.
 
-use tefra_plan::{Access, Core, Instr, Kind, Store, Walk};
+use tefra_plan::{Access, Instr, KernelKind, Kind, Store, Strides};
 
 use crate::kernel::{Kernel, Work};
 use crate::layout::{Reorder, join, split};
@@ -21,7 +21,7 @@ fn links<'a>(writer: &'a Kernel, reader: &'a Kernel) -> Vec<(&'a Access, &'a Sto
 }
 
 /// An element-wise reader in the writer's order.
-fn follow_writer(writer: &Kernel, reader: &Kernel, read: &Walk, store: &Store) -> Option<Kernel> {
+fn follow_writer(writer: &Kernel, reader: &Kernel, read: &Strides, store: &Store) -> Option<Kernel> {
     if reader.count() == writer.count() {
         return reader.reordered(&Reorder::between(read, &store.to.axes[0])?, 1, &writer.axes);
     }
@@ -39,15 +39,17 @@ fn align(writer: &Kernel, reader: &Kernel) -> Result<(Kernel, Kernel), &'static 
     let links = links(writer, reader);
     let &(load, store) = links.first().ok_or("it must wait for that kernel to finish")?;
     match (&writer.core, &reader.core) {
-        (_, Core::Map) => Ok((writer.clone(), follow_writer(writer, reader, &load.axes[0], store).ok_or(ELSEWHERE)?)),
-        (Core::Map, _) if writer.count() == reader.count() => {
+        (_, KernelKind::Map) => {
+            Ok((writer.clone(), follow_writer(writer, reader, &load.axes[0], store).ok_or(ELSEWHERE)?))
+        }
+        (KernelKind::Map, _) if writer.count() == reader.count() => {
             let reorder = Reorder::between(&store.to.axes[0], &load.axes[0]).ok_or(ELSEWHERE)?;
             Ok((writer.reordered(&reorder, 1, &reader.axes).ok_or(ELSEWHERE)?, reader.clone()))
         }
-        (Core::Rows(first), Core::Rows(second)) if first == second && writer.axes == reader.axes => {
+        (KernelKind::Rows(first), KernelKind::Rows(second)) if first == second && writer.axes == reader.axes => {
             Ok((writer.clone(), reader.clone()))
         }
-        (Core::Map, _) | (Core::Rows(_), Core::Rows(_)) => Err(ELSEWHERE),
+        (KernelKind::Map, _) | (KernelKind::Rows(_), KernelKind::Rows(_)) => Err(ELSEWHERE),
         _ => Err("each of the two has a tiling of its own"),
     }
 }
@@ -55,7 +57,7 @@ fn align(writer: &Kernel, reader: &Kernel) -> Result<(Kernel, Kernel), &'static 
 /// An attention that also stores one of its results where `reader` would copy it. So the gradients of queries, keys and
 /// values that were cut from one projection go straight into the gradient of that.
 fn redirect(writer: &Kernel, reader: &Kernel) -> Option<Kernel> {
-    let (Core::Map, [Instr { kind: Kind::Load(load), .. }], [copy]) =
+    let (KernelKind::Map, [Instr { kind: Kind::Load(load), .. }], [copy]) =
         (&reader.core, &reader.body.instrs[..], &reader.stores[..])
     else {
         return None;
@@ -63,7 +65,7 @@ fn redirect(writer: &Kernel, reader: &Kernel) -> Option<Kernel> {
     let result =
         source(writer, load).filter(|result| result.to.offset == load.offset && load.dtype == copy.to.dtype)?;
     let walk = Reorder::between(&load.axes[0], &join(&result.to.axes))?.apply(&copy.to.axes[0])?;
-    let axes = split(&walk, &result.to.axes.iter().map(Walk::count).collect::<Vec<_>>())?;
+    let axes = split(&walk, &result.to.axes.iter().map(Strides::count).collect::<Vec<_>>())?;
     let mut merged = writer.clone();
     merged.stores.push(Store { to: Access { axes, ..copy.to.clone() }, ..*result });
     merged.after.extend(&reader.after);
@@ -81,7 +83,7 @@ pub fn merge(work: &Work, writer: &Kernel, reader: &Kernel) -> Result<Kernel, &'
     if reader.core.accesses().into_iter().chain(gathered).any(|access| source(writer, access).is_some()) {
         return Err(ELSEWHERE);
     }
-    if [writer, reader].iter().any(|kernel| matches!(kernel.core, Core::Custom { .. })) {
+    if [writer, reader].iter().any(|kernel| matches!(kernel.core, KernelKind::Custom { .. })) {
         return Err("nothing is fused into a custom kernel");
     }
     if writer.is_split() || reader.is_split() {
@@ -90,7 +92,7 @@ pub fn merge(work: &Work, writer: &Kernel, reader: &Kernel) -> Result<Kernel, &'
     if links(writer, reader).iter().any(|(load, _)| work.buffer(load.buffer).writers.len() > 1) {
         return Err("several kernels write what it reads");
     }
-    if matches!(writer.core, Core::Attention(_)) {
+    if matches!(writer.core, KernelKind::Attention(_)) {
         return redirect(writer, reader).ok_or("attention has no epilogue, and can take in only a copy");
     }
     let (mut merged, reader) = align(writer, reader)?;
@@ -98,8 +100,8 @@ pub fn merge(work: &Work, writer: &Kernel, reader: &Kernel) -> Result<Kernel, &'
         return Err(ELSEWHERE);
     }
 
-    let leads =
-        reader.core != Core::Map || (merged.core == Core::Map && reader.body.arithmetic() > merged.body.arithmetic());
+    let leads = reader.core != KernelKind::Map
+        || (merged.core == KernelKind::Map && reader.body.arithmetic() > merged.body.arithmetic());
     let stores = &merged.stores;
     let moved =
         merged.body.append(&reader.body, |load| stores.iter().find(|store| store.to == *load).map(|store| store.value));

@@ -1,7 +1,7 @@
 //! What is to be scheduled.
 
 use tefra_graph::{Graph, NodeId};
-use tefra_plan::Walk;
+use tefra_plan::Strides;
 
 /// As much as a plan may know about where an input begins in its buffer. The offset itself is a run-time scalar.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,7 +27,7 @@ impl InputStart {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct InputLayout {
     /// From its row-major positions to its elements.
-    pub walk: Walk,
+    pub walk: Strides,
     /// Where it begins.
     pub start: InputStart,
     /// Whether the plan may overwrite its buffer, which is then exactly its size.

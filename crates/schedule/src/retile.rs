@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tefra_decisions::{Decision, Topic};
-use tefra_plan::{Capabilities, Core, Tile};
+use tefra_plan::{Capabilities, KernelKind, Tile};
 
 use crate::{Schedule, ScheduleError, explain, tile_candidates};
 
@@ -27,7 +27,7 @@ impl Schedule {
             let step = &mut schedule.plan.steps[*number];
             let admitted = capabilities.gpu.as_ref().is_some_and(|gpu| tile_candidates(gpu, step).contains(tile));
             match &mut step.core {
-                Core::Product(product) if admitted => product.tile = Some(*tile),
+                KernelKind::Gemm(product) if admitted => product.tile = Some(*tile),
                 _ => return Err(ScheduleError::Unsound(format!("step {number} was to get {tile}, not meant for it"))),
             }
             let chosen = explain::choice_of_kernel(step, capabilities).chosen;

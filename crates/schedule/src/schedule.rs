@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tefra_decisions::Explanation;
 use tefra_graph::{Graph, NodeId, Violation};
-use tefra_plan::{Offset, Plan, Walk};
+use tefra_plan::{Offset, Plan, Strides};
 
 use crate::check::LaunchBound;
 
@@ -28,7 +28,7 @@ pub struct Output {
     /// Its first element.
     pub offset: Offset,
     /// From its row-major positions to its elements.
-    pub walk: Walk,
+    pub walk: Strides,
 }
 
 /// The scheduler's result.

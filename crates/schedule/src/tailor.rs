@@ -8,7 +8,7 @@ use std::sync::Arc;
 use tefra_decisions::{Choice, Decision, Role, Topic};
 use tefra_graph::{Graph, NodeId};
 use tefra_machine::{Bytes, Machine, Picoseconds, Space};
-use tefra_plan::{Capabilities, Core, GpuLimits, Implementation};
+use tefra_plan::{Capabilities, GpuLimits, Implementation, KernelKind};
 
 use crate::lower::choice_of_int8_path;
 use crate::{Pricing, Schedule, tiling};
@@ -102,7 +102,7 @@ impl Schedule {
         for choice in choices.filter(|choice| choice.decision.topic == Topic::Kernel) {
             let Some(number) = choice.step else { continue };
             let step = &mut self.plan.steps[number];
-            if let Core::Int8Product(product) = &mut step.core {
+            if let KernelKind::Int8Product(product) = &mut step.core {
                 product.tile = tiling::int8_tile(gpu, product, [0, 1, 2].map(|axis| step.axes[axis]));
                 choice.decision = choice_of_int8_path(product, &step.axes, narrowed);
                 continue;
@@ -112,7 +112,7 @@ impl Schedule {
                 continue;
             }
             let tiles = tiling::alternatives(gpu, step);
-            let (Some(&(tile, cycles)), Core::Product(product)) = (tiles.first(), &mut step.core) else { continue };
+            let (Some(&(tile, cycles)), KernelKind::Gemm(product)) = (tiles.first(), &mut step.core) else { continue };
             let chosen = match product.tile.replace(tile) == Some(tile) {
                 true => choice.decision.chosen.clone(),
                 false => format!("{} on {tile}, with its sums split as for the device", step.kernel_name()),

@@ -4,7 +4,7 @@ mod hopper;
 
 use tefra_decisions::Topic;
 use tefra_graph::{AxisSet, Binary, DType, Graph, Node, NodeId, Op, Reduction, Site, Start, Unary, Window};
-use tefra_plan::{Capabilities, Core, GpuLimits, Kind, Walk};
+use tefra_plan::{Capabilities, GpuLimits, KernelKind, Kind, Strides};
 
 use crate::check::check;
 use crate::{InputLayout, InputStart, PlanCache, Request, Schedule, ScheduleError, schedule};
@@ -30,7 +30,7 @@ impl Script {
 
     fn input(&mut self, shape: &[usize], donated: bool) -> NodeId {
         self.inputs.push(InputLayout {
-            walk: Walk::strided(shape.iter().product(), 1),
+            walk: Strides::strided(shape.iter().product(), 1),
             start: InputStart::Zero,
             donated,
         });
@@ -126,7 +126,7 @@ fn a_softmax_is_one_row_kernel_with_one_store() {
     let result = script.like(Op::Binary(Binary::Div), &[raised, total]);
     let [step] = &script.schedule(&[result]).plan.steps[..] else { panic!("expected one step") };
     assert_eq!(step.body.iter().filter(|instr| matches!(instr.kind, Kind::Reduce(..))).count(), 2);
-    assert!(matches!(step.core, Core::Rows(_)) && step.stores.len() == 1 && step.reads().count() == 1);
+    assert!(matches!(step.core, KernelKind::Rows(_)) && step.stores.len() == 1 && step.reads().count() == 1);
 }
 
 #[test]
@@ -278,7 +278,9 @@ fn the_checker_refuses_each_kind_of_broken_plan() {
     assert!(refusal(|schedule| schedule.plan.buffers[2] = schedule.plan.buffers[1]).contains("share memory"));
     assert!(refusal(|schedule| schedule.plan.buffers[4] = schedule.plan.buffers[0]).contains("share memory"));
     assert!(refusal(|schedule| schedule.plan.steps[0].stores[0].to.offset.fixed = 1).contains("outside a buffer"));
-    assert!(refusal(|schedule| schedule.plan.steps[0].stores[0].to.axes[1] = Walk::strided(16, 8)).contains("overlap"));
+    assert!(
+        refusal(|schedule| schedule.plan.steps[0].stores[0].to.axes[1] = Strides::strided(16, 8)).contains("overlap")
+    );
     assert!(refusal(|schedule| schedule.plan.steps.insert(0, schedule.plan.steps[0].clone())).contains("overlap"));
     assert!(refusal(|schedule| schedule.allocations[1] -= 1).contains("misplaced"));
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use tefra_graph::{Binary, DType, DispatchIds, Slot};
 use tefra_plan::{
-    Access, Backend, BackendError, Buffer, BufferId, Core, FaultCell, Instr, Kind, Launch, Offset, Place, Plan,
-    Program, Reg, Sizes, Step, Store, Ty, Walk,
+    Access, Backend, BackendError, Buffer, BufferId, FaultCell, Instr, KernelKind, Kind, Launch, Offset, Place, Plan,
+    Program, Reg, Sizes, Step, Store, Strides, Ty,
 };
 use tefra_profiler::{Profiler, Timing};
 
@@ -16,13 +16,13 @@ type Result<T> = std::result::Result<T, BackendError>;
 
 /// A step that adds one of several scalars to a buffer in place. Neighbouring steps differ in their kernels.
 fn step(index: usize, level: usize, elements: usize) -> Step {
-    let (buffer, axes) = (BufferId(index as u32 % 2), vec![Walk::strided(elements, 1)]);
+    let (buffer, axes) = (BufferId(index as u32 % 2), vec![Strides::strided(elements, 1)]);
     let access = Access { buffer, dtype: DType::F32, offset: Offset::default(), axes };
     let sums = (0..=index as u32 % 5).map(|sum| Kind::Binary(Binary::Add, Reg(sum + 1), Reg(0)));
     let kinds = [Kind::Scalar(Slot(0)), Kind::Load(access.clone())].into_iter().chain(sums);
     let body: Vec<_> = kinds.map(|kind| Instr { ty: Ty::F32, kind }).collect();
     let stores = vec![Store { value: Reg(body.len() as u32 - 1), to: access, per_row: false }];
-    Step { core: Core::Map, axes: vec![elements], body, stores, level: level as u32 }
+    Step { core: KernelKind::Map, axes: vec![elements], body, stores, level: level as u32 }
 }
 
 struct Job<'a> {

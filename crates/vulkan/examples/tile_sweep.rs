@@ -17,8 +17,8 @@ use std::time::{Duration, Instant};
 use half::{bf16, f16};
 use tefra_graph::{Conv, ConvPass, DType, DispatchIds, Reduction, Sliding, random};
 use tefra_plan::{
-    Access, Backend, BackendError, Buffer, BufferId, ConvShape, Core, GpuLimits, Instr, Kind, Launch, MatrixTile,
-    Multiplier, Offset, Place, Plan, Product, Program, Reg, Rows, Sizes, Step, Store, Tile, Ty, Walk, hopper,
+    Access, Backend, BackendError, Buffer, BufferId, ConvShape, Gemm, GpuLimits, Instr, KernelKind, Kind, Launch,
+    MatrixTile, Multiplier, Offset, Place, Plan, Program, Reg, Rows, Sizes, Step, Store, Strides, Tile, Ty, hopper,
 };
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -76,13 +76,13 @@ const TILES: &[[usize; 5]] = &[
 /// A product without its tile and split.
 struct Case {
     name: String,
-    product: Product,
+    product: Gemm,
     m: usize,
     n: usize,
 }
 
 fn access(buffer: u32, axes: &[(usize, usize)]) -> Access {
-    let axes = axes.iter().map(|&(size, stride)| Walk::strided(size, stride as isize)).collect();
+    let axes = axes.iter().map(|&(size, stride)| Strides::strided(size, stride as isize)).collect();
     Access { buffer: BufferId(buffer), dtype: DType::F32, offset: Offset::default(), axes }
 }
 
@@ -123,7 +123,7 @@ fn parse(text: &str) -> Result<Case> {
         _ => return Err(format!("expected `matmul,M,N,K,nt` or `forward,IMAGES,SIDE,IN,OUT`, but got `{text}`").into()),
     };
     let [a, b] = [a, b].map(|operand| Access { dtype, ..operand });
-    Ok(Case { name: text.into(), product: Product { a, b, batch: 1, k, chunk: k, tile: None, conv }, m, n })
+    Ok(Case { name: text.into(), product: Gemm { a, b, batch: 1, k, chunk: k, tile: None, conv }, m, n })
 }
 
 impl Case {
@@ -185,14 +185,18 @@ impl Case {
         let float = |kind| Instr { ty: Ty::F32, kind };
         let to = access(if parts > 1 { PARTIAL } else { RESULT }, &[(parts, m * n), (m, n), (n, 1)]);
         let product = Step {
-            core: Core::Product(Product { chunk, tile: Some(tile), ..self.product.clone() }),
+            core: KernelKind::Gemm(Gemm { chunk, tile: Some(tile), ..self.product.clone() }),
             axes: vec![parts, m, n],
             body: vec![float(Kind::Core)],
             stores: vec![Store { value: Reg(0), to, per_row: false }],
             level: 0,
         };
         let sum = (parts > 1).then(|| Step {
-            core: Core::Rows(Rows { lanes: (parts / 2).next_power_of_two().clamp(4, 64), chunk: parts, across: true }),
+            core: KernelKind::Rows(Rows {
+                lanes: (parts / 2).next_power_of_two().clamp(4, 64),
+                chunk: parts,
+                across: true,
+            }),
             axes: vec![m * n, parts],
             body: vec![
                 float(Kind::Load(access(PARTIAL, &[(m * n, 1), (parts, m * n)]))),
@@ -217,7 +221,7 @@ impl Case {
 }
 
 fn random_operand(backend: &dyn Backend, access: &Access) -> Result<Buffer> {
-    let count: usize = access.axes.iter().map(Walk::count).product();
+    let count: usize = access.axes.iter().map(Strides::count).product();
     let value = |position| random::uniform(random::bits(access.buffer.0.into(), position)) - 0.5;
     let values = (0..count as u32).map(value);
     Ok(backend.upload(&match access.dtype {

@@ -5,8 +5,8 @@
 
 use tefra_graph::{DType, DispatchIds, random};
 use tefra_plan::{
-    Access, Backend, BackendError, BufferId, Core, GpuLimits, Instr, Kind, Launch, MatrixShape, Multiplier, Offset,
-    Place, Plan, Product, Reg, Sizes, Step, Store, Tile, Ty, Walk,
+    Access, Backend, BackendError, BufferId, Gemm, GpuLimits, Instr, KernelKind, Kind, Launch, MatrixShape, Multiplier,
+    Offset, Place, Plan, Reg, Sizes, Step, Store, Strides, Tile, Ty,
 };
 
 use crate::Result;
@@ -23,12 +23,12 @@ const BF16: [u16; 4] = [0x3f80, 0x4000, 0x4040, 0x40a0];
 fn product(dtype: DType, [m, n, k]: [usize; 3], tile: Tile, transposed: bool, [from, to]: [usize; 2]) -> Step {
     let matrix = |buffer: usize, dtype, [rows, columns]: [usize; 2], transposed| {
         let strides = if transposed { [1, rows] } else { [columns, 1] }.map(|stride| stride as isize);
-        let axes = vec![Walk::default(), Walk::strided(rows, strides[0]), Walk::strided(columns, strides[1])];
+        let axes = vec![Strides::default(), Strides::strided(rows, strides[0]), Strides::strided(columns, strides[1])];
         Access { buffer: BufferId(buffer as u32), dtype, offset: Offset::default(), axes }
     };
     let (a, b) = (matrix(from, dtype, [m, k], transposed), matrix(from + 1, dtype, [k, n], transposed));
     Step {
-        core: Core::Product(Product { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv: None }),
+        core: KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv: None }),
         axes: vec![1, m, n],
         body: vec![Instr { ty: Ty::F32, kind: Kind::Core }],
         stores: vec![Store { value: Reg(0), to: matrix(to, DType::F32, [m, n], false), per_row: false }],
@@ -50,7 +50,7 @@ impl Vulkan {
     pub fn check_matrices(&self, plan: &Plan, limits: &GpuLimits, width: Option<usize>) -> Result<()> {
         let mut tiles = Vec::new();
         for step in &plan.steps {
-            if let Core::Product(Product {
+            if let KernelKind::Gemm(Gemm {
                 tile: Some(tile @ Tile { multiplier: Multiplier::Matrices(matrix), .. }),
                 ..
             }) = step.core

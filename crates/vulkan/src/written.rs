@@ -2,7 +2,7 @@
 //! survive that.
 
 use rustc_hash::FxHashMap;
-use tefra_plan::{Core, GpuLimits, Sizes, Step};
+use tefra_plan::{GpuLimits, KernelKind, Sizes, Step};
 
 use crate::Result;
 use crate::device::Device;
@@ -10,7 +10,7 @@ use crate::spirv::{DECORATE, instructions, translate};
 
 /// The shared memory that a user's code in this step declares, which only compiling it can tell. It needs no device.
 pub fn written_shared_bytes(step: &Step, limits: &GpuLimits) -> Result<u64> {
-    let Core::Custom { kernel, .. } = &step.core else { return Ok(0) };
+    let KernelKind::Custom { kernel, .. } = &step.core else { return Ok(0) };
     let shader = tefra_kernels::shader(step, limits, Sizes::RunTime)?;
     Ok(shared_bytes(&translate(&kernel.name, &shader.source)?))
 }

@@ -3,7 +3,7 @@
 use minijinja::{Value, context};
 use tefra_graph::ConvPass;
 use tefra_plan::hopper::{PANEL, VECTOR};
-use tefra_plan::{Access, ConvShape, Product, Tile, Walk};
+use tefra_plan::{Access, ConvShape, Gemm, Strides, Tile};
 
 use super::operand::{Operand, stack, strided, widest_unit};
 use super::{Hooks, TensorMap};
@@ -29,7 +29,7 @@ fn taps(hooks: &mut Hooks, shape: &ConvShape, channels: usize, step: [isize; 2])
 }
 
 /// An operand that is gathered by whole vectors of channels, given the distance between groups.
-fn gathered(access: &Access, groups: Walk, lines: usize, k_major: bool, sides: [Value; 2]) -> Operand {
+fn gathered(access: &Access, groups: Strides, lines: usize, k_major: bool, sides: [Value; 2]) -> Operand {
     let unit = widest_unit(|unit| access.offset.is_multiple_of(unit as isize));
     Operand { lines, k_major, map: None, stack: stack(access, groups), sides, image: None, unit, inner_stride: 1 }
 }
@@ -54,21 +54,21 @@ fn transposed_filter(hooks: &mut Hooks, shape: &ConvShape, weights: &Access, lin
         strides: [count * inputs, inputs, outputs * count * inputs],
         rows: PANEL,
     });
-    let by_group = Walk::strided(groups, (outputs * count * inputs) as isize);
+    let by_group = Strides::strided(groups, (outputs * count * inputs) as isize);
     Operand { map, ..gathered(weights, by_group, lines, false, [strided(hooks, 1), depth]) }
 }
 
-pub(super) fn operands(hooks: &mut Hooks, product: &Product, shape: &ConvShape, tile: Tile) -> [Operand; 2] {
+pub(super) fn operands(hooks: &mut Hooks, product: &Gemm, shape: &ConvShape, tile: Tile) -> [Operand; 2] {
     let (sliding, groups, [m, n, k]) = (shape.conv.sliding, shape.conv.groups as usize, shape.product());
     let [stride, padding, dilation] =
         [sliding.stride, sliding.padding, sliding.dilation].map(|pair| pair.map(|size| size as isize));
     let negated = |pair: [isize; 2]| pair.map(|size| -size);
     let image = |access, sizes: [usize; 3], lines, k_major, sides| {
-        let by_group = Walk::strided(groups, (sizes[2] / groups) as isize);
+        let by_group = Strides::strided(groups, (sizes[2] / groups) as isize);
         Operand { image: Some(sizes), ..gathered(access, by_group, lines, k_major, sides) }
     };
     let matrices = |access: &Access, axes: [(usize, usize); 3]| Access {
-        axes: axes.map(|(size, stride)| Walk::strided(size, stride as isize)).into(),
+        axes: axes.map(|(size, stride)| Strides::strided(size, stride as isize)).into(),
         ..access.clone()
     };
     let windows = |hooks: &mut Hooks| {

@@ -2,7 +2,7 @@
 
 use minijinja::{Value, context};
 use tefra_plan::hopper::{PANEL, SHARED_BYTES, WARPGROUP};
-use tefra_plan::{BackendError, GpuLimits, Implementation, Product, Step, Tile};
+use tefra_plan::{BackendError, Gemm, GpuLimits, Implementation, Step, Tile};
 
 use super::epilogue::Staging;
 use super::operand::Operand;
@@ -55,7 +55,7 @@ impl WarpRoles {
 pub(super) fn gemm(
     hooks: &mut Hooks,
     step: &Step,
-    product: &Product,
+    product: &Gemm,
     limits: &GpuLimits,
 ) -> Result<KernelSpec, BackendError> {
     let tile = product.tile.filter(|tile| tile.fits(limits)).ok_or_else(|| unsupported(step, "that tile"))?;

@@ -1,7 +1,7 @@
 //! The values that every kernel's hooks are made of: parameters, sizes, divisors and accesses.
 
 use minijinja::{Value, context};
-use tefra_plan::{Access, Offset, Sizes, Walk};
+use tefra_plan::{Access, Offset, Sizes, Strides};
 
 use super::TensorMap;
 use crate::Parameter;
@@ -46,8 +46,8 @@ impl Hooks {
         context! { size => self.size(size), magic => self.size(magic), shift => self.size(shift) }
     }
 
-    pub fn axis(&mut self, walk: &Walk) -> Value {
-        let outermost = walk.runs().len().saturating_sub(1);
+    pub fn axis(&mut self, walk: &Strides) -> Value {
+        let outermost = walk.dims().len().saturating_sub(1);
         let dimension = |(place, run): (usize, &tefra_plan::Run)| {
             let stride = match run.stride {
                 0 => None,
@@ -56,11 +56,11 @@ impl Hooks {
             };
             context! { stride, size => (place < outermost).then(|| self.divisor(run.size)) }
         };
-        walk.runs().iter().rev().enumerate().map(dimension).collect()
+        walk.dims().iter().rev().enumerate().map(dimension).collect()
     }
 
     /// A map from positions to indices.
-    pub fn indices(&mut self, offset: &Offset, axes: &[Walk]) -> Value {
+    pub fn indices(&mut self, offset: &Offset, axes: &[Strides]) -> Value {
         let offset = match (offset.fixed, offset.moving.is_empty()) {
             (0, true) => "0".into(),
             (fixed, true) => self.word(fixed),

@@ -16,7 +16,7 @@ use std::sync::{Arc, LazyLock};
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, UndefinedBehavior, Value, context};
-use tefra_plan::{BackendError, Core, GpuLimits, Sizes, Step};
+use tefra_plan::{BackendError, GpuLimits, KernelKind, Sizes, Step};
 
 use self::hooks::Hooks;
 pub use self::tensor_map::{MapBuilder, TensorMap};
@@ -99,8 +99,8 @@ impl Printer {
     pub fn step(&mut self, step: &Step, limits: &GpuLimits, sizes: Sizes) -> Result<Ptx, BackendError> {
         let mut hooks = Hooks::new(sizes);
         let spec = match &step.core {
-            Core::Product(product) => gemm::gemm(&mut hooks, step, product, limits)?,
-            Core::Attention(attention) => attention::attention(&mut hooks, step, attention)?,
+            KernelKind::Gemm(product) => gemm::gemm(&mut hooks, step, product, limits)?,
+            KernelKind::Attention(attention) => attention::attention(&mut hooks, step, attention)?,
             _ => unreachable!("no PTX kernel runs {}", step.kernel_name()),
         };
         Ok(self.finish(hooks, spec))

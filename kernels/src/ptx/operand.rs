@@ -2,7 +2,7 @@
 
 use minijinja::{Value, context};
 use tefra_plan::hopper::{PANEL, VECTOR};
-use tefra_plan::{Access, Walk};
+use tefra_plan::{Access, Strides};
 
 use super::{Hooks, TensorMap};
 
@@ -80,6 +80,6 @@ impl Operand {
     }
 }
 
-pub(super) fn stack(access: &Access, products: Walk) -> Access {
+pub(super) fn stack(access: &Access, products: Strides) -> Access {
     Access { axes: vec![products], ..access.clone() }
 }

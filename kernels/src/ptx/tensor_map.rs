@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use minijinja::context;
-use tefra_plan::{Access, BufferId, Offset, Sizes, Walk, hopper};
+use tefra_plan::{Access, BufferId, Offset, Sizes, Strides, hopper};
 
 use super::{Hooks, KernelSpec, Printer};
 
@@ -35,14 +35,14 @@ impl TensorMap {
             return None;
         }
         let pitch = rows.stride()? as usize;
-        let outer = |place: usize| match stack.runs().iter().rev().nth(place) {
+        let outer = |place: usize| match stack.dims().iter().rev().nth(place) {
             Some(run) if run.stride > 0 => (run.size, run.stride as usize),
             _ => (1, pitch),
         };
         Some(Self {
             buffer: access.buffer,
             offset: access.offset.clone(),
-            sizes: [Walk::count(columns), rows.count(), outer(0).0, outer(1).0],
+            sizes: [Strides::count(columns), rows.count(), outer(0).0, outer(1).0],
             strides: [pitch, outer(0).1, outer(1).1],
             rows: box_rows,
         })

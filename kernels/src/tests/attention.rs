@@ -2,8 +2,8 @@
 
 use tefra_graph::{DType, Slot};
 use tefra_plan::{
-    Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, Core, GpuLimits,
-    Instr, Kind, MatrixShape, MatrixShapes, Reg, ScoreTile, Scores, Setting, Sizes, Step, Store, Ty,
+    Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, GpuLimits, Instr,
+    KernelKind, Kind, MatrixShape, MatrixShapes, Reg, ScoreTile, Scores, Setting, Sizes, Step, Store, Ty,
 };
 
 use super::validity::valid_code;
@@ -39,7 +39,7 @@ fn step(pass: AttentionPass, kernel: AttentionKernel, dtype: DType, [length, wid
     };
     let body = vec![Instr { ty: Ty::F32, kind: Kind::Core }; results.len()];
     let stores = results.into_iter().zip(0..).map(|(to, result)| Store { value: Reg(result), to, per_row: false });
-    Step { core: Core::Attention(Box::new(core)), axes: axes.into(), body, stores: stores.collect(), level: 0 }
+    Step { core: KernelKind::Attention(Box::new(core)), axes: axes.into(), body, stores: stores.collect(), level: 0 }
 }
 
 #[test]

@@ -2,8 +2,8 @@
 
 use tefra_graph::{Conv, ConvPass, DType, Sliding, Slot};
 use tefra_plan::{
-    Access, ConvShape, Core, GpuLimits, Kind, MatrixShape, MatrixShapes, MatrixTile, Multiplier, Product, Reg, Sizes,
-    Step, Tile, Ty,
+    Access, ConvShape, Gemm, GpuLimits, KernelKind, Kind, MatrixShape, MatrixShapes, MatrixTile, Multiplier, Reg,
+    Sizes, Step, Tile, Ty,
 };
 
 use super::validity::valid_code;
@@ -18,7 +18,7 @@ fn products(dtype: DType, tile: Tile) -> Vec<Step> {
             axes.swap(1, if transposed { 2 } else { 1 });
             Access { axes, offset, buffer, dtype }
         };
-        Product { a: operand(1, m, k), b: operand(2, k, n), batch: 2, k, chunk: k, tile: Some(tile), conv: None }
+        Gemm { a: operand(1, m, k), b: operand(2, k, n), batch: 2, k, chunk: k, tile: Some(tile), conv: None }
     };
     // The memory model of cooperative matrices also governs the atomics of a fault.
     let checked = vec![
@@ -27,16 +27,16 @@ fn products(dtype: DType, tile: Tile) -> Vec<Step> {
         (Ty::I32, Kind::Check { index: Reg(1), size: 5, tag: Slot(0) }),
     ];
     let mut steps = vec![
-        bare(Core::Product(matmul([256, 256, 256], false)), &[2, 256, 256], dtype),
-        step(Core::Product(matmul([132, 77, 50], true)), &[2, 132, 77], checked, DType::I32),
+        bare(KernelKind::Gemm(matmul([256, 256, 256], false)), &[2, 256, 256], dtype),
+        step(KernelKind::Gemm(matmul([132, 77, 50], true)), &[2, 132, 77], checked, DType::I32),
     ];
     let sliding = Sliding { kernel: [3, 3], stride: [2, 2], padding: [1, 1], dilation: [1, 1] };
     for pass in [ConvPass::Forward, ConvPass::InputGrad, ConvPass::WeightGrad] {
         let shape =
             ConvShape { conv: Conv { pass, sliding, groups: 2 }, images: 1, input: [8, 8, 64], output: [4, 4, 128] };
         let ([m, n, k], whole) = (shape.product(), |buffer| dense(buffer, dtype, &[4096]));
-        let product = Product { a: whole(1), b: whole(2), conv: Some(shape), ..matmul([m, n, k], false) };
-        steps.push(bare(Core::Product(product), &[2, m, n], dtype));
+        let product = Gemm { a: whole(1), b: whole(2), conv: Some(shape), ..matmul([m, n, k], false) };
+        steps.push(bare(KernelKind::Gemm(product), &[2, m, n], dtype));
     }
     steps
 }

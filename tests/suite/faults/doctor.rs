@@ -2,7 +2,7 @@
 
 use tefra::doctor::examine;
 use tefra::prelude::*;
-use tefra_plan::{BackendError, Core, Kind};
+use tefra_plan::{BackendError, KernelKind, Kind};
 
 use super::devices::{Script, flaky_device};
 use crate::trace::wrong::wrong_device;
@@ -24,8 +24,9 @@ fn the_doctor_passes_the_device_and_leaves_the_generator_alone() {
 
 #[test]
 fn the_doctor_finds_products_that_are_wrong_by_a_thousandth() {
-    let wrong =
-        wrong_device(Some("wrong"), 1.001, |step, kind| matches!((&step.core, kind), (Core::Product(_), Kind::Core)));
+    let wrong = wrong_device(Some("wrong"), 1.001, |step, kind| {
+        matches!((&step.core, kind), (KernelKind::Gemm(_), Kind::Core))
+    });
     let failed = Vec::from_iter(failures(&wrong).into_iter().map(|(name, _)| name));
     assert!(["product, f32", "linear layer and loss"].iter().all(|name| failed.contains(name)), "{failed:?}");
     assert!(!failed.contains(&"long sums"), "{failed:?}");

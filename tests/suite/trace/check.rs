@@ -6,7 +6,7 @@ use tefra::options::Attention;
 use tefra::prelude::*;
 use tefra::trace::{Mismatch, MismatchKind, Recorder};
 use tefra_graph::Unary;
-use tefra_plan::{Core, Kind, Step};
+use tefra_plan::{KernelKind, Kind, Step};
 use tefra_tests::{alone, device};
 
 use super::wrong::wrong_device;
@@ -29,7 +29,7 @@ fn train_cnn(device: &Device, steps: usize) {
 }
 
 fn is_product(step: &Step, kind: &Kind) -> bool {
-    matches!((&step.core, kind), (Core::Product(_), Kind::Core))
+    matches!((&step.core, kind), (KernelKind::Gemm(_), Kind::Core))
 }
 
 fn applies(kind: &Kind, function: Unary) -> bool {
@@ -68,7 +68,7 @@ fn attention_passes_on_another_device_unless_its_scale_is_off_by_one_percent() {
             let mixed = x.scaled_dot_product_attention_with(&x.sin(), &x.cos(), options);
             mixed.square().sum(..).backward().get(&x).unwrap().to_bytes().unwrap();
         });
-        let is_attention = |step: &Step, _: &Kind| matches!(step.core, Core::Attention(_));
+        let is_attention = |step: &Step, _: &Kind| matches!(step.core, KernelKind::Attention(_));
         let other =
             if device() == cpu { wrong_device(Some("another"), 1.0 + f32::EPSILON, is_attention) } else { device() };
         let checked = file.open().check(&other).unwrap();
@@ -77,7 +77,7 @@ fn attention_passes_on_another_device_unless_its_scale_is_off_by_one_percent() {
         let found = mismatch(&file, &wrong_device(Some("another"), 1.01, is_attention));
         assert_eq!(&*found.operation.name, "attention");
         let is_backward =
-            |step: &Step, _: &Kind| matches!(&step.core, Core::Attention(core) if core.backward.is_some());
+            |step: &Step, _: &Kind| matches!(&step.core, KernelKind::Attention(core) if core.backward.is_some());
         let found = mismatch(&file, &wrong_device(Some("another"), 1.01, is_backward));
         assert_eq!(&*found.operation.name, "attention_query_grad");
     });

@@ -3,8 +3,8 @@
 use tefra::Device;
 use tefra_graph::{Binary, Slot};
 use tefra_plan::{
-    Backend, BackendError, Buffer, Capabilities, Core, DeviceReport, FaultCell, Instr, Kind, Launch, Memory, Plan,
-    Program, Reg, Setting, Sizes, Step, Ty,
+    Backend, BackendError, Buffer, Capabilities, DeviceReport, FaultCell, Instr, KernelKind, Kind, Launch, Memory,
+    Plan, Program, Reg, Setting, Sizes, Step, Ty,
 };
 
 /// Says which instruction of a step goes wrong.
@@ -28,7 +28,7 @@ pub fn wrong_device(name: Option<&'static str>, factor: f32, choice: Choice) -> 
 /// Multiplies the result of one instruction by a scalar, for all that uses it. An attention has no instructions to
 /// speak of, and gets the scalar as its scale.
 fn scale(step: &mut Step, at: usize, factor: Slot) {
-    if let Core::Attention(attention) = &mut step.core {
+    if let KernelKind::Attention(attention) = &mut step.core {
         attention.scale = Setting::Scalar(factor);
         return;
     }

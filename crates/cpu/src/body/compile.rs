@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use smallvec::SmallVec;
 use tefra_graph::Binary;
-use tefra_plan::{Kind, Reg, Step, Store, Ty, Walk};
+use tefra_plan::{Kind, Reg, Step, Store, Strides, Ty};
 
 use super::{Action, Code, Extent, Input, Op, Pass, Reducing};
 use crate::memory::LINE;
@@ -12,7 +12,7 @@ use crate::transfer::width;
 use crate::view::{Grid, View};
 
 /// Lays a step's axes out as a matrix.
-pub type Layout<'a> = &'a dyn Fn(&[Walk]) -> Grid;
+pub type Layout<'a> = &'a dyn Fn(&[Strides]) -> Grid;
 
 struct Compiler<'a> {
     step: &'a Step,
@@ -32,7 +32,7 @@ impl Code {
     pub fn new(step: &Step, layout: Layout<'_>, block: [usize; 2], reducing: Option<Reducing>) -> Self {
         let per_row = Extent([0, 1].map(|axis| reducing.is_none_or(|reducing| reducing.axis != axis)));
         let mut compiler = Compiler::new(step, layout, per_row);
-        let columns = layout(&Vec::from_iter(step.axes.iter().map(|&size| Walk::strided(size, 0)))).columns();
+        let columns = layout(&Vec::from_iter(step.axes.iter().map(|&size| Strides::strided(size, 0)))).columns();
         compiler.emit_setup(block[0] > 1 && block[1] == columns);
         let setup = compiler.ops.len();
         let streams = reducing.is_some_and(|reducing| reducing.chunk > block[reducing.axis]);

@@ -1,6 +1,6 @@
 //! Element-wise steps.
 
-use tefra_plan::{Kind, Run, Step, Walk};
+use tefra_plan::{Kind, Run, Step, Strides};
 
 use super::{Demand, Kernel, TASK, Worker, block_for, transposes};
 use crate::body::Code;
@@ -9,8 +9,8 @@ use crate::view::{Grid, Tiling};
 pub struct Map(Tiling);
 
 /// The walk's outer part, and its inner part with this many indices, if its runs can be cut there.
-fn split(walk: &Walk, count: usize) -> Option<[Walk; 2]> {
-    let (mut outer, mut inner, mut left) = (walk.runs().to_vec(), Vec::new(), count);
+fn split(walk: &Strides, count: usize) -> Option<[Strides; 2]> {
+    let (mut outer, mut inner, mut left) = (walk.dims().to_vec(), Vec::new(), count);
     while left > 1 {
         let run = outer.pop()?;
         let size = run.size.min(left);
@@ -37,7 +37,7 @@ struct Digits {
 }
 
 impl Digits {
-    fn grid(self, walk: &Walk) -> Option<Grid> {
+    fn grid(self, walk: &Strides) -> Option<Grid> {
         let [rows, columns] = split(walk, self.columns)?;
         let [rest, passed] = split(&rows, self.passed)?;
         let [outer, raised] = split(&rest, self.raised)?;
@@ -45,11 +45,11 @@ impl Digits {
     }
 
     /// The same columns, with the walk's neighbours down them, if they lie in a digit of the rows.
-    fn raising(self, walk: &Walk) -> Option<Self> {
+    fn raising(self, walk: &Strides) -> Option<Self> {
         let [rows, columns] = split(walk, self.columns)?;
-        let at = rows.runs().iter().position(|run| run.stride == 1)?;
-        let passed = rows.runs()[at + 1..].iter().map(|run| run.size).product();
-        (columns.stride()?.abs() > 1).then_some(Self { raised: rows.runs()[at].size, passed, ..self })
+        let at = rows.dims().iter().position(|run| run.stride == 1)?;
+        let passed = rows.dims()[at + 1..].iter().map(|run| run.size).product();
+        (columns.stride()?.abs() > 1).then_some(Self { raised: rows.dims()[at].size, passed, ..self })
     }
 }
 
@@ -59,17 +59,17 @@ impl Map {
     pub fn new(step: &Step) -> (Self, Code) {
         let count = step.axes[0];
         let loads = step.body.iter().filter_map(|instr| instr.kind.walks());
-        let walks: Vec<&Walk> =
+        let walks: Vec<&Strides> =
             loads.chain(step.stores.iter().map(|store| &store.to.axes[..])).map(|w| &w[0]).collect();
         let fits = |digits: &Digits| walks.iter().all(|walk| digits.grid(walk).is_some());
         let plain = |columns| Digits { raised: 1, passed: 1, columns };
-        let turns = walks.iter().filter_map(|walk| Some(walk.runs().last()?.size)).filter(|&columns| columns >= 8);
+        let turns = walks.iter().filter_map(|walk| Some(walk.dims().last()?.size)).filter(|&columns| columns >= 8);
         let mut digits = turns.map(plain).filter(fits).min_by_key(|digits| digits.columns).unwrap_or(plain(count));
         // Of several faults, the one that is reported is the first in the order of the positions.
         if !step.body.iter().any(|instr| matches!(instr.kind, Kind::Check { .. })) {
             digits = walks.iter().filter_map(|walk| digits.raising(walk)).find(fits).unwrap_or(digits);
         }
-        let layout = |walks: &[Walk]| digits.grid(&walks[0]).expect("every walk can be cut there");
+        let layout = |walks: &[Strides]| digits.grid(&walks[0]).expect("every walk can be cut there");
 
         let columns = digits.columns;
         let whole = [count / columns, columns];

@@ -8,7 +8,7 @@ mod scan;
 mod scatter;
 mod sort;
 
-use tefra_plan::{Core, Product, Step, Walk};
+use tefra_plan::{Gemm, KernelKind, Step, Strides};
 
 use crate::attention::AttentionKernel;
 use crate::body::{BLOCK, Code, Machine};
@@ -67,13 +67,13 @@ pub fn block_for([rows, columns]: [usize; 2], transposes: bool) -> [usize; 2] {
 }
 
 /// The loads and stores of a step's body, laid out as matrices.
-pub fn body_grids(step: &Step, layout: impl Fn(&[Walk]) -> Grid) -> impl Iterator<Item = Grid> {
+pub fn body_grids(step: &Step, layout: impl Fn(&[Strides]) -> Grid) -> impl Iterator<Item = Grid> {
     let loads = step.body.iter().filter_map(|instr| instr.kind.access());
     loads.chain(step.stores.iter().map(|store| &store.to)).map(move |access| layout(&access.axes))
 }
 
 /// Whether any of them has its neighbours down the columns.
-pub fn transposes(step: &Step, layout: impl Fn(&[Walk]) -> Grid) -> bool {
+pub fn transposes(step: &Step, layout: impl Fn(&[Strides]) -> Grid) -> bool {
     body_grids(step, layout).any(|grid| grid.is_transposed())
 }
 
@@ -96,21 +96,25 @@ impl Dispatch {
             (Box::new(kernel), body)
         }
         let (kernel, body) = match &step.core {
-            Core::Map => boxed(map::Map::new(step)),
-            Core::Rows(rows) => boxed(rows::RowsKernel::new(step, rows)),
-            Core::Product(product @ Product { conv: Some(shape), .. }) if Depthwise::suits(shape) => {
+            KernelKind::Map => boxed(map::Map::new(step)),
+            KernelKind::Rows(rows) => boxed(rows::RowsKernel::new(step, rows)),
+            KernelKind::Gemm(product @ Gemm { conv: Some(shape), .. }) if Depthwise::suits(shape) => {
                 boxed(Depthwise::new(step, product, shape))
             }
-            Core::Product(product) => boxed(ProductKernel::new(step, product, isa, threads)),
-            Core::Int8Product(product) => boxed(int8::Int8Kernel::new(step, product)),
-            Core::Attention(attention) => boxed(AttentionKernel::new(step, attention, threads)),
-            Core::MaxPool(pool) => boxed(pool::Pooling::new(step, pool, false)),
-            Core::MaxPoolGrad(pool) => boxed(pool::Pooling::new(step, pool, true)),
-            Core::Scan { source, chunk, carry } => boxed(scan::Scan::new(step, source, *chunk, carry.as_ref())),
+            KernelKind::Gemm(product) => boxed(ProductKernel::new(step, product, isa, threads)),
+            KernelKind::Int8Product(product) => boxed(int8::Int8Kernel::new(step, product)),
+            KernelKind::Attention(attention) => boxed(AttentionKernel::new(step, attention, threads)),
+            KernelKind::MaxPool(pool) => boxed(pool::Pooling::new(step, pool, false)),
+            KernelKind::MaxPoolGrad(pool) => boxed(pool::Pooling::new(step, pool, true)),
+            KernelKind::Scan { source, chunk, carry } => boxed(scan::Scan::new(step, source, *chunk, carry.as_ref())),
             // Sorted halves would only save time: sorting the keys anew gives the same indices.
-            Core::Sort { keys, descending, run, halves: _ } => boxed(sort::Sort::new(step, keys, *descending, *run)),
-            Core::Custom { .. } => unreachable!("a plan with a custom kernel is refused before it is prepared"),
-            Core::Scatter { op, index, order, source } => boxed(scatter::Scatter::new(step, *op, index, order, source)),
+            KernelKind::Sort { keys, descending, run, halves: _ } => {
+                boxed(sort::Sort::new(step, keys, *descending, *run))
+            }
+            KernelKind::Custom { .. } => unreachable!("a plan with a custom kernel is refused before it is prepared"),
+            KernelKind::Scatter { op, index, order, source } => {
+                boxed(scatter::Scatter::new(step, *op, index, order, source))
+            }
         };
         let demand = kernel.demand();
         let cycles = demand.cycles.saturating_add(body.cycles(step.axes.iter().product()));

@@ -3,7 +3,7 @@
 //! Vectors run along whichever axis has the neighbours in memory: when that is across the step's rows, those become the
 //! columns of the blocks.
 
-use tefra_plan::{Rows, Step, Walk};
+use tefra_plan::{Rows, Step, Strides};
 
 use super::{Demand, Kernel, TASK, Worker};
 use crate::body::{BLOCK, Code, Reducing};
@@ -31,7 +31,7 @@ impl RowsKernel {
         let rows = rows.min(whole[0]);
         let length = if rows * chunk <= LONGEST_HELD { chunk } else { (BLOCK / rows / lanes).max(1) * lanes };
 
-        let layout = |walks: &[Walk]| if across { Grid::of(walks).transposed() } else { Grid::of(walks) };
+        let layout = |walks: &[Strides]| if across { Grid::of(walks).transposed() } else { Grid::of(walks) };
         let (block, axis) = if across { ([length, rows], 0) } else { ([rows, length], 1) };
         let code = Code::new(step, &layout, block, Some(Reducing { axis, lanes, chunk }));
         let tile = [rows * (TASK / (rows * chunk)).max(1), chunk];

@@ -1,7 +1,7 @@
 //! Scatters. The sources are sorted by destination, so a tile finds its first by bisection and takes the rest in turn.
 
 use tefra_graph::Reduction;
-use tefra_plan::{Access, Step, Ty, Walk};
+use tefra_plan::{Access, Step, Strides, Ty};
 
 use super::{Demand, Kernel, Worker, block_for, epilogue};
 use crate::body::{BLOCK, Code};
@@ -14,7 +14,7 @@ use crate::view::{Tile, Tiling, View};
 /// A list of `i32`.
 struct List {
     view: View,
-    walk: Walk,
+    walk: Strides,
 }
 
 impl List {

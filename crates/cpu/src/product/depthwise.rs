@@ -2,7 +2,7 @@
 //! the groups instead. Each element is still one chain in ascending depth.
 
 use tefra_graph::ConvPass;
-use tefra_plan::{ConvShape, Product, Step, Walk};
+use tefra_plan::{ConvShape, Gemm, Step, Strides};
 
 use super::geometry::{Axis, stretches};
 use crate::body::Code;
@@ -35,7 +35,7 @@ impl Depthwise {
         groups > 1 && shape.input[2] == groups && shape.output[2] == groups && shape.product()[2] > 0
     }
 
-    pub fn new(step: &Step, product: &Product, shape: &ConvShape) -> (Self, Code) {
+    pub fn new(step: &Step, product: &Gemm, shape: &ConvShape) -> (Self, Code) {
         let (groups, depth, is_weight_gradient) = (product.batch, product.k, shape.conv.pass == ConvPass::WeightGrad);
         let (whole, width) = ([step.axes[1] * step.axes[2], groups], groups.min(GROUPS));
         let (image, factors, strides, height) = if is_weight_gradient {
@@ -43,11 +43,12 @@ impl Depthwise {
         } else {
             (&product.a, &product.b, [1, depth], (TASK / width).min(whole[0]))
         };
-        let grid = Grid::new(Walk::strided(depth, strides[0] as isize), Walk::strided(groups, strides[1] as isize));
+        let grid =
+            Grid::new(Strides::strided(depth, strides[0] as isize), Strides::strided(groups, strides[1] as isize));
         let (image, factors, tiling) =
             (View::of(image), View::new(factors, grid), Tiling { whole, tile: [height, width] });
 
-        let layout = |walks: &[Walk]| Grid::of(&[walks[1].clone(), walks[2].clone(), walks[0].clone()]);
+        let layout = |walks: &[Strides]| Grid::of(&[walks[1].clone(), walks[2].clone(), walks[0].clone()]);
         let code = Code::new(step, &layout, block_for(tiling.tile, transposes(step, layout)), None);
         (
             Self {

@@ -10,7 +10,7 @@ mod microkernel;
 mod operand;
 mod patches;
 
-use tefra_plan::{Product, Step, Walk};
+use tefra_plan::{Gemm, Step, Strides};
 
 use self::blocking::Blocking;
 pub use self::depthwise::Depthwise;
@@ -51,11 +51,11 @@ struct Buffers {
 }
 
 impl ProductKernel {
-    pub fn new(step: &Step, product: &Product, isa: Isa, threads: usize) -> (Self, Code) {
+    pub fn new(step: &Step, product: &Gemm, isa: Isa, threads: usize) -> (Self, Code) {
         let (layers, m, n) = (step.axes[0], step.axes[1], step.axes[2]);
         let (shape, chunk) = (Shape::of(isa), product.chunk.min(product.k));
         let layout =
-            |swapped| move |walks: &[Walk]| if swapped { Grid::of(walks).transposed() } else { Grid::of(walks) };
+            |swapped| move |walks: &[Strides]| if swapped { Grid::of(walks).transposed() } else { Grid::of(walks) };
         let moving = |swapped| body_grids(step, layout(swapped)).map(|grid| grid.sixteenths_to_move()).sum();
 
         let [a, b] = Operand::of(product);

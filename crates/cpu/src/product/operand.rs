@@ -2,7 +2,7 @@
 //! block is used where it lies if the microkernel can read it well there, and is packed otherwise.
 
 use tefra_graph::ConvPass;
-use tefra_plan::{Access, Product, Run, Walk};
+use tefra_plan::{Access, Gemm, Run, Strides};
 
 use super::microkernel::{Panels, ROWS, Shape};
 use super::patches::Patches;
@@ -25,7 +25,7 @@ pub fn pitch(length: usize) -> usize {
 pub enum Operand {
     Matrix {
         view: View,
-        products: Walk,
+        products: Strides,
     },
     /// A convolution's image: each pixel of the result with the elements under its kernel.
     Image {
@@ -36,8 +36,8 @@ pub enum Operand {
 
 impl Operand {
     /// `a` and `b`.
-    pub fn of(product: &Product) -> [Self; 2] {
-        let Product { a, b, .. } = product;
+    pub fn of(product: &Gemm) -> [Self; 2] {
+        let Gemm { a, b, .. } = product;
         let matrix = |access: &Access, products, free, depth| Self::Matrix {
             view: View::new(access, Grid::new(free, depth)),
             products,
@@ -48,7 +48,7 @@ impl Operand {
             };
             return [plain(a, 1, 2), plain(b, 2, 1)];
         };
-        let line = |size: usize, stride: usize| Walk::strided(size, stride as isize);
+        let line = |size: usize, stride: usize| Strides::strided(size, stride as isize);
         let image = |access, pixels_are_depth| Self::Image { patches: Patches::new(access, shape), pixels_are_depth };
         let ([m, n, k], groups) = (shape.product(), shape.conv.groups as usize);
         match shape.conv.pass {

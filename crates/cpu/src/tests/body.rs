@@ -31,9 +31,10 @@ fn loads_stores_and_positions_follow_any_walks() {
             _ => vec![walk(&runs[..cut]), walk(&runs[cut..])],
         };
         let [(a, a_count), (b, b_count), (out, _)] = [true, true, false].map(|repeats| tangled(dice, &sizes, repeats));
-        let mut case = Case::new(&Vec::from_iter(axes(&a).iter().map(Walk::count)));
+        let mut case = Case::new(&Vec::from_iter(axes(&a).iter().map(Strides::count)));
         if cut > 0 {
-            case.step.core = Core::Rows(Rows { lanes: 1, chunk: case.step.axes[1], across: dice.pick(&[true, false]) });
+            case.step.core =
+                KernelKind::Rows(Rows { lanes: 1, chunk: case.step.axes[1], across: dice.pick(&[true, false]) });
         }
         let (wide, narrow) = (Vec::from_iter(0..a_count as i32), Vec::from_iter((0..b_count).map(|at| at as i8)));
         let (first, second) = (case.load(DType::I32, &wide, axes(&a)), case.load(DType::I8, &narrow, axes(&b)));
@@ -45,7 +46,7 @@ fn loads_stores_and_positions_follow_any_walks() {
         let got: Vec<i32> = case.run().get(&stored);
         let [a, b, out] = [a, b, out].map(|runs| walk(&runs));
         for index in 0..count {
-            let at = |walk: &Walk| (walk.at(index) - walk.extent().0) as usize;
+            let at = |walk: &Strides| (walk.at(index) - walk.extent().0) as usize;
             let expected = wide[at(&a)] + i32::from(narrow[at(&b)]) * (3 + b.at(index) as i32);
             assert_eq!(got[at(&out)], expected, "at {index} of {:?}", case.step);
         }
@@ -137,7 +138,7 @@ fn a_bad_index_gathers_zero_and_the_one_at_the_least_position_is_reported() {
     let mut case = Case::new(&[indices.len()]);
     let (index, tag) = (case.load(DType::I64, &indices, dense(&[indices.len()])), case.slot(77));
     let index = case.push(Ty::I32, Kind::Check { index, size: 3, tag });
-    let from = case.floats(DType::BF16, &[1.0, 9.0, 2.0, 9.0, 3.0], vec![Walk::strided(indices.len(), 0)]);
+    let from = case.floats(DType::BF16, &[1.0, 9.0, 2.0, 9.0, 3.0], vec![Strides::strided(indices.len(), 0)]);
     let gathered = case.push(Ty::F32, Kind::Gather { from, index, stride: 2 });
     let out = case.store(gathered, DType::F32);
     let outcome = case.run();
@@ -159,7 +160,7 @@ fn canonical_sum(values: impl Iterator<Item = f32>, lanes: usize) -> f32 {
 /// A step over rows whose first instruction loads `x`, given in row-major order but laid out either way.
 fn over_rows(x: &[f32], [rows, length]: [usize; 2], settings: Rows, transposed: bool) -> (Case, Reg) {
     let mut case = Case::new(&[rows, length]);
-    case.step.core = Core::Rows(settings);
+    case.step.core = KernelKind::Rows(settings);
     let loaded = if transposed {
         let columns: Vec<f32> = (0..x.len()).map(|at| x[at % rows * length + at / rows]).collect();
         case.load(DType::F32, &columns, dense(&[length, rows]).into_iter().rev().collect())

@@ -34,7 +34,7 @@ fn pooling_takes_the_first_of_equals_and_the_last_nan_and_its_gradient_goes_ther
         let x: Vec<f32> =
             (0..inputs).map(|_| dice.pick(&[0.0, 1.0, 1.0, -2.0, 3.0, f32::NEG_INFINITY, f32::NAN])).collect();
         let choices: Vec<_> = (0..outputs).map(|at| choice(&x, sliding, [input, output], channels, at)).collect();
-        let run = |core: fn(Pool) -> Core, values: &[f32], results: usize| {
+        let run = |core: fn(Pool) -> KernelKind, values: &[f32], results: usize| {
             let mut case = Case::new(&[results / channels, channels]);
             let [x, values] = [&x[..], values].map(|floats| case.floats(dtype, floats, dense(&[floats.len()])));
             case.run_core::<f32>(core(Pool { x, values, sliding, input, output }), DType::F32)
@@ -43,14 +43,14 @@ fn pooling_takes_the_first_of_equals_and_the_last_nan_and_its_gradient_goes_ther
         let values: Vec<f32> = (0..inputs).map(|_| dice.below(200) as f32).collect();
         let expected: Vec<f32> =
             choices.iter().map(|choice| choice.map_or(f32::NEG_INFINITY, |at| values[at])).collect();
-        assert_same(&run(Core::MaxPool, &values, outputs), &expected, (sliding, input, output, channels));
+        assert_same(&run(KernelKind::MaxPool, &values, outputs), &expected, (sliding, input, output, channels));
 
         let gradient: Vec<f32> = (0..outputs).map(|_| dice.below(200) as f32).collect();
         let mut expected = vec![0.0; inputs];
         for (choice, gradient) in choices.iter().zip(&gradient) {
             choice.iter().for_each(|&at| expected[at] += gradient);
         }
-        assert_same(&run(Core::MaxPoolGrad, &gradient, inputs), &expected, (sliding, input, output, channels));
+        assert_same(&run(KernelKind::MaxPoolGrad, &gradient, inputs), &expected, (sliding, input, output, channels));
     }
 }
 
@@ -65,7 +65,7 @@ fn a_scan_starts_anew_with_each_part_and_adds_its_carry() {
         let mut case = Case::new(&[rows, length]);
         let source = case.buffer(DType::I64, &x, dense(&[rows, length]));
         let carry = Some(case.buffer(DType::I64, &Vec::from_iter(ends), dense(&[rows, length.div_ceil(chunk)])));
-        assert_eq!(case.run_core::<i64>(Core::Scan { source, chunk, carry }, DType::I64), expected);
+        assert_eq!(case.run_core::<i64>(KernelKind::Scan { source, chunk, carry }, DType::I64), expected);
     }
 }
 
@@ -88,7 +88,7 @@ fn a_sort_is_stable_in_both_directions_with_equal_zeros_and_nan_largest() {
                 order.sort_by_key(|&at| if descending { !ranks[row[at as usize]] } else { ranks[row[at as usize]] });
                 order
             });
-            let core = Core::Sort { keys, descending, run: length, halves: None };
+            let core = KernelKind::Sort { keys, descending, run: length, halves: None };
             assert_eq!(case.run_core::<i32>(core, DType::I32), Vec::from_iter(expected));
         }
     }
@@ -108,8 +108,12 @@ fn a_scatter_adds_rows_in_their_order_and_skips_those_with_no_destination() {
         }
         let mut case = Case::new(&[n, k]);
         let [index, order] = [&indices, &sorted].map(|list| case.buffer(DType::I32, list, dense(&[m])));
-        let core =
-            Core::Scatter { op: Reduction::Sum, index, order, source: case.buffer(DType::F32, &x, dense(&[m, k])) };
+        let core = KernelKind::Scatter {
+            op: Reduction::Sum,
+            index,
+            order,
+            source: case.buffer(DType::F32, &x, dense(&[m, k])),
+        };
         assert_same(&case.run_core(core, DType::F32), &expected, [m, n, k]);
     }
 }

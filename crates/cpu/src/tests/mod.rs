@@ -11,8 +11,8 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use tefra_graph::{DType, DispatchIds, Slot, random};
 use tefra_plan::{
-    Access, Backend, BackendError, BufferId, Core, Fault, Instr, Kind, Launch, Offset, Place, Plan, Reg, Run, Sizes,
-    Step, Store, Ty, Walk,
+    Access, Backend, BackendError, BufferId, Fault, Instr, KernelKind, Kind, Launch, Offset, Place, Plan, Reg, Run,
+    Sizes, Step, Store, Strides, Ty,
 };
 
 use crate::backend::Cpu;
@@ -40,13 +40,15 @@ impl Dice {
     }
 }
 
-fn walk(runs: &[(usize, isize)]) -> Walk {
+fn walk(runs: &[(usize, isize)]) -> Strides {
     runs.iter().map(|&(size, stride)| Run { size, stride }).collect()
 }
 
 /// Row-major walks for these sizes.
-fn dense(sizes: &[usize]) -> Vec<Walk> {
-    (0..sizes.len()).map(|axis| Walk::strided(sizes[axis], sizes[axis + 1..].iter().product::<usize>() as _)).collect()
+fn dense(sizes: &[usize]) -> Vec<Strides> {
+    (0..sizes.len())
+        .map(|axis| Strides::strided(sizes[axis], sizes[axis + 1..].iter().product::<usize>() as _))
+        .collect()
 }
 
 fn bits(values: &[f32]) -> Vec<u32> {
@@ -82,19 +84,19 @@ impl Outcome {
 
 impl Case {
     fn new(axes: &[usize]) -> Self {
-        let step = Step { core: Core::Map, axes: axes.into(), body: Vec::new(), stores: Vec::new(), level: 0 };
+        let step = Step { core: KernelKind::Map, axes: axes.into(), body: Vec::new(), stores: Vec::new(), level: 0 };
         Self { step, memory: Vec::new(), scalars: Vec::new() }
     }
 
     /// A new buffer, seen through walks whose least distance is its first element.
-    fn buffer<T: Pod>(&mut self, dtype: DType, values: &[T], axes: Vec<Walk>) -> Access {
+    fn buffer<T: Pod>(&mut self, dtype: DType, values: &[T], axes: Vec<Strides>) -> Access {
         self.memory.push(bytemuck::cast_slice(values).to_vec());
         let offset = Offset { fixed: -axes.iter().map(|walk| walk.extent().0).sum::<isize>(), ..Offset::default() };
         Access { buffer: BufferId(self.memory.len() as u32 - 1), dtype, offset, axes }
     }
 
     /// A buffer of floats that the dtype holds exactly.
-    fn floats(&mut self, dtype: DType, values: &[f32], axes: Vec<Walk>) -> Access {
+    fn floats(&mut self, dtype: DType, values: &[f32], axes: Vec<Strides>) -> Access {
         match dtype {
             DType::F16 => self.buffer(dtype, &Vec::from_iter(values.iter().map(|&x| half::f16::from_f32(x))), axes),
             DType::BF16 => self.buffer(dtype, &Vec::from_iter(values.iter().map(|&x| half::bf16::from_f32(x))), axes),
@@ -107,7 +109,7 @@ impl Case {
         Reg(self.step.body.len() as u32 - 1)
     }
 
-    fn load<T: Pod>(&mut self, dtype: DType, values: &[T], axes: Vec<Walk>) -> Reg {
+    fn load<T: Pod>(&mut self, dtype: DType, values: &[T], axes: Vec<Strides>) -> Reg {
         let access = self.buffer(dtype, values, axes);
         self.push(dtype.into(), Kind::Load(access))
     }
@@ -117,8 +119,8 @@ impl Case {
         Slot(self.scalars.len() as u32 - 1)
     }
 
-    fn store_at(&mut self, value: Reg, dtype: DType, axes: Vec<Walk>, per_row: bool) -> Access {
-        let bytes = axes.iter().map(Walk::count).product::<usize>() * dtype.size();
+    fn store_at(&mut self, value: Reg, dtype: DType, axes: Vec<Strides>, per_row: bool) -> Access {
+        let bytes = axes.iter().map(Strides::count).product::<usize>() * dtype.size();
         let to = self.buffer(dtype, &vec![0xabu8; bytes], axes);
         self.step.stores.push(Store { value, to: to.clone(), per_row });
         to
@@ -129,7 +131,7 @@ impl Case {
     }
 
     /// The values of a core.
-    fn run_core<T: Pod>(mut self, core: Core, dtype: DType) -> Vec<T> {
+    fn run_core<T: Pod>(mut self, core: KernelKind, dtype: DType) -> Vec<T> {
         self.step.core = core;
         let value = self.push(dtype.into(), Kind::Core);
         let out = self.store(value, dtype);

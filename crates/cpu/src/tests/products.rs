@@ -1,7 +1,7 @@
 //! Products and convolutions against one chain of fused multiply-adds for each element.
 
 use tefra_graph::{Binary, Conv, ConvPass, Sliding};
-use tefra_plan::{ConvShape, Product};
+use tefra_plan::{ConvShape, Gemm};
 
 use super::*;
 
@@ -22,19 +22,19 @@ fn chains([batch, m, n, k]: [usize; 4], chunk: usize, term: impl Fn([usize; 4]) 
 }
 
 /// Walks for `[batch, rows, columns]`, perhaps transposed in memory, and perhaps shared by the batch.
-fn layout(dice: &mut Dice, [batch, rows, columns]: [usize; 3], may_share: bool) -> Vec<Walk> {
+fn layout(dice: &mut Dice, [batch, rows, columns]: [usize; 3], may_share: bool) -> Vec<Strides> {
     let mut axes = dense(&[batch, rows, columns]);
     if dice.pick(&[true, false]) {
         axes = dense(&[batch, columns, rows]);
         axes.swap(1, 2);
     }
     if may_share && dice.below(3) == 0 {
-        axes[0] = Walk::strided(batch, 0);
+        axes[0] = Strides::strided(batch, 0);
     }
     axes
 }
 
-fn distance(axes: &[Walk], position: [usize; 3]) -> usize {
+fn distance(axes: &[Strides], position: [usize; 3]) -> usize {
     axes.iter().zip(position).map(|(walk, at)| walk.at(at)).sum::<isize>() as usize
 }
 
@@ -64,7 +64,7 @@ fn a_product_is_one_chain_in_every_layout_and_dtype() {
         let sums = chains(shape, chunk, |[product, row, column, depth]| {
             (x[distance(&a.axes, [product, row, depth])], y[distance(&b.axes, [product, depth, column])])
         });
-        case.step.core = Core::Product(Product { a, b, batch, k, chunk, tile: None, conv: None });
+        case.step.core = KernelKind::Gemm(Gemm { a, b, batch, k, chunk, tile: None, conv: None });
         let sum = case.push(Ty::F32, Kind::Core);
         let loaded = case.load(DType::F32, &bias, vec![walk(&[(layers, 0)]), walk(&[(m, 0)]), walk(&[(n, 1)])]);
         let biased = case.push(Ty::F32, Kind::Binary(Binary::Add, sum, loaded));
@@ -135,7 +135,7 @@ fn each_pass_of_a_convolution_is_one_chain() {
         let mut case = Case::new(&[k.div_ceil(chunk) * groups, m, n]);
         let operands = [[0, 1], [2, 1], [2, 0]][pass as usize];
         let [a, b] = operands.map(|role| case.floats(dtype, &tensors[role], dense(&[counts[role]])));
-        let core = Core::Product(Product { a, b, batch: groups, k, chunk, tile: None, conv: Some(shape) });
+        let core = KernelKind::Gemm(Gemm { a, b, batch: groups, k, chunk, tile: None, conv: Some(shape) });
         let expected = chains([groups, m, n, k], chunk, |at| conv_term(&shape, &tensors, at));
         assert_same(&case.run_core(core, DType::F32), &expected, (shape, chunk, dtype));
     }

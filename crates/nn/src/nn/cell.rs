@@ -9,7 +9,7 @@ use tefra_tensor::internal::{CastWatch, commit, evaluate_apart, fresh_id, leaf};
 use tefra_tensor::{DType, Device, RandomState, Result, Tensor, autocast_dtype, is_grad_enabled};
 
 use super::Init;
-use super::shelf::{Part, Shelf};
+use super::flat::{FlatParams, Part};
 
 /// Everything about a tensor but its elements.
 #[derive(Clone, PartialEq)]
@@ -140,8 +140,8 @@ impl Cell {
         result.map(|()| value)
     }
 
-    pub fn lies_on(&self, shelf: &Shelf) -> bool {
-        matches!(&*self.content.lock(), Content::Part(part) if Arc::ptr_eq(&part.shelf, shelf))
+    pub fn is_part_of(&self, flat: &FlatParams) -> bool {
+        matches!(&*self.content.lock(), Content::Part(part) if Arc::ptr_eq(&part.flat, flat))
     }
 
     /// Changes an initializer that has not run. A value stays as it is.

@@ -9,7 +9,7 @@ use tefra_tensor::{DType, Device, Tensor};
 use super::engine::Engine;
 use super::pack::Cells;
 use crate::nn::cell::{Cell, Content};
-use crate::nn::shelf::Shelf;
+use crate::nn::flat::FlatParams;
 
 /// Stop making a weight's copy after this many in a row were lost before the next update, as to an assignment.
 const MAX_LOST_COPIES: u8 = 2;
@@ -18,7 +18,7 @@ const MAX_LOST_COPIES: u8 = 2;
 struct Candidate {
     /// The parameter, or the pack's first.
     cell: Arc<Cell>,
-    pack: Option<Shelf>,
+    pack: Option<FlatParams>,
     weight: Tensor,
     dtype: DType,
 }
@@ -63,10 +63,10 @@ impl Engine {
 
     #[track_caller]
     fn candidates(&self, bundles: &[Cells]) -> Vec<Candidate> {
-        let candidate = |cells: &[Arc<Cell>], pack: Option<&Shelf>| {
+        let candidate = |cells: &[Arc<Cell>], pack: Option<&FlatParams>| {
             let cell = &cells[0];
             let dtype = self.copy_dtype(cells).filter(|_| self.slots[&cell.id].lost_copies < MAX_LOST_COPIES)?;
-            let weight = pack.map_or_else(|| cell.value(), |shelf| shelf.lock().clone());
+            let weight = pack.map_or_else(|| cell.value(), |flat| flat.lock().clone());
             let lacks_one = replaceable_half_copy(&weight).is_none();
             lacks_one.then(|| Candidate { cell: cell.clone(), pack: pack.cloned(), weight, dtype })
         };
@@ -90,7 +90,7 @@ impl Engine {
         }));
         for (Candidate { cell, pack, .. }, (weight, copy)) in candidates.into_iter().zip(made) {
             match pack {
-                Some(shelf) => *shelf.lock() = weight,
+                Some(flat) => *flat.lock() = weight,
                 None => cell.store(Content::Ready(weight)),
             }
             self.slot(&cell).lost_copies += 1;

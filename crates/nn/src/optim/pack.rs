@@ -13,14 +13,14 @@ use tefra_tensor::{DType, Result, Tensor};
 use super::engine::{Engine, State};
 use super::rule::Rule;
 use crate::nn::cell::{Cell, Content};
-use crate::nn::shelf::{Part, Shelf, computed_part};
+use crate::nn::flat::{FlatParams, Part, computed_part};
 
 /// A bundle's gradients hold their memory from the first to the last, so it should not span a whole large model.
 const MOST_ELEMENTS: usize = 1 << 24;
 /// Every part starts on a cache line.
 const ALIGNMENT: usize = 16;
 /// A script that has taken packs apart this often assigns to its parameters as a habit, and gets no more.
-const MOST_UPSETS: usize = 8;
+const MAX_REPACKS: usize = 8;
 
 pub type Cells = SmallVec<[Arc<Cell>; 1]>;
 
@@ -34,14 +34,14 @@ pub struct Bundle {
 /// The weights and the state of a bundle.
 pub struct Pack {
     cells: Cells,
-    pub weights: Shelf,
+    pub weights: FlatParams,
     pub state: State,
 }
 
 #[derive(Default)]
 pub struct Packs {
     pub all: Vec<Pack>,
-    upsets: usize,
+    repacks: usize,
 }
 
 /// Each cell with the place of its first element.
@@ -117,7 +117,7 @@ impl Engine {
     pub(super) fn review_packs(&mut self, bundles: &[Bundle]) -> Result<()> {
         for number in (0..self.packs.all.len()).rev() {
             let pack = &self.packs.all[number];
-            let is_whole = pack.cells.iter().all(|cell| cell.lies_on(&pack.weights));
+            let is_whole = pack.cells.iter().all(|cell| cell.is_part_of(&pack.weights));
             if is_whole && bundles.iter().any(|bundle| pack.serves(&bundle.cells)) && self.share_factors(&pack.cells) {
                 continue;
             }
@@ -125,7 +125,7 @@ impl Engine {
                 self.slots.get_mut(&id).expect("a packed parameter has a slot").state = state;
             }
             self.packs.all.remove(number);
-            self.packs.upsets += 1;
+            self.packs.repacks += 1;
         }
         Ok(())
     }
@@ -133,7 +133,7 @@ impl Engine {
     /// Packs a bundle that has just been updated one parameter at a time. Without the memory for that, it stays as it is.
     #[track_caller]
     pub(super) fn pack(&mut self, cells: Cells) {
-        if self.packs.upsets >= MOST_UPSETS || !self.share_factors(&cells) {
+        if self.packs.repacks >= MAX_REPACKS || !self.share_factors(&cells) {
             return;
         }
         let join = |tensors: Vec<Tensor>| {
@@ -143,16 +143,16 @@ impl Engine {
         let state_of = |cell: &Arc<Cell>| &self.slots[&cell.id].state;
         let kinds = 0..state_of(&cells[0]).len();
         let state = kinds.map(|kind| join(cells.iter().map(|cell| state_of(cell)[kind].clone()).collect()));
-        let whole = state
-            .collect::<Result<State>>()
-            .and_then(|state| Ok((Shelf::new(join(cells.iter().map(|cell| cell.value()).collect())?.into()), state)));
+        let whole = state.collect::<Result<State>>().and_then(|state| {
+            Ok((FlatParams::new(join(cells.iter().map(|cell| cell.value()).collect())?.into()), state))
+        });
         let Ok((weights, state)) = whole else {
-            self.packs.upsets += 1;
+            self.packs.repacks += 1;
             return;
         };
         for (cell, start) in places(&cells) {
             let like = cell.value().zeros_like();
-            cell.store(Content::Part(Part { shelf: weights.clone(), start, like }));
+            cell.store(Content::Part(Part { flat: weights.clone(), start, like }));
             self.slot(cell).state.clear();
         }
         self.packs.all.push(Pack { cells, weights, state });

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tefra_decisions::{Decision, Entry, Topic};
 use tefra_graph::Site;
 use tefra_machine::{Admission, Bytes, Machine, Route, Space};
-use tefra_plan::Walk;
+use tefra_plan::Strides;
 use tefra_schedule::Schedule;
 
 use super::fit::largest;
@@ -186,7 +186,7 @@ impl Value {
     pub fn blank(device: Device, dtype: tefra_graph::DType, count: usize) -> Result<Self> {
         let bytes = count.saturating_mul(dtype.size());
         let storage = Storage::towards(Destination::Upload, device, bytes, || device.0.backend.allocate(bytes))?;
-        Ok(Self { storage, dtype, offset: 0, walk: Walk::strided(count, 1), doubt: None, life: Arc::default() })
+        Ok(Self { storage, dtype, offset: 0, walk: Strides::strided(count, 1), doubt: None, life: Arc::default() })
     }
 
     /// A dense copy in one of the machine's spaces, once that is routed and admitted.
@@ -220,7 +220,7 @@ impl Value {
         };
         device.note_transfer(&route, &because, site);
         device.0.model.ledger.get().into_iter().for_each(|ledger| ledger.lock().transfer(route.clone()));
-        let walk = Walk::strided(self.walk.count(), 1);
+        let walk = Strides::strided(self.walk.count(), 1);
         Ok(Self { storage, dtype: self.dtype, offset: 0, walk, doubt: None, life: Arc::default() })
     }
 }

@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use tefra_decisions::{Decision, Entry, Topic};
 use tefra_graph::{Binary, DType, DispatchId, DispatchIds, Reduction, Site, Slot};
 use tefra_plan::{
-    Access, BufferId, Core, GpuLimits, Instr, Kind, Launch, Multiplier, Offset, Place, Plan, Product, Reg, Rows, Sizes,
-    Step, Store, Tile, Ty, Walk,
+    Access, BufferId, Gemm, GpuLimits, Instr, KernelKind, Kind, Launch, Multiplier, Offset, Place, Plan, Reg, Rows,
+    Sizes, Step, Store, Strides, Tile, Ty,
 };
 use tefra_profiler::{Profile, Profiler, Tap, Timing};
 
@@ -36,14 +36,14 @@ const SCALARS: [u64; 4] = [1, 2, 3, 0.5_f32.to_bits() as u64];
 /// A product without its epilogue and its place in memory: all that a choice of tile is taken to depend on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Problem {
-    product: Product,
+    product: Gemm,
     axes: Vec<usize>,
     /// The planned one is first.
     pub tiles: Vec<Tile>,
 }
 
 fn extent(access: &Access) -> (isize, isize) {
-    access.axes.iter().map(Walk::extent).fold((0, 0), |sum, extent| (sum.0 + extent.0, sum.1 + extent.1))
+    access.axes.iter().map(Strides::extent).fold((0, 0), |sum, extent| (sum.0 + extent.0, sum.1 + extent.1))
 }
 
 /// An operand in a buffer of its own, aligned no better than it was.
@@ -54,7 +54,7 @@ fn moved(access: &Access, buffer: u32) -> Access {
 }
 
 fn dense(buffer: u32, dtype: DType, axes: &[usize]) -> Access {
-    let walk = |axis: usize| Walk::strided(axes[axis], axes[axis + 1..].iter().product::<usize>() as isize);
+    let walk = |axis: usize| Strides::strided(axes[axis], axes[axis + 1..].iter().product::<usize>() as isize);
     Access { buffer: BufferId(buffer), dtype, offset: Offset::default(), axes: (0..axes.len()).map(walk).collect() }
 }
 
@@ -63,8 +63,8 @@ fn position(axes: &[usize]) -> (Ty, Kind) {
 }
 
 /// A step that stores its last register.
-fn step(core: Core, axes: &[usize], body: Vec<(Ty, Kind)>, to: Access) -> Step {
-    let stores = vec![Store { value: Reg(body.len() as u32 - 1), to, per_row: matches!(core, Core::Rows(_)) }];
+fn step(core: KernelKind, axes: &[usize], body: Vec<(Ty, Kind)>, to: Access) -> Step {
+    let stores = vec![Store { value: Reg(body.len() as u32 - 1), to, per_row: matches!(core, KernelKind::Rows(_)) }];
     let body = body.into_iter().map(|(ty, kind)| Instr { ty, kind }).collect();
     Step { core, axes: axes.into(), body, stores, level: 0 }
 }
@@ -76,7 +76,7 @@ fn fill(operand: &Access) -> Step {
         [Kind::Random(Slot(buffer), Reg(0)), Kind::Scalar(Slot(3)), Kind::Binary(Binary::Sub, Reg(1), Reg(2))];
     let narrowed = (operand.dtype != DType::F32).then_some(Kind::Narrow(operand.dtype, Reg(3)));
     let body = [position(&count)].into_iter().chain(centered.into_iter().chain(narrowed).map(|kind| (Ty::F32, kind)));
-    step(Core::Map, &count, body.collect(), dense(buffer, operand.dtype, &count))
+    step(KernelKind::Map, &count, body.collect(), dense(buffer, operand.dtype, &count))
 }
 
 /// Holds timing on, and gathers the times of dispatches.
@@ -125,10 +125,10 @@ pub fn product_step(candidate: usize) -> usize {
 impl Problem {
     /// That of a step, if it is a product of floats with a choice of tiles.
     pub fn of(step: &Step, gpu: &GpuLimits) -> Option<Self> {
-        let Core::Product(product @ Product { a, b, tile: Some(planned), .. }) = &step.core else { return None };
+        let KernelKind::Gemm(product @ Gemm { a, b, tile: Some(planned), .. }) = &step.core else { return None };
         let rivals = tefra_schedule::tile_candidates(gpu, step).into_iter().filter(|tile| tile != planned);
         let tiles: Vec<_> = [*planned].into_iter().chain(rivals.take(RIVALS)).collect();
-        let product = Product { a: moved(a, 0), b: moved(b, 1), ..product.clone() };
+        let product = Gemm { a: moved(a, 0), b: moved(b, 1), ..product.clone() };
         (tiles.len() > 1 && a.dtype.is_float() && b.dtype.is_float()).then(|| Self {
             product,
             axes: step.axes.clone(),
@@ -137,7 +137,7 @@ impl Problem {
     }
 
     fn multiply(&self, tile: Tile) -> Step {
-        let core = Core::Product(Product { tile: Some(tile), ..self.product.clone() });
+        let core = KernelKind::Gemm(Gemm { tile: Some(tile), ..self.product.clone() });
         let dtype = self.result_dtype();
         let rounded = (dtype != DType::F32).then_some(Kind::Narrow(dtype, Reg(0)));
         let body = [Kind::Core].into_iter().chain(rounded).map(|kind| (Ty::F32, kind));
@@ -146,12 +146,12 @@ impl Problem {
 
     /// A PTX kernel hands whole sums to its epilogue in another way than rounded ones, and must be timed as it will run.
     fn result_dtype(&self) -> DType {
-        let Product { a, k, chunk, .. } = &self.product;
+        let Gemm { a, k, chunk, .. } = &self.product;
         if self.tiles[0].multiplier == Multiplier::Wgmma && chunk >= k { a.dtype } else { DType::F32 }
     }
 
     pub fn label(&self) -> String {
-        let Product { batch, k, .. } = self.product;
+        let Gemm { batch, k, .. } = self.product;
         let batch = if batch > 1 { format!("{batch}x") } else { String::new() };
         format!("{} {batch}{}x{}x{k}", self.multiply(self.tiles[0]).kernel_name(), self.axes[1], self.axes[2])
     }
@@ -165,7 +165,7 @@ impl Problem {
         let mut steps = vec![(fill(&self.product.a), beside.clone()), (fill(&self.product.b), beside.clone())];
         for (number, &tile) in self.tiles.iter().enumerate() {
             let all = [rows * length];
-            let spoil = step(Core::Map, &all, vec![position(&all)], dense(RESULT, DType::I32, &all));
+            let spoil = step(KernelKind::Map, &all, vec![position(&all)], dense(RESULT, DType::I32, &all));
             let hashed = [
                 Kind::Load(dense(RESULT, bits, &[rows, length])),
                 position(&[rows, length]).1,
@@ -175,7 +175,7 @@ impl Problem {
             ];
             let mut to = dense(DIGESTS, DType::I32, &[rows, 1]);
             to.offset.fixed = (number * rows) as isize;
-            let core = Core::Rows(Rows { lanes: if length > 32 { 32 } else { 4 }, chunk: length, across: false });
+            let core = KernelKind::Rows(Rows { lanes: if length > 32 { 32 } else { 4 }, chunk: length, across: false });
             let digest = step(core, &[rows, length], hashed.map(|kind| (Ty::I32, kind)).into(), to);
             let timed = (self.multiply(tile), format!("tuning {label}: {tile}").into());
             steps.extend([(spoil, beside.clone()), timed, (digest, beside.clone())]);

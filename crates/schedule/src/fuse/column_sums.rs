@@ -3,7 +3,7 @@
 
 use tefra_decisions::{Decision, Topic};
 use tefra_graph::Reduction;
-use tefra_plan::{Access, Core, GpuLimits, Kind, ROW_GROUP, Rows, Store};
+use tefra_plan::{Access, GpuLimits, KernelKind, Kind, ROW_GROUP, Rows, Store};
 
 use super::Fusion;
 use super::siblings::full_loads;
@@ -15,7 +15,7 @@ use crate::layout::Reorder;
 fn sums_row_groups(kernel: &Kernel) -> bool {
     let instrs = &kernel.body.instrs;
     let is_sum = |reg: tefra_plan::Reg| matches!(instrs[reg.index()].kind, Kind::Reduce(Reduction::Sum, _));
-    matches!(kernel.core, Core::Rows(Rows { lanes: 1, chunk: ROW_GROUP, .. }))
+    matches!(kernel.core, KernelKind::Rows(Rows { lanes: 1, chunk: ROW_GROUP, .. }))
         && kernel.axes[1] == ROW_GROUP
         && kernel.stores.iter().all(|store| is_sum(store.value))
         && !kernel.body.has(|kind| kind.operands().into_iter().any(is_sum))
@@ -49,7 +49,7 @@ fn hosting(host: &Kernel, sums: &Kernel, gpu: &GpuLimits) -> Option<Kernel> {
         host.stores.iter().filter(is_by_element).find(|store| store.to == *load).map(|store| store.value)
     };
     let is_at_hand = |load: &Access| stored(load).is_some() || host.body.accesses().any(|other| other == load);
-    let is_along_rows = |load: &Access| load.axes[0].runs().last().is_some_and(|run| run.stride == 1);
+    let is_along_rows = |load: &Access| load.axes[0].dims().last().is_some_and(|run| run.stride == 1);
     if sums.body.accesses().any(|load| is_written(load) && stored(load).is_none())
         || !full_loads(&sums).any(|load| is_at_hand(load) && is_along_rows(load))
     {

@@ -2,14 +2,14 @@
 //! They have one level, so no join can make a cycle.
 
 use rustc_hash::FxHashMap;
-use tefra_plan::{Access, Core, Store};
+use tefra_plan::{Access, KernelKind, Store};
 
 use crate::body::{MAX_ACCESSES, MAX_INSTRUCTIONS};
 use crate::kernel::{Kernel, Work};
 
 /// The loads that differ at every position.
 pub(super) fn full_loads(kernel: &Kernel) -> impl Iterator<Item = &Access> {
-    kernel.body.accesses().filter(|access| access.axes[0].runs().iter().all(|run| run.stride != 0))
+    kernel.body.accesses().filter(|access| access.axes[0].dims().iter().all(|run| run.stride != 0))
 }
 
 fn joined(first: &Kernel, second: &Kernel) -> Option<Kernel> {
@@ -31,7 +31,7 @@ pub fn join_siblings(work: &mut Work) {
     let mut latest_reader = FxHashMap::<(u32, Access), usize>::default();
     for kernel in std::mem::take(&mut work.kernels) {
         // An update may yet move to a later level.
-        if !matches!(kernel.core, Core::Rows(_)) || kernel.body.commits() {
+        if !matches!(kernel.core, KernelKind::Rows(_)) || kernel.body.commits() {
             kernels.push(kernel);
             continue;
         }

@@ -3,8 +3,8 @@
 use smallvec::SmallVec;
 use tefra_graph::{AttentionOperands, AttentionResult, Binary, DType, Node, NodeId, Reduction, Unary};
 use tefra_plan::{
-    Access, Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, Core,
-    Instr, Kind, Reg, Run, Setting, Store, Ty, Walk, hopper,
+    Access, Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, Instr,
+    KernelKind, Kind, Reg, Run, Setting, Store, Strides, Ty, hopper,
 };
 
 use super::Lowering;
@@ -21,11 +21,11 @@ pub(super) type SharedKernel = (AttentionPass, tefra_graph::Attention, SmallVec<
 const READ: &str = "attention reads it from memory";
 
 /// Dense, with axes `[heads, rows, width]`. It lies as `[batch, rows, heads of one, width]`, as projections want it.
-fn heads_inside(leading: &[usize], rows: usize, width: usize) -> Vec<Walk> {
+fn heads_inside(leading: &[usize], rows: usize, width: usize) -> Vec<Strides> {
     let (all, heads) = (leading.iter().product::<usize>(), if let [_, .., heads] = leading { *heads } else { 1 });
     let runs = [(all / heads, rows * heads * width), (heads, width)];
     let by_head = runs.into_iter().map(|(size, stride)| Run { size, stride: stride as isize }).collect();
-    vec![by_head, Walk::strided(rows, (heads * width) as isize), contiguous(width)]
+    vec![by_head, Strides::strided(rows, (heads * width) as isize), contiguous(width)]
 }
 
 /// `[heads, rows, columns]` of an operand's shape.
@@ -72,7 +72,7 @@ impl Lowering<'_> {
         if by_tma && self.view_of(id).is_some_and(|view| !view.offset.is_multiple_of(hopper::VECTOR as isize)) {
             return with_axes(self.copied(id, contiguous(self.node(id).count()), READ), &sizes);
         }
-        let is_readable = |axes: &Vec<Walk>| !by_tma || hopper::tma_addresses([&axes[0], &axes[1], &axes[2]]);
+        let is_readable = |axes: &Vec<Strides>| !by_tma || hopper::tma_addresses([&axes[0], &axes[1], &axes[2]]);
         self.arranged(id, READ, |walk| split(walk, &sizes).filter(is_readable))
     }
 
@@ -151,9 +151,10 @@ impl Lowering<'_> {
             .map(|(dtype, axes)| Access { axes: axes.clone(), ..self.allocate(id, dtype, join(&axes)) });
         let (first, others) = (results.next().expect("a pass has a result"), results.collect::<Vec<_>>());
 
-        let (number, axes) = (self.work.kernels.len(), first.axes.iter().map(Walk::count).collect());
+        let (number, axes) = (self.work.kernels.len(), first.axes.iter().map(Strides::count).collect());
         others.iter().for_each(|to| self.work.buffers[to.buffer.0 as usize].writers.push(number));
-        let kernel = self.add_kernel(id, Core::Attention(Box::new(core)), axes, Term::leaf(Ty::F32, Kind::Core), first);
+        let kernel =
+            self.add_kernel(id, KernelKind::Attention(Box::new(core)), axes, Term::leaf(Ty::F32, Kind::Core), first);
         for to in others {
             kernel.stores.push(Store { value: Reg(kernel.body.instrs.len() as u32), to, per_row: false });
             kernel.body.instrs.push(Instr { ty: Ty::F32, kind: Kind::Core });
@@ -166,7 +167,7 @@ impl Lowering<'_> {
         let (node, heads) = (self.node(id), results[1].axes[0].count() / parts);
         let count = node.count();
         let load = |number: usize, each: usize, repeats: usize| {
-            let walk = join(&[contiguous(each), repeated(repeats), Walk::strided(parts, each as isize)]);
+            let walk = join(&[contiguous(each), repeated(repeats), Strides::strided(parts, each as isize)]);
             Kind::Load(Access { axes: vec![walk], ..results[number].clone() })
         };
         let mut term = self.constant(Ty::F32, DType::F32.encode_float(1.0));
@@ -193,7 +194,7 @@ impl Lowering<'_> {
         term.body.retain([&mut term.root]);
         let joined = self.allocate(id, node.dtype, contiguous(count));
         let to = Access { axes: vec![join(&[contiguous(count), repeated(parts)])], ..joined.clone() };
-        let core = Core::Rows(tiling::rows(self.capabilities, count, parts, Some(parts)));
+        let core = KernelKind::Rows(tiling::rows(self.capabilities, count, parts, Some(parts)));
         self.add_kernel(id, core, vec![count, parts], narrowed(term, node.dtype), to);
         Term::load(joined)
     }

@@ -1,7 +1,7 @@
 //! Reductions, scans, sorts, scatters and pooling.
 
 use tefra_graph::{AxisSet, DType, Node, NodeId, Op, Reduction, Sliding};
-use tefra_plan::{Access, Core, Kind, Pool, ROW_GROUP, Rows, Ty, Walk};
+use tefra_plan::{Access, KernelKind, Kind, Pool, ROW_GROUP, Rows, Strides, Ty};
 
 use super::Lowering;
 use crate::body::Term;
@@ -15,7 +15,7 @@ pub(super) fn with_axes(access: Access, axes: &[usize]) -> Access {
 
 impl Lowering<'_> {
     /// Adds a kernel that stores what its core yields, in the order of its positions.
-    fn store_core(&mut self, id: NodeId, core: Core, axes: [usize; 2], dtype: DType) -> Access {
+    fn store_core(&mut self, id: NodeId, core: KernelKind, axes: [usize; 2], dtype: DType) -> Access {
         let to = self.allocate(id, dtype, contiguous(axes[0] * axes[1]));
         self.add_kernel(id, core, axes.to_vec(), Term::leaf(dtype.into(), Kind::Core), to.clone());
         to
@@ -34,8 +34,8 @@ impl Lowering<'_> {
         let parts = length.div_ceil(chunk);
         let totals = self.allocate(id, dtype, contiguous(rows * parts));
         let to =
-            Access { axes: vec![join(&[Walk::strided(rows, parts as isize), repeated(length)])], ..totals.clone() };
-        let core = Core::Rows(tiling::rows(self.capabilities, rows, length, Some(chunk)));
+            Access { axes: vec![join(&[Strides::strided(rows, parts as isize), repeated(length)])], ..totals.clone() };
+        let core = KernelKind::Rows(tiling::rows(self.capabilities, rows, length, Some(chunk)));
         self.add_kernel(id, core, vec![rows, length], term.then(dtype.into(), |x| Kind::Reduce(op, x)), to);
         totals
     }
@@ -70,7 +70,7 @@ impl Lowering<'_> {
         let (of_columns, columns_are_last) = (!is_reduced.is_sorted(), is_reduced.iter().rev().is_sorted());
 
         let by_groups = Reorder { shape: vec![sizes[0], sizes[1] / ROW_GROUP, ROW_GROUP], order: vec![1, 0, 2] };
-        let grouped = |walk: &Walk| {
+        let grouped = |walk: &Strides| {
             let walk = reorder.apply(walk)?;
             split(&walk, &by_groups.shape).and_then(|_| by_groups.apply(&walk))
         };
@@ -109,10 +109,10 @@ impl Lowering<'_> {
         let groups = rows / ROW_GROUP;
         let sums = self.allocate(id, DType::F32, contiguous(groups * columns));
         let to = Access { axes: vec![join(&[contiguous(groups * columns), repeated(ROW_GROUP)])], ..sums.clone() };
-        let core = Core::Rows(Rows { lanes: 1, chunk: ROW_GROUP, across: false });
+        let core = KernelKind::Rows(Rows { lanes: 1, chunk: ROW_GROUP, across: false });
         let summed = term.then(Ty::F32, |terms| Kind::Reduce(Reduction::Sum, terms));
         self.add_kernel(id, core, vec![groups * columns, ROW_GROUP], summed, to);
-        let by_column = vec![join(&[contiguous(columns), Walk::strided(groups, columns as isize)])];
+        let by_column = vec![join(&[contiguous(columns), Strides::strided(groups, columns as isize)])];
         let term = Term::load(Access { axes: by_column, ..sums });
         self.reduce_from_parts(id, term, Reduction::Sum, [columns, groups], (groups > 4 * PART).then_some(PART))
     }
@@ -133,7 +133,7 @@ impl Lowering<'_> {
             let totals = self.reduce_parts(id, term, Reduction::Sum, [rows, length], chunk, dtype);
             with_axes(self.scan(id, with_axes(totals, &sizes), sizes), &sizes)
         });
-        self.store_core(id, Core::Scan { source, chunk, carry }, [rows, length], dtype)
+        self.store_core(id, KernelKind::Scan { source, chunk, carry }, [rows, length], dtype)
     }
 
     pub(super) fn cumsum(&mut self, id: NodeId, node: &Node) -> Term {
@@ -145,8 +145,12 @@ impl Lowering<'_> {
         let mut run = self.capabilities.gpu.as_ref().map_or(sizes[1], |gpu| gpu.sort_run().min(sizes[1]));
         let mut halves = None;
         loop {
-            let order =
-                self.store_core(id, Core::Sort { keys: keys.clone(), descending, run, halves }, sizes, DType::I32);
+            let order = self.store_core(
+                id,
+                KernelKind::Sort { keys: keys.clone(), descending, run, halves },
+                sizes,
+                DType::I32,
+            );
             if run >= sizes[1] {
                 return order;
             }
@@ -167,11 +171,11 @@ impl Lowering<'_> {
         }
         let checked = self.checked(id, self.term(node.inputs[0]).clone(), rows);
         let index = self.allocate(id, DType::I32, contiguous(count));
-        self.add_kernel(id, Core::Map, vec![count], checked, index.clone());
+        self.add_kernel(id, KernelKind::Map, vec![count], checked, index.clone());
         let order = self.sort(id, with_axes(index.clone(), &[1, count]), [1, count], false);
         let source =
             self.arranged(node.inputs[1], "a scatter reads it from memory", |walk| split(walk, &[count, width]));
-        Term::load(self.store_core(id, Core::Scatter { op, index, order, source }, [rows, width], node.dtype))
+        Term::load(self.store_core(id, KernelKind::Scatter { op, index, order, source }, [rows, width], node.dtype))
     }
 
     /// An image in memory with its channels last, as one axis.
@@ -191,7 +195,7 @@ impl Lowering<'_> {
         let pooled = if forward { node } else { values };
         let (input, output) = ([x.shape[2], x.shape[3]], [pooled.shape[2], pooled.shape[3]]);
         let pool = Pool { x: self.image(node.inputs[0]), values: self.image(node.inputs[1]), sliding, input, output };
-        let core = if forward { Core::MaxPool(pool) } else { Core::MaxPoolGrad(pool) };
+        let core = if forward { KernelKind::MaxPool(pool) } else { KernelKind::MaxPoolGrad(pool) };
         let to = self.allocate(id, node.dtype, contiguous(node.count()));
         let term = super::elementwise::narrowed(Term::leaf(Ty::F32, Kind::Core), node.dtype);
         self.add_kernel(id, core, vec![node.count() / node.shape[1], node.shape[1]], term, to.clone());

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tefra_graph::{CustomKernel, Node, NodeId};
-use tefra_plan::{Core, Kind};
+use tefra_plan::{KernelKind, Kind};
 
 use super::Lowering;
 use crate::body::Term;
@@ -20,7 +20,7 @@ impl Lowering<'_> {
         }
         let tensors = node.inputs.iter().map(|&operand| self.node(operand)).chain([node]);
         let tensors = tensors.map(|tensor| (tensor.dtype, tensor.shape.clone())).collect();
-        let core = Core::Custom { kernel: kernel.clone(), inputs, tensors, tag: self.slot(Extra::Site(id)) };
+        let core = KernelKind::Custom { kernel: kernel.clone(), inputs, tensors, tag: self.slot(Extra::Site(id)) };
         let to = self.allocate(id, node.dtype, contiguous(node.count()));
 
         // Its accesses are checked, so it is ordered against commits as any check is.

@@ -2,7 +2,7 @@
 
 use tefra_decisions::{Decision, Topic};
 use tefra_graph::{DType, Node, NodeId};
-use tefra_plan::{Access, Capabilities, Core, Int8Path, Int8Product, Kind};
+use tefra_plan::{Access, Capabilities, Int8Path, Int8Product, KernelKind, Kind};
 
 use super::Lowering;
 use super::views::stretch;
@@ -72,7 +72,7 @@ impl Lowering<'_> {
         product.tile = self.capabilities.gpu.as_ref().and_then(|gpu| int8_tile(gpu, &product, sizes));
         let to = self.allocate(id, node.dtype, contiguous(node.count()));
         let body = Term::leaf(node.dtype.into(), Kind::Core);
-        self.add_kernel(id, Core::Int8Product(product), sizes.into(), body, to.clone());
+        self.add_kernel(id, KernelKind::Int8Product(product), sizes.into(), body, to.clone());
         Term::load(to)
     }
 }

@@ -2,7 +2,7 @@
 
 use tefra_decisions::{Decision, Topic};
 use tefra_graph::{DType, NodeId};
-use tefra_plan::{Access, BufferId, Core, Kind, Offset, Store, Walk};
+use tefra_plan::{Access, BufferId, KernelKind, Kind, Offset, Store, Strides};
 
 use super::Lowering;
 use crate::body::Term;
@@ -11,7 +11,7 @@ use crate::layout;
 
 impl Lowering<'_> {
     /// A new buffer, just large enough for a walk.
-    pub(super) fn allocate(&mut self, node: NodeId, dtype: DType, walk: Walk) -> Access {
+    pub(super) fn allocate(&mut self, node: NodeId, dtype: DType, walk: Strides) -> Access {
         let (low, high) = walk.extent();
         let bytes = if walk.count() == 0 { 0 } else { (high - low + 1) as usize * dtype.size() };
         self.work.buffers.push(Buffer { bytes, node, input: None, is_output: false, writers: Vec::new(), why: None });
@@ -27,7 +27,7 @@ impl Lowering<'_> {
     pub(super) fn add_kernel(
         &mut self,
         main: NodeId,
-        core: Core,
+        core: KernelKind,
         axes: Vec<usize>,
         term: Term,
         to: Access,
@@ -43,9 +43,9 @@ impl Lowering<'_> {
             self.checkers.push(number);
         }
         self.work.buffers[to.buffer.0 as usize].writers.push(number);
-        let stores = vec![Store { value: term.root, to, per_row: matches!(core, Core::Rows(_)) }];
+        let stores = vec![Store { value: term.root, to, per_row: matches!(core, KernelKind::Rows(_)) }];
         let mut body = term.body;
-        if !body.nodes.contains(&main) && core != Core::Map {
+        if !body.nodes.contains(&main) && core != KernelKind::Map {
             body.nodes.push(main);
         }
         self.work.kernels.push(Kernel {
@@ -65,7 +65,7 @@ impl Lowering<'_> {
     /// Adds an element-wise kernel that stores a term, or copies it.
     pub(super) fn write(&mut self, id: NodeId, term: Term, to: Access) -> &mut Kernel {
         let main = term.body.nodes.last().copied().unwrap_or(id);
-        self.add_kernel(main, Core::Map, vec![to.axes[0].count()], term, to)
+        self.add_kernel(main, KernelKind::Map, vec![to.axes[0].count()], term, to)
     }
 
     /// The node's memory, if it is nothing but a view of some.
@@ -75,19 +75,19 @@ impl Lowering<'_> {
 
     /// The order of the last full-sized operand that this flush computes, or else of an input. So an element-wise result
     /// follows a convolution's, and a parameter comes to lie as its gradient does.
-    pub(super) fn natural_order(&self, id: NodeId) -> Walk {
+    pub(super) fn natural_order(&self, id: NodeId) -> Strides {
         let loads = self
             .term(id)
             .body
             .instrs
             .iter()
             .filter_map(|instr| if let Kind::Load(access) = &instr.kind { Some(access) } else { None });
-        let full = loads.filter(|access| access.axes[0].runs().iter().all(|run| run.stride != 0));
+        let full = loads.filter(|access| access.axes[0].dims().iter().all(|run| run.stride != 0));
         let leader = full.max_by_key(|access| (self.work.buffer(access.buffer).input.is_none(), access.buffer));
         leader.map_or_else(|| layout::contiguous(self.node(id).count()), |access| layout::dense_like(&access.axes[0]))
     }
 
-    fn store(&mut self, id: NodeId, walk: Walk, why: Decision) -> Access {
+    fn store(&mut self, id: NodeId, walk: Strides, why: Decision) -> Access {
         let to = self.allocate(id, self.node(id).dtype, walk);
         self.work.buffers[to.buffer.0 as usize].why = Some(why);
         self.write(id, self.term(id).clone(), to.clone());
@@ -112,7 +112,7 @@ impl Lowering<'_> {
     }
 
     /// The node in memory, in one dense order.
-    pub(super) fn in_order(&mut self, id: NodeId, walk: Walk, because: &str) -> Access {
+    pub(super) fn in_order(&mut self, id: NodeId, walk: Strides, because: &str) -> Access {
         match self.view_of(id).filter(|access| access.axes[0] == walk) {
             Some(access) => access.clone(),
             None => self.copied(id, walk, because),
@@ -120,7 +120,7 @@ impl Lowering<'_> {
     }
 
     /// The node in one dense order, from the start of a buffer of its own.
-    pub(super) fn copied(&mut self, id: NodeId, walk: Walk, because: &str) -> Access {
+    pub(super) fn copied(&mut self, id: NodeId, walk: Strides, because: &str) -> Access {
         if let Some(access) = self.copies.get(&(id, walk.clone())) {
             return access.clone();
         }
@@ -144,7 +144,7 @@ impl Lowering<'_> {
         &mut self,
         id: NodeId,
         because: &str,
-        arrange: impl Fn(&Walk) -> Option<Vec<Walk>>,
+        arrange: impl Fn(&Strides) -> Option<Vec<Strides>>,
     ) -> Access {
         let walk = self.view_of(id).map_or_else(|| self.natural_order(id), |access| access.axes[0].clone());
         let access = match arrange(&walk) {

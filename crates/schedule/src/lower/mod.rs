@@ -14,7 +14,7 @@ pub use elementwise::DIVISOR_CHECK_SIZE;
 pub use integers::choice_of_int8_path;
 use rustc_hash::FxHashMap;
 use tefra_graph::{Node, NodeId, Op, Slot};
-use tefra_plan::{Access, Capabilities, Kind, Offset, Ty, Walk};
+use tefra_plan::{Access, Capabilities, Kind, Offset, Strides, Ty};
 
 use crate::body::Term;
 use crate::kernel::Work;
@@ -30,7 +30,7 @@ struct Lowering<'a> {
     /// `None` once nothing more will read it.
     terms: Vec<Option<Term>>,
     /// Copies of a node in an order that some kernel demands.
-    copies: FxHashMap<(NodeId, Walk), Access>,
+    copies: FxHashMap<(NodeId, Strides), Access>,
     /// The kernel of each pass of an attention.
     attentions: FxHashMap<attention::SharedKernel, usize>,
     slots: FxHashMap<Extra, Slot>,

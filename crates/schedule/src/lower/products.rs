@@ -1,7 +1,7 @@
 //! Matrix products and convolutions.
 
 use tefra_graph::{Conv, ConvPass, DType, Node, NodeId, Reduction};
-use tefra_plan::{Access, ConvShape, Core, Kind, Product, Ty, Walk};
+use tefra_plan::{Access, ConvShape, Gemm, KernelKind, Kind, Strides, Ty};
 
 use super::Lowering;
 use super::elementwise::narrowed;
@@ -18,11 +18,11 @@ impl Lowering<'_> {
         [a, b]: [Access; 2],
         sizes: [usize; 4],
         conv: Option<ConvShape>,
-        walk: Walk,
+        walk: Strides,
     ) -> Access {
         let ([batch, m, n, k], dtype) = (sizes, self.node(id).dtype);
         let (tile, chunk) = tiling::product(self.capabilities, sizes, a.dtype, conv.as_ref());
-        let core = Core::Product(Product { a, b, batch, k, chunk, tile, conv });
+        let core = KernelKind::Gemm(Gemm { a, b, batch, k, chunk, tile, conv });
         let (parts, count, value) = (k.div_ceil(chunk), batch * m * n, Term::leaf(Ty::F32, Kind::Core));
         let to = self.allocate(id, dtype, walk);
         if parts == 1 {
@@ -31,7 +31,7 @@ impl Lowering<'_> {
             let partial = self.allocate(id, DType::F32, contiguous(parts * count));
             self.add_kernel(id, core, vec![parts * batch, m, n], value, partial.clone());
             let by_result =
-                Access { axes: vec![join(&[contiguous(count), Walk::strided(parts, count as isize)])], ..partial };
+                Access { axes: vec![join(&[contiguous(count), Strides::strided(parts, count as isize)])], ..partial };
             let total = self.reduce_rows(id, Term::load(by_result), Reduction::Sum, [count, parts], DType::F32);
             self.write(id, narrowed(total, dtype), to.clone());
         }
@@ -70,7 +70,9 @@ impl Lowering<'_> {
         let ([m, n, k], groups) = (shape.product(), conv.groups as usize);
         let walk = match conv.pass {
             ConvPass::WeightGrad => contiguous(node.count()),
-            _ => join(&[Walk::strided(groups, n as isize), Walk::strided(m, (groups * n) as isize), contiguous(n)]),
+            _ => {
+                join(&[Strides::strided(groups, n as isize), Strides::strided(m, (groups * n) as isize), contiguous(n)])
+            }
         };
         let operands = [0, 1].map(|operand| self.image(node.inputs[operand]));
         let result = self.product(id, operands, [groups, m, n, k], Some(shape), walk);

@@ -1,14 +1,14 @@
 //! Views, which change the walks of a term, and the operations that write through one.
 
 use tefra_graph::{Node, NodeId, Op, Start, Window};
-use tefra_plan::{Access, Offset, Walk};
+use tefra_plan::{Access, Offset, Strides};
 
 use super::Lowering;
 use crate::body::Term;
 use crate::layout::{self, join, repeated, split};
 
 /// Narrows a walk over `shape` to `count` indices of a window.
-fn slice(offset: &mut Offset, walk: &Walk, shape: &[usize], window: Window, count: usize) -> Option<Walk> {
+fn slice(offset: &mut Offset, walk: &Strides, shape: &[usize], window: Window, count: usize) -> Option<Strides> {
     let mut axes = split(walk, shape)?;
     let stride = axes[window.axis].stride()?;
     match window.start {
@@ -16,12 +16,12 @@ fn slice(offset: &mut Offset, walk: &Walk, shape: &[usize], window: Window, coun
         Start::Moving(_) if stride == 0 => {}
         Start::Moving(slot) => offset.moving.push((slot, stride)),
     }
-    axes[window.axis] = Walk::strided(count, if count > 1 { stride * window.step } else { 0 });
+    axes[window.axis] = Strides::strided(count, if count > 1 { stride * window.step } else { 0 });
     Some(join(&axes))
 }
 
 /// Broadcasts a walk.
-pub(super) fn stretch(walk: &Walk, from: &[usize], to: &[usize]) -> Option<Walk> {
+pub(super) fn stretch(walk: &Strides, from: &[usize], to: &[usize]) -> Option<Strides> {
     let added = to.len() - from.len();
     if from == &to[added..] {
         return Some(join([&repeated(to[..added].iter().product()), walk]));
@@ -36,7 +36,7 @@ pub(super) fn stretch(walk: &Walk, from: &[usize], to: &[usize]) -> Option<Walk>
 
 impl Lowering<'_> {
     /// A node's term with each walk changed. If one cannot be, the node goes through row-major memory first.
-    pub(super) fn rearranged(&mut self, id: NodeId, change: impl Fn(&mut Offset, &Walk) -> Option<Walk>) -> Term {
+    pub(super) fn rearranged(&mut self, id: NodeId, change: impl Fn(&mut Offset, &Strides) -> Option<Strides>) -> Term {
         let attempt = |mut term: Term| {
             for (offset, walks) in term.body.positions_mut() {
                 walks[0] = change(offset, &walks[0])?;
@@ -93,8 +93,8 @@ impl Lowering<'_> {
                 self.rearranged(operand, |_, walk| {
                     let mut axes = split(walk, from)?;
                     let stride = axes[axis].stride()?;
-                    axes[axis] = Walk::strided(node.shape[axis], stride * step.min(from[axis]) as isize);
-                    axes.push(Walk::strided(node.shape[from.len()], stride));
+                    axes[axis] = Strides::strided(node.shape[axis], stride * step.min(from[axis]) as isize);
+                    axes.push(Strides::strided(node.shape[from.len()], stride));
                     Some(join(&axes))
                 })
             }

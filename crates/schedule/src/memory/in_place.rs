@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use tefra_decisions::{Decision, Topic};
-use tefra_plan::{Access, BufferId, Core, Instr, Kind, Store};
+use tefra_plan::{Access, BufferId, Instr, KernelKind, Kind, Store};
 
 use crate::Request;
 use crate::kernel::{Kernel, Work};
@@ -12,7 +12,7 @@ use crate::kernel::{Kernel, Work};
 fn overwritable(work: &Work, kernel: &Kernel, store: &Store) -> Vec<BufferId> {
     let target = work.buffer(store.to.buffer);
     let is_whole = |access: &Access| {
-        let moving = access.axes[0].runs().iter().filter(|run| run.stride != 0);
+        let moving = access.axes[0].dims().iter().filter(|run| run.stride != 0);
         moving.map(|run| run.size).product::<usize>() * access.dtype.size() == target.bytes
     };
     let is_early = store.per_row && !kernel.stores.iter().all(|store| store.per_row);
@@ -88,7 +88,7 @@ pub fn donate(work: &mut Work, request: Request<'_>) -> BTreeMap<BufferId, Buffe
 pub fn inherit(work: &mut Work) -> BTreeMap<BufferId, BufferId> {
     let (readers, mut owners, mut notes) = (work.readers(), BTreeMap::new(), Vec::new());
     for (number, kernel) in work.kernels.iter().enumerate() {
-        if !matches!(kernel.core, Core::Map | Core::Rows(_)) {
+        if !matches!(kernel.core, KernelKind::Map | KernelKind::Rows(_)) {
             continue;
         }
         let mut taken = Vec::new();

@@ -12,7 +12,7 @@ impl Script {
     }
 
     fn half_input(&mut self, shape: &[usize], start: InputStart) -> NodeId {
-        self.inputs.push(InputLayout { walk: Walk::strided(shape.iter().product(), 1), start, donated: false });
+        self.inputs.push(InputLayout { walk: Strides::strided(shape.iter().product(), 1), start, donated: false });
         self.half(Op::Input(self.inputs.len() as u32 - 1), &[], shape)
     }
 

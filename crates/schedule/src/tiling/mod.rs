@@ -13,7 +13,7 @@ mod matrices;
 pub use attention::attention;
 pub use int8::int8_tile;
 use tefra_graph::DType;
-use tefra_plan::{Capabilities, ConvShape, Core, GpuLimits, Multiplier, Native, ROW_GROUP, Rows, Step, Tile};
+use tefra_plan::{Capabilities, ConvShape, GpuLimits, KernelKind, Multiplier, Native, ROW_GROUP, Rows, Step, Tile};
 
 /// How to reduce rows of at least two elements; in parts of a given length, or else of the best one, which is at least 2.
 pub fn rows(capabilities: &Capabilities, rows: usize, length: usize, chunk: Option<usize>) -> Rows {
@@ -72,7 +72,7 @@ fn by_phases([batch, _, n, _]: [usize; 4], conv: Option<&ConvShape>) -> Option<[
 /// The tiles that give a product's step the bits that it has, each with its expected cycles, the cheapest first. Any
 /// other step has none.
 pub fn alternatives(gpu: &GpuLimits, step: &Step) -> Vec<(Tile, f64)> {
-    let Core::Product(product) = &step.core else { return Vec::new() };
+    let KernelKind::Gemm(product) = &step.core else { return Vec::new() };
     let sizes = [product.batch, step.axes[1], step.axes[2], product.k];
     let conv = product.conv.as_ref();
     let mut costs: Vec<_> = match product.tile.map(|tile| tile.multiplier) {

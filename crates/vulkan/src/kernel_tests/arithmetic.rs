@@ -1,7 +1,7 @@
 //! Single instructions, against the host's arithmetic.
 
 use tefra_graph::{Binary, DType, Reduction, Slot, Unary, random};
-use tefra_plan::{Backend, Core, Kind, Reg, Rows, Sizes, Ty};
+use tefra_plan::{Backend, KernelKind, Kind, Reg, Rows, Sizes, Ty};
 
 use super::{access, device, noise, run, step, to_bytes, to_floats};
 
@@ -14,7 +14,7 @@ fn apply(device: &dyn Backend, dtype: DType, operands: [Vec<u8>; 2], kinds: Vec<
     let stores = kinds.iter().zip(2..).map(|((dtype, _), number)| (number, whole(number, *dtype))).collect();
     let loads = (0..2).map(|buffer| (dtype, Kind::Load(whole(buffer, dtype))));
     let body = loads.chain(kinds).map(|(dtype, kind)| (Ty::from(dtype), kind)).collect();
-    run(device, &step(Core::Map, &[count], body, stores), Sizes::RunTime, &operands)
+    run(device, &step(KernelKind::Map, &[count], body, stores), Sizes::RunTime, &operands)
 }
 
 fn special_floats() -> Vec<f32> {
@@ -197,7 +197,7 @@ fn gathered_values_can_be_raised_to_odd_powers_and_summed() {
         (Ty::F32, Kind::Binary(Binary::Pow, Reg(3), Reg(0))),
         (Ty::F32, Kind::Reduce(Reduction::Sum, Reg(4))),
     ];
-    let core = Core::Rows(Rows { lanes: 32, chunk: count, across: false });
+    let core = KernelKind::Rows(Rows { lanes: 32, chunk: count, across: false });
     let step = step(core, &[1, count], body, vec![(4, row(2, 1)), (5, row(3, 1))]);
     let got = run(device, &step, Sizes::RunTime, &[to_bytes(&indices), to_bytes(&table)]);
     let powers: Vec<_> = indices.iter().map(|&index| table[index as usize].powi(index as i32)).collect();

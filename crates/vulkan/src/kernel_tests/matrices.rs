@@ -3,7 +3,8 @@
 use half::{bf16, f16};
 use tefra_graph::{Binary, Conv, ConvPass, DType, Sliding};
 use tefra_plan::{
-    Backend, ConvShape, Core, Kind, MatrixShape, MatrixTile, Multiplier, Product, Reg, Sizes, Step, Tile, Ty, settings,
+    Backend, ConvShape, Gemm, KernelKind, Kind, MatrixShape, MatrixTile, Multiplier, Reg, Sizes, Step, Tile, Ty,
+    settings,
 };
 
 use super::order::terms;
@@ -69,7 +70,7 @@ fn a_split_batch_with_a_bias_has_the_same_bits_under_every_tile_and_layout() {
                 };
                 let ((a, a_bytes), (b, b_bytes)) = (operand(0, &a, m, k), operand(1, &b, k, n));
                 let tile = Some(tile(device, shape, counts, share, stages));
-                let core = Core::Product(Product { a, b, batch: 2, k, chunk, tile, conv: None });
+                let core = KernelKind::Gemm(Gemm { a, b, batch: 2, k, chunk, tile, conv: None });
                 let load = Kind::Load(access(2, DType::F32, &[(4, 0), (m, 0), (n, 1)]));
                 let body = [Kind::Core, load, Kind::Binary(Binary::Add, Reg(0), Reg(1))].map(|kind| (Ty::F32, kind));
                 let stores = vec![(2, access(3, DType::F32, &[(4, m * n), (m, n), (n, 1)]))];
@@ -114,7 +115,7 @@ fn each_pass_of_a_convolution_sums_its_terms_with_and_without_phases() {
                 terms(&shape).iter().for_each(|term| want[term[roles[2]]] += a[term[roles[0]]] * b[term[roles[1]]]);
 
                 let ([m, n, k], dtype) = (shape.product(), matrices.operands);
-                let product = Product {
+                let product = Gemm {
                     a: access(0, dtype, &[(a.len(), 1)]),
                     b: access(1, dtype, &[(b.len(), 1)]),
                     batch: 2,
@@ -124,7 +125,7 @@ fn each_pass_of_a_convolution_sums_its_terms_with_and_without_phases() {
                     conv: Some(shape),
                 };
                 let stores = vec![(0, access(2, DType::F32, &[(2 * parts, m * n), (m, n), (n, 1)]))];
-                let step = step(Core::Product(product), &[2 * parts, m, n], vec![(Ty::F32, Kind::Core)], stores);
+                let step = step(KernelKind::Gemm(product), &[2 * parts, m, n], vec![(Ty::F32, Kind::Core)], stores);
                 let sums = to_floats(&run(device, &step, sizes, &[halves(dtype, &a), halves(dtype, &b)])[0]);
                 let mut got = vec![0.0; want.len()];
                 for (i, sum) in sums.into_iter().enumerate() {

@@ -10,8 +10,8 @@ use std::sync::{Arc, LazyLock};
 
 use tefra_graph::{DType, DispatchIds, random};
 use tefra_plan::{
-    Access, Backend, BufferId, Core, Instr, Kind, Launch, Offset, Place, Plan, Reg, Sizes, Step, Store, Ty, Walk,
-    settings,
+    Access, Backend, BufferId, Instr, KernelKind, Kind, Launch, Offset, Place, Plan, Reg, Sizes, Step, Store, Strides,
+    Ty, settings,
 };
 
 /// The first usable device, unless the tests must be skipped.
@@ -32,11 +32,11 @@ fn device() -> Option<&'static dyn Backend> {
 
 /// An access with a size and a stride for each axis.
 fn access(buffer: usize, dtype: DType, axes: &[(usize, usize)]) -> Access {
-    let axes = axes.iter().map(|&(size, stride)| Walk::strided(size, stride as isize)).collect();
+    let axes = axes.iter().map(|&(size, stride)| Strides::strided(size, stride as isize)).collect();
     Access { buffer: BufferId(buffer as u32), dtype, offset: Offset::default(), axes }
 }
 
-fn step(core: Core, axes: &[usize], body: Vec<(Ty, Kind)>, stores: Vec<(usize, Access)>) -> Step {
+fn step(core: KernelKind, axes: &[usize], body: Vec<(Ty, Kind)>, stores: Vec<(usize, Access)>) -> Step {
     let body = body.into_iter().map(|(ty, kind)| Instr { ty, kind }).collect();
     let stores = stores.into_iter().map(|(reg, to)| Store { value: Reg(reg as u32), to, per_row: false }).collect();
     Step { core, axes: axes.to_vec(), body, stores, level: 0 }
@@ -44,7 +44,7 @@ fn step(core: Core, axes: &[usize], body: Vec<(Ty, Kind)>, stores: Vec<(usize, A
 
 /// Runs a step whose first buffers are the inputs, and whose stores each fill one of the next. Returns those.
 fn run(device: &dyn Backend, step: &Step, sizes: Sizes, inputs: &[Vec<u8>]) -> Vec<Vec<u8>> {
-    let bytes = |store: &Store| store.to.axes.iter().map(Walk::count).product::<usize>() * store.to.dtype.size();
+    let bytes = |store: &Store| store.to.axes.iter().map(Strides::count).product::<usize>() * store.to.dtype.size();
     let mut outputs: Vec<_> = step.stores.iter().map(|store| vec![0xa5; bytes(store)]).collect();
     let buffers: Vec<_> = inputs.iter().chain(&outputs).map(|bytes| device.upload(bytes).unwrap()).collect();
     let plan = Plan {

@@ -1,7 +1,7 @@
 //! Sums, whose bits may depend on sizes but not on how the work is laid out.
 
 use tefra_graph::{Binary, Conv, ConvPass, DType, Reduction, Sliding};
-use tefra_plan::{ConvShape, Core, Kind, Multiplier, Product, Reg, Rows, Sizes, Tile, Ty};
+use tefra_plan::{ConvShape, Gemm, KernelKind, Kind, Multiplier, Reg, Rows, Sizes, Tile, Ty};
 
 use super::{access, device, noise, run, step, to_bytes, to_floats};
 
@@ -48,7 +48,7 @@ fn dependent_reductions_follow_the_canonical_order_in_every_layout() {
                 Kind::Reduce(Reduction::Sum, Reg(2)),
                 Kind::Binary(Binary::Add, Reg(0), Reg(3)),
             ];
-            let core = Core::Rows(Rows { lanes, chunk: length, across });
+            let core = KernelKind::Rows(Rows { lanes, chunk: length, across });
             let stores = vec![(4, access(1, DType::F32, &by_rows))];
             let step = step(core, &[rows, length], body.map(|kind| (Ty::F32, kind)).into(), stores);
             let input = if across { transposed(&values, rows) } else { values.clone() };
@@ -77,7 +77,7 @@ fn a_product_has_the_same_bits_under_every_tile_and_layout() {
         };
         let ((a, a_bytes), (b, b_bytes)) = (operand(0, &a, m, k), operand(1, &b, k, n));
         let tile = Some(Tile { m: tile_m, n: tile_n, k: tile_k, per_thread, multiplier: Multiplier::Fma });
-        let core = Core::Product(Product { a, b, batch: 1, k, chunk, tile, conv: None });
+        let core = KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk, tile, conv: None });
         let stores = vec![(0, access(2, DType::F32, &[(2, m * n), (m, n), (n, 1)]))];
         run(device, &step(core, &[2, m, n], vec![(Ty::F32, Kind::Core)], stores), sizes, &[a_bytes, b_bytes]).remove(0)
     });
@@ -130,7 +130,7 @@ fn each_pass_of_a_grouped_strided_dilated_convolution_sums_its_terms() {
             let [m, n, k] = shape.product();
             let axes =
                 if pass == ConvPass::WeightGrad { [(2, m * n), (m, n), (n, 1)] } else { [(2, n), (m, 2 * n), (n, 1)] };
-            let product = Product {
+            let product = Gemm {
                 a: access(0, DType::F32, &[(a.len(), 1)]),
                 b: access(1, DType::F32, &[(b.len(), 1)]),
                 batch: 2,
@@ -140,7 +140,7 @@ fn each_pass_of_a_grouped_strided_dilated_convolution_sums_its_terms() {
                 conv: Some(shape),
             };
             let stores = vec![(0, access(2, DType::F32, &axes))];
-            let step = step(Core::Product(product), &[2, m, n], vec![(Ty::F32, Kind::Core)], stores);
+            let step = step(KernelKind::Gemm(product), &[2, m, n], vec![(Ty::F32, Kind::Core)], stores);
             assert_eq!(to_floats(&run(device, &step, sizes, &[to_bytes(&a), to_bytes(&b)])[0]), want, "{shape:?}");
         }
     }

@@ -2,8 +2,8 @@
 
 use tefra_graph::{ConvPass, DType, Sliding, Slot};
 use tefra_plan::{
-    Access, Attention, AttentionBackward, AttentionDropout, AttentionPass, AttentionSizes, BufferId, ConvShape, Core,
-    Instr, Kind, Offset, Product, Reg, Setting, Step, Store, Ty, Walk,
+    Access, Attention, AttentionBackward, AttentionDropout, AttentionPass, AttentionSizes, BufferId, ConvShape, Gemm,
+    Instr, KernelKind, Kind, Offset, Reg, Setting, Step, Store, Strides, Ty,
 };
 
 use super::twin::{FIRST_FREE, PEAKS, TOTALS};
@@ -15,7 +15,7 @@ pub const SCALARS: [u64; 2] = [0x3dc0_0000, 121];
 struct Buffers(u32);
 
 fn dense(buffer: u32, dtype: DType, sizes: &[usize]) -> Access {
-    let walk = |axis: usize| Walk::strided(sizes[axis], sizes[axis + 1..].iter().product::<usize>() as isize);
+    let walk = |axis: usize| Strides::strided(sizes[axis], sizes[axis + 1..].iter().product::<usize>() as isize);
     Access { buffer: BufferId(buffer), dtype, offset: Offset::default(), axes: (0..sizes.len()).map(walk).collect() }
 }
 
@@ -29,8 +29,8 @@ impl Buffers {
 /// It has the step's tile, transpositions and operations, at ragged sizes of several tiles and K steps.
 pub fn miniature(step: &Step) -> Step {
     match &step.core {
-        Core::Product(product) => of_product(step, product),
-        Core::Attention(attention) => of_attention(attention),
+        KernelKind::Gemm(product) => of_product(step, product),
+        KernelKind::Attention(attention) => of_attention(attention),
         _ => unreachable!("no PTX kernel runs {}", step.kernel_name()),
     }
 }
@@ -42,14 +42,14 @@ fn small_convolution(shape: &ConvShape) -> ConvShape {
     ConvShape { conv, images: 4, input: [9, 9, 72], output: [side, side, 64] }
 }
 
-fn of_product(step: &Step, product: &Product) -> Step {
+fn of_product(step: &Step, product: &Gemm) -> Step {
     let (tile, dtype) = (product.tile.expect("a product on a GPU has a tile"), product.a.dtype);
     let conv = product.conv.as_ref().map(small_convolution);
     let [m, n, k] = conv.map_or([tile.m + 8, tile.n + 8, 2 * tile.k + 8], |shape| shape.product());
     let matrix = |buffer: u32, like: &Access, [rows, columns]: [usize; 2]| {
         let mut access = dense(buffer, dtype, &[1, rows, columns]);
         if like.axes[2].stride() != Some(1) {
-            access.axes[1..].clone_from_slice(&[Walk::strided(rows, 1), Walk::strided(columns, rows as isize)]);
+            access.axes[1..].clone_from_slice(&[Strides::strided(rows, 1), Strides::strided(columns, rows as isize)]);
         }
         access
     };
@@ -75,7 +75,7 @@ fn of_product(step: &Step, product: &Product) -> Step {
                 let mut small = buffers.next(access.dtype, &axes);
                 // A bias stays one.
                 if access.axes[1].is_constant() {
-                    small.axes[1] = Walk::strided(m, 0);
+                    small.axes[1] = Strides::strided(m, 0);
                 }
                 *access = small;
             }
@@ -87,7 +87,7 @@ fn of_product(step: &Step, product: &Product) -> Step {
         }
     }
     let stores = step.stores.iter().map(|store| Store { to: buffers.next(store.to.dtype, &axes), ..*store }).collect();
-    let core = Core::Product(Product { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv });
+    let core = KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv });
     Step { core, axes, body, stores, level: 0 }
 }
 
@@ -129,7 +129,7 @@ fn of_attention(attention: &Attention) -> Step {
         per_row: false,
     };
     Step {
-        core: Core::Attention(Box::new(core)),
+        core: KernelKind::Attention(Box::new(core)),
         axes: results[0].1.clone(),
         body: vec![Instr { ty: Ty::F32, kind: Kind::Core }; results.len()],
         stores: (0..).zip(&results).map(store).collect(),

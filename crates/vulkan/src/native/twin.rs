@@ -6,8 +6,8 @@
 use half::{bf16, f16};
 use tefra_graph::{DType, DispatchIds, random};
 use tefra_plan::{
-    Access, AttentionKernel, Backend, BackendError, Core, GpuLimits, Implementation, Launch, Place, Plan, Program,
-    ScoreTile, Sizes, Step,
+    Access, AttentionKernel, Backend, BackendError, GpuLimits, Implementation, KernelKind, Launch, Place, Plan,
+    Program, ScoreTile, Sizes, Step,
 };
 
 use super::miniature::{SCALARS, miniature};
@@ -25,8 +25,8 @@ pub const FIRST_FREE: u32 = 4;
 pub fn twin(step: &Step) -> Step {
     let mut twin = step.clone();
     match &mut twin.core {
-        Core::Product(product) => product.tile = Some(PLAIN),
-        Core::Attention(attention) => attention.kernel = AttentionKernel::Tiles(ScoreTile { own: 16, other: 32 }),
+        KernelKind::Gemm(product) => product.tile = Some(PLAIN),
+        KernelKind::Attention(attention) => attention.kernel = AttentionKernel::Tiles(ScoreTile { own: 16, other: 32 }),
         _ => {}
     }
     twin
@@ -80,7 +80,7 @@ pub fn contents(steps: &[Step], scalars: &[u64], value: impl Fn(u32, usize, f32)
 /// off as rounding its weights and itself to `bf16` explains.
 fn first_stray(step: &Step, got: &[f64], wanted: &[f64]) -> Option<usize> {
     const NEIGHBOURS: usize = 12;
-    let tolerance = if matches!(step.core, Core::Attention(_)) { 1.0 / 64.0 } else { 0.0 };
+    let tolerance = if matches!(step.core, KernelKind::Attention(_)) { 1.0 / 64.0 } else { 0.0 };
     // Below its least normal number, `f16` has a fixed spacing.
     let least = if step.stores[0].to.dtype == DType::F16 { 1e-4 } else { 1e-28 };
     let agrees = |at: usize| {

@@ -1,7 +1,7 @@
 //! Hardware counters, compiler statistics and markers, against a layer that logs each call.
 
 use tefra_graph::{DType, DispatchIds, Phase, Scope, ScopeName, Site, SiteInfo};
-use tefra_plan::{Access, Buffer, BufferId, Instr, Kind, Launch, Offset, Reg, Sizes, Store, Ty, Walk};
+use tefra_plan::{Access, Buffer, BufferId, Instr, Kind, Launch, Offset, Reg, Sizes, Store, Strides, Ty};
 use tefra_profiler::metrics::{self, Hold, Source};
 use tefra_profiler::{Probe, Sample, Wanted};
 
@@ -33,7 +33,7 @@ fn job(vulkan: &Vulkan) -> Job<'_> {
         buffer: BufferId(buffer),
         dtype: DType::I32,
         offset: Offset::default(),
-        axes: vec![Walk::strided(64, 1)],
+        axes: vec![Strides::strided(64, 1)],
     };
     let mut plan = rig::plan([0, 1]);
     for (step, to) in plan.steps.iter_mut().zip([0, 1]) {

@@ -5,7 +5,9 @@ use std::sync::{Arc, LazyLock};
 use ash::vk;
 use tefra_graph::{DispatchIds, Slot};
 use tefra_kernels::{Parameter, Shader};
-use tefra_plan::{Backend, Buffer, BufferId, Core, FaultCell, Launch, Memory, Place, Plan, Program, Step, settings};
+use tefra_plan::{
+    Backend, Buffer, BufferId, FaultCell, KernelKind, Launch, Memory, Place, Plan, Program, Step, settings,
+};
 
 use crate::Result;
 use crate::backend::Vulkan;
@@ -73,7 +75,7 @@ pub fn affine(from: u32, to: u32, factor: u32) -> Shader {
 
 /// A plan of one batch with steps at these levels, in which buffer `n` is binding `n`.
 pub fn plan(levels: impl IntoIterator<Item = u32>) -> Plan {
-    let step = |level| Step { core: Core::Map, axes: vec![64], body: Vec::new(), stores: Vec::new(), level };
+    let step = |level| Step { core: KernelKind::Map, axes: vec![64], body: Vec::new(), stores: Vec::new(), level };
     let steps: Vec<_> = levels.into_iter().map(step).collect();
     Plan {
         labels: (0..steps.len()).map(|step| format!("step {step}").into()).collect(),

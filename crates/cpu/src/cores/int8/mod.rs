@@ -60,7 +60,7 @@ struct Depths {
 impl Depths {
     fn of(access: &Access, axis: usize) -> Self {
         let walk = &access.axes[axis];
-        let run = walk.runs().last().copied().unwrap_or(Run { size: 1, stride: 1 });
+        let run = walk.dims().last().copied().unwrap_or(Run { size: 1, stride: 1 });
         Self { run, starts: (0..walk.count()).step_by(run.size).map(|first| walk.at(first)).collect() }
     }
 

@@ -3,8 +3,8 @@
 use tefra_graph::{AttentionResult, DType, Slot};
 use tefra_plan::hopper::FlashTile;
 use tefra_plan::{
-    Access, Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, Core, Kind,
-    Run, Setting, Sizes, Ty,
+    Access, Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, KernelKind,
+    Kind, Run, Setting, Sizes, Ty,
 };
 
 use super::{Case, check_all, hopper, twin};
@@ -94,7 +94,7 @@ impl Problem {
         let scalars = vec![self.scale.to_bits().into(), self.valid.unwrap_or(0) as u64, (-1_i32 << 30) as u32 as u64];
         Case {
             name: format!("{pass:?} of {self:?}, {sizes:?}"),
-            step: step(Core::Attention(Box::new(core)), &axes, body, stores),
+            step: step(KernelKind::Attention(Box::new(core)), &axes, body, stores),
             sizes,
             scalars,
         }

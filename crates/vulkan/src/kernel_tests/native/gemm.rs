@@ -2,7 +2,8 @@
 
 use tefra_graph::{Binary, Compare, Conv, ConvPass, DType, Reduction, Sliding, Slot, Unary};
 use tefra_plan::{
-    Access, ConvShape, Core, Kind, Offset, Product, ROW_GROUP, Reg, Rows, Run, Sizes, Step, Tile, Ty, Walk, hopper,
+    Access, ConvShape, Gemm, KernelKind, Kind, Offset, ROW_GROUP, Reg, Rows, Run, Sizes, Step, Strides, Tile, Ty,
+    hopper,
 };
 
 use super::{Case, check_all, hopper, twin, usual_value};
@@ -32,7 +33,7 @@ enum Epilogue {
 impl Epilogue {
     const ALL: [Self; 5] = [Self::Rounded, Self::Sums, Self::Activation, Self::Gradient, Self::Residual];
 
-    fn after(self, product: Product, axes @ [layers, m, n]: [usize; 3]) -> Step {
+    fn after(self, product: Gemm, axes @ [layers, m, n]: [usize; 3]) -> Step {
         let half = product.a.dtype;
         let dense = |buffer, dtype| access(buffer, dtype, &[(layers, m * n), (m, n), (n, 1)]);
         let float = |kind| (Ty::F32, kind);
@@ -40,7 +41,12 @@ impl Epilogue {
         let narrow = |a| float(Kind::Narrow(half, Reg(a)));
         let (rest, stores) = match self {
             Self::Sums => {
-                return step(Core::Product(product), &axes, vec![float(Kind::Core)], vec![(0, dense(2, DType::F32))]);
+                return step(
+                    KernelKind::Gemm(product),
+                    &axes,
+                    vec![float(Kind::Core)],
+                    vec![(0, dense(2, DType::F32))],
+                );
             }
             Self::Rounded => (vec![], vec![(1, dense(2, half))]),
             Self::Activation => {
@@ -48,7 +54,7 @@ impl Epilogue {
                 let gate = float(Kind::Unary(Unary::Logistic, Reg(4)));
                 let (biased, gated) = (binary(Binary::Add, 0, 2), binary(Binary::Mul, 4, 5));
                 let body = vec![float(Kind::Core), bias, narrow(1), biased, narrow(3), gate, gated, narrow(6)];
-                return step(Core::Product(product), &axes, body, vec![(4, dense(2, half)), (7, dense(3, half))]);
+                return step(KernelKind::Gemm(product), &axes, body, vec![(4, dense(2, half)), (7, dense(3, half))]);
             }
             Self::Gradient => {
                 let by_row = float(Kind::Load(access(5, half, &[(layers, m), (m, 1), (n, 0)])));
@@ -78,11 +84,11 @@ impl Epilogue {
                 (body, vec![(8, dense(2, DType::F32)), (5, dense(3, DType::Bool))])
             }
         };
-        step(Core::Product(product), &axes, [vec![float(Kind::Core), narrow(0)], rest].concat(), stores)
+        step(KernelKind::Gemm(product), &axes, [vec![float(Kind::Core), narrow(0)], rest].concat(), stores)
     }
 }
 
-fn case(name: String, number: usize, product: Product, [m, n]: [usize; 2], epilogue: Epilogue) -> Case {
+fn case(name: String, number: usize, product: Gemm, [m, n]: [usize; 2], epilogue: Epilogue) -> Case {
     let layers = product.batch * product.k.div_ceil(product.chunk);
     let sizes = if number % 3 == 1 { Sizes::RunTime } else { Sizes::Specialized };
     let name = format!("{name} in {}, {}, {epilogue:?}, {sizes:?}", product.a.dtype, product.tile.unwrap());
@@ -113,10 +119,10 @@ fn gemms() -> Vec<Case> {
                     |strides: [isize; 2]| [2, 3].into_iter().zip(strides).map(|(size, stride)| Run { size, stride });
                 let (one, direction) = ((k * n) as isize, if place % 3 == 0 { -1 } else { 1 });
                 a.axes[0] = runs([(m * k) as isize, 0]).collect();
-                b.axes[0] = runs([direction * one, 2 * one]).collect::<Walk>();
+                b.axes[0] = runs([direction * one, 2 * one]).collect::<Strides>();
                 b.offset = Offset { fixed: one, moving: [(Slot(2), 8)].into() };
             }
-            let product = Product { a, b, batch, k, chunk, tile: Some(tile), conv: None };
+            let product = Gemm { a, b, batch, k, chunk, tile: Some(tile), conv: None };
             let epilogue = if chunk < k && place % 2 == 0 { Epilogue::Sums } else { Epilogue::ALL[number % 5] };
             cases.push(case(format!("{batch}x{m}x{n}x{k} flipped {}", flips % 4), number, product, [m, n], epilogue));
         }
@@ -153,7 +159,7 @@ fn convolutions() -> Vec<Case> {
                 ConvPass::WeightGrad => (k.min(128), Epilogue::Sums),
                 _ => (k, Epilogue::ALL[number % 5]),
             };
-            let product = Product { a, b, batch, k, chunk, tile: tiles.next(), conv: Some(shape) };
+            let product = Gemm { a, b, batch, k, chunk, tile: tiles.next(), conv: Some(shape) };
             cases.push(case(format!("{pass:?} of {input:?} to {output:?}"), number / 2, product, [m, n], epilogue));
         }
     }
@@ -165,7 +171,7 @@ fn with_column_sums() -> Vec<Case> {
         let (m, [n, k]) = (19 * ROW_GROUP, [[328, 72], [300, 64], [131, 70]][number % 3]);
         let a = access(0, dtype(number), &[(1, 0), (m, k), (k, 1)]);
         let b = access(1, dtype(number), &[(1, 0), (k, 1), (n, k)]);
-        let product = Product { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv: None };
+        let product = Gemm { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv: None };
         case(format!("{m}x{n}x{k}"), number / 2, product, [m, n], Epilogue::ColumnSums)
     };
     hopper::gemm_tiles().enumerate().map(one).collect()
@@ -183,10 +189,10 @@ fn twins(step: &Step) -> Vec<Step> {
         let (sums, spare, groups) = (store.to.buffer.0 as usize, SPARE + summing.len(), m / ROW_GROUP);
         (store.value, store.to) = (terms, access(spare, DType::F32, &[(1, 0), (m, n), (n, 1)]));
         let mut terms = access(spare, DType::F32, &[(groups, ROW_GROUP * n), (ROW_GROUP, n)]);
-        terms.axes[0] = [terms.axes[0].runs()[0], Run { size: n, stride: 1 }].into_iter().collect();
+        terms.axes[0] = [terms.axes[0].dims()[0], Run { size: n, stride: 1 }].into_iter().collect();
         let body = vec![(Ty::F32, Kind::Load(terms)), (Ty::F32, Kind::Reduce(Reduction::Sum, Reg(0)))];
         let (core, to) = (
-            Core::Rows(Rows { lanes: 1, chunk: ROW_GROUP, across: true }),
+            KernelKind::Rows(Rows { lanes: 1, chunk: ROW_GROUP, across: true }),
             access(sums, DType::F32, &[(groups * n, 1), (1, 0)]),
         );
         let mut sum = crate::kernel_tests::step(core, &[groups * n, ROW_GROUP], body, vec![(1, to)]);

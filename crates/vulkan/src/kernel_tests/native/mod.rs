@@ -96,8 +96,8 @@ fn the_check_before_first_use_passes_every_kernel_and_sees_a_wrong_one() {
         let small = miniature(&case.step);
         let mut other = twin(&small);
         match &mut other.core {
-            tefra_plan::Core::Product(product) => product.b.offset.fixed = 8,
-            tefra_plan::Core::Attention(attention) => attention.causal ^= true,
+            tefra_plan::KernelKind::Gemm(product) => product.b.offset.fixed = 8,
+            tefra_plan::KernelKind::Attention(attention) => attention.causal ^= true,
             _ => unreachable!(),
         }
         let wrong = Case { name: case.name.clone(), step: small, sizes: Sizes::RunTime, scalars: SCALARS.into() };

@@ -1,7 +1,7 @@
 //! Every operation that an epilogue may have, on every bit pattern, against its GLSL.
 
 use tefra_graph::{Binary, Compare, DType, Reduction, Slot, Unary};
-use tefra_plan::{Access, Backend, Core, Instr, Kind, Offset, Product, Reg, Rows, Sizes, Step, Ty, hopper};
+use tefra_plan::{Access, Backend, Gemm, Instr, KernelKind, Kind, Offset, Reg, Rows, Sizes, Step, Ty, hopper};
 
 use super::{Case, Job, hopper};
 use crate::kernel_tests::{access, step};
@@ -57,7 +57,7 @@ fn operations() -> Vec<Operation> {
 }
 
 impl Operation {
-    fn step(&self, core: Core, result: usize) -> Step {
+    fn step(&self, core: KernelKind, result: usize) -> Step {
         let Self(from, instructions, to) = self;
         let loads = OPERANDS.map(|buffer| (Ty::from(*from), Kind::Load(whole(buffer, *from))));
         step(
@@ -73,12 +73,12 @@ impl Operation {
         let factor = |axes: [(usize, usize); 2]| access(FACTORS, DType::BF16, &[(1, 0), axes[0], axes[1]]);
         let (a, b) = (factor([(SIDE, 64), (64, 1)]), factor([(64, 1), (SIDE, 64)]));
         let tile = hopper::gemm_tiles().find(|tile| tile.n == 128);
-        self.step(Core::Product(Product { a, b, batch: 1, k: 64, chunk: 64, tile, conv: None }), RESULTS[0])
+        self.step(KernelKind::Gemm(Gemm { a, b, batch: 1, k: 64, chunk: 64, tile, conv: None }), RESULTS[0])
     }
 
     fn in_glsl(&self) -> Step {
-        let mut step = self.step(Core::Map, RESULTS[1]);
-        let flatten = |access: &mut Access| access.axes = vec![tefra_plan::Walk::strided(SIDE * SIDE, 1)];
+        let mut step = self.step(KernelKind::Map, RESULTS[1]);
+        let flatten = |access: &mut Access| access.axes = vec![tefra_plan::Strides::strided(SIDE * SIDE, 1)];
         step.axes = vec![SIDE * SIDE];
         flatten(&mut step.stores[0].to);
         for Instr { kind, .. } in &mut step.body {
@@ -105,7 +105,7 @@ fn fill() -> Step {
     let body =
         [position, Kind::Scalar(Slot(0)), Kind::Binary(Binary::Add, Reg(0), Reg(1)), Kind::Random(Slot(1), Reg(2))];
     step(
-        Core::Map,
+        KernelKind::Map,
         &[SIDE * SIDE],
         body.map(|kind| (Ty::I32, kind)).into(),
         vec![(2, flat(OPERANDS[0])), (3, flat(OPERANDS[1]))],
@@ -125,7 +125,7 @@ fn find_differences() -> Step {
         integer(Kind::Binary(Binary::Mul, Reg(3), Reg(4))),
         integer(Kind::Reduce(Reduction::Max, Reg(5))),
     ];
-    let rows = Core::Rows(Rows { lanes: 128, chunk: SIDE, across: false });
+    let rows = KernelKind::Rows(Rows { lanes: 128, chunk: SIDE, across: false });
     let mut step = step(rows, &[SIDE, SIDE], body, vec![(6, access(FOUND, DType::I32, &[(SIDE, 1), (1, 0)]))]);
     step.stores[0].per_row = true;
     step

@@ -7,12 +7,12 @@ use tefra_tensor::internal::{evaluate_apart, part};
 use tefra_tensor::{Result, Tensor};
 
 /// The vector. It is always computed, or a commit.
-pub type Shelf = Arc<Mutex<Tensor>>;
+pub type FlatParams = Arc<Mutex<Tensor>>;
 
 /// One parameter's place there.
 #[derive(Clone)]
 pub struct Part {
-    pub shelf: Shelf,
+    pub flat: FlatParams,
     pub start: usize,
     /// Has its shape, and no memory. Every use shares this one's place on the tape, so gradients add up in the order
     /// that they would for a parameter that stands alone.
@@ -22,13 +22,13 @@ pub struct Part {
 impl Part {
     #[track_caller]
     pub fn value(&self) -> Tensor {
-        part(&self.shelf.lock().clone(), self.start, &self.like)
+        part(&self.flat.lock().clone(), self.start, &self.like)
     }
 
     /// The value as a computed view. It carries any error.
     #[track_caller]
     pub fn computed(&self) -> (Tensor, Result<()>) {
-        let whole = self.shelf.lock().clone();
+        let whole = self.flat.lock().clone();
         computed_part(&whole, self.start, self.like.shape())
     }
 }

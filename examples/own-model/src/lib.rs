@@ -1,0 +1,1 @@
+//! A model family and a task, added through the public API.
