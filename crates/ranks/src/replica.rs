@@ -5,7 +5,7 @@ use std::fmt::{self, Write};
 use tefra_nn::nn::{Module, Param, StateDict};
 use tefra_nn::optim::Optimizer;
 use tefra_runtime::Result;
-use tefra_tensor::internal::{SiteGuard, backward_by_leaf, current_site, enter_label, export, gradient_map, leaf_id};
+use tefra_tensor::internal::{SiteGuard, backward_with_grad_hook, current_site, enter_label, export, gradient_map, leaf_id};
 use tefra_tensor::{DType, Gradients, RandomState, Tensor};
 use xxhash_rust::xxh3::Xxh3;
 
@@ -162,7 +162,7 @@ impl Replica {
         let mut pass = |offer: &mut dyn FnMut(u64, Tensor)| {
             let _site = SiteGuard::at(site);
             if items > 0 {
-                backward_by_leaf(loss, |id, gradient| {
+                backward_with_grad_hook(loss, |id, gradient| {
                     let _site = SiteGuard::at(site);
                     let sum = match &weight {
                         Some(weight) => gradient.to_dtype(DType::F32) * weight.to_device(&gradient.device()),

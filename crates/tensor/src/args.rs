@@ -228,7 +228,7 @@ pub enum Arg<'a> {
     Tensor(Cow<'a, Tensor>),
     /// A script's number: a run-time input of the plan, so that changing it costs nothing.
     Scalar(Scalar),
-    /// A number in one of Tefra's own formulas: part of the structure, so that repeats are recognized.
+    /// A number in one of Tefra's own formulas: a constant of the graph, so that common subexpressions are found.
     Constant(Scalar),
 }
 

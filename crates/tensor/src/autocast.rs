@@ -1,8 +1,8 @@
-//! Mixed precision: a scope in which products run in a half type, and what is sensitive to rounding gives `f32`.
+//! Mixed precision: a scope in which matmuls run in a half type, and operations that are sensitive to rounding give
+//! `f32`.
 
 use std::borrow::Cow;
 use std::cell::Cell;
-use std::marker::PhantomData;
 
 use tefra_graph::DType;
 
@@ -12,9 +12,9 @@ thread_local! {
     static DTYPE: Cell<DType> = const { Cell::new(DType::F32) };
 }
 
-/// Runs `work` on this thread with products, convolutions and attention in `bf16` or `f16`. They still add up in `f32`,
-/// and parameters and their gradients keep their dtype. Losses, sums, softmax, norms other than batch norm, powers and
-/// logarithms give `f32`. With `DType::F32`, nothing is converted: that is how to leave part of a model out.
+/// Runs `work` on this thread with matmuls, convolutions and attention in `bf16` or `f16`. They still accumulate in
+/// `f32`, and parameters and their gradients keep their dtype. Losses, sums, softmax, norms other than batch norm,
+/// powers and logarithms give `f32`. With `DType::F32`, nothing is converted: that is how to leave part of a model out.
 ///
 /// Put the forward pass and the loss inside. A gradient has the dtypes of its forward operation, wherever `backward` is
 /// called. In `f16`, small gradients vanish unless the optimizer's `scaled_backward` stands in for `backward`.
@@ -38,41 +38,33 @@ pub fn autocast_dtype() -> DType {
     DTYPE.get()
 }
 
-/// Sets the dtype of products until it is dropped.
-pub struct AutocastGuard(DType, PhantomData<*const ()>);
+thread_local_guard! {
+    /// Sets the autocast dtype until it is dropped.
+    pub struct AutocastGuard(DTYPE: DType)
+}
 
 impl AutocastGuard {
-    fn set(dtype: DType) -> Self {
-        Self(DTYPE.replace(dtype), PhantomData)
-    }
-
-    /// For work whose precision must not depend on where it is called from.
+    /// Disables autocast, for work whose precision must not depend on its caller.
     pub fn off() -> Self {
         Self::set(DType::F32)
     }
 }
 
-impl Drop for AutocastGuard {
-    fn drop(&mut self) {
-        DTYPE.set(self.0);
-    }
-}
-
-/// The dtype of a product that would otherwise have this one.
-pub fn lowered(dtype: DType) -> DType {
+/// The dtype of a matmul that would have this one without autocast.
+pub fn autocast_lower(dtype: DType) -> DType {
     if dtype.is_float() && DTYPE.get() != DType::F32 { DTYPE.get() } else { dtype }
 }
 
 /// The dtype of a result that is sensitive to rounding or overflow, and would otherwise have this one.
-pub fn precise(dtype: DType) -> DType {
+pub fn autocast_promote(dtype: DType) -> DType {
     if dtype.is_float() && DTYPE.get() != DType::F32 { DType::F32 } else { dtype }
 }
 
 impl Tensor {
-    /// This tensor as an operand of a product.
+    /// This tensor as an operand of a matmul, a convolution or an attention.
     #[track_caller]
     pub(crate) fn autocasted(&self) -> Cow<'_, Self> {
-        let dtype = lowered(self.dtype());
+        let dtype = autocast_lower(self.dtype());
         match if dtype == self.dtype() { None } else { self.half_copy(dtype) } {
             Some(copy) => Cow::Owned(copy),
             None => self.in_dtype(dtype),
@@ -81,8 +73,8 @@ impl Tensor {
 
     /// This tensor as the operand of an operation that is sensitive to rounding or overflow.
     #[track_caller]
-    pub(crate) fn made_precise(&self) -> Cow<'_, Self> {
-        self.in_dtype(precise(self.dtype()))
+    pub(crate) fn autocast_to_f32(&self) -> Cow<'_, Self> {
+        self.in_dtype(autocast_promote(self.dtype()))
     }
 
     #[track_caller]

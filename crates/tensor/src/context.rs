@@ -1,7 +1,6 @@
-//! What each thread knows while it records: whether gradients are wanted, the open scopes, and the current line.
+//! Each thread's recording context: the grad mode, the open scopes, and the current source line.
 
 use std::cell::{Cell, RefCell};
-use std::marker::PhantomData;
 use std::panic::Location;
 
 use rustc_hash::FxHashMap;
@@ -11,19 +10,19 @@ thread_local! {
     static GRAD_ENABLED: Cell<bool> = const { Cell::new(true) };
     static SCOPE: Cell<Scope> = const { Cell::new(Scope::ROOT) };
     static FORCED_SITE: Cell<Option<Site>> = const { Cell::new(None) };
-    // These spare the hot path the lock and the strings of the process-wide tables.
+    // These caches keep the lock and the strings of the process-wide tables off the hot path.
     static SITES: RefCell<FxHashMap<(usize, Scope), Site>> = RefCell::default();
     static BACKWARD_SITES: RefCell<FxHashMap<Site, Site>> = RefCell::default();
     static LABEL_SCOPES: RefCell<FxHashMap<(Scope, &'static str), Scope>> = RefCell::default();
     static MODULE_SCOPES: RefCell<FxHashMap<(Scope, u64, u32), Scope>> = RefCell::default();
 }
 
-/// Whether this thread's operations are noting what their gradients need.
+/// Whether this thread's operations are recorded for autograd.
 pub fn is_grad_enabled() -> bool {
     GRAD_ENABLED.get()
 }
 
-/// Runs `work` on this thread without noting anything for gradients, as for evaluation.
+/// Runs `work` on this thread with autograd off, as for evaluation.
 ///
 /// ```
 /// # use tefra_tensor::*;
@@ -36,19 +35,9 @@ pub fn no_grad<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// Sets whether gradients are wanted, until it is dropped. Unlike a closure, it keeps the caller's line.
-pub struct GradGuard(bool);
-
-impl GradGuard {
-    pub fn set(enabled: bool) -> Self {
-        Self(GRAD_ENABLED.replace(enabled))
-    }
-}
-
-impl Drop for GradGuard {
-    fn drop(&mut self) {
-        GRAD_ENABLED.set(self.0);
-    }
+thread_local_guard! {
+    /// Sets the grad mode until it is dropped.
+    pub struct GradGuard(GRAD_ENABLED: bool)
 }
 
 /// Runs `work` under a name, which reports show beside its operations and their gradients. Scopes nest.
@@ -59,19 +48,9 @@ pub fn scope<T>(name: &str, work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// Keeps a scope open on this thread until it is dropped.
-pub struct ScopeGuard(Scope, PhantomData<*const ()>);
-
-impl ScopeGuard {
-    fn set(scope: Scope) -> Self {
-        Self(SCOPE.replace(scope), PhantomData)
-    }
-}
-
-impl Drop for ScopeGuard {
-    fn drop(&mut self) {
-        SCOPE.set(self.0);
-    }
+thread_local_guard! {
+    /// Keeps a scope open on this thread until it is dropped.
+    pub struct ScopeGuard(SCOPE: Scope)
 }
 
 /// As [`scope`], for a hot path: it keeps the caller's line, and allocates only the first time.
@@ -99,8 +78,10 @@ pub fn current_site() -> Site {
     })
 }
 
-/// Gives every operation on this thread one site, until it is dropped. Closures lose `#[track_caller]`; this does not.
-pub struct SiteGuard(Option<Site>, PhantomData<*const ()>);
+thread_local_guard! {
+    /// Attributes every operation on this thread to one site until it is dropped, even those inside closures.
+    pub struct SiteGuard(FORCED_SITE: Option<Site>)
+}
 
 impl SiteGuard {
     /// The caller's line, under the scopes that are open now.
@@ -109,14 +90,9 @@ impl SiteGuard {
         Self::at(current_site())
     }
 
-    /// A site that was noted earlier.
+    /// A site from an earlier call of [`current_site`].
     pub fn at(site: Site) -> Self {
-        Self(FORCED_SITE.replace(Some(site)), PhantomData)
-    }
-
-    /// The site of the gradient of an operation.
-    pub(crate) fn backward_of(forward: Site) -> Self {
-        Self::at(backward_site(forward))
+        Self::set(Some(site))
     }
 }
 
@@ -124,10 +100,4 @@ impl SiteGuard {
 pub fn backward_site(forward: Site) -> Site {
     let intern = || Site::new(SiteInfo { phase: Phase::Backward, ..forward.info() });
     BACKWARD_SITES.with_borrow_mut(|sites| *sites.entry(forward).or_insert_with(intern))
-}
-
-impl Drop for SiteGuard {
-    fn drop(&mut self) {
-        FORCED_SITE.set(self.0);
-    }
 }

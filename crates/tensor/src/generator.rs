@@ -20,6 +20,8 @@ thread_local! {
     static STATE: Cell<Option<RandomState>> = const { Cell::new(None) };
 }
 
+thread_local_guard!(struct StateGuard(STATE: Option<RandomState>));
+
 /// Gives seeds to threads that draw without one of their own.
 static FOR_OTHER_THREADS: Mutex<Option<RandomState>> = Mutex::new(None);
 
@@ -71,13 +73,7 @@ impl RandomState {
 
     /// Runs `work` from this state, and then puts the thread's own back.
     pub fn apply<T>(self, work: impl FnOnce() -> T) -> T {
-        struct Restore(Option<RandomState>);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                STATE.set(self.0);
-            }
-        }
-        let _restore = Restore(STATE.replace(Some(self)));
+        let _state = StateGuard::set(Some(self));
         work()
     }
 

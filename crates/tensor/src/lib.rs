@@ -1,5 +1,19 @@
-//! Eager tensors: the recorder, its scopes, automatic differentiation, and when to flush. This crate knows no kernel and
-//! no back end.
+//! Eager tensors: the operations that scripts call, the recorder, autograd, and when to flush. This crate knows no kernel
+//! and no back end.
+//!
+//! The path of `a + b`, from the script to the runtime:
+//!
+//! | Step | Where |
+//! |---|---|
+//! | Check the operands, promote their dtypes and broadcast their shapes | `ops/operators.rs`, `ops/arithmetic.rs` |
+//! | Record a primitive | `Tensor::record`, in `primitives.rs` |
+//! | Add its node to the pending graph of this thread's stream | `Stream::record`, in `stream.rs` |
+//! | If an input requires a gradient, put a `grad_fn` and its saved tensors on the tape | `autograd/node.rs` |
+//! | On `backward`, run each `grad_fn`, which records more operations | `autograd/engine.rs`, `autograd/derivatives.rs` |
+//! | On a read or an optimizer step, hand the graph to the runtime | `Stream::flush`, in `stream.rs` |
+
+#[macro_use]
+mod guard;
 
 mod args;
 mod autocast;
@@ -7,15 +21,16 @@ mod autograd;
 mod context;
 mod device;
 mod element;
+mod filled;
+mod flat;
+mod free_list;
 mod generator;
 mod half_copy;
 pub mod kernel;
 mod ops;
-mod parts;
 mod placement;
 mod primitives;
 mod read;
-mod spares;
 mod stream;
 mod tensor;
 
@@ -40,11 +55,11 @@ pub mod internal {
 
     pub use crate::args::MAX_RANK;
     pub use crate::autocast::AutocastGuard;
-    pub use crate::autograd::{backward_by_leaf, fresh_id, gradient_map, leaf, leaf_id};
+    pub use crate::autograd::{backward_with_grad_hook, fresh_id, gradient_map, leaf, leaf_id};
     pub use crate::context::{ScopeGuard, SiteGuard, current_site, enter_label, enter_module};
     pub use crate::device::{evaluate_apart, flush_because, next_launch, runtime_device, wrap_device};
+    pub use crate::flat::{flatten_tensors, part};
     pub use crate::half_copy::{CastWatch, replaceable_half_copy, with_half_copy};
-    pub use crate::parts::{joined, part};
     pub use crate::primitives::commit;
     pub use crate::read::export;
 }

@@ -1,29 +1,27 @@
 //! The graph's primitives as functions of tensors. They take resolved axes and matching dtypes: the operations in `ops`
-//! check what scripts give them, and compose these.
+//! validate a script's arguments, and compose these.
 
 use smallvec::SmallVec;
 use tefra_graph::{
     AxisSet, DType, MAX_RANK, Op, Reduction, Shape, Slot, Start, Window, element_count, same_items, shape_of,
 };
 
-use crate::autograd::checkpoint;
 use crate::context::{GradGuard, current_site};
-use crate::stream::Operation;
-use crate::tensor::Source;
-use crate::{Device, Scalar, Tensor, generator, spares};
+use crate::stream::{Operation, Stream};
+use crate::{Device, Tensor, generator};
 
 /// The indices `start`, `start + step`, ... of one axis.
 #[derive(Clone, Copy)]
-pub struct Span {
+pub struct SliceSpec {
     pub axis: usize,
     pub start: usize,
     pub step: isize,
-    /// Whether a script chose the start, so that it may differ from step to step.
+    /// Whether the start is a run-time input of the plan, because a script chose it and may change it in every step.
     pub moving: bool,
 }
 
-impl Span {
-    /// Consecutive indices, from a start that follows from shapes.
+impl SliceSpec {
+    /// Consecutive indices, from a start that is a constant of the plan.
     pub fn fixed(axis: usize, start: usize) -> Self {
         Self { axis, start, step: 1, moving: false }
     }
@@ -34,8 +32,8 @@ impl Span {
     }
 }
 
-/// `new`, unless its flush fails or the device has a fault to report; then `old`. All state should change through this.
-/// The result is an error only if `new` has failed already, and is then best not stored.
+/// Updates state atomically: the result is `new`, or `old` if the flush fails or the device has an unreported fault.
+/// All state should change through this. It is an error only if `new` has failed already.
 #[track_caller]
 pub fn commit(new: &Tensor, old: &Tensor) -> crate::Result<Tensor> {
     assert!(same_items(new.shape(), old.shape()) && new.dtype() == old.dtype(), "cannot replace {old:?} with {new:?}");
@@ -48,6 +46,7 @@ pub fn commit(new: &Tensor, old: &Tensor) -> crate::Result<Tensor> {
 }
 
 impl Tensor {
+    /// Every operation comes through here: it adds a node to the stream, and one to the autograd tape if that is needed.
     #[track_caller]
     fn record(device: Device, op: Op, scalar: u64, operands: &[&Self], dtype: DType, shape: &[usize]) -> Self {
         for operand in operands {
@@ -66,8 +65,8 @@ impl Tensor {
         let mut datas = SmallVec::<[_; 4]>::new();
         operands.iter().for_each(|operand| datas.push(&operand.data));
         let operation = Operation { op: &op, scalar, operands: &datas, dtype, shape, site };
-        let result = Self::from(checkpoint::record(device, &operation));
-        if tracked { result.with_primitive_rule(op, scalar, operands, site) } else { result }
+        let result = Self::from(Stream::record(device, &operation));
+        if tracked { result.with_primitive_grad_fn(op, scalar, operands, site) } else { result }
     }
 
     /// Records an operation that has operands and no run-time scalar.
@@ -84,11 +83,6 @@ impl Tensor {
     #[track_caller]
     pub(crate) fn derive(&self, op: Op, shape: Shape) -> Self {
         Self::primitive(op, &[self], self.dtype(), shape)
-    }
-
-    /// One number everywhere. See [`crate::args::Arg`] for what is `structural`.
-    pub(crate) fn filled(value: Scalar, structural: bool, dtype: DType, shape: Shape, device: Device) -> Self {
-        spares::filled(&shape, dtype, device, Source::Filled { bits: value.encode(dtype), structural }).into()
     }
 
     /// Each element's row-major position, as `i32`.
@@ -110,10 +104,17 @@ impl Tensor {
         Self::record(device, op, scalar, &[], dtype, &shape)
     }
 
-    /// The same value, which the scheduler will not take for a repeat of anything computed before.
+    /// The same value, hidden from common subexpression elimination.
     #[track_caller]
     pub(crate) fn opaque(&self) -> Self {
         self.derive(Op::Opaque, self.data.shape.clone())
+    }
+
+    /// As `opaque`, detached, and scheduled no earlier than `other`.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn computed_after(&self, other: &Self) -> Self {
+        Self::primitive(Op::Opaque, &[&self.detach(), &other.detach()], self.dtype(), self.shape().into())
     }
 
     /// As `reshape`, unchecked.
@@ -139,18 +140,24 @@ impl Tensor {
         }
     }
 
-    /// `count` indices of a span.
+    /// `count` indices of a slice.
     #[track_caller]
-    pub(crate) fn sliced(&self, span: Span, count: usize) -> Self {
-        let shape = self.shape_with(span.axis, count);
-        Self::record(self.device(), Op::Slice(span.window()), span.start as u64, &[self], self.dtype(), &shape)
+    pub(crate) fn sliced(&self, spec: SliceSpec, count: usize) -> Self {
+        let shape = self.shape_with(spec.axis, count);
+        Self::record(self.device(), Op::Slice(spec.window()), spec.start as u64, &[self], self.dtype(), &shape)
     }
 
-    /// This tensor with `part` in a span.
+    /// The elements of a flat buffer from `offset` on, in a shape, detached.
     #[track_caller]
-    pub(crate) fn overwritten(&self, span: Span, part: &Self) -> Self {
-        let op = Op::Overwrite(span.window());
-        Self::record(self.device(), op, span.start as u64, &[self, part], self.dtype(), self.shape())
+    pub(crate) fn view_at(&self, offset: usize, shape: &[usize]) -> Self {
+        self.detach().sliced(SliceSpec::fixed(0, offset), shape.iter().product()).reshaped(shape)
+    }
+
+    /// This tensor with a slice replaced by `part`.
+    #[track_caller]
+    pub(crate) fn overwritten(&self, spec: SliceSpec, part: &Self) -> Self {
+        let op = Op::Overwrite(spec.window());
+        Self::record(self.device(), op, spec.start as u64, &[self, part], self.dtype(), self.shape())
     }
 
     /// The dtype in which reductions of this tensor are computed.

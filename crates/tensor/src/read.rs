@@ -1,4 +1,4 @@
-//! Getting elements onto a device, and back.
+//! Uploads and reads. A read flushes the stream.
 
 use std::sync::Arc;
 
@@ -8,8 +8,7 @@ use tefra_runtime::{Error, ErrorKind, Result, Value};
 
 use crate::args::resolve_shape;
 use crate::context::current_site;
-use crate::stream::Stream;
-use crate::tensor::{Data, Source};
+use crate::stream::{Data, Source, Stream};
 use crate::{Device, Element, Sizes, Tensor, element};
 
 /// Copies out a tensor's elements for another rank. Reports do not count it among the script's reads.
@@ -47,7 +46,7 @@ impl Tensor {
         Arc::new(Data::given(shape, dtype, *device, value)).into()
     }
 
-    /// The computed tensor, after a flush if need be; `None` for one that is only a number.
+    /// The tensor's device memory, after a flush if it is pending; `None` for a filled tensor, which has none.
     pub(crate) fn value(&self, reason: FlushReason, site: Site) -> Result<Option<&Value>> {
         if let (Source::Recorded(stream), None) = (&self.data.source, self.data.result.get()) {
             // The tensor carries any error that concerns it.
@@ -115,7 +114,7 @@ impl Tensor {
         if self.is_ready()? { self.item().map(Some) } else { Ok(None) }
     }
 
-    /// Zeroed room for the tensor's elements, or an error where `vec!` would abort.
+    /// A zeroed host buffer for the tensor's elements, or an error where `vec!` would abort.
     #[track_caller]
     fn host_memory<T: bytemuck::Pod>(&self, count: usize) -> Result<Vec<T>> {
         self.value(FlushReason::Read, current_site())?;

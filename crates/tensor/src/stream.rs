@@ -1,32 +1,75 @@
-//! The recorder. Each thread has a stream for each device, and only that thread adds to it; any thread may flush it.
-//! No code holds the locks of two streams.
+//! The recorder. An operation becomes a graph node in a stream, and a flush hands the graph to the runtime.
+//!
+//! Each thread has one stream for each device. Only that thread records into it, but any thread may flush it. No code
+//! holds the locks of two streams at once.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 use tefra_decisions::FlushReason;
-use tefra_graph::{DType, Graph, Node, NodeId, Op, Site, Start, shape_of};
+use tefra_graph::{DType, Graph, Node, NodeId, Op, Shape, Site, Start, shape_of};
 use tefra_runtime::{Error, ErrorKind, Faults, Flush, Result, Value};
 
 use crate::Device;
-use crate::spares::Spares;
-use crate::tensor::{Data, Source};
+use crate::free_list::FreeList;
 
 /// A training step of a large transformer records a few thousand nodes.
 const NODE_BUDGET: usize = 1 << 16;
 /// Pending operations keep their inputs alive. Those of a GPT-2 step are 1.5 GB.
 const BYTE_BUDGET: usize = 8 << 30;
-/// The low bits of [`Data::place`], which hold the node. The rest is the epoch.
+/// The low bits of [`Data::cached_node`], which hold the node. The rest is the epoch.
 const NODE_BITS: u32 = 22;
 
 pub const PANICKED: &str = "the flush that was to compute this tensor panicked";
 
 thread_local! {
-    static STREAMS: RefCell<Vec<Option<Owned>>> = const { RefCell::new(Vec::new()) };
+    static STREAMS: RefCell<Vec<Option<StreamOwner>>> = const { RefCell::new(Vec::new()) };
+    static CAPTURE_HOOK: Cell<Option<CaptureHook>> = const { Cell::new(None) };
+}
+
+/// Stream capture: is called with each operation that this thread records, and its result.
+pub type CaptureHook = fn(&Operation<'_>, &Arc<Data>);
+
+thread_local_guard! {
+    /// Installs a capture hook, or suspends the one that is installed, until it is dropped.
+    pub struct CaptureGuard(CAPTURE_HOOK: Option<CaptureHook>)
+}
+
+/// Where a tensor's elements come from.
+pub enum Source {
+    /// An operation in this stream. The tensor is pending until the stream is flushed.
+    Recorded(Arc<Stream>),
+    /// One number everywhere, which each flush that uses it records anew. A `structural` one is a constant of the graph;
+    /// any other is a run-time input, which can change without a new plan.
+    Filled { bits: u64, structural: bool },
+    /// Device memory that was there from the start, as after an upload.
+    Given,
+}
+
+/// What all handles to one tensor share.
+pub struct Data {
+    pub shape: Shape,
+    pub dtype: DType,
+    pub device: Device,
+    pub source: Source,
+    /// Its node in the stream that last used it, tagged with that stream's epoch.
+    cached_node: AtomicU64,
+    /// Its device memory once it has been computed, or the reason why it could not be.
+    pub result: OnceLock<Result<Value>>,
+}
+
+impl Data {
+    pub fn new(shape: Shape, dtype: DType, device: Device, source: Source) -> Self {
+        Self { shape, dtype, device, source, cached_node: AtomicU64::new(0), result: OnceLock::new() }
+    }
+
+    pub fn given(shape: Shape, dtype: DType, device: Device, result: Result<Value>) -> Self {
+        Self { result: result.into(), ..Self::new(shape, dtype, device, Source::Given) }
+    }
 }
 
 /// A number that no other stream, and no other flush of this one, has.
@@ -35,33 +78,37 @@ fn next_epoch() -> u64 {
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
+/// One thread's queue of operations for one device.
 pub struct Stream {
     device: Device,
-    pending: Mutex<Pending>,
+    pending: Mutex<PendingGraph>,
 }
 
-/// A stream in its thread's hands. It holds its tensors, to use them again, and they hold it; dropping this ends the cycle.
-struct Owned(Arc<Stream>);
+/// A thread's ownership of its stream. The stream and its tensors refer to each other, and dropping this breaks the
+/// cycle.
+struct StreamOwner(Arc<Stream>);
 
-impl Drop for Owned {
+impl Drop for StreamOwner {
     fn drop(&mut self) {
-        let Pending { handles, orphans, spares, .. } = &mut *self.0.pending.lock();
-        orphans.extend(handles.drain(..).map(|(node, data)| (node, Arc::downgrade(&data))));
-        *spares = Spares::new();
+        let PendingGraph { handles, weak_handles, free_list, .. } = &mut *self.0.pending.lock();
+        weak_handles.extend(handles.drain(..).map(|(node, data)| (node, Arc::downgrade(&data))));
+        *free_list = FreeList::new();
     }
 }
 
+/// What has been recorded since the last flush.
 #[derive(Default)]
-struct Pending {
+struct PendingGraph {
     epoch: u64,
     graph: Graph,
     inputs: Vec<Value>,
     input_bytes: usize,
+    /// The result of each pending operation. Those with another handle at the flush are its outputs.
     handles: Vec<(NodeId, Arc<Data>)>,
-    /// The same, once the stream's thread has let go of it.
-    orphans: Vec<(NodeId, Weak<Data>)>,
-    /// Each has this stream as its source, and no result.
-    spares: Spares<Data>,
+    /// What `handles` held when the owning thread exited.
+    weak_handles: Vec<(NodeId, Weak<Data>)>,
+    /// Each entry has this stream as its source, and no result.
+    free_list: FreeList<Data>,
     outputs: Vec<NodeId>,
     faults: Faults,
 }
@@ -69,7 +116,7 @@ struct Pending {
 /// An operation to record.
 pub struct Operation<'a> {
     pub op: &'a Op,
-    /// The key of a random operation, or the start of a moving window. Its slot is filled in here.
+    /// The key of a random operation, or the run-time start of a slice. The stream assigns its slot.
     pub scalar: u64,
     pub operands: &'a [&'a Arc<Data>],
     pub dtype: DType,
@@ -77,30 +124,30 @@ pub struct Operation<'a> {
     pub site: Site,
 }
 
-impl Pending {
+impl PendingGraph {
     #[inline(always)]
     fn push(&mut self, op: Op, data: &Data, inputs: SmallVec<[NodeId; 4]>, site: Site) -> NodeId {
         let node = self.graph.push(Node { op, inputs, dtype: data.dtype, shape: shape_of(&data.shape) }, site);
         if node.0 < 1 << NODE_BITS {
-            data.place.store(self.epoch << NODE_BITS | u64::from(node.0), Ordering::Relaxed);
+            data.cached_node.store(self.epoch << NODE_BITS | u64::from(node.0), Ordering::Relaxed);
         }
         node
     }
 
-    /// The node that stands for a tensor that is not pending in another stream.
+    /// The node of a tensor, which must not be pending in another stream.
     #[inline]
     fn node_for(&mut self, data: &Data, site: Site) -> Result<NodeId> {
-        let place = data.place.load(Ordering::Relaxed);
-        if place >> NODE_BITS == self.epoch {
-            Ok(NodeId(place as u32 & ((1 << NODE_BITS) - 1)))
+        let cached = data.cached_node.load(Ordering::Relaxed);
+        if cached >> NODE_BITS == self.epoch {
+            Ok(NodeId(cached as u32 & ((1 << NODE_BITS) - 1)))
         } else {
-            self.bring_in(data, site)
+            self.push_input(data, site)
         }
     }
 
     /// Adds a node for a number or a computed tensor.
     #[inline(never)]
-    fn bring_in(&mut self, data: &Data, site: Site) -> Result<NodeId> {
+    fn push_input(&mut self, data: &Data, site: Site) -> Result<NodeId> {
         let op = match data.source {
             Source::Filled { bits, structural: true } => Op::Constant(bits),
             Source::Filled { bits, structural: false } => Op::Scalar(self.graph.push_scalar(bits)),
@@ -133,21 +180,22 @@ impl Pending {
             _ => {}
         }
         let fresh = |shape| Data::new(shape_of(shape), dtype, stream.device, Source::Recorded(stream.clone()));
-        // A spare's old place is of an earlier epoch, so it is taken for no node.
-        let data = self.spares.take(shape, |old, shape| (old.shape, old.dtype) = (shape_of(shape), dtype), fresh);
+        // A recycled entry's cached node is of an earlier epoch, so it never matches.
+        let data =
+            self.free_list.reuse_or(shape, |old, shape| (old.shape, old.dtype) = (shape_of(shape), dtype), fresh);
         let handle = data.clone();
         let node = self.push(op, &data, inputs, site);
         self.handles.push((node, handle));
         data
     }
 
-    fn spent_budget(&self) -> Option<FlushReason> {
+    fn exceeded_budget(&self) -> Option<FlushReason> {
         let over_nodes = (self.graph.nodes().len() >= NODE_BUDGET).then_some(FlushReason::NodeBudget);
         over_nodes.or((self.input_bytes >= BYTE_BUDGET).then_some(FlushReason::ByteBudget))
     }
 
-    /// What a commit leaves behind when its flush fails: the state from before.
-    fn value_before(&self, mut node: NodeId) -> Option<Value> {
+    /// The value that a commit falls back to when its flush fails: the old state.
+    fn rollback_value(&self, mut node: NodeId) -> Option<Value> {
         while self.graph[node].op == Op::Commit {
             node = self.graph[node].inputs[1];
             if let Op::Input(number) = self.graph[node].op {
@@ -162,32 +210,34 @@ impl Pending {
             return Ok(());
         }
         self.outputs.clear();
-        let mut wanted = SmallVec::<[Arc<Data>; 16]>::new();
-        let orphans = self.orphans.drain(..).filter_map(|(node, handle)| Some((node, handle.upgrade()?)));
-        for (node, data) in orphans {
+        let mut live = SmallVec::<[Arc<Data>; 16]>::new();
+        let weak_handles = self.weak_handles.drain(..).filter_map(|(node, handle)| Some((node, handle.upgrade()?)));
+        for (node, data) in weak_handles {
             self.outputs.push(node);
-            wanted.push(data);
+            live.push(data);
         }
         for (node, data) in self.handles.drain(..) {
             if Arc::strong_count(&data) > 1 {
                 self.outputs.push(node);
-                wanted.push(data);
+                live.push(data);
             } else {
-                self.spares.offer(data);
+                self.free_list.recycle(data);
             }
         }
         let flush = Flush { graph: &self.graph, inputs: &self.inputs, outputs: &self.outputs, reason, site };
-        let execute = || if wanted.is_empty() { Ok(Vec::new()) } else { device.0.execute(flush, &mut self.faults) };
-        // After a panic, inputs may be half overwritten. They must neither stand for a result nor be run on again.
+        let execute = || if live.is_empty() { Ok(Vec::new()) } else { device.0.execute(flush, &mut self.faults) };
+        // After a panic, inputs may be partly overwritten, so they can neither be rolled back to nor be used again.
         let (result, panic) = match catch_unwind(AssertUnwindSafe(execute)) {
             Ok(result) => (result, None),
             Err(panic) => (Err(Error::new(ErrorKind::Internal, PANICKED)), Some(panic)),
         };
         let result =
-            result.map(|values| wanted.iter().zip(values).for_each(|(data, value)| drop(data.result.set(Ok(value)))));
+            result.map(|values| live.iter().zip(values).for_each(|(data, value)| drop(data.result.set(Ok(value)))));
         if let Err(error) = &result {
-            for (data, &node) in wanted.iter().zip(&self.outputs) {
-                drop(data.result.set(self.value_before(node).filter(|_| panic.is_none()).ok_or_else(|| error.clone())));
+            for (data, &node) in live.iter().zip(&self.outputs) {
+                drop(
+                    data.result.set(self.rollback_value(node).filter(|_| panic.is_none()).ok_or_else(|| error.clone())),
+                );
             }
         }
         self.graph.clear();
@@ -199,11 +249,14 @@ impl Pending {
 }
 
 impl Stream {
-    fn owned(device: Device) -> Owned {
-        Owned(Arc::new(Self { device, pending: Mutex::new(Pending { epoch: next_epoch(), ..Pending::default() }) }))
+    fn create(device: Device) -> StreamOwner {
+        StreamOwner(Arc::new(Self {
+            device,
+            pending: Mutex::new(PendingGraph { epoch: next_epoch(), ..PendingGraph::default() }),
+        }))
     }
 
-    fn with_slot<T>(device: Device, work: impl FnOnce(&mut Option<Owned>) -> T) -> T {
+    fn with_owner<T>(device: Device, work: impl FnOnce(&mut Option<StreamOwner>) -> T) -> T {
         let number = device.0.number();
         STREAMS.with_borrow_mut(|streams| {
             if streams.len() <= number {
@@ -215,27 +268,27 @@ impl Stream {
 
     /// This thread's stream for a device.
     pub fn current(device: Device) -> Arc<Self> {
-        Self::with_slot(device, |slot| slot.get_or_insert_with(|| Self::owned(device)).0.clone())
+        Self::with_owner(device, |slot| slot.get_or_insert_with(|| Self::create(device)).0.clone())
     }
 
     /// All of this thread's streams.
     pub fn all() -> SmallVec<[Arc<Self>; 2]> {
-        STREAMS.with_borrow(|streams| streams.iter().flatten().map(|owned| owned.0.clone()).collect())
+        STREAMS.with_borrow(|streams| streams.iter().flatten().map(|owner| owner.0.clone()).collect())
     }
 
-    /// Runs `work` with an empty stream in the place of this thread's, which stays as it is.
+    /// Runs `work` on a temporary side stream. This thread's own stream is not flushed, and nothing is captured.
     pub fn apart<T>(device: Device, work: impl FnOnce() -> T) -> T {
-        struct Restore(Device, Option<Owned>);
+        struct Restore(Device, Option<StreamOwner>);
         impl Drop for Restore {
             fn drop(&mut self) {
-                Stream::with_slot(self.0, |slot| *slot = self.1.take());
+                Stream::with_owner(self.0, |slot| *slot = self.1.take());
             }
         }
-        let _restore = Restore(device, Self::with_slot(device, Option::take));
+        let _restore = (Restore(device, Self::with_owner(device, Option::take)), CaptureGuard::set(None));
         work()
     }
 
-    /// Runs what is pending. If that fails, each tensor that is still wanted carries the error too.
+    /// Runs the pending graph. If that fails, each of its live tensors carries the error too.
     pub fn flush(&self, reason: FlushReason, site: Site) -> Result<()> {
         self.pending.lock().flush(self.device, reason, site)
     }
@@ -249,7 +302,8 @@ impl Stream {
     pub fn report_fault(&self, site: Site) -> Result<()> {
         let mut pending = self.pending.lock();
         if pending.faults.is_raised() {
-            // What is pending may use the fault's results, so it belongs under the same cell. Its tensors keep any error.
+            // Pending operations may depend on the faulty results, so they must run under the same fault cell. Their
+            // tensors keep any error.
             drop(pending.flush(self.device, FlushReason::Read, site));
         }
         pending.faults.report()
@@ -257,19 +311,19 @@ impl Stream {
 
     /// The stream in which a tensor is pending, unless that is this one.
     #[inline]
-    fn other_than_this<'a>(&self, data: &'a Data) -> Option<&'a Self> {
+    fn foreign_stream<'a>(&self, data: &'a Data) -> Option<&'a Self> {
         let Source::Recorded(stream) = &data.source else { return None };
         (!std::ptr::eq(&**stream, self) && data.result.get().is_none()).then_some(stream)
     }
 
     /// Locks the stream, once no operand is pending in another.
-    fn lock_for(&self, operands: &[&Arc<Data>], site: Site) -> MutexGuard<'_, Pending> {
-        for stream in operands.iter().filter_map(|data| self.other_than_this(data)) {
+    fn lock_after_dependencies(&self, operands: &[&Arc<Data>], site: Site) -> MutexGuard<'_, PendingGraph> {
+        for stream in operands.iter().filter_map(|data| self.foreign_stream(data)) {
             // The operand carries any error.
             drop(stream.flush(FlushReason::OtherThread, site));
         }
         let mut pending = self.pending.lock();
-        if let Some(reason) = pending.spent_budget() {
+        if let Some(reason) = pending.exceeded_budget() {
             drop(pending.flush(self.device, reason, site));
         }
         pending
@@ -277,16 +331,21 @@ impl Stream {
 
     /// Adds an operation to this thread's stream. If an operand has failed, the result has failed in the same way.
     pub fn record(device: Device, operation: &Operation<'_>) -> Arc<Data> {
-        // Borrowing the stream saves counting a handle to it. But a flush runs observers, which may want the streams.
+        // The fast path borrows the stream, which saves a reference count. It must not flush, because a flush calls
+        // observers that may borrow the streams too.
         let without_flush = STREAMS.with_borrow(|streams| {
-            let Owned(stream) = streams.get(device.0.number())?.as_ref()?;
-            let is_local = operation.operands.iter().all(|data| stream.other_than_this(data).is_none());
+            let StreamOwner(stream) = streams.get(device.0.number())?.as_ref()?;
+            let is_local = operation.operands.iter().all(|data| stream.foreign_stream(data).is_none());
             let mut pending = stream.pending.lock();
-            (is_local && pending.spent_budget().is_none()).then(|| pending.record(stream, operation))
+            (is_local && pending.exceeded_budget().is_none()).then(|| pending.record(stream, operation))
         });
-        without_flush.unwrap_or_else(|| {
+        let result = without_flush.unwrap_or_else(|| {
             let stream = Self::current(device);
-            stream.lock_for(operation.operands, operation.site).record(&stream, operation)
-        })
+            stream.lock_after_dependencies(operation.operands, operation.site).record(&stream, operation)
+        });
+        if let Some(hook) = CAPTURE_HOOK.get() {
+            hook(operation, &result);
+        }
+        result
     }
 }

@@ -1,47 +1,13 @@
 //! The tensor handle.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use tefra_graph::{DType, Shape};
-use tefra_runtime::{Result, Value};
 
-use crate::args::resolve_axis;
-use crate::autograd::Tape;
-use crate::half_copy::HalfLink;
-use crate::stream::Stream;
-use crate::{Axis, Device};
-
-/// Where a tensor's elements come from.
-pub enum Source {
-    /// An operation in this stream, until that is flushed.
-    Recorded(Arc<Stream>),
-    /// One number everywhere. It takes no memory, and is recorded anew by each flush that uses it.
-    Filled { bits: u64, structural: bool },
-    /// They were there from the start.
-    Given,
-}
-
-/// What all handles to one tensor share.
-pub struct Data {
-    pub shape: Shape,
-    pub dtype: DType,
-    pub device: Device,
-    pub source: Source,
-    /// The node that stands for it in the stream that last used it, with that stream's epoch.
-    pub place: AtomicU64,
-    pub result: OnceLock<Result<Value>>,
-}
-
-impl Data {
-    pub fn new(shape: Shape, dtype: DType, device: Device, source: Source) -> Self {
-        Self { shape, dtype, device, source, place: AtomicU64::new(0), result: OnceLock::new() }
-    }
-
-    pub fn given(shape: Shape, dtype: DType, device: Device, result: Result<Value>) -> Self {
-        Self { result: result.into(), ..Self::new(shape, dtype, device, Source::Given) }
-    }
-}
+use crate::Device;
+use crate::autograd::GradNode;
+pub(crate) use crate::stream::{Data, Source};
 
 /// An array of numbers on a device. It is a cheap handle to a value that never changes.
 ///
@@ -60,15 +26,26 @@ impl Data {
 #[must_use = "a tensor never changes: an operation returns a new one"]
 pub struct Tensor {
     pub(crate) data: Arc<Data>,
-    pub(crate) tape: Option<Arc<Tape>>,
+    /// Its node on the autograd tape, if it requires a gradient.
+    pub(crate) grad_node: Option<Arc<GradNode>>,
     /// Set on the value of a parameter.
-    pub(crate) half: Option<Arc<HalfLink>>,
+    pub(crate) half: Option<Arc<HalfCopyLink>>,
+}
+
+/// Links an `f32` weight to its half-precision copy, which autocast reads instead of casting.
+#[derive(Clone, Default)]
+pub struct HalfCopyLink {
+    /// The dtype of the latest cast with gradients enabled. All values of a parameter share it.
+    pub requested: Arc<Mutex<Option<DType>>>,
+    pub copy: Weak<Data>,
+    /// Set if the copy is a flat buffer: the offset of this weight in it.
+    pub offset: Option<usize>,
 }
 
 #[doc(hidden)]
 impl From<Arc<Data>> for Tensor {
     fn from(data: Arc<Data>) -> Self {
-        Self { data, tape: None, half: None }
+        Self { data, grad_node: None, half: None }
     }
 }
 
@@ -85,13 +62,6 @@ impl Tensor {
             Ok(sizes) => sizes,
             Err(_) => panic!("dims: expected {N} axes, but the shape is {:?}", self.shape()),
         }
-    }
-
-    /// The size of one axis.
-    #[track_caller]
-    pub fn size(&self, axis: impl Axis) -> usize {
-        assert!(self.rank() > 0, "size: a 0-dim tensor has no axes");
-        self.shape()[self.axis("size", axis)]
     }
 
     /// The number of axes.
@@ -112,11 +82,6 @@ impl Tensor {
     /// The device that holds it.
     pub fn device(&self) -> Device {
         self.data.device
-    }
-
-    #[track_caller]
-    pub(crate) fn axis(&self, name: &str, axis: impl Axis) -> usize {
-        resolve_axis(name, axis.signed(), self.rank(), self.shape())
     }
 
     /// The shape with one size replaced.

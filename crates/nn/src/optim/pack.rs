@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use tefra_tensor::internal::{evaluate_apart, joined};
+use tefra_tensor::internal::{evaluate_apart, flatten_tensors};
 use tefra_tensor::{DType, Result, Tensor};
 
 use super::engine::{Engine, State};
@@ -102,7 +102,7 @@ impl Engine {
         }
         let bundle = |(cells, gradients): (Cells, SmallVec<[Tensor; 1]>)| match &gradients[..] {
             [only] => Bundle { cells, gradient: only.clone() },
-            several => Bundle { cells, gradient: joined(several.iter()) },
+            several => Bundle { cells, gradient: flatten_tensors(several.iter()) },
         };
         sorted.into_iter().map(bundle).collect()
     }
@@ -137,7 +137,7 @@ impl Engine {
             return;
         }
         let join = |tensors: Vec<Tensor>| {
-            let (whole, result) = evaluate_apart(&tensors[0].device(), || joined(tensors.iter()));
+            let (whole, result) = evaluate_apart(&tensors[0].device(), || flatten_tensors(tensors.iter()));
             result.map(|()| whole)
         };
         let state_of = |cell: &Arc<Cell>| &self.slots[&cell.id].state;

@@ -1,6 +1,6 @@
-//! Activation checkpointing. The operations of a region are logged as they are recorded, and the tape keeps places in that
-//! log rather than tensors. The backward pass records them again, so the script's closure runs once and may borrow, and
-//! a dropout draws the same mask.
+//! Activation checkpointing, built on two hooks. A capture hook logs the operations of a region, and a pack hook saves a
+//! position in that log instead of each activation. The backward pass records the logged operations again. So the
+//! script's closure runs once and may borrow, and a dropout draws the same mask.
 
 use std::cell::RefCell;
 use std::sync::{Arc, Weak};
@@ -10,47 +10,49 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use tefra_graph::{DType, Op, Shape, Site};
 
+use super::saved_tensor::{PackGuard, Packed, UnpackCache};
 use crate::context::{backward_site, is_grad_enabled};
-use crate::stream::{Operation, Stream};
-use crate::tensor::Data;
+use crate::stream::{CaptureGuard, Data, Operation, Stream};
 use crate::{Device, Tensor};
 
-#[derive(Clone)]
-enum Operand {
-    /// The result of the logged operation with this number.
-    Inner(usize),
-    /// The checkpoint's own input. Recomputation starts from a copy that is made only when the gradient has arrived.
+enum LoggedOperand {
+    /// The result of the logged operation with this index.
+    Logged(usize),
+    /// The checkpoint's input.
     Input,
-    Outer(Arc<Data>),
+    /// Any other tensor from outside the region, such as a weight.
+    External(Arc<Data>),
 }
 
-struct Logged {
+struct LoggedOp {
     op: Op,
     scalar: u64,
-    operands: SmallVec<[Operand; 3]>,
+    operands: SmallVec<[LoggedOperand; 3]>,
     dtype: DType,
     shape: Shape,
     site: Site,
     device: Device,
 }
 
-pub struct Region {
+/// One call of [`Tensor::checkpoint`].
+struct Region {
     input: Arc<Data>,
-    log: Mutex<Vec<Logged>>,
+    log: Mutex<Vec<LoggedOp>>,
 }
 
-struct Open {
+/// A region whose closure is running.
+struct OpenRegion {
     region: Arc<Region>,
-    /// By address. The weak handle keeps the address from being used again.
+    /// The log index of each result, by address. The weak handle keeps the address from being reused.
     results: FxHashMap<*const Data, (Weak<Data>, usize)>,
 }
 
 thread_local! {
-    static OPEN: RefCell<Option<Open>> = const { RefCell::new(None) };
+    static OPEN: RefCell<Option<OpenRegion>> = const { RefCell::new(None) };
 }
 
 /// Replaces this thread's open region until it is dropped.
-pub struct RegionGuard(Option<Open>);
+pub struct RegionGuard(Option<OpenRegion>);
 
 impl RegionGuard {
     /// Keeps operations out of any region.
@@ -65,101 +67,106 @@ impl Drop for RegionGuard {
     }
 }
 
-/// Records an operation, and logs it if a region is open. A change of state is never done twice.
-#[inline]
-pub fn record(device: Device, operation: &Operation<'_>) -> Arc<Data> {
-    let result = Stream::record(device, operation);
-    if OPEN.with_borrow(Option::is_some) && *operation.op != Op::Commit {
-        log(device, operation, &result);
-    }
-    result
-}
-
-fn log(device: Device, operation: &Operation<'_>, result: &Arc<Data>) {
+/// The capture hook. It leaves out commits, so that state such as running statistics is not updated twice.
+fn log_operation(operation: &Operation<'_>, result: &Arc<Data>) {
     let &Operation { op, scalar, operands, dtype, shape, site } = operation;
-    let (op, shape) = (op.clone(), shape.into());
     OPEN.with_borrow_mut(|open| {
-        let Open { region, results } = open.as_mut().expect("a region is open");
+        let Some(OpenRegion { region, results }) = open.as_mut().filter(|_| *op != Op::Commit) else { return };
         let operand = |&data: &&Arc<Data>| match results.get(&Arc::as_ptr(data)) {
-            Some(&(_, number)) => Operand::Inner(number),
-            None if Arc::ptr_eq(data, &region.input) => Operand::Input,
-            None => Operand::Outer(data.clone()),
+            Some(&(_, index)) => LoggedOperand::Logged(index),
+            None if Arc::ptr_eq(data, &region.input) => LoggedOperand::Input,
+            None => LoggedOperand::External(data.clone()),
         };
-        let mut log = region.log.lock();
-        log.push(Logged { op, scalar, operands: operands.iter().map(operand).collect(), dtype, shape, site, device });
+        let (operands, mut log) = (operands.iter().map(operand).collect(), region.log.lock());
+        log.push(LoggedOp {
+            op: op.clone(),
+            scalar,
+            operands,
+            dtype,
+            shape: shape.into(),
+            site,
+            device: result.device,
+        });
         results.insert(Arc::as_ptr(result), (Arc::downgrade(result), log.len() - 1));
     });
 }
 
-/// A tensor that a gradient will need.
-#[derive(Clone)]
-pub enum Kept {
-    Held(Arc<Data>),
-    Recomputed(Arc<Region>, usize),
+/// An activation that was not kept: the result of a logged operation.
+struct Activation {
+    region: Arc<Region>,
+    index: usize,
 }
 
-impl Kept {
-    pub fn new(data: &Arc<Data>) -> Self {
-        let logged = OPEN.with_borrow(|open| {
-            let open = open.as_ref()?;
-            Some(Self::Recomputed(open.region.clone(), open.results.get(&Arc::as_ptr(data))?.1))
-        });
-        logged.unwrap_or_else(|| Self::Held(data.clone()))
+/// The pack hook.
+fn pack_activation(data: &Arc<Data>) -> Option<Arc<dyn Packed>> {
+    OPEN.with_borrow(|open| {
+        let OpenRegion { region, results } = open.as_ref()?;
+        let &(_, index) = results.get(&Arc::as_ptr(data))?;
+        Some(Arc::new(Activation { region: region.clone(), index }) as _)
+    })
+}
+
+impl Packed for Activation {
+    fn unpack(&self, grad_output: &Tensor, cache: &mut UnpackCache) -> Arc<Data> {
+        // The backward pass may itself run inside a region, whose log must not get these operations.
+        let _outside = RegionGuard::suspend();
+        let cached = cache.take().and_then(|cached| cached.downcast::<Recomputation>().ok());
+        let mut recomputation = cached
+            .filter(|cached| Arc::ptr_eq(&cached.region, &self.region))
+            .unwrap_or_else(|| Box::new(Recomputation::new(&self.region, grad_output)));
+        let result = recomputation.result(self.index);
+        *cache = Some(recomputation);
+        result
     }
 }
 
-/// What one backward pass has recomputed of the region that it is in.
-#[derive(Default)]
-pub struct Replay {
-    /// The region, and the copy of its input.
-    region: Option<(Arc<Region>, Arc<Data>)>,
+/// What a backward pass has recomputed of the region that it is in.
+struct Recomputation {
+    region: Arc<Region>,
+    input: Arc<Data>,
     results: FxHashMap<usize, Arc<Data>>,
 }
 
-impl Replay {
-    /// The tensor, recomputed if need be, and then no sooner than `gradient`.
-    pub fn fetch(&mut self, kept: &Kept, gradient: &Tensor) -> Arc<Data> {
-        let (region, wanted) = match kept {
-            Kept::Held(data) => return data.clone(),
-            Kept::Recomputed(region, number) => (region, *number),
-        };
-        if !self.region.as_ref().is_some_and(|(current, _)| Arc::ptr_eq(current, region)) {
-            let (_outside, input) = (RegionGuard::suspend(), Tensor::from(region.input.clone()));
-            let operands = [&input, &gradient.detach()];
-            let operands = &operands[..if gradient.device() == input.device() { 2 } else { 1 }];
-            let copy = Tensor::primitive(Op::Opaque, operands, input.dtype(), input.data.shape.clone());
-            *self = Self { region: Some((region.clone(), copy.data)), results: FxHashMap::default() };
-        }
-        let (Self { region: Some((_, input)), results }, log) = (self, region.log.lock()) else { unreachable!() };
-        let mut stack = vec![wanted];
-        while let Some(&number) = stack.last() {
-            let Logged { op, scalar, operands, dtype, shape, site, device } = &log[number];
+impl Recomputation {
+    /// Starts from an opaque copy of the input that depends on `grad_output`. So the scheduler neither merges the
+    /// recomputation with the forward pass, nor runs it early.
+    fn new(region: &Arc<Region>, grad_output: &Tensor) -> Self {
+        let input = Tensor::from(region.input.clone());
+        let copy =
+            if grad_output.device() == input.device() { input.computed_after(grad_output) } else { input.opaque() };
+        Self { region: region.clone(), input: copy.data, results: FxHashMap::default() }
+    }
+
+    /// Records a logged operation again, after those that it depends on.
+    fn result(&mut self, wanted: usize) -> Arc<Data> {
+        let (log, mut stack) = (self.region.log.lock(), vec![wanted]);
+        while let Some(&index) = stack.last() {
+            let &LoggedOp { ref op, scalar, ref operands, dtype, ref shape, site, device } = &log[index];
             let operands = operands.iter().map(|operand| match operand {
-                Operand::Inner(other) => results.get(other).cloned().ok_or(*other),
-                Operand::Input => Ok(input.clone()),
-                Operand::Outer(data) => Ok(data.clone()),
+                LoggedOperand::Logged(other) => self.results.get(other).ok_or(*other),
+                LoggedOperand::Input => Ok(&self.input),
+                LoggedOperand::External(data) => Ok(data),
             });
-            match operands.collect::<Result<SmallVec<[_; 4]>, _>>() {
-                Err(missing) => stack.push(missing),
-                Ok(_) if results.contains_key(&number) => drop(stack.pop()),
-                Ok(operands) => {
-                    let operands: SmallVec<[_; 4]> = operands.iter().collect();
-                    let site = backward_site(*site);
-                    let result = Stream::record(
-                        *device,
-                        &Operation { op, scalar: *scalar, operands: &operands, dtype: *dtype, shape, site },
-                    );
-                    results.insert(number, result);
+            let result = match operands.collect::<Result<SmallVec<[_; 4]>, _>>() {
+                Err(missing) => {
+                    stack.push(missing);
+                    continue;
                 }
-            }
+                Ok(_) if self.results.contains_key(&index) => break,
+                Ok(ref operands) => {
+                    Stream::record(device, &Operation { op, scalar, operands, dtype, shape, site: backward_site(site) })
+                }
+            };
+            self.results.insert(index, result);
+            stack.pop();
         }
-        results[&wanted].clone()
+        self.results[&wanted].clone()
     }
 }
 
 impl Tensor {
-    /// Runs `work` on this tensor, but keeps none of its intermediate results for the backward pass, which computes them
-    /// again. That trades time for memory. The gradients are the same, bit for bit, random operations included.
+    /// Runs `work` on this tensor, but saves none of its activations for the backward pass, which recomputes them. That
+    /// trades time for memory. The gradients are the same, bit for bit, random operations included.
     ///
     /// `work` may use any other tensors and layers. A checkpoint within another changes nothing.
     pub fn checkpoint<T>(&self, work: impl FnOnce(&Self) -> T) -> T {
@@ -167,7 +174,8 @@ impl Tensor {
             return work(self);
         }
         let region = Arc::new(Region { input: self.data.clone(), log: Mutex::default() });
-        let _region = RegionGuard(OPEN.replace(Some(Open { region, results: FxHashMap::default() })));
+        let _region = RegionGuard(OPEN.replace(Some(OpenRegion { region, results: FxHashMap::default() })));
+        let _hooks = (CaptureGuard::set(Some(log_operation)), PackGuard::set(Some(pack_activation)));
         work(self)
     }
 }

@@ -1,14 +1,12 @@
-//! Differentiation with more control than `backward` gives.
+//! Differentiation with more control than `backward` gives: `torch.autograd.grad` and `torch.autograd.Function`.
 
-use std::sync::Arc;
-
-use super::tape::{Needs, Tape};
-use super::walk::{Walk, seed, walk};
+use super::engine::{BackwardOptions, Root, root, run_backward};
+use super::node::Needs;
 use crate::{Gradients, Tensor};
 
 /// Gradients for chosen inputs, of several results or of one with many elements, and of higher order.
 ///
-/// Unlike [`Tensor::backward`], it leaves what the forward pass kept, until the last handle to a result is dropped.
+/// Unlike [`Tensor::backward`], it retains the saved tensors until the last handle to a result is dropped.
 ///
 /// ```
 /// # use tefra_tensor::{Device, Grad, Tensor};
@@ -21,7 +19,7 @@ use crate::{Gradients, Tensor};
 #[derive(Clone)]
 #[must_use]
 pub struct Grad {
-    seeds: Vec<(Arc<Tape>, Tensor)>,
+    roots: Vec<Root>,
     differentiable: bool,
     allow_unused: bool,
 }
@@ -30,19 +28,19 @@ impl Grad {
     /// Differentiates a result with one element.
     #[track_caller]
     pub fn of(result: &Tensor) -> Self {
-        Self { seeds: vec![seed("grad", result, None)], differentiable: false, allow_unused: false }
+        Self { roots: vec![root("grad", result, None)], differentiable: false, allow_unused: false }
     }
 
     /// Differentiates `sum(result * cotangent)`.
     #[track_caller]
     pub fn weighted(result: &Tensor, cotangent: &Tensor) -> Self {
-        Self { seeds: Vec::new(), differentiable: false, allow_unused: false }.and(result, cotangent)
+        Self { roots: Vec::new(), differentiable: false, allow_unused: false }.and(result, cotangent)
     }
 
     /// Adds `sum(result * cotangent)` to what is differentiated.
     #[track_caller]
     pub fn and(mut self, result: &Tensor, cotangent: &Tensor) -> Self {
-        self.seeds.push(seed("grad", result, Some(cotangent)));
+        self.roots.push(root("grad", result, Some(cotangent)));
         self
     }
 
@@ -56,10 +54,15 @@ impl Grad {
         Self { allow_unused: true, ..self }
     }
 
+    fn options(&self, stop_at: u64) -> BackwardOptions {
+        BackwardOptions { retain_graph: true, create_graph: self.differentiable, stop_at, ..BackwardOptions::default() }
+    }
+
     /// The gradients of every parameter and leaf.
     #[track_caller]
     pub fn all(self) -> Gradients {
-        Gradients::collect(self.seeds, Walk { keep: true, differentiable: self.differentiable, floor: 0 })
+        let options = self.options(0);
+        Gradients::collect(self.roots, options)
     }
 
     /// The gradient for each of these tensors, which may be leaves or intermediate results.
@@ -71,17 +74,18 @@ impl Grad {
     /// As [`Grad::wrt`], for a number of inputs that is not known when compiling.
     #[track_caller]
     pub fn wrt_slice(self, inputs: &[&Tensor]) -> Vec<Tensor> {
-        let mut orders = Vec::new();
+        let mut sequence_nrs = Vec::new();
         for (number, input) in inputs.iter().enumerate() {
-            let Some(tape) = &input.tape else {
+            let Some(node) = &input.grad_node else {
                 panic!("grad: input {number}, {input:?}, requires no gradient; make it with with_grad")
             };
-            orders.push(tape.order);
+            sequence_nrs.push(node.sequence_nr);
         }
         let mut found = vec![None; inputs.len()];
-        let floor = orders.iter().copied().min().unwrap_or(u64::MAX);
-        walk(self.seeds, Walk { keep: true, differentiable: self.differentiable, floor }, |tape, gradient| {
-            let slots = found.iter_mut().zip(&orders).filter(|(_, order)| **order == tape.order);
+        let options = self.options(sequence_nrs.iter().copied().min().unwrap_or(u64::MAX));
+        run_backward(self.roots, options, |node, gradient| {
+            let slots =
+                found.iter_mut().zip(&sequence_nrs).filter(|(_, sequence_nr)| **sequence_nr == node.sequence_nr);
             slots.for_each(|(slot, _)| *slot = Some(gradient.clone()));
         });
         if let Some(number) = found.iter().position(Option::is_none).filter(|_| !self.allow_unused) {
@@ -127,10 +131,10 @@ pub fn custom_gradient<const N: usize>(
     output.with_rule(
         &inputs,
         |_| Needs::ALL,
-        move |back| {
-            let gradients = backward(back.gradient, std::array::from_fn(|number| back.input(number)), &back.output());
-            back.each(|number| {
-                let (got, want) = (gradients[number].shape(), back.shape(number));
+        move |ctx| {
+            let gradients = backward(ctx.gradient, std::array::from_fn(|number| ctx.input(number)), &ctx.output());
+            ctx.each(|number| {
+                let (got, want) = (gradients[number].shape(), ctx.input_shape(number));
                 assert!(
                     got == want,
                     "the custom gradient at {at} gave shape {got:?} for input {number}, whose shape is {want:?}"

@@ -1,15 +1,20 @@
-//! Reverse-mode differentiation. Gradients are recorded as ordinary operations, so they fuse, and differentiate again.
+//! Autograd: reverse-mode differentiation. Backward functions record ordinary operations, so gradients fuse, and can be
+//! differentiated again.
+//!
+//! From the bottom up: `saved_tensor` and `node` are the tape, `derivatives` has each primitive's backward function, and
+//! `engine` runs them. `backward`, `grad` and `grad_hook` are the ways to start it. `checkpoint` only installs hooks.
 
-mod by_leaf;
+mod accumulator;
+mod backward;
 pub mod checkpoint;
+mod derivatives;
+mod engine;
 mod grad;
-mod gradients;
-mod rules;
-mod tape;
-mod total;
-mod walk;
+mod grad_hook;
+mod node;
+mod saved_tensor;
 
-pub use by_leaf::{backward_by_leaf, leaf_id};
+pub use backward::{Gradients, gradient_map};
 pub use grad::{Grad, custom_gradient};
-pub use gradients::{Gradients, gradient_map};
-pub use tape::{Needs, Tape, fresh_id, leaf};
+pub use grad_hook::backward_with_grad_hook;
+pub use node::{GradNode, Needs, fresh_id, leaf, leaf_id};

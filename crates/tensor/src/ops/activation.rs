@@ -1,4 +1,4 @@
-//! Activation functions. Each keeps one tensor for its gradient, and computes half types in `f32`.
+//! Activation functions. Each saves one tensor for its backward function, and computes half types in `f32`.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
@@ -15,29 +15,30 @@ const GELU_SCALE: f64 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 const GELU_CUBIC: f64 = 0.044715;
 
 /// The standard normal distribution function.
-fn normal_below(x: &Tensor) -> Tensor {
-    x.real(Unary::NormalCdf)
+fn normal_cdf(x: &Tensor) -> Tensor {
+    x.float_unary(Unary::NormalCdf)
 }
 
 /// Its approximation `(1 + tanh(u)) / 2`, as `sigmoid(2 u)`, which does not cancel in the lower tail.
-fn nearly_normal_below(x: &Tensor) -> Tensor {
-    (x * (x.square() * constant(2.0 * GELU_SCALE * GELU_CUBIC) + constant(2.0 * GELU_SCALE))).real(Unary::Logistic)
+fn tanh_normal_cdf(x: &Tensor) -> Tensor {
+    (x * (x.square() * constant(2.0 * GELU_SCALE * GELU_CUBIC) + constant(2.0 * GELU_SCALE)))
+        .float_unary(Unary::Logistic)
 }
 
 impl Tensor {
     /// The density of the standard normal distribution.
-    pub(crate) fn normal_density(&self) -> Self {
-        (self.square() * constant(-0.5)).real(Unary::FastExp) * constant(GELU_SCALE / 2.0)
+    pub(crate) fn normal_pdf(&self) -> Self {
+        (self.square() * constant(-0.5)).float_unary(Unary::FastExp) * constant(GELU_SCALE / 2.0)
     }
 
     /// `max(x, 0)`.
     #[track_caller]
     pub fn relu(&self) -> Self {
-        // The output tells where the input was positive, and the next layer keeps it anyway.
+        // The output shows where the input was positive, and the next layer saves it anyway.
         untracked!(self.maximum(constant(false))).with_rule(
             &[self],
             |_| Needs::OUTPUT,
-            |back| back.each(|_| back.output().le(constant(0)).where_cond(constant(0), back.gradient)),
+            |ctx| ctx.each(|_| ctx.output().le(constant(0)).where_cond(constant(0), ctx.gradient)),
         )
     }
 
@@ -54,9 +55,9 @@ impl Tensor {
         untracked!(((-self.widened()).exp() + constant(1)).reciprocal().to_dtype(floating(self.dtype()))).with_rule(
             &[self],
             |_| Needs::OUTPUT,
-            |back| {
-                let y = back.output().widened();
-                back.each(|_| back.gradient.widened() * (-&y + constant(1)) * &y)
+            |ctx| {
+                let y = ctx.output().widened();
+                ctx.each(|_| ctx.gradient.widened() * (-&y + constant(1)) * &y)
             },
         )
     }
@@ -64,17 +65,17 @@ impl Tensor {
     /// `log(sigmoid(x))`, accurate in both tails.
     #[track_caller]
     pub fn logsigmoid(&self) -> Self {
-        self.pointwise(|x| x.minimum(constant(0)) - (-x.abs()).exp().log1p(), |x| (-x).sigmoid())
+        self.with_derivative(|x| x.minimum(constant(0)) - (-x.abs()).exp().log1p(), |x| (-x).sigmoid())
     }
 
     /// `x * sigmoid(x)`.
     #[track_caller]
     pub fn silu(&self) -> Self {
         self.expect_float("silu");
-        self.pointwise(
-            |x| x * x.real(Unary::Logistic),
+        self.with_derivative(
+            |x| x * x.float_unary(Unary::Logistic),
             |x| {
-                let gate = x.real(Unary::Logistic);
+                let gate = x.float_unary(Unary::Logistic);
                 (x * (-&gate + constant(1)) + constant(1)) * gate
             },
         )
@@ -91,11 +92,11 @@ impl Tensor {
     pub fn gelu_with(&self, approximate: Approximate) -> Self {
         self.expect_float("gelu");
         match approximate {
-            Approximate::None => self.pointwise(|x| x * normal_below(x), |x| normal_below(x) + x * x.normal_density()),
-            Approximate::Tanh => self.pointwise(
-                |x| x * nearly_normal_below(x),
+            Approximate::None => self.with_derivative(|x| x * normal_cdf(x), |x| normal_cdf(x) + x * x.normal_pdf()),
+            Approximate::Tanh => self.with_derivative(
+                |x| x * tanh_normal_cdf(x),
                 |x| {
-                    let gate = nearly_normal_below(x);
+                    let gate = tanh_normal_cdf(x);
                     let inner = x.square() * constant(6.0 * GELU_SCALE * GELU_CUBIC) + constant(2.0 * GELU_SCALE);
                     &gate * (-&gate + constant(1)) * x * inner + gate
                 },
@@ -114,7 +115,7 @@ impl Tensor {
     pub fn softplus_with(&self, options: Softplus) -> Self {
         self.expect_float("softplus");
         let Softplus { beta, threshold } = options;
-        self.pointwise(
+        self.with_derivative(
             |x| {
                 let scaled = x * beta;
                 scaled.gt(threshold).where_cond(x, (-&scaled).logsigmoid() / -beta)
@@ -130,7 +131,7 @@ impl Tensor {
     #[track_caller]
     pub fn mish(&self) -> Self {
         self.expect_float("mish");
-        self.pointwise(
+        self.with_derivative(
             |x| x * x.softplus().tanh(),
             |x| {
                 let gate = x.softplus().tanh();
@@ -149,7 +150,7 @@ impl Tensor {
     #[track_caller]
     pub fn elu_with(&self, alpha: f64) -> Self {
         self.expect_float("elu");
-        self.pointwise(
+        self.with_derivative(
             |x| x.gt(constant(0)).where_cond(x, x.expm1() * alpha),
             move |x| x.gt(constant(0)).where_cond(constant(1), x.clamp_max(constant(0)).exp() * alpha),
         )
@@ -159,7 +160,7 @@ impl Tensor {
     #[track_caller]
     pub fn hardswish(&self) -> Self {
         self.expect_float("hardswish");
-        self.pointwise(
+        self.with_derivative(
             |x| x * (x + constant(3)).clamp(constant(0), constant(6)) / constant(6),
             |x| {
                 let above = x.ge(constant(3)).where_cond(constant(1), x / constant(3) + constant(0.5));
@@ -181,7 +182,7 @@ impl Tensor {
     #[track_caller]
     pub fn glu(&self, axis: impl Axis) -> Self {
         self.expect_float("glu");
-        let (axis, shape) = (self.real_axis("glu", axis), self.shape());
+        let (axis, shape) = (self.existing_axis("glu", axis), self.shape());
         assert!(shape[axis].is_multiple_of(2), "glu: axis {axis} of shape {shape:?} cannot be halved");
         let halves = self.widened().chunk(2, axis);
         (&halves[0] * halves[1].sigmoid()).to_dtype(self.dtype())

@@ -88,14 +88,14 @@ impl Tensor {
         untracked!(x.maximum(&*min).minimum(&*max)).with_rule(
             &[&x, &min, &max],
             |_| Needs::input(0) | Needs::input(1) | Needs::input(2),
-            |back| {
-                let [x, min, max] = [0, 1, 2].map(|operand| back.input(operand));
+            |ctx| {
+                let [x, min, max] = [0, 1, 2].map(|operand| ctx.input(operand));
                 let passes = |operand| match operand {
                     0 => x.ge(&min).logical_and(x.le(&max)),
                     1 => x.lt(&min).logical_and(min.lt(&max)),
                     _ => x.gt(&max).logical_or(max.lt(&min)),
                 };
-                back.each(|operand| passes(operand).where_cond(back.gradient, constant(0)))
+                ctx.each(|operand| passes(operand).where_cond(ctx.gradient, constant(0)))
             },
         )
     }

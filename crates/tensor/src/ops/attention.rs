@@ -48,19 +48,19 @@ impl Tensor {
         let operands = self.with_common_batch([key, value], enable_gqa);
         let scores = operands[0].shape_with(operands[0].rank() - 1, key.size(-2));
         if let Some(mask) = &attn_mask {
-            mask.expect_stretches_to(NAME, "a mask", &scores);
+            mask.expect_broadcasts_to(NAME, "a mask", &scores);
             assert!(!mask.dtype().is_integer(), "{NAME}: the mask must be bools or floats, but it is {mask:?}");
         }
         let scale = scale.unwrap_or(1.0 / (self.size(-1).max(1) as f64).sqrt());
-        let mut attending = Attending::new(operands, scale, is_causal, attn_mask);
+        let mut attention = Attending::new(operands, scale, is_causal, attn_mask);
         if let Some(valid) = valid_keys {
             assert!(valid <= key.size(-2), "{NAME}: valid_keys is {valid}, but the keys have shape {k:?}");
-            attending.count_valid(valid);
+            attention.count_valid(valid);
         }
         if dropout_p > 0.0 {
-            attending.drop_out(dropout_p);
+            attention.drop_out(dropout_p);
         }
-        attending.output()
+        attention.output()
     }
 
     /// These queries, the keys and the values, broadcast along all their leading axes but for heads that are shared.

@@ -2,10 +2,22 @@
 
 use tefra_graph::broadcast;
 
-use crate::args::List;
+use crate::args::{List, resolve_axis};
 use crate::{Axis, Tensor};
 
 impl Tensor {
+    /// The size of one axis.
+    #[track_caller]
+    pub fn size(&self, axis: impl Axis) -> usize {
+        assert!(self.rank() > 0, "size: a 0-dim tensor has no axes");
+        self.shape()[self.axis("size", axis)]
+    }
+
+    #[track_caller]
+    pub(crate) fn axis(&self, name: &str, axis: impl Axis) -> usize {
+        resolve_axis(name, axis.signed(), self.rank(), self.shape())
+    }
+
     #[track_caller]
     pub(super) fn expect_float(&self, name: &str) {
         assert!(self.dtype().is_float(), "{name}: expected floats, but got {self:?}; convert it with to_dtype");
@@ -25,7 +37,7 @@ impl Tensor {
 
     /// Panics unless this tensor, in its `role`, broadcasts to a shape without making it larger.
     #[track_caller]
-    pub(super) fn expect_stretches_to(&self, name: &str, role: &str, shape: &[usize]) {
+    pub(super) fn expect_broadcasts_to(&self, name: &str, role: &str, shape: &[usize]) {
         let fits = broadcast(self.shape(), shape).is_some_and(|common| common[..] == *shape);
         assert!(fits, "{name}: {role} of shape {:?} does not broadcast to shape {shape:?}", self.shape());
     }
@@ -39,7 +51,7 @@ impl Tensor {
 
     /// Resolves an axis for an operation that takes no 0-dim tensor.
     #[track_caller]
-    pub(super) fn real_axis(&self, name: &str, axis: impl Axis) -> usize {
+    pub(super) fn existing_axis(&self, name: &str, axis: impl Axis) -> usize {
         assert!(self.rank() > 0, "{name}: a 0-dim tensor has no axes");
         self.axis(name, axis)
     }

@@ -5,26 +5,26 @@ use tefra_graph::Reduction::{Max, Sum};
 use tefra_graph::Unary::FastExp;
 
 use super::options::{CrossEntropy, NllLoss, Reduction};
-use super::reduction::Over;
+use super::reduction::ReduceDims;
 use crate::args::constant;
-use crate::autocast::precise;
+use crate::autocast::autocast_promote;
 use crate::autograd::Needs;
 use crate::{Tensor, is_grad_enabled};
 
 /// The class axis of some scores.
 #[track_caller]
-fn classes(name: &str, scores: &Tensor) -> (usize, Over) {
+fn classes(name: &str, scores: &Tensor) -> (usize, ReduceDims) {
     scores.expect_float(name);
     assert!(scores.rank() > 0, "{name}: the scores need an axis of classes, but they are 0-dim");
     let axis = usize::from(scores.rank() > 1);
-    (axis, Over { keepdim: false, ..Over::keeping(scores, [axis].into_iter().collect()) })
+    (axis, ReduceDims { keepdim: false, ..ReduceDims::with_keepdim(scores, [axis].into_iter().collect()) })
 }
 
 /// The weights of the classes, along their axis.
 #[track_caller]
 fn class_weights(name: &str, scores: &Tensor, weight: Option<&Tensor>) -> Option<Tensor> {
-    let ((axis, over), weight) = (classes(name, scores), weight?);
-    weight.expect_shape(name, "a weight", &[over.count]);
+    let ((axis, dims), weight) = (classes(name, scores), weight?);
+    weight.expect_shape(name, "a weight", &[dims.count]);
     Some(weight.widened().along(axis, scores.rank()))
 }
 
@@ -32,16 +32,16 @@ fn class_weights(name: &str, scores: &Tensor, weight: Option<&Tensor>) -> Option
 #[derive(Clone)]
 struct Labels {
     axis: usize,
-    over: Over,
+    dims: ReduceDims,
     /// Checked, and zero where the sample does not count.
     index: Tensor,
-    counts: Tensor,
+    is_counted: Tensor,
 }
 
 impl Labels {
     #[track_caller]
     fn new(name: &str, scores: &Tensor, labels: &Tensor, ignore_index: i64) -> Self {
-        let (axis, over) = classes(name, scores);
+        let (axis, dims) = classes(name, scores);
         let mut expected = scores.data.shape.clone();
         expected.remove(axis);
         assert!(
@@ -52,16 +52,16 @@ impl Labels {
             labels.shape()
         );
         let labels = labels.as_index(name).reshaped(&scores.shape_with(axis, 1));
-        let counts = labels.ne(ignore_index);
-        Self { axis, over, index: counts.where_cond(&labels, constant(0)).checked_index(over.count), counts }
+        let is_counted = labels.ne(ignore_index);
+        Self { axis, dims, index: is_counted.where_cond(&labels, constant(0)).checked_index(dims.count), is_counted }
     }
 
     /// What the sum of the losses is divided by, if anything.
     #[track_caller]
     fn divisor(&self, reduction: Reduction, weights: Option<&Tensor>) -> Option<Tensor> {
         match (reduction, weights) {
-            (Reduction::Mean, None) => Some(self.counts.summed_to(&[]).widened()),
-            (Reduction::Mean, Some(weights)) => Some(self.counts.where_cond(weights, constant(0)).summed_to(&[])),
+            (Reduction::Mean, None) => Some(self.is_counted.sum_to_size(&[]).widened()),
+            (Reduction::Mean, Some(weights)) => Some(self.is_counted.where_cond(weights, constant(0)).sum_to_size(&[])),
             (Reduction::BatchMean, _) => {
                 Some(Tensor::filled(self.index.size(0).into(), true, DType::F32, [][..].into(), self.index.device()))
             }
@@ -71,24 +71,24 @@ impl Labels {
 
     #[track_caller]
     fn reduce(&self, losses: &Tensor, reduction: Reduction, divisor: Option<&Tensor>, dtype: DType) -> Tensor {
-        let losses = self.counts.where_cond(losses, constant(0));
+        let losses = self.is_counted.where_cond(losses, constant(0));
         match (reduction, divisor) {
-            (Reduction::None, _) => self.over.finish(&losses, dtype),
-            (_, None) => losses.summed_to(&[]).to_dtype(dtype),
-            (_, Some(divisor)) => (losses.summed_to(&[]) / divisor).to_dtype(dtype),
+            (Reduction::None, _) => self.dims.finish(&losses, dtype),
+            (_, None) => losses.sum_to_size(&[]).to_dtype(dtype),
+            (_, Some(divisor)) => (losses.sum_to_size(&[]) / divisor).to_dtype(dtype),
         }
     }
 
     /// The general loss, from `f32` logarithms of probabilities.
     #[track_caller]
     fn loss(&self, logs: &Tensor, weights: Option<Tensor>, smoothing: Option<f64>, reduction: Reduction) -> Tensor {
-        let mut losses = -logs.picked(self.axis, &self.index);
+        let mut losses = -logs.gather_one(self.axis, &self.index);
         let mut own_weight = None;
         if let Some(weights) = &weights {
             losses *= &*own_weight.insert(weights.gathered(self.axis, &self.index));
         }
         if let Some(smoothing) = smoothing {
-            let spread = self.over.mean(&logs.weighted(weights.as_ref()));
+            let spread = self.dims.mean(&logs.weighted(weights.as_ref()));
             // Without smoothing, a class that is ruled out with negative infinity must not matter.
             let spread = Tensor::full((), smoothing > 0.0, &logs.device()).where_cond(spread, constant(0));
             losses = losses * (1.0 - smoothing) - spread * smoothing;
@@ -98,31 +98,31 @@ impl Labels {
 
     /// Cross-entropy without weights or smoothing. One row kernel gives the losses and, in the same flush, the gradient.
     #[track_caller]
-    fn plain_loss(self, logits: &Tensor, reduction: Reduction) -> Tensor {
+    fn fused_cross_entropy(self, logits: &Tensor, reduction: Reduction) -> Tensor {
         let (x, divisor) = (logits.detach(), self.divisor(reduction, None));
-        let largest = self.over.kept(Max, &x);
-        let total = self.over.kept(Sum, &(x.widened() - &largest).real(FastExp));
+        let largest = self.dims.reduce(Max, &x);
+        let total = self.dims.reduce(Sum, &(x.widened() - &largest).float_unary(FastExp));
         // A sum picks the label's score, where a gather would keep the gradient from overwriting the logits.
-        let picked = x.positions(self.axis).eq(&self.index).where_cond(x.opaque().widened(), constant(0));
-        let losses = total.log() - (self.over.kept(Sum, &picked) - &largest);
-        self.reduce(&losses, reduction, divisor.as_ref(), precise(x.dtype())).with_rule(
+        let label_logit = x.arange_along(self.axis).eq(&self.index).where_cond(x.opaque().widened(), constant(0));
+        let losses = total.log() - (self.dims.reduce(Sum, &label_logit) - &largest);
+        self.reduce(&losses, reduction, divisor.as_ref(), autocast_promote(x.dtype())).with_rule(
             &[logits],
             |_| Needs::input(0),
-            move |back| {
-                let x = back.input(0).opaque().widened();
+            move |ctx| {
+                let x = ctx.input(0).opaque().widened();
                 let probabilities = if is_grad_enabled() {
                     x.softmax(self.axis)
                 } else {
-                    (&x - &largest).real(FastExp) * (1.0 / &total)
+                    (&x - &largest).float_unary(FastExp) * (1.0 / &total)
                 };
-                let g = back.gradient.widened();
+                let g = ctx.gradient.widened();
                 let scale = match (reduction, &divisor) {
                     (Reduction::None, _) => g.reshaped(self.index.shape()),
                     (_, None) => g,
                     (_, Some(divisor)) => g / divisor,
                 };
-                let errors = probabilities - x.positions(self.axis).eq(&self.index);
-                back.each(|_| self.counts.where_cond(&errors * &scale, constant(0)))
+                let errors = probabilities - x.arange_along(self.axis).eq(&self.index);
+                ctx.each(|_| self.is_counted.where_cond(&errors * &scale, constant(0)))
             },
         )
     }
@@ -152,21 +152,21 @@ impl Tensor {
         let CrossEntropy { weight, ignore_index, reduction, label_smoothing } = options.into();
         let smoothing = label_smoothing.unwrap_or(0.0);
         assert!((0.0..=1.0).contains(&smoothing), "{NAME}: label_smoothing must be from 0 to 1, but is {smoothing}");
-        let ((axis, over), weights) = (classes(NAME, self), class_weights(NAME, self, weight.as_ref()));
+        let ((axis, dims), weights) = (classes(NAME, self), class_weights(NAME, self, weight.as_ref()));
         if target.dtype().is_float() {
             target.expect_shape(NAME, "integer labels, or probabilities", self.shape());
             assert!(ignore_index < 0, "{NAME}: ignore_index is for labels, but the target holds probabilities");
-            let target = target.widened() * (1.0 - smoothing) + smoothing / over.count as f64;
+            let target = target.widened() * (1.0 - smoothing) + smoothing / dims.count as f64;
             let terms = (self.widened().log_softmax(axis) * target).weighted(weights.as_ref());
-            return over.finish(&-over.kept(Sum, &terms), DType::F32).reduce_losses(reduction, self.dtype());
+            return dims.finish(&-dims.reduce(Sum, &terms), DType::F32).reduce_losses(reduction, self.dtype());
         }
         let labels = Labels::new(NAME, self, target, ignore_index);
         if weights.is_none() && label_smoothing.is_none() {
-            return labels.plain_loss(self, reduction);
+            return labels.fused_cross_entropy(self, reduction);
         }
         labels
             .loss(&self.widened().log_softmax(axis), weights, label_smoothing, reduction)
-            .to_dtype(precise(self.dtype()))
+            .to_dtype(autocast_promote(self.dtype()))
     }
 
     /// The mean of minus the element that each label names, of log-probabilities `[batch, classes, ..]`.
@@ -181,7 +181,7 @@ impl Tensor {
         let options = options.into();
         let weights = class_weights("nll_loss", self, options.weight.as_ref());
         let labels = Labels::new("nll_loss", self, target, options.ignore_index);
-        labels.loss(&self.widened(), weights, None, options.reduction).to_dtype(precise(self.dtype()))
+        labels.loss(&self.widened(), weights, None, options.reduction).to_dtype(autocast_promote(self.dtype()))
     }
 
     /// The fraction of samples whose largest score is that of their label, as a 0-dim `f32` tensor. Shapes and labels
@@ -189,7 +189,7 @@ impl Tensor {
     #[track_caller]
     pub fn accuracy(&self, labels: &Self) -> Self {
         let labels = Labels::new("accuracy", self, labels, CrossEntropy::new().ignore_index);
-        let hits = self.first_extreme(Max, labels.over).eq(&labels.index).widened();
+        let hits = self.arg_extreme(Max, labels.dims).eq(&labels.index).widened();
         labels.reduce(&hits, Reduction::Mean, labels.divisor(Reduction::Mean, None).as_ref(), DType::F32)
     }
 
@@ -211,6 +211,6 @@ impl Tensor {
             Reduction::Sum => self.sum(..),
             Reduction::BatchMean => self.sum(..) / constant(self.shape().first().copied().unwrap_or(1)),
         };
-        reduced.to_dtype(precise(dtype))
+        reduced.to_dtype(autocast_promote(dtype))
     }
 }

@@ -28,7 +28,7 @@ impl Tensor {
 
     /// Zeros with this tensor's shape, dtype and device.
     pub fn zeros_like(&self) -> Self {
-        Self::filled(0.into(), true, self.dtype(), self.data.shape.clone(), self.device())
+        self.zeros_of(self.shape())
     }
 
     /// Ones with this tensor's shape, dtype and device.
@@ -82,14 +82,9 @@ impl Tensor {
         position.unsqueeze(1).eq(&position).to_dtype(DType::F32)
     }
 
-    /// Zeros with this tensor's dtype and device.
-    pub(super) fn zeros_of(&self, shape: &[usize]) -> Self {
-        Self::filled(0.into(), true, self.dtype(), shape.into(), self.device())
-    }
-
     /// The indices of an axis as `i32`, in a shape that broadcasts to this tensor's.
     #[track_caller]
-    pub(super) fn positions(&self, axis: usize) -> Self {
+    pub(super) fn arange_along(&self, axis: usize) -> Self {
         let sizes = self.shape().iter().enumerate().map(|(other, &size)| if other == axis { size } else { 1 });
         Self::iota(sizes.collect(), self.device())
     }

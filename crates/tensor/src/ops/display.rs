@@ -7,9 +7,9 @@ use tefra_graph::DType;
 use crate::{Result, Tensor};
 
 /// With more elements, only the ends of each axis are shown.
-const THRESHOLD: usize = 1000;
+const SUMMARY_THRESHOLD: usize = 1000;
 /// The elements shown at each end of a shortened axis.
-const EDGE: usize = 3;
+const EDGE_ITEMS: usize = 3;
 const LINE_WIDTH: usize = 100;
 
 /// The elements as nested rows, then the dtype, the shape and the device. Of a large tensor it shows the corners, and
@@ -19,16 +19,20 @@ const LINE_WIDTH: usize = 100;
 impl Display for Tensor {
     #[track_caller]
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let shortened: Vec<_> = self.shape().iter().map(|&size| self.numel() > THRESHOLD && size > 2 * EDGE).collect();
+        let shortened: Vec<_> =
+            self.shape().iter().map(|&size| self.numel() > SUMMARY_THRESHOLD && size > 2 * EDGE_ITEMS).collect();
         let mut shown = self.detach();
         for axis in (0..self.rank()).filter(|&axis| shortened[axis]) {
-            shown = Self::cat([shown.leading(axis, EDGE), shown.narrow(axis, -(EDGE as isize), EDGE)], axis);
+            shown = Self::cat(
+                [shown.leading(axis, EDGE_ITEMS), shown.narrow(axis, -(EDGE_ITEMS as isize), EDGE_ITEMS)],
+                axis,
+            );
         }
-        match shown.texts(f.precision().unwrap_or(4)) {
-            Ok(texts) if texts.is_empty() => f.write_str("[]")?,
-            Ok(texts) => {
-                let width = texts.iter().map(String::len).max().unwrap_or(0);
-                Layout { shape: shown.shape(), shortened: &shortened, width }.write(f, &texts, 0)?;
+        match shown.strings(f.precision().unwrap_or(4)) {
+            Ok(strings) if strings.is_empty() => f.write_str("[]")?,
+            Ok(strings) => {
+                let width = strings.iter().map(String::len).max().unwrap_or(0);
+                RowFormatter { shape: shown.shape(), shortened: &shortened, width }.write(f, &strings, 0)?;
             }
             Err(error) => write!(f, "<{error}>")?,
         }
@@ -38,7 +42,7 @@ impl Display for Tensor {
 
 impl Tensor {
     #[track_caller]
-    fn texts(&self, decimals: usize) -> Result<Vec<String>> {
+    fn strings(&self, decimals: usize) -> Result<Vec<String>> {
         if self.dtype() == DType::Bool {
             return Ok(self.to_vec::<bool>()?.iter().map(bool::to_string).collect());
         }
@@ -57,22 +61,22 @@ impl Tensor {
     }
 }
 
-struct Layout<'a> {
+struct RowFormatter<'a> {
     shape: &'a [usize],
     shortened: &'a [bool],
     width: usize,
 }
 
-impl Layout<'_> {
-    fn write(&self, f: &mut Formatter<'_>, texts: &[String], axis: usize) -> fmt::Result {
-        let Some(&size) = self.shape.get(axis) else { return write!(f, "{:>1$}", texts[0], self.width) };
+impl RowFormatter<'_> {
+    fn write(&self, f: &mut Formatter<'_>, strings: &[String], axis: usize) -> fmt::Result {
+        let Some(&size) = self.shape.get(axis) else { return write!(f, "{:>1$}", strings[0], self.width) };
         let inner = self.shape.len() - axis - 1;
-        let per_line = if inner == 0 { (LINE_WIDTH / (self.width + 2)).max(2 * EDGE) } else { 1 };
+        let per_line = if inner == 0 { (LINE_WIDTH / (self.width + 2)).max(2 * EDGE_ITEMS) } else { 1 };
         let new_line = format!(",{}{}", "\n".repeat(inner.clamp(1, 2)), " ".repeat(axis + 1));
         f.write_str("[")?;
-        for (at, part) in texts.chunks(texts.len() / size).enumerate() {
+        for (at, part) in strings.chunks(strings.len() / size).enumerate() {
             let separator = if at % per_line == 0 { &new_line } else { ", " };
-            if at == EDGE && self.shortened[axis] {
+            if at == EDGE_ITEMS && self.shortened[axis] {
                 write!(f, "{separator}...")?;
             }
             f.write_str(if at == 0 { "" } else { separator })?;

@@ -121,12 +121,12 @@ impl Tensor {
     /// Each element to a power. An integer to an integer power is an integer, unspecified if it overflows.
     #[track_caller]
     pub fn pow(&self, exponent: impl Operand) -> Self {
-        power(self.made_precise().arg(), exponent.arg())
+        power(self.autocast_to_f32().arg(), exponent.arg())
     }
 
     /// `base` to the power of each element.
     #[track_caller]
     pub fn rpow(&self, base: impl Operand) -> Self {
-        power(base.arg(), self.made_precise().arg())
+        power(base.arg(), self.autocast_to_f32().arg())
     }
 }

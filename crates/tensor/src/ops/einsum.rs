@@ -1,4 +1,4 @@
-//! Einstein summation, as matrix products from left to right.
+//! Einstein summation, as matmuls from left to right.
 
 use std::borrow::Borrow;
 use std::collections::BTreeMap;
@@ -12,7 +12,7 @@ use crate::Tensor;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Label {
     /// One of those that `...` stands for, counted back from its end: the last is -1.
-    Dots(isize),
+    Ellipsis(isize),
     Letter(char),
 }
 
@@ -27,7 +27,7 @@ fn subscripts(text: &str, dots: impl FnOnce(usize) -> usize) -> Result<Vec<Label
     let Some((before, after)) = text.split_once("...") else { return letters(text) };
     let (before, after) = (letters(before)?, letters(after)?);
     let count = dots(before.len() + after.len()) as isize;
-    Ok(before.into_iter().chain((-count..0).map(Label::Dots)).chain(after).collect())
+    Ok(before.into_iter().chain((-count..0).map(Label::Ellipsis)).chain(after).collect())
 }
 
 /// The labels of each operand, and of the output.
@@ -53,7 +53,7 @@ fn parse(equation: &str, shapes: &[&[usize]]) -> Result<(Vec<Vec<Label>>, Vec<La
         }
         inputs.push(labels);
     }
-    let is_dots = |label: &Label| matches!(label, Label::Dots(_));
+    let is_dots = |label: &Label| matches!(label, Label::Ellipsis(_));
     let output: Vec<_> = match right {
         Some(text) => subscripts(text, |_| seen.keys().filter(|label| is_dots(label)).count())?,
         None => {
@@ -100,7 +100,7 @@ impl Term {
 
     /// Sums over the axes that nothing needs any more.
     #[track_caller]
-    fn keeping(self, needed: impl Fn(&Label) -> bool) -> Self {
+    fn sum_except(self, needed: impl Fn(&Label) -> bool) -> Self {
         let (labels, unneeded): (Vec<_>, Vec<_>) = self.labels.iter().partition(|label| needed(label));
         if unneeded.is_empty() {
             return self;
@@ -117,15 +117,15 @@ impl Term {
 
     #[track_caller]
     fn contract(self, other: Self, needed: &[Label]) -> Self {
-        let left = self.keeping(|label| needed.contains(label) || other.labels.contains(label));
-        let right = other.keeping(|label| needed.contains(label) || left.labels.contains(label));
+        let left = self.sum_except(|label| needed.contains(label) || other.labels.contains(label));
+        let right = other.sum_except(|label| needed.contains(label) || left.labels.contains(label));
         let (shared, rows): (Vec<Label>, Vec<_>) = left.labels.iter().partition(|label| right.labels.contains(label));
-        let (batch, depth): (Vec<Label>, Vec<_>) = shared.iter().partition(|label| needed.contains(label));
+        let (batch, contracted): (Vec<Label>, Vec<_>) = shared.iter().partition(|label| needed.contains(label));
         let columns: Vec<_> = right.labels.iter().copied().filter(|label| !shared.contains(label)).collect();
-        let (a, b) = (left.grouped(&[&batch, &rows, &depth]), right.grouped(&[&batch, &depth, &columns]));
+        let (a, b) = (left.grouped(&[&batch, &rows, &contracted]), right.grouped(&[&batch, &contracted, &columns]));
         let shape = [&left.sizes(&batch)[..], &left.sizes(&rows), &right.sizes(&columns)].concat();
-        let product = if depth.is_empty() { a * b } else { a.matmul(&b) };
-        Self { tensor: product.reshaped(&shape), labels: [batch, rows, columns].concat() }
+        let output = if contracted.is_empty() { a * b } else { a.matmul(&b) };
+        Self { tensor: output.reshaped(&shape), labels: [batch, rows, columns].concat() }
     }
 }
 
@@ -154,6 +154,6 @@ impl Tensor {
             let needed = [&inputs[next + 1..].concat(), &output[..]].concat();
             result = result.contract(Term::new(&operands[next].to_dtype(dtype), &inputs[next]), &needed);
         }
-        result.keeping(|label| output.contains(label)).grouped(&output.chunks(1).collect::<Vec<_>>())
+        result.sum_except(|label| output.contains(label)).grouped(&output.chunks(1).collect::<Vec<_>>())
     }
 }

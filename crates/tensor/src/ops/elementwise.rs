@@ -22,23 +22,23 @@ macro_rules! functions {
 impl Tensor {
     /// A function that gives floats, of integers too.
     #[track_caller]
-    pub(super) fn real(&self, op: Unary) -> Self {
+    pub(super) fn float_unary(&self, op: Unary) -> Self {
         self.to_dtype(floating(self.dtype())).derive(Op::Unary(op), self.data.shape.clone())
     }
 
     /// A function that magnifies rounding or overflows easily, and so is `f32` under autocast.
     #[track_caller]
-    fn steep(&self, op: Unary) -> Self {
-        self.made_precise().real(op)
+    fn precise_unary(&self, op: Unary) -> Self {
+        self.autocast_to_f32().float_unary(op)
     }
 
     /// A function that leaves integers as they are.
     #[track_caller]
     fn rounding(&self, op: Unary) -> Self {
-        if self.dtype().is_float() { self.real(op) } else { self.same() }
+        if self.dtype().is_float() { self.float_unary(op) } else { self.same() }
     }
 
-    functions! { steep:
+    functions! { precise_unary:
         /// `e^x`.
         exp Exp
         /// `e^x - 1`, accurate near zero.
@@ -49,7 +49,7 @@ impl Tensor {
         log1p Log1p
     }
 
-    functions! { real:
+    functions! { float_unary:
         /// The square root.
         sqrt Sqrt
         /// The sine.
@@ -101,7 +101,7 @@ impl Tensor {
         if self.dtype() == DType::Bool {
             return self.to_dtype(DType::I64);
         }
-        let x = self.made_precise();
+        let x = self.autocast_to_f32();
         &*x * &*x
     }
 
@@ -114,7 +114,7 @@ impl Tensor {
     /// `1 / sqrt(x)`.
     #[track_caller]
     pub fn rsqrt(&self) -> Self {
-        self.pointwise(|x| x.sqrt().reciprocal(), |x| x.rsqrt() / x * constant(-0.5))
+        self.with_derivative(|x| x.sqrt().reciprocal(), |x| x.rsqrt() / x * constant(-0.5))
     }
 
     /// Where the element is NaN.
@@ -141,23 +141,23 @@ impl Tensor {
         self.to_dtype(DType::F32)
     }
 
-    /// A function and its derivative, both of `f32`. Only the input is kept for the gradient.
+    /// An element-wise function and its derivative, both computed in `f32`. Only the input is saved.
     #[track_caller]
-    pub(super) fn pointwise(
+    pub(super) fn with_derivative(
         &self,
         value: impl FnOnce(&Self) -> Self,
-        slope: impl Fn(&Self) -> Self + Send + Sync + 'static,
+        derivative: impl Fn(&Self) -> Self + Send + Sync + 'static,
     ) -> Self {
         let _site = SiteGuard::here();
         untracked!(value(&self.widened()).to_dtype(floating(self.dtype()))).with_rule(
             &[self],
             |_| Needs::input(0),
-            move |back| {
-                // Made to depend on the gradient, the recomputation is neither taken for a repeat of the forward pass
-                // nor moved up beside it, where its results would hold memory until now.
-                let x = back.input(0);
-                let x = back.gradient.isnan().where_cond(&x, &x);
-                back.each(|_| back.gradient.widened() * slope(&x.widened()))
+            move |ctx| {
+                // A false dependency on the gradient keeps the recomputation from being merged with the forward pass or
+                // scheduled beside it, where its results would hold memory until now.
+                let x = ctx.input(0);
+                let x = ctx.gradient.isnan().where_cond(&x, &x);
+                ctx.each(|_| ctx.gradient.widened() * derivative(&x.widened()))
             },
         )
     }
@@ -165,7 +165,7 @@ impl Tensor {
     /// A result that is a step function of its operands: their gradients are zero.
     #[track_caller]
     pub(super) fn with_zero_gradient(self, operands: &[&Self]) -> Self {
-        self.with_rule(operands, |_| Needs::NOTHING, |back| back.each(|at| back.gradient.zeros_of(back.shape(at))))
+        self.with_rule(operands, |_| Needs::NOTHING, |ctx| ctx.each(|at| ctx.gradient.zeros_of(ctx.input_shape(at))))
     }
 
     /// -1, 0 or 1. As in PyTorch, the sign of NaN is 0.

@@ -24,12 +24,12 @@ impl Tensor {
         assert!(fits, "index_select: an index of shape {:?} is no vector for shape {:?}", index.shape(), self.shape());
         let (index, size) = (index.as_index("index_select").flat(), x.shape()[axis]);
         assert!(size > 0 || index.numel() == 0, "index_select: axis {axis} of shape {:?} is empty", self.shape());
-        let spread = index.along(axis, x.rank()).expanded(&x.shape_with(axis, index.numel()));
+        let expanded = index.along(axis, x.rank()).expanded(&x.shape_with(axis, index.numel()));
         // Whole slices move together, so the gradient sorts one index for each, not one for each element.
-        let result = x.detach().gathered(axis, &spread).with_rule(
+        let result = x.detach().gathered(axis, &expanded).with_rule(
             &[&x],
             |_| Needs::NOTHING,
-            move |back| back.each(|_| back.gradient.added_into_slices(axis, &index, size)),
+            move |ctx| ctx.each(|_| ctx.gradient.scatter_add_slices(axis, &index, size)),
         );
         if self.rank() == 0 { result.reshaped(&[]) } else { result }
     }
@@ -42,22 +42,22 @@ impl Tensor {
         assert!(index.rank() <= 1, "index_add: the index must be a vector, but its shape is {:?}", index.shape());
         let source = if self.rank() == 0 { source.at_least_1d() } else { source.same() };
         source.expect_shape("index_add", "a source", &x.shape_with(axis, index.numel()));
-        let added = source.added_into_slices(axis, &index.as_index("index_add").flat(), x.shape()[axis]);
+        let added = source.scatter_add_slices(axis, &index.as_index("index_add").flat(), x.shape()[axis]);
         (x + added).to_dtype(self.dtype()).reshaped(self.shape())
     }
 
     /// The transpose of `index_select` from an axis of `size`, in the accumulator's dtype.
     #[track_caller]
-    fn added_into_slices(&self, axis: usize, index: &Self, size: usize) -> Self {
+    fn scatter_add_slices(&self, axis: usize, index: &Self, size: usize) -> Self {
         let slices = self.movedim(axis, 0);
         let rows = slices.reshaped(&[index.numel(), slices.shape()[1..].iter().product()]);
         rows.scattered(Reduction::Sum, index, size).reshaped(&slices.shape_with(0, size)).movedim(0, axis)
     }
 
-    /// The rows of a table `[count, width]` that these integers name, in a new last axis.
+    /// The rows of an embedding matrix `[count, width]` that these integers index, in a new last axis.
     #[track_caller]
     pub fn embedding(&self, weight: &Self) -> Self {
-        assert!(weight.rank() == 2, "embedding: the table must be [count, width], but is {:?}", weight.shape());
+        assert!(weight.rank() == 2, "embedding: the weight must be [count, width], but is {:?}", weight.shape());
         let rows = weight.index_select(0, &self.as_index("embedding").flat());
         rows.reshaped(&[self.shape(), &weight.shape()[1..]].concat())
     }
@@ -83,26 +83,24 @@ impl Tensor {
     #[track_caller]
     pub fn gather(&self, axis: impl Axis, index: &Self) -> Self {
         let axis = self.axis("gather", axis);
-        let Some(spread) = self.index_per_element("gather", axis, index) else {
+        let Some(expanded) = self.index_per_element("gather", axis, index) else {
             return self.flat().leading(0, 0).reshaped(index.shape());
         };
-        let x = self.at_least_1d().corner(&spread.shape_with(axis, self.shape().get(axis).copied().unwrap_or(1)));
-        if spread.shape()[axis] == 1 { x.picked(axis, &spread) } else { x.gathered(axis, &spread) }
+        let x = self.at_least_1d().narrow_to(&expanded.shape_with(axis, self.shape().get(axis).copied().unwrap_or(1)));
+        if expanded.shape()[axis] == 1 { x.gather_one(axis, &expanded) } else { x.gathered(axis, &expanded) }
             .reshaped(index.shape())
     }
 
     /// A gather of one element from each line along an axis. Its gradient is a comparison, with no scatter.
     #[track_caller]
-    pub(super) fn picked(&self, axis: usize, index: &Self) -> Self {
+    pub(super) fn gather_one(&self, axis: usize, index: &Self) -> Self {
         let index = index.clone();
         self.detach().gathered(axis, &index).with_rule(
             &[self],
             |_| Needs::NOTHING,
-            move |back| {
-                let positions = back.gradient.zeros_of(back.shape(0)).positions(axis);
-                back.each(|_| {
-                    positions.eq(index.checked_index(positions.numel())).where_cond(back.gradient, constant(0))
-                })
+            move |ctx| {
+                let positions = ctx.gradient.zeros_of(ctx.input_shape(0)).arange_along(axis);
+                ctx.each(|_| positions.eq(index.checked_index(positions.numel())).where_cond(ctx.gradient, constant(0)))
             },
         )
     }
@@ -116,41 +114,41 @@ impl Tensor {
             Arg::Tensor(src) => self.scatter_source("scatter", index, src),
             _ => src.to_tensor(self.dtype(), self.device()).expanded(&[index.numel()]),
         };
-        self.put(&self.scatter_places("scatter", axis, index), &values)
+        self.put(&self.scatter_offsets("scatter", axis, index), &values)
     }
 
     /// This tensor with the elements of `src` added where [`Tensor::gather`] would read. Repeats add up in their order.
     #[track_caller]
     pub fn scatter_add(&self, axis: impl Axis, index: &Self, src: &Self) -> Self {
-        let places = self.scatter_places("scatter_add", self.axis("scatter_add", axis), index);
-        self.flat().index_add(0, &places, &self.scatter_source("scatter_add", index, src)).reshaped(self.shape())
+        let offsets = self.scatter_offsets("scatter_add", self.axis("scatter_add", axis), index);
+        self.flat().index_add(0, &offsets, &self.scatter_source("scatter_add", index, src)).reshaped(self.shape())
     }
 
-    /// This tensor with a vector of values at row-major places.
+    /// This tensor with a vector of values at flat offsets, as `torch.put`.
     #[track_caller]
-    pub(super) fn put(&self, places: &Self, values: &Self) -> Self {
-        if places.numel() == 0 {
-            return self.flat().index_add(0, places, values).reshaped(self.shape());
+    pub(super) fn put(&self, offsets: &Self, values: &Self) -> Self {
+        if offsets.numel() == 0 {
+            return self.flat().index_add(0, offsets, values).reshaped(self.shape());
         }
-        let (turns, places) = (places.positions(0), places.clone());
-        let last = turns.unsqueeze(1).scattered(Reduction::Max, &places, self.numel()).flat();
+        let (order, offsets) = (offsets.arange_along(0), offsets.clone());
+        let last = order.unsqueeze(1).scattered(Reduction::Max, &offsets, self.numel()).flat();
         let written = values.detach().gathered(0, &last.maximum(constant(0)));
-        let (is_written, stays) = (last.ge(constant(0)), last.gathered(0, &places).eq(turns));
+        let (is_written, stays) = (last.ge(constant(0)), last.gathered(0, &offsets).eq(order));
         let written = written.with_rule(
             &[values],
             |_| Needs::NOTHING,
-            move |back| back.each(|_| stays.where_cond(back.gradient.gathered(0, &places), constant(0))),
+            move |ctx| ctx.each(|_| stays.where_cond(ctx.gradient.gathered(0, &offsets), constant(0))),
         );
         is_written.where_cond(written, self.flat()).reshaped(self.shape())
     }
 
-    /// The row-major places that an index names, as a vector.
+    /// The flat offsets that an index names, as a vector.
     #[track_caller]
-    fn scatter_places(&self, name: &str, axis: usize, index: &Self) -> Self {
+    fn scatter_offsets(&self, name: &str, axis: usize, index: &Self) -> Self {
         let Some(index) = self.index_per_element(name, axis, index) else { return index.flat() };
         let shape: Shape = if self.rank() == 0 { [1][..].into() } else { self.shape().into() };
         let stride: usize = shape[axis + 1..].iter().product();
-        let origins = Self::iota(shape.clone(), self.device()).corner(&index.shape_with(axis, 1));
+        let origins = Self::iota(shape.clone(), self.device()).narrow_to(&index.shape_with(axis, 1));
         (origins + index.checked_index(shape[axis]) * constant(stride)).flat()
     }
 
@@ -164,34 +162,35 @@ impl Tensor {
         let (wanted, given) = (index.at_least_1d(), source.at_least_1d());
         let fits = wanted.rank() == given.rank() && wanted.shape().iter().zip(given.shape()).all(|(a, b)| a <= b);
         assert!(fits, "{name}: a source of shape {:?} does not cover an index of {:?}", source.shape(), index.shape());
-        given.corner(wanted.shape()).flat()
+        given.narrow_to(wanted.shape()).flat()
     }
 
     /// An index for `gather` or a scatter, with at least one axis; `None` if it is empty, and then any shape will do.
     #[track_caller]
     fn index_per_element(&self, name: &str, axis: usize, index: &Self) -> Option<Self> {
-        let spread = index.as_index(name).at_least_1d();
+        let expanded = index.as_index(name).at_least_1d();
         if index.numel() == 0 {
             return None;
         }
         let shape = if self.rank() == 0 { &[1] } else { self.shape() };
-        let within = |other: usize| if other == axis { shape[axis] > 0 } else { spread.shape()[other] <= shape[other] };
+        let within =
+            |other: usize| if other == axis { shape[axis] > 0 } else { expanded.shape()[other] <= shape[other] };
         assert!(
-            spread.rank() == shape.len() && (0..shape.len()).all(within),
+            expanded.rank() == shape.len() && (0..shape.len()).all(within),
             "{name}: an index of shape {:?} does not fit shape {:?}; it needs as many axes, and no larger ones off axis {axis}",
             index.shape(),
             self.shape()
         );
-        Some(spread)
+        Some(expanded)
     }
 
     /// The first `sizes[axis]` indices of each axis.
     #[track_caller]
-    fn corner(&self, sizes: &[usize]) -> Self {
-        let mut corner = self.same();
+    fn narrow_to(&self, sizes: &[usize]) -> Self {
+        let mut result = self.same();
         for (axis, &size) in sizes.iter().enumerate() {
-            corner = corner.leading(axis, size);
+            result = result.leading(axis, size);
         }
-        corner
+        result
     }
 }

@@ -21,7 +21,7 @@ use tefra_graph::{DType, Shape};
 
 use super::promotion::common_shape;
 use crate::args::{Arg, constant};
-use crate::primitives::Span;
+use crate::primitives::SliceSpec;
 use crate::{Axis, Operand, Tensor};
 
 /// Adds an axis of size 1: Python's `None`.
@@ -63,12 +63,12 @@ impl Slice {
 
     /// Its indices in an axis of some size, and their number.
     #[track_caller]
-    fn span(self, axis: usize, size: usize) -> (Span, usize) {
+    fn spec(self, axis: usize, size: usize) -> (SliceSpec, usize) {
         assert!(self.step > 0, "the step of a slice must be positive");
         let place = |at: isize| if at < 0 { size.saturating_sub(at.unsigned_abs()) } else { size.min(at as usize) };
         let (start, end) = (self.start.map_or(0, place), self.end.map_or(size, place));
-        let span = Span { axis, start, step: self.step.min(size.max(1)) as isize, moving: self.start.is_some() };
-        (span, end.saturating_sub(start).div_ceil(self.step))
+        let spec = SliceSpec { axis, start, step: self.step.min(size.max(1)) as isize, moving: self.start.is_some() };
+        (spec, end.saturating_sub(start).div_ceil(self.step))
     }
 }
 
@@ -153,9 +153,9 @@ tuples! {
 /// An index, resolved against a shape.
 #[derive(Default)]
 struct Selection {
-    /// The windows of the axes that are not taken whole, each with its length.
-    windows: SmallVec<[(Span, usize); 4]>,
-    /// What the windows leave, less the axes of integers and with the new ones.
+    /// The slices of the axes that are not taken whole, each with its length.
+    slices: SmallVec<[(SliceSpec, usize); 4]>,
+    /// The shape after slicing, without the axes that integers index, and with the new axes.
     shape: Shape,
     /// The axes of that shape that tensors index.
     tensors: Vec<(usize, Tensor)>,
@@ -185,12 +185,12 @@ impl Selection {
                     let size = shape[axis] as isize;
                     assert!((-size..size).contains(&at), "index {at} is outside axis {axis} of shape {shape:?}");
                     selection
-                        .windows
-                        .push((Span { axis, start: at.rem_euclid(size) as usize, step: 1, moving: true }, 1));
+                        .slices
+                        .push((SliceSpec { axis, start: at.rem_euclid(size) as usize, step: 1, moving: true }, 1));
                 }
                 Item::Slice(slice) => {
-                    let (span, count) = slice.span(axis, shape[axis]);
-                    selection.windows.extend((count < shape[axis]).then_some((span, count)));
+                    let (spec, count) = slice.spec(axis, shape[axis]);
+                    selection.slices.extend((count < shape[axis]).then_some((spec, count)));
                     selection.shape.push(count);
                 }
                 Item::Tensor(tensor) => {
@@ -212,8 +212,8 @@ impl Selection {
     #[track_caller]
     fn read(&self, x: &Tensor) -> Tensor {
         let mut x = x.same();
-        for &(span, count) in &self.windows {
-            x = x.part(span, count);
+        for &(spec, count) in &self.slices {
+            x = x.slice_at_runtime(spec, count);
         }
         let x = x.reshaped(&self.shape);
         let Some(&(first, _)) = self.tensors.first() else { return x };
@@ -238,13 +238,13 @@ impl Selection {
 
 /// A value for a part of `whole` with some shape. As in PyTorch, it may have extra leading axes of size 1.
 #[track_caller]
-fn fitted(value: &Arg<'_>, whole: &Tensor, shape: &[usize]) -> Tensor {
+fn broadcast_value(value: &Arg<'_>, whole: &Tensor, shape: &[usize]) -> Tensor {
     if let Some(tensor) = value.tensor() {
         whole.expect_same_dtype("slice_assign", tensor);
     }
     let value = value.to_tensor(whole.dtype(), whole.device());
     let value = value.squeeze((0..value.rank().saturating_sub(shape.len())).collect::<Vec<_>>());
-    value.expect_stretches_to("slice_assign", "a value", shape);
+    value.expect_broadcasts_to("slice_assign", "a value", shape);
     value.expanded(shape)
 }
 
@@ -277,16 +277,16 @@ impl Tensor {
     pub fn slice_assign(&self, index: impl Index, value: impl Operand) -> Self {
         let selection = Selection::new(index, self.shape());
         if !selection.tensors.is_empty() {
-            let places = selection.read(&Self::iota(self.shape().into(), self.device()));
-            return self.put(&places.flat(), &fitted(&value.arg(), self, places.shape()).flat());
+            let offsets = selection.read(&Self::iota(self.shape().into(), self.device()));
+            return self.put(&offsets.flat(), &broadcast_value(&value.arg(), self, offsets.shape()).flat());
         }
         let mut nested = vec![self.same()];
-        for &(span, count) in &selection.windows {
-            nested.push(nested[nested.len() - 1].sliced(span, count));
+        for &(spec, count) in &selection.slices {
+            nested.push(nested[nested.len() - 1].sliced(spec, count));
         }
-        let mut part = fitted(&value.arg(), self, &selection.shape).reshaped(nested[nested.len() - 1].shape());
-        for (outer, &(span, _)) in nested.iter().zip(&selection.windows).rev() {
-            part = outer.overwritten(span, &part);
+        let mut part = broadcast_value(&value.arg(), self, &selection.shape).reshaped(nested[nested.len() - 1].shape());
+        for (outer, &(spec, _)) in nested.iter().zip(&selection.slices).rev() {
+            part = outer.overwritten(spec, &part);
         }
         part
     }

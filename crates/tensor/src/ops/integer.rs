@@ -1,4 +1,4 @@
-//! Exact products of integers: dot products of every width, and matrix products and convolutions of bytes.
+//! Exact integer arithmetic: dot products of every width, and int8 matmuls and convolutions.
 
 use tefra_graph::{DType, GROUP_UNIT, Op, Reduction, Shape, broadcast};
 
@@ -8,7 +8,7 @@ use super::promotion::common_shape;
 use crate::Tensor;
 use crate::args::constant;
 use crate::autograd::Needs;
-use crate::primitives::Span;
+use crate::primitives::SliceSpec;
 
 impl Tensor {
     #[track_caller]
@@ -16,25 +16,29 @@ impl Tensor {
         assert!(matches!(self.dtype(), DType::I8 | DType::U8), "{name}: expected i8 or u8, but got {self:?}");
     }
 
-    /// The shape of a product of bytes.
+    /// The shape of an int8 matmul.
     #[track_caller]
     fn int8_shape(&self, name: &str, other: &Self) -> Shape {
         self.expect_bytes(name);
         other.expect_bytes(name);
         let (a, b) = (self.shape(), other.shape());
-        let ([a_batch @ .., m, k], [b_batch @ .., depth, n]) = (a, b) else {
+        let ([a_batch @ .., m, k], [b_batch @ .., reduced_size, n]) = (a, b) else {
             panic!("{name}: expected matrices or batches of them, but got shapes {a:?} and {b:?}")
         };
-        assert!(k == depth, "{name}: shapes {a:?} and {b:?} do not match: the inner sizes are {k} and {depth}");
+        assert!(
+            k == reduced_size,
+            "{name}: shapes {a:?} and {b:?} do not match: the inner sizes are {k} and {reduced_size}"
+        );
         let Some(batch) = broadcast(a_batch, b_batch) else {
             panic!("{name}: the batch axes of shapes {a:?} and {b:?} do not broadcast")
         };
         batch.iter().chain([m, n]).copied().collect()
     }
 
-    /// The exact product of `[.., m, k]` and `[.., k, n]`, each `i8` or `u8`, in `i32`, which wraps. Batch axes broadcast.
+    /// The exact matmul of `[.., m, k]` and `[.., k, n]`, each `i8` or `u8`, in `i32`, which wraps. Batch axes
+    /// broadcast.
     ///
-    /// It is fastest where both have their neighbours in memory along `k`, as in `x.matmul_int8(&weight.t())`.
+    /// It is fastest where both are contiguous along `k`, as in `x.matmul_int8(&weight.t())`.
     ///
     /// ```
     /// # use tefra_tensor::*;
@@ -49,8 +53,8 @@ impl Tensor {
     }
 
     /// As [`Tensor::matmul_int8`], with `k` cut into equal groups that each have scales of their own: `[.., m, groups]`
-    /// and `[.., groups, n]` in `f32`. The result is the `f32` sum, in ascending order, of each group's exact product
-    /// times the product of its two scales. A group's depth must be a multiple of 32.
+    /// and `[.., groups, n]` in `f32`. The result is the `f32` sum, in ascending order, of each group's exact matmul
+    /// times the product of its two scales. The group size must be a multiple of 32.
     #[track_caller]
     pub fn matmul_int8_scaled(&self, other: &Self, scales: &Self, other_scales: &Self) -> Self {
         let name = "matmul_int8_scaled";
@@ -96,7 +100,7 @@ impl Tensor {
             }
         };
 
-        // The windows are a view of the padded images, `[images, oh, ow, channels, kh, kw]`, which the product reads.
+        // Implicit im2col: the matmul reads a view of the padded images, `[images, oh, ow, channels, kh, kw]`.
         let mut windows = self.permuted(&[0, 2, 3, 1]);
         for axis in [1, 0] {
             if padding[axis] != [0, 0] {
@@ -111,14 +115,15 @@ impl Tensor {
             };
             let mut shape = windows.shape_with(1 + axis, room / stride[axis] + 1);
             shape.push(extents[axis]);
-            let taps = Span { step: dilation[axis] as isize, ..Span::fixed(4 + axis, 0) };
+            let taps = SliceSpec { step: dilation[axis] as isize, ..SliceSpec::fixed(4 + axis, 0) };
             windows =
                 windows.derive(Op::Unfold { axis: 1 + axis, step: stride[axis] }, shape).sliced(taps, w[2 + axis]);
         }
-        let (height, width, depth) = (windows.shape()[1], windows.shape()[2], inputs * w[2] * w[3]);
+        let (height, width, reduced_size) = (windows.shape()[1], windows.shape()[2], inputs * w[2] * w[3]);
         let windows = windows.reshaped(&[images * height * width, groups, inputs, w[2] * w[3]]).permuted(&[1, 0, 3, 2]);
-        let filters = weight.permuted(&[0, 2, 3, 1]).reshaped(&[groups, outputs / groups, depth]).permuted(&[0, 2, 1]);
-        let sums = windows.reshaped(&[groups, images * height * width, depth]).matmul_int8(&filters);
+        let filters =
+            weight.permuted(&[0, 2, 3, 1]).reshaped(&[groups, outputs / groups, reduced_size]).permuted(&[0, 2, 1]);
+        let sums = windows.reshaped(&[groups, images * height * width, reduced_size]).matmul_int8(&filters);
         sums.permuted(&[1, 0, 2]).reshaped(&[images, height, width, outputs]).permuted(&[0, 3, 1, 2])
     }
 
@@ -172,7 +177,7 @@ impl Tensor {
         };
         let Some(accumulator) = &options.accumulator else { return dots.to_dtype(dtype) };
         assert!(accumulator.dtype() == dtype, "{name}: expected an accumulator of {dtype}, but got {accumulator:?}");
-        accumulator.expect_stretches_to(name, "an accumulator", &shape);
+        accumulator.expect_broadcasts_to(name, "an accumulator", &shape);
         dots.to_dtype(dtype).saturating_sum(accumulator)
     }
 
@@ -181,7 +186,7 @@ impl Tensor {
     #[track_caller]
     pub fn quantize_int8(&self, groups: usize) -> (Self, Self) {
         self.expect_float("quantize_int8");
-        let (axis, shape) = (self.real_axis("quantize_int8", -1), self.shape());
+        let (axis, shape) = (self.existing_axis("quantize_int8", -1), self.shape());
         let fits = shape[axis] > 0 && shape[axis].is_multiple_of(groups);
         assert!(fits, "quantize_int8: the last axis of shape {shape:?} does not make {groups} groups");
         let grouped = self.detach().widened().reshaped(&[&shape[..axis], &[groups, shape[axis] / groups]].concat());
@@ -209,22 +214,15 @@ impl Tensor {
     pub fn fake_quantize(&self, scale: &Self) -> Self {
         self.expect_float("fake_quantize");
         scale.expect_float("fake_quantize");
-        scale.expect_stretches_to("fake_quantize", "a scale", self.shape());
+        scale.expect_broadcasts_to("fake_quantize", "a scale", self.shape());
         assert!(!Self::any_tracked(&[scale]), "fake_quantize: the scale can get no gradient; detach it");
         let steps = (self.detach().widened() / scale).round();
         let saturates = steps.abs().gt(constant(127));
         (steps.clamp(constant(-127), constant(127)) * scale).to_dtype(self.dtype()).with_rule(
             &[self],
             |_| Needs::NOTHING,
-            move |back| back.each(|_| saturates.where_cond(constant(0), back.gradient)),
+            move |ctx| ctx.each(|_| saturates.where_cond(constant(0), ctx.gradient)),
         )
-    }
-
-    /// This value with no gradient, computed no sooner than another.
-    #[doc(hidden)]
-    #[track_caller]
-    pub fn computed_after(&self, other: &Self) -> Self {
-        Self::primitive(Op::Opaque, &[&self.detach(), &other.detach()], self.dtype(), self.shape().into())
     }
 
     /// The four bytes of each word in turn, the lowest first.

@@ -7,7 +7,7 @@ use tefra_graph::{DType, Op, Shape};
 use super::options::PadMode;
 use super::promotion::promote;
 use crate::args::{constant, resolve_axis, resolve_shape};
-use crate::primitives::Span;
+use crate::primitives::SliceSpec;
 use crate::{Axes, Axis, Operand, Scalar, Sizes, Tensor};
 
 impl Tensor {
@@ -20,7 +20,7 @@ impl Tensor {
         let dtype = parts.iter().map(Self::dtype).fold(DType::Bool, promote);
         let model = parts.iter().find(|part| part.shape() != [0]).cloned();
         let (mut shape, axis) = match model {
-            Some(model) => (model.data.shape.clone(), model.real_axis("cat", axis)),
+            Some(model) => (model.data.shape.clone(), model.existing_axis("cat", axis)),
             None => (parts[0].data.shape.clone(), 0),
         };
         let mut total = 0_usize;
@@ -57,7 +57,7 @@ impl Tensor {
     /// Pieces of `size` along an axis; the last may be shorter.
     #[track_caller]
     pub fn split(&self, size: usize, axis: impl Axis) -> Vec<Self> {
-        let (axis, shape) = (self.real_axis("split", axis), self.shape());
+        let (axis, shape) = (self.existing_axis("split", axis), self.shape());
         assert!(size > 0 || shape[axis] == 0, "split: pieces of size 0 cannot make axis {axis} of shape {shape:?}");
         let count = shape[axis].div_ceil(size.max(1)).max(1);
         self.pieces(axis, (0..count).map(|piece| size.min(shape[axis] - piece * size)).collect())
@@ -66,7 +66,7 @@ impl Tensor {
     /// Pieces of these sizes, which add up to that of the axis.
     #[track_caller]
     pub fn split_with_sizes(&self, sizes: impl Sizes, axis: impl Axis) -> Vec<Self> {
-        let (axis, sizes, shape) = (self.real_axis("split", axis), sizes.list(), self.shape());
+        let (axis, sizes, shape) = (self.existing_axis("split", axis), sizes.list(), self.shape());
         let total = sizes.iter().try_fold(0_usize, |total, &size| total.checked_add(size.try_into().ok()?));
         assert!(total == Some(shape[axis]), "split: the sizes {sizes:?} do not make axis {axis} of shape {shape:?}");
         self.pieces(axis, sizes.iter().map(|&size| size as usize).collect())
@@ -76,7 +76,7 @@ impl Tensor {
     #[track_caller]
     pub fn chunk(&self, chunks: usize, axis: impl Axis) -> Vec<Self> {
         assert!(chunks > 0, "chunk: the number of chunks must be positive");
-        let axis = self.real_axis("chunk", axis);
+        let axis = self.existing_axis("chunk", axis);
         match self.shape()[axis] {
             0 => self.pieces(axis, vec![0; chunks]),
             size => self.split(size.div_ceil(chunks), axis),
@@ -86,7 +86,7 @@ impl Tensor {
     /// Each index of an axis, which is removed.
     #[track_caller]
     pub fn unbind(&self, axis: impl Axis) -> Vec<Self> {
-        let axis = self.real_axis("unbind", axis);
+        let axis = self.existing_axis("unbind", axis);
         let mut pieces = self.pieces(axis, vec![1; self.shape()[axis]]);
         for piece in &mut pieces {
             *piece = piece.squeeze(axis);
@@ -98,7 +98,7 @@ impl Tensor {
     fn pieces(&self, axis: usize, sizes: Vec<usize>) -> Vec<Self> {
         let (mut pieces, mut start) = (Vec::with_capacity(sizes.len()), 0);
         for size in sizes {
-            pieces.push(self.sliced(Span::fixed(axis, start), size));
+            pieces.push(self.sliced(SliceSpec::fixed(axis, start), size));
             start += size;
         }
         pieces
@@ -119,7 +119,7 @@ impl Tensor {
     /// Each index of an axis `repeats` times in a row.
     #[track_caller]
     pub fn repeat_interleave(&self, repeats: usize, axis: impl Axis) -> Self {
-        let axis = self.real_axis("repeat_interleave", axis);
+        let axis = self.existing_axis("repeat_interleave", axis);
         self.repeated(axis, axis + 1, repeats)
     }
 
@@ -145,7 +145,7 @@ impl Tensor {
         let shifts = shifts.list();
         assert!(shifts.len() == axes.len(), "roll: the shifts {shifts:?} do not match the axes {axes:?}");
         for (&shift, &axis) in shifts.iter().zip(&axes) {
-            let axis = result.real_axis("roll", axis);
+            let axis = result.existing_axis("roll", axis);
             let size = result.shape()[axis];
             // A window of two copies, so that the shift is no part of the structure.
             let start = size - shift.rem_euclid(size.max(1) as isize) as usize;
@@ -170,7 +170,7 @@ impl Tensor {
     #[track_caller]
     pub(super) fn diagonals(&self, name: &str) -> Self {
         assert!(self.rank() >= 2, "{name}: expected at least 2 axes, but the shape is {:?}", self.shape());
-        self.positions(self.rank() - 1) - self.positions(self.rank() - 2)
+        self.arange_along(self.rank() - 1) - self.arange_along(self.rank() - 2)
     }
 
     /// Zeros around the last axes. `pad` holds a pair (before, after) for each, the last axis first. A negative entry
@@ -203,7 +203,7 @@ impl Tensor {
     fn cut(&self, axis: usize, [before, after]: [usize; 2]) -> Self {
         let (size, cut) = (self.shape()[axis], before.saturating_add(after));
         assert!(cut <= size, "pad: cannot cut {before} and {after} from axis {axis} of shape {:?}", self.shape());
-        if cut == 0 { self.same() } else { self.sliced(Span::fixed(axis, before), size - cut) }
+        if cut == 0 { self.same() } else { self.sliced(SliceSpec::fixed(axis, before), size - cut) }
     }
 
     /// This tensor with something before and after it along an axis.
@@ -220,11 +220,11 @@ impl Tensor {
         let mut parts = vec![self.same()];
         for (count, is_before) in [(before, true), (after, false)].into_iter().filter(|&(count, _)| count > 0) {
             let shape: Shape = self.shape_with(axis, count);
-            let from = |start| Span::fixed(axis, start);
+            let from = |start| SliceSpec::fixed(axis, start);
             let part = match mode {
                 PadMode::Constant(value) => Scalar::arg(&value).to_tensor(self.dtype(), self.device()).expanded(&shape),
                 PadMode::Reflect => {
-                    self.sliced(Span { step: -1, ..from(if is_before { count } else { size - 2 }) }, count)
+                    self.sliced(SliceSpec { step: -1, ..from(if is_before { count } else { size - 2 }) }, count)
                 }
                 PadMode::Replicate => self.sliced(from(if is_before { 0 } else { size - 1 }), 1).expanded(&shape),
                 PadMode::Circular => self.sliced(from(if is_before { size - count } else { 0 }), count),

@@ -1,11 +1,11 @@
-//! Matrix products.
+//! Matmul, and the operations built on it.
 
 use tefra_graph::{DType, Op, Reduction, Shape, broadcast, shape_of};
 
 use super::options::Addmm;
 use crate::Tensor;
 use crate::args::constant;
-use crate::autocast::lowered;
+use crate::autocast::autocast_lower;
 use crate::autograd::Needs;
 use crate::context::{SiteGuard, current_site};
 
@@ -13,11 +13,12 @@ impl Tensor {
     /// The matrix product. Batch axes broadcast; a vector stands for a row on the left and a column on the right.
     #[track_caller]
     pub fn matmul(&self, other: &Self) -> Self {
-        self.autocasted().product(&other.autocasted())
+        self.autocasted().matmul_as_is(&other.autocasted())
     }
 
+    /// The matmul in the dtype of its operands, whatever autocast says.
     #[track_caller]
-    fn product(&self, other: &Self) -> Self {
+    fn matmul_as_is(&self, other: &Self) -> Self {
         let (a, b) = (self.shape(), other.shape());
         assert!(
             !a.is_empty() && !b.is_empty(),
@@ -27,17 +28,17 @@ impl Tensor {
             self.dtype() == other.dtype(),
             "matmul: {self:?} and {other:?} differ in dtype; convert one with to_dtype"
         );
-        // Two matrices need none of the reshaping below, which would take longer than recording the product.
-        if let (&[m, k], &[depth, n]) = (a, b)
-            && k == depth
+        // Two matrices need none of the reshaping below, which would take longer than recording the matmul.
+        if let (&[m, k], &[other_k, n]) = (a, b)
+            && k == other_k
             && self.dtype().is_float()
         {
             return Self::primitive(Op::Matmul, &[self, other], self.dtype(), shape_of(&[m, n]));
         }
         let (a_batch, b_batch) = (&a[..a.len().saturating_sub(2)], &b[..b.len().saturating_sub(2)]);
         let (rows, columns) = (&a[a_batch.len()..a.len() - 1], &b[b_batch.len() + 1..]);
-        let (k, depth) = (a[a.len() - 1], b[b_batch.len()]);
-        assert!(k == depth, "matmul: shapes {a:?} and {b:?} do not match: the inner sizes are {k} and {depth}");
+        let (k, other_k) = (a[a.len() - 1], b[b_batch.len()]);
+        assert!(k == other_k, "matmul: shapes {a:?} and {b:?} do not match: the inner sizes are {k} and {other_k}");
         let Some(batch) = broadcast(a_batch, b_batch) else {
             panic!("matmul: the batch axes of shapes {a:?} and {b:?} do not broadcast")
         };
@@ -52,17 +53,17 @@ impl Tensor {
         } else {
             (self.reshaped(&join(&[a_batch, &[m, k]])), join(&[&batch, &[m, n]]))
         };
-        let product = if self.dtype().is_float() {
+        let output = if self.dtype().is_float() {
             Self::primitive(Op::Matmul, &[&left, &right], self.dtype(), shape)
         } else {
             let lifted = join(&[&right.shape()[..b_batch.len()], &[1, k, n]]);
             let terms = left.reshaped(&join(&[left.shape(), &[1]])) * right.reshaped(&lifted);
             terms.reduced(Reduction::Sum, [terms.rank() - 2].into_iter().collect(), false).to_dtype(self.dtype())
         };
-        product.reshaped(&join(&[&batch, rows, columns]))
+        output.reshaped(&join(&[&batch, rows, columns]))
     }
 
-    /// The products of two batches of matrices, `[batch, m, k]` and `[batch, k, n]`, with no broadcasting.
+    /// The matmul of two batches of matrices, `[batch, m, k]` and `[batch, k, n]`, with no broadcasting.
     #[track_caller]
     pub fn bmm(&self, other: &Self) -> Self {
         let (a, b) = (self.shape(), other.shape());
@@ -71,12 +72,12 @@ impl Tensor {
         self.matmul(other)
     }
 
-    /// `self + mat1 @ mat2`, where this tensor broadcasts to the product.
+    /// `self + mat1 @ mat2`, where this tensor broadcasts to the result.
     #[track_caller]
     pub fn addmm(&self, mat1: &Self, mat2: &Self) -> Self {
         let (addend, mat1, mat2) = self.addmm_operands(mat1, mat2);
         if !addend.dtype().is_float() || mat1.dtype() != mat2.dtype() || mat1.size(1) != mat2.size(0) {
-            return mat1.product(&mat2) + addend;
+            return mat1.matmul_as_is(&mat2) + addend;
         }
         Self::product_plus(Op::Matmul, [&mat1, &mat2], shape_of(&[mat1.size(0), mat2.size(1)]), &addend)
     }
@@ -92,7 +93,7 @@ impl Tensor {
         let (addend, mat1, mat2) =
             if dtype.is_float() { (addend.widened(), mat1.widened(), mat2.widened()) } else { (addend, mat1, mat2) };
         let addend = Self::full((), beta.to_f64() == 0.0, &self.device()).where_cond(constant(false), addend * beta);
-        (mat1.product(&mat2) * alpha + addend).to_dtype(dtype)
+        (mat1.matmul_as_is(&mat2) * alpha + addend).to_dtype(dtype)
     }
 
     /// All three in the dtype of the result.
@@ -102,31 +103,30 @@ impl Tensor {
         assert!(a.len() == 2 && b.len() == 2, "addmm: expected two matrices, but got shapes {a:?} and {b:?}");
         let (addend, mat1, mat2) = (self.autocasted(), mat1.autocasted(), mat2.autocasted());
         addend.expect_same_dtype("addmm", &mat1);
-        self.expect_stretches_to("addmm", "an addend", &[a[0], b[1]]);
+        self.expect_broadcasts_to("addmm", "an addend", &[a[0], b[1]]);
         (addend.into_owned(), mat1.into_owned(), mat2.into_owned())
     }
 
     /// A matmul or a convolution, plus an addend of its operands' dtype. A half type is rounded once, after the addition.
     #[track_caller]
     pub(super) fn product_plus(op: Op, operands: [&Self; 2], shape: Shape, addend: &Self) -> Self {
-        let dtype = addend.dtype();
-        if dtype == DType::F32 {
-            return Self::primitive(op, &operands, dtype, shape) + addend;
+        if addend.dtype() == DType::F32 {
+            return Self::primitive(op, &operands, DType::F32, shape) + addend;
         }
-        let sums = untracked!(Self::primitive(op.clone(), &operands, DType::F32, shape.clone()));
-        // Stands on the tape for the product in the half type, which is the dtype of its gradient.
-        let mut product = Self::filled(0.into(), true, dtype, shape, addend.device());
+        let sums = untracked!(Self::primitive(op.clone(), &operands, DType::F32, shape));
+        let mut proxy = addend.zeros_of(sums.shape());
         if Self::any_tracked(&operands) {
-            product = product.with_primitive_rule(op, 0, &operands, current_site());
+            proxy = proxy.with_primitive_grad_fn(op, 0, &operands, current_site());
         }
-        sums.rounded_with(&product, addend)
+        sums.add_bias_and_round(&proxy, addend)
     }
 
-    /// These `f32` sums plus an addend, in its dtype. The gradient goes to the addend and to `product`.
+    /// These `f32` sums plus a bias, rounded once to the bias's half type. The gradient goes to the bias and to `proxy`,
+    /// which stands on the tape for the sums, so that their backward function runs in the half type.
     #[track_caller]
-    fn rounded_with(&self, product: &Self, addend: &Self) -> Self {
-        let result = untracked!((self + addend.widened()).to_dtype(addend.dtype()));
-        result.with_rule(&[product, addend], |_| Needs::NOTHING, |back| back.each(|_| back.gradient.clone()))
+    fn add_bias_and_round(&self, proxy: &Self, bias: &Self) -> Self {
+        let result = untracked!((self + bias.widened()).to_dtype(bias.dtype()));
+        result.with_rule(&[proxy, bias], |_| Needs::NOTHING, |ctx| ctx.each(|_| ctx.gradient.clone()))
     }
 
     /// The product of each element of one vector with each of another, as a matrix.
@@ -151,39 +151,39 @@ impl Tensor {
             let fits = broadcast(bias.shape(), &shape).is_some_and(|both| both == shape);
             assert!(fits, "linear: a bias of shape {:?} does not match an output of shape {shape:?}", bias.shape());
         }
-        let &[outputs, inputs] = w else { return self.matmul(weight).plus(bias) };
+        let &[outputs, inputs] = w else { return self.matmul(weight).add_bias(bias) };
         let count = x[..x.len() - 1].iter().product();
         let (rows, weight) = (self.autocasted().reshaped(&[count, inputs]), &*weight.autocasted());
-        // The general rule would give the weight's gradient transposed in memory, and the weight would follow it.
-        let with_rule = |product: Self| {
-            product.with_rule(
+        // Matmul's own backward function would give the weight's gradient transposed in memory, and the updated weight
+        // would take that layout.
+        let with_backward = |output: Self| {
+            output.with_rule(
                 &[&rows, weight],
                 |operand| Needs::input(1 - operand),
-                move |back| {
-                    let g = back.gradient.reshaped(&[count, outputs]);
-                    back.each(|operand| {
-                        if operand == 0 { g.matmul(&back.input(1)) } else { g.transpose(0, 1).matmul(&back.input(0)) }
+                move |ctx| {
+                    let g = ctx.gradient.reshaped(&[count, outputs]);
+                    ctx.each(|operand| {
+                        if operand == 0 { g.matmul(&ctx.input(1)) } else { g.transpose(0, 1).matmul(&ctx.input(0)) }
                     })
                 },
             )
         };
         let (_site, dtype) = (SiteGuard::here(), rows.dtype());
         let is_half = matches!(dtype, DType::BF16 | DType::F16) && weight.dtype() == dtype;
-        match bias.filter(|bias| is_half && lowered(bias.dtype()) == dtype) {
+        match bias.filter(|bias| is_half && autocast_lower(bias.dtype()) == dtype) {
             Some(bias) => {
                 let operands = [&rows, &untracked!(weight.transpose(0, 1))];
                 let sums = untracked!(
                     Self::primitive(Op::Matmul, &operands, DType::F32, shape_of(&[count, outputs])).reshaped(&shape)
                 );
-                let product = with_rule(Self::filled(0.into(), true, dtype, shape, self.device()));
-                sums.rounded_with(&product, &bias.autocasted())
+                sums.add_bias_and_round(&with_backward(rows.zeros_of(&shape)), &bias.autocasted())
             }
-            None => with_rule(untracked!(rows.matmul(&weight.transpose(0, 1)).reshaped(&shape))).plus(bias),
+            None => with_backward(untracked!(rows.matmul(&weight.transpose(0, 1)).reshaped(&shape))).add_bias(bias),
         }
     }
 
     #[track_caller]
-    fn plus(self, bias: Option<&Self>) -> Self {
+    fn add_bias(self, bias: Option<&Self>) -> Self {
         match bias {
             Some(bias) => self + &*bias.autocasted(),
             None => self,

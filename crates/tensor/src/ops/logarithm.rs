@@ -43,6 +43,6 @@ impl Tensor {
             let (exponent, rest) = split(x);
             x.gt(constant(0)).logical_and(x.isfinite()).where_cond(join(exponent, rest), x.log())
         };
-        self.made_precise().pointwise(value, move |x| (x * constant(ln_base)).reciprocal())
+        self.autocast_to_f32().with_derivative(value, move |x| (x * constant(ln_base)).reciprocal())
     }
 }

@@ -6,7 +6,7 @@ use tefra_graph::DType;
 use super::options::{Bce, BceWithLogits, HuberLoss, KlDiv, Reduction, SmoothL1Loss};
 use super::promotion::{common_shape, result_type};
 use crate::args::constant;
-use crate::autocast::precise;
+use crate::autocast::autocast_promote;
 use crate::autograd::Needs;
 use crate::{Operand, Tensor};
 
@@ -22,7 +22,7 @@ impl Tensor {
             "{name}: an input of shape {ours:?} and a target of shape {theirs:?} would both be stretched, to {common:?}; \
              give them one shape with squeeze or reshape, or with expand if every pair is meant"
         );
-        (self.widened(), target.widened(), precise(result_type(&self.arg(), &target.arg())))
+        (self.widened(), target.widened(), autocast_promote(result_type(&self.arg(), &target.arg())))
     }
 
     /// The mean of `(self - target)^2`.
@@ -63,7 +63,7 @@ impl Tensor {
         let HuberLoss { delta, reduction } = options.into();
         let (x, target, dtype) = self.loss_operands("huber_loss", target);
         assert!(delta > 0.0, "huber_loss: delta must be positive, but is {delta}");
-        (x - target).rounded_abs(delta, 1.0, delta).reduce_losses(reduction, dtype)
+        (x - target).huber(delta, 1.0, delta).reduce_losses(reduction, dtype)
     }
 
     /// The same as [`Tensor::huber_loss`]. They differ away from their defaults.
@@ -78,12 +78,12 @@ impl Tensor {
         let SmoothL1Loss { beta, reduction } = options.into();
         assert!(beta >= 0.0, "smooth_l1_loss: beta must not be negative, but is {beta}");
         let (x, target, dtype) = self.loss_operands("smooth_l1_loss", target);
-        (x - target).rounded_abs(beta, if beta > 0.0 { 1.0 / beta } else { 0.0 }, 1.0).reduce_losses(reduction, dtype)
+        (x - target).huber(beta, if beta > 0.0 { 1.0 / beta } else { 0.0 }, 1.0).reduce_losses(reduction, dtype)
     }
 
     /// A parabola within `bend` of zero, and straight lines outside.
     #[track_caller]
-    fn rounded_abs(&self, bend: f64, curvature: f64, slope: f64) -> Self {
+    fn huber(&self, bend: f64, curvature: f64, slope: f64) -> Self {
         let distance = self.abs();
         distance.lt(bend).where_cond(self.square() * (curvature / 2.0), (&distance - bend / 2.0) * slope)
     }
@@ -107,10 +107,10 @@ impl Tensor {
         let losses = losses.with_rule(
             &[&x, &target],
             |_| Needs::input(0) | Needs::input(1),
-            |back| {
-                let (g, x) = (back.gradient, back.input(0));
-                back.each(|operand| match operand {
-                    0 => g * (&x - back.input(1)) / ((-&x + constant(1)) * &x).clamp_min(constant(1e-12)),
+            |ctx| {
+                let (g, x) = (ctx.gradient, ctx.input(0));
+                ctx.each(|operand| match operand {
+                    0 => g * (&x - ctx.input(1)) / ((-&x + constant(1)) * &x).clamp_min(constant(1e-12)),
                     _ => g * ((-&x).log1p() - x.log()),
                 })
             },
@@ -139,7 +139,7 @@ impl Tensor {
     fn binary_operands(&self, name: &str, target: &Self, weights: &[&Option<Self>]) -> (Self, Self, DType) {
         target.expect_shape(name, "a target", self.shape());
         for weight in weights.iter().copied().flatten() {
-            weight.expect_stretches_to(name, "a weight", self.shape());
+            weight.expect_broadcasts_to(name, "a weight", self.shape());
         }
         self.loss_operands(name, target)
     }
@@ -161,7 +161,7 @@ impl Tensor {
             &target * (target.eq(constant(0)).where_cond(constant(1), &target).log() - x)
         };
         match options.reduction {
-            // The batch is the input's, even where the target has stretched it.
+            // The batch size is the input's, even where it was broadcast to the target.
             Reduction::BatchMean => (losses.sum(..) / constant(self.at_least_1d().size(0))).to_dtype(dtype),
             reduction => losses.reduce_losses(reduction, dtype),
         }

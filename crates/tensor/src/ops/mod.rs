@@ -3,7 +3,8 @@
 //! Every function between a script and the recorder is `#[track_caller]`, and calls no operation inside a closure without
 //! a [`crate::context::SiteGuard`], so that panics and profiles name the script's line.
 
-/// Evaluates an expression with gradients off, for a result that gets a rule of its own. A closure would lose the line.
+/// Evaluates an expression under `no_grad`, for a result that gets its own backward function. A closure would lose the
+/// caller's line.
 macro_rules! untracked {
     ($work:expr) => {{
         let _no_grad = crate::context::GradGuard::set(false);
@@ -31,18 +32,18 @@ mod join;
 mod linalg;
 mod logarithm;
 mod loss;
-mod moments;
+mod mean_var;
 mod nested;
 mod normalization;
 mod npy;
 mod operators;
 pub mod options;
-mod order;
 mod pooling;
 mod promotion;
 mod random;
 mod reduction;
 mod softmax;
+mod sort;
 mod transfer;
 mod unsigned;
 mod view;

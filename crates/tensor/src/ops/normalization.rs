@@ -1,69 +1,70 @@
-//! Normalizations. Statistics are `f32`, and a gradient keeps them and the input, and nothing else of the input's size.
+//! Normalizations. Statistics are `f32`. The backward function saves them and the input, and nothing else of the
+//! input's size.
 
 use smallvec::SmallVec;
 use tefra_graph::Reduction::Sum;
 use tefra_graph::{AxisSet, Shape};
 
-use super::moments::{Moments, centered};
+use super::mean_var::{MeanVar, centered};
 use super::options::{BatchNorm, Normalize};
 use super::promotion::{common_shape, floating, promote};
-use super::reduction::Over;
+use super::reduction::ReduceDims;
 use crate::args::constant;
-use crate::autocast::precise;
+use crate::autocast::autocast_promote;
 use crate::autograd::Needs;
 use crate::{Axes, Axis, Sizes, Tensor, is_grad_enabled, keepdim};
 
 /// Which elements are normalized together, and how.
 #[derive(Clone, Copy)]
 struct Norm {
-    over: Over,
+    dims: ReduceDims,
     /// Whether the mean is taken off.
     centers: bool,
     eps: f64,
 }
 
 #[derive(Clone)]
-struct Statistics {
+struct NormStats {
     mean: Option<Tensor>,
-    inverse_deviation: Tensor,
+    rstd: Tensor,
 }
 
-impl Statistics {
+impl NormStats {
     #[track_caller]
     fn normalized(&self, x: &Tensor) -> Tensor {
-        centered(x, self.mean.as_ref()) * &self.inverse_deviation
+        centered(x, self.mean.as_ref()) * &self.rstd
     }
 }
 
 impl Norm {
     /// The statistics, and the biased variance.
     #[track_caller]
-    fn measure(self, x: &Tensor) -> (Statistics, Tensor) {
+    fn statistics(self, x: &Tensor) -> (NormStats, Tensor) {
         let (mean, variance) = if self.centers {
-            let Moments { mean, variance } = Moments::of(x, self.over);
+            let MeanVar { mean, variance } = MeanVar::of(x, self.dims);
             (Some(mean), variance)
         } else {
-            (None, self.over.mean(&centered(x, None).square()))
+            (None, self.dims.mean(&centered(x, None).square()))
         };
-        (Statistics { mean, inverse_deviation: (&variance + self.eps).rsqrt() }, variance)
+        (NormStats { mean, rstd: (&variance + self.eps).rsqrt() }, variance)
     }
 
-    /// As [`Norm::measure`], for the channels of `[batch, channels, ..]`. A batch too large for a cache is read once and not
-    /// twice: one kernel takes the mean and the variance of each part, and another combines them.
+    /// As [`Norm::statistics`], for the channels of `[batch, channels, ..]`. A batch too large for the cache is read
+    /// only once: one kernel takes the mean and the variance of each chunk, and another merges them.
     #[track_caller]
-    fn measure_channels(self, x: &Tensor) -> (Statistics, Tensor) {
-        let Some(parts) = Moments::of_parts(x) else { return self.measure(x) };
-        let Moments { mean, variance } = parts.combined(0);
+    fn channel_statistics(self, x: &Tensor) -> (NormStats, Tensor) {
+        let Some(chunks) = MeanVar::of_chunks(x) else { return self.statistics(x) };
+        let MeanVar { mean, variance } = chunks.combined(0);
         let mut shape = Shape::from_elem(1, x.rank());
         shape[1] = x.shape()[1];
         let (mean, variance) = (mean.reshaped(&shape), variance.reshaped(&shape));
-        (Statistics { mean: Some(mean), inverse_deviation: (&variance + self.eps).rsqrt() }, variance)
+        (NormStats { mean: Some(mean), rstd: (&variance + self.eps).rsqrt() }, variance)
     }
 
     /// Normalizes, then applies a weight and a bias that broadcast to `x`.
     #[track_caller]
-    fn apply(self, x: &Tensor, statistics: Statistics, [weight, bias]: [Option<Tensor>; 2]) -> Tensor {
-        let dtype = precise(x.dtype());
+    fn apply(self, x: &Tensor, statistics: NormStats, [weight, bias]: [Option<Tensor>; 2]) -> Tensor {
+        let dtype = autocast_promote(x.dtype());
         let result = untracked!(statistics.normalized(x).affine(weight.as_ref(), bias.as_ref()).to_dtype(dtype));
         let operands: SmallVec<[_; 3]> = [Some(x), weight.as_ref(), bias.as_ref()].into_iter().flatten().collect();
         let weighted = weight.is_some();
@@ -72,43 +73,43 @@ impl Norm {
             0 | 1 => Needs::input(0),
             _ => Needs::NOTHING,
         };
-        result.with_rule(&operands, needs, move |back| {
-            let g = back.gradient.widened();
-            let statistics = || if is_grad_enabled() { self.measure(&back.input(0)).0 } else { statistics.clone() };
-            back.each(|operand| match operand {
-                0 => self.input_gradient(&g, &back.input(0), weighted.then(|| back.input(1)), &statistics()),
-                1 if weighted => &g * statistics().normalized(&back.input(0)),
+        result.with_rule(&operands, needs, move |ctx| {
+            let g = ctx.gradient.widened();
+            let statistics = || if is_grad_enabled() { self.statistics(&ctx.input(0)).0 } else { statistics.clone() };
+            ctx.each(|operand| match operand {
+                0 => self.input_gradient(&g, &ctx.input(0), weighted.then(|| ctx.input(1)), &statistics()),
+                1 if weighted => &g * statistics().normalized(&ctx.input(0)),
                 _ => g.clone(),
             })
         })
     }
 
-    fn input_gradient(self, g: &Tensor, x: &Tensor, weight: Option<Tensor>, statistics: &Statistics) -> Tensor {
-        // As with `centered`, each use has its own, or the product would be stored beside the gradient.
+    fn input_gradient(self, g: &Tensor, x: &Tensor, weight: Option<Tensor>, statistics: &NormStats) -> Tensor {
+        // As with `centered`, each use recomputes this, which would otherwise be stored beside the gradient.
         let g = || g.opaque().weighted(weight.as_ref());
-        let along_output = self.over.mean(&(g() * statistics.normalized(x)));
-        let rest = if self.centers { g() - self.over.mean(&g()) } else { g() };
-        (rest - statistics.normalized(x) * along_output) * &statistics.inverse_deviation
+        let along_output = self.dims.mean(&(g() * statistics.normalized(x)));
+        let rest = if self.centers { g() - self.dims.mean(&g()) } else { g() };
+        (rest - statistics.normalized(x) * along_output) * &statistics.rstd
     }
 
     /// Batch normalization's form of [`Norm::apply`]. Its weight is constant over what is normalized together, so two
     /// sums give all three gradients.
     #[track_caller]
-    fn apply_per_channel(self, x: &Tensor, statistics: Statistics, weight: &Tensor, bias: &Tensor) -> Tensor {
+    fn apply_per_channel(self, x: &Tensor, statistics: NormStats, weight: &Tensor, bias: &Tensor) -> Tensor {
         let result = untracked!(statistics.normalized(x).affine(Some(weight), Some(bias)).to_dtype(x.dtype()));
         result.with_rule(
             &[x, weight, bias],
             |_| Needs::input(0) | Needs::input(1),
-            move |back| {
-                let (g, x) = (back.gradient.widened(), back.input(0));
-                let statistics = if is_grad_enabled() { self.measure_channels(&x).0 } else { statistics.clone() };
-                let sums = [&g * statistics.normalized(&x), g.clone()].map(|terms| self.over.kept(Sum, &terms));
-                back.each(|operand| {
+            move |ctx| {
+                let (g, x) = (ctx.gradient.widened(), ctx.input(0));
+                let statistics = if is_grad_enabled() { self.channel_statistics(&x).0 } else { statistics.clone() };
+                let sums = [&g * statistics.normalized(&x), g.clone()].map(|terms| self.dims.reduce(Sum, &terms));
+                ctx.each(|operand| {
                     if operand > 0 {
                         return sums[operand - 1].clone();
                     }
-                    let [along_output, mean] = sums.each_ref().map(|sum| sum / constant(self.over.count));
-                    let scale = &statistics.inverse_deviation * back.input(1).widened();
+                    let [along_output, mean] = sums.each_ref().map(|sum| sum / constant(self.dims.count));
+                    let scale = &statistics.rstd * ctx.input(1).widened();
                     (&g - mean - statistics.normalized(&x) * along_output) * scale
                 })
             },
@@ -118,7 +119,13 @@ impl Norm {
 
 /// A weight, a bias or a running statistic, checked to have one shape and given another.
 #[track_caller]
-fn laid_out(name: &str, role: &str, tensor: Option<&Tensor>, expected: &[usize], shape: &[usize]) -> Option<Tensor> {
+fn checked_reshape(
+    name: &str,
+    role: &str,
+    tensor: Option<&Tensor>,
+    expected: &[usize],
+    shape: &[usize],
+) -> Option<Tensor> {
     let tensor = tensor?;
     tensor.expect_float(name);
     tensor.expect_shape(name, role, expected);
@@ -176,10 +183,12 @@ impl Tensor {
         let last = &shape[first..];
         let fits = !sizes.is_empty() && last.list() == sizes;
         assert!(fits, "{name}: expected the sizes of one or more last axes of shape {shape:?}, but got {sizes:?}");
-        let affine =
-            [laid_out(name, "a weight", affine[0], last, last), laid_out(name, "a bias", affine[1], last, last)];
-        let norm = Norm { over: Over::keeping(self, (first..shape.len()).collect()), centers, eps };
-        norm.apply(self, norm.measure(&self.detach()).0, affine)
+        let affine = [
+            checked_reshape(name, "a weight", affine[0], last, last),
+            checked_reshape(name, "a bias", affine[1], last, last),
+        ];
+        let norm = Norm { dims: ReduceDims::with_keepdim(self, (first..shape.len()).collect()), centers, eps };
+        norm.apply(self, norm.statistics(&self.detach()).0, affine)
     }
 
     /// Brings each group of channels of each sample of `[batch, channels, ..]` to mean 0 and variance 1; then applies a
@@ -194,11 +203,11 @@ impl Tensor {
         let (channels, grouped) = (&shape[1..2], [num_groups, shape[1] / num_groups, 1]);
         let x = self.reshaped(&[shape[0], grouped[0], grouped[1], shape[2..].iter().product()]);
         let affine = [
-            laid_out(NAME, "a weight", weight, channels, &grouped),
-            laid_out(NAME, "a bias", bias, channels, &grouped),
+            checked_reshape(NAME, "a weight", weight, channels, &grouped),
+            checked_reshape(NAME, "a bias", bias, channels, &grouped),
         ];
-        let norm = Norm { over: Over::keeping(&x, [2, 3].into_iter().collect()), centers: true, eps };
-        norm.apply(&x, norm.measure(&x.detach()).0, affine).reshaped(shape)
+        let norm = Norm { dims: ReduceDims::with_keepdim(&x, [2, 3].into_iter().collect()), centers: true, eps };
+        norm.apply(&x, norm.statistics(&x.detach()).0, affine).reshaped(shape)
     }
 
     /// Brings each channel of `[batch, channels, ..]` to mean 0 and variance 1; then applies a weight and a bias
@@ -222,35 +231,35 @@ impl Tensor {
             return self.same();
         }
         assert!(shape.len() >= 2, "{NAME}: expected [batch, channels, ..], but the shape is {shape:?}");
-        let (channels, mut spread) = (&shape[1..2], vec![1; shape.len()]);
-        spread[1] = shape[1];
-        let weight = laid_out(NAME, "a weight", weight, channels, &spread);
-        let bias = laid_out(NAME, "a bias", bias, channels, &spread);
+        let (channels, mut channel_shape) = (&shape[1..2], vec![1; shape.len()]);
+        channel_shape[1] = shape[1];
+        let weight = checked_reshape(NAME, "a weight", weight, channels, &channel_shape);
+        let bias = checked_reshape(NAME, "a bias", bias, channels, &channel_shape);
         for statistic in running.iter().flat_map(|(mean, variance)| [mean, variance]) {
             statistic.expect_float(NAME);
             statistic.expect_shape(NAME, "running statistics", channels);
         }
         if let Some((mean, variance)) = running.as_ref().filter(|_| !training) {
-            let scale = (variance.widened().reshaped(&spread) + eps).rsqrt().weighted(weight.as_ref());
-            let centered = self.widened() - mean.widened().reshaped(&spread);
+            let scale = (variance.widened().reshaped(&channel_shape) + eps).rsqrt().weighted(weight.as_ref());
+            let centered = self.widened() - mean.widened().reshaped(&channel_shape);
             return centered.affine(Some(&scale), bias.as_ref()).to_dtype(self.dtype());
         }
 
-        let over = Over::keeping(self, (0..shape.len()).filter(|&axis| axis != 1).collect::<AxisSet>());
+        let dims = ReduceDims::with_keepdim(self, (0..shape.len()).filter(|&axis| axis != 1).collect::<AxisSet>());
         assert!(
-            over.count != 1,
+            dims.count != 1,
             "{NAME}: training needs more than one value for each channel, but the shape is {shape:?}"
         );
-        let norm = Norm { over, centers: true, eps };
-        let (statistics, variance) = norm.measure_channels(&self.detach());
-        if let (Some((running_mean, running_variance)), Some(mean), 1..) = (running, &statistics.mean, over.count) {
-            let unbiased = variance * constant(over.count as f64 / (over.count - 1) as f64);
+        let norm = Norm { dims, centers: true, eps };
+        let (statistics, variance) = norm.channel_statistics(&self.detach());
+        if let (Some((running_mean, running_variance)), Some(mean), 1..) = (running, &statistics.mean, dims.count) {
+            let unbiased = variance * constant(dims.count as f64 / (dims.count - 1) as f64);
             for (running, batch) in [(running_mean, mean), (running_variance, &unbiased)] {
                 let updated = running.detach().widened() * (1.0 - momentum) + batch.flat() * momentum;
                 *running = updated.to_dtype(running.dtype());
             }
         }
-        let zeros = self.zeros_of(&spread);
+        let zeros = self.zeros_of(&channel_shape);
         norm.apply_per_channel(
             self,
             statistics,
@@ -270,7 +279,8 @@ impl Tensor {
     pub fn normalize_with(&self, axes: impl Axes, options: Normalize) -> Self {
         self.expect_float("normalize");
         let x = self.widened();
-        (&x / x.vector_norm_with(keepdim(axes), options.p).clamp_min(options.eps)).to_dtype(precise(self.dtype()))
+        (&x / x.vector_norm_with(keepdim(axes), options.p).clamp_min(options.eps))
+            .to_dtype(autocast_promote(self.dtype()))
     }
 
     /// The cosine of the angle between vectors along an axis of two tensors, which broadcast.
@@ -290,6 +300,6 @@ impl Tensor {
             let length = x.vector_norm(keepdim(axis));
             *x /= (&length - length.detach()) + length.detach().maximum(eps);
         }
-        (&units[0] * &units[1]).sum(axis).to_dtype(precise(floating(promote(self.dtype(), other.dtype()))))
+        (&units[0] * &units[1]).sum(axis).to_dtype(autocast_promote(floating(promote(self.dtype(), other.dtype()))))
     }
 }

@@ -25,7 +25,7 @@ struct Array {
 }
 
 /// Refuses a header that would make the parser allocate what the file does not hold, recurse deeply, or overflow.
-fn screen(file: &[u8]) -> Result<(), &'static str> {
+fn check_header(file: &[u8]) -> Result<(), &'static str> {
     let (length, rest) = match file.strip_prefix(b"\x93NUMPY").ok_or("it is not an .npy file")? {
         [1, _, a, b, rest @ ..] => (u16::from_le_bytes([*a, *b]).into(), rest),
         [_, _, a, b, c, d, rest @ ..] => (u32::from_le_bytes([*a, *b, *c, *d]) as usize, rest),
@@ -46,10 +46,10 @@ fn screen(file: &[u8]) -> Result<(), &'static str> {
 }
 
 impl Array {
-    /// `file` is the start of a file, with at least its header. `more` adds to it, given the size that it should have, and
+    /// `file` is the start of a file, with at least its header. `read_rest` adds to it, given the size that it should have, and
     /// returns the size that it has.
-    fn parse(mut file: Vec<u8>, more: impl FnOnce(&mut Vec<u8>, u64) -> io::Result<u64>) -> Result<Self, String> {
-        screen(&file)?;
+    fn parse(mut file: Vec<u8>, read_rest: impl FnOnce(&mut Vec<u8>, u64) -> io::Result<u64>) -> Result<Self, String> {
+        check_header(&file)?;
         let mut rest = &file[..];
         let header = NpyHeader::from_reader(&mut rest).map_err(|error| format!("its header is damaged: {error}"))?;
         let npyz::DType::Plain(element) = header.dtype() else {
@@ -61,8 +61,9 @@ impl Array {
         let count = element_count(&stored_shape).filter(|_| stored_shape.len() <= MAX_RANK);
         let needed = size * count.ok_or_else(|| format!("its shape {stored_shape:?} is too large"))?;
         let start = file.len() - rest.len();
-        let held =
-            more(&mut file, (start + needed) as u64).map_err(|error| error.to_string())?.saturating_sub(start as u64);
+        let held = read_rest(&mut file, (start + needed) as u64)
+            .map_err(|error| error.to_string())?
+            .saturating_sub(start as u64);
         if held != needed as u64 {
             return Err(format!("{element} of shape {stored_shape:?} takes {needed} bytes, but it holds {held}"));
         }
@@ -118,14 +119,14 @@ impl Array {
     fn read(path: &Path) -> Result<Self> {
         let (file, mut start) = (File::open(path).map_err(|error| Error::io(path, error))?, Vec::new());
         (&file).take(12 + MAX_HEADER_BYTES as u64).read_to_end(&mut start).map_err(|error| Error::io(path, error))?;
-        let more = |bytes: &mut Vec<u8>, size: u64| match file.metadata()? {
+        let read_rest = |bytes: &mut Vec<u8>, size: u64| match file.metadata()? {
             found if found.is_file() && found.len() != size => Ok(found.len()),
             _ => (&file)
                 .take((size + 1).saturating_sub(bytes.len() as u64))
                 .read_to_end(bytes)
                 .map(|_| bytes.len() as u64),
         };
-        Self::parse(start, more).map_err(|cause| Error::invalid_file(path, cause))
+        Self::parse(start, read_rest).map_err(|cause| Error::invalid_file(path, cause))
     }
 }
 

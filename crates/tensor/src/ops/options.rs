@@ -168,7 +168,7 @@ builders! {
     Addmm {
         /// The factor on the addend; 1 by default. With 0, not even its NaNs count.
         beta(impl Into<crate::Scalar>): crate::Scalar = 1.into(), Into::into;
-        /// The factor on the product; 1 by default.
+        /// The factor on the matmul; 1 by default.
         alpha(impl Into<crate::Scalar>): crate::Scalar = 1.into(), Into::into;
     }
 

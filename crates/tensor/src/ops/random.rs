@@ -94,13 +94,13 @@ impl Tensor {
     #[track_caller]
     pub fn multinomial_with(&self, num_samples: usize, replacement: bool) -> Self {
         self.expect_float("multinomial");
-        let (last, weights, shape) = (self.real_axis("multinomial", -1), self.detach().widened(), self.shape());
+        let (last, weights, shape) = (self.existing_axis("multinomial", -1), self.detach().widened(), self.shape());
         let enough = shape[last] > 0 && (replacement || num_samples <= shape[last]);
         assert!(enough, "multinomial: cannot draw {num_samples} indices from the last axis of shape {shape:?}");
         let drawn = if replacement && num_samples > 1 {
             weights.draw_with_replacement(num_samples)
         } else {
-            // Each index waits for an exponential time, at the rate of its weight, and the first to arrive are drawn.
+            // The Gumbel top-k trick: the largest perturbed log-weights are a sample without replacement.
             let uniform = Self::rand(shape, &self.device()).maximum(constant(f32::EPSILON / 4.0));
             let speed = weights.log() - (-uniform.log()).log();
             if num_samples == 1 { speed.argmax(keepdim(last)) } else { speed.topk(num_samples, last).1 }

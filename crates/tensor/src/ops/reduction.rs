@@ -4,50 +4,50 @@ use tefra_graph::{AxisSet, DType, Op, Reduction, Shape};
 
 use super::promotion::floating;
 use crate::args::{constant, resolve_axes};
-use crate::autocast::precise;
+use crate::autocast::autocast_promote;
 use crate::autograd::Needs;
 use crate::{Axes, Axis, Tensor};
 
 /// The resolved axes of a reduction.
 #[derive(Clone, Copy)]
-pub(super) struct Over {
+pub(super) struct ReduceDims {
     pub axes: AxisSet,
     pub keepdim: bool,
     /// The number of elements that become one.
     pub count: usize,
 }
 
-impl Over {
+impl ReduceDims {
     #[track_caller]
     pub fn new(name: &str, x: &Tensor, axes: &impl Axes) -> Self {
-        Self { keepdim: axes.keeps(), ..Self::keeping(x, resolve_axes(name, axes.axes(), x.shape())) }
+        Self { keepdim: axes.keeps(), ..Self::with_keepdim(x, resolve_axes(name, axes.axes(), x.shape())) }
     }
 
-    pub fn keeping(x: &Tensor, axes: AxisSet) -> Self {
+    pub fn with_keepdim(x: &Tensor, axes: AxisSet) -> Self {
         Self { axes, keepdim: true, count: axes.iter().map(|axis| x.shape()[axis]).product() }
     }
 
     /// For a reduction that has no value without elements.
     #[track_caller]
     pub fn nonempty(name: &str, x: &Tensor, axes: &impl Axes) -> Self {
-        let over = Self::new(name, x, axes);
-        assert!(over.count > 0, "{name}: a reduced axis of shape {:?} has no elements", x.shape());
-        over
+        let dims = Self::new(name, x, axes);
+        assert!(dims.count > 0, "{name}: a reduced axis of shape {:?} has no elements", x.shape());
+        dims
     }
 
     /// The reduction in its accumulator's dtype, with its axes kept.
     #[track_caller]
-    pub fn kept(self, op: Reduction, x: &Tensor) -> Tensor {
+    pub fn reduce(self, op: Reduction, x: &Tensor) -> Tensor {
         x.reduced(op, self.axes, true)
     }
 
     /// The mean in `f32`, with its axes kept.
     #[track_caller]
     pub fn mean(self, x: &Tensor) -> Tensor {
-        self.kept(Reduction::Sum, x) / constant(self.count)
+        self.reduce(Reduction::Sum, x) / constant(self.count)
     }
 
-    /// The result from one with its axes kept.
+    /// Converts a result with its axes kept to the requested shape and a dtype.
     #[track_caller]
     pub fn finish(self, kept: &Tensor, dtype: DType) -> Tensor {
         let sizes = kept.shape().iter().enumerate().filter(|&(axis, _)| self.keepdim || !self.axes.contains(axis));
@@ -73,56 +73,63 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn sum(&self, axes: impl Axes) -> Self {
-        let x = self.summable();
-        Over::new("sum", self, &axes).apply(Reduction::Sum, &x, x.dtype())
+        let x = self.in_sum_dtype();
+        ReduceDims::new("sum", self, &axes).apply(Reduction::Sum, &x, x.dtype())
     }
 
     /// The product. Integers and bools multiply in `i64`, and half types in `f32`.
     #[track_caller]
     pub fn prod(&self, axes: impl Axes) -> Self {
-        let x = self.summable();
-        Over::new("prod", self, &axes).apply(Reduction::Prod, &x, x.dtype())
+        let x = self.in_sum_dtype();
+        ReduceDims::new("prod", self, &axes).apply(Reduction::Prod, &x, x.dtype())
     }
 
     /// The mean of floats; NaN of none.
     #[track_caller]
     pub fn mean(&self, axes: impl Axes) -> Self {
         self.expect_float("mean");
-        let over = Over::new("mean", self, &axes);
-        (over.apply(Reduction::Sum, self, DType::F32) / constant(over.count)).to_dtype(self.dtype())
+        let dims = ReduceDims::new("mean", self, &axes);
+        (dims.apply(Reduction::Sum, self, DType::F32) / constant(dims.count)).to_dtype(self.dtype())
     }
 
     /// The largest element, or NaN if there is one. Equals share the gradient.
     #[track_caller]
     pub fn amax(&self, axes: impl Axes) -> Self {
-        Over::nonempty("amax", self, &axes).apply(Reduction::Max, self, self.dtype())
+        ReduceDims::nonempty("amax", self, &axes).apply(Reduction::Max, self, self.dtype())
     }
 
     /// The smallest element, or NaN if there is one. Equals share the gradient.
     #[track_caller]
     pub fn amin(&self, axes: impl Axes) -> Self {
-        Over::nonempty("amin", self, &axes).apply(Reduction::Min, self, self.dtype())
+        ReduceDims::nonempty("amin", self, &axes).apply(Reduction::Min, self, self.dtype())
     }
 
     /// Whether some element is nonzero.
     #[track_caller]
     pub fn any(&self, axes: impl Axes) -> Self {
-        Over::new("any", self, &axes).apply(Reduction::Max, &self.to_dtype(DType::Bool), DType::I32).gt(constant(0))
+        ReduceDims::new("any", self, &axes)
+            .apply(Reduction::Max, &self.to_dtype(DType::Bool), DType::I32)
+            .gt(constant(0))
     }
 
     /// Whether every element is nonzero.
     #[track_caller]
     pub fn all(&self, axes: impl Axes) -> Self {
-        Over::new("all", self, &axes).apply(Reduction::Min, &self.to_dtype(DType::Bool), DType::I32).gt(constant(0))
+        ReduceDims::new("all", self, &axes)
+            .apply(Reduction::Min, &self.to_dtype(DType::Bool), DType::I32)
+            .gt(constant(0))
     }
 
     /// `log(sum(exp(x)))`, without overflow.
     #[track_caller]
     pub fn logsumexp(&self, axes: impl Axes) -> Self {
-        let (over, x) = (Over::new("logsumexp", self, &axes), self.widened());
-        let largest = over.kept(Reduction::Max, &x.detach());
+        let (dims, x) = (ReduceDims::new("logsumexp", self, &axes), self.widened());
+        let largest = dims.reduce(Reduction::Max, &x.detach());
         let shift = largest.isinf().where_cond(constant(0), &largest);
-        over.finish(&(over.kept(Reduction::Sum, &(x - &shift).exp()).log() + shift), precise(floating(self.dtype())))
+        dims.finish(
+            &(dims.reduce(Reduction::Sum, &(x - &shift).exp()).log() + shift),
+            autocast_promote(floating(self.dtype())),
+        )
     }
 
     /// The unbiased variance, which divides by `n - 1`.
@@ -135,8 +142,8 @@ impl Tensor {
     #[track_caller]
     pub fn var_with(&self, axes: impl Axes, correction: f64) -> Self {
         self.expect_float("var");
-        let over = Over::new("var", self, &axes);
-        over.finish(&self.variance(over, correction), precise(self.dtype()))
+        let dims = ReduceDims::new("var", self, &axes);
+        dims.finish(&self.variance(dims, correction), autocast_promote(self.dtype()))
     }
 
     /// The square root of [`Tensor::var`].
@@ -149,17 +156,17 @@ impl Tensor {
     #[track_caller]
     pub fn std_with(&self, axes: impl Axes, correction: f64) -> Self {
         self.expect_float("std");
-        let over = Over::new("std", self, &axes);
-        over.finish(&self.variance(over, correction).root(), precise(self.dtype()))
+        let dims = ReduceDims::new("std", self, &axes);
+        dims.finish(&self.variance(dims, correction).root(), autocast_promote(self.dtype()))
     }
 
     #[track_caller]
-    fn variance(&self, over: Over, correction: f64) -> Self {
+    fn variance(&self, dims: ReduceDims, correction: f64) -> Self {
         let x = self.widened();
-        let centered = &x - over.mean(&x);
+        let centered = &x - dims.mean(&x);
         // The mean of what is left is the rounding error of the first, which would count as variance.
-        over.kept(Reduction::Sum, &(&centered - over.mean(&centered.detach())).square())
-            / (over.count as f64 - correction).max(0.0)
+        dims.reduce(Reduction::Sum, &(&centered - dims.mean(&centered.detach())).square())
+            / (dims.count as f64 - correction).max(0.0)
     }
 
     /// The square root, with a gradient of zero at zero.
@@ -180,48 +187,48 @@ impl Tensor {
     pub fn vector_norm_with(&self, axes: impl Axes, ord: f64) -> Self {
         self.expect_float("vector_norm");
         let needs_elements = ord < 0.0 || ord.is_infinite();
-        let over = if needs_elements {
-            Over::nonempty("vector_norm", self, &axes)
+        let dims = if needs_elements {
+            ReduceDims::nonempty("vector_norm", self, &axes)
         } else {
-            Over::new("vector_norm", self, &axes)
+            ReduceDims::new("vector_norm", self, &axes)
         };
         let x = self.widened();
         let norm = match ord {
-            0.0 => over.kept(Reduction::Sum, &x.ne(constant(0))).widened().with_zero_gradient(&[&x]),
-            1.0 => over.kept(Reduction::Sum, &x.abs()),
-            2.0 => over.kept(Reduction::Sum, &x.square()).root(),
-            f64::INFINITY => over.kept(Reduction::Max, &x.abs()),
-            f64::NEG_INFINITY => over.kept(Reduction::Min, &x.abs()),
-            _ => untracked!(over.kept(Reduction::Sum, &x.abs().pow(ord)).pow(1.0 / ord)).with_rule(
+            0.0 => dims.reduce(Reduction::Sum, &x.ne(constant(0))).widened().with_zero_gradient(&[&x]),
+            1.0 => dims.reduce(Reduction::Sum, &x.abs()),
+            2.0 => dims.reduce(Reduction::Sum, &x.square()).root(),
+            f64::INFINITY => dims.reduce(Reduction::Max, &x.abs()),
+            f64::NEG_INFINITY => dims.reduce(Reduction::Min, &x.abs()),
+            _ => untracked!(dims.reduce(Reduction::Sum, &x.abs().pow(ord)).pow(1.0 / ord)).with_rule(
                 &[&x],
                 |_| Needs::input(0) | Needs::OUTPUT,
-                move |back| {
-                    let (x, norm) = (back.input(0), back.output());
+                move |ctx| {
+                    let (x, norm) = (ctx.input(0), ctx.output());
                     let flat = x.eq(constant(0)).logical_or(norm.eq(constant(0)));
                     let share = flat.where_cond(constant(1), x.abs()) / flat.where_cond(constant(1), norm);
-                    back.each(|_| flat.where_cond(constant(0), back.gradient * x.sign() * share.pow(ord - 1.0)))
+                    ctx.each(|_| flat.where_cond(constant(0), ctx.gradient * x.sign() * share.pow(ord - 1.0)))
                 },
             ),
         };
-        over.finish(&norm, precise(self.dtype()))
+        dims.finish(&norm, autocast_promote(self.dtype()))
     }
 
     /// The running sums along an axis, in the dtypes of [`Tensor::sum`].
     #[track_caller]
     pub fn cumsum(&self, axis: impl Axis) -> Self {
-        let (axis, x) = (self.axis("cumsum", axis), self.summable());
+        let (axis, x) = (self.axis("cumsum", axis), self.in_sum_dtype());
         let rows = x.to_dtype(x.accumulator()).at_least_1d().transpose(axis, -1);
         rows.derive(Op::Cumsum, rows.shape().into()).transpose(axis, -1).reshaped(self.shape()).to_dtype(x.dtype())
     }
 
     #[track_caller]
-    fn summable(&self) -> Self {
-        self.to_dtype(if self.dtype().is_float() { precise(self.dtype()) } else { DType::I64 })
+    fn in_sum_dtype(&self) -> Self {
+        self.to_dtype(if self.dtype().is_float() { autocast_promote(self.dtype()) } else { DType::I64 })
     }
 
     /// Undoes a broadcast from `shape`, by adding up; a float result may be wider than this tensor.
     #[track_caller]
-    pub(crate) fn summed_to(&self, shape: &[usize]) -> Self {
+    pub(crate) fn sum_to_size(&self, shape: &[usize]) -> Self {
         if self.shape() == shape {
             return self.same();
         }

@@ -6,8 +6,8 @@ use tefra_graph::DType;
 
 use super::promotion::common_shape;
 use crate::autograd::Needs;
-use crate::primitives::Span;
-use crate::tensor::{Data, Source};
+use crate::primitives::SliceSpec;
+use crate::stream::{Data, Source};
 use crate::{Device, Result, Tensor};
 
 impl Tensor {
@@ -28,26 +28,26 @@ impl Tensor {
                 Err(error) => Arc::new(Data::given(shape, dtype, *device, Err(error))).into(),
             },
         };
-        moved.with_rule(&[self], |_| Needs::NOTHING, move |back| back.each(|_| back.gradient.to_device(&from)))
+        moved.with_rule(&[self], |_| Needs::NOTHING, move |ctx| ctx.each(|_| ctx.gradient.to_device(&from)))
     }
 
     /// The `i64` coordinates of the nonzero elements, as `[count, rank]` in row-major order. It is a read.
     #[track_caller]
     pub fn nonzero(&self) -> Result<Self> {
-        let (places, rank) = (self.nonzero_places()?, self.rank());
-        let mut coordinates = vec![0; places.len() * rank];
-        for (row, mut place) in coordinates.chunks_mut(rank.max(1)).zip(places.iter().copied()) {
+        let (offsets, rank) = (self.nonzero_offsets()?, self.rank());
+        let mut coordinates = vec![0; offsets.len() * rank];
+        for (row, mut offset) in coordinates.chunks_mut(rank.max(1)).zip(offsets.iter().copied()) {
             for (coordinate, &size) in row.iter_mut().zip(self.shape()).rev() {
-                (*coordinate, place) = (place % size as i64, place / size as i64);
+                (*coordinate, offset) = (offset % size as i64, offset / size as i64);
             }
         }
-        Ok(Self::from_slice(&coordinates, [places.len(), rank], &self.device()))
+        Ok(Self::from_slice(&coordinates, [offsets.len(), rank], &self.device()))
     }
 
     #[track_caller]
-    fn nonzero_places(&self) -> Result<Vec<i64>> {
+    fn nonzero_offsets(&self) -> Result<Vec<i64>> {
         let mask = self.to_dtype(DType::Bool).to_vec::<bool>()?;
-        Ok((0..).zip(mask).filter_map(|(place, holds)| holds.then_some(place)).collect())
+        Ok((0..).zip(mask).filter_map(|(offset, holds)| holds.then_some(offset)).collect())
     }
 
     /// PyTorch's `x[mask]`: the slices where a bool mask over the first axes holds, along one axis. It reads the mask.
@@ -55,9 +55,9 @@ impl Tensor {
     pub fn index_mask(&self, mask: &Self) -> Result<Self> {
         let fits = mask.dtype() == DType::Bool && self.shape().starts_with(mask.shape());
         assert!(fits, "index_mask: expected bools over the first axes of shape {:?}, but got {mask:?}", self.shape());
-        let places = mask.nonzero_places()?;
+        let offsets = mask.nonzero_offsets()?;
         let slices = self.reshaped(&[&[mask.numel()], &self.shape()[mask.rank()..]].concat());
-        Ok(slices.index_select(0, &Self::from_slice(&places, places.len(), &self.device())))
+        Ok(slices.index_select(0, &Self::from_slice(&offsets, offsets.len(), &self.device())))
     }
 
     /// The elements where a bool mask holds, as a vector. The two broadcast. It reads the mask.
@@ -98,7 +98,7 @@ impl Tensor {
     #[track_caller]
     fn run_starts(&self) -> Self {
         let (first, rest) = (self.numel().min(1), self.numel().saturating_sub(1));
-        let changes = self.sliced(Span::fixed(0, first), rest).ne(self.leading(0, rest));
+        let changes = self.sliced(SliceSpec::fixed(0, first), rest).ne(self.leading(0, rest));
         Self::cat([Self::full(first, true, &self.device()), changes], 0)
     }
 }

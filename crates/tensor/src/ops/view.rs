@@ -1,14 +1,14 @@
-//! Rearrangements, which copy nothing.
+//! Views, which copy nothing.
 
 use tefra_graph::{Op, Shape, broadcast};
 
 use crate::args::{List, constant, resolve_axes, resolve_axis, resolve_shape};
 use crate::autograd::Needs;
-use crate::primitives::Span;
+use crate::primitives::SliceSpec;
 use crate::{Axes, Axis, Sizes, Tensor};
 
 /// One shape from several lists of sizes.
-fn end_to_end(parts: &[&[usize]]) -> tefra_graph::Shape {
+fn concat_shapes(parts: &[&[usize]]) -> tefra_graph::Shape {
     parts.iter().copied().flatten().copied().collect()
 }
 
@@ -25,7 +25,7 @@ impl Tensor {
         let (start, end, shape) = (self.axis("flatten", start), self.axis("flatten", end), self.shape());
         assert!(start <= end, "flatten: axis {start} comes after axis {end} in shape {shape:?}");
         let shape = if shape.is_empty() { &[1] } else { shape };
-        self.reshaped(&end_to_end(&[&shape[..start], &[shape[start..=end].iter().product()], &shape[end + 1..]]))
+        self.reshaped(&concat_shapes(&[&shape[..start], &[shape[start..=end].iter().product()], &shape[end + 1..]]))
     }
 
     /// The axes in another order.
@@ -63,7 +63,7 @@ impl Tensor {
         }
         let shape = resolve_shape("expand", &sizes);
         let fits = broadcast(self.shape(), &shape).is_some_and(|common| common == shape);
-        assert!(fits, "expand: shape {:?} does not stretch to {given:?}; only sizes of 1 can grow", self.shape());
+        assert!(fits, "expand: shape {:?} does not broadcast to {given:?}; only sizes of 1 can grow", self.shape());
         self.expanded(&shape)
     }
 
@@ -73,7 +73,7 @@ impl Tensor {
         let mut result = self.same();
         for axis in resolve_axes("flip", Some(axes.list()), self.shape()).iter() {
             let size = self.shape()[axis];
-            result = result.sliced(Span { step: -1, ..Span::fixed(axis, size.saturating_sub(1)) }, size);
+            result = result.sliced(SliceSpec { step: -1, ..SliceSpec::fixed(axis, size.saturating_sub(1)) }, size);
         }
         result
     }
@@ -116,52 +116,52 @@ impl Tensor {
     /// Splits an axis into several. One size may be -1.
     #[track_caller]
     pub fn unflatten(&self, axis: impl Axis, sizes: impl Sizes) -> Self {
-        let (axis, given, shape) = (self.real_axis("unflatten", axis), sizes.list(), self.shape());
+        let (axis, given, shape) = (self.existing_axis("unflatten", axis), sizes.list(), self.shape());
         let sizes = infer_sizes("unflatten", shape, &given, shape[axis]);
-        self.reshaped(&end_to_end(&[&shape[..axis], &sizes, &shape[axis + 1..]]))
+        self.reshaped(&concat_shapes(&[&shape[..axis], &sizes, &shape[axis + 1..]]))
     }
 
     /// `length` consecutive indices of an axis. A negative `start` counts from the end.
     #[track_caller]
     pub fn narrow(&self, axis: impl Axis, start: impl Axis, length: usize) -> Self {
-        self.part(self.chosen_span("narrow", axis, start, length), length)
+        self.slice_at_runtime(self.runtime_slice("narrow", axis, start, length), length)
     }
 
     /// This tensor with `part` in place of `self.narrow(axis, start, part.size(axis))`.
     #[track_caller]
     pub fn slice_scatter(&self, axis: impl Axis, start: impl Axis, part: &Self) -> Self {
-        let (axis, shape) = (self.real_axis("slice_scatter", axis), self.shape());
+        let (axis, shape) = (self.existing_axis("slice_scatter", axis), self.shape());
         let fits = part.rank() == self.rank() && part.shape_with(axis, shape[axis])[..] == *shape;
         assert!(fits, "slice_scatter: shapes {shape:?} and {:?} differ off axis {axis}", part.shape());
         self.expect_same_dtype("slice_scatter", part);
-        self.overwritten(self.chosen_span("slice_scatter", axis, start, part.shape()[axis]), part)
+        self.overwritten(self.runtime_slice("slice_scatter", axis, start, part.shape()[axis]), part)
     }
 
     #[track_caller]
-    fn chosen_span(&self, name: &str, axis: impl Axis, start: impl Axis, length: usize) -> Span {
-        let (axis, given, shape) = (self.real_axis(name, axis), start.signed(), self.shape());
+    fn runtime_slice(&self, name: &str, axis: impl Axis, start: impl Axis, length: usize) -> SliceSpec {
+        let (axis, given, shape) = (self.existing_axis(name, axis), start.signed(), self.shape());
         let start = if given < 0 { given + shape[axis] as isize } else { given };
         let fits = start >= 0 && (start as usize).saturating_add(length) <= shape[axis];
         assert!(fits, "{name}: {length} indices from {given} do not fit in axis {axis} of shape {shape:?}");
-        Span { axis, start: start as usize, step: 1, moving: true }
+        SliceSpec { axis, start: start as usize, step: 1, moving: true }
     }
 
     /// One index of an axis, which is removed. A negative index counts from the end.
     #[track_caller]
     pub fn select(&self, axis: impl Axis, index: impl Axis) -> Self {
-        let (axis, index) = (self.real_axis("select", axis), index.signed());
+        let (axis, index) = (self.existing_axis("select", axis), index.signed());
         let size = self.shape()[axis] as isize;
         let shape = self.shape();
         assert!((-size..size).contains(&index), "select: index {index} is outside axis {axis} of shape {shape:?}");
         self.narrow(axis, index, 1).squeeze(axis)
     }
 
-    /// Runs of `size` elements of an axis that begin `step` apart. The position within a run is a new last axis.
+    /// Sliding windows of `size` elements of an axis, `step` apart. The position within a window is a new last axis.
     #[track_caller]
     pub fn unfold(&self, axis: impl Axis, size: usize, step: usize) -> Self {
         let (axis, x) = (self.axis("unfold", axis), self.at_least_1d());
         assert!(step > 0, "unfold: the step must be positive");
-        assert!(size <= x.shape()[axis], "unfold: a run of {size} is longer than axis {axis} of {:?}", self.shape());
+        assert!(size <= x.shape()[axis], "unfold: a window of {size} is longer than axis {axis} of {:?}", self.shape());
         if self.rank() == 0 {
             return x.leading(0, size);
         }
@@ -187,24 +187,24 @@ impl Tensor {
         let others = (0..self.rank()).filter(|&axis| axis != first && axis != second);
         let flat = self.permuted(&others.chain([first, second]).collect::<Shape>()).flatten(-2, -1);
         let start = if count == 0 { 0 } else { row * columns + column };
-        flat.sliced(Span { axis: self.rank() - 2, start, step: columns as isize + 1, moving: true }, count)
+        flat.sliced(SliceSpec { axis: self.rank() - 2, start, step: columns as isize + 1, moving: true }, count)
     }
 
-    /// A slice that a script chose. The gradient of a single index is a choice between two values, so that those of several
+    /// A slice at a start that a script chose. The gradient of a single index is a select, so that those of several
     /// fuse into one kernel; that of a longer slice is a copy into zeros.
     #[track_caller]
-    pub(super) fn part(&self, span: Span, count: usize) -> Self {
-        let Span { axis, start, moving, .. } = span;
+    pub(super) fn slice_at_runtime(&self, spec: SliceSpec, count: usize) -> Self {
+        let SliceSpec { axis, start, moving, .. } = spec;
         let size = self.shape()[axis];
         if count != 1 || !moving || i32::try_from(size).is_err() {
-            return self.sliced(span, count);
+            return self.sliced(spec, count);
         }
-        self.detach().sliced(span, count).with_rule(
+        self.detach().sliced(spec, count).with_rule(
             &[self],
             |_| Needs::NOTHING,
-            move |back| {
-                let is_own = back.gradient.zeros_of(back.shape(0)).positions(axis).eq(start);
-                back.each(|_| is_own.where_cond(back.gradient, constant(0)))
+            move |ctx| {
+                let is_own = ctx.gradient.zeros_of(ctx.input_shape(0)).arange_along(axis).eq(start);
+                ctx.each(|_| is_own.where_cond(ctx.gradient, constant(0)))
             },
         )
     }
@@ -212,7 +212,7 @@ impl Tensor {
     /// The first `count` indices of an axis.
     #[track_caller]
     pub(super) fn leading(&self, axis: usize, count: usize) -> Self {
-        if count == self.shape()[axis] { self.same() } else { self.sliced(Span::fixed(axis, 0), count) }
+        if count == self.shape()[axis] { self.same() } else { self.sliced(SliceSpec::fixed(axis, 0), count) }
     }
 
     /// A 0-dim tensor as a vector, for operations along an axis, which accept one.

@@ -1,16 +1,34 @@
-//! The gradient of each primitive. At kinks and ties they agree with PyTorch.
+//! The backward function of each primitive. At kinks and ties they agree with PyTorch.
 
 use std::f64::consts::FRAC_2_SQRT_PI;
+use std::sync::Arc;
 
-use tefra_graph::{AxisSet, Binary, Conv, ConvPass, Op, Reduction, Shape, Start, Unary, Window};
+use tefra_graph::{AxisSet, Binary, Conv, ConvPass, Op, Reduction, Shape, Site, Start, Unary, Window};
 
-use super::tape::{Backward, Needs, OperandGradients};
+use super::node::{BackwardCtx, GradFn, Needs};
 use crate::Tensor;
 use crate::args::constant;
-use crate::primitives::Span;
+use crate::primitives::SliceSpec;
 
-/// What the gradient of each operand needs.
-pub fn needs(op: &Op) -> [Needs; 3] {
+impl Tensor {
+    /// Puts the result of a primitive on the tape.
+    pub(crate) fn with_primitive_grad_fn(self, op: Op, scalar: u64, inputs: &[&Self], site: Site) -> Self {
+        if let Op::Concat(axis) = op {
+            let sizes = inputs.iter().map(|input| input.shape()[axis]);
+            let slices: Vec<_> = sizes.scan(0, |end, size| Some((std::mem::replace(end, *end + size), size))).collect();
+            let split = GradFn::Custom(Arc::new(move |ctx| {
+                ctx.each(|input| ctx.gradient.sliced(SliceSpec::fixed(axis, slices[input].0), slices[input].1))
+            }));
+            return self.attach_grad_fn(split, inputs, |_| Needs::NOTHING, site);
+        }
+        let to_save = to_save(&op);
+        let length = if let Op::Overwrite(window) = &op { inputs[1].shape()[window.axis] } else { 0 };
+        self.attach_grad_fn(GradFn::Primitive { op, scalar, length }, inputs, |input| to_save[input], site)
+    }
+}
+
+/// The tensors to save for the gradient of each input.
+fn to_save(op: &Op) -> [Needs; 3] {
     let (none, output, first, second) = (Needs::NOTHING, Needs::OUTPUT, Needs::input(0), Needs::input(1));
     match op {
         Op::Unary(
@@ -28,20 +46,18 @@ pub fn needs(op: &Op) -> [Needs; 3] {
     }
 }
 
-/// The gradient of one operand.
-/// `scalar` is its run-time scalar, and `count` the length of what an overwrite put in.
-pub fn gradient(op: &Op, scalar: u64, count: usize, back: &Backward<'_>, operand: usize) -> Tensor {
-    let (g, shape) = (back.gradient, back.shape(operand));
-    let zeros = |shape: &[usize]| Tensor::filled(0.into(), true, g.dtype(), shape.into(), g.device());
-    let span = |&Window { axis, start, step }: &Window| match start {
-        Start::Fixed(start) => Span { axis, start, step, moving: false },
-        Start::Moving(_) => Span { axis, start: scalar as usize, step, moving: true },
+/// The gradient of one input. See [`GradFn::Primitive`] for `scalar` and `length`.
+pub fn grad_input(op: &Op, scalar: u64, length: usize, ctx: &BackwardCtx<'_>, input: usize) -> Tensor {
+    let (g, shape) = (ctx.gradient, ctx.input_shape(input));
+    let spec = |&Window { axis, start, step }: &Window| match start {
+        Start::Fixed(start) => SliceSpec { axis, start, step, moving: false },
+        Start::Moving(_) => SliceSpec { axis, start: scalar as usize, step, moving: true },
     };
-    match (op, operand) {
-        (Op::Unary(op), _) => unary(*op, back),
-        (Op::Binary(op), _) => binary(*op, back, operand == 0),
-        (Op::Select, 1) => back.input(0).where_cond(g, constant(0)),
-        (Op::Select, _) => back.input(0).where_cond(constant(0), g),
+    match (op, input) {
+        (Op::Unary(op), _) => unary(*op, ctx),
+        (Op::Binary(op), _) => binary(*op, ctx, input == 0),
+        (Op::Select, 1) => ctx.input(0).where_cond(g, constant(0)),
+        (Op::Select, _) => ctx.input(0).where_cond(constant(0), g),
         (Op::Cast | Op::Expand | Op::Opaque, 0) => g.clone(),
         (Op::Reshape, _) => g.reshaped(shape),
         (Op::Permute(order), _) => {
@@ -49,35 +65,30 @@ pub fn gradient(op: &Op, scalar: u64, count: usize, back: &Backward<'_>, operand
             inverse.sort_by_key(|&axis| order[axis]);
             g.permuted(&inverse)
         }
-        (Op::Slice(window), _) => zeros(shape).overwritten(span(window), g),
-        (Op::Overwrite(window), 0) => g.overwritten(span(window), &zeros(&g.shape_with(window.axis, count))),
-        (Op::Overwrite(window), _) => g.sliced(span(window), shape[window.axis]),
+        (Op::Slice(window), _) => g.zeros_of(shape).overwritten(spec(window), g),
+        (Op::Overwrite(window), 0) => g.overwritten(spec(window), &g.zeros_of(&g.shape_with(window.axis, length))),
+        (Op::Overwrite(window), _) => g.sliced(spec(window), shape[window.axis]),
         (&Op::Unfold { axis, step }, _) => fold(g, shape, axis, step),
-        (&Op::Reduce(op, axes), _) => reduction(op, axes, back),
+        (&Op::Reduce(op, axes), _) => reduction(op, axes, ctx),
         (Op::Cumsum, _) => g.flip(-1).derive(Op::Cumsum, shape.into()).flip(-1),
-        (&Op::Gather(axis), _) => scatter_into(g, shape, axis, &back.input(1)),
-        (Op::Scatter(Reduction::Sum), _) => g.gathered(0, &back.input(0).reshaped(&[shape[0], 1]).expanded(shape)),
-        (Op::Matmul, 0) => matmul_summed_to(g, &back.input(1).transpose(-1, -2), shape),
-        (Op::Matmul, _) => matmul_summed_to(&back.input(0).transpose(-1, -2), g, shape),
-        (Op::Conv(conv), _) => convolution(*conv, back, operand),
+        (&Op::Gather(axis), _) => scatter_into(g, shape, axis, &ctx.input(1)),
+        (Op::Scatter(Reduction::Sum), _) => g.gathered(0, &ctx.input(0).reshaped(&[shape[0], 1]).expanded(shape)),
+        (Op::Matmul, 0) => matmul_summed_to(g, &ctx.input(1).transpose(-1, -2), shape),
+        (Op::Matmul, _) => matmul_summed_to(&ctx.input(0).transpose(-1, -2), g, shape),
+        (Op::Conv(conv), _) => convolution(*conv, ctx, input),
         (&Op::MaxPool(sliding), 1) => {
-            Tensor::primitive(Op::MaxPoolGrad(sliding), &[&back.input(0), g], g.dtype(), shape.into())
+            Tensor::primitive(Op::MaxPoolGrad(sliding), &[&ctx.input(0), g], g.dtype(), shape.into())
         }
         (&Op::MaxPoolGrad(sliding), 1) => {
-            Tensor::primitive(Op::MaxPool(sliding), &[&back.input(0), g], g.dtype(), shape.into())
+            Tensor::primitive(Op::MaxPool(sliding), &[&ctx.input(0), g], g.dtype(), shape.into())
         }
-        (Op::MaxPool(_) | Op::MaxPoolGrad(_) | Op::Opaque, _) => zeros(shape),
+        (Op::MaxPool(_) | Op::MaxPoolGrad(_) | Op::Opaque, _) => g.zeros_of(shape),
         _ => panic!("{} has no gradient", op.name()),
     }
 }
 
-/// The gradients of the parts of a concatenation.
-pub fn split(back: &Backward<'_>, axis: usize, sizes: &[usize]) -> OperandGradients {
-    let starts: Vec<_> = sizes.iter().scan(0, |end, size| Some(std::mem::replace(end, *end + size))).collect();
-    back.each(|part| back.gradient.sliced(Span::fixed(axis, starts[part]), sizes[part]))
-}
-
-/// `a @ b`, summed over the batch axes that `shape` lacks. Those join the inner axis, so the terms never exist apart.
+/// `a @ b`, summed over the batch axes that `shape` lacks. Those axes are folded into K, so the per-batch results are
+/// never stored.
 fn matmul_summed_to(a: &Tensor, b: &Tensor, shape: &[usize]) -> Tensor {
     let rank = a.rank().max(b.rank());
     let padded = |shape: &[usize]| -> Shape {
@@ -89,20 +100,20 @@ fn matmul_summed_to(a: &Tensor, b: &Tensor, shape: &[usize]) -> Tensor {
         return a.matmul(b);
     }
     let (summed, kept): (Shape, Shape) = (0..rank - 2).partition(is_summed);
-    let depth = summed.iter().map(|&axis| a_shape[axis]).product::<usize>() * a_shape[rank - 1];
+    let k = summed.iter().map(|&axis| a_shape[axis]).product::<usize>() * a_shape[rank - 1];
     let (rows, columns) = (rank - 2, rank - 1);
     let arranged = |x: &Tensor, own: &Shape, order: [&[usize]; 4], matrix: [usize; 2]| {
         let shape: Shape = kept.iter().map(|&axis| own[axis]).chain(matrix).collect();
         x.reshaped(own).permuted(&order.concat()).reshaped(&shape)
     };
-    let a = arranged(a, &a_shape, [&kept, &[rows], &summed, &[columns]], [wanted[rows], depth]);
-    let b = arranged(b, &b_shape, [&kept, &summed, &[rows], &[columns]], [depth, wanted[columns]]);
+    let a = arranged(a, &a_shape, [&kept, &[rows], &summed, &[columns]], [wanted[rows], k]);
+    let b = arranged(b, &b_shape, [&kept, &summed, &[rows], &[columns]], [k, wanted[columns]]);
     a.matmul(&b).reshaped(shape)
 }
 
-/// A rule of several operations computes in `f32`, so that a half type is rounded once.
-fn unary(op: Unary, back: &Backward<'_>) -> Tensor {
-    let (g, x, y) = (back.gradient, || back.input(0).widened(), || back.output().widened());
+/// A formula of several operations is computed in `f32`, so that a half type is rounded once.
+fn unary(op: Unary, ctx: &BackwardCtx<'_>) -> Tensor {
+    let (g, x, y) = (ctx.gradient, || ctx.input(0).widened(), || ctx.output().widened());
     let g = &if matches!(op, Unary::Neg | Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc) {
         g.clone()
     } else {
@@ -122,20 +133,20 @@ fn unary(op: Unary, back: &Backward<'_>) -> Tensor {
         Unary::Tanh => g * (-y().square() + constant(1)),
         Unary::Erf => g * (-x().square()).exp() * constant(FRAC_2_SQRT_PI),
         Unary::Logistic => g * (-y() + constant(1)) * y(),
-        Unary::NormalCdf => g * x().normal_density(),
+        Unary::NormalCdf => g * x().normal_pdf(),
         Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc => g.zeros_like(),
     }
 }
 
-fn binary(op: Binary, back: &Backward<'_>, first: bool) -> Tensor {
-    let (g, a, b) = (back.gradient, || back.input(0), || back.input(1));
-    let is_long = matches!((op, first), (Binary::Div | Binary::Rem, false) | (Binary::Pow | Binary::Atan2, _));
-    let widened = |tensor: Tensor| if is_long { tensor.widened() } else { tensor };
+fn binary(op: Binary, ctx: &BackwardCtx<'_>, first: bool) -> Tensor {
+    let (g, a, b) = (ctx.gradient, || ctx.input(0), || ctx.input(1));
+    let is_multi_step = matches!((op, first), (Binary::Div | Binary::Rem, false) | (Binary::Pow | Binary::Atan2, _));
+    let widened = |tensor: Tensor| if is_multi_step { tensor.widened() } else { tensor };
     let (g, a, b) = (&widened(g.clone()), || widened(a()), || widened(b()));
     match (op, first) {
         (Binary::Add, _) | (Binary::Sub | Binary::Rem, true) => g.clone(),
         (Binary::Sub, false) => -g,
-        (Binary::Mul, _) => g * back.input(usize::from(first)),
+        (Binary::Mul, _) => g * ctx.input(usize::from(first)),
         (Binary::Div, true) => g / b(),
         (Binary::Div, false) => -g * (a() / b() / b()),
         (Binary::Rem, false) => -g * (a() / b()).trunc(),
@@ -155,22 +166,22 @@ fn binary(op: Binary, back: &Backward<'_>, first: bool) -> Tensor {
     }
 }
 
-fn reduction(op: Reduction, axes: AxisSet, back: &Backward<'_>) -> Tensor {
-    let shape = back.shape(0);
+fn reduction(op: Reduction, axes: AxisSet, ctx: &BackwardCtx<'_>) -> Tensor {
+    let shape = ctx.input_shape(0);
     let kept: Shape =
         shape.iter().enumerate().map(|(axis, &size)| if axes.contains(axis) { 1 } else { size }).collect();
-    let g = back.gradient.reshaped(&kept);
+    let g = ctx.gradient.reshaped(&kept);
     let total = |x: &Tensor| x.reduced(Reduction::Sum, axes, true);
     match op {
         Reduction::Sum => g.expanded(shape),
         Reduction::Max | Reduction::Min => {
-            let chosen = back.input(0).eq(back.output().reshaped(&kept)).to_dtype(g.dtype());
+            let chosen = ctx.input(0).eq(ctx.output().reshaped(&kept)).to_dtype(g.dtype());
             g / total(&chosen) * chosen
         }
         // The product of the others, without dividing by zero. The sum of the other zeros is zero too, but it has the
         // right derivative where there is exactly one.
         Reduction::Prod => {
-            let x = back.input(0);
+            let x = ctx.input(0);
             let is_zero = x.eq(constant(0));
             let (zero_part, rest) = (is_zero.where_cond(&x, constant(0)), is_zero.where_cond(constant(1), &x));
             let other_zeros = total(&is_zero) - is_zero;
@@ -182,9 +193,9 @@ fn reduction(op: Reduction, axes: AxisSet, back: &Backward<'_>) -> Tensor {
 }
 
 /// The three passes are the partial derivatives of one trilinear form, so each one's gradients are the other two.
-fn convolution(conv: Conv, back: &Backward<'_>, operand: usize) -> Tensor {
-    let (g, other) = (back.gradient, &back.input(1 - operand));
-    let (pass, operands) = match (conv.pass, operand) {
+fn convolution(conv: Conv, ctx: &BackwardCtx<'_>, input: usize) -> Tensor {
+    let (g, other) = (ctx.gradient, &ctx.input(1 - input));
+    let (pass, operands) = match (conv.pass, input) {
         (ConvPass::Forward, 0) => (ConvPass::InputGrad, [g, other]),
         (ConvPass::Forward, _) => (ConvPass::WeightGrad, [g, other]),
         (ConvPass::InputGrad, 0) => (ConvPass::Forward, [g, other]),
@@ -192,16 +203,16 @@ fn convolution(conv: Conv, back: &Backward<'_>, operand: usize) -> Tensor {
         (ConvPass::WeightGrad, 0) => (ConvPass::Forward, [other, g]),
         (ConvPass::WeightGrad, _) => (ConvPass::InputGrad, [other, g]),
     };
-    Tensor::primitive(Op::Conv(Conv { pass, ..conv }), &operands, g.dtype(), back.shape(operand).into())
+    Tensor::primitive(Op::Conv(Conv { pass, ..conv }), &operands, g.dtype(), ctx.input_shape(input).into())
 }
 
 /// The transpose of a gather: adds each element of `values` where it came from, in zeros of `shape`.
 fn scatter_into(values: &Tensor, shape: &[usize], axis: usize, index: &Tensor) -> Tensor {
     let count = shape.iter().product();
     if count == 0 {
-        return Tensor::filled(0.into(), true, values.dtype(), shape.into(), values.device());
+        return values.zeros_of(shape);
     }
-    let origin = Tensor::iota(shape.into(), values.device()).sliced(Span::fixed(axis, 0), 1);
+    let origin = Tensor::iota(shape.into(), values.device()).sliced(SliceSpec::fixed(axis, 0), 1);
     let flat = origin + index.checked_index(shape[axis]) * constant(shape[axis + 1..].iter().product::<usize>());
     values
         .reshaped(&[values.numel(), 1])
@@ -209,21 +220,24 @@ fn scatter_into(values: &Tensor, shape: &[usize], axis: usize, index: &Tensor) -
         .reshaped(shape)
 }
 
-/// The transpose of an unfolding: adds each run back where it lay.
-fn fold(runs: &Tensor, shape: &[usize], axis: usize, step: usize) -> Tensor {
-    let (count, size, last) = (runs.shape()[axis], runs.size(-1), shape.len());
-    let zeros = Tensor::filled(0.into(), true, runs.dtype(), shape.into(), runs.device());
+/// The transpose of `unfold`: adds each window back where it came from.
+fn fold(windows: &Tensor, shape: &[usize], axis: usize, step: usize) -> Tensor {
+    let (count, size, last) = (windows.shape()[axis], windows.size(-1), shape.len());
+    let zeros = windows.zeros_of(shape);
     // Taps `step` apart never overlap, so each group of `step` taps is one copy, padded to a whole step and cut to fit.
     let order: Shape = (0..=axis).chain([last]).chain(axis + 1..last).collect();
-    let runs = runs.permuted(&order);
+    let windows = windows.permuted(&order);
     let group = |first: usize| {
-        let taps = runs.sliced(Span::fixed(axis + 1, first), step.min(size - first));
-        let room = Tensor::filled(0.into(), true, runs.dtype(), taps.shape_with(axis + 1, step), runs.device());
-        let padded =
-            if taps.shape() == room.shape() { taps } else { room.overwritten(Span::fixed(axis + 1, 0), &taps) };
+        let taps = windows.sliced(SliceSpec::fixed(axis + 1, first), step.min(size - first));
+        let zero_step = windows.zeros_of(&taps.shape_with(axis + 1, step));
+        let padded = if taps.shape() == zero_step.shape() {
+            taps
+        } else {
+            zero_step.overwritten(SliceSpec::fixed(axis + 1, 0), &taps)
+        };
         let part = padded.reshaped(&zeros.shape_with(axis, count * step));
-        let part = part.sliced(Span::fixed(axis, 0), (count * step).min(shape[axis] - first));
-        if part.shape() == shape { part } else { zeros.overwritten(Span::fixed(axis, first), &part) }
+        let part = part.sliced(SliceSpec::fixed(axis, 0), (count * step).min(shape[axis] - first));
+        if part.shape() == shape { part } else { zeros.overwritten(SliceSpec::fixed(axis, first), &part) }
     };
     (0..size).step_by(step).map(group).reduce(|sum, part| sum + part).unwrap_or_else(|| zeros.clone())
 }

@@ -3,7 +3,7 @@
 use tefra_graph::{DType, Op, Reduction, Shape};
 
 use super::options::Order;
-use super::reduction::Over;
+use super::reduction::ReduceDims;
 use crate::args::constant;
 use crate::{Axes, Axis, Tensor};
 
@@ -11,15 +11,15 @@ impl Tensor {
     /// The index of the first largest element, or of the first NaN. Several axes count as one, in row-major order.
     #[track_caller]
     pub fn argmax(&self, axes: impl Axes) -> Self {
-        let over = Over::nonempty("argmax", self, &axes);
-        over.finish(&self.first_extreme(Reduction::Max, over), DType::I64)
+        let dims = ReduceDims::nonempty("argmax", self, &axes);
+        dims.finish(&self.arg_extreme(Reduction::Max, dims), DType::I64)
     }
 
     /// The index of the first smallest element, or of the first NaN. Several axes count as one, in row-major order.
     #[track_caller]
     pub fn argmin(&self, axes: impl Axes) -> Self {
-        let over = Over::nonempty("argmin", self, &axes);
-        over.finish(&self.first_extreme(Reduction::Min, over), DType::I64)
+        let dims = ReduceDims::nonempty("argmin", self, &axes);
+        dims.finish(&self.arg_extreme(Reduction::Min, dims), DType::I64)
     }
 
     /// The largest elements along one axis, and their indices. The first of equals gets the whole gradient.
@@ -38,23 +38,23 @@ impl Tensor {
     #[track_caller]
     fn extreme(&self, name: &str, op: Reduction, axis: &impl Axes) -> (Self, Self) {
         assert!(axis.axes().is_some_and(|axes| axes.len() == 1), "{name}: expected one axis; a{name} takes several");
-        let over = Over::nonempty(name, self, axis);
-        let index = self.first_extreme(op, over);
-        let values = match over.axes.iter().next() {
-            Some(axis) => self.picked(axis, &index),
+        let dims = ReduceDims::nonempty(name, self, axis);
+        let index = self.arg_extreme(op, dims);
+        let values = match dims.axes.iter().next() {
+            Some(axis) => self.gather_one(axis, &index),
             None => self.same(),
         };
-        (over.finish(&values, self.dtype()), over.finish(&index, DType::I64))
+        (dims.finish(&values, self.dtype()), dims.finish(&index, DType::I64))
     }
 
     /// The `i32` position among the reduced axes, which are kept.
     #[track_caller]
-    pub(super) fn first_extreme(&self, op: Reduction, over: Over) -> Self {
+    pub(super) fn arg_extreme(&self, op: Reduction, dims: ReduceDims) -> Self {
         let x = self.detach().comparable().to_dtype(self.accumulator());
         let sizes =
-            self.shape().iter().enumerate().map(|(axis, &size)| if over.axes.contains(axis) { size } else { 1 });
-        let is_extreme = x.eq(over.kept(op, &x)).logical_or(x.isnan());
-        over.kept(Reduction::Min, &is_extreme.where_cond(Self::iota(sizes.collect(), x.device()), constant(i32::MAX)))
+            self.shape().iter().enumerate().map(|(axis, &size)| if dims.axes.contains(axis) { size } else { 1 });
+        let is_extreme = x.eq(dims.reduce(op, &x)).logical_or(x.isnan());
+        dims.reduce(Reduction::Min, &is_extreme.where_cond(Self::iota(sizes.collect(), x.device()), constant(i32::MAX)))
     }
 
     /// The elements in ascending order along an axis, and where each came from. Equals keep their order.
@@ -67,7 +67,7 @@ impl Tensor {
     #[track_caller]
     pub fn sort_with(&self, axis: impl Axis, order: Order) -> (Self, Self) {
         let axis = self.axis("sort", axis);
-        self.first_in_order(axis, self.shape().get(axis).copied().unwrap_or(1), order)
+        self.sorted_prefix(axis, self.shape().get(axis).copied().unwrap_or(1), order)
     }
 
     /// The indices of [`Tensor::sort`].
@@ -79,7 +79,7 @@ impl Tensor {
     /// The indices of [`Tensor::sort_with`].
     #[track_caller]
     pub fn argsort_with(&self, axis: impl Axis, order: Order) -> Self {
-        self.at_least_1d().sorting(self.axis("argsort", axis), order).reshaped(self.shape()).to_dtype(DType::I64)
+        self.at_least_1d().sort_indices(self.axis("argsort", axis), order).reshaped(self.shape()).to_dtype(DType::I64)
     }
 
     /// The `k` largest elements along an axis, the largest first, and their indices.
@@ -101,20 +101,20 @@ impl Tensor {
         let (axis, shape) = (self.axis("topk", axis), self.shape());
         let size = shape.get(axis).copied().unwrap_or(1);
         assert!(k <= size, "topk: axis {axis} of shape {shape:?} has fewer than {k} elements");
-        self.first_in_order(axis, k, order)
+        self.sorted_prefix(axis, k, order)
     }
 
     #[track_caller]
-    fn first_in_order(&self, axis: usize, count: usize, order: Order) -> (Self, Self) {
+    fn sorted_prefix(&self, axis: usize, count: usize, order: Order) -> (Self, Self) {
         if self.rank() == 0 {
             return (self.same(), Self::filled(0.into(), true, DType::I64, Shape::new(), self.device()));
         }
-        let index = self.sorting(axis, order).leading(axis, count);
+        let index = self.sort_indices(axis, order).leading(axis, count);
         (self.gathered(axis, &index), index.to_dtype(DType::I64))
     }
 
     #[track_caller]
-    fn sorting(&self, axis: usize, order: Order) -> Self {
+    fn sort_indices(&self, axis: usize, order: Order) -> Self {
         let size = self.shape()[axis];
         assert!(i32::try_from(size).is_ok(), "sort: an axis of {size} is over the limit of 2^31 - 1");
         let (rows, descending) = (self.detach().transpose(axis, -1), order == Order::Descending);

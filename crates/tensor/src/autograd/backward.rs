@@ -1,11 +1,31 @@
-//! The result of a backward pass.
+//! `Tensor::backward`, and the gradients that it returns.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use super::tape::Tape;
-use super::walk::{Walk, walk};
+use super::engine::{BackwardOptions, Root, root, run_backward};
+use super::node::leaf_id;
 use crate::Tensor;
+
+impl Tensor {
+    /// The gradients of this one-element tensor for every parameter and leaf that it depends on. It frees the tensors
+    /// that the forward pass saved for them.
+    ///
+    /// ```
+    /// # use tefra_tensor::*;
+    /// let x = Tensor::new([1.0, 2.0], &Device::cpu()?).with_grad();
+    /// let gradients = x.square().sum(..).backward();
+    /// assert_eq!(gradients.get(&x).unwrap().to_vec::<f32>()?, [2.0, 4.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Panics
+    /// If there is more than one element, if nothing here requires a gradient, or on a second call.
+    #[track_caller]
+    #[must_use = "gradients are returned, not stored: give them to an optimizer's step"]
+    pub fn backward(&self) -> Gradients {
+        Gradients::collect([root("backward", self, None)], BackwardOptions::default())
+    }
+}
 
 /// The gradients of parameters and leaves, keyed by their identity.
 #[derive(Clone, Debug, Default)]
@@ -26,7 +46,7 @@ impl Gradients {
     /// If the tensor is not such a leaf.
     #[track_caller]
     pub fn get(&self, leaf: &Tensor) -> Option<&Tensor> {
-        let Some(id) = leaf.tape.as_ref().and_then(|tape| tape.leaf) else {
+        let Some(id) = leaf_id(leaf) else {
             panic!("only parameters and tensors from with_grad have their gradients kept, and {leaf:?} is neither")
         };
         self.by_id.get(&id)
@@ -50,12 +70,12 @@ impl Gradients {
         }
     }
 
-    /// Walks the tape, and keeps what reaches its leaves.
+    /// Runs a backward pass, and keeps the leaves' gradients.
     #[track_caller]
-    pub(super) fn collect(seeds: impl IntoIterator<Item = (Arc<Tape>, Tensor)>, how: Walk) -> Self {
+    pub(super) fn collect(roots: impl IntoIterator<Item = Root>, options: BackwardOptions) -> Self {
         let mut gradients = Self::default();
-        walk(seeds, how, |tape, gradient| {
-            if let Some(id) = tape.leaf {
+        run_backward(roots, options, |node, gradient| {
+            if let Some(id) = node.leaf_id {
                 gradients.add(id, gradient);
             }
         });
