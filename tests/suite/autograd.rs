@@ -49,7 +49,7 @@ fn a_second_backward_names_the_line_that_was_freed() {
 }
 
 #[test]
-fn a_custom_gradient_replaces_the_rule_and_differentiates_again() {
+fn a_custom_gradient_replaces_the_backward_function_and_differentiates_again() {
     let x = tensor(&[2.0], 1).with_grad();
     let y = custom_gradient([&x], |[x]| x.floor(), |gradient, [x], _| [gradient * x.square()]);
     let [first] = Grad::of(&y).differentiable().wrt([&x]);
@@ -93,7 +93,28 @@ fn checkpointing_gives_the_same_bits_with_dropout_in_less_memory() {
 }
 
 #[test]
-fn the_gradients_of_pieces_meet_whether_they_leave_gaps_or_overlap() {
+fn a_checkpoint_gives_the_same_bits_around_a_read_a_backward_pass_and_another_checkpoint() {
+    let gradients = |checkpointed: bool| {
+        let run =
+            |x: &Tensor, work: &dyn Fn(&Tensor) -> Tensor| if checkpointed { x.checkpoint(work) } else { work(x) };
+        let (x, w) = (tensor(&[0.3, -0.7, 1.1], 3).with_grad(), tensor(&[2.0, 0.5, -1.0], 3).with_grad());
+        let earlier = run(&x, &|x| (x * &w).sin().exp());
+        let y = run(&earlier, &|hidden| {
+            let scaled = (hidden * &w).tanh();
+            assert!(floats(&scaled).iter().all(|value| value.abs() < 1.0));
+            let [slope] = Grad::of(&earlier.sum(..)).wrt([&x]);
+            run(&(scaled * slope), &|inner| inner.cos().square())
+        });
+        let gradients = y.sum(..).backward();
+        [x, w].map(|leaf| floats(gradients.get(&leaf).unwrap()))
+    };
+    let plain = gradients(false);
+    assert!(plain.iter().flatten().all(|&value| value != 0.0), "{plain:?}");
+    assert_eq!(gradients(true), plain);
+}
+
+#[test]
+fn the_gradients_of_slices_add_up_whether_they_leave_gaps_or_overlap() {
     let x = tensor(&[0.0; 12], [2, 6]).with_grad();
     let (pairs, triples, rows) = (x.split(2, 1), x.split(3, 1), x.unbind(0));
     let loss =

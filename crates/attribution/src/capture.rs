@@ -1,4 +1,4 @@
-//! Taking a window from a live device.
+//! Capturing a profile window from a live device.
 
 use std::time::Duration;
 

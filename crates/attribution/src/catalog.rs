@@ -8,7 +8,7 @@ use serde::Serialize;
 use tefra_decisions::{Decision, Entry, Explanation, Record, Topic};
 use tefra_graph::{DispatchId, Site};
 
-use crate::place::{Place, Places};
+use crate::location::{LocationCache, SourceLocation};
 
 /// The arithmetic that a GPU does in the time it takes to move a byte, roughly. It only weighs dispatches that share an
 /// interval against each other.
@@ -52,11 +52,18 @@ pub struct CountedDecision {
     pub count: u64,
 }
 
-/// What a kind of work is known by.
+impl CountedDecision {
+    /// The choice, the alternative and the reason, as one clause.
+    pub(crate) fn summary(&self) -> String {
+        format!("{}, instead of {}, because {}", self.chosen, self.instead_of, self.because)
+    }
+}
+
+/// Where some device work came from.
 #[derive(Debug)]
-pub enum Origin {
-    /// The place of its main operation.
-    Script(Arc<Place>),
+pub enum WorkOrigin {
+    /// The source location of its main operation.
+    Script(Arc<SourceLocation>),
     Copy,
     /// A dispatch whose record the log has dropped.
     Unknown,
@@ -64,9 +71,9 @@ pub enum Origin {
 
 /// One step of a plan, at one set of sites; or a copy.
 #[derive(Debug)]
-pub struct Work {
+pub struct DeviceWork {
     pub label: Arc<str>,
-    pub origin: Origin,
+    pub origin: WorkOrigin,
     pub operations: Vec<Operation>,
     pub flops: u64,
     pub bytes: u64,
@@ -75,36 +82,36 @@ pub struct Work {
     pub decisions: Vec<usize>,
 }
 
-impl Work {
-    /// Its claim on an interval that it shares.
+impl DeviceWork {
+    /// Its weight in the division of an interval that it shares.
     pub fn weight(&self) -> f64 {
         (self.flops as f64).max(self.bytes as f64 * FLOPS_PER_BYTE).max(1.0)
     }
 
-    pub fn place(&self) -> Option<&Place> {
-        if let Origin::Script(place) = &self.origin { Some(place) } else { None }
+    pub fn location(&self) -> Option<&SourceLocation> {
+        if let WorkOrigin::Script(location) = &self.origin { Some(location) } else { None }
     }
 }
 
 /// A plan at one set of sites.
-struct Known {
+struct PlanEntry {
     first_work: usize,
     decisions: Vec<usize>,
 }
 
 #[derive(Default)]
 pub struct Catalog {
-    pub works: Vec<Work>,
+    pub works: Vec<DeviceWork>,
     pub decisions: Vec<CountedDecision>,
     /// For each flush, the decisions about it as a whole.
     pub flushes: Vec<Vec<usize>>,
-    pub places: Places,
+    pub locations: LocationCache,
     /// The work and the flush of each dispatch.
     dispatches: FxHashMap<DispatchId, (usize, usize)>,
     /// The decision and the site of each dispatch that belongs to no flush, as those of the tuner's trials.
-    strays: FxHashMap<DispatchId, (usize, Site)>,
+    standalone: FxHashMap<DispatchId, (usize, Site)>,
     /// The work of such dispatches with one decision and label.
-    stray_works: FxHashMap<(usize, Arc<str>), usize>,
+    standalone_works: FxHashMap<(usize, Arc<str>), usize>,
     decision_numbers: FxHashMap<CountedDecision, usize>,
     unexplained: FxHashMap<(Arc<str>, bool), usize>,
 }
@@ -112,18 +119,18 @@ pub struct Catalog {
 impl Catalog {
     pub fn new(entries: &[&Entry]) -> Self {
         let mut catalog = Self::default();
-        let mut plans = FxHashMap::<(*const Explanation, &[Site]), Known>::default();
+        let mut plans = FxHashMap::<(*const Explanation, &[Site]), PlanEntry>::default();
         for entry in entries {
             let counted = match entry {
                 Entry::Single(decision) => {
-                    let number = catalog.number(decision, None, decision.source);
-                    catalog.strays.extend(decision.dispatch.zip(decision.source.map(|site| (number, site))));
+                    let number = catalog.intern_decision(decision, None, decision.source);
+                    catalog.standalone.extend(decision.dispatch.zip(decision.source.map(|site| (number, site))));
                     vec![number]
                 }
                 Entry::Flush(record) => {
                     let key = (Arc::as_ptr(&record.explanation), &*record.sites);
-                    let known = plans.entry(key).or_insert_with(|| catalog.describe(record));
-                    catalog.add_flush(record, known)
+                    let plan = plans.entry(key).or_insert_with(|| catalog.describe(record));
+                    catalog.add_flush(record, plan)
                 }
             };
             counted.into_iter().for_each(|decision| catalog.decisions[decision].count += 1);
@@ -132,28 +139,28 @@ impl Catalog {
     }
 
     /// Returns all the flush's decisions.
-    fn add_flush(&mut self, record: &Record, known: &Known) -> Vec<usize> {
+    fn add_flush(&mut self, record: &Record, plan: &PlanEntry) -> Vec<usize> {
         let flush = self.flushes.len();
-        self.dispatches.extend(record.ids.iter().enumerate().map(|(step, id)| (id, (known.first_work + step, flush))));
+        self.dispatches.extend(record.ids.iter().enumerate().map(|(step, id)| (id, (plan.first_work + step, flush))));
         let own = record.decisions().take(record.decision_count() - record.explanation.choices.len());
-        let own: Vec<_> = own.map(|decision| self.number(&decision, None, decision.source)).collect();
-        let all = [&own[..], &known.decisions].concat();
+        let own: Vec<_> = own.map(|decision| self.intern_decision(&decision, None, decision.source)).collect();
+        let all = [&own[..], &plan.decisions].concat();
         self.flushes.push(own);
         all
     }
 
-    fn describe(&mut self, record: &Record) -> Known {
+    fn describe(&mut self, record: &Record) -> PlanEntry {
         let (first_work, explanation) = (self.works.len(), &record.explanation);
         for (number, step) in explanation.steps.iter().enumerate() {
             let operations = step.operations.iter().map(|(name, node)| {
-                let place = self.places.of(record.sites[node.index()]);
-                let (source, module) = (place.source.clone(), place.module.clone());
-                Operation { name: name.to_string(), source, module, backward: place.backward }
+                let location = self.locations.of(record.sites[node.index()]);
+                let (source, module) = (location.source.clone(), location.module.clone());
+                Operation { name: name.to_string(), source, module, backward: location.backward }
             });
-            self.works.push(Work {
+            self.works.push(DeviceWork {
                 label: step.label.clone(),
                 operations: operations.collect(),
-                origin: Origin::Script(self.places.of(record.sites[step.main.index()])),
+                origin: WorkOrigin::Script(self.locations.of(record.sites[step.main.index()])),
                 flops: step.flops,
                 bytes: step.bytes,
                 predicted: explanation.forecast.as_ref().map(|forecast| forecast.steps[number]),
@@ -163,16 +170,17 @@ impl Catalog {
         let mut decisions = Vec::new();
         for choice in &explanation.choices {
             let kernel = choice.step.map(|step| explanation.steps[step].label.to_string());
-            let number = self.number(&choice.decision, kernel, choice.node.map(|node| record.sites[node.index()]));
+            let number =
+                self.intern_decision(&choice.decision, kernel, choice.node.map(|node| record.sites[node.index()]));
             decisions.push(number);
             if let Some(step) = choice.step {
                 self.works[first_work + step].decisions.push(number);
             }
         }
-        Known { first_work, decisions }
+        PlanEntry { first_work, decisions }
     }
 
-    fn number(&mut self, decision: &Decision, kernel: Option<String>, site: Option<Site>) -> usize {
+    fn intern_decision(&mut self, decision: &Decision, kernel: Option<String>, site: Option<Site>) -> usize {
         let uncounted = CountedDecision {
             topic: decision.topic,
             chosen: decision.chosen.clone(),
@@ -181,7 +189,7 @@ impl Catalog {
             required: decision.required,
             available: decision.available,
             kernel,
-            source: site.map(|site| self.places.of(site).source.clone()),
+            source: site.map(|site| self.locations.of(site).source.clone()),
             count: 0,
         };
         *self.decision_numbers.entry(uncounted).or_insert_with_key(|uncounted| {
@@ -190,13 +198,13 @@ impl Catalog {
         })
     }
 
-    /// The work of an interval, and its flush if the log has it.
+    /// The index of an interval's work, and of its flush if the log has that.
     pub fn join(&mut self, label: &Arc<str>, dispatch: Option<DispatchId>) -> (usize, Option<usize>) {
         if let Some(&(work, flush)) = dispatch.and_then(|id| self.dispatches.get(&id)) {
             return (work, Some(flush));
         }
         let mut add = |origin, decisions| {
-            self.works.push(Work {
+            self.works.push(DeviceWork {
                 label: label.clone(),
                 origin,
                 operations: Vec::new(),
@@ -207,15 +215,14 @@ impl Catalog {
             });
             self.works.len() - 1
         };
-        let work = match dispatch.and_then(|id| self.strays.get(&id)) {
+        let work = match dispatch.and_then(|id| self.standalone.get(&id)) {
             Some(&(decision, site)) => self
-                .stray_works
+                .standalone_works
                 .entry((decision, label.clone()))
-                .or_insert_with(|| add(Origin::Script(self.places.of(site)), vec![decision])),
-            None => self
-                .unexplained
-                .entry((label.clone(), dispatch.is_some()))
-                .or_insert_with(|| add(if dispatch.is_some() { Origin::Unknown } else { Origin::Copy }, Vec::new())),
+                .or_insert_with(|| add(WorkOrigin::Script(self.locations.of(site)), vec![decision])),
+            None => self.unexplained.entry((label.clone(), dispatch.is_some())).or_insert_with(|| {
+                add(if dispatch.is_some() { WorkOrigin::Unknown } else { WorkOrigin::Copy }, Vec::new())
+            }),
         };
         (*work, None)
     }

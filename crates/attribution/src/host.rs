@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use tefra_profiler::HostActivity;
 
-use crate::cover::{Cover, milliseconds};
+use crate::intervals::IntervalSet;
 use crate::timeline::Timeline;
+use crate::units::milliseconds;
 
 /// Each activity's name and description. Where threads overlap, a moment goes to the earliest in this list.
 pub const ACTIVITIES: [(HostActivity, &str, &str); 8] = [
@@ -47,27 +48,27 @@ impl HostRow {
 
 /// The rows, longest first. They add up to the time outside submissions.
 pub fn rows(timeline: &Timeline) -> Vec<HostRow> {
-    let mut left = Cover::from_iter(timeline.occupied().gaps(&(0..timeline.length)));
+    let mut left = IntervalSet::from_iter(timeline.occupied().gaps(&(0..timeline.length)));
     let mut totals = BTreeMap::<(&str, Option<&str>), u64>::new();
     // Collectives run beside the script, and cost it time only when it waits for them.
     for (activity, name, _) in ACTIVITIES.into_iter().filter(|(activity, ..)| *activity != HostActivity::Collective) {
         let mut by_source = BTreeMap::<&str, Vec<_>>::new();
         for span in timeline.spans.iter().filter(|span| span.activity == activity) {
-            by_source.entry(&span.source).or_default().push(span.stretch.clone());
+            by_source.entry(&span.source).or_default().push(span.range.clone());
         }
-        for (source, stretches) in by_source {
+        for (source, ranges) in by_source {
             let before = left.length();
-            left = left.without(&Cover::from_iter(stretches));
+            left = left.without(&IntervalSet::from_iter(ranges));
             totals.insert((name, Some(source)), before - left.length());
         }
     }
     // Uploads may come from a loader's threads, so they say nothing of where the script is.
     let is_stop = |activity| !matches!(activity, HostActivity::Upload | HostActivity::Collective);
     let mut stops: Vec<_> = timeline.spans.iter().filter(|span| is_stop(span.activity)).collect();
-    stops.sort_by_key(|span| span.stretch.start);
-    for stretch in left.stretches() {
-        let next = stops.get(stops.partition_point(|span| span.stretch.start < stretch.end));
-        *totals.entry((SCRIPT, next.map(|span| &*span.source))).or_default() += stretch.end - stretch.start;
+    stops.sort_by_key(|span| span.range.start);
+    for range in left.ranges() {
+        let next = stops.get(stops.partition_point(|span| span.range.start < range.end));
+        *totals.entry((SCRIPT, next.map(|span| &*span.source))).or_default() += range.end - range.start;
     }
     let row = |((activity, source), time): ((_, Option<&str>), _)| HostRow {
         activity,

@@ -1,6 +1,7 @@
 //! Metrics from several runs of the same work, joined by dispatch.
 //!
-//! A dispatch has another id in each run, so it is known by its place: the number of its flush, and its step in that.
+//! A dispatch has a different id in each run, so it is identified by position: the index of its flush, and its step in
+//! that.
 
 use std::collections::BTreeMap;
 
@@ -11,9 +12,9 @@ use tefra_profiler::metrics::Metric;
 use tefra_profiler::{KernelTimes, Probe, Sample, ShaderClock, Timing};
 
 use crate::catalog::Catalog;
-use crate::timeline::{Kept, Timeline};
+use crate::timeline::{CompleteWindow, Timeline};
 use crate::timers::ticks;
-use crate::{Report, TimerReport, Window};
+use crate::{TimerReport, Window};
 
 /// One run of the work, and what was collected from it.
 #[doc(hidden)]
@@ -74,14 +75,14 @@ pub struct Measurements {
 }
 
 /// What one pass knows of a dispatch.
-struct Seen<'a> {
+struct DispatchSample<'a> {
     flops: f64,
     bytes: f64,
     nanoseconds: Option<f64>,
     sample: Option<&'a Sample>,
 }
 
-impl Seen<'_> {
+impl DispatchSample<'_> {
     fn value(&self, probe: &Probe) -> Option<f64> {
         let timers = self.sample.and_then(|sample| sample.timers.as_ref()).filter(|timers| !timers.is_opaque);
         let rate =
@@ -105,17 +106,18 @@ type Totals = FxHashMap<(String, String), (f64, f64)>;
 
 impl Pass {
     fn dispatches(&self, totals: &mut Totals) -> Vec<DispatchMetrics> {
-        let kept = Kept::of(&self.window);
-        let mut catalog = Catalog::new(&kept.entries);
-        let runs = Timeline::new(&self.window, &kept, &mut catalog).runs;
-        let times: FxHashMap<_, _> = runs.iter().map(|run| ((run.work, run.flush), run.nanoseconds)).collect();
+        let complete = CompleteWindow::of(&self.window);
+        let mut catalog = Catalog::new(&complete.entries);
+        let events = Timeline::new(&self.window, &complete, &mut catalog).events;
+        let times: FxHashMap<_, _> =
+            events.iter().map(|event| ((event.work, event.flush), event.nanoseconds)).collect();
         let samples: FxHashMap<DispatchId, _> = self.samples.iter().map(|sample| (sample.dispatch, sample)).collect();
         let mut dispatches = Vec::new();
-        for (flush, record) in kept.records().into_iter().enumerate() {
+        for (flush, record) in complete.records().into_iter().enumerate() {
             for (step, id) in record.explanation.steps.iter().zip(record.ids.iter()) {
-                let place @ (work, _) = catalog.join(&step.label, Some(id));
-                let (nanoseconds, sample) = (times.get(&place).copied(), samples.get(&id).copied());
-                let seen = Seen { flops: step.flops as f64, bytes: step.bytes as f64, nanoseconds, sample };
+                let key @ (work, _) = catalog.join(&step.label, Some(id));
+                let (nanoseconds, sample) = (times.get(&key).copied(), samples.get(&id).copied());
+                let seen = DispatchSample { flops: step.flops as f64, bytes: step.bytes as f64, nanoseconds, sample };
                 let (kernel, mut values) = (step.label.to_string(), BTreeMap::new());
                 for metric in &self.metrics {
                     let Some(value) = seen.value(&metric.probe) else { continue };
@@ -125,7 +127,7 @@ impl Pass {
                     *total = (total.0 + weight * value, total.1 + weight);
                     values.insert(metric.name.clone(), value);
                 }
-                let source = catalog.works[work].place().map(|place| place.source.clone()).unwrap_or_default();
+                let source = catalog.works[work].location().map(|location| location.source.clone()).unwrap_or_default();
                 dispatches.push(DispatchMetrics { kernel, source, flush, values, work });
             }
         }
@@ -158,22 +160,21 @@ fn by_kernel(dispatches: &[DispatchMetrics], metrics: &[Metric], totals: &Totals
     kernels
 }
 
-impl Report {
-    /// The report of the least disturbed of some passes, with the `metrics` of all; or how their work differed.
-    #[doc(hidden)]
-    pub fn with_metrics(metrics: Vec<Metric>, passes: &[Pass]) -> Result<Self, String> {
+impl Measurements {
+    /// Joins the passes by dispatch, or says how their work differed. Also returns the window of the least disturbed.
+    pub(crate) fn join(metrics: Vec<Metric>, passes: &[Pass]) -> Result<(Self, &Window), String> {
         let disturbance = |pass: &&Pass| [Timing::On, Timing::Isolated, Timing::Off].map(|t| t != pass.window.timing);
         let base = passes.iter().min_by_key(disturbance).ok_or("there is no metric to collect")?;
         let mut totals = Totals::default();
         let mut by_dispatch = base.dispatches(&mut totals);
         for pass in passes.iter().filter(|pass| !std::ptr::eq(*pass, base)) {
             let others = pass.dispatches(&mut totals);
-            let place = |list: &[DispatchMetrics], at: usize| {
+            let describe = |list: &[DispatchMetrics], at: usize| {
                 list.get(at).map_or("nothing".into(), |one| format!("{:?} in flush {}", one.kernel, one.flush))
             };
             let count = others.len().max(by_dispatch.len());
-            if let Some(at) = (0..count).find(|&at| place(&others, at) != place(&by_dispatch, at)) {
-                let (one, other) = (place(&by_dispatch, at), place(&others, at));
+            if let Some(at) = (0..count).find(|&at| describe(&others, at) != describe(&by_dispatch, at)) {
+                let (one, other) = (describe(&by_dispatch, at), describe(&others, at));
                 return Err(format!(
                     "the runs cannot be joined: dispatch {at} is {one} in one, and {other} in another; the work must be \
                      the same each time, and alone on its device"
@@ -182,7 +183,7 @@ impl Report {
             by_dispatch.iter_mut().zip(others).for_each(|(joined, other)| joined.values.extend(other.values));
         }
         let names = |pass: &Pass| pass.metrics.iter().map(|metric| metric.name.clone()).collect();
-        let measurements = Measurements {
+        let measurements = Self {
             by_kernel: by_kernel(&by_dispatch, &metrics, &totals),
             by_dispatch,
             metrics,
@@ -190,6 +191,6 @@ impl Report {
             sets: passes.iter().map(names).collect(),
             timers: passes.iter().find_map(Pass::timers),
         };
-        Ok(Self { measurements: Some(measurements), ..Self::new(&base.window) })
+        Ok((measurements, &base.window))
     }
 }

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 use tefra_decisions::{Record, Role};
 
-use crate::place::Places;
+use crate::location::LocationCache;
 
 /// Why memory is held during a flush.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -52,7 +52,7 @@ pub struct MemoryPeak {
     pub owners: Vec<MemoryOwner>,
 }
 
-pub fn peak(records: &[&Record], places: &mut Places) -> Option<MemoryPeak> {
+pub fn peak(records: &[&Record], locations: &mut LocationCache) -> Option<MemoryPeak> {
     let record = records.iter().max_by_key(|record| record.live_bytes)?;
     let mut held = BTreeMap::<_, u64>::new();
     let mut other = record.live_bytes;
@@ -60,21 +60,22 @@ pub fn peak(records: &[&Record], places: &mut Places) -> Option<MemoryPeak> {
     let steps = record.explanation.steps.iter().rev();
     let mains: FxHashMap<_, _> =
         steps.flat_map(|step| step.operations.iter().map(|&(_, node)| (node, step.main))).collect();
-    for holding in &record.explanation.peak {
-        let main = mains.get(&holding.node).filter(|_| holding.role == Role::Temporary);
-        let place = places.of(record.sites[main.unwrap_or(&holding.node).index()]);
-        let role = match holding.role {
+    for buffer in &record.explanation.peak {
+        let main = mains.get(&buffer.node).filter(|_| buffer.role == Role::Temporary);
+        let location = locations.of(record.sites[main.unwrap_or(&buffer.node).index()]);
+        let role = match buffer.role {
             Role::Input => MemoryRole::Input,
             Role::Output => MemoryRole::Output,
             Role::Temporary => MemoryRole::Temporary,
         };
-        let bytes = held.entry((role, place.module.clone(), Some(place.source.clone()), place.backward)).or_default();
-        *bytes = bytes.saturating_add(holding.bytes);
-        other = other.saturating_sub(holding.bytes);
+        let bytes =
+            held.entry((role, location.module.clone(), Some(location.source.clone()), location.backward)).or_default();
+        *bytes = bytes.saturating_add(buffer.bytes);
+        other = other.saturating_sub(buffer.bytes);
     }
     held.insert((MemoryRole::Other, None, None, false), other);
     let owner = |((role, module, source, backward), bytes)| MemoryOwner { role, module, source, backward, bytes };
     let mut owners: Vec<_> = held.into_iter().filter(|&(_, bytes)| bytes > 0).map(owner).collect();
     owners.sort_by_key(|owner| std::cmp::Reverse(owner.bytes));
-    Some(MemoryPeak { bytes: record.live_bytes, source: places.of(record.site).source.clone(), owners })
+    Some(MemoryPeak { bytes: record.live_bytes, source: locations.of(record.site).source.clone(), owners })
 }

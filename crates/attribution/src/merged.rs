@@ -11,9 +11,10 @@ use serde::Serialize;
 use tefra_profiler::HostActivity;
 
 use crate::Report;
-use crate::cover::{Cover, milliseconds};
-use crate::output::grid::{Align, Grid, paragraph};
-use crate::output::{perfetto, units};
+use crate::intervals::IntervalSet;
+use crate::output::perfetto;
+use crate::output::text::{Align, TextTable, paragraph};
+use crate::units::{self, milliseconds};
 
 /// The part of the wall time for which the others must have waited, on average, for a rank to be called a straggler.
 const NOTABLE_DELAY: f64 = 0.1;
@@ -65,7 +66,7 @@ impl Merged {
                 steps: report.steps,
                 wall_ms: report.wall_ms,
                 gpu_busy_ms: report.gpu_busy_ms,
-                collective_ms: milliseconds(spans.map(|span| span.stretch.clone()).collect::<Cover>().length()),
+                collective_ms: milliseconds(spans.map(|span| span.range.clone()).collect::<IntervalSet>().length()),
                 late_ms: 0.0,
             }
         };
@@ -94,7 +95,7 @@ impl Merged {
     /// Writes the timelines of all ranks on one clock, in the Trace Event format that Perfetto opens.
     pub fn write_perfetto(&self, to: impl Write) -> io::Result<()> {
         let mut to = BufWriter::new(to);
-        let part = |(row, (report, offset)): (&RankRow, _)| perfetto::Part {
+        let part = |(row, (report, offset)): (&RankRow, _)| perfetto::RankTimeline {
             report,
             prefix: format!(
                 "Rank {}{}: ",
@@ -119,14 +120,14 @@ impl fmt::Display for Merged {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.notices.iter().try_for_each(|notice| paragraph(f, "", notice))?;
         let headings = ["rank", "device", "steps", "wall", "device busy", "in collectives", "late by"];
-        let mut grid =
-            Grid::new(&headings.map(|name| (name, if name == "device" { Align::Left } else { Align::Right })));
+        let mut table =
+            TextTable::new(&headings.map(|name| (name, if name == "device" { Align::Left } else { Align::Right })));
         for row in &self.ranks {
             let [wall, collective, late] = [row.wall_ms, row.collective_ms, row.late_ms].map(units::time);
             let busy = row.gpu_busy_ms.map_or("unknown".into(), units::time);
-            grid.push(&[&row.rank.to_string(), &row.device, &row.steps.to_string(), &wall, &busy, &collective, &late]);
+            table.push(&[&row.rank.to_string(), &row.device, &row.steps.to_string(), &wall, &busy, &collective, &late]);
         }
-        writeln!(f, "{grid}")?;
+        writeln!(f, "{table}")?;
         let verdict = match self.ranks.iter().find(|row| Some(row.rank) == self.straggler) {
             None => "No rank held up the others for a tenth of the time.".into(),
             Some(row) => format!(

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use serde::Serialize;
 use tefra_decisions::FlushReason;
 use tefra_profiler::Timing;
+use tefra_profiler::metrics::Metric;
 
-use crate::advice::Adviser;
-use crate::catalog::{Catalog, Origin, Work};
-use crate::cover::milliseconds;
-use crate::output::units;
-use crate::rows::{NO_MODULE, NO_SCOPE, Tables, UNKNOWN};
-use crate::timeline::{Kept, Timeline};
-use crate::{Advice, CountedDecision, HostRow, MemoryPeak, Row, Window, host, memory};
+use crate::advice::Analyzer;
+use crate::catalog::{Catalog, DeviceWork, WorkOrigin};
+use crate::rows::{NO_MODULE, NO_SCOPE, RowBuilder, UNKNOWN};
+use crate::timeline::{CompleteWindow, Timeline};
+use crate::units::{self, milliseconds};
+use crate::{Advice, CountedDecision, HostRow, Measurements, MemoryPeak, Pass, Row, Window, host, memory};
 
 /// Where the time of a region went, and why. It displays as tables for a terminal, and serializes under the names of
 /// its fields.
@@ -78,16 +78,16 @@ pub struct Report {
     pub decisions: Vec<Arc<CountedDecision>>,
     /// Metrics, if they were collected.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub measurements: Option<crate::Measurements>,
+    pub measurements: Option<Measurements>,
     #[serde(skip)]
-    pub(crate) detail: Arc<Detail>,
+    pub(crate) detail: Arc<TimelineDetail>,
 }
 
 /// What only the timelines show.
-pub struct Detail {
+pub struct TimelineDetail {
     pub is_gpu: bool,
     pub timeline: Timeline,
-    pub works: Vec<Work>,
+    pub works: Vec<DeviceWork>,
     /// For each flush, the decisions about it as a whole.
     pub flushes: Vec<Vec<usize>>,
 }
@@ -95,25 +95,25 @@ pub struct Detail {
 impl Report {
     #[doc(hidden)]
     pub fn new(window: &Window) -> Self {
-        let kept = Kept::of(window);
-        let records = kept.records();
-        let mut catalog = Catalog::new(&kept.entries);
-        let timeline = Timeline::new(window, &kept, &mut catalog);
-        let Catalog { works, decisions, flushes, mut places, .. } = catalog;
+        let complete = CompleteWindow::of(window);
+        let records = complete.records();
+        let mut catalog = Catalog::new(&complete.entries);
+        let timeline = Timeline::new(window, &complete, &mut catalog);
+        let Catalog { works, decisions, flushes, mut locations, .. } = catalog;
         let decisions: Vec<_> = decisions.into_iter().map(Arc::new).collect();
 
-        let count = |wanted: fn(&Origin) -> bool| {
-            timeline.runs.iter().filter(|run| wanted(&works[run.work].origin)).count() as u64
+        let count = |wanted: fn(&WorkOrigin) -> bool| {
+            timeline.events.iter().filter(|event| wanted(&works[event.work].origin)).count() as u64
         };
         let timed = window.timing != Timing::Off && window.device.clock_advances;
         let (busy, occupied) = (timeline.busy().length(), timeline.occupied().length());
         let is_gpu = window.device.is_gpu;
-        let tables = Tables::new(&timeline, &works, &decisions);
+        let tables = RowBuilder::new(&timeline, &works, &decisions);
         let mut report = Self {
             device: window.device.selector.clone(),
             device_name: window.device.name.clone(),
             notices: Vec::new(),
-            truncated: kept.truncated,
+            truncated: complete.truncated,
             timed,
             isolated: window.timing == Timing::Isolated,
             region_ms: window.wall.end.saturating_sub(window.wall.start).as_nanos() as f64 / 1e6,
@@ -124,28 +124,36 @@ impl Report {
             steps: records.iter().filter(|record| record.reason == FlushReason::OptimizerStep).count() as u64,
             submissions: timeline.submissions.len() as u64,
             submissions_offered: window.offered.submissions.max(window.profiles.len() as u64),
-            dispatches: count(|origin| !matches!(origin, Origin::Copy)),
-            unjoined_dispatches: count(|origin| matches!(origin, Origin::Unknown)),
+            dispatches: count(|origin| !matches!(origin, WorkOrigin::Copy)),
+            unjoined_dispatches: count(|origin| matches!(origin, WorkOrigin::Unknown)),
             decisions_published: window.published.max(window.entries.iter().map(|entry| entry.decision_count()).sum()),
-            advice: Adviser { records: &records, timeline: &timeline, places: &mut places, is_gpu, timed }.advise(),
-            by_scope: tables.by_place(|place| match (&place.labels, &place.module) {
+            advice: Analyzer { records: &records, timeline: &timeline, locations: &mut locations, is_gpu, timed }
+                .advise(),
+            by_scope: tables.by_location(|location| match (&location.labels, &location.module) {
                 (Some(labels), Some(module)) => format!("{labels}/{module}"),
                 (labels, module) => labels.as_deref().or(module.as_deref()).unwrap_or(NO_SCOPE).into(),
             }),
-            by_module: tables.by_place(|place| place.module.as_deref().unwrap_or(NO_MODULE).into()),
-            by_user_scope: tables.by_place(|place| place.labels.as_deref().unwrap_or(NO_SCOPE).into()),
-            by_source: tables.by_place(|place| place.source.clone()),
+            by_module: tables.by_location(|location| location.module.as_deref().unwrap_or(NO_MODULE).into()),
+            by_user_scope: tables.by_location(|location| location.labels.as_deref().unwrap_or(NO_SCOPE).into()),
+            by_source: tables.by_location(|location| location.source.clone()),
             by_kernel: tables.by_kernel(),
-            gaps: if timed { crate::gaps::gaps(&timeline, &works) } else { Vec::new() },
+            gaps: if timed { crate::predictions::gaps(&timeline, &works) } else { Vec::new() },
             host: if timed { host::rows(&timeline) } else { Vec::new() },
-            memory: memory::peak(&records, &mut places),
+            memory: memory::peak(&records, &mut locations),
             decisions,
             measurements: None,
-            detail: Arc::new(Detail { is_gpu, timeline, works, flushes }),
+            detail: Arc::new(TimelineDetail { is_gpu, timeline, works, flushes }),
         };
         report.notices = report.find_notices(window.timing);
-        report.notices.extend(crate::gaps::notices(&records));
+        report.notices.extend(crate::predictions::notices(&records));
         report
+    }
+
+    /// The report of the least disturbed of some passes, with the `metrics` of all; or how their work differed.
+    #[doc(hidden)]
+    pub fn with_metrics(metrics: Vec<Metric>, passes: &[Pass]) -> Result<Self, String> {
+        let (measurements, window) = Measurements::join(metrics, passes)?;
+        Ok(Self { measurements: Some(measurements), ..Self::new(window) })
     }
 
     /// What text calls the device.

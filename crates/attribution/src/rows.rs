@@ -7,8 +7,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 use serde::Serialize;
 
-use crate::catalog::{Origin, Work};
-use crate::place::Place;
+use crate::catalog::{DeviceWork, WorkOrigin};
+use crate::location::SourceLocation;
 use crate::timeline::Timeline;
 use crate::{CountedDecision, Operation};
 
@@ -55,17 +55,17 @@ pub struct Row {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Total {
+struct BusyTotal {
     nanoseconds: f64,
     count: u64,
     shared: bool,
 }
 
 /// Groups one timeline in any way.
-pub struct Tables<'a> {
-    works: &'a [Work],
+pub struct RowBuilder<'a> {
+    works: &'a [DeviceWork],
     decisions: &'a [Arc<CountedDecision>],
-    totals: Vec<Total>,
+    totals: Vec<BusyTotal>,
 }
 
 fn distinct<T: Copy + Eq + Hash>(items: impl Iterator<Item = T>) -> impl Iterator<Item = T> {
@@ -73,14 +73,14 @@ fn distinct<T: Copy + Eq + Hash>(items: impl Iterator<Item = T>) -> impl Iterato
     items.filter(move |&item| seen.insert(item))
 }
 
-impl<'a> Tables<'a> {
-    pub fn new(timeline: &Timeline, works: &'a [Work], decisions: &'a [Arc<CountedDecision>]) -> Self {
-        let mut totals = vec![Total::default(); works.len()];
-        for run in &timeline.runs {
-            let total = &mut totals[run.work];
-            total.nanoseconds += run.nanoseconds;
+impl<'a> RowBuilder<'a> {
+    pub fn new(timeline: &Timeline, works: &'a [DeviceWork], decisions: &'a [Arc<CountedDecision>]) -> Self {
+        let mut totals = vec![BusyTotal::default(); works.len()];
+        for event in &timeline.events {
+            let total = &mut totals[event.work];
+            total.nanoseconds += event.nanoseconds;
             total.count += 1;
-            total.shared |= run.shared;
+            total.shared |= event.shared;
         }
         Self { works, decisions, totals }
     }
@@ -89,16 +89,16 @@ impl<'a> Tables<'a> {
         self.by(|work| (work.label.to_string(), false))
     }
 
-    /// By a name for the place of each main operation, with the passes apart.
-    pub fn by_place(&self, name: impl Fn(&Place) -> String) -> Vec<Row> {
+    /// By a name for the source location of each main operation, with forward and backward in separate rows.
+    pub fn by_location(&self, name: impl Fn(&SourceLocation) -> String) -> Vec<Row> {
         self.by(|work| match &work.origin {
-            Origin::Script(place) => (name(place), place.backward),
-            Origin::Copy => (COPIES.into(), false),
-            Origin::Unknown => (UNKNOWN.into(), false),
+            WorkOrigin::Script(location) => (name(location), location.backward),
+            WorkOrigin::Copy => (COPIES.into(), false),
+            WorkOrigin::Unknown => (UNKNOWN.into(), false),
         })
     }
 
-    fn by(&self, key: impl Fn(&Work) -> (String, bool)) -> Vec<Row> {
+    fn by(&self, key: impl Fn(&DeviceWork) -> (String, bool)) -> Vec<Row> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for (index, work) in self.works.iter().enumerate().filter(|&(index, _)| self.totals[index].count > 0) {
             groups.entry(key(work)).or_default().push(index);
@@ -112,7 +112,7 @@ impl<'a> Tables<'a> {
         members.sort_by(|&a, &b| self.totals[b].nanoseconds.total_cmp(&self.totals[a].nanoseconds));
         let works = || members.iter().map(|&member| &self.works[member]);
         let totals = || members.iter().map(|&member| self.totals[member]);
-        let sum = |figure: fn(&Work) -> u64| {
+        let sum = |figure: fn(&DeviceWork) -> u64| {
             works()
                 .zip(totals())
                 .map(|(work, total)| figure(work).saturating_mul(total.count))
@@ -122,8 +122,9 @@ impl<'a> Tables<'a> {
         let nanoseconds: f64 = totals().map(|total| total.nanoseconds).sum();
         let rate = |amount: u64| (amount > 0 && nanoseconds > 0.0).then(|| amount as f64 / nanoseconds * 1e9);
         let decisions = distinct(works().flat_map(|work| &work.decisions));
-        let predicted =
-            |(work, total): (&Work, Total)| Some(work.predicted?.picoseconds as f64 / 1e9 * total.count as f64);
+        let predicted = |(work, total): (&DeviceWork, BusyTotal)| {
+            Some(work.predicted?.picoseconds as f64 / 1e9 * total.count as f64)
+        };
         Row {
             name,
             backward,
@@ -135,7 +136,7 @@ impl<'a> Tables<'a> {
             bytes,
             flops_per_s: rate(flops),
             bytes_per_s: rate(bytes),
-            source: works().find_map(Work::place).map(|place| place.source.clone()),
+            source: works().find_map(DeviceWork::location).map(|location| location.source.clone()),
             kernels: distinct(works().map(|work| &*work.label)).map(String::from).collect(),
             operations: distinct(works().flat_map(|work| &work.operations)).cloned().collect(),
             decisions: decisions.map(|&decision| self.decisions[decision].clone()).collect(),

@@ -9,16 +9,16 @@ use tefra_profiler::{HostActivity, Profile, Timing};
 
 use crate::Window;
 use crate::catalog::Catalog;
-use crate::cover::{self, Cover, Stretch};
+use crate::intervals::{self, IntervalSet, TimeRange};
 
 /// One dispatch or copy.
 #[derive(Debug)]
-pub struct Run {
+pub struct DeviceEvent {
     /// An index into the catalog's works.
     pub work: usize,
     /// An index into the catalog's flushes.
     pub flush: Option<usize>,
-    pub stretch: Stretch,
+    pub range: TimeRange,
     /// Its part of the busy time.
     pub nanoseconds: f64,
     /// Whether other dispatches have the same interval, so that its part is an estimate.
@@ -26,16 +26,16 @@ pub struct Run {
 }
 
 #[derive(Debug)]
-pub struct Submission {
-    pub stretch: Stretch,
+pub struct SubmissionEvent {
+    pub range: TimeRange,
     /// Whether it holds dispatches, and not only a copy.
     pub computes: bool,
 }
 
 #[derive(Debug)]
-pub struct Span {
+pub struct HostEvent {
     pub activity: HostActivity,
-    pub stretch: Stretch,
+    pub range: TimeRange,
     /// `file:line`.
     pub source: String,
 }
@@ -45,24 +45,24 @@ pub struct Timeline {
     /// Its start, on the clock of the profiles.
     pub origin: Duration,
     pub length: u64,
-    pub submissions: Vec<Submission>,
-    pub runs: Vec<Run>,
-    pub spans: Vec<Span>,
+    pub submissions: Vec<SubmissionEvent>,
+    pub events: Vec<DeviceEvent>,
+    pub spans: Vec<HostEvent>,
 }
 
 fn computes(profile: &Profile) -> bool {
     profile.parts().iter().any(|part| part.dispatch.is_some())
 }
 
-/// The part of a window from which nothing has been dropped.
-pub struct Kept<'a> {
+/// The end of a window, from which nothing has been dropped.
+pub struct CompleteWindow<'a> {
     pub truncated: bool,
     pub entries: Vec<&'a Entry>,
     wall: Range<Duration>,
     profiles: Vec<&'a Profile>,
 }
 
-impl<'a> Kept<'a> {
+impl<'a> CompleteWindow<'a> {
     pub fn of(window: &'a Window) -> Self {
         let (mut wall, mut entries) = (window.wall.clone(), Vec::from_iter(&window.entries));
         let mut profiles: Vec<_> = window.profiles.iter().map(|profile| &**profile).collect();
@@ -102,7 +102,7 @@ impl<'a> Kept<'a> {
             .collect()
     }
 
-    fn stretch(&self, start: Duration, length: Duration) -> Stretch {
+    fn range(&self, start: Duration, length: Duration) -> TimeRange {
         let within = |moment: Duration| moment.clamp(self.wall.start, self.wall.end) - self.wall.start;
         let nanoseconds = |moment| within(moment).as_nanos().try_into().unwrap_or(u64::MAX);
         nanoseconds(start)..nanoseconds(start.saturating_add(length))
@@ -110,69 +110,69 @@ impl<'a> Kept<'a> {
 }
 
 impl Timeline {
-    pub fn new(window: &Window, kept: &Kept<'_>, catalog: &mut Catalog) -> Self {
+    pub fn new(window: &Window, complete: &CompleteWindow<'_>, catalog: &mut Catalog) -> Self {
         let mut timeline = Self {
-            origin: kept.wall.start,
-            length: kept.stretch(kept.wall.start, Duration::MAX).end,
+            origin: complete.wall.start,
+            length: complete.range(complete.wall.start, Duration::MAX).end,
             ..Self::default()
         };
-        for span in window.spans.iter().filter(|span| span.range.end >= kept.wall.start) {
-            timeline.spans.push(Span {
+        for span in window.spans.iter().filter(|span| span.range.end >= complete.wall.start) {
+            timeline.spans.push(HostEvent {
                 activity: span.activity,
-                stretch: kept.stretch(span.range.start, span.range.end.saturating_sub(span.range.start)),
-                source: catalog.places.of(span.site).source.clone(),
+                range: complete.range(span.range.start, span.range.end.saturating_sub(span.range.start)),
+                source: catalog.locations.of(span.site).source.clone(),
             });
         }
-        let mut add = |(work, flush), stretch| {
-            timeline.runs.push(Run { work, flush, stretch, nanoseconds: 0.0, shared: false });
+        let mut add = |(work, flush), range| {
+            timeline.events.push(DeviceEvent { work, flush, range, nanoseconds: 0.0, shared: false });
         };
         if window.timing == Timing::Off {
-            for record in kept.records() {
+            for record in complete.records() {
                 for (step, id) in record.explanation.steps.iter().zip(record.ids.iter()) {
                     add(catalog.join(&step.label, Some(id)), 0..0);
                 }
             }
             return timeline;
         }
-        for profile in &kept.profiles {
+        for profile in &complete.profiles {
             for part in profile.parts() {
-                let stretch = kept.stretch(profile.started().saturating_add(part.start), part.duration);
-                add(catalog.join(&part.label, part.dispatch), stretch);
+                let range = complete.range(profile.started().saturating_add(part.start), part.duration);
+                add(catalog.join(&part.label, part.dispatch), range);
             }
-            let stretch = kept.stretch(profile.started(), profile.whole().duration);
-            timeline.submissions.push(Submission { stretch, computes: computes(profile) });
+            let range = complete.range(profile.started(), profile.whole().duration);
+            timeline.submissions.push(SubmissionEvent { range, computes: computes(profile) });
         }
-        timeline.share_out(catalog);
+        timeline.apportion_busy_time(catalog);
         timeline
     }
 
     /// Divides the busy time among intervals, and each interval's among its dispatches by their modelled work.
-    fn share_out(&mut self, catalog: &Catalog) {
-        let mut levels: Vec<_> = self.runs.chunk_by_mut(|a, b| a.stretch == b.stretch).collect();
-        let stretches: Vec<_> = levels.iter().map(|level| level[0].stretch.clone()).collect();
-        let weight = |run: &Run| catalog.works[run.work].weight();
-        for (level, nanoseconds) in levels.iter_mut().zip(cover::share(&stretches)) {
+    fn apportion_busy_time(&mut self, catalog: &Catalog) {
+        let mut levels: Vec<_> = self.events.chunk_by_mut(|a, b| a.range == b.range).collect();
+        let ranges: Vec<_> = levels.iter().map(|level| level[0].range.clone()).collect();
+        let weight = |event: &DeviceEvent| catalog.works[event.work].weight();
+        for (level, nanoseconds) in levels.iter_mut().zip(intervals::apportion(&ranges)) {
             let (total, shared) = (level.iter().map(weight).sum::<f64>(), level.len() > 1 && nanoseconds > 0.0);
-            for run in level.iter_mut() {
-                (run.nanoseconds, run.shared) = (nanoseconds * weight(run) / total, shared);
+            for event in level.iter_mut() {
+                (event.nanoseconds, event.shared) = (nanoseconds * weight(event) / total, shared);
             }
         }
     }
 
     /// When at least one dispatch or copy ran.
-    pub fn busy(&self) -> Cover {
-        self.runs.iter().map(|run| run.stretch.clone()).collect()
+    pub fn busy(&self) -> IntervalSet {
+        self.events.iter().map(|event| event.range.clone()).collect()
     }
 
     /// When the device was inside a submission.
-    pub fn occupied(&self) -> Cover {
-        let wholes = self.submissions.iter().map(|submission| submission.stretch.clone());
-        wholes.chain(self.busy().stretches().iter().cloned()).collect()
+    pub fn occupied(&self) -> IntervalSet {
+        let wholes = self.submissions.iter().map(|submission| submission.range.clone());
+        wholes.chain(self.busy().ranges().iter().cloned()).collect()
     }
 
     /// When the device was inside a submission with dispatches.
-    pub fn computing(&self) -> Cover {
+    pub fn computing(&self) -> IntervalSet {
         let submissions = self.submissions.iter().filter(|submission| submission.computes);
-        submissions.map(|submission| submission.stretch.clone()).collect()
+        submissions.map(|submission| submission.range.clone()).collect()
     }
 }

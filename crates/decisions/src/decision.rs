@@ -14,7 +14,7 @@ pub enum Topic {
     Device,
     /// Why the recorded operations ran when they did.
     Flush,
-    /// A plan that was not in the cache, or one that earned specialized kernels.
+    /// A plan that was not in the cache, or one whose kernels were specialized.
     Cache,
     /// Operations removed as unused or repeated.
     Simplify,
@@ -28,7 +28,7 @@ pub enum Topic {
     Reuse,
     /// A flush cut into several submissions.
     Batch,
-    /// An exchange among the ranks of a job.
+    /// A collective among the ranks of a job, such as an all-reduce.
     Collective,
     /// Memory held against a machine's space.
     Admission,
@@ -64,7 +64,7 @@ pub enum FlushReason {
     Initializer,
     /// A trace was replayed.
     Replay,
-    /// A bucket of gradients was to be summed over the ranks.
+    /// A bucket of gradients was ready for its all-reduce.
     Bucket,
 }
 

@@ -56,14 +56,14 @@ pub struct Holding {
     pub role: Role,
 }
 
-/// The scheduler's account of one plan.
+/// The scheduler's explanation of one plan.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Explanation {
     /// Its decisions. Every step has at least one.
     pub choices: Vec<Choice>,
     /// Its steps.
     pub steps: Vec<StepFacts>,
-    /// The buffers that are alive at its fullest level.
+    /// The buffers that are alive at the level where its memory peaks.
     pub peak: Vec<Holding>,
     /// What a declared machine predicts for its steps.
     pub forecast: Option<crate::Forecast>,
@@ -83,7 +83,7 @@ pub struct Miss {
 /// One run of a plan. It is all that a flush publishes; it expands into decisions when someone reads them.
 #[derive(Clone, Debug)]
 pub struct Record {
-    /// The plan's account, shared by all its runs.
+    /// The plan's explanation, shared by all its runs.
     pub explanation: Arc<Explanation>,
     /// Where each node was recorded this time.
     pub sites: Arc<[Site]>,
@@ -95,7 +95,7 @@ pub struct Record {
     pub site: Site,
     /// Set if the plan had to be made.
     pub miss: Option<Miss>,
-    /// Set, to the number of runs so far, if this run earned the plan its specialized kernels.
+    /// The number of runs so far, if this one had the plan's kernels specialized.
     pub specialized_after: Option<usize>,
     /// The device's live bytes while it ran, those of tensors that it does not touch included.
     pub live_bytes: u64,

@@ -26,17 +26,17 @@ impl Entry {
 }
 
 #[derive(Default)]
-struct Kept {
+struct LogState {
     entries: VecDeque<Entry>,
     published: u64,
     /// The capacity that the script has set.
-    setting: usize,
+    requested: usize,
     /// What captures in progress need. The log serves the greatest need.
     claims: Vec<usize>,
     choice_of_device: Option<Decision>,
 }
 
-impl Kept {
+impl LogState {
     fn push(&mut self, entry: Entry, capacity: usize) {
         self.published += entry.decision_count();
         self.entries.push_back(entry);
@@ -52,26 +52,26 @@ impl Kept {
 #[derive(Default)]
 pub struct DecisionLog {
     capacity: AtomicUsize,
-    kept: Mutex<Kept>,
+    state: Mutex<LogState>,
 }
 
 impl DecisionLog {
     /// Keeps the decisions of the last `flushes` flushes; 0 turns the log off and frees it. A log that is turned on
     /// starts with the reason why its device was chosen.
     pub fn set_capacity(&self, flushes: usize) {
-        self.adjust(|kept| kept.setting = flushes);
+        self.adjust(|state| state.requested = flushes);
     }
 
-    fn adjust(&self, change: impl FnOnce(&mut Kept)) {
-        let mut kept = self.kept.lock();
-        change(&mut kept);
-        let flushes = kept.claims.iter().copied().fold(kept.setting, usize::max);
+    fn adjust(&self, change: impl FnOnce(&mut LogState)) {
+        let mut state = self.state.lock();
+        change(&mut state);
+        let flushes = state.claims.iter().copied().fold(state.requested, usize::max);
         let was_off = self.capacity.swap(flushes, Ordering::Relaxed) == 0;
-        if let Some(choice) = kept.choice_of_device.clone().filter(|_| was_off && flushes > 0) {
-            kept.push(Entry::Single(choice), flushes);
+        if let Some(choice) = state.choice_of_device.clone().filter(|_| was_off && flushes > 0) {
+            state.push(Entry::Single(choice), flushes);
         }
-        kept.trim(flushes);
-        kept.entries.shrink_to_fit();
+        state.trim(flushes);
+        state.entries.shrink_to_fit();
     }
 
     /// The number of flushes that the log can hold.
@@ -93,27 +93,27 @@ impl DecisionLog {
 
     /// The number of decisions published while the log was on. If it is more than are kept, some were dropped.
     pub fn published(&self) -> u64 {
-        self.kept.lock().published
+        self.state.lock().published
     }
 
     /// The entries that are kept, oldest first.
     #[doc(hidden)]
     pub fn entries(&self) -> Vec<Entry> {
-        self.kept.lock().entries.iter().cloned().collect()
+        self.state.lock().entries.iter().cloned().collect()
     }
 
     /// Holds the capacity at no less than this until [`Self::release`], whatever anyone else sets.
     #[doc(hidden)]
     pub fn claim(&self, flushes: usize) {
-        self.adjust(|kept| kept.claims.push(flushes));
+        self.adjust(|state| state.claims.push(flushes));
     }
 
     /// Ends a claim of this size.
     #[doc(hidden)]
     pub fn release(&self, flushes: usize) {
-        self.adjust(|kept| {
-            if let Some(at) = kept.claims.iter().position(|&claim| claim == flushes) {
-                kept.claims.swap_remove(at);
+        self.adjust(|state| {
+            if let Some(at) = state.claims.iter().position(|&claim| claim == flushes) {
+                state.claims.swap_remove(at);
             }
         });
     }
@@ -121,34 +121,34 @@ impl DecisionLog {
     /// The kept entries that came after [`Self::published`] was `mark`, and what it is now.
     #[doc(hidden)]
     pub fn since(&self, mark: u64) -> (Vec<Entry>, u64) {
-        let kept = self.kept.lock();
-        let (mut first, mut before) = (kept.entries.len(), kept.published);
+        let state = self.state.lock();
+        let (mut first, mut before) = (state.entries.len(), state.published);
         while first > 0 && before > mark {
             first -= 1;
-            before -= kept.entries[first].decision_count();
+            before -= state.entries[first].decision_count();
         }
-        (kept.entries.range(first..).cloned().collect(), kept.published)
+        (state.entries.range(first..).cloned().collect(), state.published)
     }
 
     /// Adds an entry, if the log is on.
     #[doc(hidden)]
     pub fn publish(&self, entry: Entry) {
         if self.capacity() > 0 {
-            self.kept.lock().push(entry, self.capacity());
+            self.state.lock().push(entry, self.capacity());
         }
     }
 
     /// Notes why the device was chosen, which happens before anyone can turn its log on.
     #[doc(hidden)]
     pub fn publish_choice_of_device(&self, decision: Decision) {
-        if self.kept.lock().choice_of_device.replace(decision.clone()).as_ref() != Some(&decision) {
+        if self.state.lock().choice_of_device.replace(decision.clone()).as_ref() != Some(&decision) {
             self.publish(Entry::Single(decision));
         }
     }
 
     /// Why the device was last chosen.
     pub fn choice_of_device(&self) -> Option<Decision> {
-        self.kept.lock().choice_of_device.clone()
+        self.state.lock().choice_of_device.clone()
     }
 }
 

@@ -3,7 +3,7 @@
 
 #![cfg(feature = "mpi")]
 
-mod roll_call;
+mod watchdog;
 
 use std::time::{Duration, Instant};
 
@@ -16,8 +16,8 @@ use tefra_ranks::{Place, Transport, World};
 use tefra_runtime::{Error, ErrorKind, Result};
 
 /// A wait polls for this long before it starts to sleep.
-const EAGER: Duration = Duration::from_micros(500);
-const NAP: Duration = Duration::from_micros(50);
+const SPIN_TIME: Duration = Duration::from_micros(500);
+const POLL_INTERVAL: Duration = Duration::from_micros(50);
 
 /// Joins the job that started this process, or is alone if none did.
 pub fn init() -> Result<World> {
@@ -35,7 +35,7 @@ struct Mpi {
 
 impl Mpi {
     fn open() -> Result<Self> {
-        let timeout = roll_call::timeout()?;
+        let timeout = watchdog::timeout()?;
         let unusable = |why| Error::new(ErrorKind::Unsupported, why);
         // Only the thread that opens the transport calls MPI.
         let (universe, threading) = mpi::initialize_with_threading(Threading::Funneled).ok_or_else(|| {
@@ -52,17 +52,17 @@ impl Mpi {
 
     /// The communicator, once all ranks are here. A blocking collective would spin until then, on a core that the
     /// backward pass may need.
-    fn together(&self) -> &SimpleCommunicator {
+    fn after_barrier(&self) -> &SimpleCommunicator {
         let (start, mut barrier) = (Instant::now(), self.world.immediate_barrier());
         while let Err(pending) = barrier.test() {
             barrier = pending;
             let waited = start.elapsed();
-            if waited < EAGER {
+            if waited < SPIN_TIME {
                 std::thread::yield_now();
-            } else if self.timeout.is_some_and(|timeout| waited > timeout) || roll_call::is_under_way(&self.world) {
-                roll_call::end_job(&self.world);
+            } else if self.timeout.is_some_and(|timeout| waited > timeout) || watchdog::is_aborting(&self.world) {
+                watchdog::abort_job(&self.world);
             } else {
-                std::thread::sleep(NAP);
+                std::thread::sleep(POLL_INTERVAL);
             }
         }
         &self.world
@@ -74,23 +74,23 @@ impl Transport for Mpi {
         self.place
     }
 
-    fn wait_without_limit(&mut self) {
+    fn disable_timeout(&mut self) {
         self.timeout = None;
     }
 
-    fn gather(&mut self, own: &[u8], all: &mut [u8]) {
-        self.together().all_gather_into(own, all);
+    fn all_gather(&mut self, own: &[u8], all: &mut [u8]) {
+        self.after_barrier().all_gather_into(own, all);
     }
 
-    fn exchange(&mut self, outgoing: &[u8], incoming: &mut [u8]) {
-        self.together().all_to_all_into(outgoing, incoming);
+    fn all_to_all(&mut self, outgoing: &[u8], incoming: &mut [u8]) {
+        self.after_barrier().all_to_all_into(outgoing, incoming);
     }
 
     fn broadcast(&mut self, bytes: &mut [u8]) {
-        self.together().process_at_rank(0).broadcast_into(bytes);
+        self.after_barrier().process_at_rank(0).broadcast_into(bytes);
     }
 
-    fn sum(&mut self, own: &[f32], total: &mut [f32]) {
-        self.together().all_reduce_into(own, total, SystemOperation::sum());
+    fn all_reduce(&mut self, own: &[f32], total: &mut [f32]) {
+        self.after_barrier().all_reduce_into(own, total, SystemOperation::sum());
     }
 }

@@ -29,7 +29,7 @@ pub fn union(ranges: impl IntoIterator<Item = Range<Duration>>) -> Duration {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SubmissionId(u64);
 
-/// A stretch of time on a device.
+/// An interval of time on a device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Interval {
@@ -124,7 +124,7 @@ pub enum HostActivity {
     RankWait,
 }
 
-/// A stretch of time on the host.
+/// An interval of time on the host.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct HostSpan {

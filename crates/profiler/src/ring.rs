@@ -1,4 +1,4 @@
-//! The switch, and the ring of recent submissions.
+//! The timing mode, and the ring buffer of recent submissions.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -25,7 +25,7 @@ pub enum Timing {
     Isolated,
 }
 
-/// Is shown all that a profiler is given, whatever the ring's capacity. It is called under the profiler's lock.
+/// Observes every event that a profiler gets, whatever the ring's capacity. It is called under the profiler's lock.
 #[doc(hidden)]
 pub trait Tap: Send + Sync {
     /// A finished submission.
@@ -38,10 +38,10 @@ pub trait Tap: Send + Sync {
 #[derive(Default)]
 struct Ring {
     /// What the script has set.
-    setting: (Timing, usize),
+    requested: (Timing, usize),
     /// What captures in progress need. The ring serves the greatest need.
     claims: Vec<(Timing, usize)>,
-    taps: Vec<Weak<dyn Tap>>,
+    observers: Vec<Weak<dyn Tap>>,
     capacity: usize,
     offered: u64,
     spans_offered: u64,
@@ -57,7 +57,7 @@ impl Ring {
     }
 }
 
-/// How much has been offered to a ring.
+/// How many events a ring has been given, whether it kept them or not.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Offered {
@@ -80,14 +80,14 @@ pub struct Profiler {
 impl Profiler {
     /// Switches timing, for work submitted from now on.
     pub fn set_timing(&self, timing: Timing) {
-        self.adjust(|ring| ring.setting.0 = timing);
+        self.adjust(|ring| ring.requested.0 = timing);
     }
 
     fn adjust(&self, change: impl FnOnce(&mut Ring)) {
         let ring = &mut *self.ring.lock();
         change(ring);
         let greater = |a: (Timing, usize), b: &(Timing, usize)| (a.0.max(b.0), a.1.max(b.1));
-        let (timing, capacity) = ring.claims.iter().fold(ring.setting, greater);
+        let (timing, capacity) = ring.claims.iter().fold(ring.requested, greater);
         self.timing.store(timing as u8, Ordering::Relaxed);
         ring.capacity = capacity;
         ring.trim();
@@ -102,7 +102,7 @@ impl Profiler {
 
     /// Keeps the last `submissions` profiles. It starts at 0, which frees the ring.
     pub fn set_capacity(&self, submissions: usize) {
-        self.adjust(|ring| ring.setting.1 = submissions);
+        self.adjust(|ring| ring.requested.1 = submissions);
     }
 
     /// The number of profiles that the ring can hold.
@@ -161,12 +161,12 @@ impl Profiler {
         (profiles, spans, Offered { submissions: ring.offered, spans: ring.spans_offered })
     }
 
-    /// Shows a tap what comes from now on, for as long as it lives.
+    /// Subscribes an observer to all further events, for as long as it lives.
     #[doc(hidden)]
     pub fn tap(&self, tap: Weak<dyn Tap>) {
         let mut ring = self.ring.lock();
-        ring.taps.retain(|tap| tap.strong_count() > 0);
-        ring.taps.push(tap);
+        ring.observers.retain(|tap| tap.strong_count() > 0);
+        ring.observers.push(tap);
     }
 
     /// Takes a finished submission from a back end.
@@ -174,7 +174,7 @@ impl Profiler {
     pub fn publish(&self, profile: Profile) {
         let profile = Arc::new(profile);
         let mut ring = self.ring.lock();
-        ring.taps.iter().filter_map(Weak::upgrade).for_each(|tap| tap.profile(&profile));
+        ring.observers.iter().filter_map(Weak::upgrade).for_each(|tap| tap.profile(&profile));
         if ring.capacity > 0 {
             ring.offered += 1;
             ring.profiles.push_back(profile.clone());
@@ -194,7 +194,7 @@ impl Profiler {
         let mut ring = self.ring.lock();
         ring.spans_offered += 1;
         let span = HostSpan::new(activity, start..now(), site);
-        ring.taps.iter().filter_map(Weak::upgrade).for_each(|tap| tap.span(&span));
+        ring.observers.iter().filter_map(Weak::upgrade).for_each(|tap| tap.span(&span));
         ring.spans.push_back(span);
         ring.trim();
         result

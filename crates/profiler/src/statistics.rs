@@ -62,6 +62,6 @@ mod tests {
         merged.merge(&Statistics::default());
         merged.merge(&numbers[3..].iter().copied().collect());
         assert_eq!((merged.count, merged.min, merged.max, merged.mean), (8, 1e9 + 2.0, 1e9 + 9.0, 1e9 + 5.0));
-        assert!((merged.deviation - 2.0).abs() < 1e-6, "{merged:?}");
+        approx::assert_abs_diff_eq!(merged.deviation, 2.0, epsilon = 1e-6);
     }
 }

@@ -124,11 +124,11 @@ pub struct Waves {
 }
 
 impl Waves {
-    /// From each workgroup's life on one clock. `None` if the clock did not move.
+    /// From each workgroup's start and end on one clock. `None` if the clock did not move.
     #[doc(hidden)]
-    pub fn of(lives: &[Range<u64>]) -> Option<Self> {
-        let lives = lives.iter().filter(|life| life.start < life.end);
-        let mut events: Vec<_> = lives.flat_map(|life| [(life.start, 1), (life.end, -1)]).collect();
+    pub fn of(lifetimes: &[Range<u64>]) -> Option<Self> {
+        let lifetimes = lifetimes.iter().filter(|lifetime| lifetime.start < lifetime.end);
+        let mut events: Vec<_> = lifetimes.flat_map(|lifetime| [(lifetime.start, 1), (lifetime.end, -1)]).collect();
         events.sort_unstable();
         let mut running = 0_i64;
         for (_, change) in &mut events {
@@ -136,9 +136,9 @@ impl Waves {
             *change = running;
         }
         let concurrent = events.iter().map(|&(_, running)| running).max()?;
-        let thins_at = events[events.iter().rposition(|&(_, running)| 2 * running > concurrent)? + 1].0;
+        let tail_start = events[events.iter().rposition(|&(_, running)| 2 * running > concurrent)? + 1].0;
         let (first, last) = (events[0].0, events[events.len() - 1].0);
-        Some(Self { concurrent: concurrent as f64, tail: (last - thins_at) as f64 / (last - first) as f64 })
+        Some(Self { concurrent: concurrent as f64, tail: (last - tail_start) as f64 / (last - first) as f64 })
     }
 }
 
@@ -235,7 +235,7 @@ mod tests {
         let mut merged = Region::of("r", &[sums(&[2, 4, 4]), sums(&[])]).unwrap();
         merged.merge(&Region::of("r", &[sums(&[4, 5, 5, 7, 9]), sums(&[])]).unwrap());
         assert_eq!((merged.count, merged.total, merged.min, merged.max, merged.imbalance), (8, 40, 2, 9, 3.0));
-        assert!((merged.deviation - 2.0).abs() < 1e-12);
+        approx::assert_abs_diff_eq!(merged.deviation, 2.0, epsilon = 1e-12);
     }
 
     #[test]

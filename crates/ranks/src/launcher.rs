@@ -14,12 +14,12 @@ const SIZES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TA
 const RANKS: [&str; 3] = ["PMIX_RANK", "PMI_RANK", "PALS_RANKID"];
 
 /// The variable that tells of other processes, and their number if it is known.
-struct Launch {
+struct Launcher {
     variable: &'static str,
     ranks: Option<usize>,
 }
 
-impl Launch {
+impl Launcher {
     fn find() -> Result<Option<Self>> {
         if settings::switch("TEFRA_ALONE", false)? {
             return Ok(None);
@@ -30,7 +30,7 @@ impl Launch {
         Ok((ranks != Some(1)).then_some(Self { variable, ranks }))
     }
 
-    fn refusal(&self, but: &str) -> Error {
+    fn error(&self, but: &str) -> Error {
         let (count, variable) = (self.ranks.map_or("several".into(), |ranks| ranks.to_string()), self.variable);
         let message = format!(
             "a launcher has started this process as one of {count} ({variable} is set), but {but}. To run separate \
@@ -42,15 +42,15 @@ impl Launch {
 
 /// The world of a build that has no MPI: a single rank, or an error under a launcher.
 pub fn join_without_mpi() -> Result<World> {
-    Launch::find()?.map_or(Ok(World::alone()), |launch| {
-        Err(launch.refusal("Tefra was built without MPI, so each would train alone; build it with `--features mpi`"))
+    Launcher::find()?.map_or(Ok(World::alone()), |launcher| {
+        Err(launcher.error("Tefra was built without MPI, so each would train alone; build it with `--features mpi`"))
     })
 }
 
 /// The world of the job that started this process. Without a launcher, `open` is not called.
 pub fn join<T: Transport + 'static>(open: impl FnOnce() -> Result<T> + Send + 'static) -> Result<World> {
     static HAS_JOINED: AtomicBool = AtomicBool::new(false);
-    let Some(launch) = Launch::find()? else { return Ok(World::alone()) };
+    let Some(launcher) = Launcher::find()? else { return Ok(World::alone()) };
     let misplaced = |why| Err(Error::new(ErrorKind::Invalid, format_args!("ranks::init: {why}")));
     if HAS_JOINED.swap(true, Ordering::Relaxed) {
         return misplaced("a process joins its job once; clone the World that the first call returned");
@@ -59,8 +59,8 @@ pub fn join<T: Transport + 'static>(open: impl FnOnce() -> Result<T> + Send + 's
         return misplaced("a device is open already; call this first, since the rank decides which GPU is the best");
     }
     let world = World::over(open)?;
-    if launch.ranks.is_some_and(|ranks| ranks != world.ranks()) {
-        return Err(launch.refusal(&format!(
+    if launcher.ranks.is_some_and(|ranks| ranks != world.ranks()) {
+        return Err(launcher.error(&format!(
             "MPI counts {}; use the launcher of the MPI that Tefra was built with, or give srun an --mpi that it knows",
             world.ranks()
         )));

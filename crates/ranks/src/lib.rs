@@ -1,9 +1,9 @@
-//! Data-parallel training: who the ranks are, what they say to each other, and the summing of their gradients. This
-//! crate knows no MPI: its messages go through a [`Transport`].
+//! Data-parallel training: the process group, its collectives, and the all-reduce of gradients. This crate knows no
+//! MPI: its messages go through a [`Transport`].
 
-mod buckets;
+mod communicator;
 mod launcher;
-mod link;
+mod reducer;
 mod replica;
 mod transport;
 mod world;

@@ -5,12 +5,14 @@ use std::fmt::{self, Write};
 use tefra_nn::nn::{Module, Param, StateDict};
 use tefra_nn::optim::Optimizer;
 use tefra_runtime::Result;
-use tefra_tensor::internal::{SiteGuard, backward_with_grad_hook, current_site, enter_label, export, gradient_map, leaf_id};
+use tefra_tensor::internal::{
+    SiteGuard, backward_with_grad_hook, current_site, enter_label, export, gradient_map, leaf_id,
+};
 use tefra_tensor::{DType, Gradients, RandomState, Tensor};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::World;
-use crate::buckets::{Reduction, no_items};
+use crate::reducer::{Reducer, no_items};
 
 /// Gives a model the gradients of the whole batch, of which this rank has seen its share. [`World::replicate`] makes one.
 ///
@@ -21,7 +23,7 @@ pub struct Replica {
     dtype: DType,
     bucket_bytes: usize,
     /// The gradients that have been accumulated, summed over their items, and the number of those.
-    held: (Gradients, usize),
+    accumulated: (Gradients, usize),
 }
 
 impl World {
@@ -34,14 +36,14 @@ impl World {
         let params = model.named_parameters();
         if self.ranks() > 1 {
             let _site = SiteGuard::here();
-            self.copy_first(model, &params)?;
+            self.broadcast_model(model, &params)?;
             self.own_random(RandomState::current()).restore();
         }
         let (dtype, bucket_bytes) = (DType::F32, Replica::DEFAULT_BUCKET_BYTES);
-        Ok(Replica { world: self.clone(), params, dtype, bucket_bytes, held: Default::default() })
+        Ok(Replica { world: self.clone(), params, dtype, bucket_bytes, accumulated: Default::default() })
     }
 
-    fn copy_first(&self, model: &dyn Module, params: &[(String, Param)]) -> Result<()> {
+    fn broadcast_model(&self, model: &dyn Module, params: &[(String, Param)]) -> Result<()> {
         let buffers = model.named_buffers();
         let of_params = params.iter().map(|(path, param)| (path, param.dtype(), param.shape(), param.device()));
         let of_buffers = buffers.iter().map(|(path, buffer)| (path, buffer.dtype(), buffer.shape(), buffer.device()));
@@ -50,7 +52,7 @@ impl World {
         let mut purpose = String::from("comparing their models");
         cells.iter().for_each(|(path, dtype, shape, _)| _ = write!(purpose, "\n`{path}` as {dtype}{shape:?}"));
         let report = cells.first().map(|(.., device)| device.report());
-        let devices = self.meet(&purpose, report.map_or_else(Vec::new, |report| report.name.into()))?;
+        let devices = self.handshake(&purpose, report.map_or_else(Vec::new, |report| report.name.into()))?;
         if let Some(other) = devices.iter().position(|device| *device != devices[0]).filter(|_| self.is_first()) {
             let [ours, theirs] = [0, other].map(|rank| String::from_utf8_lossy(&devices[rank]));
             tracing::warn!(
@@ -61,7 +63,7 @@ impl World {
         let (own, mut first) = (self.is_first().then(|| model.state_dict()), StateDict::new());
         for (path, dtype, shape, device) in cells {
             let make = || own.as_ref().and_then(|own| own.get(path)).expect("the state has every cell").clone();
-            first.insert(path, self.first_of(&format!("`{path}`"), dtype, &shape, device, make)?);
+            first.insert(path, self.broadcast_with(&format!("`{path}`"), dtype, &shape, device, make)?);
         }
         if self.is_first() { Ok(()) } else { self.or_fail(model.load_state_dict(&first)) }
     }
@@ -95,15 +97,19 @@ impl Replica {
     /// With several ranks it waits for the pass and for the others; a rank with no item must call it too.
     #[track_caller]
     pub fn backward(&mut self, loss: &Tensor, items: usize) -> Result<Gradients> {
-        if self.is_plain(items) { Ok(self.own_only(loss.backward())) } else { self.reduce(loss, None, items) }
+        if self.is_local_only(items) {
+            Ok(self.parameters_only(loss.backward()))
+        } else {
+            self.reduce(loss, None, items)
+        }
     }
 
     /// As [`Replica::backward`], for [`Optimizer::scaled_backward`]. An overflow on one rank reaches all, so all skip the
     /// step and keep the same scale.
     #[track_caller]
     pub fn scaled_backward(&mut self, optimizer: &dyn Optimizer, loss: &Tensor, items: usize) -> Result<Gradients> {
-        if self.is_plain(items) {
-            return Ok(self.own_only(optimizer.scaled_backward(loss)));
+        if self.is_local_only(items) {
+            return Ok(self.parameters_only(optimizer.scaled_backward(loss)));
         }
         if optimizer.loss_scale().is_none() {
             // This starts the scale. Nothing holds the result, so nothing runs.
@@ -121,8 +127,8 @@ impl Replica {
             for gradient in gradient_map(&mut gradients).values_mut() {
                 *gradient = gradient.detach().to_dtype(DType::F32) * items as f64;
             }
-            self.held.0.accumulate(gradients);
-            self.held.1 += items;
+            self.accumulated.0.accumulate(gradients);
+            self.accumulated.1 += items;
         }
     }
 
@@ -136,17 +142,17 @@ impl Replica {
             self.world.or_fail(export(&param.value(), &mut bytes))?;
             hasher.update(&bytes);
         }
-        let digests = self.world.meet("comparing their weights", hasher.digest128().to_le_bytes().into())?;
+        let digests = self.world.handshake("comparing their weights", hasher.digest128().to_le_bytes().into())?;
         Ok(digests.iter().all(|digest| *digest == digests[0]))
     }
 
     /// Whether the loss is the whole step's, so that its gradients need no weighting, and keep their bits.
-    fn is_plain(&self, items: usize) -> bool {
-        self.world.ranks() == 1 && self.held.1 == 0 && items > 0
+    fn is_local_only(&self, items: usize) -> bool {
+        self.world.ranks() == 1 && self.accumulated.1 == 0 && items > 0
     }
 
-    /// Drops other leaves' gradients, which several ranks would not sum, so that a script does the same alone.
-    fn own_only(&self, mut all: Gradients) -> Gradients {
+    /// Drops the gradients of other leaves, which are not all-reduced, so that a script behaves the same on one rank.
+    fn parameters_only(&self, mut all: Gradients) -> Gradients {
         let mut own = Gradients::default();
         let ids = self.params.iter().filter_map(|(_, param)| leaf_id(&param.value()));
         gradient_map(&mut own).extend(ids.filter_map(|id| gradient_map(&mut all).remove_entry(&id)));
@@ -156,10 +162,11 @@ impl Replica {
     #[track_caller]
     fn reduce(&mut self, loss: &Tensor, scale: Option<Tensor>, items: usize) -> Result<Gradients> {
         let _scope = enter_label("ranks");
-        let (mut held, items_held) = std::mem::take(&mut self.held);
-        let (held, all_items, site) = (gradient_map(&mut held), items + items_held, current_site());
+        let (mut accumulated, accumulated_items) = std::mem::take(&mut self.accumulated);
+        let (accumulated, all_items, site) =
+            (gradient_map(&mut accumulated), items + accumulated_items, current_site());
         let weight = scale.map(|scale| scale.reciprocal() * items as f64);
-        let mut pass = |offer: &mut dyn FnMut(u64, Tensor)| {
+        let mut pass = |mark_ready: &mut dyn FnMut(u64, Tensor)| {
             let _site = SiteGuard::at(site);
             if items > 0 {
                 backward_with_grad_hook(loss, |id, gradient| {
@@ -169,19 +176,19 @@ impl Replica {
                         None => gradient.to_dtype(DType::F32) * items as f64,
                     };
                     drop(gradient);
-                    offer(id, held.remove(&id).into_iter().fold(sum, |sum, earlier| earlier + sum));
+                    mark_ready(id, accumulated.remove(&id).into_iter().fold(sum, |sum, earlier| earlier + sum));
                 });
             }
-            std::mem::take(held).into_iter().for_each(|(id, sum)| offer(id, sum));
+            std::mem::take(accumulated).into_iter().for_each(|(id, sum)| mark_ready(id, sum));
         };
         if self.world.ranks() > 1 {
-            let mut reduction = Reduction::begin(&self.world, &self.params, self.dtype, self.bucket_bytes, all_items);
-            pass(&mut |id, sum| reduction.offer(id, sum));
-            return reduction.finish();
+            let mut reducer = Reducer::begin(&self.world, &self.params, self.dtype, self.bucket_bytes, all_items);
+            pass(&mut |id, sum| reducer.mark_ready(id, sum));
+            return reducer.finish();
         }
         let mut means = Gradients::default();
         pass(&mut |id, sum| drop(gradient_map(&mut means).insert(id, sum / all_items as f64)));
-        if all_items == 0 { Err(no_items()) } else { Ok(self.own_only(means)) }
+        if all_items == 0 { Err(no_items()) } else { Ok(self.parameters_only(means)) }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The handle to a job, and the thread that makes its collectives.
+//! The process group, and the communication thread that runs its collectives.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -14,49 +14,49 @@ use tefra_runtime::{Error, ErrorKind, Result};
 use tefra_tensor::internal::{SiteGuard, current_site, export, runtime_device};
 use tefra_tensor::{DType, Device, RandomState, Tensor};
 
-use crate::link::Link;
+use crate::communicator::Communicator;
 use crate::{Place, Transport};
 
-type Job = Box<dyn FnOnce(&mut Link) + Send>;
+type CommTask = Box<dyn FnOnce(&mut Communicator) + Send>;
 
-/// The thread that owns the transport. It runs jobs in the order in which they were given.
-struct Courier {
-    running: Option<(Sender<Job>, JoinHandle<()>)>,
+/// The communication thread, which owns the transport. It runs tasks in the order in which they were queued.
+struct CommThread {
+    running: Option<(Sender<CommTask>, JoinHandle<()>)>,
     /// The device whose timeline and log show the collectives: the first that one of them concerned.
     device: OnceLock<Device>,
 }
 
-impl Drop for Courier {
+impl Drop for CommThread {
     fn drop(&mut self) {
-        let Some((jobs, thread)) = self.running.take() else { return };
+        let Some((tasks, thread)) = self.running.take() else { return };
         if std::thread::panicking() {
-            drop(jobs.send(Box::new(|link| drop(link.fail("it panicked, and has printed why")))));
+            drop(tasks.send(Box::new(|comm| drop(comm.fail("it panicked, and has printed why")))));
         }
-        drop(jobs);
+        drop(tasks);
         // A panic of that thread has been printed, and has failed whoever waited for it.
         drop(thread.join());
     }
 }
 
-/// The result of a job that has been given to the courier.
-pub(crate) struct Awaited<T> {
+/// The handle to a task that is queued on the communication thread.
+pub(crate) struct AsyncWork<T> {
     result: Receiver<Result<T>>,
-    shown: Option<(Device, Site)>,
+    profiled_on: Option<(Device, Site)>,
 }
 
-impl<T> Awaited<T> {
+impl<T> AsyncWork<T> {
     pub(crate) fn wait(self) -> Result<T> {
-        let wait = || self.result.recv().unwrap_or_else(|_| Err(courier_panicked()));
-        self.shown.map_or_else(wait, |(device, site)| device.profiler().host(HostActivity::RankWait, site, wait))
+        let wait = || self.result.recv().unwrap_or_else(|_| Err(comm_thread_panicked()));
+        self.profiled_on.map_or_else(wait, |(device, site)| device.profiler().host(HostActivity::RankWait, site, wait))
     }
 }
 
-fn courier_panicked() -> Error {
-    Error::new(ErrorKind::Internal, "the thread that talks to the other ranks has panicked")
+fn comm_thread_panicked() -> Error {
+    Error::new(ErrorKind::Internal, "the communication thread has panicked")
 }
 
-/// The processes of a job, as one of them sees it. Clones are handles to the same job, which this rank leaves, in good
-/// order, when the last is dropped.
+/// The process group of a job, as one rank sees it. Clones are handles to the same group, which this rank leaves
+/// cleanly when the last is dropped.
 ///
 /// Whatever returns a `Result` here is a collective: every rank must call it, in the same order. If they do not, or one
 /// fails or leaves, all get an error of the kind [`ErrorKind::Ranks`] that says so, then and from then on. With a single
@@ -64,32 +64,32 @@ fn courier_panicked() -> Error {
 #[derive(Clone)]
 pub struct World {
     place: Place,
-    courier: Option<Arc<Courier>>,
+    comm_thread: Option<Arc<CommThread>>,
 }
 
 impl World {
     /// A world of this process alone, whatever has started it.
     pub fn alone() -> Self {
-        Self { place: Place { rank: 0, ranks: 1, local_rank: 0 }, courier: None }
+        Self { place: Place { rank: 0, ranks: 1, local_rank: 0 }, comm_thread: None }
     }
 
     /// The world of a transport, which is opened on a thread of its own.
     #[doc(hidden)]
     pub fn over<T: Transport + 'static>(open: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Self> {
-        let ((opened, place), (jobs, queue)) = (bounded(1), unbounded::<Job>());
-        let serve = move || match open() {
+        let ((opened, place), (tasks, queue)) = (bounded(1), unbounded::<CommTask>());
+        let run = move || match open() {
             Err(error) => drop(opened.send(Err(error))),
             Ok(transport) => {
                 drop(opened.send(Ok(transport.place())));
-                let mut link = Link::new(Box::new(transport));
-                queue.iter().for_each(|job| job(&mut link));
-                link.leave();
+                let mut comm = Communicator::new(Box::new(transport));
+                queue.iter().for_each(|task| task(&mut comm));
+                comm.leave();
             }
         };
-        let thread = std::thread::Builder::new().name("tefra-ranks".into()).spawn(serve)?;
-        let courier = Courier { running: Some((jobs, thread)), device: OnceLock::new() };
-        let place: Place = place.recv().map_err(|_| courier_panicked())??;
-        Ok(Self { place, courier: (place.ranks > 1).then(|| Arc::new(courier)) })
+        let thread = std::thread::Builder::new().name("tefra-ranks".into()).spawn(run)?;
+        let comm_thread = CommThread { running: Some((tasks, thread)), device: OnceLock::new() };
+        let place: Place = place.recv().map_err(|_| comm_thread_panicked())??;
+        Ok(Self { place, comm_thread: (place.ranks > 1).then(|| Arc::new(comm_thread)) })
     }
 
     /// This process's number, from 0.
@@ -132,29 +132,31 @@ impl World {
     /// Waits until every rank is here.
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
-        self.meet("waiting at a barrier", Vec::new()).map(drop)
+        self.handshake("waiting at a barrier", Vec::new()).map(drop)
     }
 
     /// Whether this holds on any rank: for a choice that all must make alike, such as to stop.
     #[track_caller]
     pub fn any(&self, holds: bool) -> Result<bool> {
-        Ok(self.meet("taking a vote", vec![holds.into()])?.iter().any(|note| note == &[1]))
+        Ok(self.handshake("taking a vote", vec![holds.into()])?.iter().any(|payload| payload == &[1]))
     }
 
-    /// The sum of a number over the ranks, added in their order.
+    /// An all-reduce of a number: its sum over the ranks, added in their order.
     #[track_caller]
     pub fn sum(&self, number: f64) -> Result<f64> {
-        let notes = self.meet("adding up a number", number.to_le_bytes().into())?;
-        Ok(notes.iter().map(|note| bytemuck::pod_read_unaligned::<f64>(note)).sum())
+        let payloads = self.handshake("all-reducing a number", number.to_le_bytes().into())?;
+        Ok(payloads.iter().map(|payload| bytemuck::pod_read_unaligned::<f64>(payload)).sum())
     }
 
     /// As [`World::sum`], of each of several numbers, in place.
     #[track_caller]
     pub fn sum_each(&self, numbers: &mut [f64]) -> Result<()> {
-        let notes =
-            self.meet(&format!("adding up numbers\n{} of them", numbers.len()), bytemuck::cast_slice(numbers).into())?;
+        let payloads = self.handshake(
+            &format!("all-reducing numbers\n{} of them", numbers.len()),
+            bytemuck::cast_slice(numbers).into(),
+        )?;
         for (at, number) in numbers.iter_mut().enumerate() {
-            *number = notes.iter().map(|note| bytemuck::pod_read_unaligned::<f64>(&note[8 * at..][..8])).sum();
+            *number = payloads.iter().map(|payload| bytemuck::pod_read_unaligned::<f64>(&payload[8 * at..][..8])).sum();
         }
         Ok(())
     }
@@ -172,14 +174,14 @@ impl World {
         if self.ranks() == 1 {
             return Ok(own.detach());
         }
-        self.show_on(own.device());
+        self.profile_on(own.device());
         let mut value = [0.0_f32];
         if items > 0 {
             self.or_fail(export(&own.detach().to_dtype(DType::F32), bytemuck::cast_slice_mut(&mut value)))?;
         }
-        let note = [f64::from(value[0]) * items as f64, items as f64];
-        let notes = self.meet("taking a mean", bytemuck::bytes_of(&note).into())?;
-        let terms = notes.iter().map(|note| bytemuck::pod_read_unaligned::<[f64; 2]>(note));
+        let payload = [f64::from(value[0]) * items as f64, items as f64];
+        let payloads = self.handshake("taking a mean", bytemuck::bytes_of(&payload).into())?;
+        let terms = payloads.iter().map(|payload| bytemuck::pod_read_unaligned::<[f64; 2]>(payload));
         let [total, count] = terms.fold([0.0; 2], |[total, count], [term, items]| [total + term, count + items]);
         Ok(Tensor::from_slice(&[(total / count) as f32], own.shape(), &own.device()))
     }
@@ -187,12 +189,12 @@ impl World {
     /// Rank 0's tensor, on this one's device. All must have one shape and dtype. The result has no gradient.
     #[track_caller]
     pub fn broadcast(&self, own: &Tensor) -> Result<Tensor> {
-        self.first_of("a tensor", own.dtype(), own.shape(), own.device(), || own.detach())
+        self.broadcast_with("a tensor", own.dtype(), own.shape(), own.device(), || own.detach())
     }
 
     /// As [`World::broadcast`], where only rank 0 has to make the tensor.
     #[track_caller]
-    pub(crate) fn first_of(
+    pub(crate) fn broadcast_with(
         &self,
         name: &str,
         dtype: DType,
@@ -203,15 +205,17 @@ impl World {
         if self.ranks() == 1 {
             return Ok(make());
         }
-        self.show_on(device);
+        self.profile_on(device);
         let mut bytes = vec![0; shape.iter().product::<usize>() * dtype.size()];
         let own = self.is_first().then(make);
         own.iter().try_for_each(|own| self.or_fail(export(own, &mut bytes)))?;
         let because = format!("{name} must be the same on all {} ranks", self.ranks());
-        self.decide(format!("broadcast {} bytes from rank 0", bytes.len()), "keeping each rank's own", because);
+        self.log_decision(format!("broadcast {} bytes from rank 0", bytes.len()), "keeping each rank's own", because);
         let purpose = format!("broadcasting {name}\n{dtype}{shape:?}");
-        let job = move |link: &mut Link| link.meet(&purpose, &[]).map(|_| link.broadcast(&mut bytes)).map(|()| bytes);
-        let bytes = self.start(job).wait()?;
+        let task = move |comm: &mut Communicator| {
+            comm.handshake(&purpose, &[]).map(|_| comm.broadcast(&mut bytes)).map(|()| bytes)
+        };
+        let bytes = self.start(task).wait()?;
         Ok(own.unwrap_or_else(|| Tensor::from_bytes(&bytes, dtype, shape, &device)))
     }
 
@@ -223,7 +227,8 @@ impl World {
         let mut kept = Vec::new();
         for (path, buffer) in if self.ranks() == 1 { Vec::new() } else { model.named_buffers() } {
             let own = buffer.value();
-            let first = self.first_of(&format!("`{path}`"), own.dtype(), own.shape(), own.device(), || own.clone())?;
+            let first =
+                self.broadcast_with(&format!("`{path}`"), own.dtype(), own.shape(), own.device(), || own.clone())?;
             kept.extend((!self.is_first()).then_some((buffer, own, first)));
         }
         drop(_site);
@@ -239,7 +244,7 @@ impl World {
         if self.ranks() == 1 {
             return Error::new(ErrorKind::Ranks, cause);
         }
-        self.start(move |link| Ok(link.fail(&cause))).wait().unwrap_or_else(|error| error)
+        self.start(move |comm| Ok(comm.fail(&cause))).wait().unwrap_or_else(|error| error)
     }
 
     #[track_caller]
@@ -251,54 +256,55 @@ impl World {
     #[doc(hidden)]
     #[track_caller]
     pub fn agree(&self, purpose: &str, number: u64) -> Result<u64> {
-        Ok(bytemuck::pod_read_unaligned(&self.meet(purpose, number.to_le_bytes().into())?[0]))
+        Ok(bytemuck::pod_read_unaligned(&self.handshake(purpose, number.to_le_bytes().into())?[0]))
     }
 
-    /// See [`Link::meet`].
+    /// See [`Communicator::handshake`].
     #[track_caller]
-    pub(crate) fn meet(&self, purpose: &str, note: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+    pub(crate) fn handshake(&self, purpose: &str, payload: Vec<u8>) -> Result<Vec<Vec<u8>>> {
         if self.ranks() == 1 {
-            return Ok(vec![note]);
+            return Ok(vec![payload]);
         }
         let because = format!("they are {}", purpose.lines().next().unwrap_or_default());
-        self.decide(format!("gather a note from each of {} ranks", self.ranks()), "going on alone", because);
+        self.log_decision(format!("handshake among {} ranks", self.ranks()), "going on alone", because);
         let purpose = purpose.to_owned();
-        self.start(move |link| link.meet(&purpose, &note)).wait()
+        self.start(move |comm| comm.handshake(&purpose, &payload)).wait()
     }
 
-    pub(crate) fn show_on(&self, device: Device) {
-        self.courier.iter().for_each(|courier| _ = courier.device.set(device));
+    pub(crate) fn profile_on(&self, device: Device) {
+        self.comm_thread.iter().for_each(|comm_thread| _ = comm_thread.device.set(device));
     }
 
     fn device(&self) -> Option<Device> {
-        self.courier.as_ref()?.device.get().copied()
+        self.comm_thread.as_ref()?.device.get().copied()
     }
 
     /// Notes a collective in the decisions log.
     #[track_caller]
-    pub(crate) fn decide(&self, chosen: String, instead_of: &str, because: String) {
+    pub(crate) fn log_decision(&self, chosen: String, instead_of: &str, because: String) {
         let mut decision = Decision::new(Topic::Collective, chosen, instead_of, because);
         decision.source = Some(current_site());
         self.device().into_iter().for_each(|device| runtime_device(&device).decide(&decision));
     }
 
-    /// Gives the courier a job, and returns at once. There must be several ranks.
+    /// Queues a task on the communication thread, and returns at once. There must be several ranks.
     #[track_caller]
     pub(crate) fn start<T: Send + 'static>(
         &self,
-        job: impl FnOnce(&mut Link) -> Result<T> + Send + 'static,
-    ) -> Awaited<T> {
+        task: impl FnOnce(&mut Communicator) -> Result<T> + Send + 'static,
+    ) -> AsyncWork<T> {
         let (site, (done, result)) = (current_site(), bounded(1));
-        let shown = self.device().map(|device| (device, site));
-        let job = move |link: &mut Link| {
+        let profiled_on = self.device().map(|device| (device, site));
+        let task = move |comm: &mut Communicator| {
             let _site = SiteGuard::at(site);
-            link.shown = shown;
-            drop(done.send(job(link)));
+            comm.profiled_on = profiled_on;
+            drop(done.send(task(comm)));
         };
-        let (jobs, _) = self.courier.as_ref().and_then(|courier| courier.running.as_ref()).expect("there are others");
+        let (tasks, _) =
+            self.comm_thread.as_ref().and_then(|comm_thread| comm_thread.running.as_ref()).expect("there are others");
         // If the thread is gone, the wait says so.
-        drop(jobs.send(Box::new(job)));
-        Awaited { result, shown }
+        drop(tasks.send(Box::new(task)));
+        AsyncWork { result, profiled_on }
     }
 }
 

@@ -5,7 +5,7 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use tefra_tensor::{Result, Tensor, flush, internal};
+use tefra_tensor::{Device, Result, Tensor, flush};
 
 const OPERATIONS: u32 = 300;
 
@@ -24,7 +24,7 @@ fn measure(x: &Tensor, finish: impl Fn(Tensor) -> Tensor) -> Result<[f64; 2]> {
 }
 
 fn main() -> Result<()> {
-    let device = internal::wrap_device(tefra_runtime::Device::idle()?);
+    let device = Device::dry()?;
     let x = Tensor::from_slice(&[0.5_f32; 64], [8, 8], &device);
     let [record, flush] = measure(&x, |y| y)?;
     println!("no gradients:      {record:4.0} ns to record an operation, {flush:3.0} ns of the flush");

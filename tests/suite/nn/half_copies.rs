@@ -15,7 +15,7 @@ enum Casts {
 
 type MakeOptimizer = fn() -> Box<dyn Optimizer>;
 
-/// Each way of updating: fused into the gradient's matmul, in a pack, apart after clipping, and under loss scaling.
+/// Each way of updating: fused into the gradient's matmul, in a flat bucket, separately after clipping, and under loss scaling.
 const OPTIMIZERS: [(MakeOptimizer, DType); 4] = [
     (|| Box::new(optim::Sgd::new(0.1).momentum(0.9)), DType::BF16),
     (|| Box::new(optim::AdamW::new(0.01).clip_norm(0.5)), DType::BF16),
@@ -125,9 +125,9 @@ fn an_old_value_of_a_weight_is_not_read_from_the_new_copy() {
         run.steps(3);
         let (old, x) = (run.weights[1].value(), Tensor::ones([2, 16], &device()));
         run.steps(2);
-        let product = |weight: &Tensor| autocast(run.half, || x.linear(weight, None)).to_bytes().unwrap();
-        assert_eq!(product(&old), product(&old.to_dtype(run.half)));
-        assert_ne!(product(&old), product(&run.weights[1].value()));
+        let matmul = |weight: &Tensor| autocast(run.half, || x.linear(weight, None)).to_bytes().unwrap();
+        assert_eq!(matmul(&old), matmul(&old.to_dtype(run.half)));
+        assert_ne!(matmul(&old), matmul(&run.weights[1].value()));
     }
 }
 

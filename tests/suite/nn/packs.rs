@@ -1,4 +1,4 @@
-//! Parameters that an optimizer keeps end to end behave as if they stood alone.
+//! Parameters that an optimizer keeps in a flat bucket behave as separate ones do.
 
 use tefra::prelude::*;
 use tefra_tests::{alone, assert_close, device, floats};
@@ -27,7 +27,7 @@ fn step(model: &mut (impl Module + AsRef<[nn::Linear]>), optimizer: &mut optim::
 }
 
 #[test]
-fn whatever_a_script_does_between_steps_the_weights_are_those_of_parameters_kept_apart() {
+fn whatever_a_script_does_between_steps_the_weights_are_those_of_separate_parameters() {
     let run = |mut optimizer: optim::AdamW| {
         let (mut model, mut seen) = (layers(3), Vec::new());
         for number in 0..12 {

@@ -9,7 +9,7 @@ use super::{assert_refused, classifier, classifier_loss, contents, exact, param,
 const HALVES: [DType; 2] = [DType::BF16, DType::F16];
 
 #[test]
-fn products_drop_to_the_half_type_and_sensitive_operations_give_f32() {
+fn matmuls_drop_to_the_half_type_and_sensitive_operations_give_f32() {
     let (x, labels) = (Tensor::ones([2, 2, 2, 2], &device()), Tensor::zeros([2, 2, 2], &device()).to_dtype(DType::I64));
     let (matrix, vector) = (x.i((0, 0)), x.i((0, 0, 0)));
     for half in HALVES {
@@ -42,7 +42,7 @@ fn products_drop_to_the_half_type_and_sensitive_operations_give_f32() {
 }
 
 #[test]
-fn a_product_rounds_its_operands_and_its_result_but_not_its_sum() {
+fn a_matmul_rounds_its_operands_and_its_result_but_not_its_sum() {
     // 257 is 256 in bf16, and a sum of ones in bf16 would stop at 256.
     let (row, ones) = (Tensor::full([1, 1024], 257.0, &device()), Tensor::ones([1024, 1], &device()));
     assert_eq!(floats(&autocast(DType::BF16, || row.matmul(&ones))), [256.0 * 1024.0]);

@@ -38,16 +38,16 @@ fn rates_from_zero_to_nine_share_one_plan() {
     alone(&[], || {
         // The rates 0 and 1 come twice: in the first steps, and once all is warm.
         let (mut weight, mut optimizer) = (param(&[0.0], 1), Sgd::new(|step: u64| (step % 10) as f64));
-        let mut tallies = Vec::new();
+        let mut counters = Vec::new();
         for step in 0..20 {
             let gradients = weight.value().sum(..).backward();
             optimizer.step(&mut weight, gradients).unwrap();
-            tallies.push(device().counters());
+            counters.push(device().counters());
             if step == 9 {
                 assert_eq!(value(&weight), [-45.0]);
             }
         }
-        assert_eq!((tallies[19].plans_built, tallies[19].pipelines_built), (1, tallies[3].pipelines_built));
+        assert_eq!((counters[19].plans_built, counters[19].pipelines_built), (1, counters[3].pipelines_built));
     });
 }
 
@@ -56,14 +56,14 @@ fn a_step_updates_in_place_with_one_submission_and_the_plan_of_the_first() {
     fn check(mut optimizer: impl Optimizer, state_tensors: u64) {
         const WEIGHT_BYTES: u64 = 256 * 256 * 4;
         let (mut layer, input) = (nn::Linear::new(256, 256, &device()).without_bias(), tensor(&[0.5; 256], [1, 256]));
-        let mut tallies = Vec::new();
+        let mut counters = Vec::new();
         for _ in 0..5 {
             device().reset_peak_bytes();
             let gradients = layer.forward(&input).square().sum(..).backward();
             optimizer.step(&mut layer, gradients).unwrap();
-            tallies.push(device().counters());
+            counters.push(device().counters());
         }
-        let (first, last) = (tallies[0], tallies[4]);
+        let (first, last) = (counters[0], counters[4]);
         assert_eq!((last.plans_built, last.live_bytes), (first.plans_built, first.live_bytes));
         assert_eq!((last.submissions, last.downloads), (first.submissions + 4, 0));
         assert_eq!(last.peak_bytes / WEIGHT_BYTES, 1 + state_tensors, "a copy or a gradient was stored");

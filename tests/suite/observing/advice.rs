@@ -1,4 +1,4 @@
-//! Planted habits, each found at its line.
+//! Performance mistakes, each of which the advice must find at its line.
 
 use std::time::Duration;
 
@@ -7,20 +7,20 @@ use tefra::profile::{self, AdviceKind};
 use tefra_datasets::{Dataset, Loader};
 use tefra_tests::{alone, device};
 
-use super::{Trainer, here, resident};
+use super::{TrainingLoop, here, resident};
 
 const STEPS: usize = 12;
 
 /// The advice for a loop, after a warm-up that builds its kernels, and the line that the loop returns.
-fn advise(mut train: impl FnMut(&mut Trainer) -> String) -> (Vec<(AdviceKind, String)>, String) {
-    let mut trainer = Trainer::new();
+fn advise(mut train: impl FnMut(&mut TrainingLoop) -> String) -> (Vec<(AdviceKind, String)>, String) {
+    let mut trainer = TrainingLoop::new();
     (0..4).for_each(|_| trainer.update(&trainer.loss()));
     let (line, report) = profile::run(&device(), || train(&mut trainer)).unwrap();
     assert!(report.advice.iter().all(|advice| report.to_string().contains(&format!("* {}: ", advice.source))));
     (report.advice.into_iter().map(|advice| (advice.kind, advice.source)).collect(), line)
 }
 
-fn every_step(mut step: impl FnMut(&mut Trainer, usize) -> String) -> impl FnMut(&mut Trainer) -> String {
+fn every_step(mut step: impl FnMut(&mut TrainingLoop, usize) -> String) -> impl FnMut(&mut TrainingLoop) -> String {
     move |trainer| Vec::from_iter((0..STEPS).map(|number| step(trainer, number))).swap_remove(0)
 }
 
@@ -65,9 +65,9 @@ fn a_shape_that_keeps_missing_the_cache_is_named() {
     });
 }
 
-struct Sluggish;
+struct SlowDataset;
 
-impl Dataset for Sluggish {
+impl Dataset for SlowDataset {
     type Batch = Tensor;
 
     fn len(&self) -> usize {
@@ -84,7 +84,7 @@ impl Dataset for Sluggish {
 fn a_starved_loader_is_named_at_its_loop() {
     alone(&[], || {
         let (advice, line) = advise(|trainer| {
-            let mut epoch = Loader::new(Sluggish, 1).on(&device()).epoch(0);
+            let mut epoch = Loader::new(SlowDataset, 1).on(&device()).epoch(0);
             loop {
                 let (batch, line) = (epoch.next(), here!());
                 let Some(batch) = batch else { return line };

@@ -3,7 +3,7 @@
 use tefra::decisions::{Decision, Topic};
 use tefra_tests::{alone, device, floats};
 
-use super::{Trainer, here, resident, submit};
+use super::{TrainingLoop, here, resident, submit};
 
 /// The decisions about a topic while `work` runs.
 fn decided(topic: Topic, work: impl FnOnce()) -> Vec<Decision> {
@@ -44,7 +44,7 @@ fn the_choice_of_device_is_logged_though_it_came_before_the_log() {
 #[test]
 fn each_flush_says_why_and_at_which_line() {
     alone(&[], || {
-        let (mut trainer, mut line) = (Trainer::new(), String::new());
+        let (mut trainer, mut line) = (TrainingLoop::new(), String::new());
         trainer.update(&trainer.loss());
         let flushes = decided(Topic::Flush, || {
             line = (trainer.loss().item::<f32>(), here!()).1;

@@ -44,7 +44,9 @@ fn a_vulkan_report_has_the_required_features_and_at_least_the_specifications_lim
     if !has_vulkan() {
         return;
     }
-    for (index, report) in Device::vulkan_reports().into_iter().enumerate() {
+    let reports = Device::vulkan_reports();
+    assert!(!reports.is_empty());
+    for (index, report) in reports.into_iter().enumerate() {
         let required = report.features.iter().filter(|feature| feature.required);
         let names: Vec<_> = required.clone().map(|feature| &feature.name).collect();
         assert_eq!(names, ["bufferDeviceAddress", "scalarBlockLayout", "timelineSemaphore"]);
@@ -85,11 +87,11 @@ fn the_counters_follow_the_work_exactly() {
             let x = resident([32, 32]);
             assert_eq!(device.counters().live_bytes, 4096);
             floats(&x.matmul(&x).matmul(&x));
-            let tally = device.counters();
-            assert_eq!([tally.uploads, tally.downloads, tally.submissions, tally.barriers], [round; 4]);
-            assert_eq!([tally.uploaded_bytes, tally.downloaded_bytes], [4096 * round; 2]);
-            assert_eq!([tally.dispatches, tally.allocations], [2 * round, 3 * round]);
-            assert_eq!([tally.plans_built, tally.plan_hits, tally.peak_bytes], [1, round - 1, 3 * 4096]);
+            let counters = device.counters();
+            assert_eq!([counters.uploads, counters.downloads, counters.submissions, counters.barriers], [round; 4]);
+            assert_eq!([counters.uploaded_bytes, counters.downloaded_bytes], [4096 * round; 2]);
+            assert_eq!([counters.dispatches, counters.allocations], [2 * round, 3 * round]);
+            assert_eq!([counters.plans_built, counters.plan_hits, counters.peak_bytes], [1, round - 1, 3 * 4096]);
         }
         device.reset_peak_bytes();
         assert_eq!([device.counters().live_bytes, device.counters().peak_bytes], [0, 0]);
@@ -100,10 +102,10 @@ fn the_counters_follow_the_work_exactly() {
 fn synchronize_runs_what_is_pending_and_waits_for_it() {
     alone(&[], || {
         let x = resident([128, 128]);
-        let product = x.matmul(&x);
+        let matmul = x.matmul(&x);
         assert_eq!(device().counters().submissions, 0);
         device().synchronize().unwrap();
-        assert_eq!((device().counters().submissions, product.is_ready()), (1, Ok(true)));
+        assert_eq!((device().counters().submissions, matmul.is_ready()), (1, Ok(true)));
     });
 }
 

@@ -59,13 +59,13 @@ fn has_vulkan() -> bool {
 }
 
 /// A small model with its optimizer and a batch.
-struct Trainer {
+struct TrainingLoop {
     model: nn::Sequential,
     optimizer: optim::Sgd,
     inputs: Tensor,
 }
 
-impl Trainer {
+impl TrainingLoop {
     fn new() -> Self {
         let linear = |inputs, outputs| nn::Linear::new(inputs, outputs, &device());
         let model = nn::Sequential::new().then(linear(16, 32)).then(nn::ReLU).then(linear(32, 4));

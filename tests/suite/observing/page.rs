@@ -67,8 +67,8 @@ fn the_page_shows_names_as_text_sorts_zooms_and_explains_a_dispatch_that_is_clic
             .isolated(true)
             .run(&device(), || {
                 let (x, y) = (resident([128, 128]), resident([8, 8]));
-                let (product, line) = (tefra::scope(AWKWARD, || x.matmul(&x)), here!());
-                floats(&product);
+                let (matmul, line) = (tefra::scope(AWKWARD, || x.matmul(&x)), here!());
+                floats(&matmul);
                 (0..3).for_each(|_| drop(floats(&tefra::scope("small", || y.exp()))));
                 line
             })

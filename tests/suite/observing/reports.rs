@@ -6,7 +6,7 @@ use tefra::prelude::*;
 use tefra::profile::{self, MemoryRole, Options, Report, Row};
 use tefra_tests::{alone, device, floats, panic_of};
 
-use super::{Trainer, here, resident, submit};
+use super::{TrainingLoop, here, resident, submit};
 
 /// Checks that the buckets add up to the wall time, and each table to its bucket.
 #[track_caller]
@@ -82,7 +82,7 @@ fn an_injected_slow_layer_tops_the_tables_under_its_own_name_and_line() {
 #[test]
 fn modules_and_scopes_have_their_passes_apart() {
     alone(&[], || {
-        let mut trainer = Trainer::new();
+        let mut trainer = TrainingLoop::new();
         trainer.update(&trainer.loss());
         let step = || trainer.update(&tefra::scope("outer", || tefra::scope("inner", || trainer.loss())));
         let ((), report) = profile::run(&device(), step).unwrap();
@@ -104,8 +104,8 @@ fn a_fused_dispatch_counts_for_its_main_line_and_lists_the_others() {
     alone(&[], || {
         let x = resident([32, 32]);
         let ((_, lines), report) = profile::run(&device(), || {
-            let (product, first) = (x.matmul(&x), here!());
-            let (result, second) = (product.exp(), here!());
+            let (matmul, first) = (x.matmul(&x), here!());
+            let (result, second) = (matmul.exp(), here!());
             (result, [first, second])
         })
         .unwrap();

@@ -6,7 +6,7 @@ use tefra_tests::{alone, device, floats};
 use super::{here, resident};
 
 #[test]
-fn a_recurring_product_is_tuned_in_plain_sight_and_keeps_its_bits() {
+fn a_recurring_matmul_is_tuned_visibly_and_keeps_its_bits() {
     if device().report().index.is_none() {
         return eprintln!("skipped: only Vulkan devices are tuned");
     }

@@ -34,15 +34,15 @@ fn a_disagreement_names_the_rank_and_the_first_fact_that_differs() {
     });
     assert!(error.contains("rank 0 has a trainable `0` of shape [1] in bucket 1, and rank 2 has nothing"), "{error}");
     let error = common_error(|world| if more(world) == 1 { world.barrier() } else { world.sum(1.0).map(drop) });
-    assert!(error.contains("rank 0 is adding up a number, and rank 2 is waiting at a barrier"), "{error}");
+    assert!(error.contains("rank 0 is all-reducing a number, and rank 2 is waiting at a barrier"), "{error}");
 }
 
 #[test]
 fn a_bad_index_on_one_rank_reaches_all_with_its_line() {
     let error = common_error(|world| {
-        let table = nn::Embedding::new(3, 2, &device());
+        let embedding = nn::Embedding::new(3, 2, &device());
         let ids = Tensor::from_slice(&[2 * world.rank() as i64], 1, &device());
-        world.replicate(&table)?.backward(&table.forward(&ids).square().sum(..), 1).map(drop)
+        world.replicate(&embedding)?.backward(&embedding.forward(&ids).square().sum(..), 1).map(drop)
     });
     assert!(error.starts_with("rank 2 failed: ") && error.contains("index 4") && error.contains(file!()), "{error}");
 }
@@ -65,11 +65,11 @@ fn a_rank_that_leaves_or_panics_ends_the_others() {
 
     let all = outcomes(2, |world| {
         let (param, rank) = (nn::Param::from_tensor(&tensor(&[1.0], 1)), world.rank());
-        let rule = move |gradient: &Tensor, _: [Tensor; 1], _: &Tensor| match rank {
+        let backward = move |gradient: &Tensor, _: [Tensor; 1], _: &Tensor| match rank {
             0 => [gradient.clone()],
             _ => std::panic::resume_unwind(Box::new(())),
         };
-        world.replicate(&param)?.backward(&tefra::custom_gradient([&param.value()], |[x]| x, rule), 1)
+        world.replicate(&param)?.backward(&tefra::custom_gradient([&param.value()], |[x]| x, backward), 1)
     });
     let error = all[0].as_ref().unwrap().clone().unwrap_err().to_string();
     assert!(error.starts_with("rank 1 failed: its backward pass panicked"), "{error}");
@@ -82,7 +82,7 @@ fn a_step_with_no_item_anywhere_is_an_error() {
             let param = nn::Param::from_tensor(&tensor(&[1.0], 1));
             world.replicate(&param).unwrap().backward(&param.value(), 0).unwrap_err().to_string()
         });
-        assert!(errors.iter().all(|error| error.contains("no item on any rank")));
+        assert!(errors.len() == ranks && errors.iter().all(|error| error.contains("no item on any rank")));
     }
 }
 

@@ -147,7 +147,7 @@ fn ranks_draw_their_own_numbers_and_keep_their_own_statistics() {
 }
 
 #[test]
-fn a_bucket_is_summed_before_the_rest_of_the_pass_is_recorded_and_reports_show_it() {
+fn a_bucket_is_all_reduced_before_the_rest_of_the_pass_is_recorded_and_reports_show_it() {
     alone(&[], || {
         let session = tefra::profile::start(&device()).unwrap();
         on_ranks(2, |world| {
@@ -162,10 +162,13 @@ fn a_bucket_is_summed_before_the_rest_of_the_pass_is_recorded_and_reports_show_i
                 [&early.value()],
                 |[x]| x,
                 move |gradient, _, _| {
-                    // The pass stands still here, between the layers, until both ranks have met and summed a bucket.
+                    // The pass stands still here, between the layers, until both ranks have done a handshake and an all-reduce.
                     let start = std::time::Instant::now();
                     while collectives() < 2 * (BEFORE_THE_PASS + 2) {
-                        assert!(start.elapsed().as_secs() < 120, "the later layer's bucket was not summed meanwhile");
+                        assert!(
+                            start.elapsed().as_secs() < 120,
+                            "the later layer's bucket was not all-reduced meanwhile"
+                        );
                         std::thread::yield_now();
                     }
                     [gradient.clone()]
@@ -185,5 +188,5 @@ fn a_bucket_is_summed_before_the_rest_of_the_pass_is_recorded_and_reports_show_i
     });
 }
 
-/// A meeting and a broadcast for each of two parameters, and a barrier.
+/// A handshake and a broadcast for each of two parameters, and a barrier.
 const BEFORE_THE_PASS: usize = 5;

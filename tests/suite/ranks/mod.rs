@@ -11,52 +11,52 @@ use std::time::Duration;
 use tefra::ranks::{Place, Transport, World};
 
 /// What each rank has brought to each collective so far.
-type Board = (Mutex<Vec<Vec<Vec<u8>>>>, Condvar);
+type Mailboxes = (Mutex<Vec<Vec<Vec<u8>>>>, Condvar);
 
 /// Stands in for MPI, and panics where that would hang or mix up messages.
-struct Threads {
+struct ThreadTransport {
     place: Place,
-    board: Arc<Board>,
+    mailboxes: Arc<Mailboxes>,
 }
 
-impl Threads {
-    fn all_of(&self, own: &[u8]) -> Vec<Vec<u8>> {
-        let (board, changed) = &*self.board;
-        let mut board = board.lock().unwrap();
-        let round = board[self.place.rank].len();
-        board[self.place.rank].push(own.into());
+impl ThreadTransport {
+    fn collect_from_all(&self, own: &[u8]) -> Vec<Vec<u8>> {
+        let (mailboxes, changed) = &*self.mailboxes;
+        let mut mailboxes = mailboxes.lock().unwrap();
+        let round = mailboxes[self.place.rank].len();
+        mailboxes[self.place.rank].push(own.into());
         changed.notify_all();
-        let is_short = |board: &mut Vec<Vec<Vec<u8>>>| board.iter().any(|brought| brought.len() <= round);
-        let (board, wait) = changed.wait_timeout_while(board, Duration::from_secs(300), is_short).unwrap();
+        let is_short = |mailboxes: &mut Vec<Vec<Vec<u8>>>| mailboxes.iter().any(|brought| brought.len() <= round);
+        let (mailboxes, wait) = changed.wait_timeout_while(mailboxes, Duration::from_secs(300), is_short).unwrap();
         assert!(!wait.timed_out(), "a rank never came to collective {round}");
-        let all: Vec<_> = board.iter().map(|brought| brought[round].clone()).collect();
+        let all: Vec<_> = mailboxes.iter().map(|brought| brought[round].clone()).collect();
         assert!(all.iter().all(|other| other.len() == own.len()), "the ranks' collectives do not match");
         all
     }
 }
 
-impl Transport for Threads {
+impl Transport for ThreadTransport {
     fn place(&self) -> Place {
         self.place
     }
 
-    fn gather(&mut self, own: &[u8], all: &mut [u8]) {
-        all.copy_from_slice(&self.all_of(own).concat());
+    fn all_gather(&mut self, own: &[u8], all: &mut [u8]) {
+        all.copy_from_slice(&self.collect_from_all(own).concat());
     }
 
-    fn exchange(&mut self, outgoing: &[u8], incoming: &mut [u8]) {
+    fn all_to_all(&mut self, outgoing: &[u8], incoming: &mut [u8]) {
         let size = outgoing.len() / self.place.ranks;
-        for (piece, theirs) in incoming.chunks_mut(size).zip(self.all_of(outgoing)) {
+        for (piece, theirs) in incoming.chunks_mut(size).zip(self.collect_from_all(outgoing)) {
             piece.copy_from_slice(&theirs[self.place.rank * size..][..size]);
         }
     }
 
     fn broadcast(&mut self, bytes: &mut [u8]) {
-        bytes.copy_from_slice(&self.all_of(bytes)[0]);
+        bytes.copy_from_slice(&self.collect_from_all(bytes)[0]);
     }
 
-    fn sum(&mut self, own: &[f32], total: &mut [f32]) {
-        let all = self.all_of(&own.iter().flat_map(|term| term.to_le_bytes()).collect::<Vec<_>>());
+    fn all_reduce(&mut self, own: &[f32], total: &mut [f32]) {
+        let all = self.collect_from_all(&own.iter().flat_map(|term| term.to_le_bytes()).collect::<Vec<_>>());
         for (at, total) in total.iter_mut().enumerate() {
             *total = all.iter().map(|theirs| f32::from_le_bytes(theirs[4 * at..][..4].try_into().unwrap())).sum();
         }
@@ -65,10 +65,11 @@ impl Transport for Threads {
 
 /// Runs a script as this many ranks, and returns how each ended.
 fn outcomes<T: Send>(ranks: usize, script: impl Fn(World) -> T + Sync) -> Vec<std::thread::Result<T>> {
-    let (board, script) = (Arc::new((Mutex::new(vec![Vec::new(); ranks]), Condvar::new())), &script);
+    let (mailboxes, script) = (Arc::new((Mutex::new(vec![Vec::new(); ranks]), Condvar::new())), &script);
     std::thread::scope(|scope| {
         let start = |rank| {
-            let transport = Threads { place: Place { rank, ranks, local_rank: rank }, board: board.clone() };
+            let transport =
+                ThreadTransport { place: Place { rank, ranks, local_rank: rank }, mailboxes: mailboxes.clone() };
             scope.spawn(move || script(World::over(|| Ok(transport)).unwrap()))
         };
         (0..ranks).map(start).collect::<Vec<_>>().into_iter().map(|rank| rank.join()).collect()

@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
-use super::tracks::{self, Subject, Track};
-use crate::catalog::Work;
+use super::tracks::{self, SliceContent, Track};
+use crate::catalog::DeviceWork;
 use crate::{DispatchMetrics, Measurements, Report, Row};
 
 const TEMPLATE: &str = include_str!("../page/page.html");
@@ -30,12 +30,12 @@ fn row(row: &Row) -> Value {
     })
 }
 
-fn work(work: &Work) -> Value {
-    let place = work.place().map(|place| {
-        json!({ "source": place.source, "module": place.module, "scope": place.labels, "backward": place.backward })
+fn work(work: &DeviceWork) -> Value {
+    let location = work.location().map(|location| {
+        json!({ "source": location.source, "module": location.module, "scope": location.labels, "backward": location.backward })
     });
     json!({
-        "label": work.label, "place": place, "operations": work.operations,
+        "label": work.label, "place": location, "operations": work.operations,
         "flops": work.flops, "bytes": work.bytes, "decisions": work.decisions,
     })
 }
@@ -46,22 +46,22 @@ fn track(track: &Track<'_>) -> Value {
     let (mut calls, mut call_numbers) = (Vec::new(), FxHashMap::default());
     let (mut gaps, mut lengths, mut reached) = (Vec::new(), Vec::new(), 0);
     let (mut subjects, mut flushes, mut shares) = (Vec::new(), Vec::new(), Vec::new());
-    for (stretch, subject) in &track.slices {
-        gaps.push(stretch.start - reached);
-        lengths.push(stretch.end - stretch.start);
-        reached = stretch.end;
+    for (range, subject) in &track.slices {
+        gaps.push(range.start - reached);
+        lengths.push(range.end - range.start);
+        reached = range.end;
         match subject {
-            Subject::Submission => {}
-            Subject::Span(span, description) => {
+            SliceContent::SubmissionEvent => {}
+            SliceContent::HostEvent(span, description) => {
                 subjects.push(*call_numbers.entry((description, &span.source)).or_insert_with(|| {
                     calls.push(json!({ "label": description, "source": span.source }));
                     calls.len() - 1
                 }));
             }
-            Subject::Run(run) => {
-                subjects.push(run.work);
-                flushes.push(run.flush);
-                shares.push(run.shared.then_some(run.nanoseconds.round() as u64));
+            SliceContent::DeviceEvent(event) => {
+                subjects.push(event.work);
+                flushes.push(event.flush);
+                shares.push(event.shared.then_some(event.nanoseconds.round() as u64));
             }
         }
     }

@@ -1,12 +1,11 @@
 //! The forms that a report takes.
 
-pub mod grid;
 mod html;
-mod inside;
+mod metrics;
 pub mod perfetto;
 mod terminal;
+pub mod text;
 mod tracks;
-pub mod units;
 
 use std::io::{self, BufWriter, Write};
 use std::path::Path;

@@ -4,39 +4,33 @@ use std::io::{self, Write};
 
 use serde_json::{Value, json};
 
-use super::tracks::{self, Subject};
+use super::tracks::{self, SliceContent};
 use crate::Report;
 
 impl Report {
     /// The name and arguments of a slice. Each kind of dispatch spells out its decisions only once, or they would be
     /// most of the file.
-    fn slice(&self, subject: Subject<'_>, explained: &mut [bool]) -> (String, Value) {
-        let describe = |&number: &usize| {
-            let decision = &self.decisions[number];
-            format!(
-                "{}: {}, instead of {}, because {}",
-                decision.topic, decision.chosen, decision.instead_of, decision.because
-            )
-        };
+    fn slice(&self, subject: SliceContent<'_>, explained: &mut [bool]) -> (String, Value) {
+        let describe = |&index: &usize| format!("{}: {}", self.decisions[index].topic, self.decisions[index].summary());
         match subject {
-            Subject::Span(span, description) => (description.into(), json!({ "source": span.source })),
-            Subject::Submission => ("submission".into(), json!({})),
-            Subject::Run(run) => {
-                let work = &self.detail.works[run.work];
-                let Some(place) = work.place() else { return (work.label.to_string(), json!({})) };
+            SliceContent::HostEvent(span, description) => (description.into(), json!({ "source": span.source })),
+            SliceContent::SubmissionEvent => ("submission".into(), json!({})),
+            SliceContent::DeviceEvent(event) => {
+                let work = &self.detail.works[event.work];
+                let Some(location) = work.location() else { return (work.label.to_string(), json!({})) };
                 let holds =
                     work.operations.iter().map(|operation| format!("{} at {}", operation.name, operation.source));
                 let mut arguments = json!({
-                    "source": place.source,
-                    "module": place.module,
-                    "scope": place.labels,
-                    "backward": place.backward,
+                    "source": location.source,
+                    "module": location.module,
+                    "scope": location.labels,
+                    "backward": location.backward,
                     "holds": holds.collect::<Vec<_>>(),
                     "flops": work.flops,
                     "bytes": work.bytes,
-                    "shared": run.shared,
+                    "shared": event.shared,
                 });
-                if !std::mem::replace(&mut explained[run.work], true) {
+                if !std::mem::replace(&mut explained[event.work], true) {
                     arguments["decisions"] = work.decisions.iter().map(describe).collect();
                 }
                 (work.label.to_string(), arguments)
@@ -51,7 +45,7 @@ fn naming(kind: &str, pid: usize, tid: usize, name: &str) -> Value {
 }
 
 /// One of the reports of a timeline.
-pub struct Part<'a> {
+pub struct RankTimeline<'a> {
     pub report: &'a Report,
     /// What the names of its processes start with.
     pub prefix: String,
@@ -60,10 +54,10 @@ pub struct Part<'a> {
 }
 
 pub fn write(report: &Report, to: &mut dyn Write) -> io::Result<()> {
-    write_parts([Part { report, prefix: String::new(), offset: 0 }], to)
+    write_parts([RankTimeline { report, prefix: String::new(), offset: 0 }], to)
 }
 
-pub fn write_parts<'a>(parts: impl IntoIterator<Item = Part<'a>>, to: &mut dyn Write) -> io::Result<()> {
+pub fn write_parts<'a>(parts: impl IntoIterator<Item = RankTimeline<'a>>, to: &mut dyn Write) -> io::Result<()> {
     write!(to, r#"{{"displayTimeUnit":"ns","traceEvents":["#)?;
     let mut separator = "";
     let mut emit = |event: Value| write!(to, "{}{event}", std::mem::replace(&mut separator, ",\n"));
@@ -75,7 +69,7 @@ pub fn write_parts<'a>(parts: impl IntoIterator<Item = Part<'a>>, to: &mut dyn W
 
 /// Emits a report's events, under these two process ids.
 fn write_part(
-    Part { report, prefix, offset }: Part<'_>,
+    RankTimeline { report, prefix, offset }: RankTimeline<'_>,
     [host, device]: [usize; 2],
     emit: &mut dyn FnMut(Value) -> io::Result<()>,
 ) -> io::Result<()> {
@@ -90,10 +84,10 @@ fn write_part(
     for (track, tid) in tracks::of(report).into_iter().zip(1..) {
         let pid = if track.on_host { host } else { device };
         emit(naming("thread_name", pid, tid, track.name))?;
-        for (stretch, subject) in track.slices {
+        for (range, subject) in track.slices {
             let (name, arguments) = report.slice(subject, &mut explained);
             let (start, length) =
-                (microseconds(stretch.start.saturating_add(offset)), microseconds(stretch.end - stretch.start));
+                (microseconds(range.start.saturating_add(offset)), microseconds(range.end - range.start));
             emit(json!({
                 "ph": "X", "name": name, "pid": pid, "tid": tid, "ts": start, "dur": length, "args": arguments,
             }))?;

@@ -2,9 +2,9 @@
 
 use std::fmt::{self, Formatter};
 
-use super::grid::Align::{Left, Right};
-use super::grid::{Grid, paragraph};
-use super::units::{bytes, percent, rate, time};
+use super::text::Align::{Left, Right};
+use super::text::{TextTable, paragraph};
+use crate::units::{bytes, percent, rate, time};
 use crate::{MemoryPeak, MemoryRole, Report, Row};
 
 /// The rows of a table that are shown; the rest are summed up in one more.
@@ -31,7 +31,7 @@ impl Report {
         paragraph(f, "", &format!("Profile of {} ({}). {counts}", self.device, self.device_name))?;
 
         let columns = [("", Left), ("total", Right), ("", Right), ("per step", Right)];
-        let mut grid = Grid::new(&columns[..if self.steps > 0 { 4 } else { 3 }]);
+        let mut table = TextTable::new(&columns[..if self.steps > 0 { 4 } else { 3 }]);
         for (name, ms) in [
             ("Wall time".into(), Some(self.wall_ms)),
             (format!("  {} busy", self.noun()), self.gpu_busy_ms),
@@ -39,11 +39,11 @@ impl Report {
             ("  host and driver".into(), self.host_ms),
         ] {
             match ms {
-                Some(ms) => grid.push(&[&name, &time(ms), &percent(ms, self.wall_ms), &time(ms / self.steps as f64)]),
-                None => grid.push(&[&name, "unknown"]),
+                Some(ms) => table.push(&[&name, &time(ms), &percent(ms, self.wall_ms), &time(ms / self.steps as f64)]),
+                None => table.push(&[&name, "unknown"]),
             }
         }
-        write!(f, "\n{grid}")?;
+        write!(f, "\n{table}")?;
 
         if !self.advice.is_empty() {
             writeln!(f, "\nAdvice")?;
@@ -57,7 +57,7 @@ impl Report {
         let headings = ["time", "predicted", "of busy", "runs", "FLOP/s", "bytes/s"].into_iter();
         let figures: Vec<_> =
             headings.filter(|&heading| predicts || heading != "predicted").map(|heading| (heading, Right)).collect();
-        let mut grid = Grid::new(&[&[(title, Left)], &figures[..], &[(last, Left)]].concat());
+        let mut table = TextTable::new(&[&[(title, Left)], &figures[..], &[(last, Left)]].concat());
         let mut push = |name: &str, rows: &[Row], rest: &[&str]| {
             let ms: f64 = rows.iter().map(|row| row.ms).sum();
             let mark = if rows.iter().any(|row| row.shared) { "~" } else { "" };
@@ -66,7 +66,7 @@ impl Report {
             let predicted = &[&*predicted][..usize::from(predicts)];
             let time = if self.timed { format!("{mark}{}", time(ms)) } else { "-".into() };
             let count = rows.iter().map(|row| row.count).sum::<u64>().to_string();
-            grid.push(
+            table.push(
                 &[&[name, &time], predicted, &[&percent(ms, self.gpu_busy_ms.unwrap_or(0.0)), &count], rest].concat(),
             );
         };
@@ -79,41 +79,43 @@ impl Report {
         if !others.is_empty() {
             push(&format!("({} more)", others.len()), others, &[]);
         }
-        write!(f, "\n{grid}")
+        write!(f, "\n{table}")
     }
 
     fn write_gaps(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let figures = ["measured", "predicted", "runs"].map(|heading| (heading, Right));
-        let mut grid =
-            Grid::new(&[&[("Largest gaps", Left)], &figures[..], &[("bound", Left), ("line", Left)]].concat());
+        let mut table =
+            TextTable::new(&[&[("Largest gaps", Left)], &figures[..], &[("bound", Left), ("line", Left)]].concat());
         for gap in self.gaps.iter().take(ROWS) {
             let measured = format!("{}{}", if gap.shared { "~" } else { "" }, time(gap.measured_ms));
             let (count, line) = (gap.count.to_string(), with_pass(&gap.source, gap.backward));
-            grid.push(&[&gap.kernel, &measured, &time(gap.predicted_ms), &count, gap.bound, &line]);
+            table.push(&[&gap.kernel, &measured, &time(gap.predicted_ms), &count, gap.bound, &line]);
         }
-        write!(f, "\n{grid}")
+        write!(f, "\n{table}")
     }
 
     fn write_host(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let mut grid = Grid::new(&[("time", Right), ("of host", Right), ("Host and driver", Left), ("line", Left)]);
+        let mut table =
+            TextTable::new(&[("time", Right), ("of host", Right), ("Host and driver", Left), ("line", Left)]);
         let mut push = |ms: f64, name: &str, source: Option<&str>| {
-            grid.push(&[&time(ms), &percent(ms, self.host_ms.unwrap_or(0.0)), name, source.unwrap_or("")]);
+            table.push(&[&time(ms), &percent(ms, self.host_ms.unwrap_or(0.0)), name, source.unwrap_or("")]);
         };
         let (shown, others) = split(&self.host);
         shown.iter().for_each(|row| push(row.ms, row.description(), row.source.as_deref()));
         if !others.is_empty() {
             push(others.iter().map(|row| row.ms).sum(), &format!("({} more)", others.len()), None);
         }
-        write!(f, "\n{grid}")
+        write!(f, "\n{table}")
     }
 }
 
 fn write_memory(f: &mut Formatter<'_>, peak: &MemoryPeak) -> fmt::Result {
     writeln!(f)?;
     paragraph(f, "", &format!("Memory peaks at {}, in a flush at {}", bytes(peak.bytes), peak.source))?;
-    let mut grid = Grid::new(&[("size", Right), ("of peak", Right), ("role", Left), ("module", Left), ("line", Left)]);
+    let mut table =
+        TextTable::new(&[("size", Right), ("of peak", Right), ("role", Left), ("module", Left), ("line", Left)]);
     let mut push = |size: u64, rest: &[&str]| {
-        grid.push(&[&[&*bytes(size), &percent(size as f64, peak.bytes as f64)], rest].concat());
+        table.push(&[&[&*bytes(size), &percent(size as f64, peak.bytes as f64)], rest].concat());
     };
     let (shown, others) = split(&peak.owners);
     for owner in shown {
@@ -130,7 +132,7 @@ fn write_memory(f: &mut Formatter<'_>, peak: &MemoryPeak) -> fmt::Result {
             &[&format!("({} more)", others.len())],
         );
     }
-    write!(f, "{grid}")
+    write!(f, "{table}")
 }
 
 fn write_explanation(f: &mut Formatter<'_>, kernel: &Row) -> fmt::Result {
@@ -144,8 +146,7 @@ fn write_explanation(f: &mut Formatter<'_>, kernel: &Row) -> fmt::Result {
     }
     let (decisions, other_decisions) = split(&kernel.decisions);
     for decision in decisions {
-        let reasons = format!("{}, instead of {}, because {}", decision.chosen, decision.instead_of, decision.because);
-        paragraph(f, &format!("  {}: ", decision.topic), &reasons)?;
+        paragraph(f, &format!("  {}: ", decision.topic), &decision.summary())?;
     }
     match other_lines.len() + other_decisions.len() {
         0 => Ok(()),
@@ -156,10 +157,10 @@ fn write_explanation(f: &mut Formatter<'_>, kernel: &Row) -> fmt::Result {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         self.write_summary(f)?;
-        let places = || self.detail.works.iter().filter_map(|work| work.place());
+        let locations = || self.detail.works.iter().filter_map(|work| work.location());
         for (title, rows, says_something) in [
-            ("By module", &self.by_module, places().any(|place| place.module.is_some())),
-            ("By scope", &self.by_user_scope, places().any(|place| place.labels.is_some())),
+            ("By module", &self.by_module, locations().any(|location| location.module.is_some())),
+            ("By scope", &self.by_user_scope, locations().any(|location| location.labels.is_some())),
         ] {
             if says_something {
                 self.write_rows(f, title, rows, false)?;

@@ -3,20 +3,20 @@
 use tefra_profiler::HostActivity;
 
 use crate::Report;
-use crate::catalog::Origin;
-use crate::cover::{Stretch, lanes};
+use crate::catalog::WorkOrigin;
 use crate::host::ACTIVITIES;
-use crate::timeline::{Run, Span};
+use crate::intervals::{TimeRange, lanes};
+use crate::timeline::{DeviceEvent, HostEvent};
 
 #[derive(Clone, Copy)]
-pub enum Subject<'a> {
+pub enum SliceContent<'a> {
     /// With the description of its activity.
-    Span(&'a Span, &'static str),
-    Submission,
-    Run(&'a Run),
+    HostEvent(&'a HostEvent, &'static str),
+    SubmissionEvent,
+    DeviceEvent(&'a DeviceEvent),
 }
 
-type Slice<'a> = (Stretch, Subject<'a>);
+type Slice<'a> = (TimeRange, SliceContent<'a>);
 
 pub struct Track<'a> {
     pub name: &'static str,
@@ -27,8 +27,8 @@ pub struct Track<'a> {
 
 /// As many tracks of one name as its slices need.
 fn spread<'a>(name: &'static str, on_host: bool, mut slices: Vec<Slice<'a>>) -> Vec<Track<'a>> {
-    slices.sort_by_key(|(stretch, _)| stretch.start);
-    let lanes = lanes(&slices.iter().map(|(stretch, _)| stretch.clone()).collect::<Vec<_>>());
+    slices.sort_by_key(|(range, _)| range.start);
+    let lanes = lanes(&slices.iter().map(|(range, _)| range.clone()).collect::<Vec<_>>());
     let mut tracks = Vec::new();
     for (slice, lane) in slices.into_iter().zip(lanes) {
         if lane == tracks.len() {
@@ -41,7 +41,7 @@ fn spread<'a>(name: &'static str, on_host: bool, mut slices: Vec<Slice<'a>>) -> 
 
 pub fn of(report: &Report) -> Vec<Track<'_>> {
     let (timeline, works) = (&report.detail.timeline, &report.detail.works);
-    let track_of = |span: &Span| match span.activity {
+    let track_of = |span: &HostEvent| match span.activity {
         HostActivity::Upload => "uploads",
         HostActivity::Collective => "collectives",
         _ => "calls",
@@ -50,22 +50,23 @@ pub fn of(report: &Report) -> Vec<Track<'_>> {
         let spans = timeline.spans.iter().filter(|span| track_of(span) == name);
         let described = spans.filter_map(|span| {
             let (_, _, description) = ACTIVITIES.iter().find(|(activity, ..)| *activity == span.activity)?;
-            Some((span.stretch.clone(), Subject::Span(span, description)))
+            Some((span.range.clone(), SliceContent::HostEvent(span, description)))
         });
         described.collect()
     };
-    let runs = |copies: bool| {
-        let runs = timeline.runs.iter().filter(|run| matches!(works[run.work].origin, Origin::Copy) == copies);
-        runs.map(|run| (run.stretch.clone(), Subject::Run(run))).collect()
+    let events = |copies: bool| {
+        let events =
+            timeline.events.iter().filter(|event| matches!(works[event.work].origin, WorkOrigin::Copy) == copies);
+        events.map(|event| (event.range.clone(), SliceContent::DeviceEvent(event))).collect()
     };
     let on_host = ["calls", "uploads", "collectives"].into_iter();
     let mut tracks: Vec<_> = on_host.flat_map(|name| spread(name, true, spans(name))).collect();
     if report.timed {
         let submissions = timeline.submissions.iter().filter(|submission| submission.computes);
-        let submissions = submissions.map(|submission| (submission.stretch.clone(), Subject::Submission));
-        tracks.extend(spread("copies", false, runs(true)));
+        let submissions = submissions.map(|submission| (submission.range.clone(), SliceContent::SubmissionEvent));
+        tracks.extend(spread("copies", false, events(true)));
         tracks.extend(spread("submissions", false, submissions.collect()));
-        tracks.extend(spread("dispatches", false, runs(false)));
+        tracks.extend(spread("dispatches", false, events(false)));
     }
     tracks
 }

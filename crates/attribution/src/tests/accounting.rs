@@ -1,11 +1,15 @@
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use tefra_decisions::{Holding, Role};
 
 use super::*;
+use crate::host::ACTIVITIES;
 use crate::{Format, MemoryRole, Report, Row};
 
 #[track_caller]
 fn assert_ms(got: f64, want: f64) {
-    assert!((got - want).abs() < 1e-9, "{got} ms, expected {want}");
+    approx::assert_abs_diff_eq!(got, want, epsilon = 1e-9);
 }
 
 fn total(rows: &[Row]) -> f64 {
@@ -46,22 +50,17 @@ fn a_shared_interval_is_divided_by_work_and_marked() {
 
 #[test]
 fn the_buckets_add_up_to_the_wall_time_and_the_rows_to_their_buckets_however_things_overlap() {
-    let mut counter = 0;
-    let mut random = |below: u64| {
-        counter += 1;
-        std::hash::BuildHasher::hash_one(&rustc_hash::FxBuildHasher, (counter * counter, counter)) % below
-    };
-    let mut range = |within: u64| {
-        let start = random(within);
-        start..start + random(within / 3)
-    };
-    for _ in 0..200 {
+    let range = |within: u64| (0..within, 0..within / 3).prop_map(|(start, length)| start..start + length);
+    // For each host activity: a submission, its four dispatches, and a span.
+    let events = vec((range(1100), vec(range(60), 4), range(1100)), ACTIVITIES.len());
+    let config =
+        ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Default::default() };
+    proptest!(config, |(events in events)| {
         let mut window = gpu_window(1000);
         window.wall.start = Duration::from_micros(100);
-        for (activity, ..) in crate::host::ACTIVITIES {
-            let dispatches: Vec<_> = (0..4).map(|flops| (range(60), flops)).collect();
-            submit(&mut window, range(1100), &dispatches);
-            span(&mut window, activity, range(1100), 7);
+        for ((activity, ..), (submission, dispatches, on_host)) in ACTIVITIES.into_iter().zip(events) {
+            submit(&mut window, submission, &Vec::from_iter(dispatches.into_iter().zip(0..)));
+            span(&mut window, activity, on_host, 7);
         }
         let report = Report::new(&window);
         let [busy, idle, host] = [report.gpu_busy_ms, report.gpu_idle_ms, report.host_ms].map(Option::unwrap);
@@ -71,7 +70,7 @@ fn the_buckets_add_up_to_the_wall_time_and_the_rows_to_their_buckets_however_thi
         for rows in [&report.by_kernel, &report.by_source, &report.by_scope, &report.by_module] {
             assert_ms(total(rows), busy);
         }
-    }
+    });
 }
 
 #[test]

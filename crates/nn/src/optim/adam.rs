@@ -1,8 +1,8 @@
 //! Adam, with weight decay in the gradient or apart from it.
 
 use super::Schedule;
-use super::engine::Engine;
-use super::rule::{Factors, Rule, Update, fraction, non_negative};
+use super::base::OptimizerBase;
+use super::rule::{Hyperparams, UpdateFn, UpdateRule, fraction, non_negative};
 
 struct AdamRule {
     betas: (f64, f64),
@@ -15,7 +15,7 @@ macro_rules! adam {
     ($(#[$doc:meta])* $type:ident, decay: $decay:literal, decoupled: $decoupled:literal) => {
         $(#[$doc])*
         pub struct $type {
-            engine: Engine,
+            base: OptimizerBase,
             rule: AdamRule,
         }
 
@@ -24,14 +24,14 @@ macro_rules! adam {
             #[track_caller]
             pub fn new(rate: impl Schedule + 'static) -> Self {
                 let rule = AdamRule { betas: (0.9, 0.999), epsilon: 1e-8, amsgrad: false, decoupled: $decoupled };
-                Self { engine: Engine::new(rate, $decay), rule }
+                Self { base: OptimizerBase::new(rate, $decay), rule }
             }
 
-            /// Sets how much of the averages of the gradient and of its square each step keeps: 0.9 and 0.999 by default.
+            /// Sets the decay rates of the moving averages of the gradient and of its square: 0.9 and 0.999 by default.
             #[track_caller]
             #[must_use]
-            pub fn betas(mut self, first: f64, second: f64) -> Self {
-                self.rule.betas = (fraction("betas", first), fraction("betas", second));
+            pub fn betas(mut self, beta1: f64, beta2: f64) -> Self {
+                self.rule.betas = (fraction("betas", beta1), fraction("betas", beta2));
                 self
             }
 
@@ -47,7 +47,7 @@ macro_rules! adam {
             #[track_caller]
             #[must_use]
             pub fn amsgrad(mut self) -> Self {
-                self.engine.assert_unused("amsgrad");
+                self.base.assert_unused("amsgrad");
                 self.rule.amsgrad = true;
                 self
             }
@@ -66,7 +66,7 @@ adam! {
     AdamW, decay: 0.01, decoupled: true
 }
 
-impl Rule for AdamRule {
+impl UpdateRule for AdamRule {
     fn name(&self) -> &'static str {
         if self.decoupled { "AdamW" } else { "Adam" }
     }
@@ -75,31 +75,33 @@ impl Rule for AdamRule {
         if self.amsgrad { &["exp_avg", "exp_avg_sq", "max_exp_avg_sq"] } else { &["exp_avg", "exp_avg_sq"] }
     }
 
-    fn update(&self, factors: &Factors<'_>) -> Update {
-        let (first, second) = (factors.momentum.unwrap_or(self.betas.0), self.betas.1);
+    fn update(&self, hyper: &Hyperparams<'_>) -> UpdateFn {
+        let (beta1, beta2) = (hyper.momentum.unwrap_or(self.betas.0), self.betas.1);
         // Both corrections are folded into two scalars, which spares each element a division.
-        let [step_size, epsilon] = if let Some(taken) = factors.taken() {
-            let correction = |beta: f64| -((&taken + 1.0) * beta.ln()).expm1();
-            let root = correction(second).sqrt();
-            [&root * factors.rate / correction(first), root * self.epsilon]
+        let [step_size, epsilon] = if let Some(steps_taken) = hyper.steps_taken() {
+            let correction = |beta: f64| -((&steps_taken + 1.0) * beta.ln()).expm1();
+            let root = correction(beta2).sqrt();
+            [&root * hyper.rate / correction(beta1), root * self.epsilon]
         } else {
-            let correction = |beta: f64| 1.0 - beta.powf((factors.updates + 1) as f64);
-            let root = correction(second).sqrt();
-            [factors.rate * root / correction(first), self.epsilon * root].map(|x| factors.scalar(x))
+            let correction = |beta: f64| 1.0 - beta.powf((hyper.updates + 1) as f64);
+            let root = correction(beta2).sqrt();
+            [hyper.rate * root / correction(beta1), self.epsilon * root].map(|x| hyper.scalar(x))
         };
-        let [mean_share, square_kept, square_share] = [1.0 - first, second, 1.0 - second].map(|x| factors.scalar(x));
-        let with_decay = Factors { decay: factors.decay.filter(|_| !self.decoupled), ..*factors }.coupled_decay();
-        let shrunk = Factors { decay: factors.decay.filter(|_| self.decoupled), ..*factors }.decoupled_decay();
+        let [one_minus_beta1, beta2, one_minus_beta2] = [1.0 - beta1, beta2, 1.0 - beta2].map(|x| hyper.scalar(x));
+        let with_decay = Hyperparams { decay: hyper.decay.filter(|_| !self.decoupled), ..*hyper }.coupled_decay();
+        let decayed = Hyperparams { decay: hyper.decay.filter(|_| self.decoupled), ..*hyper }.decoupled_decay();
         Box::new(move |weight, gradient, state| {
-            let [mean, square, largest @ ..] = state else { unreachable!("Adam keeps two or three tensors") };
+            let [exp_avg, exp_avg_sq, max_exp_avg_sq @ ..] = state else {
+                unreachable!("Adam keeps two or three tensors")
+            };
             let gradient = with_decay(gradient, weight);
-            *mean += (&gradient - &*mean) * &mean_share;
-            *square = &*square * &square_kept + &gradient * &square_share * &gradient;
-            if let [largest] = largest {
-                *largest = largest.maximum(&*square);
+            *exp_avg += (&gradient - &*exp_avg) * &one_minus_beta1;
+            *exp_avg_sq = &*exp_avg_sq * &beta2 + &gradient * &one_minus_beta2 * &gradient;
+            if let [max_exp_avg_sq] = max_exp_avg_sq {
+                *max_exp_avg_sq = max_exp_avg_sq.maximum(&*exp_avg_sq);
             }
-            let spread = largest.first().unwrap_or(square).sqrt() + &epsilon;
-            shrunk(weight) - &*mean / spread * &step_size
+            let denominator = max_exp_avg_sq.first().unwrap_or(exp_avg_sq).sqrt() + &epsilon;
+            decayed(weight) - &*exp_avg / denominator * &step_size
         })
     }
 }

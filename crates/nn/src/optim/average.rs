@@ -67,7 +67,7 @@ impl<M: Module + Duplicate> WeightAverage<M> {
         );
 
         let count = self.n_averaged.value();
-        let share = match self.decay {
+        let weight = match self.decay {
             Some(decay) => count.eq(0).where_cond(1.0, 1.0 - decay),
             None => 1.0 / (&count + 1),
         };
@@ -76,8 +76,8 @@ impl<M: Module + Duplicate> WeightAverage<M> {
             let old = cell.value().detach();
             let mut new = value.to_device(&old.device());
             if *is_parameter {
-                let (share, average) = (share.to_device(&old.device()), old.to_dtype(DType::F32));
-                new = share.eq(1.0).where_cond(&new, &average + (&new - &average) * &share);
+                let (weight, average) = (weight.to_device(&old.device()), old.to_dtype(DType::F32));
+                new = weight.eq(1.0).where_cond(&new, &average + (&new - &average) * &weight);
             }
             changes.push((cell, commit(&new.to_dtype(old.dtype()), &old)?));
         }

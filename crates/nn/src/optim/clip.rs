@@ -1,4 +1,4 @@
-//! Bounding gradients, on the device.
+//! Gradient clipping, on the device.
 
 use tefra_tensor::internal::SiteGuard;
 use tefra_tensor::{DType, Gradients, Tensor};
@@ -17,15 +17,15 @@ impl Clipping {
             return;
         }
         let mut gradients: Vec<_> = gradients.collect();
-        if let Some(largest) = self.value {
+        if let Some(bound) = self.value {
             for gradient in &mut gradients {
-                **gradient = gradient.maximum(-largest).minimum(largest);
+                **gradient = gradient.maximum(-bound).minimum(bound);
             }
         }
-        if let Some(largest) = self.norm
-            && let Some(norm) = joint_norm(gradients.iter().map(|gradient| &**gradient))
+        if let Some(bound) = self.norm
+            && let Some(norm) = total_norm(gradients.iter().map(|gradient| &**gradient))
         {
-            let scale = (largest / (norm + 1e-6)).minimum(1.0);
+            let scale = (bound / (norm + 1e-6)).minimum(1.0);
             for gradient in gradients {
                 *gradient *= scale.to_device(&gradient.device());
             }
@@ -33,7 +33,7 @@ impl Clipping {
     }
 }
 
-pub fn joint_norm<'a>(gradients: impl Iterator<Item = &'a Tensor>) -> Option<Tensor> {
+pub fn total_norm<'a>(gradients: impl Iterator<Item = &'a Tensor>) -> Option<Tensor> {
     let squares = gradients.map(|gradient| gradient.detach().to_dtype(DType::F32).square().sum(..));
     squares.reduce(|total, square| square.to_device(&total.device()) + total).map(|total| total.sqrt())
 }
@@ -44,5 +44,5 @@ pub fn gradient_norm(model: &dyn Module, gradients: &Gradients) -> Option<Tensor
     let _site = SiteGuard::here();
     let parameters = model.named_parameters();
     let trainable = parameters.iter().filter(|(_, param)| param.is_trainable());
-    joint_norm(trainable.filter_map(|(_, param)| gradients.get(&param.value())))
+    total_norm(trainable.filter_map(|(_, param)| gradients.get(&param.value())))
 }

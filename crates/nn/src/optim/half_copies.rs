@@ -6,19 +6,19 @@ use std::sync::Arc;
 use tefra_tensor::internal::{evaluate_apart, replaceable_half_copy, with_half_copy};
 use tefra_tensor::{DType, Device, Tensor};
 
-use super::engine::Engine;
-use super::pack::Cells;
+use super::base::OptimizerBase;
+use super::param_state::Cells;
 use crate::nn::cell::{Cell, Content};
 use crate::nn::flat::FlatParams;
 
 /// Stop making a weight's copy after this many in a row were lost before the next update, as to an assignment.
 const MAX_LOST_COPIES: u8 = 2;
 
-/// A weight, or a pack of them, that is to get its first copy.
-struct Candidate {
-    /// The parameter, or the pack's first.
+/// A weight, or a flat bucket of them, that needs its first copy.
+struct CopyCandidate {
+    /// The parameter, or the bucket's first.
     cell: Arc<Cell>,
-    pack: Option<FlatParams>,
+    flat_bucket: Option<FlatParams>,
     weight: Tensor,
     dtype: DType,
 }
@@ -27,12 +27,12 @@ fn elements(cell: &Cell) -> usize {
     cell.form().shape.iter().product()
 }
 
-impl Engine {
-    /// The dtype in which a copy of these parameters, end to end, would pay.
+impl OptimizerBase {
+    /// The dtype in which one copy of these parameters would save memory traffic.
     ///
     /// An update moves 4 bytes more for each element of a copy, and a cast moves 6, so two thirds must have been cast.
     pub(super) fn copy_dtype(&self, cells: &[Arc<Cell>]) -> Option<DType> {
-        let cast_of = |cell: &Arc<Cell>| self.slots[&cell.id].cast;
+        let cast_of = |cell: &Arc<Cell>| self.states[cell].cast;
         let dtype = cells.iter().find_map(cast_of)?;
         let cast: usize = cells.iter().filter(|cell| cast_of(cell) == Some(dtype)).map(|cell| elements(cell)).sum();
         (3 * cast >= 2 * cells.iter().map(|cell| elements(cell)).sum::<usize>()).then_some(dtype)
@@ -43,14 +43,14 @@ impl Engine {
         replaceable_half_copy(weight).filter(|copy| self.copy_dtype(cells) == Some(copy.dtype()))
     }
 
-    /// Gives a copy to each weight of these bundles that lacks one. This follows the step, because within it the copies
+    /// Gives a copy to each weight of these buckets that lacks one. This follows the step, because within it the copies
     /// would take memory beside the forward pass's own casts.
     ///
     /// Casts are freed as the backward pass goes, but copies are still there at its end, beside `gradient_bytes` of
     /// gradients. So they are made only if the device's peak so far has room for both.
     #[track_caller]
-    pub(super) fn add_half_copies(&mut self, bundles: &[Cells], gradient_bytes: usize) {
-        let mut candidates = self.candidates(bundles);
+    pub(super) fn add_half_copies(&mut self, buckets: &[Cells], gradient_bytes: usize) {
+        let mut candidates = self.candidates(buckets);
         while let Some(device) = candidates.first().map(|candidate| candidate.weight.device()) {
             let here: Vec<_> = candidates.extract_if(.., |candidate| candidate.weight.device() == device).collect();
             let bytes: usize = here.iter().map(|candidate| candidate.weight.numel() * candidate.dtype.size()).sum();
@@ -62,38 +62,38 @@ impl Engine {
     }
 
     #[track_caller]
-    fn candidates(&self, bundles: &[Cells]) -> Vec<Candidate> {
-        let candidate = |cells: &[Arc<Cell>], pack: Option<&FlatParams>| {
+    fn candidates(&self, buckets: &[Cells]) -> Vec<CopyCandidate> {
+        let candidate = |cells: &[Arc<Cell>], flat_bucket: Option<&FlatParams>| {
             let cell = &cells[0];
-            let dtype = self.copy_dtype(cells).filter(|_| self.slots[&cell.id].lost_copies < MAX_LOST_COPIES)?;
-            let weight = pack.map_or_else(|| cell.value(), |flat| flat.lock().clone());
+            let dtype = self.copy_dtype(cells).filter(|_| self.states[cell].lost_copies < MAX_LOST_COPIES)?;
+            let weight = flat_bucket.map_or_else(|| cell.value(), |flat| flat.lock().clone());
             let lacks_one = replaceable_half_copy(&weight).is_none();
-            lacks_one.then(|| Candidate { cell: cell.clone(), pack: pack.cloned(), weight, dtype })
+            lacks_one.then(|| CopyCandidate { cell: cell.clone(), flat_bucket: flat_bucket.cloned(), weight, dtype })
         };
         let mut candidates = Vec::new();
-        for cells in bundles {
-            match self.packs.all.iter().find(|pack| pack.serves(cells)) {
-                Some(pack) => candidates.extend(candidate(cells, Some(&pack.weights))),
+        for cells in buckets {
+            match self.flat_buckets.find(cells) {
+                Some(index) => candidates.extend(candidate(cells, Some(&self.flat_buckets.all[index].weights))),
                 None => candidates.extend(cells.chunks(1).filter_map(|cell| candidate(cell, None))),
             }
         }
         candidates
     }
 
-    /// Computes them in one flush. If that fails, the copies carry the error, and autocast passes over them.
+    /// Computes them in one flush. If that fails, the copies carry the error, and autocast ignores them.
     #[track_caller]
-    fn make_copies(&mut self, device: &Device, candidates: Vec<Candidate>) {
+    fn make_copies(&mut self, device: &Device, candidates: Vec<CopyCandidate>) {
         let mut made = Vec::new();
         drop(evaluate_apart(device, || {
             made.extend(candidates.iter().map(|candidate| with_half_copy(&candidate.weight, candidate.dtype, None)));
             made[0].1.clone()
         }));
-        for (Candidate { cell, pack, .. }, (weight, copy)) in candidates.into_iter().zip(made) {
-            match pack {
+        for (CopyCandidate { cell, flat_bucket, .. }, (weight, copy)) in candidates.into_iter().zip(made) {
+            match flat_bucket {
                 Some(flat) => *flat.lock() = weight,
                 None => cell.store(Content::Ready(weight)),
             }
-            self.slot(&cell).lost_copies += 1;
+            self.states[&cell].lost_copies += 1;
             self.half_copies.push(copy);
         }
     }

@@ -3,10 +3,10 @@
 use tefra_tensor::{DType, Tensor};
 
 use super::Schedule;
-use super::engine::Engine;
-use super::rule::{Factors, Rule, Update, fraction};
+use super::base::OptimizerBase;
+use super::rule::{Hyperparams, UpdateFn, UpdateRule, fraction};
 
-/// Those of the odd quintic that each iteration applies to the singular values.
+/// The coefficients of the odd quintic that each iteration applies to the singular values.
 const COEFFICIENTS: [f64; 3] = [3.4445, -4.775, 2.0315];
 /// The least norm that an update is divided by.
 const EPSILON: f64 = 1e-7;
@@ -20,7 +20,7 @@ const EPSILON: f64 = 1e-7;
 /// let optimizer = optim::Muon::new(0.02).group(|_, param| param.rank() != 2, optim::AdamW::new(3e-4));
 /// ```
 pub struct Muon {
-    engine: Engine,
+    base: OptimizerBase,
     rule: MuonRule,
 }
 
@@ -38,7 +38,7 @@ impl Muon {
     #[track_caller]
     pub fn new(rate: impl Schedule + 'static) -> Self {
         let rule = MuonRule { momentum: 0.95, nesterov: true, iterations: 5, dtype: DType::BF16, matches_adamw: false };
-        Self { engine: Engine::new(rate, 0.1), rule }
+        Self { base: OptimizerBase::new(rate, 0.1), rule }
     }
 
     /// Sets the momentum.
@@ -88,7 +88,7 @@ impl MuonRule {
         let is_tall = matrix.size(0) > matrix.size(1);
         // The Gram matrix of the wide form is the smaller one.
         let wide = |matrix: Tensor| if is_tall { matrix.transpose(0, 1) } else { matrix };
-        // Each line is computed in `f32` and rounded once, as PyTorch's fused products are.
+        // Each line is computed in `f32` and rounded once, as PyTorch's `addmm` is.
         let rounded = |tensor: Tensor| tensor.to_dtype(self.dtype).to_dtype(DType::F32);
         let [a, b, c] = COEFFICIENTS;
         let mut x = wide(rounded(matrix.clone()));
@@ -107,7 +107,7 @@ impl MuonRule {
     }
 }
 
-impl Rule for MuonRule {
+impl UpdateRule for MuonRule {
     fn name(&self) -> &'static str {
         "Muon"
     }
@@ -120,21 +120,21 @@ impl Rule for MuonRule {
         false
     }
 
-    fn refusal(&self, shape: &[usize]) -> Option<&'static str> {
+    fn unsupported_shape(&self, shape: &[usize]) -> Option<&'static str> {
         (shape.len() != 2).then_some(
             "Muon updates only matrices; add `.group(|_, param| param.rank() != 2, optim::AdamW::new(rate))`",
         )
     }
 
-    fn update(&self, factors: &Factors) -> Update {
-        let (rule, rate, shrunk) = (*self, factors.rate, factors.decoupled_decay());
-        let momentum = factors.momentum.unwrap_or(self.momentum);
-        let [kept, share] = [momentum, 1.0 - momentum].map(|x| factors.scalar(x));
+    fn update(&self, hyper: &Hyperparams) -> UpdateFn {
+        let (rule, rate, decayed) = (*self, hyper.rate, hyper.decoupled_decay());
+        let momentum = hyper.momentum.unwrap_or(self.momentum);
+        let [momentum, one_minus_momentum] = [momentum, 1.0 - momentum].map(|x| hyper.scalar(x));
         Box::new(move |weight, gradient, state| {
             let buffer = &mut state[0];
-            *buffer += (gradient - &*buffer) * &share;
-            let direction = if rule.nesterov { gradient + (&*buffer - gradient) * &kept } else { buffer.clone() };
-            shrunk(weight) - rule.orthogonalized(&direction) * (rate * rule.rate_scale(weight))
+            *buffer += (gradient - &*buffer) * &one_minus_momentum;
+            let direction = if rule.nesterov { gradient + (&*buffer - gradient) * &momentum } else { buffer.clone() };
+            decayed(weight) - rule.orthogonalized(&direction) * (rate * rule.rate_scale(weight))
         })
     }
 }

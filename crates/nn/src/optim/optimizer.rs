@@ -5,20 +5,20 @@ use std::path::Path;
 use tefra_tensor::{Gradients, Result, Tensor};
 
 use super::LossScale;
-use super::engine::Engine;
-use super::rule::Rule;
+use super::base::OptimizerBase;
+use super::rule::UpdateRule;
 use crate::nn::{Module, StateDict, state};
 
-/// Keeps [`Optimizer`] to this crate's types, and lets one of them become a group of another.
-pub trait Parts {
+/// Seals [`Optimizer`], and lets one optimizer become a param group of another.
+pub trait IntoGroup {
     #[doc(hidden)]
-    fn into_parts(self) -> (Engine, Box<dyn Rule>)
+    fn into_group(self) -> (OptimizerBase, Box<dyn UpdateRule>)
     where
         Self: Sized;
 }
 
 /// Updates a model from its gradients. It is not bound to a model: it keeps state for each parameter that it has met.
-pub trait Optimizer: Parts + Send + Sync {
+pub trait Optimizer: IntoGroup + Send + Sync {
     /// Updates every trainable parameter, and starts all pending work without waiting for it. It reads nothing from the
     /// device.
     ///
@@ -79,24 +79,24 @@ pub trait Optimizer: Parts + Send + Sync {
     }
 }
 
-/// Gives a struct with the fields `engine` and `rule` the common settings, and makes it an [`Optimizer`].
+/// Gives a struct with the fields `base` and `rule` the common settings, and makes it an [`Optimizer`].
 macro_rules! optimizer {
     ($type:ident) => {
         const _: () = {
             use tefra_tensor::{Gradients, Result, Tensor};
             use $crate::nn::{Module, Param, StateDict};
             use $crate::optim::LossScale;
-            use $crate::optim::engine::Engine;
-            use $crate::optim::optimizer::{Optimizer, Parts};
-            use $crate::optim::rule::{Rule, non_negative};
-            use $crate::optim::scaling::Policy;
+            use $crate::optim::base::OptimizerBase;
+            use $crate::optim::grad_scaler::ScalerConfig;
+            use $crate::optim::optimizer::{IntoGroup, Optimizer};
+            use $crate::optim::rule::{UpdateRule, non_negative};
 
             impl $type {
                 /// Sets the weight decay.
                 #[track_caller]
                 #[must_use]
                 pub fn weight_decay(mut self, decay: f64) -> Self {
-                    self.engine.settings.decay = non_negative("weight_decay", decay);
+                    self.base.groups.defaults.decay = non_negative("weight_decay", decay);
                     self
                 }
 
@@ -105,13 +105,14 @@ macro_rules! optimizer {
                 #[track_caller]
                 #[must_use]
                 pub fn decay_only(mut self, select: impl Fn(&str, &Param) -> bool + Send + Sync + 'static) -> Self {
-                    self.engine.assert_unused("decay_only");
-                    self.engine.settings.decay_only = Some(Box::new(select));
+                    self.base.assert_unused("decay_only");
+                    self.base.groups.defaults.decay_only = Some(Box::new(select));
                     self
                 }
 
-                /// Hands the parameters that `select` picks to another optimizer, of any kind, with its own schedule and
-                /// settings. A parameter joins the first group that picks it, when it is first met.
+                /// Adds a param group: another optimizer, of any kind and with its own schedule and settings, updates
+                /// the parameters that `select` picks. A parameter joins the first group that picks it, when it is
+                /// first met.
                 ///
                 /// # Panics
                 /// If the other has groups, clipping or `allow_missing_gradients`, which belong on this one; or if
@@ -123,23 +124,23 @@ macro_rules! optimizer {
                     select: impl Fn(&str, &Param) -> bool + Send + Sync + 'static,
                     optimizer: impl Optimizer,
                 ) -> Self {
-                    self.engine.add_group(Box::new(select), optimizer.into_parts());
+                    self.base.add_group(Box::new(select), optimizer.into_group());
                     self
                 }
 
                 /// Scales all gradients down together where their joint L2 norm is above a bound, as `clip_grad_norm_`.
                 #[track_caller]
                 #[must_use]
-                pub fn clip_norm(mut self, largest: f64) -> Self {
-                    self.engine.clipping.norm = Some(non_negative("clip_norm", largest));
+                pub fn clip_norm(mut self, bound: f64) -> Self {
+                    self.base.clipping.norm = Some(non_negative("clip_norm", bound));
                     self
                 }
 
                 /// Clamps each element of each gradient within a bound, before any clipping by norm.
                 #[track_caller]
                 #[must_use]
-                pub fn clip_value(mut self, largest: f64) -> Self {
-                    self.engine.clipping.value = Some(non_negative("clip_value", largest));
+                pub fn clip_value(mut self, bound: f64) -> Self {
+                    self.base.clipping.value = Some(non_negative("clip_value", bound));
                     self
                 }
 
@@ -151,8 +152,8 @@ macro_rules! optimizer {
                 #[track_caller]
                 #[must_use]
                 pub fn loss_scaling(mut self, initial: f64, growth_interval: u32) -> Self {
-                    self.engine.assert_unused("loss_scaling");
-                    self.engine.scaling = Policy::new(initial, growth_interval);
+                    self.base.assert_unused("loss_scaling");
+                    self.base.scaling = ScalerConfig::new(initial, growth_interval);
                     self
                 }
 
@@ -160,44 +161,44 @@ macro_rules! optimizer {
                 /// that do not use all their parts in every step.
                 #[must_use]
                 pub fn allow_missing_gradients(mut self) -> Self {
-                    self.engine.allows_missing = true;
+                    self.base.allows_missing = true;
                     self
                 }
             }
 
-            impl Parts for $type {
-                fn into_parts(self) -> (Engine, Box<dyn Rule>) {
-                    (self.engine, Box::new(self.rule))
+            impl IntoGroup for $type {
+                fn into_group(self) -> (OptimizerBase, Box<dyn UpdateRule>) {
+                    (self.base, Box::new(self.rule))
                 }
             }
 
             impl Optimizer for $type {
                 fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()> {
-                    self.engine.step(&self.rule, model, gradients)
+                    self.base.step(&self.rule, model, gradients)
                 }
 
                 fn scaled_backward(&self, loss: &Tensor) -> Gradients {
-                    self.engine.scaled_backward(loss)
+                    self.base.scaled_backward(loss)
                 }
 
                 fn loss_scale(&self) -> Option<&LossScale> {
-                    self.engine.loss_scale.get()
+                    self.base.loss_scale.get()
                 }
 
                 fn steps(&self) -> u64 {
-                    self.engine.steps()
+                    self.base.steps()
                 }
 
                 fn rate(&self) -> f64 {
-                    self.engine.settings.schedule.rate(self.steps())
+                    self.base.groups.defaults.schedule.rate(self.steps())
                 }
 
                 fn state_dict(&self, model: &dyn Module) -> Result<StateDict> {
-                    self.engine.state_dict(&self.rule, model)
+                    self.base.state_dict(&self.rule, model)
                 }
 
                 fn load_state_dict(&mut self, model: &dyn Module, state: &StateDict) -> Result<()> {
-                    self.engine.load_state_dict(&self.rule, model, state)
+                    self.base.load_state_dict(&self.rule, model, state)
                 }
             }
 

@@ -1,12 +1,12 @@
 //! RMSprop.
 
 use super::Schedule;
-use super::engine::Engine;
-use super::rule::{Factors, Rule, Update, fraction, non_negative};
+use super::base::OptimizerBase;
+use super::rule::{Hyperparams, UpdateFn, UpdateRule, fraction, non_negative};
 
 /// RMSprop, as `torch.optim.RMSprop`. Weight decay, none by default, is added to the gradient.
 pub struct RmsProp {
-    engine: Engine,
+    base: OptimizerBase,
     rule: RmsPropRule,
 }
 
@@ -23,10 +23,10 @@ impl RmsProp {
     #[track_caller]
     pub fn new(rate: impl Schedule + 'static) -> Self {
         let rule = RmsPropRule { alpha: 0.99, epsilon: 1e-8, momentum: 0.0, centered: false };
-        Self { engine: Engine::new(rate, 0.0), rule }
+        Self { base: OptimizerBase::new(rate, 0.0), rule }
     }
 
-    /// Sets how much of the average square each step keeps: 0.99 by default.
+    /// Sets the decay rate of the moving average of the squared gradient: 0.99 by default.
     #[track_caller]
     #[must_use]
     pub fn alpha(mut self, alpha: f64) -> Self {
@@ -46,7 +46,7 @@ impl RmsProp {
     #[track_caller]
     #[must_use]
     pub fn momentum(mut self, momentum: f64) -> Self {
-        self.engine.assert_unused("momentum");
+        self.base.assert_unused("momentum");
         self.rule.momentum = non_negative("momentum", momentum);
         self
     }
@@ -55,7 +55,7 @@ impl RmsProp {
     #[track_caller]
     #[must_use]
     pub fn centered(mut self) -> Self {
-        self.engine.assert_unused("centered");
+        self.base.assert_unused("centered");
         self.rule.centered = true;
         self
     }
@@ -63,7 +63,7 @@ impl RmsProp {
 
 optimizer!(RmsProp);
 
-impl Rule for RmsPropRule {
+impl UpdateRule for RmsPropRule {
     fn name(&self) -> &'static str {
         "RmsProp"
     }
@@ -77,19 +77,18 @@ impl Rule for RmsPropRule {
         }
     }
 
-    fn update(&self, factors: &Factors) -> Update {
+    fn update(&self, hyper: &Hyperparams) -> UpdateFn {
         let Self { alpha, epsilon, momentum, centered } = *self;
-        let [rate, kept, share, epsilon, momentum] =
-            [factors.rate, alpha, 1.0 - alpha, epsilon, factors.momentum.unwrap_or(momentum)]
-                .map(|x| factors.scalar(x));
-        let with_decay = factors.coupled_decay();
+        let [rate, alpha, one_minus_alpha, epsilon, momentum] =
+            [hyper.rate, alpha, 1.0 - alpha, epsilon, hyper.momentum.unwrap_or(momentum)].map(|x| hyper.scalar(x));
+        let with_decay = hyper.coupled_decay();
         Box::new(move |weight, gradient, state| {
             let (averages, buffer) = state.split_at_mut(1 + usize::from(centered));
             let gradient = with_decay(gradient, weight);
-            averages[0] = &averages[0] * &kept + &gradient * &share * &gradient;
+            averages[0] = &averages[0] * &alpha + &gradient * &one_minus_alpha * &gradient;
             let mut variance = averages[0].clone();
             if let [_, mean] = averages {
-                *mean += (&gradient - &*mean) * &share;
+                *mean += (&gradient - &*mean) * &one_minus_alpha;
                 variance -= mean.square();
             }
             let mut direction = gradient / (variance.sqrt() + &epsilon);

@@ -1,11 +1,11 @@
-//! What tells one optimizer from another.
+//! The update rule: what distinguishes one optimizer from another.
 
 use tefra_tensor::{Device, Tensor};
 
-/// The numbers that change from step to step. An update's structure must not depend on their values, or each change
-/// would need a new plan.
+/// The hyperparameters of one step. An update's graph must not depend on their values, or each change would need a new
+/// plan.
 #[derive(Clone, Copy)]
-pub struct Factors<'a> {
+pub struct Hyperparams<'a> {
     pub rate: f64,
     /// A schedule's replacement for the momentum, or for Adam's first beta.
     pub momentum: Option<f64>,
@@ -18,14 +18,14 @@ pub struct Factors<'a> {
     pub device: Device,
 }
 
-impl Factors<'_> {
+impl Hyperparams<'_> {
     /// A run-time input of the plan, recorded once for all the parameters that use it.
     pub fn scalar(&self, value: f64) -> Tensor {
         Tensor::full((), value, &self.device)
     }
 
     /// Under loss scaling, the number of updates that have taken effect.
-    pub fn taken(&self) -> Option<Tensor> {
+    pub fn steps_taken(&self) -> Option<Tensor> {
         self.skipped.map(|skipped| self.scalar(self.updates as f64) - skipped)
     }
 
@@ -43,10 +43,10 @@ impl Factors<'_> {
 }
 
 /// Maps `(weight, gradient, state)`, all `f32`, to the new weight, and replaces the state.
-pub type Update = Box<dyn Fn(&Tensor, &Tensor, &mut [Tensor]) -> Tensor>;
+pub type UpdateFn = Box<dyn Fn(&Tensor, &Tensor, &mut [Tensor]) -> Tensor>;
 
 /// The formula of an optimizer, with its settings.
-pub trait Rule: Send + Sync {
+pub trait UpdateRule: Send + Sync {
     /// The name of the optimizer, for files and messages.
     fn name(&self) -> &'static str;
 
@@ -54,7 +54,7 @@ pub trait Rule: Send + Sync {
     fn state(&self, schedule_has_momentum: bool) -> &'static [&'static str];
 
     /// Why it cannot update a parameter of this shape, if it cannot.
-    fn refusal(&self, _shape: &[usize]) -> Option<&'static str> {
+    fn unsupported_shape(&self, _shape: &[usize]) -> Option<&'static str> {
         None
     }
 
@@ -64,7 +64,7 @@ pub trait Rule: Send + Sync {
     }
 
     /// The update of one step.
-    fn update(&self, factors: &Factors<'_>) -> Update;
+    fn update(&self, hyper: &Hyperparams<'_>) -> UpdateFn;
 }
 
 /// Returns a setting that must be finite and not negative.

@@ -1,13 +1,13 @@
 //! Stochastic gradient descent.
 
 use super::Schedule;
-use super::engine::Engine;
-use super::rule::{Factors, Rule, Update, non_negative};
+use super::base::OptimizerBase;
+use super::rule::{Hyperparams, UpdateFn, UpdateRule, non_negative};
 
 /// Stochastic gradient descent, as `torch.optim.SGD`. By default it has no momentum and no weight decay; decay is added
 /// to the gradient.
 pub struct Sgd {
-    engine: Engine,
+    base: OptimizerBase,
     rule: SgdRule,
 }
 
@@ -22,14 +22,14 @@ impl Sgd {
     /// With a learning rate, or a [`Schedule`] of them.
     #[track_caller]
     pub fn new(rate: impl Schedule + 'static) -> Self {
-        Self { engine: Engine::new(rate, 0.0), rule: SgdRule::default() }
+        Self { base: OptimizerBase::new(rate, 0.0), rule: SgdRule::default() }
     }
 
     /// Sets the momentum.
     #[track_caller]
     #[must_use]
     pub fn momentum(mut self, momentum: f64) -> Self {
-        self.engine.assert_unused("momentum");
+        self.base.assert_unused("momentum");
         self.rule.momentum = non_negative("momentum", momentum);
         self
     }
@@ -50,7 +50,7 @@ impl Sgd {
     #[track_caller]
     #[must_use]
     pub fn nesterov(mut self) -> Self {
-        let has_momentum = self.rule.momentum > 0.0 || self.engine.settings.schedule.momentum(0).is_some();
+        let has_momentum = self.rule.momentum > 0.0 || self.base.groups.defaults.schedule.momentum(0).is_some();
         assert!(has_momentum && self.rule.dampening == 0.0, "nesterov: set a momentum first, and no dampening");
         self.rule.nesterov = true;
         self
@@ -59,7 +59,7 @@ impl Sgd {
 
 optimizer!(Sgd);
 
-impl Rule for SgdRule {
+impl UpdateRule for SgdRule {
     fn name(&self) -> &'static str {
         "Sgd"
     }
@@ -68,18 +68,20 @@ impl Rule for SgdRule {
         if self.momentum > 0.0 || schedule_has_momentum { &["momentum_buffer"] } else { &[] }
     }
 
-    fn update(&self, factors: &Factors<'_>) -> Update {
-        let (with_decay, nesterov) = (factors.coupled_decay(), self.nesterov);
-        let rate = factors.scalar(factors.rate);
-        let momentum = factors.scalar(factors.momentum.unwrap_or(self.momentum));
-        let admitted = (self.dampening > 0.0).then(|| match factors.taken() {
-            Some(taken) => taken.eq(0.0).where_cond(1.0, 1.0 - self.dampening),
-            None => factors.scalar(if factors.updates == 0 { 1.0 } else { 1.0 - self.dampening }),
+    fn update(&self, hyper: &Hyperparams<'_>) -> UpdateFn {
+        let (with_decay, nesterov) = (hyper.coupled_decay(), self.nesterov);
+        let rate = hyper.scalar(hyper.rate);
+        let momentum = hyper.scalar(hyper.momentum.unwrap_or(self.momentum));
+        let gradient_weight = (self.dampening > 0.0).then(|| match hyper.steps_taken() {
+            Some(steps_taken) => steps_taken.eq(0.0).where_cond(1.0, 1.0 - self.dampening),
+            None => hyper.scalar(if hyper.updates == 0 { 1.0 } else { 1.0 - self.dampening }),
         });
         Box::new(move |weight, gradient, state| {
             let mut direction = with_decay(gradient, weight);
             if let [buffer] = state {
-                let fresh = admitted.as_ref().map_or_else(|| direction.clone(), |admitted| &direction * admitted);
+                let fresh = gradient_weight
+                    .as_ref()
+                    .map_or_else(|| direction.clone(), |gradient_weight| &direction * gradient_weight);
                 *buffer = &*buffer * &momentum + fresh;
                 direction = if nesterov { direction + &*buffer * &momentum } else { buffer.clone() };
             }

@@ -14,7 +14,7 @@ pub type Passes<'a> = &'a dyn Fn(&[u32]) -> u32;
 
 /// How dispatches must run for a metric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Queue {
+enum RunMode {
     Overlapped,
     Isolated,
     /// With queries around them or timers inside, which disturb their times and the hardware's counts.
@@ -25,12 +25,12 @@ enum Queue {
     Repeated,
 }
 
-fn queue(metric: &Metric, passes: Passes<'_>) -> Option<Queue> {
+fn run_mode(metric: &Metric, passes: Passes<'_>) -> Option<RunMode> {
     match metric.probe {
-        Probe::Overlapped => Some(Queue::Overlapped),
-        Probe::Isolated | Probe::FlopRate | Probe::ByteRate => Some(Queue::Isolated),
-        Probe::Invocations | Probe::Ticks | Probe::Imbalance | Probe::Tail => Some(Queue::Instrumented),
-        Probe::Counter(index) => Some(if passes(&[index]) > 1 { Queue::Repeated } else { Queue::Counted }),
+        Probe::Overlapped => Some(RunMode::Overlapped),
+        Probe::Isolated | Probe::FlopRate | Probe::ByteRate => Some(RunMode::Isolated),
+        Probe::Invocations | Probe::Ticks | Probe::Imbalance | Probe::Tail => Some(RunMode::Instrumented),
+        Probe::Counter(index) => Some(if passes(&[index]) > 1 { RunMode::Repeated } else { RunMode::Counted }),
         Probe::Compiler(_) | Probe::Flops | Probe::Bytes => None,
     }
 }
@@ -45,15 +45,15 @@ fn counters<'a>(metrics: impl Iterator<Item = &'a Metric>) -> Vec<u32> {
 
 /// Divides lists of metrics, each of which can be collected at once, into as few parts as can.
 fn divide(lists: &[&[Metric]], passes: Passes<'_>) -> Vec<Vec<usize>> {
-    let queues: Vec<_> = lists.iter().map(|list| list.iter().find_map(|metric| queue(metric, passes))).collect();
-    let needing = |wanted| (0..lists.len()).filter(|&list| queues[list] == wanted).collect::<Vec<_>>();
-    let mut parts: Vec<_> = [Queue::Overlapped, Queue::Isolated, Queue::Instrumented, Queue::Repeated]
-        .map(|queue| needing(Some(queue)))
+    let run_modes: Vec<_> = lists.iter().map(|list| list.iter().find_map(|metric| run_mode(metric, passes))).collect();
+    let needing = |wanted| (0..lists.len()).filter(|&list| run_modes[list] == wanted).collect::<Vec<_>>();
+    let mut parts: Vec<_> = [RunMode::Overlapped, RunMode::Isolated, RunMode::Instrumented, RunMode::Repeated]
+        .map(|run_mode| needing(Some(run_mode)))
         .into_iter()
         .filter(|part| !part.is_empty())
         .collect();
 
-    let counted = needing(Some(Queue::Counted));
+    let counted = needing(Some(RunMode::Counted));
     let fits = |part: &[usize]| passes(&counters(part.iter().flat_map(|&at| lists[counted[at]]))) <= 1;
     parts.extend(partition(counted.len(), fits).iter().map(|part| part.iter().map(|&at| counted[at]).collect()));
 

@@ -1,32 +1,18 @@
-//! Random hardware and random wishes, against a judge that shares nothing with the grouping.
+//! Random hardware and random requests, against a reference that shares no code with the grouping.
 
-use tefra_graph::random::threefry;
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::subsequence;
+use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::Probe;
 
-struct Dice(u64, u64);
-
-impl Dice {
-    fn below(&mut self, bound: usize) -> usize {
-        self.1 += 1;
-        threefry(self.0, self.1) as usize % bound
-    }
-}
-
 /// Each counter takes some of the registers of each of three blocks, and a block has four.
+#[derive(Debug)]
 struct Hardware(Vec<[u32; 3]>);
 
 impl Hardware {
-    fn draw(dice: &mut Dice, counters: usize) -> Self {
-        let mut counter = |_| {
-            let mut needs = [(); 3].map(|()| dice.below(4).saturating_sub(1) as u32);
-            needs[dice.below(3)] += if dice.below(10) == 0 { 5 } else { 1 };
-            needs
-        };
-        Self((0..counters).map(&mut counter).collect())
-    }
-
     fn passes(&self, counters: &[u32]) -> u32 {
         let needs = |block: usize| counters.iter().map(|&index| self.0[index as usize][block]).sum::<u32>();
         (0..3).map(|block| needs(block).div_ceil(4)).max().unwrap()
@@ -63,45 +49,68 @@ impl Hardware {
     }
 }
 
-fn wishes(dice: &mut Dice, counters: usize, count: usize) -> Vec<Metric> {
+/// One counter in ten needs more registers than a block has.
+fn hardware(counters: usize) -> impl Strategy<Value = Hardware> {
+    let extra = prop_oneof![9 => Just(1), 1 => Just(5)];
+    let counter = ([0..4_u32, 0..4, 0..4], 0..3_usize, extra).prop_map(|(registers, block, extra)| {
+        let mut registers = registers.map(|count| count.saturating_sub(1));
+        registers[block] += extra;
+        registers
+    });
+    vec(counter, counters).prop_map(Hardware)
+}
+
+/// Some of the standard metrics and of those of a driver with this many counters, in any order.
+fn requests(counters: u32, count: std::ops::Range<usize>) -> impl Strategy<Value = Vec<Metric>> {
     use Probe::*;
     let standard = [Isolated, Overlapped, Invocations, Ticks, Imbalance, Tail, Flops, Bytes, FlopRate, ByteRate];
-    let mut offered: Vec<_> = standard.into_iter().filter(|_| dice.below(3) == 0).map(Metric::standard).collect();
+    let mut offered = standard.map(Metric::standard).to_vec();
     Metric::add_from_driver(&mut offered, Compiler("Registers".into()), ["Registers", "", ""], false);
-    for index in 0..counters as u32 {
+    for index in 0..counters {
         Metric::add_from_driver(&mut offered, Counter(index), ["Busy (%)", "", ""], true);
     }
-    (0..count.min(offered.len())).map(|_| offered.swap_remove(dice.below(offered.len()))).collect()
+    subsequence(offered, count).prop_shuffle()
+}
+
+/// Every metric lands in one set, no set has a conflict, and up to nine metrics need the fewest replays possible.
+fn check_grouping(hardware: &Hardware, metrics: &[Metric], list_length: usize) {
+    enable();
+    let (guard, passes) = (Hold::take().unwrap(), &|counters: &[u32]| hardware.passes(counters));
+    // Groups from one list, and from several, which only sets can bring together.
+    for length in [metrics.len().max(1), list_length] {
+        let groups: Vec<_> = metrics.chunks(length).flat_map(|list| groups(list, "g", "", passes, &guard)).collect();
+        let sets: Vec<_> = sets(&groups, passes).iter().map(Set::metrics).collect();
+        for metric in metrics {
+            assert_eq!(sets.iter().flatten().filter(|other| other.name == metric.name).count(), 1);
+        }
+        assert_eq!(sets.iter().flatten().count(), metrics.len());
+        assert!(!sets.iter().any(|set| hardware.conflicts(&Vec::from_iter(set))), "{sets:?}");
+        if metrics.len() < 10 {
+            let lists: Vec<_> = match length == metrics.len() {
+                true => metrics.chunks(1).collect(),
+                false => groups.iter().map(Group::metrics).collect(),
+            };
+            assert_eq!(sets.len(), hardware.fewest(&lists));
+        }
+    }
+}
+
+fn seeded(cases: u32) -> ProptestConfig {
+    ProptestConfig { cases, rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..ProptestConfig::default() }
 }
 
 #[test]
-fn every_metric_lands_in_one_set_no_set_conflicts_and_small_cases_need_the_fewest_replays() {
-    enable();
-    let hold = Hold::take().unwrap();
-    for seed in 0..300 {
-        let dice = &mut Dice(seed, 0);
-        let (counters, count) = if seed % 100 == 99 { (60, 70) } else { (10, dice.below(10)) };
-        let (hardware, metrics) = (Hardware::draw(dice, counters), wishes(dice, counters, count));
-        let passes = &|counters: &[u32]| hardware.passes(counters);
+fn a_few_metrics_are_collected_without_conflicts_in_the_fewest_replays() {
+    proptest!(seeded(300), |(hardware in hardware(10), metrics in requests(10, 0..10), length in 1..4_usize)| {
+        check_grouping(&hardware, &metrics, length);
+    });
+}
 
-        // Groups from one list, and from several, which only sets can bring together.
-        for length in [metrics.len().max(1), 1 + dice.below(3)] {
-            let groups: Vec<_> = metrics.chunks(length).flat_map(|list| groups(list, "g", "", passes, &hold)).collect();
-            let sets: Vec<_> = sets(&groups, passes).iter().map(Set::metrics).collect();
-            for metric in &metrics {
-                assert_eq!(sets.iter().flatten().filter(|other| other.name == metric.name).count(), 1, "seed {seed}");
-            }
-            assert_eq!(sets.iter().flatten().count(), metrics.len(), "seed {seed}");
-            assert!(!sets.iter().any(|set| hardware.conflicts(&Vec::from_iter(set))), "seed {seed}: {sets:?}");
-            if metrics.len() < 10 {
-                let lists: Vec<_> = match length == metrics.len() {
-                    true => metrics.chunks(1).collect(),
-                    false => groups.iter().map(Group::metrics).collect(),
-                };
-                assert_eq!(sets.len(), hardware.fewest(&lists), "seed {seed}");
-            }
-        }
-    }
+#[test]
+fn many_metrics_are_each_collected_once_without_conflicts() {
+    proptest!(seeded(3), |(hardware in hardware(60), metrics in requests(60, 64..71), length in 1..4_usize)| {
+        check_grouping(&hardware, &metrics, length);
+    });
 }
 
 #[test]

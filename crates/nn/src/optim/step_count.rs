@@ -1,23 +1,23 @@
 //! Counting steps on the host, although a device may void some of them later.
 //!
-//! A fault stops every commit from its own launch until it is reported, which on a GPU is a few steps on. Each step
-//! keeps a receipt for its launch, and those that turn out void are taken off the counts again.
+//! A device fault disables every commit from its own launch until it is reported, which on a GPU is a few steps later.
+//! So each step keeps a receipt for its launch, and steps that turn out to be void are subtracted from the counts.
 
 use std::collections::VecDeque;
 
 use smallvec::SmallVec;
 use tefra_tensor::internal::Receipt;
 
-/// Far more steps than a device lets be in flight, and less than the bits of [`Count::recent`].
-const REMEMBERED: usize = 32;
+/// Far more steps than a device lets be in flight, and less than the bits of [`UpdateCount::recent`].
+const MAX_RECENT: usize = 32;
 
 /// The receipts of the latest steps, one for each device that a step touched.
 #[derive(Default)]
-pub struct History(VecDeque<SmallVec<[Receipt; 1]>>);
+pub struct RecentSteps(VecDeque<SmallVec<[Receipt; 1]>>);
 
-impl History {
+impl RecentSteps {
     pub fn push(&mut self, receipts: SmallVec<[Receipt; 1]>) {
-        if self.0.len() == REMEMBERED {
+        if self.0.len() == MAX_RECENT {
             self.0.pop_front();
         }
         self.0.push_back(receipts);
@@ -35,13 +35,13 @@ impl History {
 
 /// The number of steps in which one parameter was updated.
 #[derive(Clone, Copy, Default)]
-pub struct Count {
+pub struct UpdateCount {
     total: u64,
     /// Bit `n` says whether it was updated `n` steps before the latest.
     recent: u64,
 }
 
-impl Count {
+impl UpdateCount {
     pub fn starting_at(total: u64) -> Self {
         Self { total, recent: 0 }
     }

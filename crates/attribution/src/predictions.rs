@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use tefra_decisions::Record;
 
-use crate::catalog::Work;
+use crate::catalog::DeviceWork;
 use crate::timeline::Timeline;
 
 /// The runs of one kernel from one line, as a machine file predicts them and as they were measured.
@@ -31,24 +31,25 @@ pub struct Gap {
 }
 
 /// The largest differences first.
-pub fn gaps(timeline: &Timeline, works: &[Work]) -> Vec<Gap> {
+pub fn gaps(timeline: &Timeline, works: &[DeviceWork]) -> Vec<Gap> {
     let mut gaps = BTreeMap::new();
-    for run in &timeline.runs {
-        let work = &works[run.work];
-        let Some((predicted, place)) = work.predicted.zip(work.place()) else { continue };
-        let gap = gaps.entry((&work.label, &place.source, place.backward, predicted.bound)).or_insert_with(|| Gap {
-            kernel: work.label.to_string(),
-            source: place.source.clone(),
-            backward: place.backward,
-            count: 0,
-            measured_ms: 0.0,
-            shared: false,
-            predicted_ms: 0.0,
-            bound: predicted.bound,
-        });
+    for event in &timeline.events {
+        let work = &works[event.work];
+        let Some((predicted, location)) = work.predicted.zip(work.location()) else { continue };
+        let gap =
+            gaps.entry((&work.label, &location.source, location.backward, predicted.bound)).or_insert_with(|| Gap {
+                kernel: work.label.to_string(),
+                source: location.source.clone(),
+                backward: location.backward,
+                count: 0,
+                measured_ms: 0.0,
+                shared: false,
+                predicted_ms: 0.0,
+                bound: predicted.bound,
+            });
         gap.count += 1;
-        gap.measured_ms += run.nanoseconds / 1e6;
-        gap.shared |= run.shared;
+        gap.measured_ms += event.nanoseconds / 1e6;
+        gap.shared |= event.shared;
         gap.predicted_ms += predicted.picoseconds as f64 / 1e9;
     }
     let mut gaps: Vec<_> = gaps.into_values().collect();

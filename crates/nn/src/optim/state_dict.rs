@@ -6,11 +6,13 @@ use rustc_hash::FxHashMap;
 use tefra_tensor::internal::SiteGuard;
 use tefra_tensor::{DType, Error, ErrorKind, Result};
 
-use super::engine::{Engine, Slot};
-use super::history::{Count, History};
-use super::pack::Packs;
-use super::rule::Rule;
-use super::scaling::{LossScale, is_scale};
+use super::base::OptimizerBase;
+use super::flat::FlatBuckets;
+use super::grad_scaler::{LossScale, is_scale};
+use super::groups::paths_of_parameters;
+use super::param_state::{ParamState, ParamStates};
+use super::rule::UpdateRule;
+use super::step_count::{RecentSteps, UpdateCount};
 use crate::nn::cell::Form;
 use crate::nn::{Mismatch, Module, StateDict, state};
 
@@ -30,7 +32,7 @@ fn invalid(message: impl std::fmt::Display) -> Error {
 fn count(saved: &StateDict, key: &str) -> Result<Option<u64>> {
     let parse = |text: &str| {
         let count = text.parse::<i64>().ok().and_then(|count| u64::try_from(count).ok());
-        count.ok_or_else(|| invalid(format_args!("the note `{key}` is {text:?}, not a count of steps")))
+        count.ok_or_else(|| invalid(format_args!("the metadata entry `{key}` is {text:?}, not a count of steps")))
     };
     saved.metadata(key).map(parse).transpose()
 }
@@ -38,46 +40,47 @@ fn count(saved: &StateDict, key: &str) -> Result<Option<u64>> {
 fn loss_scale(saved: &StateDict, model: &dyn Module) -> Result<OnceLock<LossScale>> {
     let Some(text) = saved.metadata(SCALE_KEY) else { return Ok(OnceLock::new()) };
     let scale = text.parse().ok().filter(|&scale| is_scale(scale));
-    let scale = scale.ok_or_else(|| invalid(format_args!("the note `{SCALE_KEY}` is {text:?}, not a loss scale")))?;
-    let [streak, skipped] = SCALE_COUNT_KEYS.map(|key| {
+    let scale =
+        scale.ok_or_else(|| invalid(format_args!("the metadata entry `{SCALE_KEY}` is {text:?}, not a loss scale")))?;
+    let [growth_tracker, skipped] = SCALE_COUNT_KEYS.map(|key| {
         let count = count(saved, key)?.and_then(|count| i32::try_from(count).ok());
-        count.ok_or_else(|| invalid(format_args!("the note `{key}` is missing, or is 2^31 or more")))
+        count.ok_or_else(|| invalid(format_args!("the metadata entry `{key}` is missing, or is 2^31 or more")))
     });
-    Ok(LossScale::new(scale, [streak?, skipped?], &state::home_of(model)?).into())
+    Ok(LossScale::new(scale, [growth_tracker?, skipped?], &state::home_of(model)?).into())
 }
 
-impl Engine {
+impl OptimizerBase {
     #[track_caller]
-    pub(super) fn state_dict(&self, rule: &dyn Rule, model: &dyn Module) -> Result<StateDict> {
+    pub(super) fn state_dict(&self, rule: &dyn UpdateRule, model: &dyn Module) -> Result<StateDict> {
         let _site = SiteGuard::here();
         let parameters = model.named_parameters();
         // Only steps that have finished are known not to be void.
         let mut devices: Vec<_> = parameters.iter().map(|(_, param)| param.device()).collect();
         devices.dedup();
         devices.iter().try_for_each(|device| device.synchronize())?;
-        let voided = self.history.voided();
+        let voided = self.recent_steps.voided();
 
         let mut saved = StateDict::new();
-        saved.set_metadata(KIND_KEY, self.kinds(rule));
+        saved.set_metadata(KIND_KEY, self.groups.kinds(rule));
         saved.set_metadata(STEPS_KEY, self.steps().to_string());
         if let Some(scale) = self.loss_scale.get() {
             saved.set_metadata(SCALE_KEY, f64::from(scale.scale().item::<f32>()?).to_string());
-            for (key, count) in SCALE_COUNT_KEYS.into_iter().zip([scale.streak(), scale.skipped_steps()]) {
+            for (key, count) in SCALE_COUNT_KEYS.into_iter().zip([scale.growth_tracker(), scale.skipped_steps()]) {
                 saved.set_metadata(key, count.item::<i32>()?.to_string());
             }
         }
-        let mut packed = FxHashMap::default();
-        for pack in &self.packs.all {
-            packed.extend(pack.states()?);
+        let mut flattened = FxHashMap::default();
+        for flat_bucket in &self.flat_buckets.all {
+            flattened.extend(flat_bucket.states()?);
         }
         for (path, param) in &parameters {
-            let Some(slot) = self.slots.get(&param.cell.id) else { continue };
-            let skipped = slot.skipped.as_ref().map_or(Ok(0.0), |skipped| skipped.item::<f32>())?;
-            let updates = slot.updates.without_latest(voided).total().saturating_sub(skipped as u64);
+            let Some(param_state) = self.states.0.get(&param.cell.id) else { continue };
+            let skipped = param_state.skipped.as_ref().map_or(Ok(0.0), |skipped| skipped.item::<f32>())?;
+            let updates = param_state.updates.without_latest(voided).total().saturating_sub(skipped as u64);
             if updates > 0 {
                 saved.set_metadata(updates_key(path), updates.to_string());
-                let state = packed.get(&param.cell.id).unwrap_or(&slot.state);
-                let state = self.state_names(rule, slot.membership).iter().zip(state);
+                let state = flattened.get(&param.cell.id).unwrap_or(&param_state.state);
+                let state = self.groups.state_names(rule, param_state.membership).iter().zip(state);
                 saved.extend(state.map(|(name, tensor)| (format!("{path}.{name}"), tensor.clone())));
             }
         }
@@ -85,38 +88,46 @@ impl Engine {
     }
 
     #[track_caller]
-    pub(super) fn load_state_dict(&mut self, rule: &dyn Rule, model: &dyn Module, saved: &StateDict) -> Result<()> {
+    pub(super) fn load_state_dict(
+        &mut self,
+        rule: &dyn UpdateRule,
+        model: &dyn Module,
+        saved: &StateDict,
+    ) -> Result<()> {
         let _site = SiteGuard::here();
         let (Some(kinds), Some(steps)) = (saved.metadata(KIND_KEY), count(saved, STEPS_KEY)?) else {
             return Err(invalid(format_args!(
-                "not an optimizer's state: it lacks the note `{KIND_KEY}` or `{STEPS_KEY}`"
+                "not an optimizer's state: it lacks the metadata entry `{KIND_KEY}` or `{STEPS_KEY}`"
             )));
         };
-        if kinds != self.kinds(rule) {
-            return Err(invalid(format_args!("the state is of {kinds:?}, but this is {:?}", self.kinds(rule))));
+        if kinds != self.groups.kinds(rule) {
+            return Err(invalid(format_args!("the state is of {kinds:?}, but this is {:?}", self.groups.kinds(rule))));
         }
-        let (mut slots, mut mismatch) = (FxHashMap::default(), Mismatch::against(saved));
-        let paths = super::engine::paths_of_parameters(model);
+        let (mut states, mut mismatch) = (FxHashMap::default(), Mismatch::against(saved));
+        let paths = paths_of_parameters(model);
         for (path, param) in model.named_parameters() {
             // A parameter that had never been updated has no state.
             let Some(updates) = count(saved, &updates_key(&path))? else { continue };
-            let (membership, form) =
-                (self.membership(&paths[&param.cell.id], &param), Form { dtype: DType::F32, ..param.cell.form() });
-            if let Some(reason) = self.group_of(rule, membership).0.refusal(&form.shape) {
+            let (membership, form) = (
+                self.groups.membership(&paths[&param.cell.id], &param),
+                Form { dtype: DType::F32, ..param.cell.form() },
+            );
+            if let Some(reason) = self.groups.group_of(rule, membership).0.unsupported_shape(&form.shape) {
                 return Err(invalid(format_args!("`{path}` is {param:?}, but {reason}")));
             }
-            let names = self.state_names(rule, membership).iter();
+            let names = self.groups.state_names(rule, membership).iter();
             let found = names.filter_map(|name| mismatch.claim(saved, &format!("{path}.{name}"), &form));
             let state = found.map(|tensor| form.convert(tensor)).collect::<Result<_>>()?;
-            let updates = Count::starting_at(updates);
-            slots.insert(param.cell.id, Slot { state, updates, ..Slot::new(membership) });
+            let updates = UpdateCount::starting_at(updates);
+            states.insert(param.cell.id, ParamState { state, updates, ..ParamState::new(membership) });
         }
         if !mismatch.is_empty() {
             return Err(invalid(mismatch));
         }
         self.loss_scale = loss_scale(saved, model)?;
         model.register_paths();
-        (self.slots, self.steps, self.history, self.packs) = (slots, steps, History::default(), Packs::default());
+        (self.states, self.steps, self.recent_steps, self.flat_buckets) =
+            (ParamStates(states), steps, RecentSteps::default(), FlatBuckets::default());
         Ok(())
     }
 }

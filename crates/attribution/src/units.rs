@@ -16,6 +16,10 @@ fn scaled(mut value: f64, base: f64, units: &[&str]) -> String {
     format!("{} {}", digits(value), units[unit])
 }
 
+pub fn milliseconds(nanoseconds: u64) -> f64 {
+    nanoseconds as f64 / 1e6
+}
+
 pub fn time(ms: f64) -> String {
     if ms == 0.0 { "0".into() } else { scaled(ms * 1e3, 1e3, &["µs", "ms", "s"]) }
 }

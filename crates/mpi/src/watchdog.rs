@@ -11,8 +11,8 @@ use tefra_runtime::{Error, ErrorKind, Result, settings};
 const VARIABLE: &str = "TEFRA_RANK_TIMEOUT";
 const DEFAULT_SECONDS: u64 = 1800;
 /// How long the ranks have to answer.
-const ANSWERING: Duration = Duration::from_secs(2);
-/// No other message goes from one rank to one other.
+const REPLY_TIME: Duration = Duration::from_secs(2);
+/// The only point-to-point message, so any that arrives means that a rank has timed out.
 static PRESENT: u8 = 1;
 
 /// How long a rank waits for the others; `None` for ever.
@@ -26,19 +26,19 @@ pub fn timeout() -> Result<Option<Duration>> {
 }
 
 /// Whether another rank has waited too long.
-pub fn is_under_way(world: &SimpleCommunicator) -> bool {
+pub fn is_aborting(world: &SimpleCommunicator) -> bool {
     world.any_process().immediate_probe().is_some()
 }
 
 /// Names the ranks that do not answer, and aborts all. MPI cannot take back the collective that they are missing from.
-pub fn end_job(world: &SimpleCommunicator) -> ! {
+pub fn abort_job(world: &SimpleCommunicator) -> ! {
     let own = world.rank();
     for rank in (0..world.size()).filter(|&rank| rank != own) {
         // A rank that hangs never takes its message.
         std::mem::forget(world.process_at_rank(rank).immediate_send(StaticScope, &PRESENT));
     }
     let (start, mut absent) = (Instant::now(), Vec::from_iter((0..world.size()).filter(|&rank| rank != own)));
-    while start.elapsed() < ANSWERING {
+    while start.elapsed() < REPLY_TIME {
         match world.any_process().immediate_matched_probe() {
             Some((message, status)) => {
                 message.matched_receive::<u8>();
@@ -57,8 +57,8 @@ pub fn end_job(world: &SimpleCommunicator) -> ! {
             format!("if that is slow work and no hang, raise {VARIABLE}, whose default is {DEFAULT_SECONDS} s");
         drop(writeln!(std::io::stderr(), "error: {who} to a collective in the time allowed; {advice}"));
     } else {
-        // The first of those present speaks, and ends the others.
-        std::thread::sleep(5 * ANSWERING);
+        // The lowest rank that answered prints the error, and aborts the others.
+        std::thread::sleep(5 * REPLY_TIME);
     }
     world.abort(1)
 }

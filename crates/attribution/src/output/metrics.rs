@@ -5,10 +5,10 @@ use std::fmt::{self, Display, Formatter};
 use tefra_profiler::KernelTimes;
 use tefra_profiler::metrics::{Basis, Metric};
 
-use super::grid::Align::{Left, Right};
-use super::grid::{Grid, paragraph};
-use super::units::{bytes, percent, rate, time};
+use super::text::Align::{Left, Right};
+use super::text::{TextTable, paragraph};
 use crate::timers::ticks;
+use crate::units::{bytes, percent, rate, time};
 use crate::{Measurements, Node, TimerReport, Tree};
 
 /// The kernels that are shown.
@@ -43,7 +43,7 @@ fn write_kernel(f: &mut Formatter<'_>, kernel: &KernelTimes, period: Option<f64>
     paragraph(f, "", &format!("{}. {counts}{}", kernel.kernel, waves.unwrap_or_default()))?;
     let figures = ["count", "total", "share", "min", "mean", "max", "deviation", "imbalance", "~mean time"];
     let figures = figures.map(|heading| (heading, Right));
-    let mut grid = Grid::new(&[&[("  region", Left)], &figures[..if period.is_some() { 9 } else { 8 }]].concat());
+    let mut table = TextTable::new(&[&[("  region", Left)], &figures[..if period.is_some() { 9 } else { 8 }]].concat());
     for region in &kernel.regions {
         let [count, total, min, max] =
             [region.count, region.total, region.min, region.max].map(|n| figure(n as f64, ""));
@@ -51,9 +51,9 @@ fn write_kernel(f: &mut Formatter<'_>, kernel: &KernelTimes, period: Option<f64>
         let (name, share) = (format!("  {}", region.name), percent(region.total as f64, ticks(kernel) as f64));
         let imbalance = format!("{:.2}", region.imbalance);
         let mean_time = period.map(|period| time(region.mean * period / 1e6)).unwrap_or_default();
-        grid.push(&[&name, &count, &total, &share, &min, &mean, &max, &deviation, &imbalance, &mean_time]);
+        table.push(&[&name, &count, &total, &share, &min, &mean, &max, &deviation, &imbalance, &mean_time]);
     }
-    grid.fmt(f)
+    table.fmt(f)
 }
 
 fn write_rest(f: &mut Formatter<'_>, kernels: usize) -> fmt::Result {
@@ -76,19 +76,19 @@ impl Measurements {
     fn write_table(&self, f: &mut Formatter<'_>, metrics: &[Metric]) -> fmt::Result {
         let headings = metrics.iter().map(|metric| (&*metric.name, Right));
         let columns = [("Kernel", Left), ("runs", Right)].into_iter().chain(headings).chain([("line", Left)]);
-        let mut grid = Grid::new(&columns.collect::<Vec<_>>());
+        let mut table = TextTable::new(&columns.collect::<Vec<_>>());
         if metrics.iter().any(|metric| metric.basis != Basis::Measured) {
             let bases: Vec<_> = metrics.iter().map(|metric| format!("({})", metric.basis)).collect();
-            grid.push(&["", ""].into_iter().chain(bases.iter().map(String::as_str)).collect::<Vec<_>>());
+            table.push(&["", ""].into_iter().chain(bases.iter().map(String::as_str)).collect::<Vec<_>>());
         }
         for kernel in self.by_kernel.iter().take(KERNELS) {
             let value =
                 |metric: &Metric| kernel.values.get(&metric.name).map_or("-".into(), |&v| figure(v, &metric.unit));
             let cells = [kernel.kernel.clone(), kernel.dispatches.to_string()].into_iter();
             let cells: Vec<_> = cells.chain(metrics.iter().map(value)).chain([kernel.source.clone()]).collect();
-            grid.push(&cells.iter().map(String::as_str).collect::<Vec<_>>());
+            table.push(&cells.iter().map(String::as_str).collect::<Vec<_>>());
         }
-        write!(f, "\n{grid}")
+        write!(f, "\n{table}")
     }
 }
 
@@ -116,11 +116,12 @@ impl Display for Tree {
         let mut nodes = Vec::new();
         flatten(&self.roots, &[], &mut nodes);
         let figures = ["count", "total", "mean", "min", "max", "deviation"].map(|heading| (heading, Right));
-        let mut grid = Grid::new(&[&[("Region", Left), ("calls", Right), ("reading", Left)], &figures[..]].concat());
+        let mut table =
+            TextTable::new(&[&[("Region", Left), ("calls", Right), ("reading", Left)], &figures[..]].concat());
         for (path, node) in &nodes {
             let mut lead = ["  ".repeat(path.len() - 1) + &node.name, node.calls.to_string()];
             if node.readings.is_empty() {
-                grid.push(&[&lead[0], &lead[1]]);
+                table.push(&[&lead[0], &lead[1]]);
             }
             for reading in &node.readings {
                 let (all, unit) = (reading.statistics, &*reading.unit);
@@ -129,10 +130,10 @@ impl Display for Tree {
                 let is_shown = matches!(unit, "" | "s" | "ns" | "B" | "%");
                 let name = if is_shown { reading.name.clone() } else { format!("{} ({unit})", reading.name) };
                 let [region, calls] = std::mem::take(&mut lead);
-                grid.push(&[&region, &calls, &name, &all.count.to_string(), &total, &mean, &min, &max, &deviation]);
+                table.push(&[&region, &calls, &name, &all.count.to_string(), &total, &mean, &min, &max, &deviation]);
             }
         }
-        grid.fmt(f)?;
+        table.fmt(f)?;
         for (path, timers) in nodes.iter().filter_map(|(path, node)| Some((path, node.timers.as_ref()?))) {
             writeln!(f)?;
             paragraph(f, "Within ", &path.join(" > "))?;

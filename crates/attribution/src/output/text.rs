@@ -58,12 +58,12 @@ pub enum Align {
     Right,
 }
 
-pub struct Grid {
+pub struct TextTable {
     aligns: Vec<Align>,
     lines: Vec<Vec<String>>,
 }
 
-impl Grid {
+impl TextTable {
     pub fn new(columns: &[(&str, Align)]) -> Self {
         let headings = columns.iter().map(|(heading, _)| heading.to_string()).collect();
         Self { aligns: columns.iter().map(|&(_, align)| align).collect(), lines: vec![headings] }
@@ -89,7 +89,7 @@ impl Grid {
     }
 }
 
-impl fmt::Display for Grid {
+impl fmt::Display for TextTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let widths = self.widths();
         for line in &self.lines {

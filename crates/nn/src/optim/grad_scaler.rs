@@ -1,10 +1,10 @@
-//! Loss scaling. The scale, and whether a step is skipped, stay on the device.
+//! Dynamic loss scaling, as PyTorch's `GradScaler`. The scale, and whether a step is skipped, stay on the device.
 
 use tefra_tensor::internal::{commit, evaluate_apart, gradient_map};
 use tefra_tensor::{DType, Device, Gradients, Result, Scalar, Tensor};
 
-use super::clip::joint_norm;
-use super::engine::Pairs;
+use super::clip::total_norm;
+use super::param_state::CellTensors;
 
 /// The scale stays a power of two in this range, so scaling and unscaling are exact.
 const SCALES: std::ops::RangeInclusive<f64> = 1.0 / (1 << 24) as f64..=(1_u64 << 48) as f64;
@@ -15,24 +15,24 @@ pub fn is_scale(scale: f64) -> bool {
 
 /// Where the scale starts, and after how many good steps in a row it doubles.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Policy {
-    pub initial: f64,
+pub struct ScalerConfig {
+    pub init_scale: f64,
     pub growth_interval: u32,
 }
 
-impl Policy {
+impl ScalerConfig {
     #[track_caller]
-    pub fn new(initial: f64, growth_interval: u32) -> Self {
-        assert!(is_scale(initial), "loss_scaling: expected a power of two from 2^-24 to 2^48, but got {initial}");
+    pub fn new(init_scale: f64, growth_interval: u32) -> Self {
+        assert!(is_scale(init_scale), "loss_scaling: expected a power of two from 2^-24 to 2^48, but got {init_scale}");
         let is_count = (1..=i32::MAX as u32).contains(&growth_interval);
         assert!(is_count, "loss_scaling: expected an interval from 1 to 2^31 - 1, but got {growth_interval}");
-        Self { initial, growth_interval }
+        Self { init_scale, growth_interval }
     }
 }
 
-impl Default for Policy {
+impl Default for ScalerConfig {
     fn default() -> Self {
-        Self { initial: 65_536.0, growth_interval: 2000 }
+        Self { init_scale: 65_536.0, growth_interval: 2000 }
     }
 }
 
@@ -41,33 +41,33 @@ impl Default for Policy {
 pub struct LossScale {
     scale: Tensor,
     /// Steps since the scale last changed.
-    streak: Tensor,
+    growth_tracker: Tensor,
     skipped: Tensor,
 }
 
-/// A number in memory, so that the first step has the plan of all the others.
-pub fn stored(value: impl Into<Scalar>, dtype: DType, device: &Device) -> Tensor {
+/// A scalar in device memory rather than a constant, so that the first step has the same plan as all later ones.
+pub fn device_scalar(value: impl Into<Scalar>, dtype: DType, device: &Device) -> Tensor {
     // After a failure the tensor carries the error.
     evaluate_apart(device, || Tensor::zeros((), device).to_dtype(dtype).full_like(value)).0
 }
 
-/// From buffers with their values before the step, the same with their values after it, which are those again if it is
-/// skipped. Without loss scaling no step is, and there are none.
+/// Takes buffers with their values from before the step, and returns them with the values to store: the old ones if the
+/// step is skipped. Without loss scaling no step is skipped, and it returns nothing.
 #[track_caller]
-pub(super) fn undone_unless(finite: Option<&Tensor>, buffers: Pairs) -> Result<Pairs> {
-    let Some(finite) = finite else { return Ok(Pairs::new()) };
-    let mut settled = Pairs::with_capacity(buffers.len());
+pub(super) fn restore_buffers_if_skipped(finite: Option<&Tensor>, buffers: CellTensors) -> Result<CellTensors> {
+    let Some(finite) = finite else { return Ok(CellTensors::new()) };
+    let mut restored = CellTensors::with_capacity(buffers.len());
     for (cell, before) in buffers {
         let now = cell.value();
-        settled.push((cell, commit(&finite.to_device(&now.device()).where_cond(&now, &before), &now)?));
+        restored.push((cell, commit(&finite.to_device(&now.device()).where_cond(&now, &before), &now)?));
     }
-    Ok(settled)
+    Ok(restored)
 }
 
 impl LossScale {
-    pub(super) fn new(scale: f64, [streak, skipped]: [i32; 2], device: &Device) -> Self {
-        let [streak, skipped] = [streak, skipped].map(|count| stored(count, DType::I32, device));
-        Self { scale: stored(scale, DType::F32, device), streak, skipped }
+    pub(super) fn new(scale: f64, [growth_tracker, skipped]: [i32; 2], device: &Device) -> Self {
+        let [growth_tracker, skipped] = [growth_tracker, skipped].map(|count| device_scalar(count, DType::I32, device));
+        Self { scale: device_scalar(scale, DType::F32, device), growth_tracker, skipped }
     }
 
     /// What the next loss is multiplied by, as `f32`.
@@ -80,11 +80,11 @@ impl LossScale {
         &self.skipped
     }
 
-    pub(super) fn streak(&self) -> &Tensor {
-        &self.streak
+    pub(super) fn growth_tracker(&self) -> &Tensor {
+        &self.growth_tracker
     }
 
-    /// The gradients of the loss itself, in `f32`, computed at the scale.
+    /// Scales the loss, runs the backward pass, and unscales the gradients in `f32`.
     #[track_caller]
     pub(super) fn backward(&self, loss: &Tensor) -> Gradients {
         let mut gradients = (loss.to_dtype(DType::F32) * self.scale.to_device(&loss.device())).backward();
@@ -95,23 +95,26 @@ impl LossScale {
         gradients
     }
 
-    /// Whether a step with these gradients may be taken, and the state after it.
+    /// Whether all these gradients are finite, and the scaler's state after the step.
     #[track_caller]
-    pub(super) fn after<'a>(
+    pub(super) fn update<'a>(
         &self,
-        policy: Policy,
+        config: ScalerConfig,
         gradients: impl Iterator<Item = &'a Tensor>,
     ) -> Result<(Tensor, Self)> {
         let device = self.scale.device();
         // Clipping needs the same norm, which is then computed once.
-        let finite = joint_norm(gradients).unwrap_or_else(|| self.scale.clone()).to_device(&device).isfinite();
-        let streak = &self.streak + 1;
-        let grows = streak.ge(i64::from(policy.growth_interval));
+        let finite = total_norm(gradients).unwrap_or_else(|| self.scale.clone()).to_device(&device).isfinite();
+        let growth_tracker = &self.growth_tracker + 1;
+        let grows = growth_tracker.ge(i64::from(config.growth_interval));
         let factor = finite.where_cond(grows.where_cond(2.0, 1.0), 0.5);
         let scale = (&self.scale * factor).maximum(*SCALES.start()).minimum(*SCALES.end());
         let next = Self {
             scale: commit(&scale, &self.scale)?,
-            streak: commit(&finite.logical_and(grows.logical_not()).where_cond(streak, 0), &self.streak)?,
+            growth_tracker: commit(
+                &finite.logical_and(grows.logical_not()).where_cond(growth_tracker, 0),
+                &self.growth_tracker,
+            )?,
             skipped: commit(&finite.where_cond(&self.skipped, &self.skipped + 1), &self.skipped)?,
         };
         Ok((finite, next))

@@ -1,4 +1,4 @@
-//! A site, in the words that a user would recognize.
+//! A site as a source line, a module path and scope names.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use tefra_graph::{Phase, Site};
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct SourceLocation {
     /// `file:line`.
     pub source: String,
     pub module: Option<String>,
@@ -32,14 +32,14 @@ fn shorten(file: &str) -> String {
 
 /// Resolves each site once.
 #[derive(Default)]
-pub struct Places(FxHashMap<Site, Arc<Place>>);
+pub struct LocationCache(FxHashMap<Site, Arc<SourceLocation>>);
 
-impl Places {
-    pub fn of(&mut self, site: Site) -> Arc<Place> {
+impl LocationCache {
+    pub fn of(&mut self, site: Site) -> Arc<SourceLocation> {
         let resolve = || {
             let info = site.info();
             let labels = info.scope.labels();
-            Arc::new(Place {
+            Arc::new(SourceLocation {
                 source: format!("{}:{}", shorten(&info.file), info.line),
                 module: info.scope.module_path(),
                 labels: (!labels.is_empty()).then(|| labels.join("/")),

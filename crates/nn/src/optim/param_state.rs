@@ -1,0 +1,67 @@
+//! An optimizer's state for each parameter.
+
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+use tefra_tensor::{DType, Tensor};
+
+use super::groups::GroupMembership;
+use super::step_count::UpdateCount;
+use crate::nn::cell::Cell;
+
+/// One parameter, or several that are updated as one.
+pub type Cells = SmallVec<[Arc<Cell>; 1]>;
+/// Parameters or buffers, each with a tensor such as its gradient.
+pub type CellTensors = Vec<(Arc<Cell>, Tensor)>;
+/// The tensors that [`super::rule::UpdateRule::state`] names, such as `exp_avg`.
+pub type StateTensors = SmallVec<[Tensor; 3]>;
+
+/// The state of one parameter.
+pub struct ParamState {
+    pub membership: GroupMembership,
+    /// Empty until the first update, and while a flat bucket holds it.
+    pub state: StateTensors,
+    pub updates: UpdateCount,
+    /// See [`super::rule::Hyperparams::skipped`]. Parameters that have always been updated together share it.
+    pub skipped: Option<Arc<Tensor>>,
+    /// The latest call of `step` in which it had a gradient.
+    pub attempt: u64,
+    /// The half type to which autocast cast it before that call.
+    pub cast: Option<DType>,
+    /// The half copies that were made for it since an update last wrote one.
+    pub lost_copies: u8,
+}
+
+/// Parameters with equal keys have the same hyperparameters in a step.
+pub type UpdateKey = (GroupMembership, u64, Option<*const Tensor>);
+
+impl ParamState {
+    pub fn new(membership: GroupMembership) -> Self {
+        let (state, updates) = (StateTensors::new(), UpdateCount::default());
+        Self { membership, state, updates, skipped: None, attempt: 0, cast: None, lost_copies: 0 }
+    }
+
+    pub fn key(&self) -> UpdateKey {
+        (self.membership, self.updates.total(), self.skipped.as_ref().map(Arc::as_ptr))
+    }
+}
+
+/// The state of each parameter that the optimizer has met, by its id.
+#[derive(Default)]
+pub struct ParamStates(pub FxHashMap<u64, ParamState>);
+
+impl Index<&Cell> for ParamStates {
+    type Output = ParamState;
+
+    fn index(&self, cell: &Cell) -> &ParamState {
+        &self.0[&cell.id]
+    }
+}
+
+impl IndexMut<&Cell> for ParamStates {
+    fn index_mut(&mut self, cell: &Cell) -> &mut ParamState {
+        self.0.get_mut(&cell.id).expect("a step gives each trainable parameter a state")
+    }
+}
