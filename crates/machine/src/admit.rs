@@ -21,7 +21,7 @@ pub struct Admission {
     pub required: Bytes,
     /// The capacity of one replica; `None` for no limit.
     pub available: Option<Bytes>,
-    /// The bytes to spare: negative if they do not fit. It stops at the ends of its type.
+    /// The bytes to spare: negative if they do not fit. It saturates.
     pub margin: Option<i64>,
 }
 
@@ -31,7 +31,7 @@ impl Space {
         size.0.checked_next_multiple_of(self.granule.map_or(1, |granule| granule.0)).map(Bytes)
     }
 
-    /// Holds a total of footprints against the capacity.
+    /// Compares a total of footprints with the capacity.
     #[doc(hidden)]
     pub fn admit_total(&self, required: Bytes) -> Admission {
         let margin = self.capacity.map(|capacity| i128::from(capacity.0) - i128::from(required.0));
@@ -66,12 +66,12 @@ impl fmt::Display for Admission {
         };
         write!(f, "{} requires {}", self.space, both(self.required))?;
         let Some(available) = self.available else { return f.write_str(", and has no limit") };
-        let (sign, verdict) = match (self.fits, self.admitted) {
+        let (sign, outcome) = match (self.fits, self.admitted) {
             (true, _) => ("", ""),
             (false, true) => ("-", ", which `overcommit` allows"),
             (false, false) => ("-", ", so it does not fit"),
         };
         let margin = both(Bytes(available.0.abs_diff(self.required.0))).replace('(', &format!("({sign}"));
-        write!(f, " with {} available: the margin is {sign}{margin}{verdict}", both(available))
+        write!(f, " with {} available: the margin is {sign}{margin}{outcome}", both(available))
     }
 }

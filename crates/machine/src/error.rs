@@ -1,4 +1,4 @@
-//! What is wrong with a file, or with a question about it.
+//! Errors in a machine file, or in a query about one.
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,14 +10,14 @@ pub(crate) struct Source {
     pub text: String,
 }
 
-/// A place in a file.
+/// A byte offset in a source file.
 #[derive(Clone, Debug)]
-pub(crate) struct At {
+pub(crate) struct Span {
     pub source: Arc<Source>,
     pub offset: usize,
 }
 
-/// A place in a machine file.
+/// A line and a column in a machine file.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Location {
@@ -35,7 +35,8 @@ impl fmt::Display for Location {
     }
 }
 
-/// Replaces what would move a terminal's cursor or reorder its line, one character for one.
+/// Replaces control and bidirectional characters, which could corrupt a terminal's output. The length in characters
+/// stays the same.
 #[doc(hidden)]
 pub fn printable(text: &str) -> String {
     let replace = |c: char| match c {
@@ -47,50 +48,50 @@ pub fn printable(text: &str) -> String {
     text.chars().map(replace).collect()
 }
 
-impl At {
-    /// The line's text before the place, and from it on.
-    fn halves(&self) -> (&str, &str) {
+impl Span {
+    /// The line's text before the offset, and after it.
+    fn split_line(&self) -> (&str, &str) {
         let (before, after) = self.source.text.split_at(self.offset);
         (before.rsplit('\n').next().unwrap_or(""), after.split('\n').next().unwrap_or(""))
     }
 
     pub fn location(&self) -> Location {
         let line = self.source.text[..self.offset].matches('\n').count() + 1;
-        Location { file: self.source.name.clone(), line, column: self.halves().0.chars().count() + 1 }
+        Location { file: self.source.name.clone(), line, column: self.split_line().0.chars().count() + 1 }
     }
 
     pub fn error(&self, problem: impl fmt::Display, remedy: impl fmt::Display) -> MachineError {
         const SHOWN: usize = 70;
-        let (before, after) = self.halves();
+        let (before, after) = self.split_line();
         let before: String = before.chars().skip(before.chars().count().saturating_sub(SHOWN)).collect();
         let line = before.clone() + &after.chars().take(SHOWN).collect::<String>();
         let excerpt = format!("  | {}\n  | {}^", printable(&line), " ".repeat(before.chars().count()));
-        MachineError { place: Some(Box::new((self.location(), excerpt))), ..MachineError::new(problem, remedy) }
+        MachineError { context: Some(Box::new((self.location(), excerpt))), ..MachineError::new(problem, remedy) }
     }
 }
 
-/// Why a machine file cannot be used, or cannot answer. It displays with the place, and with how to mend it.
+/// Why a machine file is invalid, or cannot answer a query. It displays with the location and a suggested fix.
 #[derive(Clone, PartialEq, Eq)]
 pub struct MachineError {
     problem: String,
     remedy: String,
-    place: Option<Box<(Location, String)>>,
+    context: Option<Box<(Location, String)>>,
 }
 
 impl MachineError {
     pub(crate) fn new(problem: impl fmt::Display, remedy: impl fmt::Display) -> Self {
-        Self { problem: printable(&problem.to_string()), remedy: printable(&remedy.to_string()), place: None }
+        Self { problem: printable(&problem.to_string()), remedy: printable(&remedy.to_string()), context: None }
     }
 
-    /// Where in a file the fault is.
+    /// Where in a file the error is.
     pub fn location(&self) -> Option<&Location> {
-        self.place.as_deref().map(|(location, _)| location)
+        self.context.as_deref().map(|(location, _)| location)
     }
 }
 
 impl fmt::Display for MachineError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.place.as_deref() {
+        match self.context.as_deref() {
             Some((location, excerpt)) => write!(f, "{location}: {}; {}\n{excerpt}", self.problem, self.remedy),
             None => write!(f, "{}; {}", self.problem, self.remedy),
         }
@@ -107,7 +108,7 @@ impl std::error::Error for MachineError {}
 
 pub(crate) type Result<T> = std::result::Result<T, MachineError>;
 
-/// What to write in place of an unknown word: the nearest known one, or else all of them.
+/// A hint for an unknown word: the nearest known one, or else all of them.
 pub(crate) fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let (known, word): (Vec<_>, String) = (known.into_iter().collect(), word.to_lowercase().chars().take(64).collect());
     let distance = |other: &str| strsim::osa_distance(&word, &other.to_lowercase());

@@ -2,26 +2,26 @@
 
 use std::sync::Arc;
 
-use crate::error::{At, Result, Source};
+use crate::error::{Result, Source, Span};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum TokenKind {
     Word,
     Number,
     /// Its text includes the quotes.
     Text,
-    Mark,
+    Punctuation,
     End,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Token<'a> {
-    pub kind: Kind,
+    pub kind: TokenKind,
     pub text: &'a str,
     pub offset: usize,
 }
 
-const MARKS: [&str; 13] = ["::", "->", "{", "}", "[", "]", "(", ")", ":", ",", "/", ".", "="];
+const PUNCTUATION: [&str; 13] = ["::", "->", "{", "}", "[", "]", "(", ")", ":", ",", "/", ".", "="];
 
 /// The length of the quoted text with which `rest` starts, if it ends on its line.
 fn text_length(rest: &str) -> Option<usize> {
@@ -35,7 +35,7 @@ fn text_length(rest: &str) -> Option<usize> {
     }
 }
 
-/// What stands between the quotes.
+/// The contents of a string token, without escapes.
 pub fn unquote(token: &str) -> String {
     let (mut text, mut characters) = (String::new(), token[1..token.len() - 1].chars());
     while let Some(c) = characters.next() {
@@ -49,19 +49,19 @@ pub fn tokens(source: &Arc<Source>) -> Result<Vec<Token<'_>>> {
     let (mut tokens, mut rest) = (Vec::new(), source.text.trim_start());
     while let Some(first) = rest.chars().next() {
         let offset = source.text.len() - rest.len();
-        let at = || At { source: source.clone(), offset };
+        let at = || Span { source: source.clone(), offset };
         let span = |belongs: fn(char) -> bool| rest.find(|c| !belongs(c)).unwrap_or(rest.len());
         let (kind, length) = if rest.starts_with("//") {
             (None, span(|c| c != '\n'))
         } else if first.is_ascii_alphabetic() || first == '_' {
-            (Some(Kind::Word), span(|c| c.is_ascii_alphanumeric() || c == '_'))
+            (Some(TokenKind::Word), span(|c| c.is_ascii_alphanumeric() || c == '_'))
         } else if first.is_ascii_digit() {
-            (Some(Kind::Number), span(|c| c.is_ascii_digit() || c == '.'))
+            (Some(TokenKind::Number), span(|c| c.is_ascii_digit() || c == '.'))
         } else if first == '"' {
             let unclosed = || at().error("this text does not end on its line", "close it with `\"`");
-            (Some(Kind::Text), text_length(rest).ok_or_else(unclosed)?)
-        } else if let Some(mark) = MARKS.iter().find(|mark| rest.starts_with(**mark)) {
-            (Some(Kind::Mark), mark.len())
+            (Some(TokenKind::Text), text_length(rest).ok_or_else(unclosed)?)
+        } else if let Some(mark) = PUNCTUATION.iter().find(|mark| rest.starts_with(**mark)) {
+            (Some(TokenKind::Punctuation), mark.len())
         } else {
             let is_exponent = tokens.last().is_some_and(|last: &Token<'_>| last.text.eq_ignore_ascii_case("e"));
             return Err(match first {
@@ -81,6 +81,6 @@ pub fn tokens(source: &Arc<Source>) -> Result<Vec<Token<'_>>> {
         tokens.extend(kind.map(|kind| Token { kind, text: &rest[..length], offset }));
         rest = rest[length..].trim_start();
     }
-    tokens.push(Token { kind: Kind::End, text: "", offset: source.text.trim_end().len() });
+    tokens.push(Token { kind: TokenKind::End, text: "", offset: source.text.trim_end().len() });
     Ok(tokens)
 }

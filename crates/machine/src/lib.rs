@@ -1,8 +1,9 @@
-//! Machine files: reading them, and what follows from them: admission, routes, and the cost of a transfer or a kernel.
-//! This crate knows no real device, and has no figure of its own.
+//! Machine files: parsing and validation, memory admission, routes, and the cost of a transfer or a kernel. This crate
+//! knows no real device, and has no figures of its own.
 
 mod admit;
-mod coherence;
+mod blocks;
+mod builder;
 mod error;
 mod figures;
 mod lexer;
@@ -12,14 +13,17 @@ mod parser;
 mod price;
 mod print;
 mod route;
+mod syntax;
 #[cfg(test)]
 mod tests;
 mod units;
+mod validate;
 
 pub use admit::Admission;
+pub use blocks::{Compute, Cost, Crossing, Figure, Link, Managed, Measured, Scope, Space, Topology};
+pub use builder::MachineBuilder;
 pub use error::{Location, MachineError, printable};
-pub use figures::{Figure, Measured};
-pub use model::{Compute, Cost, Crossing, Link, Machine, Managed, Scope, Space, Topology};
+pub use model::Machine;
 pub use price::{Bound, Kernel, Price, Work};
 pub use print::quoted;
 pub use route::{Hop, Route};

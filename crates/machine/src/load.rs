@@ -1,11 +1,12 @@
-//! From a name, a path or a text to a machine.
+//! Loading a machine by name, from a path, or from text.
 
 use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
 use crate::error::{Result, Source, suggest};
-use crate::{MAX_FILE_BYTES, Machine, MachineError, coherence, parser};
+use crate::syntax::File;
+use crate::{MAX_FILE_BYTES, Machine, MachineError, parser, validate};
 
 fn too_large(name: &str) -> MachineError {
     let problem = format!("{name} has over {MAX_FILE_BYTES} bytes, the most that a machine file may have");
@@ -37,30 +38,28 @@ impl Machine {
         Self::parse(&name, &encoding_rs::UTF_8.decode(&bytes).0)
     }
 
-    /// Reads a file's text, and checks that it is coherent. Errors and reports call it `name`.
+    /// Parses and validates a file's text. Errors and reports call it `name`.
     pub fn parse(name: &str, text: &str) -> Result<Self> {
         if text.len() > MAX_FILE_BYTES {
             return Err(too_large(name));
         }
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-        Self::join([Arc::new(Source { name: crate::error::printable(name), text })].into())
+        let source = Arc::new(Source { name: crate::error::printable(name), text });
+        Self::from_files(&source.name, vec![Arc::new(parser::parse(&source)?)])
     }
 
     /// This machine in a host. A name that both declare is an error.
     pub fn with_host(&self, host: &Self) -> Result<Self> {
-        let joined = Self::join(self.sources.iter().chain(&*host.sources).cloned().collect())?;
+        let joined = Self::from_files(&self.name, [&self.files[..], &host.files].concat())?;
         Ok(if self.is_as_measured { joined.as_measured() } else { joined })
     }
 
     /// The comment with which its file begins, on one line.
     pub fn title(&self) -> Option<String> {
-        let comment = self.sources[0].text.lines().next()?.strip_prefix("//")?;
-        comment.contains(char::is_alphanumeric).then(|| crate::error::printable(comment.trim()))
+        self.files[0].title.clone()
     }
 
-    fn join(sources: Arc<[Arc<Source>]>) -> Result<Self> {
-        let files = sources.iter().map(parser::parse).collect::<Result<Vec<_>>>()?;
-        let parts = Arc::new(coherence::join(&files)?);
-        Ok(Self { name: sources[0].name.as_str().into(), parts, sources, is_as_measured: false })
+    pub(crate) fn from_files(name: &str, files: Vec<Arc<File>>) -> Result<Self> {
+        Ok(Self { name: name.into(), blocks: Arc::new(validate::merge(&files)?), files, is_as_measured: false })
     }
 }

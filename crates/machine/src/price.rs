@@ -1,4 +1,4 @@
-//! The time of one kernel: a roofline, after the time that it takes to start.
+//! The cost model of one kernel: a start-up latency plus a roofline.
 
 use std::fmt;
 
@@ -50,10 +50,10 @@ pub enum Kernel {
 #[doc(hidden)]
 pub struct Work {
     pub kernel: Kernel,
-    /// That of a product's operands.
+    /// The dtype of a GEMM's operands.
     pub dtype: &'static str,
     pub flops: u64,
-    /// The operations that are fused onto a product's results, and are not among `flops`.
+    /// The operations of a GEMM's epilogue, which `flops` does not include.
     pub epilogue: u64,
     pub bytes: u64,
 }
@@ -62,15 +62,15 @@ pub struct Work {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[doc(hidden)]
 pub struct Price {
-    /// What a product takes however little it does.
+    /// The start-up latency of a GEMM, a convolution or an attention.
     pub start: Picoseconds,
-    /// The greater of its arithmetic and its memory, or their sum for a product that is not pipelined.
+    /// The greater of its arithmetic and its memory, or their sum for a GEMM that is not pipelined.
     pub time: Picoseconds,
     /// Which of the two is greater.
     pub bound: Bound,
     /// The names of the figures in it.
     pub figures: Vec<String>,
-    /// What the file lacks, and what was done without it.
+    /// The figures that the file lacks, and what was assumed instead.
     pub gaps: Vec<String>,
 }
 
@@ -90,13 +90,13 @@ impl Machine {
     /// the host's file if it has them.
     #[doc(hidden)]
     pub fn latency(&self, field: &str) -> Option<(Picoseconds, String)> {
-        let host = self.parts.host_compute.iter().filter(|_| ["record", "launch"].contains(&field));
+        let host = self.blocks.host_compute.iter().filter(|_| ["record", "launch"].contains(&field));
         let mut blocks = host.chain(self.compute());
         blocks.find_map(|compute| Some((*compute.latencies.get(field)?, format!("{}.{field}", compute.name))))
     }
 
-    /// Whether it stands for a GPU that runs the PTX kernels. No SPIR-V kernel reaches such a rate, and the other chips
-    /// that claim one have more multiprocessors.
+    /// Whether it describes a GPU that runs the PTX kernels. No SPIR-V kernel reaches this rate, and the other chips
+    /// that claim it have more multiprocessors.
     #[doc(hidden)]
     pub fn is_hopper(&self) -> bool {
         let rate = self.compute().and_then(|compute| compute.rates.get("bf16"));
@@ -104,7 +104,7 @@ impl Machine {
     }
 
     /// The fastest of the main space and the caches within it that hold all of a kernel's bytes.
-    fn serving(&self, bytes: u64) -> Option<(&Space, u64)> {
+    fn fastest_space_for(&self, bytes: u64) -> Option<(&Space, u64)> {
         let holds = |space: &&Space| {
             space.managed == Some(Managed::Cached)
                 && space.scope == Scope::Device
@@ -118,7 +118,7 @@ impl Machine {
     #[doc(hidden)]
     pub fn price(&self, work: Work) -> Price {
         let (mut figures, mut gaps) = (Vec::new(), Vec::new());
-        let memory = self.serving(work.bytes).map(|(space, rate)| {
+        let memory = self.fastest_space_for(work.bytes).map(|(space, rate)| {
             figures.push(format!("{}.bandwidth", space.name));
             time(work.bytes, rate)
         });
@@ -154,8 +154,8 @@ impl Machine {
             start
         });
         let [start, mut arithmetic, memory] = [start, arithmetic, memory].map(Option::unwrap_or_default);
-        // A PTX kernel loads, multiplies and stores at once. A SPIR-V product's workgroups load their first operands before
-        // they multiply, and store their results after.
+        // A PTX kernel overlaps its loads, multiplications and stores. The workgroups of a SPIR-V GEMM load their first
+        // operands before they multiply, and store their results afterwards.
         let overlaps = work.kernel == Kernel::Other || self.is_hopper() && ["bf16", "f16"].contains(&work.dtype);
         let both = |a: Picoseconds, b: Picoseconds| if overlaps { a.max(b) } else { a + b };
         if work.epilogue > 0 {

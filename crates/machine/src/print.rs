@@ -71,7 +71,7 @@ impl Display for Machine {
         self.compute().map_or(Ok(()), |each| compute(f, each))?;
 
         let is_of_host = |name: &str| {
-            let mut fields = self.parts.host_compute.iter().flat_map(|host| {
+            let mut fields = self.blocks.host_compute.iter().flat_map(|host| {
                 host.rates.keys().chain(host.latencies.keys()).map(|field| format!("{}.{field}", host.name))
             });
             fields.any(|field| field == name)

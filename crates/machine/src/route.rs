@@ -1,12 +1,17 @@
-//! The way from one space to another, and its cost.
+//! Routes between memory spaces, and their cost.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Add;
 
+use petgraph::Direction;
+use petgraph::algo::dijkstra;
+use petgraph::graph::DiGraph;
+use petgraph::visit::EdgeRef;
 use serde::Serialize;
 
+use crate::blocks::Blocks;
 use crate::error::Result;
-use crate::model::Parts;
 use crate::units::duration;
 use crate::{Bandwidth, Bytes, Cost, Crossing, Link, Machine, MachineError, Picoseconds, Space};
 
@@ -27,7 +32,7 @@ pub struct Hop {
     pub unpriced: Option<String>,
 }
 
-/// The way that some bytes take. From a space to itself it has no hop, and is free.
+/// The path of a transfer. From a space to itself it has no hops, and is free.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Route {
@@ -45,17 +50,17 @@ pub struct Route {
     pub unverified: Vec<String>,
 }
 
-/// The spaces at which a transfer without a rate is charged.
-fn charged<'a>(parts: &'a Parts, from: &str, to: &str) -> Option<Vec<&'a Space>> {
-    let ancestor = parts.lineage(from).find(|space| parts.lineage(to).any(|other| other.name == space.name))?;
-    let below = |end| parts.lineage(end).take_while(|space| space.name != ancestor.name);
+/// The spaces whose bandwidths price a link that has no rate of its own.
+fn crossed_spaces<'a>(blocks: &'a Blocks, from: &str, to: &str) -> Option<Vec<&'a Space>> {
+    let ancestor = blocks.ancestors(from).find(|space| blocks.ancestors(to).any(|other| other.name == space.name))?;
+    let below = |end| blocks.ancestors(end).take_while(|space| space.name != ancestor.name);
     let is_end = ancestor.name == from || ancestor.name == to;
     Some(below(from).chain(below(to)).chain(is_end.then_some(ancestor)).collect())
 }
 
-/// The picoseconds that containment gives a transfer, or why it gives none.
-pub(crate) fn contained(parts: &Parts, from: &str, to: &str, bytes: u64) -> std::result::Result<u128, String> {
-    let spaces = charged(parts, from, to).ok_or_else(|| format!("no space contains both {from} and {to}"))?;
+/// The picoseconds of a transfer by the bandwidths of the spaces that it crosses, or why those give no time.
+pub(crate) fn containment_time(blocks: &Blocks, from: &str, to: &str, bytes: u64) -> std::result::Result<u128, String> {
+    let spaces = crossed_spaces(blocks, from, to).ok_or_else(|| format!("no space contains both {from} and {to}"))?;
     let most_replicas = spaces.iter().filter_map(|space| space.replicas).max().unwrap_or(1);
     let term = |space: &&Space| {
         let share = |whole: Bytes| match if space.replicas.is_some() { whole.0 } else { whole.0 / most_replicas } {
@@ -70,56 +75,72 @@ pub(crate) fn contained(parts: &Parts, from: &str, to: &str, bytes: u64) -> std:
         }
     };
     let terms = spaces.iter().map(term).collect::<std::result::Result<Vec<_>, _>>()?.into_iter();
-    let is_streamed = parts.find(to).is_some_and(|space| space.crossing == Crossing::Streamed);
+    let is_streamed = blocks.find(to).is_some_and(|space| space.crossing == Crossing::Streamed);
     Ok(if is_streamed { terms.max().unwrap_or(0) } else { terms.sum() })
 }
 
-fn price(parts: &Parts, link: &Link, bytes: u64) -> std::result::Result<u128, String> {
+fn price(blocks: &Blocks, link: &Link, bytes: u64) -> std::result::Result<u128, String> {
     match link.cost {
         Cost::Rate(rate) => Ok(duration(bytes, rate.0)),
         Cost::Shared => Ok(0),
         Cost::Weight(_) => Err("it has only a weight".into()),
-        Cost::Containment => contained(parts, &link.from, &link.to, bytes),
+        Cost::Containment => containment_time(blocks, &link.from, &link.to, bytes),
     }
 }
 
-/// Dijkstra's cheapest path over the links that have a length; of equals, that with the fewest.
-fn cheapest<'a>(
-    parts: &'a Parts,
-    [from, to]: [&'a str; 2],
+/// A path's total length, and then its number of hops, which breaks ties.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+struct Distance(u128, usize);
+
+impl Add for Distance {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self(self.0 + other.0, self.1 + other.1)
+    }
+}
+
+/// The shortest path over the links that have a length. Of equal paths, the one whose last link is declared first wins.
+fn shortest_path<'a>(
+    blocks: &'a Blocks,
+    [from, to]: [&str; 2],
     length: impl Fn(&Link) -> Option<u128>,
 ) -> Option<Vec<&'a Link>> {
-    let links: Vec<_> = parts.links().collect();
-    let (mut frontier, mut reached_by) = (BTreeSet::from([(0, 0, from, None)]), BTreeMap::new());
-    while let Some((distance, hops, space, by)) = frontier.pop_first() {
-        if reached_by.contains_key(space) {
-            continue;
-        }
-        reached_by.insert(space, by);
-        for (index, link) in links.iter().enumerate().filter(|(_, link)| link.from == space) {
-            frontier.extend(length(link).map(|length| (distance + length, hops + 1, link.to.as_str(), Some(index))));
-        }
+    let mut graph = DiGraph::<(), (&Link, Distance)>::new();
+    let nodes: BTreeMap<_, _> = blocks.all_spaces().map(|space| (&*space.name, graph.add_node(()))).collect();
+    graph.extend_with_edges(
+        blocks
+            .links()
+            .filter_map(|link| Some((nodes[&*link.from], nodes[&*link.to], (link, Distance(length(link)?, 1))))),
+    );
+    let distances = dijkstra(&graph, nodes[from], None, |edge| edge.weight().1);
+    let (mut node, mut path) = (nodes[to], Vec::new());
+    while node != nodes[from] {
+        let total = *distances.get(&node)?;
+        let on_path = graph
+            .edges_directed(node, Direction::Incoming)
+            .filter(|edge| distances.get(&edge.source()).is_some_and(|&before| before + edge.weight().1 == total));
+        let edge = on_path.min_by_key(|edge| edge.id())?;
+        path.push(edge.weight().0);
+        node = edge.source();
     }
-    let last = *reached_by.get(to)?;
-    let backward = std::iter::successors(last, |&index| reached_by[links[index].from.as_str()]);
-    let mut path: Vec<_> = backward.map(|index| links[index]).collect();
     path.reverse();
     Some(path)
 }
 
 impl Machine {
-    /// The cheapest route over transfers that have a price; failing that, the lightest over all, where a transfer
-    /// without a weight weighs 1. That the files declare none is an error.
+    /// The cheapest route over links that have a price. If there is none, the route of least weight over all links,
+    /// where a link without a weight weighs 1. It is an error if the files declare no route at all.
     pub fn route(&self, from: &str, to: &str, bytes: Bytes) -> Result<Route> {
-        let (parts, from, to) = (&*self.parts, &self.space(from)?.name, &self.space(to)?.name);
+        let (blocks, from, to) = (&*self.blocks, &self.space(from)?.name, &self.space(to)?.name);
         let weight = |link: &Link| Some(if let Cost::Weight(weight) = link.cost { weight.into() } else { 1 });
-        let priced = cheapest(parts, [from, to], |link| price(parts, link, bytes.0).ok());
-        let path = priced.or_else(|| cheapest(parts, [from, to], weight)).ok_or_else(|| {
+        let priced = shortest_path(blocks, [from, to], |link| price(blocks, link, bytes.0).ok());
+        let path = priced.or_else(|| shortest_path(blocks, [from, to], weight)).ok_or_else(|| {
             let problem = format!("{} declares no route from {from} to {to}", self.name);
             MachineError::new(problem, format_args!("add `transfer Memory::{from} -> Memory::{to}` to a topology"))
         })?;
 
-        let prices: Vec<_> = path.iter().map(|link| price(parts, link, bytes.0)).collect();
+        let prices: Vec<_> = path.iter().map(|link| price(blocks, link, bytes.0)).collect();
         if prices.iter().flatten().sum::<u128>() > u64::MAX.into() {
             let problem = format!("moving {bytes} from {from} to {to} takes over {} picoseconds", u64::MAX);
             return Err(MachineError::new(problem, "check the size and the rates"));
@@ -132,17 +153,18 @@ impl Machine {
         };
         let hops: Vec<_> = path.iter().zip(prices).map(hop).collect();
         let picoseconds: Option<_> = hops.iter().map(|hop| hop.picoseconds).sum();
-        let used: Vec<_> = path.iter().filter(|_| picoseconds.is_some()).flat_map(|link| self.used_by(link)).collect();
+        let used: Vec<_> =
+            path.iter().filter(|_| picoseconds.is_some()).flat_map(|link| self.link_figures(link)).collect();
         let unverified = self.unverified(used.iter().map(String::as_str));
         Ok(Route { from: from.clone(), to: to.clone(), bytes, hops, picoseconds, unverified })
     }
 
     /// The names of the figures in a link's price.
-    fn used_by(&self, link: &Link) -> Vec<String> {
+    fn link_figures(&self, link: &Link) -> Vec<String> {
         if link.cost != Cost::Containment {
             return vec![format!("{} -> {}", link.from, link.to)];
         }
-        let spaces = charged(&self.parts, &link.from, &link.to).into_iter().flatten();
+        let spaces = crossed_spaces(&self.blocks, &link.from, &link.to).into_iter().flatten();
         spaces
             .flat_map(|space| ["bandwidth", "clock", "replicas"].map(|field| format!("{}.{field}", space.name)))
             .collect()
@@ -152,16 +174,16 @@ impl Machine {
     /// stands for as many devices as its capacity is times the main space's.
     pub fn peers(&self) -> u64 {
         let pooled = |peer: &Space| Some((peer.capacity?.0 / self.main().capacity?.0).max(1));
-        self.parts.find(PEER).map_or(0, |peer| peer.replicas.or_else(|| pooled(peer)).unwrap_or(1)).saturating_add(1)
+        self.blocks.find(PEER).map_or(0, |peer| peer.replicas.or_else(|| pooled(peer)).unwrap_or(1)).saturating_add(1)
     }
 
     /// The route from the main space to `PEER_HBM`, which stands for the other devices of the node.
     pub fn route_to_peer(&self, bytes: Bytes) -> Result<Route> {
-        if self.parts.find(PEER).is_none() {
+        if self.blocks.find(PEER).is_none() {
             let remedy = format!("declare the others as `Memory {PEER}`, or use a node such as h100-x8");
             return Err(MachineError::new(format_args!("{} has one device", self.name), remedy));
         }
-        self.route(&self.parts.main, PEER, bytes)
+        self.route(&self.blocks.main, PEER, bytes)
     }
 }
 

@@ -4,7 +4,7 @@ use std::any::Any;
 
 use tefra_graph::DispatchIds;
 
-use crate::{BackendError, Capabilities, DeviceReport, PipelineStatistics, Plan};
+use crate::{BackendError, Capabilities, DeviceReport, PipelineStatistics, Plan, Step};
 
 /// An allocation on a device. It may be dropped while launches that use it are in flight.
 pub trait Memory: Any + Send + Sync {}
@@ -28,9 +28,9 @@ pub struct Fault {
     pub size: u32,
 }
 
-/// A word on the device that keeps the first fault raised under it, for ever.
+/// Device memory that keeps the first fault raised in it. It is never cleared.
 pub trait FaultCell: Any + Send + Sync {
-    /// The fault, without waiting. That of a launch is sure to show once the launch has finished.
+    /// The fault, without waiting. A launch's fault is visible at the latest once the launch has finished.
     fn peek(&self) -> Option<Fault>;
 }
 
@@ -55,7 +55,7 @@ pub struct Launch<'a> {
     pub scalars: &'a [u64],
     /// Where faults go.
     pub faults: &'a dyn FaultCell,
-    /// Counts the launches under that cell.
+    /// The number of this launch among those that use that cell, from 1.
     pub serial: u32,
     /// The identity of each step in this run.
     pub ids: DispatchIds,
@@ -102,6 +102,11 @@ pub trait Backend: Any + Send + Sync {
 
     /// Builds what the plan needs, so that launching it compiles nothing.
     fn prepare(&self, plan: &Plan, sizes: Sizes) -> Result<Program, BackendError>;
+
+    /// The shared memory that a custom kernel in this step declares, which only compiling it can tell; otherwise 0.
+    fn custom_shared_bytes(&self, _step: &Step) -> Result<u64, BackendError> {
+        Ok(0)
+    }
 
     /// Starts a plan, and waits only if too many are in flight. After any error but a lost device, no binding has been
     /// written, so the launch can be tried again.

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// One count that any thread may move.
+/// An atomic counter.
 #[derive(Debug, Default)]
 pub struct Counter(AtomicU64);
 
@@ -45,7 +45,7 @@ macro_rules! counters {
         pub struct Tally { $($(#[$doc])* pub $name: u64,)* }
 
         impl Counters {
-            /// The counts as they stand.
+            /// A snapshot of the counts.
             pub fn tally(&self) -> Tally {
                 Tally { $($name: self.$name.get(),)* }
             }

@@ -1,4 +1,4 @@
-//! What the world can do to a back end.
+//! The errors of a back end.
 
 /// Why a back end could not do what it was asked.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -15,7 +15,7 @@ pub enum BackendError {
     /// The request needs a feature or a size that the device lacks, which the text names.
     #[error("{0}")]
     Unsupported(String),
-    /// A user's kernel is wrong in a way that the text describes.
+    /// A custom kernel is wrong in a way that the text describes.
     #[error("{0}")]
     Invalid(String),
     /// Anything else that the driver or the shader compiler reports.

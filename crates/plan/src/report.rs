@@ -57,7 +57,7 @@ impl Feature {
     }
 }
 
-/// A pool of memory.
+/// A memory heap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Heap {
@@ -95,7 +95,7 @@ impl Subgroups {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct DeviceReport {
-    /// Its place among the Vulkan devices, which may change between runs.
+    /// Its index among the Vulkan devices, which may change between runs.
     pub index: Option<usize>,
     /// Its name.
     pub name: String,
@@ -108,13 +108,13 @@ pub struct DeviceReport {
     pub features: Vec<Feature>,
     /// Subgroup widths.
     pub subgroups: Option<Subgroups>,
-    /// Invocations in one workgroup.
+    /// Threads in one workgroup.
     pub max_workgroup_invocations: Option<usize>,
     /// Workgroups along each axis of a dispatch.
     pub max_workgroup_count: Option<[usize; 3]>,
     /// Shared memory for one workgroup.
     pub max_shared_bytes: Option<usize>,
-    /// Push constants.
+    /// Bytes of push constants.
     pub max_push_constant_bytes: Option<usize>,
     /// Multiprocessors where the driver says, or the CPU back end's threads.
     pub compute_units: Option<usize>,
@@ -124,7 +124,7 @@ pub struct DeviceReport {
     pub native: Option<crate::Native>,
     /// Which integer dot products it accelerates, if it has `shaderIntegerDotProduct`.
     pub integer_dot_product: Option<crate::DotProperties>,
-    /// Memory.
+    /// Its memory heaps.
     pub heaps: Vec<Heap>,
     /// Whether the device says that it has timestamps.
     pub timestamps: bool,
@@ -154,6 +154,18 @@ impl DeviceReport {
             timestamps: false,
             unusable: None,
         }
+    }
+
+    /// The report of the device that plans but computes nothing.
+    #[doc(hidden)]
+    pub fn dry() -> Self {
+        Self::new("no hardware".into(), DeviceType::Dry, "none".into())
+    }
+
+    /// The size of its largest device-local heap.
+    #[doc(hidden)]
+    pub fn local_memory_bytes(&self) -> Option<u64> {
+        self.heaps.iter().filter(|heap| heap.device_local).map(|heap| heap.bytes).max()
     }
 
     /// What `--device` calls it: `cpu`, `vulkan:N` or `dry`.

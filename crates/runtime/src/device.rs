@@ -6,32 +6,31 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 use tefra_decisions::DecisionLog;
-use tefra_plan::{
-    Backend, BackendError, Capabilities, Counters, DeviceReport, Int8Path, PipelineStatistics, Tally, settings,
-};
+use tefra_plan::{Backend, BackendError, Capabilities, Counters, DeviceReport, Int8Path, PipelineStatistics, Tally};
 use tefra_profiler::Profiler;
 use tefra_schedule::PlanCache;
 
-use crate::execute::Prepared;
-use crate::inspect::Inspection;
-use crate::peaks::Peaks;
-use crate::recent::Recent;
+use crate::cached_plan::CachedPlan;
+use crate::machine::MachineState;
+use crate::peaks::{PeakTracker, Peaks};
+use crate::recent::RecentLaunches;
+use crate::subscribers::Inspection;
 use crate::tune::Tuner;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, environment};
 
-pub(crate) struct Open {
+pub(crate) struct DeviceState {
     number: usize,
     selector: String,
     pub backend: Box<dyn Backend>,
     pub counters: Arc<Counters>,
     profiler: Arc<Profiler>,
     decisions: DecisionLog,
-    pub plans: Mutex<PlanCache<Arc<Prepared>>>,
+    pub plans: Mutex<PlanCache<Arc<CachedPlan>>>,
     pub tuner: Mutex<Tuner>,
-    pub recent: Mutex<Recent>,
+    pub recent: Mutex<RecentLaunches>,
     /// `usize::MAX` for none.
     pub memory_limit: AtomicUsize,
-    pub model: crate::machine::Model,
+    pub machine_state: MachineState,
     pub inspection: Inspection,
     pub peaks: Peaks,
     forced_int8_path: Mutex<Option<Int8Path>>,
@@ -39,48 +38,37 @@ pub(crate) struct Open {
 
 /// A handle to a device, which stays open for the life of the process.
 #[derive(Clone, Copy)]
-pub struct Device(pub(crate) &'static Open);
-
-/// Reads a size such as `268435456`, `256MiB` or `1.5 GB`.
-fn parse_size(text: &str) -> Option<usize> {
-    let (number, unit) = text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
-    let prefixes = ["k", "m", "g", "t"].into_iter().zip(1..);
-    let mut units = prefixes
-        .flat_map(|(p, power)| [(format!("{p}b"), 1e3_f64.powi(power)), (format!("{p}ib"), 1024_f64.powi(power))]);
-    let unit = unit.to_lowercase();
-    let scale = if unit.is_empty() || unit == "b" { 1.0 } else { units.find(|(name, _)| *name == unit)?.1 };
-    number.trim().parse::<f64>().ok().filter(|number| *number >= 0.0).map(|number| (number * scale) as usize)
-}
+pub struct Device(pub(crate) &'static DeviceState);
 
 impl Device {
-    /// Opens a device on any back end. Each call makes another.
+    /// Opens a device on any back end. Each call makes a new one.
     pub fn with_backend(
         open: impl FnOnce(Arc<Profiler>, Arc<Counters>) -> Result<Box<dyn Backend>, BackendError>,
     ) -> Result<Self> {
         static OPENED: AtomicUsize = AtomicUsize::new(0);
-        let limit = settings::text("TEFRA_MEMORY_LIMIT").map_or(Ok(usize::MAX), |text| {
-            let message = format!("TEFRA_MEMORY_LIMIT is `{text}`; expected bytes, or a size such as 256MiB");
-            parse_size(&text).ok_or_else(|| Error::new(ErrorKind::Invalid, message))
-        })?;
+        let limit = environment::memory_limit()?;
         let tuner = Tuner::from_environment()?;
         let (profiler, counters) = (Arc::<Profiler>::default(), Arc::<Counters>::default());
         // First, because a back end looks for hardware counters only if metrics are enabled.
-        let inspection = Inspection::from_environment()?;
+        environment::read_metrics_variable()?;
+        let (inspection, markers) = (Inspection::default(), environment::switch("TEFRA_MARKERS")?);
+        inspection.update(|subscribers| subscribers.markers = markers.into());
         let backend = open(profiler.clone(), counters.clone())?;
-        Ok(Self(Box::leak(Box::new(Open {
+        Ok(Self(Box::leak(Box::new(DeviceState {
             number: OPENED.fetch_add(1, Ordering::Relaxed),
             selector: backend.report().selector(),
             backend,
+            peaks: Peaks::new(counters.clone()),
             counters,
             profiler,
             decisions: DecisionLog::default(),
             plans: Mutex::default(),
-            model: Default::default(),
+            machine_state: Default::default(),
             tuner: tuner.into(),
             recent: Mutex::default(),
             memory_limit: limit.into(),
             inspection,
-            peaks: Peaks::default(),
+
             forced_int8_path: Mutex::default(),
         }))))
     }
@@ -110,9 +98,14 @@ impl Device {
         self.0.counters.tally()
     }
 
-    /// Starts the peak anew from the bytes that are live now.
+    /// Resets the peak to the bytes that are live now.
     pub fn reset_peak(self) {
         self.0.counters.peak_bytes.set(self.0.counters.live_bytes.get());
+    }
+
+    /// Starts tracking peak memory over a region.
+    pub fn track_peak(self) -> PeakTracker {
+        self.0.peaks.track()
     }
 
     /// Bounds the bytes that may be live.
@@ -122,7 +115,7 @@ impl Device {
 
     /// Waits for all that has been launched.
     pub fn synchronize(self) -> Result<()> {
-        self.waiting(|| self.0.backend.synchronize())
+        self.wait_on(|| self.0.backend.synchronize())
     }
 
     /// Whether timestamps are supported, and really advance.
@@ -143,8 +136,8 @@ impl Device {
         Ok(())
     }
 
-    /// What plans may assume, and what a test has demanded of them.
-    pub(crate) fn for_plans(self) -> Capabilities {
+    /// What plans may assume, with the 8-bit path that a test has forced.
+    pub(crate) fn planning_capabilities(self) -> Capabilities {
         let mut capabilities = self.0.backend.capabilities();
         capabilities.integers.forced = *self.0.forced_int8_path.lock();
         capabilities
@@ -156,7 +149,7 @@ impl Device {
         Int8Path::ALL.iter().copied().filter(|&path| capabilities.has_int8_path(path)).collect()
     }
 
-    /// Sends every 8-bit product along one path, or undoes that.
+    /// Forces every 8-bit GEMM onto one path; `None` undoes that.
     pub fn force_int8_path(self, path: Option<Int8Path>) -> Result<()> {
         if let Some(path) = path.filter(|path| !self.int8_paths().contains(path)) {
             let message = format!("{self} cannot multiply 8-bit integers with {path}; see int8_paths");
@@ -169,17 +162,17 @@ impl Device {
     }
 
     /// Empties the plan cache, so that the next flushes run as they would in a new process.
-    pub fn forget_plans(self) {
+    pub fn clear_plan_cache(self) {
         *self.0.plans.lock() = PlanCache::default();
     }
 
-    /// As [`Self::retrying`], for a call that depends on earlier launches. Its error names them.
-    pub(crate) fn waiting<T>(self, mut attempt: impl FnMut() -> Result<T, BackendError>) -> Result<T> {
-        self.retrying(|| Ok(attempt()?)).map_err(|error| self.with_recent(&error))
+    /// As [`Self::retry_on_oom`], for a call that depends on earlier launches. Its error names them.
+    pub(crate) fn wait_on<T>(self, mut attempt: impl FnMut() -> Result<T, BackendError>) -> Result<T> {
+        self.retry_on_oom(|| Ok(attempt()?)).map_err(|error| self.with_recent(&error))
     }
 
     /// Adds the latest launches to the error of a lost device, since one of them is likely to be the cause.
-    pub(crate) fn explaining_loss(self, error: Error) -> Error {
+    pub(crate) fn with_loss_context(self, error: Error) -> Error {
         if error.kind() == ErrorKind::DeviceLost { self.with_recent(&error) } else { error }
     }
 
@@ -188,7 +181,7 @@ impl Device {
     }
 
     /// Runs `attempt`; if memory runs out, lets the device finish, empties its pools, and tries once more.
-    pub(crate) fn retrying<T>(self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    pub(crate) fn retry_on_oom<T>(self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         match attempt() {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                 match self.0.backend.synchronize() {
@@ -214,20 +207,5 @@ impl Eq for Device {}
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&self.0.selector)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::parse_size;
-
-    #[test]
-    fn sizes_are_read_with_their_units() {
-        assert_eq!(parse_size("1000"), Some(1000));
-        assert_eq!(parse_size("256MiB"), Some(256 << 20));
-        assert_eq!(parse_size("1.5 GB"), Some(1_500_000_000));
-        for bad in ["", "MiB", "-1", "12 parsecs", "nan"] {
-            assert_eq!(parse_size(bad), None, "{bad}");
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! What the world can cause. Misuse panics instead.
+//! Errors from files, memory, devices and other ranks. Misuse panics instead.
 
 use std::fmt;
 use std::path::Path;

@@ -1,33 +1,46 @@
-//! Devices, the values on them, and the running of a graph on inputs. This crate knows nothing of gradients or traces.
+//! Devices, the values on them, memory admission, and running a graph. This crate knows nothing of gradients, traces or
+//! prediction.
 
+mod backends;
+mod cached_plan;
 mod device;
+mod environment;
 mod error;
 mod execute;
 mod faults;
+mod flush;
 mod inspect;
 pub mod log;
 pub mod machine;
 mod observer;
 mod peaks;
+mod pending_fault;
 mod rank;
 mod recent;
 mod select;
+mod storage;
+mod subscribers;
 mod tune;
 mod value;
+mod weak_id;
 
+pub use backends::{all_reports, at_exit, vulkan_reports, vulkan_unavailable};
 pub use device::Device;
+pub use environment::read_metrics_variable;
 pub use error::{Error, ErrorKind, Result};
-pub use execute::Flush;
-pub use faults::{Faults, Receipt};
-pub use inspect::{Listening, Marking, read_metrics_variable};
-pub use observer::{Identity, Launched, Observer, observe, stop_observing};
-pub use peaks::PeakWatch;
+pub use faults::Faults;
+pub use flush::Flush;
+pub use inspect::{ListenerGuard, MarkerGuard};
+pub use observer::{Launched, Observer, observe, stop_observing};
+pub use peaks::PeakTracker;
+pub use pending_fault::Receipt;
 pub use rank::{Rank, path_of_rank};
-pub use select::{all_reports, best, choose, is_any_device_open, vulkan_reports, vulkan_unavailable};
+pub use select::{choose, is_any_device_open};
 pub use tefra_plan::{
     DeviceReport, DeviceType, DotProperties, Feature, Heap, Int8Path, MatrixShape, Native, PipelineStatistics,
     ROW_GROUP, Subgroups, Tally, Unavailable, settings,
 };
 pub use tefra_profiler::{HostActivity, Profiler};
-pub use tefra_vulkan::at_exit;
+pub use weak_id::Identity;
+
 pub use value::Value;

@@ -86,10 +86,9 @@ fn install() -> Result<()> {
 pub(crate) fn read_variables() -> Result<()> {
     static READ: OnceLock<Result<()>> = OnceLock::new();
     let read = || {
-        let invalid = |error: &dyn fmt::Display| Error::new(ErrorKind::Invalid, error);
         let level = settings::text("TEFRA_LOG").map_or(Ok(Level::Off), |text| text.parse());
-        let level = level.map_err(|error| invalid(&format_args!("TEFRA_LOG: {error}")))?;
-        let dispatch_debug = settings::switch("TEFRA_DEBUG_DISPATCH", false).map_err(|error| invalid(&error))?;
+        let level = level.map_err(|error| Error::new(ErrorKind::Invalid, format_args!("TEFRA_LOG: {error}")))?;
+        let dispatch_debug = crate::environment::switch("TEFRA_DEBUG_DISPATCH")?;
         // A program with a subscriber of its own has chosen where events go, and that is no reason to stop it.
         if (level > Level::Off || dispatch_debug) && install().is_ok() {
             LEVEL.store(level as u8, Ordering::Relaxed);

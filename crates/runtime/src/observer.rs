@@ -1,23 +1,22 @@
-//! Watching flushes from outside.
+//! Hooks that see every flush and every read, such as the trace recorder.
 
-use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
 
 use parking_lot::RwLock;
 use tefra_decisions::{Decision, Entry, Record};
 
-use crate::{Device, Flush, Result, Value};
+use crate::{Device, Flush, Identity, Result, Value};
 
-/// The outputs of a flush, and the account of how it ran.
+/// The outputs of a flush, and the record of how it ran.
 pub type Launched = Result<(Vec<Value>, Record)>;
 
 /// Sees every flush and every read of every device, on the thread that makes it.
 pub trait Observer: Send + Sync {
-    /// Stands around a flush, under its stream's lock: it must call `launch` once, and return what that gives.
+    /// Wraps a flush, under its stream's lock: it must call `launch` once, and return what that gives.
     ///
     /// The inputs may be read before that call; donated ones are overwritten by it. An input of which the observer keeps
-    /// a clone is not donated. `faults` stands for the fault cell under which the flush runs.
+    /// a clone is not donated. `faults` identifies the fault cell under which the flush runs.
     fn flush(
         &self,
         device: Device,
@@ -41,59 +40,29 @@ impl Device {
     }
 }
 
-/// Stands for a value or a fault cell without keeping it alive, or keeping its memory from being donated. The output
-/// that takes over a donated buffer has another identity.
-#[derive(Clone, Debug)]
-pub struct Identity(Weak<()>);
-
-impl Identity {
-    pub(crate) fn of(life: &Arc<()>) -> Self {
-        Self(Arc::downgrade(life))
-    }
-
-    /// Whether anything still holds what it stands for.
-    pub fn is_alive(&self) -> bool {
-        self.0.strong_count() > 0
-    }
-}
-
-impl PartialEq for Identity {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.ptr_eq(&other.0)
-    }
-}
-
-impl Eq for Identity {}
-
-impl Hash for Identity {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.0.as_ptr().hash(state);
-    }
-}
-
-static PRESENT: AtomicBool = AtomicBool::new(false);
+static HAS_OBSERVERS: AtomicBool = AtomicBool::new(false);
 static OBSERVERS: RwLock<Vec<Arc<dyn Observer>>> = RwLock::new(Vec::new());
 
 /// Adds an observer to those of the process.
 pub fn observe(observer: Arc<dyn Observer>) {
     let mut observers = OBSERVERS.write();
     observers.push(observer);
-    PRESENT.store(true, Ordering::Relaxed);
+    HAS_OBSERVERS.store(true, Ordering::Relaxed);
 }
 
 /// Removes an observer. A flush that has begun still goes through it.
 pub fn stop_observing(observer: &dyn Observer) {
     let mut observers = OBSERVERS.write();
     observers.retain(|other| !std::ptr::addr_eq(Arc::as_ptr(other), observer));
-    PRESENT.store(!observers.is_empty(), Ordering::Relaxed);
+    HAS_OBSERVERS.store(!observers.is_empty(), Ordering::Relaxed);
 }
 
 pub(crate) fn current() -> Vec<Arc<dyn Observer>> {
-    if PRESENT.load(Ordering::Relaxed) { OBSERVERS.read().clone() } else { Vec::new() }
+    if HAS_OBSERVERS.load(Ordering::Relaxed) { OBSERVERS.read().clone() } else { Vec::new() }
 }
 
 /// Launches a flush through each observer in turn.
-pub(crate) fn through(
+pub(crate) fn launch_through(
     observers: &[Arc<dyn Observer>],
     device: Device,
     flush: &Flush<'_>,
@@ -101,7 +70,9 @@ pub(crate) fn through(
     launch: &mut dyn FnMut() -> Launched,
 ) -> Launched {
     match observers.split_first() {
-        Some((first, rest)) => first.flush(device, flush, faults, &mut || through(rest, device, flush, faults, launch)),
+        Some((first, rest)) => {
+            first.flush(device, flush, faults, &mut || launch_through(rest, device, flush, faults, launch))
+        }
         None => launch(),
     }
 }

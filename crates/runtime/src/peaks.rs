@@ -1,49 +1,53 @@
-//! The most bytes that were live within each of any number of regions, which may overlap in any way.
+//! Peak memory within any number of regions, which may overlap.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
+use slotmap::{DefaultKey, SlotMap};
+use tefra_plan::Counters;
 
-use crate::Device;
-
-#[derive(Default)]
 pub(crate) struct Peaks {
-    /// The peak since a region last began or was read.
+    counters: Arc<Counters>,
+    /// The peak since a region last began or was read. An allocation updates only this, and so takes no lock.
     recent: AtomicU64,
-    regions: Mutex<Vec<Weak<AtomicU64>>>,
+    regions: Mutex<SlotMap<DefaultKey, u64>>,
 }
 
 impl Peaks {
+    pub fn new(counters: Arc<Counters>) -> Self {
+        Self { counters, recent: AtomicU64::new(0), regions: Mutex::default() }
+    }
+
     pub fn raise(&self, live: u64) {
         self.recent.fetch_max(live, Ordering::Relaxed);
     }
+
+    /// Folds the recent peak into the open regions, and resets it.
+    fn updated_regions(&self) -> MutexGuard<'_, SlotMap<DefaultKey, u64>> {
+        let mut regions = self.regions.lock();
+        let recent = self.recent.swap(0, Ordering::Relaxed).max(self.counters.live_bytes.get());
+        regions.values_mut().for_each(|peak| *peak = recent.max(*peak));
+        regions
+    }
+
+    pub fn track(&'static self) -> PeakTracker {
+        PeakTracker(self, self.updated_regions().insert(self.counters.live_bytes.get()))
+    }
 }
 
-/// A region whose peak is being kept. It leaves the device's own counter alone.
-pub struct PeakWatch(Device, Arc<AtomicU64>);
+/// Tracks a device's peak memory until it is dropped. It does not touch the device's own `peak_bytes`.
+pub struct PeakTracker(&'static Peaks, DefaultKey);
 
-impl PeakWatch {
-    /// The most bytes that have been live since it began.
+impl PeakTracker {
+    /// The most bytes that have been live since tracking began.
     pub fn peak(&self) -> u64 {
-        self.0.share_peak(None);
-        self.1.load(Ordering::Relaxed)
+        self.0.updated_regions()[self.1]
     }
 }
 
-impl Device {
-    /// Hands the recent peak to the open regions, and starts it anew, perhaps with one more region.
-    fn share_peak(self, new: Option<&Arc<AtomicU64>>) {
-        let (mut regions, live) = (self.0.peaks.regions.lock(), self.0.counters.live_bytes.get());
-        let recent = self.0.peaks.recent.swap(0, Ordering::Relaxed).max(live);
-        regions.retain(|region| region.upgrade().map(|peak| peak.fetch_max(recent, Ordering::Relaxed)).is_some());
-        regions.extend(new.inspect(|peak| peak.store(live, Ordering::Relaxed)).map(Arc::downgrade));
-    }
-
-    /// Starts a region.
-    pub fn watch_peak(self) -> PeakWatch {
-        let peak = Arc::default();
-        self.share_peak(Some(&peak));
-        PeakWatch(self, peak)
+impl Drop for PeakTracker {
+    fn drop(&mut self) {
+        self.0.regions.lock().remove(self.1);
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 static RANK: OnceLock<Rank> = OnceLock::new();
 
-/// This process's place in a job of several.
+/// This process's rank in a distributed job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rank {
     /// Its number, from 0.
@@ -17,12 +17,12 @@ pub struct Rank {
     pub local_rank: usize,
     /// A number that the ranks of one job share, and those of no other.
     pub job: u64,
-    /// A moment that all the ranks had in common, on this one's clock for profiles.
+    /// When all the ranks synchronized, on this one's profiling clock.
     pub joined: Duration,
 }
 
 impl Rank {
-    /// Makes it the place of this process, unless that has one.
+    /// Makes it the rank of this process, unless that already has one.
     pub fn assume(self) {
         RANK.get_or_init(|| self);
     }

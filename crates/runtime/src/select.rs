@@ -4,29 +4,14 @@ use parking_lot::Mutex;
 use tefra_decisions::{Decision, Topic};
 use tefra_plan::{DeviceReport, DeviceType, Unavailable, settings};
 
+use crate::backends::{all_reports, cpu_report, vulkan_reports, vulkan_unavailable};
 use crate::{Device, Error, ErrorKind, Rank, Result};
 
-/// The open devices, by their index in Vulkan.
-static OPEN: Mutex<Vec<(Option<usize>, Device)>> = Mutex::new(Vec::new());
+static OPEN: Mutex<Vec<Device>> = Mutex::new(Vec::new());
 
 /// Whether [`Device::open`] has opened any.
 pub fn is_any_device_open() -> bool {
     !OPEN.lock().is_empty()
-}
-
-/// Every Vulkan device, unusable ones too. None is opened.
-pub fn vulkan_reports() -> Vec<DeviceReport> {
-    tefra_vulkan::reports()
-}
-
-/// Why no Vulkan device can be used, if none can.
-pub fn vulkan_unavailable() -> Option<Unavailable> {
-    tefra_vulkan::unavailable()
-}
-
-/// The CPU back end, then every Vulkan device.
-pub fn all_reports() -> Vec<DeviceReport> {
-    std::iter::once(tefra_cpu::report()).chain(vulkan_reports()).collect()
 }
 
 fn unavailable(message: impl std::fmt::Display) -> Error {
@@ -39,10 +24,8 @@ fn describe(report: &DeviceReport) -> String {
 
 /// Usable devices, best first: by type, then by their own memory, then by index.
 fn ranked(mut reports: Vec<DeviceReport>) -> Vec<DeviceReport> {
-    let memory =
-        |report: &DeviceReport| report.heaps.iter().filter(|heap| heap.device_local).map(|heap| heap.bytes).max();
     reports.retain(|report| report.unusable.is_none());
-    reports.sort_by_key(|report| (report.device_type, std::cmp::Reverse(memory(report))));
+    reports.sort_by_key(|report| (report.device_type, std::cmp::Reverse(report.local_memory_bytes())));
     reports
 }
 
@@ -62,7 +45,7 @@ fn reason(ranked: &[DeviceReport], all: &[DeviceReport], unavailable: Option<Una
 
 /// The device for a process, given the usable ones that would do, best first, and the reason for the first. The ranks of
 /// one machine take those of the first's type in turn.
-fn in_turn(mut ranked: Vec<DeviceReport>, because: String, local_rank: Option<usize>) -> (DeviceReport, String) {
+fn round_robin(mut ranked: Vec<DeviceReport>, because: String, local_rank: Option<usize>) -> (DeviceReport, String) {
     let kind = ranked[0].device_type;
     let peers = ranked.iter().take_while(|report| report.device_type == kind).count();
     match local_rank.filter(|_| peers > 1) {
@@ -79,17 +62,17 @@ fn local_rank() -> Option<usize> {
 }
 
 /// The best device and the reason, without opening it.
-pub fn best() -> (DeviceReport, String) {
+fn best() -> (DeviceReport, String) {
     let all = all_reports();
     let ranked = ranked(all.clone());
     let because = reason(&ranked, &all, vulkan_unavailable());
-    in_turn(ranked, because, local_rank())
+    round_robin(ranked, because, local_rank())
 }
 
-/// The device that a selector names, with the reason. Without a selector, `TEFRA_DEVICE` decides, and then [`best`].
+/// The device that a selector names, with the reason. Without one, `TEFRA_DEVICE` decides, or else the best is taken.
 pub fn choose(selector: Option<&str>) -> Result<(DeviceReport, String)> {
     let variable = settings::text("TEFRA_DEVICE");
-    let (text, asker) = match (selector, &variable) {
+    let (text, origin) = match (selector, &variable) {
         (Some(text), _) => (text, "was asked for"),
         (None, Some(text)) => (text.as_str(), "is set in TEFRA_DEVICE"),
         (None, None) => return Ok(best()),
@@ -98,17 +81,17 @@ pub fn choose(selector: Option<&str>) -> Result<(DeviceReport, String)> {
         let usable = ranked(vulkan_reports());
         let names: Vec<_> = usable.iter().map(describe).collect();
         let suitable = Some(usable.into_iter().filter(wanted).collect::<Vec<_>>()).filter(|all| !all.is_empty());
-        let chosen = suitable.map(|suitable| in_turn(suitable, format!("`{text}` {asker}"), local_rank()));
+        let chosen = suitable.map(|suitable| round_robin(suitable, format!("`{text}` {origin}"), local_rank()));
         chosen.ok_or_else(|| match vulkan_unavailable() {
-            Some(why) => unavailable(format_args!("`{text}` {asker}, but {why}")),
-            None => unavailable(format_args!("`{text}` {asker}, but {missing}; usable are cpu, {}", names.join(", "))),
+            Some(why) => unavailable(format_args!("`{text}` {origin}, but {why}")),
+            None => unavailable(format_args!("`{text}` {origin}, but {missing}; usable are cpu, {}", names.join(", "))),
         })
     };
     let of_type = |kind: DeviceType| first(&|report| report.device_type == kind, format!("there is no usable {kind}"));
     Ok(match text.trim().to_lowercase().as_str() {
         "auto" => best(),
-        "cpu" => (tefra_cpu::report(), format!("`{text}` {asker}")),
-        "dry" => (crate::machine::dry_report(), format!("`{text}` {asker}")),
+        "cpu" => (cpu_report(), format!("`{text}` {origin}")),
+        "dry" => (DeviceReport::dry(), format!("`{text}` {origin}")),
         "vulkan" => first(&|_| true, String::new())?,
         "discrete" => of_type(DeviceType::Discrete)?,
         "integrated" => of_type(DeviceType::Integrated)?,
@@ -117,7 +100,7 @@ pub fn choose(selector: Option<&str>) -> Result<(DeviceReport, String)> {
         other => {
             let expected = "auto, cpu, vulkan, vulkan:N, discrete, integrated, virtual, software or dry";
             let invalid =
-                || Error::new(ErrorKind::Invalid, format_args!("the device `{text}` {asker}; expected {expected}"));
+                || Error::new(ErrorKind::Invalid, format_args!("the device `{text}` {origin}; expected {expected}"));
             let index: usize =
                 other.strip_prefix("vulkan:").and_then(|index| index.parse().ok()).ok_or_else(invalid)?;
             let why = vulkan_reports().into_iter().nth(index).and_then(|report| report.unusable);
@@ -130,14 +113,19 @@ pub fn choose(selector: Option<&str>) -> Result<(DeviceReport, String)> {
 impl Device {
     /// Opens the device that [`choose`] gives, or returns it if it is open.
     pub fn open(selector: Option<&str>) -> Result<Self> {
+        Self::open_with(selector, Self::from_report)
+    }
+
+    /// As [`Self::open`], with another way to open a device that is not open yet.
+    pub fn open_with(selector: Option<&str>, open_new: impl FnOnce(&DeviceReport) -> Result<Self>) -> Result<Self> {
         crate::log::read_variables()?;
         let (report, because) = choose(selector)?;
         let mut open = OPEN.lock();
-        let device = match open.iter().find(|(_, device)| device.to_string() == report.selector()) {
-            Some(&(_, device)) => device,
+        let device = match open.iter().find(|device| device.to_string() == report.selector()) {
+            Some(&device) => device,
             None => {
-                let device = Self::open_anew(&report)?;
-                open.push((report.index, device));
+                let device = open_new(&report)?;
+                open.push(device);
                 tracing::info!("opened {}, because {because}", describe(&report));
                 device
             }
@@ -154,17 +142,6 @@ impl Device {
             because,
         ));
         Ok(device)
-    }
-
-    /// Opens a device again, with its own caches, counters, logs and limit.
-    pub fn open_anew(report: &DeviceReport) -> Result<Self> {
-        if report.device_type == DeviceType::Dry {
-            return Self::idle();
-        }
-        Self::with_backend(|profiler, counters| match report.index {
-            Some(index) => tefra_vulkan::open(index, profiler, counters),
-            None => tefra_cpu::open(profiler, counters),
-        })
     }
 }
 
@@ -202,7 +179,7 @@ mod tests {
     #[test]
     fn the_ranks_of_a_machine_take_the_gpus_of_the_best_type_in_turn() {
         let order = ranked(vec![report(Cpu, 64), report(Discrete, 8), report(Integrated, 32), report(Discrete, 24)]);
-        let name = |local_rank| in_turn(order.clone(), String::new(), local_rank).0.name;
+        let name = |local_rank| round_robin(order.clone(), String::new(), local_rank).0.name;
         let [large, small] = ["discrete GPU 24", "discrete GPU 8"];
         assert_eq!([None, Some(0), Some(1), Some(2), Some(3)].map(name), [large, large, small, large, small]);
     }

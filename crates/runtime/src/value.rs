@@ -1,74 +1,16 @@
 //! Computed tensors: memory on a device, and a view of it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use tefra_graph::{DType, Site};
-use tefra_plan::{BackendError, Buffer, Strides};
+use tefra_plan::Strides;
 use tefra_profiler::HostActivity;
 use tefra_schedule::{InputLayout, InputStart};
 
-use crate::faults::Doubt;
-use crate::machine::{Charge, Destination};
-use crate::{Device, Error, ErrorKind, Identity, Result, observer};
-
-/// An allocation that counts among its device's live bytes.
-pub(crate) struct Storage {
-    pub buffer: Buffer,
-    pub bytes: usize,
-    device: Device,
-    /// Set if it was admitted to a machine's space.
-    pub charge: Option<Box<Charge>>,
-}
-
-impl Storage {
-    pub fn new(device: Device, bytes: usize, make: impl FnOnce() -> Result<Buffer, BackendError>) -> Result<Arc<Self>> {
-        Self::towards(Destination::Main, device, bytes, make)
-    }
-
-    pub fn towards(
-        destination: Destination<'_>,
-        device: Device,
-        bytes: usize,
-        make: impl FnOnce() -> Result<Buffer, BackendError>,
-    ) -> Result<Arc<Self>> {
-        let counters = &device.0.counters;
-        let limit = device.0.memory_limit.load(Ordering::Relaxed) as u64;
-        let live = counters.live_bytes.add(bytes);
-        let charge = device.charge(bytes, destination).inspect_err(|_| counters.live_bytes.subtract(bytes))?;
-        let out_of_memory = |bound: String| {
-            let held = live - bytes as u64;
-            let message =
-                format!("out of memory on {device}: {bytes} bytes were requested with {held} in use, and {bound}");
-            Error::new(ErrorKind::OutOfMemory, message)
-        };
-        let buffer = if live > limit {
-            Err(out_of_memory(format!("the limit is {limit} bytes")))
-        } else {
-            make().map_err(|error| match error {
-                BackendError::OutOfMemory { .. } => {
-                    let heap =
-                        device.report().heaps.iter().filter(|heap| heap.device_local).map(|heap| heap.bytes).max();
-                    out_of_memory(
-                        heap.map_or("the device has no more".into(), |heap| format!("the device has {heap} in all")),
-                    )
-                }
-                other => other.into(),
-            })
-        };
-        let buffer = buffer.inspect_err(|_| counters.live_bytes.subtract(bytes))?;
-        counters.allocations.add(1);
-        counters.peak_bytes.raise(live);
-        device.0.peaks.raise(live);
-        Ok(Arc::new(Self { buffer, bytes, device, charge }))
-    }
-}
-
-impl Drop for Storage {
-    fn drop(&mut self) {
-        self.device.0.counters.live_bytes.subtract(self.bytes);
-    }
-}
+use crate::machine::Destination;
+use crate::pending_fault::PendingFault;
+pub(crate) use crate::storage::Storage;
+use crate::{Device, Error, Identity, Result, observer};
 
 /// The elements of a tensor, in row-major order. Launches that write them may still be in flight.
 #[derive(Clone)]
@@ -76,33 +18,43 @@ pub struct Value {
     pub(crate) storage: Arc<Storage>,
     pub(crate) dtype: DType,
     pub(crate) offset: usize,
-    pub(crate) walk: Strides,
-    pub(crate) doubt: Option<Doubt>,
-    /// Shared by its clones alone.
-    pub(crate) life: Arc<()>,
+    pub(crate) strides: Strides,
+    pub(crate) fault: Option<PendingFault>,
+    /// Shared only by its clones, so that a [`Identity`] can tell when all are gone.
+    pub(crate) alive: Arc<()>,
 }
 
 impl Value {
     /// Copies dense elements to a device. Bools must be 0 or 1.
     pub fn upload(device: Device, dtype: DType, bytes: &[u8], site: Site) -> Result<Self> {
-        let upload = || Storage::towards(Destination::Upload, device, bytes.len(), || device.0.backend.upload(bytes));
-        let storage = device.profiler().host(HostActivity::Upload, site, || device.retrying(upload));
+        let upload = || Storage::new_in(Destination::Upload, device, bytes.len(), || device.0.backend.upload(bytes));
+        let storage = device.profiler().host(HostActivity::Upload, site, || device.retry_on_oom(upload));
         let located = |error: Error| Error::new(error.kind(), format_args!("{error}\nin the upload at {site}"));
-        let storage = storage.map_err(|error| device.explaining_loss(located(error)))?;
+        let storage = storage.map_err(|error| device.with_loss_context(located(error)))?;
         device.0.counters.uploads.add(1);
         device.0.counters.uploaded_bytes.add(bytes.len());
-        let walk = Strides::strided(bytes.len() / dtype.size(), 1);
-        Ok(Self { storage, dtype, offset: 0, walk, doubt: None, life: Arc::default() })
+        Ok(Self::dense(storage, dtype, bytes.len() / dtype.size()))
     }
 
-    /// Stands for it and its clones.
+    /// Counts as an upload, but has no contents: for a dry device.
+    pub fn empty(device: Device, dtype: DType, count: usize) -> Result<Self> {
+        let bytes = count.saturating_mul(dtype.size());
+        let storage = Storage::new_in(Destination::Upload, device, bytes, || device.0.backend.allocate(bytes))?;
+        Ok(Self::dense(storage, dtype, count))
+    }
+
+    pub(crate) fn dense(storage: Arc<Storage>, dtype: DType, count: usize) -> Self {
+        Self { storage, dtype, offset: 0, strides: Strides::strided(count, 1), fault: None, alive: Arc::default() }
+    }
+
+    /// Identifies it and its clones.
     pub fn identity(&self) -> Identity {
-        Identity::of(&self.life)
+        Identity::of(&self.alive)
     }
 
-    /// The same elements, which can be read and used even if they follow from a fault.
-    pub fn undoubted(self) -> Self {
-        Self { doubt: None, ..self }
+    /// The same elements, which can be read and used even if they depend on a fault.
+    pub fn ignoring_faults(self) -> Self {
+        Self { fault: None, ..self }
     }
 
     /// The device that holds it.
@@ -117,7 +69,7 @@ impl Value {
 
     /// The size of its elements, were they dense.
     pub fn dense_bytes(&self) -> usize {
-        self.walk.count() * self.dtype.size()
+        self.strides.count() * self.dtype.size()
     }
 
     /// The size of the allocation that it keeps alive.
@@ -127,10 +79,10 @@ impl Value {
 
     /// Whether reading it would not wait.
     pub fn is_ready(&self) -> Result<bool> {
-        self.device().waiting(|| self.device().0.backend.is_ready(&*self.storage.buffer))
+        self.device().wait_on(|| self.device().0.backend.is_ready(&*self.storage.buffer))
     }
 
-    /// Waits for the elements, and copies them out densely. It fails if they follow from a fault.
+    /// Waits for the elements, and copies them out densely. It fails if they depend on a fault.
     pub fn read(&self, into: &mut [u8], site: Site) -> Result<()> {
         assert_eq!(into.len(), self.dense_bytes(), "the destination of a read has the value's size");
         if into.is_empty() {
@@ -139,7 +91,7 @@ impl Value {
             self.device().profiler().host(HostActivity::Read, site, || self.copy_out(into))?;
         }
         observer::current().iter().for_each(|observer| observer.read(self));
-        self.doubt.as_ref().map_or(Ok(()), Doubt::verdict)
+        self.fault.as_ref().map_or(Ok(()), PendingFault::check)
     }
 
     /// As [`Self::read`], for tools: it ignores faults, and is not counted among the program's reads.
@@ -151,7 +103,7 @@ impl Value {
     /// As [`Self::read`], for elements that go to another rank: no observer is told, so it never waits for a flush.
     pub fn export(&self, into: &mut [u8]) -> Result<()> {
         self.peek(into)?;
-        self.doubt.as_ref().map_or(Ok(()), Doubt::verdict)
+        self.fault.as_ref().map_or(Ok(()), PendingFault::check)
     }
 
     pub(crate) fn wait(&self) -> Result<()> {
@@ -164,20 +116,20 @@ impl Value {
             device.0.counters.downloads.add(1);
             device.0.counters.downloaded_bytes.add(into.len());
             let offset = self.offset.wrapping_add_signed(first) * size;
-            device.waiting(|| device.0.backend.download(&*self.storage.buffer, offset, into))
+            device.wait_on(|| device.0.backend.download(&*self.storage.buffer, offset, into))
         };
-        let Some((inner, outer)) = self.walk.dims().split_last().filter(|_| self.walk.stride() != Some(1)) else {
+        let Some((inner, outer)) = self.strides.dims().split_last().filter(|_| self.strides.stride() != Some(1)) else {
             return download(0, into);
         };
-        let (low, high) = self.walk.extent();
-        let mut reached = vec![0; (high - low + 1) as usize * size];
-        download(low, &mut reached)?;
+        let (low, high) = self.strides.extent();
+        let mut span = vec![0; (high - low + 1) as usize * size];
+        download(low, &mut span)?;
         let outer: Strides = outer.iter().copied().collect();
         for (row, elements) in into.chunks_exact_mut(inner.size * size).enumerate() {
             let first = outer.at(row) - low;
             for (column, element) in elements.chunks_exact_mut(size).enumerate() {
                 let at = (first + column as isize * inner.stride) as usize * size;
-                element.copy_from_slice(&reached[at..at + size]);
+                element.copy_from_slice(&span[at..at + size]);
             }
         }
         Ok(())
@@ -191,12 +143,12 @@ impl Value {
 
     /// Whether a value other than its own clones lies in the same memory, as a view does.
     pub fn shares_memory(&self) -> bool {
-        Arc::strong_count(&self.storage) > Arc::strong_count(&self.life)
+        Arc::strong_count(&self.storage) > Arc::strong_count(&self.alive)
     }
 
     /// What a plan may know about it.
     pub(crate) fn layout(&self) -> InputLayout {
         let donated = self.is_donated();
-        InputLayout { walk: self.walk.clone(), start: InputStart::of(self.offset), donated }
+        InputLayout { walk: self.strides.clone(), start: InputStart::of(self.offset), donated }
     }
 }

@@ -11,7 +11,7 @@
 //! ```
 //!
 //! Operations are recorded, and run together when a value is read or an optimizer steps. A mistake in shapes, dtypes or
-//! devices panics at your line; what the world can cause is an [`Error`].
+//! devices panics at your line; a failure of a file, of memory or of a device is an [`Error`].
 //!
 //! | To | See |
 //! |---|---|
@@ -26,14 +26,19 @@
 
 pub use tefra_derive::scoped;
 pub use tefra_nn::{nn, optim};
-pub use tefra_tensor::*;
+pub use tefra_tensor::{
+    Axes, Axis, DType, Device, Element, Error, ErrorKind, Grad, Gradients, KeepDim, NestedArray, Operand, RandomState,
+    Result, Scalar, Sizes, Tensor, autocast, autocast_dtype, bf16, custom_gradient, f16, flush, index, is_grad_enabled,
+    keepdim, no_grad, options, scope, seed,
+};
 
-/// What the macros and Tefra's sibling crates need. It may change in any release. It shadows the tensor crate's module
-/// of this name, so nothing else of that comes through.
+/// What the macros, the command and the tests need. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
     pub use tefra_nn::internal::enter;
+    pub use tefra_ranks::{Place, Transport};
     pub use tefra_tensor::internal::{FlushReason, SiteGuard, current_site, flush_because};
+    pub use tefra_trace::{forbid_data, ignore_environment, parse_steps};
 }
 
 pub mod bundle;

@@ -27,7 +27,7 @@ pub use tefra_attribution::{DispatchMetrics, KernelMetrics, Measurements};
 use tefra_profiler::metrics::{self as inner, Hold};
 pub use tefra_profiler::metrics::{Basis, Group, Metric, Set, Source};
 use tefra_profiler::{Sample, ShaderClock};
-use tefra_runtime::{Listening, read_metrics_variable};
+use tefra_runtime::{ListenerGuard, read_metrics_variable};
 use tefra_tensor::internal::runtime_device;
 
 use crate::profile::{Report, Session};
@@ -65,7 +65,7 @@ pub fn missing(device: &Device) -> Result<Vec<(Source, String)>> {
     let offered = list(device)?;
     let sources = [HardwareCounters, PipelineStatistics, Compiler, InKernelTimers, Timestamps].into_iter();
     let sources = sources.filter(|&source| offered.iter().all(|metric| metric.source != source));
-    Ok(sources.map(|source| (source, runtime_device(device).lacks(source).into())).collect())
+    Ok(sources.map(|source| (source, runtime_device(device).why_unavailable(source).into())).collect())
 }
 
 fn unknown(device: &Device, name: &str, offered: &[Metric]) -> Error {
@@ -79,7 +79,7 @@ fn unknown(device: &Device, name: &str, offered: &[Metric]) -> Error {
         _ => Source::Derived,
     };
     if offered.iter().all(|metric| metric.source != source) {
-        let why = runtime_device(device).lacks(source);
+        let why = runtime_device(device).why_unavailable(source);
         return Error::new(ErrorKind::Unsupported, format_args!("{device} has no metric {name:?}: {why}"));
     }
     let names: Vec<_> = offered.iter().take(SHOWN).map(|metric| &*metric.name).collect();
@@ -139,7 +139,7 @@ pub fn sets(device: &Device, groups: &[Group]) -> Result<Vec<Set>> {
 pub fn collect<T>(device: &Device, metrics: &[Metric], mut work: impl FnMut() -> Result<T>) -> Result<Report> {
     let mut passes = Vec::new();
     for set in sets(device, &groups(device, metrics, "", "")?)? {
-        runtime_device(device).forget_plans();
+        runtime_device(device).clear_plan_cache();
         let collection = Collection::start(device, &set)?;
         let _held = work()?;
         passes.push(collection.into_pass()?);
@@ -160,7 +160,7 @@ pub struct Collection {
     session: Session,
     samples: Arc<Mutex<Vec<Sample>>>,
     clock: Option<ShaderClock>,
-    _listening: Listening,
+    _listener: ListenerGuard,
     _hold: Hold,
 }
 
@@ -177,8 +177,8 @@ impl Collection {
         let session = Session::start(device, timing, usize::MAX)?;
         let samples = Arc::<Mutex<Vec<Sample>>>::default();
         let found = samples.clone();
-        let _listening = runtime.listen(wanted, move |samples| found.lock().extend_from_slice(samples))?;
-        Ok(Self { metrics, session, samples, clock, _listening, _hold: set.hold() })
+        let _listener = runtime.listen(wanted, move |samples| found.lock().extend_from_slice(samples))?;
+        Ok(Self { metrics, session, samples, clock, _listener, _hold: set.hold() })
     }
 
     #[track_caller]

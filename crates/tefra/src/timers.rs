@@ -23,7 +23,7 @@ pub use tefra_attribution::TimerReport;
 use tefra_profiler::metrics::Source;
 pub use tefra_profiler::{KernelTimes, Region, ShaderClock, Statistics, Waves};
 use tefra_profiler::{Sample, Wanted};
-use tefra_runtime::Listening;
+use tefra_runtime::ListenerGuard;
 use tefra_tensor::internal::runtime_device;
 
 use crate::{Device, Result};
@@ -43,14 +43,14 @@ pub fn run<T>(device: &Device, work: impl FnOnce() -> T) -> Result<(T, TimerRepo
 pub fn start(device: &Device) -> Result<Session> {
     device.synchronize()?;
     let runtime = runtime_device(device);
-    let clock = runtime.shader_clock()?.ok_or(runtime.lacks(Source::InKernelTimers));
+    let clock = runtime.shader_clock()?.ok_or(runtime.why_unavailable(Source::InKernelTimers));
     let kernels = Arc::<Mutex<Vec<KernelTimes>>>::default();
     let found = kernels.clone();
     let listener = move |samples: &[Sample]| {
         samples.iter().flat_map(|sample| &sample.timers).for_each(|times| times.add_to(&mut found.lock()));
     };
-    let _listening = runtime.listen(Wanted { timers: true, ..Wanted::default() }, listener)?;
-    Ok(Session { device: *device, clock, kernels, _listening })
+    let _listener = runtime.listen(Wanted { timers: true, ..Wanted::default() }, listener)?;
+    Ok(Session { device: *device, clock, kernels, _listener })
 }
 
 /// Keeps a device's timers on. It sees the work of all threads, and may overlap other sessions.
@@ -59,7 +59,7 @@ pub struct Session {
     device: Device,
     clock: Result<ShaderClock, &'static str>,
     kernels: Arc<Mutex<Vec<KernelTimes>>>,
-    _listening: Listening,
+    _listener: ListenerGuard,
 }
 
 impl Session {

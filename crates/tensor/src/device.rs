@@ -46,7 +46,10 @@ impl Device {
 
     /// Every script comes through here before it can flush, so this is where its variables start a recording.
     fn select(selector: Option<&str>) -> Result<Self> {
-        let device = tefra_runtime::Device::open(selector)?;
+        let device = tefra_runtime::Device::open_with(selector, |report| match report.device_type {
+            DeviceType::Dry => tefra_predict::dry_device(),
+            _ => tefra_runtime::Device::from_report(report),
+        })?;
         tefra_trace::record_from_environment()?;
         Ok(Self(device))
     }
@@ -56,7 +59,7 @@ impl Device {
         Self::open("cpu")
     }
 
-    /// The Vulkan device with this index. Indices may change between runs; [`Device::of_type`] is steadier.
+    /// The Vulkan device with this index. Indices may change between runs; [`Device::of_type`] is more stable.
     pub fn vulkan(index: usize) -> Result<Self> {
         Self::open(&format!("vulkan:{index}"))
     }
@@ -96,7 +99,7 @@ impl Device {
         self.0.counters()
     }
 
-    /// Starts [`Tally::peak_bytes`] anew from the bytes that are live now.
+    /// Resets [`Tally::peak_bytes`] to the bytes that are live now.
     pub fn reset_peak_bytes(&self) {
         self.0.reset_peak();
     }
@@ -116,7 +119,7 @@ impl Device {
         self.0.decisions()
     }
 
-    /// Whether the device has timestamps that really advance. Some virtual devices claim them and stand still.
+    /// Whether the device has timestamps that really advance. Some virtual devices claim them but never advance them.
     pub fn clock_advances(&self) -> bool {
         self.0.clock_advances()
     }
@@ -127,6 +130,7 @@ impl Device {
     }
 
     /// For tests: pins the width of subgroups, within the range that the report gives. `None` undoes it.
+    #[doc(hidden)]
     pub fn set_subgroup_width(&self, width: Option<usize>) -> Result<()> {
         self.0.set_subgroup_width(width)
     }
@@ -136,7 +140,8 @@ impl Device {
         self.0.int8_paths()
     }
 
-    /// For tests: sends every 8-bit product along one of [`Device::int8_paths`]. `None` lets the scheduler choose again.
+    /// For tests: forces every 8-bit GEMM onto one of [`Device::int8_paths`]. `None` lets the scheduler choose again.
+    #[doc(hidden)]
     pub fn force_int8_path(&self, path: Option<tefra_runtime::Int8Path>) -> Result<()> {
         self.0.force_int8_path(path)
     }
@@ -189,7 +194,7 @@ pub fn flush_because(reason: FlushReason) -> Result<()> {
     result
 }
 
-/// The receipt of this thread's next flush on a device.
+/// A handle to the outcome of this thread's next flush on a device.
 pub fn next_launch(device: &Device) -> Result<tefra_runtime::Receipt> {
     Stream::current(*device).next_launch()
 }

@@ -12,10 +12,9 @@ use tefra_graph::NodeId;
 use tefra_runtime::Result;
 
 use crate::Trace;
+use crate::display::{Escaped, Operation, describe_steps};
 use crate::format::Digest;
-use crate::read::{Cursor, Recorded, TensorReader};
-use crate::report::describe;
-use crate::words::{Operation, Plain};
+use crate::read::{Cursor, RecordedFlush, TensorReader};
 
 /// The rows of each list that are printed.
 const SHOWN: usize = 10;
@@ -72,9 +71,9 @@ pub struct Diff {
 }
 
 /// A figure of both traces for each key, with the weight by which its change is ranked.
-struct Tally<K>(BTreeMap<K, (Change, f64)>);
+struct Deltas<K>(BTreeMap<K, (Change, f64)>);
 
-impl<K: Ord> Tally<K> {
+impl<K: Ord> Deltas<K> {
     fn new() -> Self {
         Self(BTreeMap::new())
     }
@@ -101,25 +100,25 @@ enum Side {
     B,
 }
 
-type Likeness = (String, bool, Option<String>, Vec<String>);
+type OperationKey = (String, bool, Option<String>, Vec<String>);
 
-fn likeness(operation: &Operation) -> Likeness {
-    (operation.what(), operation.backward, operation.module.clone(), operation.scopes.clone())
+fn operation_key(operation: &Operation) -> OperationKey {
+    (operation.signature(), operation.backward, operation.module.clone(), operation.scopes.clone())
 }
 
-/// The values of one step, each known by its likeness and by how many like it came before.
-type Values = BTreeMap<(Likeness, usize), (Operation, Digest)>;
+/// The values of one step, by the key of their operation and the number of earlier values with that key.
+type StepValues = BTreeMap<(OperationKey, usize), (Operation, Digest)>;
 
-/// Takes a trace a step at a time.
-struct Walker<'t> {
+/// Reads a trace one step at a time.
+struct StepReader<'t> {
     cursor: Cursor<'t>,
     tensors: TensorReader<'t>,
-    ahead: Option<Box<Recorded<'t>>>,
+    ahead: Option<Box<RecordedFlush<'t>>>,
     /// For each graph with its sites: its runs, and its operations.
     graphs: BTreeMap<(u64, u64), (u64, Vec<Operation>)>,
 }
 
-impl<'t> Walker<'t> {
+impl<'t> StepReader<'t> {
     fn new(trace: &'t Trace) -> Result<Self> {
         let mut cursor = trace.cursor()?;
         Ok(Self { ahead: cursor.next_flush()?, cursor, tensors: trace.tensors()?, graphs: BTreeMap::new() })
@@ -131,8 +130,8 @@ impl<'t> Walker<'t> {
     }
 
     /// Skips to a step, counts its graphs, and returns its values.
-    fn take(&mut self, step: u64) -> Result<Values> {
-        let (mut values, mut seen) = (Values::new(), BTreeMap::<Likeness, usize>::new());
+    fn take(&mut self, step: u64) -> Result<StepValues> {
+        let (mut values, mut seen) = (StepValues::new(), BTreeMap::<OperationKey, usize>::new());
         while let Some(flush) = self.ahead.take_if(|flush| flush.step <= step) {
             self.ahead = self.cursor.next_flush()?;
             if flush.step < step {
@@ -149,43 +148,43 @@ impl<'t> Walker<'t> {
             let results = flush.results.iter().flat_map(|results| results.outcome.digests.iter().flatten().cloned());
             for (node, digest) in digests.into_iter().chain(flush.outputs.iter().copied().zip(results)) {
                 let operation = &operations[node.index()];
-                let earlier = seen.entry(likeness(operation)).or_default();
-                values.insert((likeness(operation), *earlier), (operation.clone(), digest));
+                let earlier = seen.entry(operation_key(operation)).or_default();
+                values.insert((operation_key(operation), *earlier), (operation.clone(), digest));
                 *earlier += 1;
             }
         }
         Ok(values)
     }
 
-    fn count_operations(&self, side: Side, tally: &mut Tally<Likeness>) {
+    fn count_operations(&self, side: Side, deltas: &mut Deltas<OperationKey>) {
         for (runs, operations) in self.graphs.values() {
             for operation in operations {
                 let elements = operation.shape.iter().product::<usize>().max(1) as f64;
-                let describe = || (operation.what(), Some(operation.place()), elements);
-                tally.add(likeness(operation), side, *runs as f64, describe);
+                let describe = || (operation.signature(), Some(operation.location()), elements);
+                deltas.add(operation_key(operation), side, *runs as f64, describe);
             }
         }
     }
 }
 
 fn decisions(reports: [(Side, &Report); 2]) -> Vec<Change> {
-    let mut tally = Tally::new();
+    let mut deltas = Deltas::new();
     for (side, report) in reports {
         for decision in &report.decisions {
             let of = decision.kernel.as_ref().map(|kernel| format!(" [{kernel}]")).unwrap_or_default();
             let what = format!("{}{of}: {}, instead of {}", decision.topic, decision.chosen, decision.instead_of);
-            tally.add(what.clone(), side, decision.count as f64, || (what, decision.source.clone(), 1.0));
+            deltas.add(what.clone(), side, decision.count as f64, || (what, decision.source.clone(), 1.0));
         }
     }
-    tally.ranked()
+    deltas.ranked()
 }
 
 fn times(reports: [(Side, &Report); 2], steps: u64) -> Vec<Change> {
-    let mut tally = Tally::new();
+    let mut deltas = Deltas::new();
     let are_timed = reports.iter().all(|(_, report)| report.timed);
     for (side, report) in reports {
         let mut add = |what: &str, source: &Option<String>, ms: f64| {
-            tally.add(what.to_owned(), side, ms / steps as f64, || (what.into(), source.clone(), 1.0));
+            deltas.add(what.to_owned(), side, ms / steps as f64, || (what.into(), source.clone(), 1.0));
         };
         add("wall time", &None, report.wall_ms);
         if are_timed {
@@ -193,13 +192,13 @@ fn times(reports: [(Side, &Report); 2], steps: u64) -> Vec<Change> {
             report.by_kernel.iter().for_each(|row| add(&row.name, &row.source, row.ms));
         }
     }
-    tally.ranked()
+    deltas.ranked()
 }
 
 impl Trace {
     fn step_range(&self) -> Result<RangeInclusive<u64>> {
         let (first, last) =
-            self.summary().first_step.zip(self.summary().last_step).ok_or_else(|| self.lacks(&(1..=1)))?;
+            self.summary().first_step.zip(self.summary().last_step).ok_or_else(|| self.missing_steps(&(1..=1)))?;
         Ok(first.min(last)..=last)
     }
 
@@ -215,7 +214,7 @@ impl Trace {
         };
         let mut notices = Vec::new();
         if all_a != all_b {
-            let [all_a, all_b, in_a, in_b] = [&all_a, &all_b, &in_a, &in_b].map(describe);
+            let [all_a, all_b, in_a, in_b] = [&all_a, &all_b, &in_a, &in_b].map(describe_steps);
             notices.push(format!("A has {all_a} and B has {all_b}; {in_a} of A and {in_b} of B are compared."));
         }
         if self.summary().structure_only || other.summary().structure_only {
@@ -224,7 +223,7 @@ impl Trace {
             notices.push("Only inputs are compared, because a flight recorder keeps no results.".into());
         }
 
-        let (mut a, mut b, mut steps) = (Walker::new(self)?, Walker::new(other)?, 0);
+        let (mut a, mut b, mut steps) = (StepReader::new(self)?, StepReader::new(other)?, 0);
         let mut values = BTreeMap::<_, ValueChange>::new();
         // Steps are taken as they come: a file's numbers may have any gaps.
         while let Some(step) = a.upcoming().map(|step| step.max(*in_a.start())).filter(|step| in_a.contains(step)) {
@@ -242,7 +241,7 @@ impl Trace {
         let mut values: Vec<_> = values.into_values().collect();
         values.sort_by(|x, y| y.difference.total_cmp(&x.difference));
 
-        let mut structure = Tally::new();
+        let mut structure = Deltas::new();
         b.count_operations(Side::B, &mut structure);
         a.count_operations(Side::A, &mut structure);
         let reports = [(Side::B, &other.report(in_b, None)?), (Side::A, &self.report(in_a, None)?)];
@@ -278,13 +277,13 @@ fn section<T>(
 
 impl fmt::Display for Diff {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Compared {}.", crate::words::counted(self.steps, "step"))?;
+        write!(f, "Compared {}.", crate::display::counted(self.steps, "step"))?;
         self.first_different_step.iter().try_for_each(|step| write!(f, " Values first differ in step {step}."))?;
         self.notices.iter().try_for_each(|notice| write!(f, "\n{notice}"))?;
         let row = |decimals: usize| {
             move |Change { what, source, a, b }: &Change| {
-                let at = source.as_ref().map(|source| format!(", at {}", Plain(source))).unwrap_or_default();
-                format!("{a:>10.decimals$} {b:>10.decimals$} {:>+10.decimals$}  {}{at}", b - a, Plain(what))
+                let at = source.as_ref().map(|source| format!(", at {}", Escaped(source))).unwrap_or_default();
+                format!("{a:>10.decimals$} {b:>10.decimals$} {:>+10.decimals$}  {}{at}", b - a, Escaped(what))
             }
         };
         let head = format!("{:>10} {:>10} {:>10}", "A", "B", "change");

@@ -1,24 +1,26 @@
-//! A step's graphs, for Graphviz.
+//! A step's graphs in Graphviz's DOT language.
 
-use std::fmt::Write;
-
+use petgraph::dot::{Config, Dot};
+use petgraph::graph::{DiGraph, NodeIndex};
 use tefra_graph::{NodeId, Op};
 use tefra_runtime::Result;
 
 use crate::Trace;
-use crate::read::Recorded;
-use crate::words::Plain;
+use crate::display::Escaped;
+use crate::read::RecordedFlush;
 
-/// Lines of text as a quoted label. Graphviz reads both backslashes and HTML entities inside one.
+/// Lines of text as a quoted label. Graphviz interprets both backslashes and HTML entities inside one.
 fn label(lines: &[&str]) -> String {
-    let escape = |line: &&str| Plain(line).to_string().replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;");
+    let escape =
+        |line: &&str| Escaped(line).to_string().replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;");
     format!("\"{}\"", lines.iter().map(escape).collect::<Vec<_>>().join("\\n"))
 }
 
-fn draw(out: &mut String, flush: &Recorded<'_>, number: usize) -> std::fmt::Result {
-    let name = |node: NodeId| format!("f{number}n{}", node.0);
-    let title = format!("step {} on {}: {}, at {}", flush.step, flush.device.selector.0, flush.reason, flush.site);
-    writeln!(out, "  subgraph cluster_f{number} {{\n    label={};", label(&[&title]))?;
+/// Adds a flush's operations to `graph`, whose weights are DOT attributes. Returns the cluster of the flush, with one
+/// inside it for each kernel.
+fn add_flush(graph: &mut DiGraph<String, ()>, flush: &RecordedFlush<'_>) -> String {
+    let first = graph.node_count();
+    let index = |node: NodeId| first + node.index();
     for (node, id) in flush.graph.nodes().iter().zip((0..).map(NodeId)) {
         let operation = flush.operation(id);
         let colour = match node.op {
@@ -26,36 +28,42 @@ fn draw(out: &mut String, flush: &Recorded<'_>, number: usize) -> std::fmt::Resu
             _ if operation.backward => "#fde3c8",
             _ => "#ffffff",
         };
-        let text = label(&[&operation.what(), &operation.place()]);
+        let text = label(&[&operation.signature(), &operation.location()]);
         let borders = if flush.outputs.binary_search(&id).is_ok() { 2 } else { 1 };
-        writeln!(out, "    {} [label={text}, fillcolor=\"{colour}\", peripheries={borders}];", name(id))?;
-        node.inputs.iter().try_for_each(|&input| writeln!(out, "    {} -> {};", name(input), name(id)))?;
+        let user = graph.add_node(format!("label={text}, fillcolor=\"{colour}\", peripheries={borders}"));
+        graph.extend_with_edges(node.inputs.iter().map(|&input| (NodeIndex::new(index(input)), user)));
     }
-    // A cheap operation may be repeated in several kernels, but a node can lie in one cluster only.
+    let title = format!("step {} on {}: {}, at {}", flush.step, flush.device.selector.0, flush.reason, flush.site);
+    let members: String = (first..graph.node_count()).map(|node| format!(" {node};")).collect();
+    let mut cluster = format!("    subgraph cluster_{first} {{ label={};{members}\n", label(&[&title]));
+    // A cheap operation may be repeated in several kernels, but a node can be in only one cluster.
     let mut is_placed = vec![false; flush.graph.nodes().len()];
     for (kernel, step) in flush.results.iter().flat_map(|results| &results.explanation.steps).enumerate() {
         let nodes = step.operations.iter().filter(|(_, node)| !std::mem::replace(&mut is_placed[node.index()], true));
-        let nodes: String = nodes.map(|&(_, node)| format!(" {};", name(node))).collect();
+        let members: String = nodes.map(|&(_, node)| format!(" {};", index(node))).collect();
         let title = label(&[&step.label]);
-        writeln!(out, "    subgraph cluster_f{number}k{kernel} {{ label={title}; style=dashed;{nodes} }}")?;
+        cluster += &format!("        subgraph cluster_{first}_{kernel} {{ label={title}; style=dashed;{members} }}\n");
     }
-    writeln!(out, "  }}")
+    cluster + "    }\n"
 }
 
 impl Trace {
     /// The graphs of a step, or else of the last whole one, in Graphviz's language, with a box around each kernel.
     pub fn to_dot(&self, step: Option<u64>) -> Result<String> {
         let step = step.or(self.summary().last_step);
-        let mut out =
-            String::from("digraph trace {\n  node [shape=box, style=filled, fontname=\"monospace\", fontsize=10];\n");
-        let (mut cursor, mut drawn) = (self.cursor()?, 0);
+        let (mut cursor, mut graph, mut clusters) = (self.cursor()?, DiGraph::new(), String::new());
         while let Some(flush) = cursor.next_flush()? {
             if step.is_none_or(|step| step == flush.step) {
-                draw(&mut out, &flush, drawn).expect("a string can be written");
-                drawn += 1;
+                clusters += &add_flush(&mut graph, &flush);
             }
         }
-        let step = step.unwrap_or(1);
-        if drawn == 0 { Err(self.lacks(&(step..=step))) } else { Ok(out + "}\n") }
+        if clusters.is_empty() {
+            let step = step.unwrap_or(1);
+            return Err(self.missing_steps(&(step..=step)));
+        }
+        let config = [Config::GraphContentOnly, Config::NodeNoLabel, Config::EdgeNoLabel];
+        let nodes = Dot::with_attr_getters(&graph, &config, &|_, _| String::new(), &|_, (_, node)| node.clone());
+        let style = "node [shape=box, style=filled, fontname=\"monospace\", fontsize=10];";
+        Ok(format!("digraph trace {{\n    {style}\n{nodes:?}{clusters}}}\n"))
     }
 }

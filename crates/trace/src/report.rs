@@ -8,14 +8,14 @@ use rustc_hash::FxHashMap;
 use tefra_attribution::{DeviceFacts, Report, Window};
 use tefra_decisions::{Entry, Explanation, Record};
 use tefra_graph::DispatchIds;
+use tefra_predict::with_forecast;
 use tefra_profiler::{HostSpan, Profile, Timing};
 use tefra_runtime::Result;
-use tefra_runtime::machine::with_forecast;
 
 use crate::Trace;
-use crate::format::accounts::parse_activity;
+use crate::format::explanations::parse_activity;
 use crate::format::{self, Nanos, Submission, Work};
-use crate::read::{Event, Recorded};
+use crate::read::{Event, RecordedFlush};
 
 /// Longer than any run, and short enough that sums of times cannot overflow.
 const LONGEST: Nanos = 1 << 56;
@@ -24,7 +24,7 @@ fn time(nanos: Nanos) -> Duration {
     Duration::from_nanos(nanos.min(LONGEST))
 }
 
-fn record(flush: &Recorded<'_>) -> Option<Record> {
+fn record(flush: &RecordedFlush<'_>) -> Option<Record> {
     let results = flush.results.as_ref()?;
     Some(Record {
         explanation: results.explanation.clone(),
@@ -54,26 +54,7 @@ fn profile(submission: &Submission, plan: Option<&(Arc<Explanation>, DispatchIds
     Some(profile)
 }
 
-/// The steps, in words.
-pub fn describe(steps: &RangeInclusive<u64>) -> String {
-    match (*steps.start(), *steps.end()) {
-        (first, last) if first == last => format!("step {first}"),
-        (first, u64::MAX) => format!("step {first} or later"),
-        (first, last) => format!("steps {first} to {last}"),
-    }
-}
-
 impl Trace {
-    /// An error for steps that are not in the file.
-    pub(crate) fn lacks(&self, steps: &RangeInclusive<u64>) -> tefra_runtime::Error {
-        match self.summary().first_step.zip(self.summary().last_step) {
-            Some((first, last)) => {
-                self.cannot(format_args!("it has {}, not {}", describe(&(first..=last)), describe(steps)))
-            }
-            None => self.cannot("it holds no step"),
-        }
-    }
-
     /// The recorded device with this selector, or else the one that ran the most operations in these steps.
     fn device_to_report(&self, steps: &RangeInclusive<u64>, selector: Option<&str>) -> Result<&format::Device> {
         let (mut cursor, mut work) = (self.cursor()?, Vec::<(&format::Device, usize)>::new());
@@ -84,12 +65,11 @@ impl Trace {
                 None => work.push((flush.device, operations)),
             }
         }
-        let busiest = work.iter().max_by_key(|(_, operations)| *operations).ok_or_else(|| self.lacks(steps))?;
+        let busiest = work.iter().max_by_key(|(_, operations)| *operations).ok_or_else(|| self.missing_steps(steps))?;
         let Some(selector) = selector else { return Ok(busiest.0) };
         let found = work.iter().map(|&(device, _)| device).find(|device| &*device.selector == selector);
         let names: Vec<_> = work.iter().map(|(device, _)| device.selector.to_string()).collect();
-        found
-            .ok_or_else(|| self.cannot(format_args!("it was recorded on {}, not on `{selector}`", names.join(" and "))))
+        found.ok_or_else(|| self.error(format_args!("it was recorded on {}, not on `{selector}`", names.join(" and "))))
     }
 
     /// Where the time of some steps went on one of the recorded devices: that with this selector, or else the busiest.
@@ -125,7 +105,7 @@ impl Trace {
                 Event::Submission(submission) if is_its(submission.device) => {
                     let plan = submission.flush.and_then(|serial| plans.get(&serial));
                     if plan.is_some() || (submission.flush.is_none() && is_within(submission.started, began, ended)) {
-                        let lacking = || self.cannot("a submission names a dispatch that its flush lacks");
+                        let lacking = || self.error("a submission names a dispatch that its flush lacks");
                         window.profiles.push(Arc::new(profile(&submission, plan).ok_or_else(lacking)?));
                     }
                 }

@@ -6,11 +6,9 @@ use std::fmt;
 use serde::Serialize;
 use tefra_runtime::Result;
 
-use crate::Trace;
+use crate::display::{Escaped, counted, describe_steps};
 use crate::format::{self, Id};
-use crate::read::{Event, Recorded};
-use crate::report::describe;
-use crate::words::{Plain, counted};
+use crate::read::{Catalog, Cursor, Event, RecordedFlush};
 
 /// The most graphs, and the most failures, that a summary prints.
 const SHOWN: usize = 10;
@@ -44,7 +42,7 @@ impl From<&format::Device> for RecordedDevice {
 
 impl fmt::Display for RecordedDevice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({}; {})", Plain(&self.selector), Plain(&self.name), Plain(&self.driver))
+        write!(f, "{} ({}; {})", Escaped(&self.selector), Escaped(&self.name), Escaped(&self.driver))
     }
 }
 
@@ -78,7 +76,7 @@ pub struct Summary {
     pub written_by: String,
     /// Whether it leaves out all user data.
     pub structure_only: bool,
-    /// Whether the recording ended in good order.
+    /// Whether the recording ended cleanly.
     pub complete: bool,
     /// Why a flight recorder wrote it.
     pub cause: Option<String>,
@@ -116,16 +114,22 @@ pub struct Summary {
 
 impl Summary {
     /// Walks a whole trace, and so checks it. Its whole frames end at `length`, and the file at `bytes`.
-    pub(crate) fn of(trace: &Trace, format_version: u32, length: u64, bytes: u64) -> Result<Self> {
-        let (catalog, start) = (&trace.catalog, trace.catalog.start.as_ref());
+    pub(crate) fn of(
+        catalog: &Catalog,
+        mut cursor: Cursor<'_>,
+        format_version: u32,
+        length: u64,
+        bytes: u64,
+    ) -> Result<Self> {
+        let start = catalog.start.as_ref();
         let mut summary = Self {
             bytes,
             format_version,
             written_by: start.map(|start| start.writer.0.clone()).unwrap_or_default(),
             structure_only: start.is_some_and(|start| start.structure_only),
             complete: catalog.end.is_some(),
-            rank: catalog.rank.as_ref().map(|place| place.rank),
-            ranks: catalog.rank.as_ref().map(|place| place.ranks),
+            rank: catalog.rank.as_ref().map(|rank| rank.rank),
+            ranks: catalog.rank.as_ref().map(|rank| rank.ranks),
             cause: start.and_then(|start| Some(start.cause.clone()?.0)),
             tensors: catalog.tensors.values().len() as u64,
             tensor_bytes: catalog.tensors.values().map(|tensor| tensor.bytes as u64).sum(),
@@ -138,7 +142,7 @@ impl Summary {
         }
         summary.custom_kernels.sort_unstable();
         summary.custom_kernels.dedup();
-        let (mut cursor, mut graphs) = (trace.cursor()?, BTreeMap::new());
+        let mut graphs = BTreeMap::new();
         while let Some(event) = cursor.next()? {
             match event {
                 Event::Flush(flush) => summary.count(&flush, &mut graphs),
@@ -146,11 +150,10 @@ impl Summary {
                 _ => {}
             }
         }
-        // A flight recorder defines a graph anew in each leg.
+        // A flight recorder defines a graph again in each segment.
         for graph in graphs.into_values() {
-            let likeness = |graph: &RecordedGraph| (graph.operations, graph.dispatches, graph.source.clone());
-            match summary.graphs.iter_mut().find(|other| summary.cause.is_some() && likeness(other) == likeness(&graph))
-            {
+            let key = |graph: &RecordedGraph| (graph.operations, graph.dispatches, graph.source.clone());
+            match summary.graphs.iter_mut().find(|other| summary.cause.is_some() && key(other) == key(&graph)) {
                 Some(other) => other.runs += graph.runs,
                 None => summary.graphs.push(graph),
             }
@@ -169,14 +172,15 @@ impl Summary {
         });
         if summary.complete && summary.flushes == 0 {
             let wanted = start.map(|start| start.steps).filter(|&(first, _)| first > 1);
-            let when = wanted
-                .map_or("while it was recorded".into(), |(first, last)| format!("in {}", describe(&(first..=last))));
+            let when = wanted.map_or("while it was recorded".into(), |(first, last)| {
+                format!("in {}", describe_steps(&(first..=last)))
+            });
             summary.warnings.push(format!("it is empty: the program ran nothing {when}"));
         }
         Ok(summary)
     }
 
-    fn count(&mut self, flush: &Recorded<'_>, graphs: &mut BTreeMap<Id, RecordedGraph>) {
+    fn count(&mut self, flush: &RecordedFlush<'_>, graphs: &mut BTreeMap<Id, RecordedGraph>) {
         self.flushes += 1;
         if flush.ends_step {
             self.steps += 1;
@@ -222,9 +226,9 @@ fn size(bytes: u64) -> String {
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (version, writer) = (self.format_version, Plain(&self.written_by));
+        let (version, writer) = (self.format_version, Escaped(&self.written_by));
         write!(f, "file      {}, format {version}, written by Tefra {writer}", size(self.bytes))?;
-        self.cause.iter().try_for_each(|cause| write!(f, "\ncause     {}", Plain(cause)))?;
+        self.cause.iter().try_for_each(|cause| write!(f, "\ncause     {}", Escaped(cause)))?;
         self.rank.zip(self.ranks).iter().try_for_each(|(rank, ranks)| write!(f, "\nrank      {rank} of {ranks}"))?;
         self.devices.iter().try_for_each(|device| write!(f, "\ndevice    {device}"))?;
         let range = self.first_step.zip(self.last_step).map(|(first, last)| format!(" ({first} to {last})"));
@@ -237,9 +241,9 @@ impl fmt::Display for Summary {
         }
         write!(f, "\ntimings   {}", counted(self.submissions, "submission"))?;
         if !self.custom_kernels.is_empty() {
-            write!(f, "\ncode      custom kernels: {}", Plain(&self.custom_kernels.join(", ")))?;
+            write!(f, "\ncode      custom kernels: {}", Escaped(&self.custom_kernels.join(", ")))?;
         }
-        self.failures.iter().take(SHOWN).try_for_each(|failure| write!(f, "\nfailure   {}", Plain(failure)))?;
+        self.failures.iter().take(SHOWN).try_for_each(|failure| write!(f, "\nfailure   {}", Escaped(failure)))?;
         if !self.graphs.is_empty() {
             write!(
                 f,
@@ -252,7 +256,7 @@ impl fmt::Display for Summary {
             write!(
                 f,
                 "\n{runs:>8} {operations:>11} {dispatches:>11} {first_step:>11}  {reason}, at {}",
-                Plain(source)
+                Escaped(source)
             )?;
         }
         if self.graphs.len() > SHOWN {

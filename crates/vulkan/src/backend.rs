@@ -1,4 +1,4 @@
-//! The [`Backend`] itself, which joins the parts.
+//! The [`Backend`] itself, which ties queues, memory and pipelines together.
 
 use std::any::Any;
 use std::collections::VecDeque;
@@ -13,25 +13,25 @@ use tefra_plan::{
 };
 use tefra_profiler::{Profiler, Timing};
 
-use crate::block::Location;
+use crate::block::MemoryKind;
 use crate::device::Device;
 use crate::disk::Disk;
-use crate::fault::Cell;
+use crate::fault::VulkanFaultCell;
 use crate::instance::Instance;
 use crate::options::Options;
 use crate::pipelines::Pipelines;
-use crate::pool::{Lease, Pool, Writer};
+use crate::pool::{FirstWriter, Lease, Pool};
 use crate::program::{Arguments, Program};
-use crate::queue::{Outlet, Queue};
+use crate::queue::{ProfileSink, Queue};
 use crate::transfer::Transfers;
 use crate::{Result, exit};
 
 /// The submissions that may be unfinished once a launch of one batch has returned.
 pub const IN_FLIGHT: usize = 3;
 
-/// What one launch leaves to the next.
+/// State that is carried from one launch to the next.
 #[derive(Default)]
-pub struct Launches {
+pub struct LaunchState {
     /// The numbers of the latest submissions, oldest first.
     recent: VecDeque<u64>,
     addresses: Vec<u64>,
@@ -47,11 +47,11 @@ pub struct Vulkan {
     pub counters: Arc<Counters>,
     /// The tiles on tensor cores that have passed their check.
     pub sound_tiles: Mutex<Vec<Tile>>,
-    /// The miniatures of the PTX kernels that have passed theirs.
+    /// The PTX kernels, at their test sizes, that have passed their check.
     pub sound_kernels: Mutex<FxHashSet<Step>>,
     /// The clock of in-kernel timers, once it has been looked for.
     pub shader_clock: Mutex<Option<Option<tefra_profiler::ShaderClock>>>,
-    pub launches: Mutex<Launches>,
+    pub launches: Mutex<LaunchState>,
     pub subgroup_width: Mutex<Option<usize>>,
     clock_advances: OnceLock<bool>,
 }
@@ -78,15 +78,20 @@ impl Vulkan {
                     .into(),
             ));
         }
-        let _open = exit::hold();
+        let _driver = exit::hold();
         let device = Arc::new(Device::new(instance, physical, options.statistics)?);
-        let compute = Arc::new(Queue::new(device.clone(), device.compute, Outlet::Profiler(profiler.clone()))?);
-        let engine = device.transfer.map(|place| Queue::new(device.clone(), place, Outlet::Behind(compute.clone())));
+        let compute = Arc::new(Queue::new(device.clone(), device.compute, ProfileSink::Profiler(profiler.clone()))?);
+        let transfer_queue =
+            device.transfer.map(|place| Queue::new(device.clone(), place, ProfileSink::After(compute.clone())));
         let pool = Arc::new(Pool::new(instance, device.clone(), compute.timeline.clone())?);
         let disk = Disk::new(options.cache.clone());
         crate::native::cuda_init::remember(&disk, device.physical.native);
         Ok(Self {
-            transfers: Transfers { pool: pool.clone(), compute: compute.clone(), engine: engine.transpose()? },
+            transfers: Transfers {
+                pool: pool.clone(),
+                compute: compute.clone(),
+                transfer_queue: transfer_queue.transpose()?,
+            },
             pipelines: Pipelines::new(device.clone(), disk, counters.clone())?,
             compute,
             pool,
@@ -104,18 +109,18 @@ impl Vulkan {
 
     /// Does work that calls the driver, on a healthy device, and fails if it leaves the device otherwise.
     pub fn call<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.device.health()?;
-        let _open = exit::hold();
+        self.device.check_health()?;
+        let _driver = exit::hold();
         let result = work()?;
-        self.device.health()?;
+        self.device.check_health()?;
         Ok(result)
     }
 
     /// A program from one kernel for each step, written for subgroups of the default or the given width.
     pub fn link(&self, plan: &Plan, kernels: Vec<Kernel>, width: Option<usize>) -> Result<tefra_plan::Program> {
-        self.device.health()?;
+        self.device.check_health()?;
         let program = Program::new(&self.device, &self.pipelines, plan, kernels, width)?;
-        self.device.health()?;
+        self.device.check_health()?;
         Ok(Box::new(Arc::new(program)))
     }
 
@@ -141,11 +146,11 @@ impl Vulkan {
             return Ok(None);
         }
         let mapped = self.pool.take_mapped(bytes)?;
-        mapped.map_or_else(|| self.pool.take(Location::Host, bytes, Writer::Other), Ok).map(Some)
+        mapped.map_or_else(|| self.pool.take(MemoryKind::Host, bytes, FirstWriter::Other), Ok).map(Some)
     }
 
-    pub fn faults_of<'a>(&self, launch: &Launch<'a>) -> Result<&'a Cell> {
-        let faults = (launch.faults as &dyn Any).downcast_ref::<Cell>();
+    pub fn faults_of<'a>(&self, launch: &Launch<'a>) -> Result<&'a VulkanFaultCell> {
+        let faults = (launch.faults as &dyn Any).downcast_ref::<VulkanFaultCell>();
         faults.ok_or_else(|| BackendError::Unsupported("the fault cell is another device's".into()))
     }
 
@@ -154,7 +159,7 @@ impl Vulkan {
         self.submit_as(launch, sites, true)
     }
 
-    /// Work that is not the script's has no decisions to join, so it is kept from the profiler.
+    /// Work that is not the script's has no decisions to be attributed to, so it is not `profiled`.
     pub fn submit_as(&self, launch: &Launch<'_>, sites: &[tefra_graph::Site], profiled: bool) -> Result<()> {
         let program = Program::recognize(&self.device, launch)?;
         let faults = self.faults_of(launch)?;
@@ -167,7 +172,7 @@ impl Vulkan {
         if self.device.physical.device_type == DeviceType::Software {
             exit::go_first_on_leaving();
         }
-        let Launches { recent, addresses } = &mut *self.launches.lock();
+        let LaunchState { recent, addresses } = &mut *self.launches.lock();
         addresses.clear();
         for &memory in launch.bindings {
             addresses.push(self.pool.recognize(memory)?.address);
@@ -187,7 +192,7 @@ impl Vulkan {
         };
         let mark = |number| {
             let bindings = launch.bindings.iter().flat_map(|&memory| self.pool.recognize(memory));
-            bindings.chain(&table).chain([&faults.on_device, &faults.mirror]).for_each(|lease| lease.used_by(number));
+            bindings.chain(&table).chain([&faults.on_device, &faults.mirror]).for_each(|buffer| buffer.used_by(number));
         };
         let last = self.compute.submit(batches.len(), record, mark)?;
         recent.extend(last + 1 - batches.len() as u64..=last);
@@ -208,11 +213,11 @@ impl Backend for Vulkan {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        self.device.health()?;
+        self.device.check_health()?;
         let location = self.pool.output_location(bytes);
-        match self.pool.reuse(location, bytes, Writer::Launch) {
-            Some(lease) => Ok(Box::new(lease)),
-            None => Ok(Box::new(self.call(|| self.pool.take(location, bytes, Writer::Launch))?)),
+        match self.pool.reuse(location, bytes, FirstWriter::Launch) {
+            Some(buffer) => Ok(Box::new(buffer)),
+            None => Ok(Box::new(self.call(|| self.pool.take(location, bytes, FirstWriter::Launch))?)),
         }
     }
 
@@ -221,21 +226,21 @@ impl Backend for Vulkan {
     }
 
     fn download(&self, memory: &dyn Memory, offset: usize, into: &mut [u8]) -> Result<()> {
-        let lease = self.pool.recognize(memory)?;
-        self.call(|| self.transfers.download(lease, offset, into, self.timing()? != Timing::Off))
+        let buffer = self.pool.recognize(memory)?;
+        self.call(|| self.transfers.download(buffer, offset, into, self.timing()? != Timing::Off))
     }
 
     fn is_ready(&self, memory: &dyn Memory) -> Result<bool> {
-        let lease = self.pool.recognize(memory)?;
+        let buffer = self.pool.recognize(memory)?;
         self.call(|| {
-            let ready = self.compute.timeline.has_finished(lease.last_use())?;
+            let ready = self.compute.timeline.has_finished(buffer.last_use())?;
             self.compute.retire()?;
             Ok(ready)
         })
     }
 
     fn fault_cell(&self) -> Result<Box<dyn FaultCell>> {
-        Ok(Box::new(self.call(|| Cell::new(&self.transfers))?))
+        Ok(Box::new(self.call(|| VulkanFaultCell::new(&self.transfers))?))
     }
 
     fn prepare(&self, plan: &Plan, sizes: Sizes) -> Result<tefra_plan::Program> {
@@ -253,15 +258,19 @@ impl Backend for Vulkan {
         })
     }
 
+    fn custom_shared_bytes(&self, step: &Step) -> Result<u64> {
+        crate::written::written_shared_bytes(step, &self.device.physical.limits(*self.subgroup_width.lock()))
+    }
+
     fn launch(&self, launch: &Launch<'_>) -> Result<()> {
         // A validation error in the submission itself is left to the next call, since bindings have been written.
-        self.device.health()?;
-        let _open = exit::hold();
+        self.device.check_health()?;
+        let _driver = exit::hold();
         self.submit(launch, &[])
     }
 
     fn synchronize(&self) -> Result<()> {
-        let queues = self.transfers.engine.iter().chain([&*self.compute]);
+        let queues = self.transfers.transfer_queue.iter().chain([&*self.compute]);
         self.call(|| queues.into_iter().try_for_each(|queue| queue.finish(queue.timeline.submitted())))
     }
 
@@ -276,7 +285,7 @@ impl Backend for Vulkan {
     }
 
     fn pipeline_statistics(&self) -> Vec<PipelineStatistics> {
-        let _open = exit::hold();
+        let _driver = exit::hold();
         self.pipelines.statistics()
     }
 

@@ -15,7 +15,7 @@ use crate::instance::Instance;
 
 /// Where memory lies. All that the host can reach is coherent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Location {
+pub enum MemoryKind {
     /// On the device, and perhaps out of the host's reach.
     Device,
     /// On the device, where the host can write it, and read it slowly.
@@ -28,7 +28,7 @@ pub struct Block {
     pub buffer: vk::Buffer,
     pub address: u64,
     pub size: usize,
-    pub location: Location,
+    pub location: MemoryKind,
     /// The last submission on the compute queue that uses it.
     last_use: AtomicU64,
     allocation: Allocation,
@@ -49,7 +49,7 @@ impl Block {
         self.allocation.memory_properties().contains(vk::MemoryPropertyFlags::HOST_CACHED)
     }
 
-    /// The host's pointer to a range of a block that is not at [`Location::Device`].
+    /// The host's pointer to a range of a block that is not at [`MemoryKind::Device`].
     pub fn pointer(&self, offset: usize, length: usize) -> *mut u8 {
         assert!(offset <= self.size && length <= self.size - offset, "{length} bytes at {offset} of {}", self.size);
         self.allocation.mapped_ptr().expect("the block is mapped").as_ptr().cast::<u8>().wrapping_add(offset)
@@ -65,18 +65,18 @@ impl Block {
     /// # Safety
     /// Nothing, on the host or the device, may be writing the range.
     pub unsafe fn read(&self, offset: usize, into: &mut [u8]) {
-        // SAFETY: `pointer` checks the range, and the caller knows it to be at rest.
+        // SAFETY: `pointer` checks the range, and the caller guarantees that nothing writes it.
         unsafe { self.pointer(offset, into.len()).copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) }
     }
 }
 
-/// Makes and destroys blocks.
-pub struct Blocks {
+/// Creates and destroys blocks.
+pub struct BlockAllocator {
     allocator: Mutex<Allocator>,
     device: Arc<Device>,
 }
 
-impl Blocks {
+impl BlockAllocator {
     pub fn new(instance: &Instance, device: Arc<Device>) -> Result<Self> {
         const MIB: u64 = 1 << 20;
         let allocator = Allocator::new(&AllocatorCreateDesc {
@@ -94,7 +94,7 @@ impl Blocks {
         Ok(Self { allocator: Mutex::new(allocator), device })
     }
 
-    pub fn create(&self, location: Location, size: usize) -> Result<Box<Block>> {
+    pub fn create(&self, location: MemoryKind, size: usize) -> Result<Box<Block>> {
         use vk::BufferUsageFlags as Usage;
         let device = &self.device;
         let mut info = vk::BufferCreateInfo::default()
@@ -126,9 +126,9 @@ impl Blocks {
             name: "",
             requirements: requirements.alignment(requirements.alignment.max(ALIGNMENT as u64)),
             location: match block.location {
-                Location::Device => MemoryLocation::GpuOnly,
-                Location::Mapped => MemoryLocation::CpuToGpu,
-                Location::Host => MemoryLocation::GpuToCpu,
+                MemoryKind::Device => MemoryLocation::GpuOnly,
+                MemoryKind::Mapped => MemoryLocation::CpuToGpu,
+                MemoryKind::Host => MemoryLocation::GpuToCpu,
             },
             linear: true,
             allocation_scheme: AllocationScheme::GpuAllocatorManaged,

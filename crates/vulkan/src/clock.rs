@@ -19,14 +19,14 @@ struct Anchor {
     host: Duration,
 }
 
-pub struct Clock {
+pub struct TimestampClock {
     mask: u64,
     nanoseconds_per_tick: f64,
     anchor: Option<Anchor>,
     calibrated: Option<Duration>,
 }
 
-impl Clock {
+impl TimestampClock {
     pub fn new(valid_bits: u32, nanoseconds_per_tick: f32) -> Self {
         let mask = u64::MAX.checked_shr(64 - valid_bits.min(64)).unwrap_or(0);
         Self { mask, nanoseconds_per_tick: nanoseconds_per_tick.into(), anchor: None, calibrated: None }
@@ -70,7 +70,7 @@ impl Clock {
     ///
     /// Those moments settle how often the counter has wrapped. They also correct the anchor whenever it puts the work
     /// outside them, which is all the calibration that a device without the extension gets.
-    pub fn place(&mut self, ticks: u64, length: Duration, within: Range<Duration>) -> Duration {
+    pub fn to_host_time(&mut self, ticks: u64, length: Duration, within: Range<Duration>) -> Duration {
         let nanoseconds = |time: Duration| time.as_nanos() as f64;
         let start = self.anchor.map_or(within.start, |anchor| {
             let expected = ((nanoseconds(within.start) - nanoseconds(anchor.host)) / self.nanoseconds_per_tick) as i64;
@@ -96,33 +96,33 @@ mod tests {
 
     #[test]
     fn a_duration_is_scaled_and_survives_a_wrap_of_36_bits() {
-        let clock = Clock::new(36, 80.0);
+        let clock = TimestampClock::new(36, 80.0);
         assert_eq!(clock.between((1 << 36) - 10, 15), Duration::from_nanos(2000));
         assert_eq!(clock.between(0xabc << 40 | 5, 0x123 << 40 | 30), Duration::from_nanos(2000));
-        assert_eq!(Clock::new(64, 1.0).between(u64::MAX - 2, 7), Duration::from_nanos(10));
+        assert_eq!(TimestampClock::new(64, 1.0).between(u64::MAX - 2, 7), Duration::from_nanos(10));
     }
 
     #[test]
     fn a_timestamp_just_before_another_is_not_a_whole_wrap_after_it() {
-        assert_eq!(Clock::new(36, 1.0).between(100, 99), Duration::ZERO);
+        assert_eq!(TimestampClock::new(36, 1.0).between(100, 99), Duration::ZERO);
     }
 
     #[test]
     fn work_is_placed_rightly_many_wraps_after_the_anchor() {
-        let mut clock = Clock::new(36, 1.0);
-        assert_eq!(clock.place(500, micros(1), micros(10)..micros(20)), micros(10));
+        let mut clock = TimestampClock::new(36, 1.0);
+        assert_eq!(clock.to_host_time(500, micros(1), micros(10)..micros(20)), micros(10));
         let hour = Duration::from_secs(3600);
         let ticks = (500 + hour.as_nanos() as u64) % (1 << 36);
-        assert_eq!(clock.place(ticks, micros(1), hour..hour + micros(100)), hour + micros(10));
+        assert_eq!(clock.to_host_time(ticks, micros(1), hour..hour + micros(100)), hour + micros(10));
     }
 
     #[test]
     fn the_anchor_moves_when_work_would_start_before_its_submission_or_end_after_it_was_seen() {
-        let mut clock = Clock::new(64, 1000.0);
-        clock.place(0, micros(1), micros(100)..micros(200));
-        assert_eq!(clock.place(100, micros(1), micros(230)..micros(300)), micros(230));
-        assert_eq!(clock.place(200, micros(1), micros(300)..micros(400)), micros(330));
-        assert_eq!(clock.place(300, micros(10), micros(400)..micros(425)), micros(415));
-        assert_eq!(clock.place(400, micros(1), micros(500)..micros(600)), micros(515));
+        let mut clock = TimestampClock::new(64, 1000.0);
+        clock.to_host_time(0, micros(1), micros(100)..micros(200));
+        assert_eq!(clock.to_host_time(100, micros(1), micros(230)..micros(300)), micros(230));
+        assert_eq!(clock.to_host_time(200, micros(1), micros(300)..micros(400)), micros(330));
+        assert_eq!(clock.to_host_time(300, micros(10), micros(400)..micros(425)), micros(415));
+        assert_eq!(clock.to_host_time(400, micros(1), micros(500)..micros(600)), micros(515));
     }
 }

@@ -1,4 +1,4 @@
-//! The logical device, which every other object keeps alive, and the meaning of its errors.
+//! The logical device, which every other object keeps alive, and the translation of its errors.
 
 use std::sync::OnceLock;
 
@@ -6,15 +6,16 @@ use ash::prelude::VkResult;
 use ash::{ext, khr, nvx, vk};
 use tefra_plan::{BackendError, Native};
 
-use crate::inspect::{Features, Hardware, Offer};
 use crate::instance::{Instance, LIFECYCLE};
-use crate::matrices::Enabling;
+use crate::matrices::MatrixFeatureChain;
+use crate::perf_counters::PerfCounters;
 use crate::physical::Physical;
+use crate::profiling_features::{ProfilingFeatureChain, ProfilingFeatures};
 use crate::{Result, validation};
 
-/// Where a queue is found.
+/// A queue's family, and its index in that.
 #[derive(Clone, Copy)]
-pub struct QueuePlace {
+pub struct QueueId {
     pub family: u32,
     pub index: u32,
 }
@@ -22,18 +23,18 @@ pub struct QueuePlace {
 pub struct Device {
     pub raw: ash::Device,
     pub physical: Physical,
-    pub compute: QueuePlace,
+    pub compute: QueueId,
     /// A queue whose copies do not wait behind kernels.
-    pub transfer: Option<QueuePlace>,
-    /// Present if compiler statistics are wanted and offered.
+    pub transfer: Option<QueueId>,
+    /// Present if compiler statistics are wanted and supported.
     pub executables: Option<khr::pipeline_executable_properties::Device>,
     /// Present if it runs PTX.
     pub binary_import: Option<nvx::binary_import::Device>,
     pub calibrate: Option<vk::PFN_vkGetCalibratedTimestampsKHR>,
-    pub offer: Offer,
-    pub hardware: Option<Hardware>,
+    pub offer: ProfilingFeatures,
+    pub hardware: Option<PerfCounters>,
     pub debug: Option<ext::debug_utils::Device>,
-    /// Whether the validation layer is in.
+    /// Whether the validation layer is enabled.
     pub validated: bool,
     validation: &'static validation::Log,
     lost: OnceLock<BackendError>,
@@ -45,11 +46,11 @@ impl Device {
         let refused = |call: &str, error: vk::Result| {
             BackendError::Driver(format!("{} could not be opened: {call} gave {error:?}", physical.name()))
         };
-        let mut offer = Offer::of(instance, physical, tefra_profiler::metrics::is_enabled())
+        let mut offer = ProfilingFeatures::of(instance, physical, tefra_profiler::metrics::is_enabled())
             .map_err(|error| refused("listing its extensions and counters", error))?;
         let family = physical.compute_family().expect("a usable device has a compute queue") as u32;
         let family = offer.counters.as_ref().map_or(family, |&(family, _)| family);
-        let compute = QueuePlace { family, index: 0 };
+        let compute = QueueId { family, index: 0 };
         let transfer = transfer_queue(physical, family);
         let statistics = statistics && physical.optional.statistics;
         let open = |physical: &Physical| create(instance, physical, compute, transfer, statistics, &offer);
@@ -69,7 +70,10 @@ impl Device {
         });
         Ok(Self {
             executables: statistics.then(|| khr::pipeline_executable_properties::Device::new(&instance.raw, &raw)),
-            hardware: offer.counters.take().map(|counters| Hardware::new(instance, physical.handle, &raw, counters)),
+            hardware: offer
+                .counters
+                .take()
+                .map(|counters| PerfCounters::new(instance, physical.handle, &raw, counters)),
             debug: instance.has_markers.then(|| ext::debug_utils::Device::new(&instance.raw, &raw)),
             binary_import: (physical.native == Native::Hopper)
                 .then(|| nvx::binary_import::Device::new(&instance.raw, &raw)),
@@ -86,7 +90,7 @@ impl Device {
     }
 
     /// Fails once the device has been lost, or the validation layer has found an error.
-    pub fn health(&self) -> Result<()> {
+    pub fn check_health(&self) -> Result<()> {
         self.lost.get().map_or_else(|| self.validation.check(), |lost| Err(lost.clone()))
     }
 
@@ -99,7 +103,7 @@ impl Device {
         let later = Access::SHADER_READ | Access::SHADER_WRITE;
         let barrier = [vk::MemoryBarrier::default().src_access_mask(Access::SHADER_WRITE).dst_access_mask(later)];
         let (compute, flags) = (vk::PipelineStageFlags::COMPUTE_SHADER, vk::DependencyFlags::empty());
-        // SAFETY: the caller vouches for the commands.
+        // SAFETY: the caller guarantees that the buffer is recording.
         unsafe { self.raw.cmd_pipeline_barrier(commands, compute, compute | also, flags, &barrier, &[], &[]) }
     }
 
@@ -120,21 +124,21 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        let _alone = LIFECYCLE.lock();
+        let _lifecycle = LIFECYCLE.lock();
         // SAFETY: each of the device's objects holds it, so all are gone, and the queues waited for their work.
         unsafe { self.raw.destroy_device(None) }
     }
 }
 
 /// A copy engine if there is one that can be timed, or else any queue but the one that runs kernels.
-fn transfer_queue(physical: &Physical, compute: u32) -> Option<QueuePlace> {
+fn transfer_queue(physical: &Physical, compute: u32) -> Option<QueueId> {
     use vk::QueueFlags as Flags;
     let candidates = (0..).zip(&physical.families).filter_map(|(family, properties)| {
         let (flags, index) = (properties.queue_flags, u32::from(family == compute));
         let copies = flags.intersects(Flags::TRANSFER | Flags::COMPUTE | Flags::GRAPHICS);
         let other_duties = flags & !(Flags::TRANSFER | Flags::SPARSE_BINDING | Flags::PROTECTED);
         let rank = (!physical.can_time(family), flags.contains(Flags::GRAPHICS), other_duties.as_raw());
-        (copies && index < properties.queue_count).then_some((rank, QueuePlace { family, index }))
+        (copies && index < properties.queue_count).then_some((rank, QueueId { family, index }))
     });
     candidates.min_by_key(|&(rank, _)| rank).map(|(_, place)| place)
 }
@@ -142,12 +146,12 @@ fn transfer_queue(physical: &Physical, compute: u32) -> Option<QueuePlace> {
 fn create(
     instance: &Instance,
     physical: &Physical,
-    compute: QueuePlace,
-    transfer: Option<QueuePlace>,
+    compute: QueueId,
+    transfer: Option<QueueId>,
     statistics: bool,
-    offer: &Offer,
+    offer: &ProfilingFeatures,
 ) -> VkResult<ash::Device> {
-    let queues_up_to = |last: QueuePlace| {
+    let queues_up_to = |last: QueueId| {
         let priorities = &[1.0, 1.0][..=last.index as usize];
         vk::DeviceQueueCreateInfo::default().queue_family_index(last.family).queue_priorities(priorities)
     };
@@ -157,7 +161,7 @@ fn create(
     };
 
     let optional = &physical.optional;
-    let (matrices, mut enabling) = (&optional.matrices, Enabling::default());
+    let (matrices, mut matrix_features) = (&optional.matrices, MatrixFeatureChain::default());
     let base =
         vk::PhysicalDeviceFeatures::default().shader_int64(optional.int64).pipeline_statistics_query(offer.invocations);
     let mut v11 = vk::PhysicalDeviceVulkan11Features::default().storage_buffer16_bit_access(optional.storage16);
@@ -208,11 +212,11 @@ fn create(
         info = info.push_next(&mut executables);
         extensions.push(khr::pipeline_executable_properties::NAME);
     }
-    info = matrices.enable(info, &mut enabling, &mut extensions);
-    let mut inspection = Features::default();
+    info = matrices.enable(info, &mut matrix_features, &mut extensions);
+    let mut inspection = ProfilingFeatureChain::default();
     info = offer.enable(info, &mut inspection, &mut extensions);
     let extensions: Vec<_> = extensions.iter().map(|name| name.as_ptr()).collect();
-    let _alone = LIFECYCLE.lock();
+    let _lifecycle = LIFECYCLE.lock();
     // SAFETY: the device offered each of these queues, features and extensions.
     unsafe { instance.raw.create_device(physical.handle, &info.enabled_extension_names(&extensions), None) }
 }

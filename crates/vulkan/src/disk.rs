@@ -1,4 +1,4 @@
-//! Compiled shaders and tuned tiles on disk, one file each. Whatever goes wrong here only costs time.
+//! Compiled shaders and tuned tiles on disk, one file each. Any failure here is only a cache miss.
 //!
 //! A file is a checksum of 16 bytes, seeded by its key, and then its contents. It appears whole, by a rename, so any
 //! number of processes can share the folder.

@@ -1,22 +1,28 @@
-//! Leaving the process while a device is busy.
+//! Exiting the process while a device is busy.
 //!
-//! Drivers free their global state in exit handlers, and crash if a thread is inside them or their own threads still
-//! have work. Handlers run last to first, so one that is registered after a driver's can bring all that to rest.
+//! Drivers free their global state in exit handlers, and crash if a thread is inside the driver or their own threads
+//! still have work. Handlers run in reverse order, so one that is registered after a driver's can drain the devices
+//! first.
 
 use std::ffi::c_int;
-use std::sync::{Arc, Weak};
+use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
-use crate::timeline::Timeline;
+/// A queue whose work must finish before the process exits.
+pub trait Drain: Send + Sync {
+    /// Waits for everything submitted, for a teardown that has no way to report a failure.
+    fn drain(&self, timeout: Duration);
+}
 
-/// How long an exit may be held up.
-const PATIENCE: Duration = Duration::from_secs(20);
+/// How long an exit may be delayed.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(20);
 
-static GATE: RwLock<()> = RwLock::new(());
-static TIMELINES: Mutex<Vec<Weak<Timeline>>> = Mutex::new(Vec::new());
-static LAST_WORDS: Mutex<Vec<fn()>> = Mutex::new(Vec::new());
+/// Every call into the driver holds it for reading, and the exit handler takes it for writing.
+static DRIVER_LOCK: RwLock<()> = RwLock::new(());
+static TIMELINES: Mutex<Vec<Weak<dyn Drain>>> = Mutex::new(Vec::new());
+static EXIT_HOOKS: Mutex<Vec<fn()>> = Mutex::new(Vec::new());
 
 unsafe extern "C" {
     pub safe fn atexit(handler: extern "C" fn()) -> c_int;
@@ -25,48 +31,48 @@ unsafe extern "C" {
 /// Keeps the process from tearing down the driver until the guard is dropped. Once the process is exiting, this never
 /// returns. A thread must not hold two.
 pub fn hold() -> RwLockReadGuard<'static, ()> {
-    GATE.read()
+    DRIVER_LOCK.read()
 }
 
 /// Makes the process wait for this timeline's work before it exits.
-pub fn watch(timeline: &Arc<Timeline>) {
+pub fn watch(timeline: Weak<dyn Drain>) {
     let mut timelines = TIMELINES.lock();
     timelines.retain(|timeline| timeline.strong_count() > 0);
-    timelines.push(Arc::downgrade(timeline));
-    go_first();
+    timelines.push(timeline);
+    reregister_handler();
 }
 
-/// Runs `work` when the process exits normally, while its devices can still be used. It loads no driver.
-pub fn at_exit(work: fn()) {
-    LAST_WORDS.lock().push(work);
-    go_first();
+/// Runs `hook` when the process exits normally, while its devices can still be used. It loads no driver.
+pub fn at_exit(hook: fn()) {
+    EXIT_HOOKS.lock().push(hook);
+    reregister_handler();
 }
 
-/// Puts the wait ahead of every exit handler that has been registered so far.
-pub fn go_first() {
-    atexit(come_to_rest);
+/// Registers the handler again, so that it runs before every exit handler that has been registered so far.
+pub fn reregister_handler() {
+    atexit(drain_devices);
 }
 
-/// Calls [`go_first`] when this thread ends or calls `exit`, which drops its thread-locals before it runs any handler.
+/// Calls [`reregister_handler`] when this thread ends or calls `exit`, which drops its thread-locals before it runs any handler.
 pub fn go_first_on_leaving() {
-    struct Leaving;
-    impl Drop for Leaving {
+    struct OnThreadExit;
+    impl Drop for OnThreadExit {
         fn drop(&mut self) {
-            go_first();
+            reregister_handler();
         }
     }
-    thread_local!(static LEAVING: Leaving = const { Leaving });
-    // It fails only if the thread is leaving already.
-    LEAVING.try_with(|_| ()).unwrap_or_else(|_| go_first());
+    thread_local!(static GUARD: OnThreadExit = const { OnThreadExit });
+    // It fails only if the thread is already exiting.
+    GUARD.try_with(|_| ()).unwrap_or_else(|_| reregister_handler());
 }
 
-extern "C" fn come_to_rest() {
+extern "C" fn drain_devices() {
     static DONE: std::sync::Once = std::sync::Once::new();
     DONE.call_once(|| {
-        let last_words = std::mem::take(&mut *LAST_WORDS.lock());
-        last_words.into_iter().for_each(|work| work());
-        let deadline = Instant::now() + PATIENCE;
-        std::mem::forget(GATE.try_write_until(deadline));
+        let hooks = std::mem::take(&mut *EXIT_HOOKS.lock());
+        hooks.into_iter().for_each(|hook| hook());
+        let deadline = Instant::now() + EXIT_TIMEOUT;
+        std::mem::forget(DRIVER_LOCK.try_write_until(deadline));
         for timeline in TIMELINES.lock().iter().filter_map(Weak::upgrade) {
             timeline.drain(deadline.saturating_duration_since(Instant::now()));
         }

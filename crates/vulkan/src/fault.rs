@@ -4,19 +4,19 @@ use tefra_kernels::FAULT_CELL_BYTES;
 use tefra_plan::{Fault, FaultCell};
 
 use crate::Result;
-use crate::block::Location;
-use crate::pool::{Lease, Writer};
+use crate::block::MemoryKind;
+use crate::pool::{FirstWriter, Lease};
 use crate::transfer::Transfers;
 
-pub struct Cell {
+pub struct VulkanFaultCell {
     pub on_device: Lease,
     pub mirror: Lease,
 }
 
-impl Cell {
+impl VulkanFaultCell {
     pub fn new(transfers: &Transfers) -> Result<Self> {
         let mut contents = [0; FAULT_CELL_BYTES];
-        let mirror = transfers.pool.take(Location::Host, FAULT_CELL_BYTES, Writer::Other)?;
+        let mirror = transfers.pool.take(MemoryKind::Host, FAULT_CELL_BYTES, FirstWriter::Other)?;
         // SAFETY: the lease is new, and the work that used its block has finished.
         unsafe { mirror.write(0, &contents) };
         contents[8..16].copy_from_slice(&mirror.address.to_le_bytes());
@@ -29,7 +29,7 @@ impl Cell {
     }
 }
 
-impl FaultCell for Cell {
+impl FaultCell for VulkanFaultCell {
     fn peek(&self) -> Option<Fault> {
         let words @ [written, tag, serial, low, high, size] = std::array::from_fn(|index| self.word(index));
         // Each word changes at most once, from zero, so the count is reached only when all have.

@@ -11,12 +11,12 @@ use tefra_profiler::{Profile, now};
 
 use crate::Result;
 use crate::block::Block;
-use crate::clock::Clock;
+use crate::clock::TimestampClock;
 use crate::device::Device;
 
-/// What a queue's family allows its frames.
+/// What a queue family supports.
 #[derive(Clone, Copy)]
-pub struct Family {
+pub struct QueueFamily {
     pub index: u32,
     /// Whether it can both write and reset timestamps.
     pub timestamps: bool,
@@ -25,7 +25,7 @@ pub struct Family {
 }
 
 /// A dispatch or a copy that lies between two of the frame's timestamps.
-struct Span {
+struct TimedRange {
     label: Arc<str>,
     dispatch: Option<DispatchId>,
     stamps: Range<usize>,
@@ -37,21 +37,21 @@ pub struct Frame {
     pub number: u64,
     /// When it was submitted, if it is timed.
     pub submitted: Option<Duration>,
-    /// What its commands need alive.
+    /// Whatever must outlive its commands.
     pub keeps: Option<Arc<dyn Any + Send + Sync>>,
-    /// Profiles of copies made elsewhere since it was submitted, which wait their turn behind its own.
-    pub followers: Vec<Profile>,
+    /// Profiles of copies made elsewhere since it was submitted, which are published after its own.
+    pub later_profiles: Vec<Profile>,
     pool: vk::CommandPool,
     queries: vk::QueryPool,
     query_count: usize,
     ticks: Vec<u64>,
-    spans: Vec<Span>,
-    family: Family,
+    spans: Vec<TimedRange>,
+    family: QueueFamily,
     device: Arc<Device>,
 }
 
 impl Frame {
-    pub fn new(device: Arc<Device>, family: Family) -> Result<Self> {
+    pub fn new(device: Arc<Device>, family: QueueFamily) -> Result<Self> {
         let info = vk::CommandPoolCreateInfo::default()
             .flags(vk::CommandPoolCreateFlags::TRANSIENT)
             .queue_family_index(family.index);
@@ -62,7 +62,7 @@ impl Frame {
             number: 0,
             submitted: None,
             keeps: None,
-            followers: Vec::new(),
+            later_profiles: Vec::new(),
             pool,
             queries: vk::QueryPool::null(),
             query_count: 0,
@@ -99,14 +99,15 @@ impl Frame {
             return Ok(());
         }
         if count > self.query_count {
-            let room = count.next_power_of_two();
-            let info = vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP).query_count(room as u32);
+            let capacity = count.next_power_of_two();
+            let info =
+                vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP).query_count(capacity as u32);
             // SAFETY: the frame is not in flight, so nothing uses the old pool, which may be null.
             unsafe {
                 let queries = device.check("vkCreateQueryPool", device.raw.create_query_pool(&info, None))?;
                 device.raw.destroy_query_pool(std::mem::replace(&mut self.queries, queries), None);
             }
-            self.query_count = room;
+            self.query_count = capacity;
         }
         // SAFETY: the queries exist and are not in use. Without a host reset, `timestamps` implies a compute queue.
         unsafe {
@@ -141,7 +142,7 @@ impl Frame {
 
     /// Notes work that lies between the last timestamp and the next.
     pub fn span(&mut self, label: Arc<str>, dispatch: Option<DispatchId>) {
-        self.spans.push(Span { label, dispatch, stamps: self.ticks.len() - 1..self.ticks.len() });
+        self.spans.push(TimedRange { label, dispatch, stamps: self.ticks.len() - 1..self.ticks.len() });
     }
 
     /// Makes later kernels wait for earlier ones, and see what they wrote.
@@ -151,7 +152,7 @@ impl Frame {
         unsafe { self.device.compute_barrier(self.commands, top) }
     }
 
-    fn depend(
+    fn memory_barrier(
         &mut self,
         earlier: (vk::PipelineStageFlags, vk::AccessFlags),
         later: (vk::PipelineStageFlags, vk::AccessFlags),
@@ -165,7 +166,7 @@ impl Frame {
     /// # Safety
     /// The region must lie within both blocks, which must live until the frame has finished.
     pub unsafe fn copy(&mut self, from: &Block, to: &Block, region: vk::BufferCopy) {
-        // SAFETY: the frame is recording, and the caller vouches for the rest.
+        // SAFETY: the frame is recording, and the caller guarantees the rest.
         unsafe { self.device.raw.cmd_copy_buffer(self.commands, from.buffer, to.buffer, &[region]) }
     }
 
@@ -178,7 +179,7 @@ impl Frame {
             writes |= Access::SHADER_WRITE;
             reads |= Access::SHADER_READ;
         }
-        self.depend((stages, writes), (stages | Stage::HOST, writes | reads | Access::HOST_READ));
+        self.memory_barrier((stages, writes), (stages | Stage::HOST, writes | reads | Access::HOST_READ));
         // SAFETY: the frame is recording.
         self.device.check("vkEndCommandBuffer", unsafe { self.device.raw.end_command_buffer(self.commands) })
     }
@@ -188,7 +189,7 @@ impl Frame {
     }
 
     /// The intervals of a frame that has finished, if it was timed. Without timestamps, all are empty.
-    pub fn profile(&mut self, clock: &mut Clock) -> Result<Option<Profile>> {
+    pub fn profile(&mut self, clock: &mut TimestampClock) -> Result<Option<Profile>> {
         let Some(submitted) = self.submitted.take() else { return Ok(None) };
         let seen = now();
         if self.family.timestamps {
@@ -200,8 +201,8 @@ impl Frame {
         }
         let first = self.ticks[0];
         let whole = clock.between(first, self.ticks[self.ticks.len() - 1]);
-        let mut profile = Profile::new(clock.place(first, whole, submitted..seen), whole);
-        for Span { label, dispatch, stamps } in self.spans.drain(..) {
+        let mut profile = Profile::new(clock.to_host_time(first, whole, submitted..seen), whole);
+        for TimedRange { label, dispatch, stamps } in self.spans.drain(..) {
             let [start, end] = [stamps.start, stamps.end].map(|at| clock.between(first, self.ticks[at]).min(whole));
             profile.push(label, start, end.saturating_sub(start), dispatch);
         }

@@ -30,34 +30,34 @@ pub struct Instance {
     /// Whether `VK_EXT_debug_utils` is enabled.
     pub has_markers: bool,
     pub devices: Vec<Physical>,
-    /// Whether the validation layer is in.
+    /// Whether the validation layer is enabled.
     pub validated: bool,
     pub validation: &'static validation::Log,
 }
 
 impl Instance {
     pub fn new(entry: Entry, options: &Options) -> Result<Self, Unavailable> {
-        let _open = exit::hold();
-        let _alone = LIFECYCLE.lock();
-        let refused = |error: vk::Result| Unavailable::NoInstance(format!("{error:?}"));
-        let layer = if options.validate { validation_layer(&entry).map_err(refused)? } else { None };
+        let _driver = exit::hold();
+        let _lifecycle = LIFECYCLE.lock();
+        let failed = |error: vk::Result| Unavailable::NoInstance(format!("{error:?}"));
+        let layer = if options.validate { validation_layer(&entry).map_err(failed)? } else { None };
         let validated = layer.is_some();
-        let (raw, has_markers) = create(&entry, validated).map_err(refused)?;
+        let (raw, has_markers) = create(&entry, validated).map_err(failed)?;
         let validation: &'static validation::Log = Box::leak(Box::default());
         if validated {
             let debug = ext::debug_utils::Instance::new(&entry, &raw);
             // SAFETY: the extension is enabled along with the layer, and the log lives for ever.
-            unsafe { debug.create_debug_utils_messenger(&validation.messenger(), None) }.map_err(refused)?;
+            unsafe { debug.create_debug_utils_messenger(&validation.messenger(), None) }.map_err(failed)?;
         }
         // SAFETY: the instance is live.
         let handles = match unsafe { raw.enumerate_physical_devices() } {
             Ok(handles) => handles,
             // This is how the loader says that none of its drivers found hardware.
             Err(vk::Result::ERROR_INITIALIZATION_FAILED) => Vec::new(),
-            Err(error) => return Err(refused(error)),
+            Err(error) => return Err(failed(error)),
         };
         let describe = |(index, handle)| Physical::describe(&entry, &raw, handle, index, options, layer);
-        let devices = handles.into_iter().enumerate().map(describe).collect::<Result<_, _>>().map_err(refused)?;
+        let devices = handles.into_iter().enumerate().map(describe).collect::<Result<_, _>>().map_err(failed)?;
         Ok(Self { raw, entry, has_markers, devices, validated, validation })
     }
 
@@ -65,7 +65,7 @@ impl Instance {
         self.devices.iter().map(Physical::report).collect()
     }
 
-    /// Why none of the devices can be used: the fault of the most promising one.
+    /// Why none of the devices can be used: the reason of the most promising one.
     pub fn unavailable(&self) -> Option<Unavailable> {
         let best = self.reports().into_iter().min_by_key(|report| (report.unusable.is_some(), report.device_type));
         best.map_or(Some(Unavailable::NoDevices), |report| report.unusable)

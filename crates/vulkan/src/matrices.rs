@@ -22,22 +22,22 @@ const MATRIX2_SINCE: u32 = vk::make_api_version(0, 1, 3, 300);
 /// A structure whose members, after the two that all have, are 32 bits each.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct Words<const N: usize> {
+pub struct RawFeatures<const N: usize> {
     kind: vk::StructureType,
     next: *mut c_void,
     words: [u32; N],
 }
 
-impl<const N: usize> Words<N> {
+impl<const N: usize> RawFeatures<N> {
     fn new(kind: i32, words: [u32; N]) -> Self {
         Self { kind: vk::StructureType::from_raw(kind), next: null_mut(), words }
     }
 }
 
 // SAFETY: each is laid out as the structure that its `kind` names, and is chained only where that one may be.
-unsafe impl<const N: usize> vk::ExtendsPhysicalDeviceFeatures2 for Words<N> {}
+unsafe impl<const N: usize> vk::ExtendsPhysicalDeviceFeatures2 for RawFeatures<N> {}
 // SAFETY: as above.
-unsafe impl<const N: usize> vk::ExtendsDeviceCreateInfo for Words<N> {}
+unsafe impl<const N: usize> vk::ExtendsDeviceCreateInfo for RawFeatures<N> {}
 
 /// The matrices that a device is opened with. The default is none.
 #[derive(Clone, Copy, Default)]
@@ -55,7 +55,7 @@ pub struct Query<'a> {
     pub instance: &'a ash::Instance,
     pub handle: vk::PhysicalDevice,
     pub has: &'a dyn Fn(&CStr) -> bool,
-    /// The version of Vulkan that the validation layer knows, if it is in.
+    /// The version of Vulkan that the validation layer knows, if it is enabled.
     pub layer: Option<u32>,
 }
 
@@ -80,7 +80,7 @@ impl Query<'_> {
     /// The function is one of the device's extensions', and fills an array of what `blank` is.
     unsafe fn list<T: Clone>(&self, function: &CStr, blank: T) -> Vec<T> {
         type List<T> = unsafe extern "system" fn(vk::PhysicalDevice, *mut u32, *mut T) -> vk::Result;
-        // SAFETY: the caller vouches for the signature, and `count` is the length of the array.
+        // SAFETY: the caller guarantees the signature, and `count` is the length of the array.
         unsafe {
             let Some(list) = self.entry.get_instance_proc_addr(self.instance.handle(), function.as_ptr()) else {
                 return Vec::new();
@@ -113,7 +113,7 @@ impl Query<'_> {
             return Matrices::default();
         }
 
-        let mut bfloat16 = Words::new(BFLOAT16_FEATURES, [vk::FALSE; 3]);
+        let mut bfloat16 = RawFeatures::new(BFLOAT16_FEATURES, [vk::FALSE; 3]);
         if self.offers(BFLOAT16, BFLOAT16_SINCE) {
             self.features(&mut bfloat16);
         }
@@ -127,24 +127,25 @@ impl Query<'_> {
         let blank = vk::CooperativeMatrixPropertiesKHR::default();
         // SAFETY: the device has the extension, and that is the function's structure.
         let offered = unsafe { self.list(c"vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR", blank) };
-        let shapes = offered.iter().filter(|offer| offer.scope == vk::ScopeKHR::SUBGROUP).filter_map(|offer| {
-            let types = [offer.a_type, offer.b_type, offer.c_type, offer.result_type];
-            shape([offer.m_size, offer.n_size, offer.k_size], types, offer.saturating_accumulation)
+        let shapes = offered.iter().filter(|entry| entry.scope == vk::ScopeKHR::SUBGROUP).filter_map(|entry| {
+            let types = [entry.a_type, entry.b_type, entry.c_type, entry.result_type];
+            shape([entry.m_size, entry.n_size, entry.k_size], types, entry.saturating_accumulation)
         });
         let subgroup = largest(shapes.filter(usable));
         if subgroup == MatrixShapes::NONE {
             return Matrices::default();
         }
-        let mut second = Words::new(MATRIX2_FEATURES, [vk::FALSE; 7]);
+        let mut matrix2 = RawFeatures::new(MATRIX2_FEATURES, [vk::FALSE; 7]);
         if self.offers(MATRIX2, MATRIX2_SINCE) {
-            self.features(&mut second);
+            self.features(&mut matrix2);
         }
-        let [_, _, reductions, conversions, per_element, _, _] = second.words.map(|word| word == vk::TRUE);
+        let [_, _, reductions, conversions, per_element, _, _] = matrix2.words.map(|word| word == vk::TRUE);
         Matrices { subgroup, int8, elements: reductions && conversions && per_element }
     }
 }
 
-/// An offer's shape, if kernels can use it: factors of one type, wide sums that wrap, and sizes that tiles can be cut into.
+/// A listed shape, if kernels can use it: operands of one type, wide accumulators that do not saturate, and sizes that
+/// divide the tiles.
 fn shape(sizes: [u32; 3], [a, b, c, result]: [vk::ComponentTypeKHR; 4], saturating: vk::Bool32) -> Option<MatrixShape> {
     use vk::ComponentTypeKHR as Type;
     let operands = match (a, c) {
@@ -159,7 +160,7 @@ fn shape(sizes: [u32; 3], [a, b, c, result]: [vk::ComponentTypeKHR; 4], saturati
         .then(|| MatrixShape::new(operands, sizes.map(|size| size as usize)))
 }
 
-/// For each dtype, the shape that does most at once.
+/// For each dtype, the largest shape.
 fn largest(shapes: impl Iterator<Item = MatrixShape>) -> MatrixShapes {
     let mut shapes: Vec<_> = shapes.collect();
     shapes.sort_by_key(|shape| (shape.m * shape.n * shape.k, shape.m, shape.n));
@@ -167,14 +168,14 @@ fn largest(shapes: impl Iterator<Item = MatrixShape>) -> MatrixShapes {
 }
 
 /// The structures that enable matrices, apart from the core versions' own.
-pub struct Enabling(vk::PhysicalDeviceCooperativeMatrixFeaturesKHR<'static>, Words<3>, Words<7>);
+pub struct MatrixFeatureChain(vk::PhysicalDeviceCooperativeMatrixFeaturesKHR<'static>, RawFeatures<3>, RawFeatures<7>);
 
-impl Default for Enabling {
+impl Default for MatrixFeatureChain {
     fn default() -> Self {
         Self(
             vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true),
-            Words::new(BFLOAT16_FEATURES, [vk::TRUE, vk::FALSE, vk::TRUE]),
-            Words::new(MATRIX2_FEATURES, [false, false, true, true, true, false, false].map(u32::from)),
+            RawFeatures::new(BFLOAT16_FEATURES, [vk::TRUE, vk::FALSE, vk::TRUE]),
+            RawFeatures::new(MATRIX2_FEATURES, [false, false, true, true, true, false, false].map(u32::from)),
         )
     }
 }
@@ -201,10 +202,10 @@ impl Matrices {
     pub fn enable<'a>(
         &self,
         mut info: vk::DeviceCreateInfo<'a>,
-        Enabling(matrix, bfloat16, second): &'a mut Enabling,
+        MatrixFeatureChain(matrix, bfloat16, matrix2): &'a mut MatrixFeatureChain,
         extensions: &mut Vec<&'static CStr>,
     ) -> vk::DeviceCreateInfo<'a> {
-        let structures: [&mut dyn vk::ExtendsDeviceCreateInfo; 3] = [matrix, bfloat16, second];
+        let structures: [&mut dyn vk::ExtendsDeviceCreateInfo; 3] = [matrix, bfloat16, matrix2];
         for ((name, _), structure) in self.extensions().into_iter().zip(structures).filter(|((_, used), _)| *used) {
             extensions.push(name);
             info = info.push_next(structure);

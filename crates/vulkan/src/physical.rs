@@ -1,4 +1,4 @@
-//! What a device offers, and how much of that Tefra takes. Nothing here opens a device.
+//! A physical device's features and limits, and those of them that Tefra uses. Nothing here opens a device.
 
 use std::ffi::CStr;
 
@@ -17,14 +17,14 @@ pub const MAX_PUSH_BYTES: usize = 256;
 /// The specification's least `maxMemoryAllocationSize`.
 const MINIMUM_BUFFER_BYTES: u64 = 1 << 30;
 
-/// A quarter of a second of a multiprocessor that runs at a quarter of its peak. Watchdogs allow about two seconds.
+/// The operations that one multiprocessor does in 0.25 s at a quarter of its peak. Watchdogs allow about two seconds.
 pub const SUBMISSION_FLOPS_PER_UNIT: u64 = 16_000_000_000;
 
 const REQUIRED: [&str; 3] = ["bufferDeviceAddress", "scalarBlockLayout", "timelineSemaphore"];
 
 /// The optional features that a device is opened with. The default is none.
 #[derive(Clone, Copy, Default)]
-pub struct Optional {
+pub struct OptionalFeatures {
     pub int64: bool,
     pub storage8: bool,
     pub storage16: bool,
@@ -46,9 +46,9 @@ pub struct Optional {
     pub matrices: Matrices,
 }
 
-/// The driver's answers. Those that need a later version or an extension stay zero without it.
+/// What the driver reports. Structures that need a later version or an extension stay zero without it.
 #[derive(Default)]
-struct Answers {
+struct Reported {
     base: vk::PhysicalDeviceProperties,
     base_features: vk::PhysicalDeviceFeatures,
     v11: vk::PhysicalDeviceVulkan11Properties<'static>,
@@ -65,49 +65,49 @@ struct Answers {
     amd: vk::PhysicalDeviceShaderCorePropertiesAMD<'static>,
 }
 
-impl Answers {
-    fn ask(instance: &ash::Instance, handle: vk::PhysicalDevice, has: impl Fn(&CStr) -> bool) -> Self {
+impl Reported {
+    fn query(instance: &ash::Instance, handle: vk::PhysicalDevice, has: impl Fn(&CStr) -> bool) -> Self {
         // SAFETY: the handle came from this instance.
-        let mut answers = Self { base: unsafe { instance.get_physical_device_properties(handle) }, ..Self::default() };
-        let version = answers.base.api_version;
+        let mut reported = Self { base: unsafe { instance.get_physical_device_properties(handle) }, ..Self::default() };
+        let version = reported.base.api_version;
         if version < vk::API_VERSION_1_2 {
-            return answers;
+            return reported;
         }
         let mut properties =
-            vk::PhysicalDeviceProperties2::default().push_next(&mut answers.v11).push_next(&mut answers.v12);
+            vk::PhysicalDeviceProperties2::default().push_next(&mut reported.v11).push_next(&mut reported.v12);
         let mut features = vk::PhysicalDeviceFeatures2::default()
-            .push_next(&mut answers.v11_features)
-            .push_next(&mut answers.v12_features);
+            .push_next(&mut reported.v11_features)
+            .push_next(&mut reported.v12_features);
         if version >= vk::API_VERSION_1_3 || has(khr::maintenance4::NAME) {
-            properties = properties.push_next(&mut answers.buffers);
+            properties = properties.push_next(&mut reported.buffers);
         }
         if version >= vk::API_VERSION_1_3 || has(ext::subgroup_size_control::NAME) {
-            properties = properties.push_next(&mut answers.widths);
-            features = features.push_next(&mut answers.width_features);
+            properties = properties.push_next(&mut reported.widths);
+            features = features.push_next(&mut reported.width_features);
         }
         if has(khr::pipeline_executable_properties::NAME) {
-            features = features.push_next(&mut answers.executables);
+            features = features.push_next(&mut reported.executables);
         }
         if version >= vk::API_VERSION_1_3 || has(khr::shader_integer_dot_product::NAME) {
-            properties = properties.push_next(&mut answers.dot);
-            features = features.push_next(&mut answers.dot_features);
+            properties = properties.push_next(&mut reported.dot);
+            features = features.push_next(&mut reported.dot_features);
         }
         if has(nv::shader_sm_builtins::NAME) {
-            properties = properties.push_next(&mut answers.nvidia);
+            properties = properties.push_next(&mut reported.nvidia);
         }
         if has(amd::shader_core_properties::NAME) {
-            properties = properties.push_next(&mut answers.amd);
+            properties = properties.push_next(&mut reported.amd);
         }
         // SAFETY: the chains hold only structures of the device's version and extensions.
         unsafe {
             instance.get_physical_device_properties2(handle, &mut properties);
             instance.get_physical_device_features2(handle, &mut features);
         }
-        answers.base_features = features.features;
-        answers
+        reported.base_features = features.features;
+        reported
     }
 
-    fn optional(&self, calibration: Option<&'static CStr>) -> Optional {
+    fn optional(&self, calibration: Option<&'static CStr>) -> OptionalFeatures {
         use vk::SubgroupFeatureFlags as Operations;
         let compute = vk::ShaderStageFlags::COMPUTE;
         let range = (self.widths.min_subgroup_size as usize, self.widths.max_subgroup_size as usize);
@@ -115,7 +115,7 @@ impl Answers {
             && self.widths.required_subgroup_size_stages.contains(compute);
         // Every device that computes has its subgroup operations in that stage.
         let subgroup_operations = self.v11.subgroup_supported_operations;
-        Optional {
+        OptionalFeatures {
             int64: self.base_features.shader_int64 == vk::TRUE,
             storage8: self.v12_features.storage_buffer8_bit_access == vk::TRUE,
             storage16: self.v11_features.storage_buffer16_bit_access == vk::TRUE,
@@ -159,14 +159,14 @@ pub fn text<E>(name: Result<&CStr, E>) -> String {
     name.unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// One enumerated device, as Tefra will treat it: under `TEFRA_MIN_SPEC`, as the least that it could be.
+/// One enumerated device, as Tefra will treat it: under `TEFRA_MIN_SPEC`, with the specification's minimum limits.
 #[derive(Clone)]
 pub struct Physical {
     pub handle: vk::PhysicalDevice,
     pub properties: vk::PhysicalDeviceProperties,
     pub memory: vk::PhysicalDeviceMemoryProperties,
     pub families: Vec<vk::QueueFamilyProperties>,
-    pub optional: Optional,
+    pub optional: OptionalFeatures,
     pub device_type: DeviceType,
     pub max_buffer_bytes: usize,
     /// Whether the portability subset must be enabled.
@@ -200,26 +200,26 @@ impl Physical {
             )
         };
         let has = |name: &CStr| extensions.iter().any(|extension| extension.extension_name_as_c_str() == Ok(name));
-        let answers = Answers::ask(instance, handle, has);
+        let reported = Reported::query(instance, handle, has);
         let calibration = [khr::calibrated_timestamps::NAME, ext::calibrated_timestamps::NAME]
             .into_iter()
             .find(|name| has(name) && calibrates_device_clock(entry, instance, handle, name));
         let min_spec = options.min_spec;
-        let mut optional = if min_spec { Optional::default() } else { answers.optional(calibration) };
+        let mut optional = if min_spec { OptionalFeatures::default() } else { reported.optional(calibration) };
         if optional.full_subgroups && optional.storage16 && !options.no_tensor_cores {
             let query = Query { entry, instance, handle, has: &has, layer };
-            optional.matrices = query.matrices(&answers.v12_features);
-            optional.matrices.elements &= answers.base.api_version >= vk::API_VERSION_1_3 && !options.no_matrix2;
+            optional.matrices = query.matrices(&reported.v12_features);
+            optional.matrices.elements &= reported.base.api_version >= vk::API_VERSION_1_3 && !options.no_matrix2;
         }
-        let max_buffer_bytes = if min_spec { MINIMUM_BUFFER_BYTES } else { answers.max_buffer_bytes() };
-        let features = &answers.v12_features;
+        let max_buffer_bytes = if min_spec { MINIMUM_BUFFER_BYTES } else { reported.max_buffer_bytes() };
+        let features = &reported.v12_features;
         Ok(Self {
             handle,
-            properties: answers.base,
+            properties: reported.base,
             memory,
             families,
             optional,
-            device_type: match answers.base.device_type {
+            device_type: match reported.base.device_type {
                 vk::PhysicalDeviceType::DISCRETE_GPU => DeviceType::Discrete,
                 vk::PhysicalDeviceType::INTEGRATED_GPU => DeviceType::Integrated,
                 vk::PhysicalDeviceType::CPU => DeviceType::Software,
@@ -228,15 +228,15 @@ impl Physical {
             max_buffer_bytes: max_buffer_bytes as usize / ALIGNMENT * ALIGNMENT,
             portability: has(khr::portability_subset::NAME),
             min_spec,
-            native: crate::native::support(&answers.base, has, options),
+            native: crate::native::support::detect(&reported.base, has, options),
             index,
-            driver: answers.driver(),
-            driver_id: answers.v12.driver_id,
+            driver: reported.driver(),
+            driver_id: reported.v12.driver_id,
             required: [features.buffer_device_address, features.scalar_block_layout, features.timeline_semaphore]
                 .map(|present| present == vk::TRUE),
-            subgroup_size: answers.v11.subgroup_size as usize,
-            subgroups_per_workgroup: answers.widths.max_compute_workgroup_subgroups as usize,
-            compute_units: answers.compute_units().filter(|_| !min_spec),
+            subgroup_size: reported.v11.subgroup_size as usize,
+            subgroups_per_workgroup: reported.widths.max_compute_workgroup_subgroups as usize,
+            compute_units: reported.compute_units().filter(|_| !min_spec),
         })
     }
 
@@ -271,7 +271,8 @@ impl Physical {
         self.driver_id == vk::DriverId::NVIDIA_PROPRIETARY && !self.min_spec
     }
 
-    /// Whether the driver ends an invocation's loops after 65,535 turns in all, with no error, as Mesa's software one does.
+    /// Whether the driver silently ends a thread's loops after 65,535 iterations in all, as Mesa's software driver
+    /// does.
     pub fn cuts_long_loops(&self) -> bool {
         self.driver_id == vk::DriverId::MESA_LLVMPIPE
     }
@@ -299,7 +300,7 @@ impl Physical {
             workgroup_count: limits.max_compute_work_group_count.map(|count| count as usize),
             shared_bytes: limits.max_compute_shared_memory_size as usize,
             push_constant_bytes: MAX_PUSH_BYTES.min(limits.max_push_constants_size as usize),
-            // Sums are split by this figure, so it must not follow the number of the host's cores.
+            // Split-K and reductions are partitioned by this figure, so it must not depend on the number of the host's cores.
             compute_units: self.compute_units.unwrap_or(match self.device_type {
                 DeviceType::Discrete => 32,
                 DeviceType::Software => 2,

@@ -81,17 +81,17 @@ impl Pipeline {
         }
         let key = recipe.key(device);
         let binary = disk.load(key);
-        let mut parts = Parts { device, module: vk::ShaderModule::null(), cache: vk::PipelineCache::null() };
-        // SAFETY: the code is the compiler's, and the binary is this driver's; checksums vouch for both.
+        let mut objects = BuildObjects { device, module: vk::ShaderModule::null(), cache: vk::PipelineCache::null() };
+        // SAFETY: the code is the compiler's, and the binary is this driver's; the checksums of both were verified.
         unsafe {
             let info = vk::ShaderModuleCreateInfo::default().code(&code);
-            parts.module = device.check("vkCreateShaderModule", device.raw.create_shader_module(&info, None))?;
+            objects.module = device.check("vkCreateShaderModule", device.raw.create_shader_module(&info, None))?;
             let info = vk::PipelineCacheCreateInfo::default().initial_data(binary.as_deref().unwrap_or_default());
-            parts.cache = device.check("vkCreatePipelineCache", device.raw.create_pipeline_cache(&info, None))?;
+            objects.cache = device.check("vkCreatePipelineCache", device.raw.create_pipeline_cache(&info, None))?;
         }
-        // Code that the validation layer has faulted might crash the driver.
-        device.health()?;
-        let raw = parts.link(layout, recipe).map_err(|error| match error {
+        // Code that the validation layer has rejected might crash the driver.
+        device.check_health()?;
+        let raw = objects.link(layout, recipe).map_err(|error| match error {
             BackendError::Driver(cause) => {
                 BackendError::Driver(format!("the driver cannot build the kernel `{}`: {cause}", recipe.kernel))
             }
@@ -101,7 +101,7 @@ impl Pipeline {
         device.name(raw, recipe.kernel);
         if binary.is_none() {
             // SAFETY: the cache is live, and this thread's alone.
-            let binary = unsafe { device.raw.get_pipeline_cache_data(parts.cache) };
+            let binary = unsafe { device.raw.get_pipeline_cache_data(objects.cache) };
             disk.store(key, &device.check("vkGetPipelineCacheData", binary)?);
         }
         Ok(pipeline)
@@ -152,13 +152,13 @@ impl Drop for Pipeline {
 }
 
 /// The objects that are needed only while a pipeline is built.
-struct Parts<'a> {
+struct BuildObjects<'a> {
     device: &'a Device,
     module: vk::ShaderModule,
     cache: vk::PipelineCache,
 }
 
-impl Parts<'_> {
+impl BuildObjects<'_> {
     fn link(&self, layout: vk::PipelineLayout, recipe: &Recipe<'_>) -> Result<vk::Pipeline> {
         let mut stage = vk::PipelineShaderStageCreateInfo::default()
             .stage(vk::ShaderStageFlags::COMPUTE)
@@ -182,7 +182,7 @@ impl Parts<'_> {
     }
 }
 
-impl Drop for Parts<'_> {
+impl Drop for BuildObjects<'_> {
     fn drop(&mut self) {
         // SAFETY: a pipeline needs neither once it is built, and either may be null.
         unsafe {

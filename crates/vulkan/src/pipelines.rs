@@ -1,11 +1,11 @@
 //! A device's pipelines and PTX functions: one for each distinct source, built in parallel, and bounded in number.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::thread;
 
 use ash::vk;
 use parking_lot::Mutex;
+use rayon::iter::{ParallelBridge, ParallelIterator};
+use rayon::{ThreadPool, ThreadPoolBuilder};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tefra_plan::{BackendError, Counters, PipelineStatistics};
 
@@ -21,12 +21,24 @@ const IDLE_PIPELINES: usize = 512;
 /// Both compilers recurse over a kernel's expressions.
 const COMPILER_STACK_BYTES: usize = 32 << 20;
 
+/// The threads that compile, one for each core. They start with the first pipeline.
+fn compiler_threads() -> Result<&'static ThreadPool> {
+    static POOL: OnceLock<ThreadPool> = OnceLock::new();
+    if let Some(pool) = POOL.get() {
+        return Ok(pool);
+    }
+    let pool =
+        ThreadPoolBuilder::new().thread_name(|_| "tefra-compile".into()).stack_size(COMPILER_STACK_BYTES).build();
+    let refused = |error| BackendError::Driver(format!("the system refused a thread to compile shaders on: {error}"));
+    pool.map(|pool| POOL.get_or_init(|| pool)).map_err(refused)
+}
+
 enum Built {
     Pipeline(Pipeline),
     Function(Function),
 }
 
-/// The place of one pipeline, which the first thread to need it fills while the others wait.
+/// A cache entry. The first thread to need it builds the pipeline, while the others wait.
 #[derive(Default)]
 pub struct Slot {
     built: OnceLock<Built>,
@@ -83,7 +95,7 @@ impl Pipelines {
         Ok(Self { layout, idle_limit: IDLE_PIPELINES, table: Mutex::default(), disk, counters, device })
     }
 
-    /// A filled slot for each recipe. The caller must not be holding off the process's exit.
+    /// A filled slot for each recipe. The caller must not hold an [`exit::hold`] guard.
     pub fn obtain(&self, recipes: &[Recipe<'_>]) -> Result<Vec<Arc<Slot>>> {
         let keys: Vec<_> = recipes.iter().map(|recipe| recipe.key(&self.device)).collect();
         let slots = self.slots(&keys);
@@ -96,7 +108,8 @@ impl Pipelines {
             self.evict();
             // The longest go first, so that no core is left with one at the end.
             missing.sort_by_key(|(_, recipe)| std::cmp::Reverse(recipe.source.len()));
-            self.build_all(&missing)?;
+            let build = |(slot, recipe): &(&Slot, &Recipe<'_>)| self.build(slot, recipe);
+            compiler_threads()?.install(|| missing.iter().par_bridge().try_for_each(build))?;
         }
         Ok(slots)
     }
@@ -114,7 +127,7 @@ impl Pipelines {
 
     /// Destroys the pipelines that have been idle longest, beyond the limit.
     fn evict(&self) {
-        let _open = exit::hold();
+        let _driver = exit::hold();
         let mut table = self.table.lock();
         let idle = table.slots.iter().filter(|(_, (slot, _))| Arc::strong_count(slot) == 1);
         let mut idle: Vec<_> = idle.map(|(&key, &(_, wanted))| (wanted, key)).collect();
@@ -124,33 +137,10 @@ impl Pipelines {
         }
     }
 
-    fn build_all(&self, missing: &[(&Slot, &Recipe<'_>)]) -> Result<()> {
-        let next = AtomicUsize::new(0);
-        let work = || {
-            while let Some((slot, recipe)) = missing.get(next.fetch_add(1, Ordering::Relaxed)) {
-                self.build(slot, recipe)?;
-            }
-            Ok(())
-        };
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        thread::scope(|scope| {
-            let spawn = |_| {
-                let builder = thread::Builder::new().name("tefra-compile".into()).stack_size(COMPILER_STACK_BYTES);
-                builder.spawn_scoped(scope, work).ok()
-            };
-            let workers: Vec<_> = (0..cores.min(missing.len())).map_while(spawn).collect();
-            if workers.is_empty() {
-                return Err(BackendError::Driver("the system refused a thread to compile shaders on".into()));
-            }
-            let outcome = |worker: thread::ScopedJoinHandle<'_, _>| worker.join();
-            workers.into_iter().map(outcome).try_for_each(|done| done.unwrap_or_else(|p| std::panic::resume_unwind(p)))
-        })
-    }
-
     fn build(&self, slot: &Slot, recipe: &Recipe<'_>) -> Result<()> {
-        let _mine = slot.building.lock();
+        let _building = slot.building.lock();
         if slot.built.get().is_none() {
-            let _open = exit::hold();
+            let _driver = exit::hold();
             let started = std::time::Instant::now();
             let built = match recipe.language {
                 Language::Ptx => Built::Function(Function::build(&self.device, recipe, &self.disk, &self.counters)?),
@@ -159,9 +149,9 @@ impl Pipelines {
             tracing::debug!(kernel = ?recipe.kernel, language = ?recipe.language, took = ?started.elapsed(), "built");
             slot.built.get_or_init(|| built);
             self.counters.pipelines_built.add(1);
-            // Compilers register exit handlers as they first meet their parts, so less and less often.
+            // Compilers register exit handlers as they lazily initialize, which happens less and less often.
             if self.counters.pipelines_built.get().is_power_of_two() {
-                exit::go_first();
+                exit::reregister_handler();
             }
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! Blocks kept by size class, so that a recurring step asks the driver for nothing.
+//! A caching allocator: free lists of blocks by size class, so that a recurring step allocates nothing from the driver.
 
 use std::any::Any;
 use std::collections::VecDeque;
@@ -11,17 +11,18 @@ use parking_lot::Mutex;
 use tefra_plan::{ALIGNMENT, BackendError, Memory};
 
 use crate::Result;
-use crate::block::{Block, Blocks, Location};
+use crate::block::{Block, BlockAllocator, MemoryKind};
 use crate::device::Device;
+use crate::exit::Drain;
 use crate::instance::Instance;
 use crate::physical::Physical;
 use crate::timeline::Timeline;
 
 /// Classes for each doubling of the size, so that rounding up wastes at most an eighth.
-const STEPS: usize = 8;
+const CLASSES_PER_DOUBLING: usize = 8;
 
 /// Free blocks may take this much, or as much as has ever been in use at once.
-pub const SPARE_BYTES: usize = 64 << 20;
+pub const MIN_CACHED_BYTES: usize = 64 << 20;
 
 /// The most that the host reads straight from uncached memory, which gives it a few bytes a microsecond.
 pub const DIRECT_READ_BYTES: usize = 256;
@@ -29,29 +30,29 @@ pub const DIRECT_READ_BYTES: usize = 256;
 /// The index and the size of the smallest class that holds `bytes`.
 pub fn class(bytes: usize) -> (usize, usize) {
     let units = bytes.div_ceil(ALIGNMENT).max(1);
-    let shift = (units / STEPS).max(1).ilog2() as usize;
+    let shift = (units / CLASSES_PER_DOUBLING).max(1).ilog2() as usize;
     let steps = units.div_ceil(1 << shift);
-    (shift * STEPS + steps, (steps << shift) * ALIGNMENT)
+    (shift * CLASSES_PER_DOUBLING + steps, (steps << shift) * ALIGNMENT)
 }
 
 /// Who writes a buffer first.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Writer {
+pub enum FirstWriter {
     /// A launch. It runs after those that used the block before, so they need not have finished.
     Launch,
     /// The host, or another queue.
     Other,
 }
 
-/// How much of the device's memory the host can write.
+/// How much of the device's memory is host-visible: its BAR.
 #[derive(Clone, Copy)]
-enum Window {
+enum HostVisible {
     None,
     Bytes(usize),
     All,
 }
 
-impl Window {
+impl HostVisible {
     fn of(physical: &Physical) -> Self {
         use vk::MemoryPropertyFlags as Flags;
         let types = physical.memory.memory_types_as_slice();
@@ -68,16 +69,16 @@ impl Window {
     }
 }
 
-/// A free block, and when it came back.
-struct Spare {
+/// A free block, and the order in which it was freed.
+struct FreeBlock {
     block: Box<Block>,
     returned: u64,
 }
 
 #[derive(Default)]
-struct Shelves {
+struct FreeLists {
     /// By location and class, oldest first.
-    spare: [Vec<VecDeque<Spare>>; 3],
+    free: [Vec<VecDeque<FreeBlock>>; 3],
     /// Bytes in all blocks, by location.
     reserved: [usize; 3],
     live: usize,
@@ -85,33 +86,33 @@ struct Shelves {
     returns: u64,
 }
 
-impl Shelves {
-    fn lend(&mut self, block: &Block) {
+impl FreeLists {
+    fn mark_used(&mut self, block: &Block) {
         self.live += block.size;
         self.peak = self.peak.max(self.live);
     }
 
-    /// Takes off the blocks that have lain longest, and whose work has finished, until at most `keep` bytes are spare.
-    fn shed(&mut self, keep: usize, finished: u64) -> Vec<Block> {
-        let mut shed = Vec::new();
+    /// Removes the oldest free blocks whose work has finished, until at most `keep` bytes are free.
+    fn evict(&mut self, keep: usize, finished: u64) -> Vec<Block> {
+        let mut evict = Vec::new();
         while self.reserved.iter().sum::<usize>() - self.live > keep {
-            let idle = self.spare.iter_mut().flatten().filter_map(|shelf| {
-                let position = shelf.iter().position(|spare| spare.block.last_use() <= finished)?;
-                Some((shelf[position].returned, position, shelf))
+            let idle = self.free.iter_mut().flatten().filter_map(|list| {
+                let position = list.iter().position(|free| free.block.last_use() <= finished)?;
+                Some((list[position].returned, position, list))
             });
-            let Some((_, position, shelf)) = idle.min_by_key(|&(returned, ..)| returned) else { break };
-            let block = *shelf.remove(position).expect("the position was just found").block;
+            let Some((_, position, list)) = idle.min_by_key(|&(returned, ..)| returned) else { break };
+            let block = *list.remove(position).expect("the position was just found").block;
             self.reserved[block.location as usize] -= block.size;
-            shed.push(block);
+            evict.push(block);
         }
-        shed
+        evict
     }
 }
 
 pub struct Pool {
-    shelves: Mutex<Shelves>,
-    blocks: Blocks,
-    window: Window,
+    lists: Mutex<FreeLists>,
+    blocks: BlockAllocator,
+    host_visible: HostVisible,
     max_bytes: usize,
     timeline: Arc<Timeline>,
 }
@@ -119,62 +120,63 @@ pub struct Pool {
 impl Pool {
     pub fn new(instance: &Instance, device: Arc<Device>, timeline: Arc<Timeline>) -> Result<Self> {
         let max_bytes = device.physical.max_buffer_bytes;
-        let spare = std::array::from_fn(|_| (0..=class(max_bytes).0).map(|_| VecDeque::new()).collect());
+        let free = std::array::from_fn(|_| (0..=class(max_bytes).0).map(|_| VecDeque::new()).collect());
         Ok(Self {
-            shelves: Mutex::new(Shelves { spare, ..Shelves::default() }),
-            window: Window::of(&device.physical),
-            blocks: Blocks::new(instance, device)?,
+            lists: Mutex::new(FreeLists { free, ..FreeLists::default() }),
+            host_visible: HostVisible::of(&device.physical),
+            blocks: BlockAllocator::new(instance, device)?,
             max_bytes,
             timeline,
         })
     }
 
     /// Where a launch's output goes. The smallest are mapped, so that reading a loss takes no copy.
-    pub fn output_location(&self, bytes: usize) -> Location {
-        match self.window {
-            Window::All => Location::Mapped,
-            Window::Bytes(_) if bytes <= DIRECT_READ_BYTES => Location::Mapped,
-            _ => Location::Device,
+    pub fn output_location(&self, bytes: usize) -> MemoryKind {
+        match self.host_visible {
+            HostVisible::All => MemoryKind::Mapped,
+            HostVisible::Bytes(_) if bytes <= DIRECT_READ_BYTES => MemoryKind::Mapped,
+            _ => MemoryKind::Device,
         }
     }
 
     /// A buffer on the device that the host may write now, unless there is too little such memory.
     pub fn take_mapped(self: &Arc<Self>, bytes: usize) -> Result<Option<Lease>> {
-        let has_room = match self.window {
-            Window::None => return Ok(None),
-            Window::All => true,
-            // The driver needs the window too, and a few large tensors must not crowd out the batches.
-            Window::Bytes(window) => {
-                bytes <= window / 32 && self.shelves.lock().reserved[Location::Mapped as usize] + bytes <= window / 2
+        let has_room = match self.host_visible {
+            HostVisible::None => return Ok(None),
+            HostVisible::All => true,
+            // The driver needs this heap too, and a few large tensors must not crowd out the batches.
+            HostVisible::Bytes(host_visible) => {
+                bytes <= host_visible / 32
+                    && self.lists.lock().reserved[MemoryKind::Mapped as usize] + bytes <= host_visible / 2
             }
         };
         if has_room {
-            return self.take(Location::Mapped, bytes, Writer::Other).map(Some);
+            return self.take(MemoryKind::Mapped, bytes, FirstWriter::Other).map(Some);
         }
         self.timeline.poll()?;
-        Ok(self.reuse(Location::Mapped, bytes, Writer::Other))
+        Ok(self.reuse(MemoryKind::Mapped, bytes, FirstWriter::Other))
     }
 
-    /// A spare buffer, if there is one. This never calls the driver.
-    pub fn reuse(self: &Arc<Self>, location: Location, bytes: usize, writer: Writer) -> Option<Lease> {
+    /// A free buffer, if there is one. This never calls the driver.
+    pub fn reuse(self: &Arc<Self>, location: MemoryKind, bytes: usize, writer: FirstWriter) -> Option<Lease> {
         if bytes > self.max_bytes {
             return None;
         }
-        let mut shelves = self.shelves.lock();
-        let shelf = &mut shelves.spare[location as usize][class(bytes).0];
-        let Spare { block, .. } = match writer {
-            Writer::Launch => shelf.pop_back()?,
-            Writer::Other => {
+        let mut lists = self.lists.lock();
+        let list = &mut lists.free[location as usize][class(bytes).0];
+        let FreeBlock { block, .. } = match writer {
+            FirstWriter::Launch => list.pop_back()?,
+            FirstWriter::Other => {
                 let finished = self.timeline.finished();
-                shelf.remove(shelf.iter().position(|spare| spare.block.last_use() <= finished)?)?
+                list.remove(list.iter().position(|free| free.block.last_use() <= finished)?)?
             }
         };
-        shelves.lend(&block);
+        lists.mark_used(&block);
         Some(Lease { block: Some(block), bytes, pool: self.clone() })
     }
 
-    /// A spare buffer, or else a new one.
-    pub fn take(self: &Arc<Self>, location: Location, bytes: usize, writer: Writer) -> Result<Lease> {
+    /// A free buffer, or else a new one.
+    pub fn take(self: &Arc<Self>, location: MemoryKind, bytes: usize, writer: FirstWriter) -> Result<Lease> {
         if bytes > self.max_bytes {
             return Err(BackendError::Unsupported(format!(
                 "a buffer of {bytes} bytes is larger than the {} that this device allows in one allocation \
@@ -182,15 +184,15 @@ impl Pool {
                 self.max_bytes
             )));
         }
-        if let Some(lease) = self.reuse(location, bytes, writer) {
-            return Ok(lease);
+        if let Some(buffer) = self.reuse(location, bytes, writer) {
+            return Ok(buffer);
         }
         self.timeline.poll()?;
-        if let Some(lease) = self.reuse(location, bytes, writer) {
-            return Ok(lease);
+        if let Some(buffer) = self.reuse(location, bytes, writer) {
+            return Ok(buffer);
         }
-        let keep = self.shelves.lock().peak.max(SPARE_BYTES);
-        self.shed(keep);
+        let keep = self.lists.lock().peak.max(MIN_CACHED_BYTES);
+        self.evict(keep);
         let size = class(bytes).1.min(self.max_bytes);
         let block = match self.blocks.create(location, size) {
             Err(BackendError::OutOfMemory { .. }) => self.release().and_then(|()| self.blocks.create(location, size)),
@@ -200,53 +202,53 @@ impl Pool {
             BackendError::OutOfMemory { .. } => BackendError::OutOfMemory { requested: bytes },
             other => other,
         })?;
-        let mut shelves = self.shelves.lock();
-        shelves.reserved[location as usize] += size;
-        shelves.lend(&block);
+        let mut lists = self.lists.lock();
+        lists.reserved[location as usize] += size;
+        lists.mark_used(&block);
         Ok(Lease { block: Some(block), bytes, pool: self.clone() })
     }
 
-    /// Waits for the work in flight, and gives every spare block back to the driver.
+    /// Waits for the work in flight, and gives every free block back to the driver.
     pub fn release(&self) -> Result<()> {
         self.timeline.wait(self.timeline.submitted())?;
-        self.shed(0);
-        let mut shelves = self.shelves.lock();
-        shelves.peak = shelves.live;
+        self.evict(0);
+        let mut lists = self.lists.lock();
+        lists.peak = lists.live;
         Ok(())
     }
 
-    fn shed(&self, keep: usize) {
-        let blocks = self.shelves.lock().shed(keep, self.timeline.finished());
+    fn evict(&self, keep: usize) {
+        let blocks = self.lists.lock().evict(keep, self.timeline.finished());
         for block in blocks {
-            // SAFETY: only blocks whose last use has finished are shed.
+            // SAFETY: only blocks whose last use has finished are evicted.
             unsafe { self.blocks.destroy(block) };
         }
     }
 
-    /// Bytes in all blocks, lent or spare.
+    /// Bytes in all blocks, in use or free.
     #[cfg(test)]
     pub fn reserved(&self) -> usize {
-        self.shelves.lock().reserved.iter().sum()
+        self.lists.lock().reserved.iter().sum()
     }
 
     /// The lease behind some memory, if it is one of this pool's.
     pub fn recognize<'a>(self: &Arc<Self>, memory: &'a dyn Memory) -> Result<&'a Lease> {
-        let lease = (memory as &dyn Any).downcast_ref::<Lease>().filter(|lease| Arc::ptr_eq(&lease.pool, self));
-        lease.ok_or_else(|| BackendError::Unsupported("the memory belongs to another device".into()))
+        let buffer = (memory as &dyn Any).downcast_ref::<Lease>().filter(|buffer| Arc::ptr_eq(&buffer.pool, self));
+        buffer.ok_or_else(|| BackendError::Unsupported("the memory belongs to another device".into()))
     }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
         self.timeline.drain(Duration::MAX);
-        for block in self.shelves.get_mut().shed(0, u64::MAX) {
+        for block in self.lists.get_mut().evict(0, u64::MAX) {
             // SAFETY: the timeline has been drained.
             unsafe { self.blocks.destroy(block) };
         }
     }
 }
 
-/// A block on loan. Dropping it calls nothing in the driver.
+/// A block that goes back to its free list when dropped, without a call to the driver.
 pub struct Lease {
     block: Option<Box<Block>>,
     /// The size that was asked for.
@@ -267,10 +269,10 @@ impl Deref for Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         let Some(block) = self.block.take() else { return };
-        let mut shelves = self.pool.shelves.lock();
-        shelves.live -= block.size;
-        shelves.returns += 1;
-        let returned = shelves.returns;
-        shelves.spare[block.location as usize][class(self.bytes).0].push_back(Spare { block, returned });
+        let mut lists = self.pool.lists.lock();
+        lists.live -= block.size;
+        lists.returns += 1;
+        let returned = lists.returns;
+        lists.free[block.location as usize][class(self.bytes).0].push_back(FreeBlock { block, returned });
     }
 }

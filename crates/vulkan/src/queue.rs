@@ -9,55 +9,56 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tefra_profiler::{Profile, Profiler, now};
 
-use crate::clock::Clock;
-use crate::device::{Device, QueuePlace};
-use crate::frame::{Family, Frame};
+use crate::clock::TimestampClock;
+use crate::device::{Device, QueueId};
+use crate::exit::Drain;
+use crate::frame::{Frame, QueueFamily};
 use crate::timeline::Timeline;
 use crate::{Result, exit};
 
 /// Finished frames that are kept for reuse.
-const SPARE_FRAMES: usize = 32;
+const MAX_FREE_FRAMES: usize = 32;
 
 /// Where a queue's profiles go.
-pub enum Outlet {
+pub enum ProfileSink {
     Profiler(Arc<Profiler>),
-    /// Behind those of the work that another queue has in flight.
-    Behind(Arc<Queue>),
+    /// To another queue, which publishes them after those of the work that it has in flight.
+    After(Arc<Queue>),
 }
 
-struct State {
+struct QueueState {
     raw: vk::Queue,
     in_flight: VecDeque<Frame>,
-    spare: Vec<Frame>,
-    clock: Clock,
+    free: Vec<Frame>,
+    clock: TimestampClock,
 }
 
 pub struct Queue {
     pub timeline: Arc<Timeline>,
-    state: Mutex<State>,
-    family: Family,
-    outlet: Outlet,
+    state: Mutex<QueueState>,
+    family: QueueFamily,
+    sink: ProfileSink,
     device: Arc<Device>,
 }
 
 impl Queue {
-    pub fn new(device: Arc<Device>, place: QueuePlace, outlet: Outlet) -> Result<Self> {
+    pub fn new(device: Arc<Device>, id: QueueId, sink: ProfileSink) -> Result<Self> {
         let physical = &device.physical;
-        let properties = &physical.families[place.family as usize];
+        let properties = &physical.families[id.family as usize];
         let computes = properties.queue_flags.contains(vk::QueueFlags::COMPUTE);
-        let timestamps = physical.can_time(place.family);
+        let timestamps = physical.can_time(id.family);
         let valid_bits = if timestamps { properties.timestamp_valid_bits } else { 0 };
-        let clock = Clock::new(valid_bits, physical.properties.limits.timestamp_period);
+        let clock = TimestampClock::new(valid_bits, physical.properties.limits.timestamp_period);
         // SAFETY: the device was created with this queue.
-        let raw = unsafe { device.raw.get_device_queue(place.family, place.index) };
-        device.name(raw, if matches!(outlet, Outlet::Profiler(_)) { "Tefra kernels" } else { "Tefra copies" });
+        let raw = unsafe { device.raw.get_device_queue(id.family, id.index) };
+        device.name(raw, if matches!(sink, ProfileSink::Profiler(_)) { "Tefra kernels" } else { "Tefra copies" });
         let timeline = Arc::new(Timeline::new(device.clone())?);
-        exit::watch(&timeline);
-        let state = Mutex::new(State { raw, in_flight: VecDeque::new(), spare: Vec::new(), clock });
-        Ok(Self { timeline, state, family: Family { index: place.family, timestamps, computes }, outlet, device })
+        exit::watch(Arc::<Timeline>::downgrade(&timeline));
+        let state = Mutex::new(QueueState { raw, in_flight: VecDeque::new(), free: Vec::new(), clock });
+        Ok(Self { timeline, state, family: QueueFamily { index: id.family, timestamps, computes }, sink, device })
     }
 
-    /// Records `count` submissions and hands over all of them or none. Their last number goes to `submitted`, before
+    /// Records `count` submissions and submits all of them or none. Their last number goes to `submitted`, before
     /// any other thread can submit, and is returned.
     pub fn submit(
         &self,
@@ -70,17 +71,17 @@ impl Queue {
         let first = self.timeline.submitted() + 1;
         let mut frames = SmallVec::<[Frame; 1]>::new();
         for index in 0..count {
-            let mut frame = state.spare.pop().map_or_else(|| Frame::new(self.device.clone(), self.family), Ok)?;
+            let mut frame = state.free.pop().map_or_else(|| Frame::new(self.device.clone(), self.family), Ok)?;
             frame.number = first + index as u64;
             frame.begin()?;
             record(index, &mut frame)?;
             frame.end()?;
             frames.push(frame);
         }
-        // Commands that the validation layer has faulted might crash the driver.
-        self.device.health()?;
+        // Commands that the validation layer has rejected might crash the driver.
+        self.device.check_health()?;
         let started = frames.iter().any(Frame::is_timed).then(now);
-        self.hand_over(state.raw, &frames)?;
+        self.queue_submit(state.raw, &frames)?;
         for mut frame in frames {
             frame.submitted = started;
             state.in_flight.push_back(frame);
@@ -91,7 +92,7 @@ impl Queue {
         Ok(last)
     }
 
-    fn hand_over(&self, queue: vk::Queue, frames: &[Frame]) -> Result<()> {
+    fn queue_submit(&self, queue: vk::Queue, frames: &[Frame]) -> Result<()> {
         use std::slice::from_ref;
         let mut numbers: SmallVec<[_; 1]> = frames
             .iter()
@@ -105,21 +106,21 @@ impl Queue {
                     .push_next(number)
             })
             .collect();
-        let _turn = self.timeline.turn();
+        let _serialized = self.timeline.serialize_validation();
         // SAFETY: the caller holds the queue's lock, the frames are recorded, and their numbers rise.
         self.device.check("vkQueueSubmit", unsafe { self.device.raw.queue_submit(queue, &infos, vk::Fence::null()) })
     }
 
-    /// Lends out the driver's queue, which no other thread uses meanwhile.
+    /// Runs `work` with exclusive use of the `VkQueue`.
     pub fn with_handle<T>(&self, work: impl FnOnce(vk::Queue) -> T) -> T {
         work(self.state.lock().raw)
     }
 
-    /// Lends it out once it is idle. `work` must leave it so.
-    pub fn exclusively<T>(&self, work: impl FnOnce(vk::Queue) -> Result<T>) -> Result<T> {
+    /// As [`Self::with_handle`], once the queue is idle. `work` must leave it idle.
+    pub fn when_idle<T>(&self, work: impl FnOnce(vk::Queue) -> Result<T>) -> Result<T> {
         self.with_handle(|queue| {
             self.timeline.wait(self.timeline.submitted())?;
-            let _turn = self.timeline.turn();
+            let _serialized = self.timeline.serialize_validation();
             work(queue)
         })
     }
@@ -135,15 +136,15 @@ impl Queue {
         self.retire_locked(&mut self.state.lock())
     }
 
-    fn retire_locked(&self, state: &mut State) -> Result<()> {
+    fn retire_locked(&self, state: &mut QueueState) -> Result<()> {
         let finished = self.timeline.poll()?;
         while let Some(frame) = state.in_flight.front_mut().filter(|frame| frame.number <= finished) {
             let profile = frame.profile(&mut state.clock)?;
-            profile.into_iter().chain(frame.followers.drain(..)).for_each(|profile| self.emit(profile));
+            profile.into_iter().chain(frame.later_profiles.drain(..)).for_each(|profile| self.emit(profile));
             frame.keeps = None;
             let frame = state.in_flight.pop_front();
-            if state.spare.len() < SPARE_FRAMES {
-                state.spare.extend(frame);
+            if state.free.len() < MAX_FREE_FRAMES {
+                state.free.extend(frame);
             }
         }
         Ok(())
@@ -153,15 +154,15 @@ impl Queue {
     pub fn publish(&self, profile: Profile) {
         let mut state = self.state.lock();
         match state.in_flight.iter_mut().rfind(|frame| frame.is_timed()) {
-            Some(frame) => frame.followers.push(profile),
+            Some(frame) => frame.later_profiles.push(profile),
             None => self.emit(profile),
         }
     }
 
     fn emit(&self, profile: Profile) {
-        match &self.outlet {
-            Outlet::Profiler(profiler) => profiler.publish(profile),
-            Outlet::Behind(queue) => queue.publish(profile),
+        match &self.sink {
+            ProfileSink::Profiler(profiler) => profiler.publish(profile),
+            ProfileSink::After(queue) => queue.publish(profile),
         }
     }
 
@@ -182,7 +183,7 @@ impl Queue {
             frame.stamp();
             frame.end()?;
             frame.submitted = Some(now());
-            self.hand_over(state.raw, std::slice::from_ref(&frame))?;
+            self.queue_submit(state.raw, std::slice::from_ref(&frame))?;
             self.timeline.set_submitted(frame.number);
             self.timeline.wait(frame.number).inspect_err(|_| self.timeline.drain(Duration::MAX))?;
             frame.profile(&mut state.clock)?;

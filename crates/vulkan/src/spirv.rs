@@ -3,6 +3,7 @@
 use glslang::error::GlslangError;
 use glslang::{Compiler, CompilerOptions, ShaderInput, ShaderSource, ShaderStage, SpirvVersion, Target, VulkanVersion};
 use rustc_hash::FxHashSet;
+use spirv::{Decoration, GlslStd450Op, Op};
 use tefra_kernels::Origin;
 use tefra_plan::{BackendError, Counters};
 use xxhash_rust::xxh3::xxh3_128;
@@ -10,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use crate::Result;
 use crate::disk::Disk;
 
-pub const DECORATE: u32 = 71;
+pub const DECORATE: u32 = Op::Decorate as u32;
 
 /// What else decides the SPIR-V of a source. A release of Tefra may bring another compiler.
 const TOOLCHAIN: &str = concat!("SPIR-V 1.5 with precise fma from tefra ", env!("CARGO_PKG_VERSION"));
@@ -27,7 +28,7 @@ pub fn obtain(kernel: &str, source: &str, disk: &Disk, counters: &Counters) -> R
     Ok(words)
 }
 
-/// The SPIR-V of a kernel, afresh.
+/// The SPIR-V of a kernel, without the cache.
 pub fn translate(kernel: &str, source: &str) -> Result<Vec<u32>> {
     let origin = Origin::of(source);
     let words = compile(source).map_err(|log| {
@@ -58,7 +59,7 @@ fn compile(source: &str) -> Result<Vec<u32>, String> {
         })
 }
 
-/// The place, the opcode and the operands of each instruction.
+/// The word offset, the opcode and the operands of each instruction.
 pub fn instructions(words: &[u32]) -> impl Iterator<Item = (usize, u32, &[u32])> {
     const HEADER_WORDS: usize = 5;
     let mut next = HEADER_WORDS;
@@ -69,41 +70,47 @@ pub fn instructions(words: &[u32]) -> impl Iterator<Item = (usize, u32, &[u32])>
     })
 }
 
+fn is_float_arithmetic(op: Op) -> bool {
+    use Op::*;
+    matches!(op, FAdd | FSub | FMul | FDiv | FRem | FMod | Dot | OuterProduct)
+        || matches!(
+            op,
+            VectorTimesScalar | MatrixTimesScalar | VectorTimesMatrix | MatrixTimesVector | MatrixTimesMatrix
+        )
+}
+
 /// Marks every `fma` as `NoContraction`. The compiler leaves that out even under `precise`, and a driver may then split
-/// one and regroup its halves with their neighbours, differently in each kernel. In a user's kernel it marks all float
+/// one and regroup its halves with their neighbours, differently in each kernel. In a custom kernel it marks all float
 /// arithmetic, as `precise` would, so that timers cannot change a result.
-fn with_precise_arithmetic(mut words: Vec<u32>, is_users: bool) -> Vec<u32> {
-    const EXTENDED_INSTRUCTION: u32 = 12;
-    const FMA: u32 = 50;
-    const NO_CONTRACTION: u32 = 42;
-    /// From `OpFAdd` to `OpDot`, those on floats.
-    const ARITHMETIC: [u32; 13] = [129, 131, 133, 136, 140, 141, 142, 143, 144, 145, 146, 147, 148];
-    let (mut marked, mut start, mut marks) = (FxHashSet::default(), None, Vec::new());
+fn with_precise_arithmetic(mut words: Vec<u32>, is_custom: bool) -> Vec<u32> {
+    const FMA: u32 = GlslStd450Op::Fma as u32;
+    const NO_CONTRACTION: u32 = Decoration::NoContraction as u32;
+    let (mut marked, mut start, mut decorations) = (FxHashSet::default(), None, Vec::new());
     for (at, opcode, operands) in instructions(&words) {
-        let loose = match (opcode, operands) {
-            (DECORATE, [target, decoration, ..]) => {
+        let result_id = match (Op::from_u32(opcode), operands) {
+            (Some(Op::Decorate), [target, decoration, ..]) => {
                 start.get_or_insert(at);
                 marked.extend((*decoration == NO_CONTRACTION).then_some(*target));
                 continue;
             }
-            (EXTENDED_INSTRUCTION, [_, result, _, FMA, ..]) => result,
-            (_, [_, result, ..]) if is_users && ARITHMETIC.contains(&opcode) => result,
+            (Some(Op::ExtInst), [_, result, _, FMA, ..]) => result,
+            (Some(op), [_, result, ..]) if is_custom && is_float_arithmetic(op) => result,
             _ => continue,
         };
-        if !marked.contains(loose) {
-            marks.extend([3 << 16 | DECORATE, *loose, NO_CONTRACTION]);
+        if !marked.contains(result_id) {
+            decorations.extend([3 << 16 | DECORATE, *result_id, NO_CONTRACTION]);
         }
     }
     // A shader that reads or writes anything has decorations.
     if let Some(start) = start {
-        words.splice(start..start, marks);
+        words.splice(start..start, decorations);
     }
     words
 }
 
-/// The compiler's log, with each line that it blames.
+/// The compiler's log, with the source line of each error.
 fn with_lines(log: &str, source: &str, origin: Option<&Origin<'_>>) -> String {
-    let blamed = |message: &str| {
+    let annotate = |message: &str| {
         if let Some((origin, rest)) = origin.zip(message.strip_prefix("ERROR: 1:")) {
             let number: usize = rest.split(':').next()?.parse().ok()?;
             return Some(format!("{}:{rest}\n{number:>6} | {}", origin.file, origin.line(number).unwrap_or_default()));
@@ -119,6 +126,6 @@ fn with_lines(log: &str, source: &str, origin: Option<&Origin<'_>>) -> String {
         Some(format!("{message}\n{number:>6} | {}", source.lines().nth(number.checked_sub(1)?)?))
     };
     let messages = log.trim().lines().filter(|message| !message.ends_with("compilation terminated "));
-    let messages = messages.map(|message| blamed(message).unwrap_or_else(|| message.into()));
+    let messages = messages.map(|message| annotate(message).unwrap_or_else(|| message.into()));
     messages.collect::<Vec<_>>().join("\n")
 }

@@ -1,4 +1,4 @@
-//! How far a queue has come: a timeline semaphore that each submission raises by one.
+//! A queue's progress: a timeline semaphore that each submission increments.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -11,19 +11,20 @@ use tefra_plan::DeviceType;
 
 use crate::Result;
 use crate::device::Device;
+use crate::exit::Drain;
 
 /// Waking from the driver's wait takes longer than a small step runs, so a wait starts by polling for this long.
-const POLLING: Duration = Duration::from_micros(400);
+const SPIN_TIME: Duration = Duration::from_micros(400);
 
-/// A wait looks up this often, in case another thread has learned that the device is lost.
-const NAP: Duration = Duration::from_millis(200);
+/// A blocking wait wakes this often, in case another thread has learned that the device is lost.
+const WAKE_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct Timeline {
     device: Arc<Device>,
     pub semaphore: vk::Semaphore,
     submitted: AtomicU64,
     finished: AtomicU64,
-    layer: Option<Mutex<()>>,
+    validation_lock: Option<Mutex<()>>,
 }
 
 impl Timeline {
@@ -32,14 +33,14 @@ impl Timeline {
         let info = vk::SemaphoreCreateInfo::default().push_next(&mut kind);
         // SAFETY: timeline semaphores are enabled.
         let semaphore = device.check("vkCreateSemaphore", unsafe { device.raw.create_semaphore(&info, None) })?;
-        let layer = device.validated.then(Mutex::default);
-        Ok(Self { device, layer, semaphore, submitted: AtomicU64::new(0), finished: AtomicU64::new(0) })
+        let validation_lock = device.validated.then(Mutex::default);
+        Ok(Self { device, validation_lock, semaphore, submitted: AtomicU64::new(0), finished: AtomicU64::new(0) })
     }
 
-    /// Keeps reading the semaphore apart from submitting, under the validation layer. The layer notes a submission
+    /// Under the validation layer, serializes reads of the semaphore with submissions. The layer records a submission
     /// after the driver has it, and times out if another thread sees it finish before that.
-    pub fn turn(&self) -> Option<MutexGuard<'_, ()>> {
-        self.layer.as_ref().map(Mutex::lock)
+    pub fn serialize_validation(&self) -> Option<MutexGuard<'_, ()>> {
+        self.validation_lock.as_ref().map(Mutex::lock)
     }
 
     /// The number of the latest submission.
@@ -61,7 +62,7 @@ impl Timeline {
         if self.finished() >= self.submitted() {
             return Ok(self.finished());
         }
-        let _turn = self.turn();
+        let _serialized = self.serialize_validation();
         // SAFETY: the semaphore is a live timeline of this device.
         let value = unsafe { self.device.raw.get_semaphore_counter_value(self.semaphore) };
         // Some systems release the waiters of a lost device by raising its semaphores as far as they go.
@@ -82,12 +83,12 @@ impl Timeline {
         // A software device needs the core more than the poll does.
         let polls = self.device.physical.device_type != DeviceType::Software;
         while !self.has_finished(number)? {
-            if polls && start.elapsed() < POLLING {
+            if polls && start.elapsed() < SPIN_TIME {
                 std::hint::spin_loop();
                 continue;
             }
-            self.device.health()?;
-            match self.sleep(number, NAP) {
+            self.device.check_health()?;
+            match self.sleep(number, WAKE_INTERVAL) {
                 Err(vk::Result::TIMEOUT) => {}
                 woken => self.device.check("vkWaitSemaphores", woken)?,
             }
@@ -95,18 +96,19 @@ impl Timeline {
         Ok(())
     }
 
-    /// Waits for everything submitted, before a teardown that has no way to report a failure.
-    pub fn drain(&self, timeout: Duration) {
-        if self.finished() < self.submitted() {
-            let _ = self.sleep(self.submitted(), timeout);
-        }
-    }
-
     fn sleep(&self, number: u64, timeout: Duration) -> VkResult<()> {
         let (semaphores, values) = ([self.semaphore], [number]);
         let info = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&values);
         // SAFETY: the semaphore is a live timeline of this device.
         unsafe { self.device.raw.wait_semaphores(&info, timeout.as_nanos().try_into().unwrap_or(u64::MAX)) }
+    }
+}
+
+impl Drain for Timeline {
+    fn drain(&self, timeout: Duration) {
+        if self.finished() < self.submitted() {
+            let _ = self.sleep(self.submitted(), timeout);
+        }
     }
 }
 

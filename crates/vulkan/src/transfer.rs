@@ -8,9 +8,10 @@ use tefra_plan::BackendError;
 use tefra_profiler::{Profile, now};
 
 use crate::Result;
-use crate::block::{Block, Location};
+use crate::block::{Block, MemoryKind};
+use crate::exit::Drain;
 use crate::frame::Frame;
-use crate::pool::{DIRECT_READ_BYTES, Lease, Pool, Writer};
+use crate::pool::{DIRECT_READ_BYTES, FirstWriter, Lease, Pool};
 use crate::queue::Queue;
 
 /// The most that is staged at once.
@@ -26,49 +27,49 @@ pub struct Transfers {
     pub pool: Arc<Pool>,
     pub compute: Arc<Queue>,
     /// The queue for staged copies, if they need not share the one for kernels.
-    pub engine: Option<Queue>,
+    pub transfer_queue: Option<Queue>,
 }
 
 impl Transfers {
     pub fn upload(&self, bytes: &[u8], timed: bool) -> Result<Lease> {
         let label = (timed && !bytes.is_empty()).then(|| &*UPLOAD);
-        if let Some(lease) = self.pool.take_mapped(bytes.len())? {
+        if let Some(buffer) = self.pool.take_mapped(bytes.len())? {
             // SAFETY: the lease is new, and the work that used its block has finished.
-            self.on_host(label, || unsafe { lease.write(0, bytes) })?;
-            return Ok(lease);
+            self.on_host(label, || unsafe { buffer.write(0, bytes) })?;
+            return Ok(buffer);
         }
-        let writer = if self.engine.is_some() { Writer::Other } else { Writer::Launch };
-        let lease = self.pool.take(Location::Device, bytes.len(), writer)?;
+        let writer = if self.transfer_queue.is_some() { FirstWriter::Other } else { FirstWriter::Launch };
+        let buffer = self.pool.take(MemoryKind::Device, bytes.len(), writer)?;
         for (index, chunk) in bytes.chunks(CHUNK_BYTES).enumerate() {
-            let staging = self.pool.take(Location::Host, chunk.len(), Writer::Other)?;
+            let staging = self.pool.take(MemoryKind::Host, chunk.len(), FirstWriter::Other)?;
             // SAFETY: as above.
             unsafe { staging.write(0, chunk) };
             let region = vk::BufferCopy::default().dst_offset((index * CHUNK_BYTES) as u64).size(chunk.len() as u64);
-            let number = self.copy(&staging, &lease, region, label)?;
+            let number = self.copy(&staging, &buffer, region, label)?;
             // On the compute queue the copy is in order with the launches, and nothing need wait for it.
-            self.finish(if self.engine.is_some() { number } else { number.saturating_sub(BACKLOG) })?;
+            self.finish(if self.transfer_queue.is_some() { number } else { number.saturating_sub(BACKLOG) })?;
         }
-        Ok(lease)
+        Ok(buffer)
     }
 
-    pub fn download(&self, lease: &Lease, offset: usize, into: &mut [u8], timed: bool) -> Result<()> {
-        if offset.checked_add(into.len()).is_none_or(|end| end > lease.bytes) {
-            let (length, size) = (into.len(), lease.bytes);
+    pub fn download(&self, buffer: &Lease, offset: usize, into: &mut [u8], timed: bool) -> Result<()> {
+        if offset.checked_add(into.len()).is_none_or(|end| end > buffer.bytes) {
+            let (length, size) = (into.len(), buffer.bytes);
             return Err(BackendError::Unsupported(format!(
                 "cannot read {length} bytes at offset {offset} from a buffer of {size}"
             )));
         }
-        self.compute.finish(lease.last_use())?;
+        self.compute.finish(buffer.last_use())?;
         let label = (timed && !into.is_empty()).then(|| &*DOWNLOAD);
-        if lease.location != Location::Device && (lease.is_cached() || into.len() <= DIRECT_READ_BYTES) {
+        if buffer.location != MemoryKind::Device && (buffer.is_cached() || into.len() <= DIRECT_READ_BYTES) {
             // SAFETY: the launches that use the lease have finished.
-            return self.on_host(label, || unsafe { lease.read(offset, into) });
+            return self.on_host(label, || unsafe { buffer.read(offset, into) });
         }
         for (index, chunk) in into.chunks_mut(CHUNK_BYTES).enumerate() {
-            let staging = self.pool.take(Location::Host, chunk.len(), Writer::Other)?;
+            let staging = self.pool.take(MemoryKind::Host, chunk.len(), FirstWriter::Other)?;
             let start = offset + index * CHUNK_BYTES;
             let region = vk::BufferCopy::default().src_offset(start as u64).size(chunk.len() as u64);
-            self.finish(self.copy(lease, &staging, region, label)?)?;
+            self.finish(self.copy(buffer, &staging, region, label)?)?;
             // SAFETY: the copy has finished, and nothing else has the staging buffer.
             unsafe { staging.read(0, chunk) };
         }
@@ -76,10 +77,10 @@ impl Transfers {
     }
 
     fn queue(&self) -> &Queue {
-        self.engine.as_ref().unwrap_or(&self.compute)
+        self.transfer_queue.as_ref().unwrap_or(&self.compute)
     }
 
-    /// Waits for a copy. Should the wait fail, the copy's blocks still must not be lent again while it runs.
+    /// Waits for a copy. Should the wait fail, the copy's blocks still must not be reused while it runs.
     fn finish(&self, number: u64) -> Result<()> {
         self.queue().finish(number).inspect_err(|error| {
             if !matches!(error, BackendError::Lost(_)) {
@@ -88,7 +89,7 @@ impl Transfers {
         })
     }
 
-    /// Submits a copy. One on the transfer queue must be waited for before either block is let go.
+    /// Submits a copy. One on the transfer queue must be waited for before either block is dropped.
     fn copy(&self, from: &Block, to: &Block, region: vk::BufferCopy, label: Option<&Arc<str>>) -> Result<u64> {
         let record = |_, frame: &mut Frame| {
             if let Some(label) = label {
@@ -104,7 +105,7 @@ impl Transfers {
             Ok(())
         };
         self.queue().submit(1, record, |number| {
-            if self.engine.is_none() {
+            if self.transfer_queue.is_none() {
                 from.used_by(number);
                 to.used_by(number);
             }

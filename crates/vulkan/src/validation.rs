@@ -1,4 +1,4 @@
-//! What the Khronos validation layer has to say.
+//! The errors that the Khronos validation layer reports.
 
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,7 +11,7 @@ use crate::Result;
 
 pub const LAYER: &CStr = c"VK_LAYER_KHRONOS_validation";
 
-/// One mistake tends to repeat with every dispatch, and the first reports are the telling ones.
+/// One mistake tends to repeat with every dispatch, and the first reports are the useful ones.
 const KEPT: usize = 64;
 
 /// The errors reported under one instance.

@@ -1,21 +1,22 @@
-//! The `Evidence` block, whose statements are about the figures of the others.
+//! The `Evidence` block, which gives sources and measurements for the figures in other blocks.
 
-use super::{LATENCIES, Parser, RATES, Testimony};
-use crate::error::{At, Result, suggest};
-use crate::lexer::{Kind, unquote};
+use super::{LATENCIES, Parser, RATES};
+use crate::error::{Result, Span, suggest};
+use crate::lexer::{TokenKind, unquote};
+use crate::syntax::Evidence;
 use crate::units::CLOCKS;
 use crate::{Bandwidth, Measured, Quantity};
 
 impl Parser<'_> {
     /// `Block.field` or `From -> To`.
-    fn figure(&mut self) -> Result<(String, At)> {
+    fn figure(&mut self) -> Result<(String, Span)> {
         const WANTED: &str = "a figure, as in `HBM.bandwidth` or `CPU_DRAM -> HBM`";
-        let (at, first) = (self.at(), self.take(Kind::Word, WANTED)?);
+        let (span, first) = (self.span(), self.take(TokenKind::Word, WANTED)?);
         let joint = if self.eat("->") { " -> " } else { self.expect(".").map(|()| ".")? };
-        Ok((format!("{first}{joint}{}", self.take(Kind::Word, WANTED)?), at))
+        Ok((format!("{first}{joint}{}", self.take(TokenKind::Word, WANTED)?), span))
     }
 
-    fn measurement(&mut self, figure: &str, at: &At) -> Result<Quantity> {
+    fn measurement(&mut self, figure: &str, span: &Span) -> Result<Quantity> {
         Ok(match figure.split_once('.').map(|(_, field)| field) {
             None => Quantity::Bandwidth(Bandwidth::PerSecond(self.link_rate()?)),
             Some("bandwidth") => Quantity::Bandwidth(self.bandwidth()?),
@@ -26,7 +27,7 @@ impl Parser<'_> {
             Some(field) if LATENCIES.contains(&field) => Quantity::Time(self.time()?),
             Some(field) => {
                 let known = ["bandwidth", "capacity", "clock", "replicas"].into_iter().chain(RATES).chain(LATENCIES);
-                return Err(at.error(format_args!("`{field:.40}` cannot be measured"), suggest(field, known)));
+                return Err(span.error(format_args!("`{field:.40}` cannot be measured"), suggest(field, known)));
             }
         })
     }
@@ -36,14 +37,14 @@ impl Parser<'_> {
         while !self.eat("}") {
             if self.one_of("a statement of Evidence", &["source", "measured"])? == "source" {
                 let (figures, ()) = (self.list(Self::figure)?, self.expect(":")?);
-                let text = unquote(self.take(Kind::Text, "the source, in quotes")?);
-                let statements = figures.into_iter().map(|(name, at)| (name, at, Testimony::Source(text.clone())));
+                let text = unquote(self.take(TokenKind::Text, "the source, in quotes")?);
+                let statements = figures.into_iter().map(|(name, span)| (name, span, Evidence::Source(text.clone())));
                 self.file.evidence.extend(statements);
             } else {
-                let ((name, at), ()) = (self.figure()?, self.expect(":")?);
-                let value = self.measurement(&name, &at)?;
-                let method = unquote(self.take(Kind::Text, "how it was measured, in quotes")?);
-                self.file.evidence.push((name, at, Testimony::Measured(Measured { value, method })));
+                let ((name, span), ()) = (self.figure()?, self.expect(":")?);
+                let value = self.measurement(&name, &span)?;
+                let method = unquote(self.take(TokenKind::Text, "how it was measured, in quotes")?);
+                self.file.evidence.push((name, span, Evidence::Measured(Measured { value, method })));
             }
             self.eat(",");
         }

@@ -1,17 +1,16 @@
-//! From tokens to blocks, each with the places of its fields.
+//! The parser: from tokens to blocks, with the span of each field.
 
 mod evidence;
 mod quantities;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::error::{At, Result, Source, suggest};
-use crate::lexer::{Kind, Token, tokens};
+use crate::error::{Result, Source, Span, printable, suggest};
+use crate::lexer::{Token, TokenKind, tokens};
+use crate::syntax::{File, Spanned};
 use crate::units::{CLOCKS, SIZES};
 use crate::{
-    Compute, Cost, Crossing, Link, MAX_BLOCKS, MAX_DEPTH, MAX_TRANSFERS, MachineError, Managed, Measured, Scope, Space,
-    Topology,
+    Compute, Cost, Crossing, Link, MAX_BLOCKS, MAX_DEPTH, MAX_TRANSFERS, MachineError, Managed, Scope, Space, Topology,
 };
 
 const BLOCKS: [&str; 4] = ["Memory", "Topology", "Compute", "Evidence"];
@@ -53,31 +52,6 @@ pub const RATES: [&str; 18] = [
 ];
 pub const LATENCIES: [&str; 5] = ["dispatch", "product", "submission", "record", "launch"];
 
-/// A block, with the place of its name and of each field.
-pub struct Placed<T> {
-    pub block: T,
-    pub at: At,
-    pub fields: BTreeMap<String, At>,
-}
-
-/// One statement of an `Evidence` block about one figure.
-pub enum Testimony {
-    Source(String),
-    Measured(Measured),
-}
-
-/// What one file says, before it is known to be coherent.
-#[derive(Default)]
-pub struct File {
-    pub spaces: Vec<Placed<Space>>,
-    /// Each with the places of its links.
-    pub topologies: Vec<(Placed<Topology>, Vec<At>)>,
-    pub compute: Option<Placed<Compute>>,
-    pub evidence: Vec<(String, At, Testimony)>,
-    /// Every use of a space's name.
-    pub mentions: Vec<(String, At)>,
-}
-
 struct Parser<'a> {
     source: &'a Arc<Source>,
     tokens: Vec<Token<'a>>,
@@ -87,12 +61,15 @@ struct Parser<'a> {
 }
 
 pub fn parse(source: &Arc<Source>) -> Result<File> {
-    let mut parser = Parser { source, tokens: tokens(source)?, next: 0, transfers: 0, file: File::default() };
+    let comment = source.text.lines().next().and_then(|line| line.strip_prefix("//"));
+    let title = comment.filter(|text| text.contains(char::is_alphanumeric)).map(|text| printable(text.trim()));
+    let file = File { title, ..File::default() };
+    let mut parser = Parser { source, tokens: tokens(source)?, next: 0, transfers: 0, file };
     let mut blocks = 0;
-    while parser.peek(0).kind != Kind::End {
+    while parser.peek(0).kind != TokenKind::End {
         blocks += 1;
         if blocks > MAX_BLOCKS {
-            return Err(parser.at().error(format_args!("the file has over {MAX_BLOCKS} blocks"), "use `replicas`"));
+            return Err(parser.span().error(format_args!("the file has over {MAX_BLOCKS} blocks"), "use `replicas`"));
         }
         match parser.one_of("a kind of block", &BLOCKS)? {
             "Memory" => parser.memory(),
@@ -102,7 +79,7 @@ pub fn parse(source: &Arc<Source>) -> Result<File> {
         }?;
     }
     if parser.file.spaces.is_empty() && parser.file.topologies.is_empty() {
-        return Err(parser.at().error("the file declares no memory", "add `Memory Main { capacity: 24 GiB }`"));
+        return Err(parser.span().error("the file declares no memory", "add `Memory Main { capacity: 24 GiB }`"));
     }
     Ok(parser.file)
 }
@@ -112,15 +89,17 @@ impl<'a> Parser<'a> {
         self.tokens[(self.next + ahead).min(self.tokens.len() - 1)]
     }
 
-    fn at(&self) -> At {
-        At { source: self.source.clone(), offset: self.peek(0).offset }
+    fn span(&self) -> Span {
+        Span { source: self.source.clone(), offset: self.peek(0).offset }
     }
 
     fn unexpected(&self, wanted: &str) -> MachineError {
         match self.peek(0) {
-            Token { kind: Kind::End, .. } => self.at().error("the file ends early", format_args!("expected {wanted}")),
+            Token { kind: TokenKind::End, .. } => {
+                self.span().error("the file ends early", format_args!("expected {wanted}"))
+            }
             Token { text, .. } => {
-                self.at().error(format_args!("found `{text:.40}`"), format_args!("expected {wanted}"))
+                self.span().error(format_args!("found `{text:.40}`"), format_args!("expected {wanted}"))
             }
         }
     }
@@ -135,15 +114,15 @@ impl<'a> Parser<'a> {
         if self.eat(text) { Ok(()) } else { Err(self.unexpected(&format!("`{text}`"))) }
     }
 
-    fn take(&mut self, kind: Kind, wanted: &str) -> Result<&'a str> {
+    fn take(&mut self, kind: TokenKind, wanted: &str) -> Result<&'a str> {
         let token = Some(self.peek(0)).filter(|token| token.kind == kind).ok_or_else(|| self.unexpected(wanted))?;
         self.next += 1;
         Ok(token.text)
     }
 
     fn one_of(&mut self, what: &str, known: &[&str]) -> Result<&'a str> {
-        let (at, word) = (self.at(), self.take(Kind::Word, what)?);
-        let unknown = || at.error(format_args!("`{word:.40}` is not {what}"), suggest(word, known.iter().copied()));
+        let (span, word) = (self.span(), self.take(TokenKind::Word, what)?);
+        let unknown = || span.error(format_args!("`{word:.40}` is not {what}"), suggest(word, known.iter().copied()));
         known.contains(&word).then_some(word).ok_or_else(unknown)
     }
 
@@ -158,8 +137,8 @@ impl<'a> Parser<'a> {
             return Err(self.unexpected("a space, as in `Memory::HBM`"));
         }
         self.next += 2;
-        let (at, name) = (self.at(), self.take(Kind::Word, "the name of a space")?);
-        self.file.mentions.push((name.into(), at));
+        let (span, name) = (self.span(), self.take(TokenKind::Word, "the name of a space")?);
+        self.file.references.push((name.into(), span));
         Ok(name.into())
     }
 
@@ -173,14 +152,14 @@ impl<'a> Parser<'a> {
         Ok(items)
     }
 
-    /// A word, a text or a list, with whatever brackets follow, as text.
-    fn kept(&mut self) -> Result<String> {
+    /// Reads a value that Tefra does not interpret: a word, a string or a list, with any brackets that follow.
+    fn raw_value(&mut self) -> Result<String> {
         let (mut text, mut closers) = (String::new(), Vec::new());
         loop {
             let token = self.peek(0);
             match token.text {
                 "[" | "(" if closers.len() == MAX_DEPTH => {
-                    return Err(self.at().error(format_args!("brackets nest over {MAX_DEPTH} deep"), "flatten them"));
+                    return Err(self.span().error(format_args!("brackets nest over {MAX_DEPTH} deep"), "flatten them"));
                 }
                 "[" => closers.push("]"),
                 "(" => closers.push(")"),
@@ -188,7 +167,9 @@ impl<'a> Parser<'a> {
                 "]" | ")" | "{" | "}" | "" => {
                     return Err(self.unexpected(&closers.last().map_or("a value".into(), |last| format!("`{last}`"))));
                 }
-                _ if token.kind == Kind::Mark && closers.is_empty() => return Err(self.unexpected("a value")),
+                _ if token.kind == TokenKind::Punctuation && closers.is_empty() => {
+                    return Err(self.unexpected("a value"));
+                }
                 _ => {}
             }
             let is_joined = text.is_empty() || text.ends_with(['[', '(']) || "[](),".contains(token.text);
@@ -208,27 +189,28 @@ impl<'a> Parser<'a> {
         kind: &str,
         known: &[&str],
         new: impl FnOnce(&str) -> T,
-        mut field: impl FnMut(&mut Self, &mut T, &str, &At) -> Result<()>,
-    ) -> Result<Placed<T>> {
-        let (at, name) = (self.at(), self.take(Kind::Word, "the block's name")?);
-        let mut placed = Placed { block: new(name), at, fields: BTreeMap::new() };
+        mut field: impl FnMut(&mut Self, &mut T, &str, &Span) -> Result<()>,
+    ) -> Result<Spanned<T>> {
+        let (span, name) = (self.span(), self.take(TokenKind::Word, "the block's name")?);
+        let mut parsed = Spanned::new(new(name), span);
         self.expect("{")?;
         while !self.eat("}") {
-            if self.peek(0).kind != Kind::Word || (BLOCKS.contains(&self.peek(0).text) && self.peek(1).text != ":") {
+            if self.peek(0).kind != TokenKind::Word || (BLOCKS.contains(&self.peek(0).text) && self.peek(1).text != ":")
+            {
                 return Err(self.unexpected(&format!("a field, or `}}` to close `{name}`")));
             }
-            let (at, word) = (self.at(), self.one_of(&format!("a field of {kind}"), known)?);
-            if let Some(first) = placed.fields.insert(word.into(), at.clone()).filter(|_| word != "transfer") {
+            let (span, word) = (self.span(), self.one_of(&format!("a field of {kind}"), known)?);
+            if let Some(first) = parsed.fields.insert(word.into(), span.clone()).filter(|_| word != "transfer") {
                 let remedy = format!("remove this one, or that on line {}", first.location().line);
-                return Err(at.error(format_args!("`{word}` is given twice"), remedy));
+                return Err(span.error(format_args!("`{word}` is given twice"), remedy));
             }
             if !["overcommit", "transfer"].contains(&word) {
                 self.expect(":")?;
             }
-            field(self, &mut placed.block, word, &at)?;
+            field(self, &mut parsed.block, word, &span)?;
             self.eat(",");
         }
-        Ok(placed)
+        Ok(parsed)
     }
 
     fn memory(&mut self) -> Result<()> {
@@ -256,7 +238,9 @@ impl<'a> Parser<'a> {
     fn link(&mut self) -> Result<Link> {
         self.transfers += 1;
         if self.transfers > MAX_TRANSFERS {
-            return Err(self.at().error(format_args!("the file has over {MAX_TRANSFERS} transfers"), "use `replicas`"));
+            return Err(self
+                .span()
+                .error(format_args!("the file has over {MAX_TRANSFERS} transfers"), "use `replicas`"));
         }
         let (from, (), to) = (self.space()?, self.expect("->")?, self.space()?);
         let cost = if !self.eat(":") {
@@ -264,55 +248,49 @@ impl<'a> Parser<'a> {
         } else if self.eat("shared") {
             Cost::Shared
         } else if self.peek(2).text == "/"
-            || self.peek(2).kind == Kind::Number
+            || self.peek(2).kind == TokenKind::Number
             || SIZES.iter().any(|(unit, _)| unit.eq_ignore_ascii_case(self.peek(1).text))
         {
             Cost::Rate(self.link_rate()?)
-        } else if self.peek(0).kind == Kind::Number {
+        } else if self.peek(0).kind == TokenKind::Number {
             Cost::Weight(self.integer()?)
         } else {
             return Err(self.unexpected("a rate such as `63 GB/s`, a weight, or `shared`"));
         };
         let mut flags = Vec::new();
         while LINK_FLAGS.contains(&self.peek(0).text) {
-            flags.push(self.take(Kind::Word, "a flag")?.into());
+            flags.push(self.take(TokenKind::Word, "a flag")?.into());
         }
         Ok(Link { from, to, cost, flags })
     }
 
     fn topology(&mut self) -> Result<()> {
-        let new = |name: &str| Topology {
-            name: name.into(),
-            memory: String::new(),
-            visible: Vec::new(),
-            dtypes: None,
-            kept: BTreeMap::new(),
-            links: Vec::new(),
-        };
-        let mut places = Vec::new();
-        let topology = self.block("Topology", &TOPOLOGY_FIELDS, new, |parser, topology, field, at| {
+        let mut link_spans = Vec::new();
+        let topology = self.block("Topology", &TOPOLOGY_FIELDS, Topology::named, |parser, topology, field, span| {
             match field {
                 "memory" => topology.memory = parser.space()?,
                 "visible" => topology.visible = parser.list(Self::space)?,
-                "dtypes" => topology.dtypes = Some(parser.list(|p| p.take(Kind::Word, "a dtype").map(Into::into))?),
+                "dtypes" => {
+                    topology.dtypes = Some(parser.list(|p| p.take(TokenKind::Word, "a dtype").map(Into::into))?)
+                }
                 "transfer" => {
                     topology.links.push(parser.link()?);
-                    places.push(at.clone());
+                    link_spans.push(span.clone());
                 }
-                _ => drop(topology.kept.insert(field.into(), parser.kept()?)),
+                _ => drop(topology.kept.insert(field.into(), parser.raw_value()?)),
             }
             Ok(())
         })?;
         if topology.block.memory.is_empty() {
-            return Err(topology.at.error("the topology has no main space", "add `memory: Memory::Name`"));
+            return Err(topology.span.error("the topology has no main space", "add `memory: Memory::Name`"));
         }
-        self.file.topologies.push((topology, places));
+        self.file.topologies.push((topology, link_spans));
         Ok(())
     }
 
     fn compute(&mut self) -> Result<()> {
-        let new = |name: &str| Compute { name: name.into(), ..Compute::default() };
-        let compute = self.block("Compute", &[&RATES[..], &LATENCIES].concat(), new, |parser, compute, field, _| {
+        let fields = [&RATES[..], &LATENCIES].concat();
+        let compute = self.block("Compute", &fields, Compute::named, |parser, compute, field, _| {
             match RATES.contains(&field) {
                 true => drop(compute.rates.insert(field.into(), parser.rate()?)),
                 false => drop(compute.latencies.insert(field.into(), parser.time()?)),
@@ -320,8 +298,8 @@ impl<'a> Parser<'a> {
             Ok(())
         })?;
         if let Some(first) = &self.file.compute {
-            let remedy = format!("join it with that on line {}", first.at.location().line);
-            return Err(compute.at.error("the file has a second Compute block", remedy));
+            let remedy = format!("join it with that on line {}", first.span.location().line);
+            return Err(compute.span.error("the file has a second Compute block", remedy));
         }
         self.file.compute = Some(compute);
         Ok(())

@@ -2,32 +2,32 @@
 
 use super::Parser;
 use crate::error::Result;
-use crate::lexer::Kind;
+use crate::lexer::TokenKind;
 use crate::units::{OPERATIONS, SIZES, TIMES, Units, scale};
 use crate::{Bandwidth, Bytes, Picoseconds};
 
 impl Parser<'_> {
     pub(super) fn integer<T: std::str::FromStr>(&mut self) -> Result<T> {
-        let (at, number) = (self.at(), self.take(Kind::Number, "a whole number")?);
+        let (span, number) = (self.span(), self.take(TokenKind::Number, "a whole number")?);
         number
             .parse()
-            .map_err(|_| at.error(format_args!("`{number:.40}` cannot be used"), "expected a small whole number"))
+            .map_err(|_| span.error(format_args!("`{number:.40}` cannot be used"), "expected a small whole number"))
     }
 
     /// A number with a unit, which is not zero.
     pub(super) fn scaled(&mut self, units: Units, example: &str) -> Result<u64> {
-        let (at, number) = (self.at(), self.take(Kind::Number, &format!("a figure such as `{example}`"))?);
-        if self.peek(0).text == "," && self.peek(1).kind == Kind::Number {
-            return Err(at.error("the number has a comma", "leave out separators, and write decimals with a point"));
+        let (span, number) = (self.span(), self.take(TokenKind::Number, &format!("a figure such as `{example}`"))?);
+        if self.peek(0).text == "," && self.peek(1).kind == TokenKind::Number {
+            return Err(span.error("the number has a comma", "leave out separators, and write decimals with a point"));
         }
-        if self.peek(1).text == ":" || self.peek(0).kind != Kind::Word {
+        if self.peek(1).text == ":" || self.peek(0).kind != TokenKind::Word {
             return Err(
-                at.error(format_args!("`{number:.40}` has no unit"), format_args!("write it as in `{example}`"))
+                span.error(format_args!("`{number:.40}` has no unit"), format_args!("write it as in `{example}`"))
             );
         }
-        let unit = self.take(Kind::Word, "a unit")?;
-        match scale(number, unit, units).map_err(|(problem, remedy)| at.error(problem, remedy))? {
-            0 => Err(at.error("the figure is zero", "give a positive one, or leave it out if it is not known")),
+        let unit = self.take(TokenKind::Word, "a unit")?;
+        match scale(number, unit, units).map_err(|(problem, remedy)| span.error(problem, remedy))? {
+            0 => Err(span.error("the figure is zero", "give a positive one, or leave it out if it is not known")),
             value => Ok(value),
         }
     }
@@ -46,9 +46,9 @@ impl Parser<'_> {
     }
 
     pub(super) fn link_rate(&mut self) -> Result<Bytes> {
-        match (self.at(), self.bandwidth()?) {
+        match (self.span(), self.bandwidth()?) {
             (_, Bandwidth::PerSecond(bytes)) => Ok(bytes),
-            (at, _) => Err(at.error("a transfer has no clock", "give its rate per second")),
+            (span, _) => Err(span.error("a transfer has no clock", "give its rate per second")),
         }
     }
 
@@ -62,8 +62,8 @@ impl Parser<'_> {
     }
 
     pub(super) fn replicas(&mut self) -> Result<u64> {
-        match (self.at(), self.integer()?) {
-            (at, 0) => Err(at.error("the number of replicas is zero", "expected 1 or more")),
+        match (self.span(), self.integer()?) {
+            (span, 0) => Err(span.error("the number of replicas is zero", "expected 1 or more")),
             (_, count) => Ok(count),
         }
     }

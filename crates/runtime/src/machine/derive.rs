@@ -1,51 +1,58 @@
-//! Machines that follow from what the system reports. They have capacities and routes, but no rates.
+//! Machines that are derived from a device's report. They have capacities and routes, but no rates.
 
-use tefra_machine::Machine;
+use tefra_machine::{Bytes, Cost, Machine, MachineBuilder, Scope};
 use tefra_plan::{DeviceReport, DeviceType};
 
-/// A field, unless its figure is unknown.
-fn field(name: &str, figure: Option<u64>, unit: &str) -> String {
-    figure.filter(|&figure| figure > 0).map_or(String::new(), |figure| format!("{name}: {figure} {unit}"))
+use crate::backends;
+
+const HOST: &str = Machine::HOST_MEMORY;
+
+/// A driver may report an unknown figure as zero.
+fn known(figure: Option<u64>) -> Option<u64> {
+    figure.filter(|&figure| figure > 0)
 }
 
-fn capacity(report: &DeviceReport) -> String {
-    field("capacity", report.heaps.iter().filter(|heap| heap.device_local).map(|heap| heap.bytes).max(), "B")
-}
-
-fn host(report: &DeviceReport) -> String {
-    let (mut spaces, mut links) = (format!("Memory CPU_DRAM {{ {} }}", capacity(report)), String::new());
-    for (node, bytes) in tefra_cpu::numa_nodes() {
-        spaces += &format!("Memory NODE{node} {{ {} node: {node} }}", field("capacity", bytes, "B"));
-        links += &format!("transfer Memory::CPU_DRAM -> Memory::NODE{node},");
-        links += &format!("transfer Memory::NODE{node} -> Memory::CPU_DRAM : shared,");
+fn host(report: &DeviceReport, name: &str) -> Machine {
+    let mut machine = MachineBuilder::default();
+    machine.space(HOST).capacity = known(report.local_memory_bytes()).map(Bytes);
+    for (node, bytes) in backends::numa_nodes() {
+        let name = format!("NODE{node}");
+        let space = machine.space(&name);
+        (space.capacity, space.node) = (known(bytes).map(Bytes), Some(node));
+        machine.link(HOST, &name, Cost::Containment);
+        machine.link(&name, HOST, Cost::Shared);
     }
-    format!("{spaces} Topology Host {{ memory: Memory::CPU_DRAM, {links} }}")
+    machine.build(name, Some("Host")).expect("the nodes have distinct numbers")
 }
 
-/// A driver may give more than its heap, from the host's memory, so only it can refuse.
-fn gpu(report: &DeviceReport) -> String {
-    format!(
-        "Memory VRAM {{ {} overcommit }} Memory SMEM {{ within: Memory::VRAM, scope: sm, {} {} }}
-         Topology Device {{
-           memory: Memory::VRAM, transfer Memory::CPU_DRAM -> Memory::VRAM, transfer Memory::VRAM -> Memory::CPU_DRAM
-         }}",
-        capacity(report),
-        field("capacity", report.max_shared_bytes.map(|bytes| bytes as u64), "B"),
-        field("replicas", report.compute_units.map(|count| count as u64), ""),
-    )
+fn gpu(report: &DeviceReport, name: &str) -> Machine {
+    let mut machine = MachineBuilder::default();
+    // A driver may spill beyond its heap into the host's memory, so only the driver can refuse an allocation.
+    let vram = machine.space("VRAM");
+    (vram.capacity, vram.overcommit) = (known(report.local_memory_bytes()).map(Bytes), true);
+    let shared = machine.space("SMEM");
+    (shared.within, shared.scope) = (Some("VRAM".into()), Scope::Sm);
+    shared.capacity = known(report.max_shared_bytes.map(|bytes| bytes as u64)).map(Bytes);
+    shared.replicas = known(report.compute_units.map(|count| count as u64));
+    machine.link(HOST, "VRAM", Cost::Containment);
+    machine.link("VRAM", HOST, Cost::Containment);
+    machine.build(name, Some("Device")).expect("a device has more memory than a workgroup")
 }
 
-pub fn of_device(report: &DeviceReport) -> Machine {
-    let text = match report.device_type {
-        DeviceType::Dry => "Memory CPU_DRAM {}".into(),
-        DeviceType::Cpu => host(report),
-        _ => gpu(report),
-    };
+pub fn from_report(report: &DeviceReport) -> Machine {
     let name = format!("the report of {}", report.selector());
-    Machine::parse(&name, &text).expect("a device has more memory than a workgroup")
+    match report.device_type {
+        DeviceType::Dry => {
+            let mut machine = MachineBuilder::default();
+            machine.space(HOST);
+            machine.build(&name, None).expect("one space with no limit is valid")
+        }
+        DeviceType::Cpu => host(report, &name),
+        _ => gpu(report, &name),
+    }
 }
 
 /// This computer as a host: `CPU_DRAM`, and `NODE0`, `NODE1` and so on for its NUMA nodes.
 pub fn this_host() -> Machine {
-    Machine::parse("this computer", &host(&tefra_cpu::report())).expect("the nodes have distinct numbers")
+    host(&backends::cpu_report(), "this computer")
 }

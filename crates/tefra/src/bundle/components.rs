@@ -131,13 +131,13 @@ fn start_timers(device: Device, _: &str) -> Result<Stop> {
 }
 
 fn start_peak(device: Device, _: &str) -> Result<Stop> {
-    let watch = runtime_device(&device).watch_peak();
+    let watch = runtime_device(&device).track_peak();
     on_stop(move |readings| readings.add("peak_memory", "B", watch.peak() as f64))
 }
 
 fn start_marker(device: Device, region: &str) -> Result<Stop> {
-    let marking = runtime_device(&device).mark(region);
-    on_stop(|_| drop(marking))
+    let marker = runtime_device(&device).mark(region);
+    on_stop(|_| drop(marker))
 }
 
 /// The values that each open region has had so far, with its thread.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use bincode::config::Config;
 use serde::{Deserialize, Serialize};
-use tefra_runtime::{Error, Result};
+use tefra_runtime::{Error, ErrorKind, Result};
 
 use super::{Frame, Id};
 
@@ -39,14 +39,14 @@ fn decode<'a, T: Deserialize<'a>>(payload: &'a [u8]) -> Result<T, String> {
     }
 }
 
-fn write_sealed(out: &mut impl Write, fields: &[&[u8]]) -> io::Result<()> {
+fn write_with_checksum(out: &mut impl Write, fields: &[&[u8]]) -> io::Result<()> {
     let bytes = fields.concat();
     out.write_all(&bytes)?;
     out.write_all(&crc32fast::hash(&bytes).to_le_bytes())
 }
 
-fn is_sealed(bytes: &[u8]) -> bool {
-    bytes.split_last_chunk().is_some_and(|(fields, seal)| crc32fast::hash(fields) == u32::from_le_bytes(*seal))
+fn has_valid_checksum(bytes: &[u8]) -> bool {
+    bytes.split_last_chunk().is_some_and(|(fields, checksum)| crc32fast::hash(fields) == u32::from_le_bytes(*checksum))
 }
 
 fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
@@ -55,14 +55,14 @@ fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
 
 /// Writes what a file begins with.
 pub fn write_preamble(out: &mut impl Write) -> io::Result<()> {
-    write_sealed(out, &[&MAGIC, &VERSION.to_le_bytes()])
+    write_with_checksum(out, &[&MAGIC, &VERSION.to_le_bytes()])
 }
 
 fn write_payload(out: &mut impl Write, kind: u32, parts: &[&[u8]]) -> io::Result<()> {
     let mut checksum = crc32fast::Hasher::new();
     parts.iter().for_each(|part| checksum.update(part));
     let length: u64 = parts.iter().map(|part| part.len() as u64).sum();
-    write_sealed(out, &[&kind.to_le_bytes(), &length.to_le_bytes(), &checksum.finalize().to_le_bytes()])?;
+    write_with_checksum(out, &[&kind.to_le_bytes(), &length.to_le_bytes(), &checksum.finalize().to_le_bytes()])?;
     parts.iter().try_for_each(|part| out.write_all(part))
 }
 
@@ -155,7 +155,7 @@ impl Frames {
         if preamble[..MAGIC.len()] != MAGIC {
             return invalid("it is not a Tefra trace: the magic number at offset 0 is not `TEFRATRC`");
         }
-        if !is_sealed(&preamble) {
+        if !has_valid_checksum(&preamble) {
             return invalid("it is damaged: the version at offset 8 does not match its checksum");
         }
         if !(1..=VERSION).contains(&frames.version) {
@@ -205,7 +205,7 @@ impl Frames {
                     format!("it is damaged: the {part} of the frame at offset {at} does not match its checksum");
                 Err(Error::invalid_file(&frames.path, cause))
             };
-            if !is_sealed(&header) {
+            if !has_valid_checksum(&header) {
                 return damaged(self, "header");
             }
             let (kind, length) = (u32::from_le_bytes(field(&header, 0)), u64::from_le_bytes(field(&header, 4)));
@@ -217,7 +217,7 @@ impl Frames {
                 self.file.seek_relative(length as i64).map_err(|error| Error::io(&self.path, error))?;
                 continue;
             }
-            let mut payload = crate::array::zeroed(length as usize)?;
+            let mut payload = zeroed(length as usize)?;
             self.fill(&mut payload)?;
             if crc32fast::hash(&payload) != u32::from_le_bytes(field(&header, 12)) {
                 return damaged(self, "payload");
@@ -227,4 +227,10 @@ impl Frames {
             }
         }
     }
+}
+
+/// Zeroed bytes, or an error where `vec!` would abort.
+pub fn zeroed(bytes: usize) -> Result<Vec<u8>> {
+    let message = || format!("out of memory on the host: a trace needs {bytes} bytes at once");
+    bytemuck::try_zeroed_vec(bytes).map_err(|()| Error::new(ErrorKind::OutOfMemory, message()))
 }

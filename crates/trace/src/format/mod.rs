@@ -1,10 +1,10 @@
-//! The file format, which is promised for ever and described in the book.
+//! The file format, which stays readable in every later release, and is described in the book.
 //!
 //! These types are the format: `bincode` writes their fields in order, so none may be added, removed, moved or retyped.
 //! New facts go into new kinds of frame. Operations, dtypes, reasons and topics are names, so the set of each can grow.
 
-pub mod accounts;
 mod custom;
+pub mod explanations;
 pub mod framing;
 pub mod graphs;
 
@@ -22,7 +22,8 @@ pub type Slot = u32;
 /// Nanoseconds, on a clock of the recording process.
 pub type Nanos = u64;
 
-/// A string that is decoded from bytes that are there, so that its length cannot cause an allocation.
+/// A string that is borrowed from the payload before it is copied, so that a corrupt length cannot cause a huge
+/// allocation.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(transparent)]
 pub struct Text(pub String);
@@ -49,7 +50,7 @@ impl Deref for Text {
 
 impl fmt::Display for Text {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        crate::words::Plain(&self.0).fmt(f)
+        crate::display::Escaped(&self.0).fmt(f)
     }
 }
 
@@ -98,7 +99,7 @@ pub struct Node {
     pub shape: Vec<u64>,
 }
 
-/// All about a flush that recurs from step to step. The slots change in the order of the fields.
+/// The part of a flush that is the same in every step. The slots change in the order of the fields.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Call {
     pub device: Id,
@@ -148,7 +149,7 @@ pub struct Holding {
     pub role: Text,
 }
 
-/// The scheduler's account of how a graph ran.
+/// The scheduler's explanation of how a graph ran.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
     pub decisions: Vec<Decision>,
@@ -228,7 +229,7 @@ pub struct Submission {
     pub intervals: Vec<(Work, Nanos, Nanos)>,
 }
 
-/// A stretch of the host's time.
+/// An interval of the host's time.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Span {
     pub device: Id,
@@ -245,7 +246,7 @@ pub struct Rank {
     pub ranks: u64,
     /// The same for the ranks of one job.
     pub job: u64,
-    /// A moment that they all had in common.
+    /// When all the ranks synchronized.
     pub joined: Nanos,
 }
 

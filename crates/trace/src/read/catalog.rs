@@ -7,20 +7,20 @@ use tefra_decisions::Explanation;
 use tefra_graph::{DType, Node, Site};
 use tefra_runtime::Result;
 
-use crate::array::Array;
 use crate::format::framing::{Frames, Tensors};
 use crate::format::{self, Call, Frame, Id, Nanos, Start};
+use crate::host_tensor::HostTensor;
 
 /// The definitions of one kind.
-pub struct Table<T>(FxHashMap<Id, T>);
+pub struct IdMap<T>(FxHashMap<Id, T>);
 
-impl<T> Default for Table<T> {
+impl<T> Default for IdMap<T> {
     fn default() -> Self {
         Self(FxHashMap::default())
     }
 }
 
-impl<T> Table<T> {
+impl<T> IdMap<T> {
     fn define(&mut self, id: Id, value: T) -> Result<(), String> {
         self.0.insert(id, value).map_or(Ok(()), |_| Err(format!("it defines id {id} again")))
     }
@@ -48,16 +48,16 @@ pub struct Catalog {
     pub end: Option<Nanos>,
     pub training: bool,
     pub rank: Option<format::Rank>,
-    pub devices: Table<format::Device>,
-    pub sites: Table<Site>,
-    pub graphs: Table<Vec<Node>>,
-    pub site_lists: Table<Arc<[Site]>>,
-    pub calls: Table<Call>,
+    pub devices: IdMap<format::Device>,
+    pub sites: IdMap<Site>,
+    pub graphs: IdMap<Vec<Node>>,
+    pub site_lists: IdMap<Arc<[Site]>>,
+    pub calls: IdMap<Call>,
     /// Each with the least number of nodes that its graph must have.
-    pub plans: Table<(Arc<Explanation>, usize)>,
-    pub tensors: Table<TensorEntry>,
+    pub plans: IdMap<(Arc<Explanation>, usize)>,
+    pub tensors: IdMap<TensorEntry>,
     /// Sites may be defined again, so their lists wait for the end of the file.
-    unresolved: Table<Vec<Id>>,
+    unresolved: IdMap<Vec<Id>>,
 }
 
 impl Catalog {
@@ -72,8 +72,8 @@ impl Catalog {
             Frame::Start(start) => self.start = Some(start),
             Frame::End(at) => self.end = Some(at),
             Frame::Training(()) => self.training = true,
-            Frame::Rank(place) if place.rank >= place.ranks => return Err("its rank is not among its ranks".into()),
-            Frame::Rank(place) => self.rank = Some(place),
+            Frame::Rank(rank) if rank.rank >= rank.ranks => return Err("its rank is not among its ranks".into()),
+            Frame::Rank(rank) => self.rank = Some(rank),
             Frame::Device((id, device)) => self.devices.define(id, device)?,
             Frame::Site((id, site)) => drop(self.sites.0.insert(id, (&site).into())),
             Frame::Graph((id, nodes)) => {
@@ -131,13 +131,13 @@ pub struct TensorReader<'t> {
 
 impl TensorReader<'_> {
     /// A tensor that has passed [`Catalog::check_tensor`] for a node of this dtype.
-    pub fn read(&mut self, id: Id, dtype: DType) -> Result<Array> {
+    pub fn read(&mut self, id: Id, dtype: DType) -> Result<HostTensor> {
         let entry = self.catalog.tensors.get(id, "tensor").expect("its use has been checked");
         self.frames.seek(entry.offset)?;
         let is_same =
             |bytes: &[u8]| bytes.len() == entry.bytes && (dtype != DType::Bool || bytes.iter().all(|&b| b <= 1));
         match self.frames.next(Tensors::Read)? {
-            Some(Frame::Tensor(found, bytes)) if found == id && is_same(&bytes) => Ok(Array { dtype, bytes }),
+            Some(Frame::Tensor(found, bytes)) if found == id && is_same(&bytes) => Ok(HostTensor { dtype, bytes }),
             _ => Err(self.frames.invalid(entry.offset, "it has changed since the file was opened")),
         }
     }

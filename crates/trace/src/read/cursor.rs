@@ -8,10 +8,10 @@ use tefra_graph::{DType, Graph, NodeId, Op, Site, Slot as ScalarSlot};
 use tefra_runtime::{Flush, Result, Value};
 
 use super::catalog::Catalog;
-use crate::format::accounts::parse_reason;
+use crate::display::Operation;
+use crate::format::explanations::parse_reason;
 use crate::format::framing::{Frames, Tensors};
 use crate::format::{self, Call, Frame, Id, Outcome, Slot, Span, Submission, Text};
-use crate::words::Operation;
 
 /// What came of a flush that was launched.
 pub struct Results<'t> {
@@ -20,7 +20,7 @@ pub struct Results<'t> {
 }
 
 /// A flush whose graph is valid, and all of whose references hold.
-pub struct Recorded<'t> {
+pub struct RecordedFlush<'t> {
     pub frame: format::Flush,
     pub step: u64,
     /// Whether its step ends with it.
@@ -40,7 +40,7 @@ pub struct Recorded<'t> {
     pub failure: Option<Text>,
 }
 
-impl Recorded<'_> {
+impl RecordedFlush<'_> {
     /// The flush, ready to run on these values.
     pub fn on<'a>(&'a self, inputs: &'a [Value]) -> Flush<'a> {
         Flush { graph: &self.graph, inputs, outputs: &self.outputs, reason: self.reason, site: self.site }
@@ -57,7 +57,7 @@ impl Recorded<'_> {
 }
 
 pub enum Event<'t> {
-    Flush(Box<Recorded<'t>>),
+    Flush(Box<RecordedFlush<'t>>),
     Read(Slot),
     Forget,
     Move(Vec<(Slot, Slot)>),
@@ -100,7 +100,7 @@ impl<'t> Cursor<'t> {
     }
 
     /// The next flush, past any other events.
-    pub fn next_flush(&mut self) -> Result<Option<Box<Recorded<'t>>>> {
+    pub fn next_flush(&mut self) -> Result<Option<Box<RecordedFlush<'t>>>> {
         loop {
             match self.next()? {
                 Some(Event::Flush(flush)) => return Ok(Some(flush)),
@@ -147,7 +147,7 @@ impl<'t> Cursor<'t> {
     }
 
     /// `None` for a flush outside the steps that were asked for.
-    fn flush(&mut self, frame: format::Flush, ending: Option<Frame>) -> Result<Option<Recorded<'t>>, String> {
+    fn flush(&mut self, frame: format::Flush, ending: Option<Frame>) -> Result<Option<RecordedFlush<'t>>, String> {
         let catalog = self.catalog;
         let start = catalog.start.as_ref().ok_or("the trace has no start")?;
         let step = if catalog.training { frame.step } else { frame.count };
@@ -163,7 +163,7 @@ impl<'t> Cursor<'t> {
         let exist = outputs.last().is_some_and(|last| last.index() < graph.nodes().len());
         require(exist && outputs.is_sorted_by(|a, b| a < b), "its outputs are not nodes in ascending order")?;
         let reason = parse_reason(&call.reason).unwrap_or(FlushReason::Requested);
-        let mut flush = Recorded {
+        let mut flush = RecordedFlush {
             frame,
             step,
             ends_step: if catalog.training {
@@ -212,7 +212,7 @@ impl<'t> Cursor<'t> {
         Ok(graph)
     }
 
-    fn results(&self, flush: &Recorded<'_>, outcome: Outcome) -> Result<Results<'t>, String> {
+    fn results(&self, flush: &RecordedFlush<'_>, outcome: Outcome) -> Result<Results<'t>, String> {
         let (explanation, needed) = self.catalog.plans.get(outcome.plan, "plan")?;
         let (nodes, missed) = (flush.graph.nodes().len(), outcome.miss.as_ref().and_then(|miss| miss.node));
         require(
@@ -234,8 +234,8 @@ impl<'t> Cursor<'t> {
     }
 
     /// Follows what a flush does to the slots, and checks that each input finds a value of its type.
-    fn move_values(&mut self, flush: &Recorded<'_>, structure_only: bool) -> Result<(), String> {
-        let Recorded { call, graph, .. } = flush;
+    fn move_values(&mut self, flush: &RecordedFlush<'_>, structure_only: bool) -> Result<(), String> {
+        let RecordedFlush { call, graph, .. } = flush;
         let type_of = |node: NodeId| (call.device, graph[node].dtype, graph[node].count());
         require(call.inputs.len() == flush.inputs.len(), "it has not one slot for each input")?;
         let exist = call.given.last().is_none_or(|&last| (last as usize) < flush.inputs.len());

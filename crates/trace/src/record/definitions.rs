@@ -1,4 +1,4 @@
-//! Writing each thing that recurs once, and giving it an id.
+//! Interning: each graph, site, plan and tensor is written once, and then referred to by its id.
 
 use std::sync::{Arc, Weak};
 
@@ -16,7 +16,7 @@ use crate::format::{self, Call, Frame, Id, Text, framing};
 const REMEMBERED_NODES: usize = 1 << 18;
 
 /// Where frames go.
-pub type Sink = Box<dyn FnMut(Frame) + Send>;
+pub type FrameSink = Box<dyn FnMut(Frame) + Send>;
 
 struct RecentGraph {
     nodes: Vec<Node>,
@@ -26,7 +26,7 @@ struct RecentGraph {
 
 /// What has been defined so far.
 #[derive(Default)]
-struct Known {
+struct Interned {
     by_content: FxHashMap<u128, Id>,
     devices: FxHashMap<usize, Id>,
     sites: FxHashMap<Site, (Id, format::Site)>,
@@ -36,9 +36,9 @@ struct Known {
 }
 
 pub struct Definitions {
-    sink: Sink,
+    sink: FrameSink,
     last: Id,
-    known: Known,
+    interned: Interned,
     /// Whether a site has been defined since their module paths were last resolved.
     has_new_sites: bool,
     /// The size of all tensors that have been written.
@@ -46,8 +46,8 @@ pub struct Definitions {
 }
 
 impl Definitions {
-    pub fn new(sink: Sink) -> Self {
-        Self { sink, last: 0, known: Known::default(), has_new_sites: false, tensor_bytes: 0 }
+    pub fn new(sink: FrameSink) -> Self {
+        Self { sink, last: 0, interned: Interned::default(), has_new_sites: false, tensor_bytes: 0 }
     }
 
     pub fn write(&mut self, frame: Frame) {
@@ -56,7 +56,7 @@ impl Definitions {
 
     /// From now on, nothing refers to what has been written so far.
     pub fn forget(&mut self) {
-        self.known = Known::default();
+        self.interned = Interned::default();
     }
 
     fn fresh_id(&mut self) -> Id {
@@ -64,12 +64,12 @@ impl Definitions {
         self.last
     }
 
-    fn once(&mut self, hash: u128, frame: impl FnOnce(Id) -> Frame) -> Id {
-        if let Some(&id) = self.known.by_content.get(&hash) {
+    fn intern(&mut self, hash: u128, frame: impl FnOnce(Id) -> Frame) -> Id {
+        if let Some(&id) = self.interned.by_content.get(&hash) {
             return id;
         }
         let id = self.fresh_id();
-        self.known.by_content.insert(hash, id);
+        self.interned.by_content.insert(hash, id);
         self.write(frame(id));
         id
     }
@@ -77,12 +77,12 @@ impl Definitions {
     fn define<T: Serialize>(&mut self, body: T, frame: fn((Id, T)) -> Frame) -> Id {
         // Bodies of different types can encode alike.
         let seed = xxh3_128(std::any::type_name::<T>().as_bytes()) as u64;
-        self.once(xxh3_128_with_seed(&framing::encode(&body), seed), |id| frame((id, body)))
+        self.intern(xxh3_128_with_seed(&framing::encode(&body), seed), |id| frame((id, body)))
     }
 
     pub fn tensor(&mut self, elements: Vec<u8>) -> Id {
         let (size, before) = (elements.len() as u64, self.last);
-        let id = self.once(xxh3_128(&elements), |id| Frame::Tensor(id, elements));
+        let id = self.intern(xxh3_128(&elements), |id| Frame::Tensor(id, elements));
         self.tensor_bytes += if id > before { size } else { 0 };
         id
     }
@@ -92,7 +92,7 @@ impl Definitions {
     }
 
     pub fn device(&mut self, device: Device) -> Id {
-        if let Some(&id) = self.known.devices.get(&device.number()) {
+        if let Some(&id) = self.interned.devices.get(&device.number()) {
             return id;
         }
         let (id, report) = (self.fresh_id(), device.report());
@@ -107,24 +107,24 @@ impl Definitions {
             choice: device.decisions().choice_of_device().as_ref().map(Into::into),
         };
         self.write(Frame::Device((id, described)));
-        self.known.devices.insert(device.number(), id);
+        self.interned.devices.insert(device.number(), id);
         id
     }
 
     pub fn site(&mut self, site: Site) -> Id {
-        if let Some((id, _)) = self.known.sites.get(&site) {
+        if let Some((id, _)) = self.interned.sites.get(&site) {
             return *id;
         }
         let (id, resolved) = (self.fresh_id(), format::Site::from(site));
         self.write(Frame::Site((id, resolved.clone())));
-        self.known.sites.insert(site, (id, resolved));
+        self.interned.sites.insert(site, (id, resolved));
         self.has_new_sites = true;
         id
     }
 
-    /// Defines again each site whose module has got its path since: a model's cells are named only by its optimizer.
+    /// Defines again each site whose module has got its path since: a model's modules are named only by its optimizer.
     pub fn resolve_sites(&mut self) {
-        for (&site, (id, written)) in &mut self.known.sites {
+        for (&site, (id, written)) in &mut self.interned.sites {
             let resolved = format::Site::from(site);
             if resolved != *written {
                 (self.sink)(Frame::Site((*id, resolved.clone())));
@@ -142,29 +142,29 @@ impl Definitions {
 
     /// The ids of a graph's nodes, and of their sites.
     pub fn graph(&mut self, graph: &Graph) -> (Id, Id) {
-        let recent = self.known.graphs.get(&graph.structure_hash());
+        let recent = self.interned.graphs.get(&graph.structure_hash());
         if let Some(recent) = recent.filter(|recent| recent.sites == graph.sites() && recent.nodes == graph.nodes()) {
             return recent.ids;
         }
         let sites = graph.sites().iter().map(|&site| self.site(site)).collect();
         let nodes = graph.nodes().iter().map(format::Node::from).collect();
         let ids = (self.define(nodes, Frame::Graph), self.define(sites, Frame::Sites));
-        if self.known.graphs.values().map(|recent| recent.nodes.len()).sum::<usize>() > REMEMBERED_NODES {
-            self.known.graphs.clear();
+        if self.interned.graphs.values().map(|recent| recent.nodes.len()).sum::<usize>() > REMEMBERED_NODES {
+            self.interned.graphs.clear();
         }
         let recent = RecentGraph { nodes: graph.nodes().to_vec(), sites: graph.sites().to_vec(), ids };
-        self.known.graphs.insert(graph.structure_hash(), recent);
+        self.interned.graphs.insert(graph.structure_hash(), recent);
         ids
     }
 
     pub fn plan(&mut self, explanation: &Arc<Explanation>) -> Id {
         let address = Arc::as_ptr(explanation).addr();
-        if let Some((_, id)) = self.known.plans.get(&address) {
+        if let Some((_, id)) = self.interned.plans.get(&address) {
             return *id;
         }
         let id = self.define(format::Plan::from(&**explanation), Frame::Plan);
-        self.known.plans.retain(|_, (plan, _)| plan.strong_count() > 0);
-        self.known.plans.insert(address, (Arc::downgrade(explanation), id));
+        self.interned.plans.retain(|_, (plan, _)| plan.strong_count() > 0);
+        self.interned.plans.insert(address, (Arc::downgrade(explanation), id));
         id
     }
 }

@@ -1,18 +1,18 @@
-//! Recording a script that knows nothing of it.
+//! Recordings that environment variables start, with no change to the script.
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use tefra_files::{OutputKind, check_output, unused_name};
 use tefra_plan::settings;
 use tefra_runtime::{Error, ErrorKind, Rank, Result, path_of_rank};
 
-use super::{Flight, FlightRecorder, Recorder, Recording, announce};
+use super::exit::print_notice;
+use super::flight::{Flight, FlightRecorder};
+use super::recorder::{Recorder, Recording};
 
 static STARTED: OnceLock<Result<(Option<Recording>, Option<Flight>)>> = OnceLock::new();
-static IS_DATA_FORBIDDEN: AtomicBool = AtomicBool::new(false);
 
 /// Starts what `TEFRA_RECORD` and `TEFRA_FLIGHT_RECORDER` ask for, the first time that it is called.
 pub fn record_from_environment() -> Result<()> {
@@ -22,15 +22,6 @@ pub fn record_from_environment() -> Result<()> {
 /// Makes [`record_from_environment`] do nothing, for a tool that reads traces.
 pub fn ignore_environment() {
     STARTED.get_or_init(|| Ok((None, None)));
-}
-
-/// Does what `TEFRA_RECORD_STRUCTURE_ONLY=1` does, for the recorders that start from now on.
-pub fn forbid_data() {
-    IS_DATA_FORBIDDEN.store(true, Ordering::Relaxed);
-}
-
-pub(super) fn is_data_forbidden() -> Result<bool> {
-    Ok(settings::switch("TEFRA_RECORD_STRUCTURE_ONLY", false)? || IS_DATA_FORBIDDEN.load(Ordering::Relaxed))
 }
 
 /// Reads a range of steps: `30`, `30-40`, `30-` or `-40`. Both ends are included.
@@ -50,15 +41,16 @@ fn parsed<T>(name: &str, parse: impl FnOnce(&str) -> Result<T, String>) -> Resul
     settings::text(name).map(read).transpose()
 }
 
-/// A variable outlasts the command that it was set for, so an earlier trace is kept, and the new one is numbered.
+/// The path that a variable names. A variable often stays set across runs, so an earlier trace is kept and the new one
+/// is numbered.
 fn path(name: &str) -> Result<Option<PathBuf>> {
     let Some(path) = std::env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from) else { return Ok(None) };
-    let path = Rank::current().map_or_else(|| path.clone(), |place| path_of_rank(&path, place.rank, place.ranks));
+    let path = Rank::current().map_or_else(|| path.clone(), |rank| path_of_rank(&path, rank.rank, rank.ranks));
     let refused = |cause| Error::new(ErrorKind::Io, format_args!("{name}: {}: {cause}", path.display()));
     check_output(&path, OutputKind::Trace).map_err(refused)?;
     let unused = unused_name(&path);
     if unused != path {
-        announce(format_args!(
+        print_notice(format_args!(
             "{name}: {} holds an earlier trace, so this one is {}",
             path.display(),
             unused.display()
@@ -68,12 +60,13 @@ fn path(name: &str) -> Result<Option<PathBuf>> {
 }
 
 fn start() -> Result<(Option<Recording>, Option<Flight>)> {
-    let blame = |name: &'static str| move |error: Error| Error::new(error.kind(), format_args!("{name}: {error}"));
+    let with_variable =
+        |name: &'static str| move |error: Error| Error::new(error.kind(), format_args!("{name}: {error}"));
     let record = |path| {
         let mut recorder = Recorder::new(path);
-        recorder.unattended = true;
+        recorder.print_errors = true;
         let steps = parsed("TEFRA_RECORD_STEPS", parse_steps)?;
-        steps.into_iter().fold(recorder, Recorder::steps).start().map_err(blame("TEFRA_RECORD"))
+        steps.into_iter().fold(recorder, Recorder::steps).start().map_err(with_variable("TEFRA_RECORD"))
     };
     let arm = |path| {
         let steps = parsed("TEFRA_FLIGHT_STEPS", |text| text.parse().map_err(|_| "expected a number of steps".into()))?;
@@ -81,7 +74,7 @@ fn start() -> Result<(Option<Recording>, Option<Flight>)> {
             .into_iter()
             .fold(FlightRecorder::new(path), FlightRecorder::steps)
             .start()
-            .map_err(blame("TEFRA_FLIGHT_RECORDER"))
+            .map_err(with_variable("TEFRA_FLIGHT_RECORDER"))
     };
     let flight = path("TEFRA_FLIGHT_RECORDER")?.map(arm).transpose()?;
     Ok((path("TEFRA_RECORD")?.map(record).transpose()?, flight))

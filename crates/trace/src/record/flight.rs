@@ -1,7 +1,7 @@
 //! Keeping the last few steps in memory, and writing them when something goes wrong.
 //!
-//! Frames are kept in two legs, the last whole one and the present one. Each leg stands alone: it begins with the
-//! contents of all the state that it uses.
+//! Frames are kept in two segments: the last complete one and the current one. Each segment can be replayed alone, as
+//! it begins with the contents of all the state that it uses.
 
 use std::collections::VecDeque;
 use std::io;
@@ -14,18 +14,19 @@ use tefra_files::{OutputKind, check_output, write_output};
 use tefra_graph::{NodeId, Op, Site};
 use tefra_runtime::{Device, Error, ErrorKind, Flush, Identity, Launched, Observer, Result, Value};
 
-use super::environment::is_data_forbidden;
-use super::scribe::{Detail, Scribe};
-use super::steps::Steps;
-use super::{PATIENCE, Unfinished, announce, finish_at_exit, start_frame};
-use crate::array::Array;
+use super::exit::{EXIT_TIMEOUT, FinishOnExit, finish_at_exit, print_notice};
+use super::privacy::is_data_forbidden;
+use super::steps::StepCounter;
+use super::writer::{Detail, TraceWriter, start_frame};
+
 use crate::format::{Frame, framing, nanos};
+use crate::host_tensor::HostTensor;
 
 const DEFAULT_STEPS: u64 = 16;
-/// A leg also ends after this many flushes for each of its steps, so that a long evaluation cannot fill the memory.
+/// A segment also ends after this many flushes for each of its steps, so that a long evaluation cannot fill the memory.
 const FLUSHES_PER_STEP: u64 = 16;
 
-/// The settings of a flight recorder, which [`FlightRecorder::start`] arms.
+/// The settings of a flight recorder, which [`FlightRecorder::start`] starts.
 ///
 /// It keeps what is needed to replay the last steps, and writes that as a trace when the loss stops being finite or a
 /// thread panics. It takes every float result of one element for a loss; if an optimizer's step has none, it watches
@@ -67,23 +68,27 @@ impl FlightRecorder {
             return Err(Error::new(ErrorKind::Invalid, message));
         }
         check_output(&self.path, OutputKind::Trace).map_err(|error| Error::io(&self.path, error))?;
-        let legs = Arc::new(Mutex::new(Legs::default()));
-        let kept = legs.clone();
-        let scribe = Scribe::new(Box::new(move |frame| kept.lock().push(frame)));
-        let steps = Steps::new(self.first_step);
-        let leg_began = (steps.by_optimizer, steps.by_flush);
-        let armed = Armed { scribe, steps, leg_began, losses: VecDeque::new() };
-        let shared =
-            Arc::new(Shared { options: self, armed: Mutex::new(Some(armed)), legs, written: Mutex::default() });
+        let segments = Arc::new(Mutex::new(Segments::default()));
+        let kept = segments.clone();
+        let writer = TraceWriter::new(Box::new(move |frame| kept.lock().push(frame)));
+        let steps = StepCounter::new(self.first_step);
+        let segment_began = (steps.by_optimizer, steps.by_flush);
+        let active = ActiveFlight { writer, steps, segment_began, losses: VecDeque::new() };
+        let shared = Arc::new(FlightState {
+            options: self,
+            active: Mutex::new(Some(active)),
+            segments,
+            written: Mutex::default(),
+        });
         tefra_runtime::observe(shared.clone());
-        finish_at_exit(Arc::<Shared>::downgrade(&shared));
+        finish_at_exit(Arc::<FlightState>::downgrade(&shared));
         write_on_panic(Arc::downgrade(&shared));
         Ok(Flight(shared))
     }
 }
 
-fn write_on_panic(flight: Weak<Shared>) {
-    static ALL: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+fn write_on_panic(flight: Weak<FlightState>) {
+    static ALL: Mutex<Vec<Weak<FlightState>>> = Mutex::new(Vec::new());
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
         let print = std::panic::take_hook();
@@ -101,25 +106,25 @@ fn write_on_panic(flight: Weak<Shared>) {
 }
 
 #[derive(Default)]
-struct Legs {
+struct Segments {
     previous: Vec<Frame>,
-    present: Vec<Frame>,
+    current: Vec<Frame>,
     training: bool,
 }
 
-impl Legs {
+impl Segments {
     fn push(&mut self, frame: Frame) {
         match frame {
             Frame::Training(()) => self.training = true,
-            Frame::Forget(()) => self.previous = std::mem::replace(&mut self.present, vec![frame]),
-            _ => self.present.push(frame),
+            Frame::Forget(()) => self.previous = std::mem::replace(&mut self.current, vec![frame]),
+            _ => self.current.push(frame),
         }
     }
 
     fn write(&self, path: &Path, cause: &str) -> io::Result<()> {
         let (start, end) = (start_frame(false, (0, u64::MAX), Some(cause)), Frame::End(nanos(tefra_profiler::now())));
         let training = self.training.then_some(Frame::Training(()));
-        let mut frames = [&start].into_iter().chain(&training).chain(&self.previous).chain(&self.present).chain([&end]);
+        let mut frames = [&start].into_iter().chain(&training).chain(&self.previous).chain(&self.current).chain([&end]);
         write_output(path, |mut out| {
             framing::write_preamble(&mut out)?;
             frames.try_for_each(|frame| frame.write(&mut out))
@@ -127,23 +132,23 @@ impl Legs {
     }
 }
 
-/// A result that will be looked at once the device has it.
-struct Loss {
+/// A result that is checked once the device has it.
+struct PendingLoss {
     value: Value,
     step: u64,
     by_optimizer: u64,
     site: Site,
 }
 
-struct Armed {
-    scribe: Scribe,
-    steps: Steps,
-    /// Both counts, when the present leg began.
-    leg_began: (u64, u64),
-    losses: VecDeque<Loss>,
+struct ActiveFlight {
+    writer: TraceWriter,
+    steps: StepCounter,
+    /// Both counts, when the current segment began.
+    segment_began: (u64, u64),
+    losses: VecDeque<PendingLoss>,
 }
 
-impl Armed {
+impl ActiveFlight {
     fn watch(&mut self, flush: &Flush<'_>, values: &[Value]) {
         let results = || flush.outputs.iter().zip(values).filter(|(_, value)| value.dtype().is_float());
         let count = |node: &NodeId| flush.graph[*node].count();
@@ -155,7 +160,7 @@ impl Armed {
         let (step, by_optimizer) = (self.steps.current(), self.steps.by_optimizer);
         for (node, value) in watched {
             let site = flush.graph.sites()[node.index()];
-            self.losses.push_back(Loss { value: value.clone(), step, by_optimizer, site });
+            self.losses.push_back(PendingLoss { value: value.clone(), step, by_optimizer, site });
         }
     }
 
@@ -165,8 +170,8 @@ impl Armed {
             if !wait && !loss.value.is_ready()? {
                 break;
             }
-            if let Some(number) = Array::read(&loss.value)?.numbers().find(|number| !number.is_finite()) {
-                self.scribe.note_read(&loss.value);
+            if let Some(number) = HostTensor::read(&loss.value)?.numbers().find(|number| !number.is_finite()) {
+                self.writer.note_read(&loss.value);
                 let step = if self.steps.training { loss.by_optimizer } else { loss.step };
                 return Ok(Some(format!("a result of step {step} is {number}, at {}", loss.site)));
             }
@@ -175,66 +180,70 @@ impl Armed {
         Ok(None)
     }
 
-    fn leg_is_over(&self, steps: u64) -> bool {
-        let (taken, flushes) = (self.steps.by_optimizer - self.leg_began.0, self.steps.by_flush - self.leg_began.1);
+    fn segment_is_over(&self, steps: u64) -> bool {
+        let (taken, flushes) =
+            (self.steps.by_optimizer - self.segment_began.0, self.steps.by_flush - self.segment_began.1);
         if self.steps.training { taken >= steps || flushes / FLUSHES_PER_STEP >= steps } else { flushes >= steps }
     }
 }
 
-struct Shared {
+struct FlightState {
     options: FlightRecorder,
     /// Held across each flush, and so perhaps by a thread that panics.
-    armed: Mutex<Option<Armed>>,
-    legs: Arc<Mutex<Legs>>,
+    active: Mutex<Option<ActiveFlight>>,
+    segments: Arc<Mutex<Segments>>,
     /// Why the file was last written, or why it could not be.
     written: Mutex<Option<Result<String>>>,
 }
 
-impl Shared {
+impl FlightState {
     fn write(&self, cause: &str) {
         let path = &self.options.path;
-        let written = self.legs.lock().write(path, cause).map_err(|error| Error::io(path, error));
+        let written = self.segments.lock().write(path, cause).map_err(|error| Error::io(path, error));
         match &written {
-            Ok(()) => announce(format_args!("{cause}; the flight recorder wrote the last steps to {}", path.display())),
-            Err(error) => announce(format_args!("{cause}; the flight recorder could not write {error}")),
+            Ok(()) => {
+                print_notice(format_args!("{cause}; the flight recorder wrote the last steps to {}", path.display()))
+            }
+            Err(error) => print_notice(format_args!("{cause}; the flight recorder could not write {error}")),
         }
         *self.written.lock() = Some(written.map(|()| cause.into()));
     }
 
-    /// Acts on what came of looking at the losses. Any finding ends the watch, so that the first is what stays on disk.
-    fn settle(&self, armed: &mut Option<Armed>, found: Result<Option<String>>) {
+    /// Writes the file if a loss was not finite or could not be read. That stops the recorder, so that the first
+    /// finding stays on disk.
+    fn handle_finding(&self, active: &mut Option<ActiveFlight>, found: Result<Option<String>>) {
         let cause = match found {
             Ok(None) => return,
             Ok(Some(cause)) => cause,
             Err(error) => format!("the device could not be read ({error})"),
         };
-        armed.iter_mut().for_each(|armed| armed.scribe.definitions.resolve_sites());
+        active.iter_mut().for_each(|active| active.writer.definitions.resolve_sites());
         self.write(&cause);
-        self.disarm(armed);
+        self.stop(active);
     }
 
-    fn disarm(&self, armed: &mut Option<Armed>) {
+    fn stop(&self, active: &mut Option<ActiveFlight>) {
         tefra_runtime::stop_observing(self);
-        *armed = None;
-        *self.legs.lock() = Legs::default();
+        *active = None;
+        *self.segments.lock() = Segments::default();
     }
 
-    fn close(&self, armed: &mut Option<Armed>) {
-        let found = armed.as_mut().map_or(Ok(None), |armed| armed.find_bad_loss(true));
-        self.settle(armed, found);
-        self.disarm(armed);
+    fn close(&self, active: &mut Option<ActiveFlight>) {
+        let found = active.as_mut().map_or(Ok(None), |active| active.find_bad_loss(true));
+        self.handle_finding(active, found);
+        self.stop(active);
     }
 
-    /// It touches no device, since the thread may have panicked inside one. The panic may be caught, so the watch goes on.
+    /// It touches no device, since the thread may have panicked inside one. The panic may be caught, so recording goes on.
     fn on_panic(&self, cause: &str) {
-        let has_steps = !self.legs.lock().present.is_empty();
+        let has_steps = !self.segments.lock().current.is_empty();
         if has_steps {
             self.write(cause);
         }
     }
 }
 
-impl Observer for Shared {
+impl Observer for FlightState {
     fn flush(
         &self,
         device: Device,
@@ -242,50 +251,51 @@ impl Observer for Shared {
         faults: &Identity,
         launch: &mut dyn FnMut() -> Launched,
     ) -> Launched {
-        let mut guard = self.armed.lock();
-        // No leg is dropped while a loss of its own is unread.
-        let found = guard.as_mut().map_or(Ok(None), |armed| armed.find_bad_loss(armed.leg_is_over(self.options.steps)));
-        self.settle(&mut guard, found);
-        let Some(armed) = guard.as_mut() else { return launch() };
-        if armed.leg_is_over(self.options.steps) {
-            armed.scribe.start_afresh();
-            armed.leg_began = (armed.steps.by_optimizer, armed.steps.by_flush);
+        let mut guard = self.active.lock();
+        // A segment is not dropped while one of its losses is unread.
+        let found =
+            guard.as_mut().map_or(Ok(None), |active| active.find_bad_loss(active.segment_is_over(self.options.steps)));
+        self.handle_finding(&mut guard, found);
+        let Some(active) = guard.as_mut() else { return launch() };
+        if active.segment_is_over(self.options.steps) {
+            active.writer.reset();
+            active.segment_began = (active.steps.by_optimizer, active.steps.by_flush);
         }
-        if armed.steps.begin(flush.reason) {
-            armed.scribe.definitions.write(Frame::Training(()));
+        if active.steps.begin(flush.reason) {
+            active.writer.definitions.write(Frame::Training(()));
         }
-        let begun = armed.scribe.begin(device, flush, faults, &armed.steps, Detail::Inputs);
+        let begun = active.writer.begin(device, flush, faults, &active.steps, Detail::Inputs);
         let launched = launch();
-        let kept = begun.and_then(|begun| armed.scribe.end(begun, &launched));
+        let kept = begun.and_then(|begun| active.writer.end(begun, &launched));
         if let Ok((values, _)) = &launched {
-            armed.watch(flush, values);
+            active.watch(flush, values);
         }
-        armed.steps.end(flush.reason);
-        let found = kept.and_then(|()| armed.find_bad_loss(false));
-        self.settle(&mut guard, found);
+        active.steps.end(flush.reason);
+        let found = kept.and_then(|()| active.find_bad_loss(false));
+        self.handle_finding(&mut guard, found);
         launched
     }
 
     fn read(&self, value: &Value) {
-        let mut guard = self.armed.lock();
-        let Some(armed) = guard.as_mut() else { return };
-        armed.scribe.note_read(value);
-        let found = armed.find_bad_loss(false);
-        self.settle(&mut guard, found);
+        let mut guard = self.active.lock();
+        let Some(active) = guard.as_mut() else { return };
+        active.writer.note_read(value);
+        let found = active.find_bad_loss(false);
+        self.handle_finding(&mut guard, found);
     }
 }
 
-impl Unfinished for Shared {
+impl FinishOnExit for FlightState {
     fn on_exit(&self) {
-        if let Some(mut armed) = self.armed.try_lock_for(PATIENCE) {
-            self.close(&mut armed);
+        if let Some(mut active) = self.active.try_lock_for(EXIT_TIMEOUT) {
+            self.close(&mut active);
         }
     }
 }
 
-/// A flight recorder that is armed, until this is finished or dropped, or a loss is not finite.
+/// A running flight recorder. It runs until this is finished or dropped, or a loss is not finite.
 #[must_use = "the flight recorder stops when this is dropped"]
-pub struct Flight(Arc<Shared>);
+pub struct Flight(Arc<FlightState>);
 
 impl Flight {
     /// Why the file has been written, if it has; an error if it should have been, and could not.
@@ -295,14 +305,14 @@ impl Flight {
 
     /// Waits for the last losses, stops, and returns [`Flight::written`].
     pub fn finish(self) -> Result<Option<String>> {
-        self.0.close(&mut self.0.armed.lock());
+        self.0.close(&mut self.0.active.lock());
         self.written()
     }
 }
 
 impl Drop for Flight {
     fn drop(&mut self) {
-        self.0.close(&mut self.0.armed.lock());
+        self.0.close(&mut self.0.active.lock());
     }
 }
 

@@ -13,14 +13,15 @@ use parking_lot::Mutex;
 use tefra_files::{OutputKind, check_output};
 use tefra_runtime::{Device, Error, ErrorKind, Flush, Identity, Launched, Observer, Result, Value};
 
-use super::environment::is_data_forbidden;
-use super::scribe::{Detail, Scribe};
-use super::steps::{Steps, inclusive};
+use super::exit::{EXIT_TIMEOUT, FinishOnExit, finish_at_exit, print_notice};
+use super::privacy::is_data_forbidden;
+use super::steps::{StepCounter, inclusive};
 use super::timings::Timings;
-use super::{PATIENCE, Unfinished, announce, finish_at_exit, start_frame};
+use super::writer::{Detail, TraceWriter, start_frame};
+
 use crate::format::{Decided, Frame, Rank, framing, nanos};
 
-/// The frames that may wait for the disk before the program does.
+/// The most frames that are queued for the disk before the program blocks.
 const QUEUED_FRAMES: usize = 128;
 /// Beyond the budget, the values of steps 1, 16, 256, ... of a recording are stored.
 const STORED_STEP_RATIO: u64 = 16;
@@ -37,7 +38,7 @@ pub struct Recorder {
     intervals: bool,
     value_budget: Option<u64>,
     /// Whether nobody holds the recording, so that its error must be printed.
-    pub(super) unattended: bool,
+    pub(super) print_errors: bool,
 }
 
 impl Recorder {
@@ -50,7 +51,7 @@ impl Recorder {
             structure_only: false,
             intervals: true,
             value_budget: None,
-            unattended: false,
+            print_errors: false,
         }
     }
 
@@ -91,32 +92,34 @@ impl Recorder {
             let message = format!("steps {first} to {last} were to be recorded, but none of them is {next} or later");
             return Err(Error::new(ErrorKind::Invalid, message));
         }
-        let file = create_alone(&self.path).map_err(|error| Error::io(&self.path, error))?;
-        let failure = Arc::new(Failure { path: self.path.clone(), print: self.unattended, error: OnceLock::new() });
+        let file = create_exclusive(&self.path).map_err(|error| Error::io(&self.path, error))?;
+        let failure = Arc::new(Failure { path: self.path.clone(), print: self.print_errors, error: OnceLock::new() });
         let (sender, receiver) = bounded(QUEUED_FRAMES);
-        let writer = std::thread::Builder::new().name("tefra-trace".into()).spawn({
+        let io_thread = std::thread::Builder::new().name("tefra-trace".into()).spawn({
             let failure = failure.clone();
             move || write_frames(file, &receiver).unwrap_or_else(|error| failure.set(ErrorKind::Io, error))
         })?;
-        // A send fails only once the writer has, and that has been noted.
-        let mut scribe = Scribe::new(Box::new(move |frame| drop(sender.send(frame))));
-        scribe.definitions.write(start_frame(self.structure_only, (first, last), None));
+        // A send fails only after the I/O thread has, which records its own error.
+        let mut writer = TraceWriter::new(Box::new(move |frame| drop(sender.send(frame))));
+        writer.definitions.write(start_frame(self.structure_only, (first, last), None));
         if let Some(tefra_runtime::Rank { rank, ranks, job, joined, .. }) = tefra_runtime::Rank::current() {
             let (rank, ranks, joined) = (rank as u64, ranks as u64, nanos(joined));
-            scribe.definitions.write(Frame::Rank(Rank { rank, ranks, job, joined }));
+            writer.definitions.write(Frame::Rank(Rank { rank, ranks, job, joined }));
         }
-        let steps = Steps::new(self.first_step);
+        let steps = StepCounter::new(self.first_step);
         let (timings, written_until) = (Timings::default(), steps.since);
-        let active = Active { options: self, scribe, steps, timings, writing: false, written_until, writer };
-        let shared = Arc::new(Shared { active: Mutex::new(Some(active)), failure });
+        let active =
+            ActiveRecording { options: self, writer, steps, timings, writing: false, written_until, io_thread };
+        let shared = Arc::new(RecorderState { active: Mutex::new(Some(active)), failure });
         tefra_runtime::observe(shared.clone());
-        finish_at_exit(Arc::<Shared>::downgrade(&shared));
+        finish_at_exit(Arc::<RecorderState>::downgrade(&shared));
         Ok(Recording(Some(shared)))
     }
 }
 
-/// Empties a file, unless another recording is writing it. A trace is written in place, so that a killed run leaves one.
-fn create_alone(path: &Path) -> io::Result<File> {
+/// Creates or truncates a file, unless another recording is writing it. A trace is written in place, so that a killed
+/// run leaves one.
+fn create_exclusive(path: &Path) -> io::Result<File> {
     check_output(path, OutputKind::Trace)?;
     let file = File::options().write(true).create(true).truncate(false).open(path)?;
     if file.metadata()?.is_file() {
@@ -129,7 +132,7 @@ fn create_alone(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-/// Whatever has been received is in the file whenever this waits, so a kill loses next to nothing.
+/// Flushes whenever the queue is empty, so a killed process loses almost nothing.
 fn write_frames(file: File, frames: &Receiver<Frame>) -> io::Result<()> {
     let mut out = BufWriter::new(file);
     framing::write_preamble(&mut out)?;
@@ -154,7 +157,7 @@ impl Failure {
         self.error.get_or_init(|| {
             let error = Error::new(kind, format_args!("the recording to {} has stopped: {cause}", self.path.display()));
             if self.print {
-                announce(&error);
+                print_notice(&error);
             } else {
                 tracing::error!("{error}");
             }
@@ -163,37 +166,37 @@ impl Failure {
     }
 }
 
-struct Active {
+struct ActiveRecording {
     options: Recorder,
-    scribe: Scribe,
-    steps: Steps,
+    writer: TraceWriter,
+    steps: StepCounter,
     timings: Timings,
     /// Whether the last flush was among the wanted steps.
     writing: bool,
     /// When the last wanted flush returned.
     written_until: Duration,
-    writer: JoinHandle<()>,
+    io_thread: JoinHandle<()>,
 }
 
-impl Active {
+impl ActiveRecording {
     fn detail(&self, device: Device) -> Detail {
         if self.options.structure_only {
             return Detail::Structure;
         }
         let default = || if device.to_string() == "cpu" { 0 } else { DEFAULT_VALUE_BUDGET };
-        let within_budget = self.scribe.definitions.tensor_bytes < self.options.value_budget.unwrap_or_else(default);
-        let place = self.steps.current() - self.options.first_step.max(*self.options.steps.start()) + 1;
-        let is_landmark = STORED_STEP_RATIO.pow(place.ilog(STORED_STEP_RATIO)) == place;
-        if within_budget || is_landmark { Detail::Values } else { Detail::Digests }
+        let within_budget = self.writer.definitions.tensor_bytes < self.options.value_budget.unwrap_or_else(default);
+        let index = self.steps.current() - self.options.first_step.max(*self.options.steps.start()) + 1;
+        let is_sampled = STORED_STEP_RATIO.pow(index.ilog(STORED_STEP_RATIO)) == index;
+        if within_budget || is_sampled { Detail::Values } else { Detail::Digests }
     }
 
-    /// Starts or pauses, as the present step demands.
-    fn follow_steps(&mut self) {
+    /// Starts or pauses, depending on whether the current step is wanted.
+    fn update_step_window(&mut self) {
         let wanted = self.options.steps.contains(&self.steps.current());
         if self.writing && !wanted {
             self.written_until = self.steps.since;
-            self.timings.stop(&mut self.scribe.definitions);
-            self.scribe.start_afresh();
+            self.timings.stop(&mut self.writer.definitions);
+            self.writer.reset();
         }
         self.writing = wanted;
     }
@@ -212,46 +215,46 @@ impl Active {
         if self.options.intervals {
             self.timings.watch(device);
         }
-        let begun = self.scribe.begin(device, flush, faults, &self.steps, self.detail(device));
+        let begun = self.writer.begin(device, flush, faults, &self.steps, self.detail(device));
         let launched = launch();
         let written = begun.and_then(|begun| {
             if let (Ok((_, record)), true) = (&launched, self.options.intervals) {
                 self.timings.launched(device, record.ids, begun.serial);
             }
-            self.scribe.end(begun, &launched)
+            self.writer.end(begun, &launched)
         });
-        self.timings.write(&mut self.scribe.definitions);
+        self.timings.write(&mut self.writer.definitions);
         (launched, written)
     }
 
     fn finish(mut self, failure: &Failure) {
-        self.timings.stop(&mut self.scribe.definitions);
-        self.scribe.definitions.resolve_sites();
+        self.timings.stop(&mut self.writer.definitions);
+        self.writer.definitions.resolve_sites();
         if failure.error.get().is_none() {
             let end = if self.writing { tefra_profiler::now() } else { self.written_until };
-            self.scribe.definitions.write(Frame::End(nanos(end)));
+            self.writer.definitions.write(Frame::End(nanos(end)));
         }
-        drop(self.scribe);
-        if self.writer.join().is_err() {
+        drop(self.writer);
+        if self.io_thread.join().is_err() {
             failure.set(ErrorKind::Internal, "the thread that writes it panicked");
         }
     }
 }
 
-struct Shared {
+struct RecorderState {
     /// Held across each flush, so that the file's order is the devices'.
-    active: Mutex<Option<Active>>,
+    active: Mutex<Option<ActiveRecording>>,
     failure: Arc<Failure>,
 }
 
-impl Shared {
-    fn close(&self, active: &mut Option<Active>) {
+impl RecorderState {
+    fn close(&self, active: &mut Option<ActiveRecording>) {
         tefra_runtime::stop_observing(self);
         active.take().into_iter().for_each(|active| active.finish(&self.failure));
     }
 }
 
-impl Observer for Shared {
+impl Observer for RecorderState {
     fn flush(
         &self,
         device: Device,
@@ -262,13 +265,13 @@ impl Observer for Shared {
         let mut guard = self.active.lock();
         let Some(active) = guard.as_mut() else { return launch() };
         if active.steps.begin(flush.reason) {
-            active.scribe.definitions.write(Frame::Training(()));
+            active.writer.definitions.write(Frame::Training(()));
         }
-        active.follow_steps();
+        active.update_step_window();
         let (launched, written) = active.flush(device, flush, faults, launch);
         active.steps.end(flush.reason);
         written.unwrap_or_else(|error| self.failure.set(error.kind(), error));
-        // Without an optimizer so far, the count may yet start anew.
+        // Until an optimizer has been seen, the step count may still restart.
         let is_over = active.steps.training && active.steps.current() > *active.options.steps.end();
         if is_over || self.failure.error.get().is_some() {
             self.close(&mut guard);
@@ -277,12 +280,12 @@ impl Observer for Shared {
     }
 
     fn read(&self, value: &Value) {
-        self.active.lock().iter_mut().for_each(|active| active.scribe.note_read(value));
+        self.active.lock().iter_mut().for_each(|active| active.writer.note_read(value));
     }
 
     fn decided(&self, device: Device, decision: &tefra_decisions::Decision) {
         if let Some(active) = self.active.lock().as_mut().filter(|active| active.writing) {
-            let definitions = &mut active.scribe.definitions;
+            let definitions = &mut active.writer.definitions;
             let (device, site) = (definitions.device(device), decision.source.map(|site| definitions.site(site)));
             let at = nanos(tefra_profiler::now());
             definitions.write(Frame::Decided(Decided { device, at, site, decision: decision.into() }));
@@ -290,9 +293,9 @@ impl Observer for Shared {
     }
 }
 
-impl Unfinished for Shared {
+impl FinishOnExit for RecorderState {
     fn on_exit(&self) {
-        if let Some(mut active) = self.active.try_lock_for(PATIENCE) {
+        if let Some(mut active) = self.active.try_lock_for(EXIT_TIMEOUT) {
             self.close(&mut active);
         }
     }
@@ -301,7 +304,7 @@ impl Unfinished for Shared {
 /// A recording in progress. It ends when this is finished or dropped, after the last wanted step, or when the process
 /// exits. If the file cannot be written, the recording stops and the program goes on.
 #[must_use = "the recording ends when this is dropped"]
-pub struct Recording(Option<Arc<Shared>>);
+pub struct Recording(Option<Arc<RecorderState>>);
 
 impl Recording {
     /// Why the recording has stopped early, if it has.
@@ -323,7 +326,7 @@ impl Recording {
 
 impl Drop for Recording {
     fn drop(&mut self) {
-        self.close().unwrap_or_else(announce);
+        self.close().unwrap_or_else(print_notice);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Numbers for the values that the program holds.
+//! Slot numbers for the values that the program holds.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -9,17 +9,17 @@ use tefra_runtime::Identity;
 use crate::format::Slot;
 
 /// The first of the slots for values that the program holds but has stopped using.
-const SHELF: Slot = 1 << 31;
-/// A value goes there once this many steps have passed without it.
+const FIRST_IDLE_SLOT: Slot = 1 << 31;
+/// A value is moved there once this many steps have passed without it.
 const IDLE_STEPS: u64 = 3;
 
 /// Hands out the lowest free slot of a range.
-struct Pool {
+struct FreeList {
     free: BinaryHeap<Reverse<Slot>>,
     next: Slot,
 }
 
-impl Pool {
+impl FreeList {
     fn take(&mut self) -> Slot {
         if let Some(Reverse(slot)) = self.free.pop() {
             return slot;
@@ -29,22 +29,22 @@ impl Pool {
     }
 }
 
-/// The lowest free slot is always taken, so a step that recurs uses the same slots, and its call is stored once. What
-/// piles up, such as a list of losses, is moved out of the way so that this still holds.
+/// The lowest free slot is always taken, so a recurring step uses the same slots, and its call is stored once. Values
+/// that accumulate, such as a list of losses, are moved to a separate range so that this still holds.
 pub struct Slots {
     /// Each with the step in which it was last made or used.
     held: FxHashMap<Identity, (Slot, u64)>,
-    /// That below the shelf, and the shelf's.
-    pools: [Pool; 2],
+    /// For active values, and for idle ones.
+    free_lists: [FreeList; 2],
     /// Reserved for the outputs of a flush that failed.
-    orphans: Vec<Slot>,
+    abandoned: Vec<Slot>,
     step: u64,
 }
 
 impl Default for Slots {
     fn default() -> Self {
-        let pools = [0, SHELF].map(|next| Pool { free: BinaryHeap::new(), next });
-        Self { held: FxHashMap::default(), pools, orphans: Vec::new(), step: 0 }
+        let free_lists = [0, FIRST_IDLE_SLOT].map(|next| FreeList { free: BinaryHeap::new(), next });
+        Self { held: FxHashMap::default(), free_lists, abandoned: Vec::new(), step: 0 }
     }
 }
 
@@ -54,11 +54,11 @@ impl Slots {
     }
 
     pub fn reserve(&mut self) -> Slot {
-        self.pools[0].take()
+        self.free_lists[0].take()
     }
 
     fn free(&mut self, slot: Slot) {
-        self.pools[usize::from(slot >= SHELF)].free.push(Reverse(slot));
+        self.free_lists[usize::from(slot >= FIRST_IDLE_SLOT)].free.push(Reverse(slot));
     }
 
     pub fn fill(&mut self, slot: Slot, identity: Identity) {
@@ -74,21 +74,22 @@ impl Slots {
 
     /// Marks slots that were reserved, and will never be filled.
     pub fn abandon(&mut self, slots: impl Iterator<Item = Slot>) {
-        self.orphans.extend(slots);
+        self.abandoned.extend(slots);
     }
 
     pub fn vacate(&mut self, identity: &Identity) -> Option<Slot> {
         self.held.remove(identity).map(|(slot, _)| slot).inspect(|&slot| self.free(slot))
     }
 
-    /// Notes the present step. Moves what has long been idle to the shelf, and returns each old slot with its new one.
-    pub fn shelve(&mut self, step: u64) -> Vec<(Slot, Slot)> {
+    /// Sets the current step, and moves values that have not been used lately to idle slots. Returns each old slot with
+    /// its new one.
+    pub fn move_idle(&mut self, step: u64) -> Vec<(Slot, Slot)> {
         let mut moves = Vec::new();
         if std::mem::replace(&mut self.step, step) != step {
             for (identity, (slot, used)) in &mut self.held {
-                if *slot < SHELF && step.saturating_sub(*used) >= IDLE_STEPS && identity.is_alive() {
-                    let shelved = self.pools[1].take();
-                    moves.push((std::mem::replace(slot, shelved), shelved));
+                if *slot < FIRST_IDLE_SLOT && step.saturating_sub(*used) >= IDLE_STEPS && identity.is_alive() {
+                    let idle = self.free_lists[1].take();
+                    moves.push((std::mem::replace(slot, idle), idle));
                 }
             }
         }
@@ -98,7 +99,7 @@ impl Slots {
 
     /// Frees the slots of all that the program has dropped, and returns them.
     pub fn sweep(&mut self) -> Vec<Slot> {
-        let mut released = std::mem::take(&mut self.orphans);
+        let mut released = std::mem::take(&mut self.abandoned);
         released.extend(self.held.extract_if(|identity, _| !identity.is_alive()).map(|(_, (slot, _))| slot));
         released.sort_unstable();
         released.iter().for_each(|&slot| self.free(slot));

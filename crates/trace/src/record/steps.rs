@@ -20,9 +20,9 @@ pub fn inclusive(steps: impl RangeBounds<u64>) -> RangeInclusive<u64> {
     first..=last
 }
 
-/// Where a program is. A step ends with an optimizer's flush; until there has been one, each flush may be a step, so
+/// The program's current step. A step ends with an optimizer's flush; until there has been one, each flush may be a step, so
 /// both are counted. Initializers belong to the step that follows them.
-pub struct Steps {
+pub struct StepCounter {
     pub by_optimizer: u64,
     pub by_flush: u64,
     pub training: bool,
@@ -30,7 +30,7 @@ pub struct Steps {
     pub since: Duration,
 }
 
-impl Steps {
+impl StepCounter {
     pub fn new(first: u64) -> Self {
         Self { by_optimizer: first, by_flush: first, training: false, since: tefra_profiler::now() }
     }

@@ -10,7 +10,7 @@ use tefra_profiler::{HostSpan, Interval, Profile, Tap, Timing};
 use tefra_runtime::Device;
 
 use super::definitions::Definitions;
-use crate::format::accounts::activity_name;
+use crate::format::explanations::activity_name;
 use crate::format::{Frame, Id, Span, Submission, Work, nanos};
 
 /// Far more flushes than a device has in flight.
@@ -29,12 +29,12 @@ pub fn untimed<T>(work: impl FnOnce() -> T) -> T {
 }
 
 #[derive(Default)]
-struct Inbox {
+struct PendingIntervals {
     profiles: Mutex<Vec<Arc<Profile>>>,
     spans: Mutex<Vec<HostSpan>>,
 }
 
-impl Tap for Inbox {
+impl Tap for PendingIntervals {
     fn profile(&self, profile: &Arc<Profile>) {
         if !(RECORDER_IS_READING.get() && profile.parts().iter().all(|part| &*part.label == "download")) {
             self.profiles.lock().push(profile.clone());
@@ -46,14 +46,14 @@ impl Tap for Inbox {
     }
 }
 
-struct Watched {
+struct TimedDevice {
     device: Device,
-    inbox: Arc<Inbox>,
+    pending: Arc<PendingIntervals>,
     /// The dispatches and the serial of each recent flush, newest first.
     flushes: VecDeque<(DispatchIds, u64)>,
 }
 
-impl Watched {
+impl TimedDevice {
     /// `None` for one that was launched before the recording began.
     fn submission(&self, device: Id, profile: &Profile) -> Option<Submission> {
         let flush = match profile.parts().iter().find_map(|part| part.dispatch) {
@@ -78,15 +78,15 @@ impl Watched {
 }
 
 #[derive(Default)]
-pub struct Timings(Vec<Watched>);
+pub struct Timings(Vec<TimedDevice>);
 
 impl Timings {
-    fn watched(&mut self, device: Device) -> &mut Watched {
-        let place = self.0.iter().position(|watched| watched.device == device).unwrap_or_else(|| {
-            let inbox = Arc::new(Inbox::default());
-            device.profiler().tap(Arc::<Inbox>::downgrade(&inbox));
+    fn timed(&mut self, device: Device) -> &mut TimedDevice {
+        let place = self.0.iter().position(|timed| timed.device == device).unwrap_or_else(|| {
+            let pending = Arc::new(PendingIntervals::default());
+            device.profiler().tap(Arc::<PendingIntervals>::downgrade(&pending));
             device.profiler().claim(Timing::On, 0);
-            self.0.push(Watched { device, inbox, flushes: VecDeque::new() });
+            self.0.push(TimedDevice { device, pending, flushes: VecDeque::new() });
             self.0.len() - 1
         });
         &mut self.0[place]
@@ -94,24 +94,24 @@ impl Timings {
 
     /// Makes sure that what a device does next is timed.
     pub fn watch(&mut self, device: Device) {
-        self.watched(device);
+        self.timed(device);
     }
 
     pub fn launched(&mut self, device: Device, ids: DispatchIds, serial: u64) {
-        let flushes = &mut self.watched(device).flushes;
+        let flushes = &mut self.timed(device).flushes;
         flushes.truncate(REMEMBERED_FLUSHES);
         flushes.push_front((ids, serial));
     }
 
     /// Writes what has been published so far.
     pub fn write(&mut self, definitions: &mut Definitions) {
-        for watched in &self.0 {
-            let device = definitions.device(watched.device);
-            let profiles = std::mem::take(&mut *watched.inbox.profiles.lock());
-            for submission in profiles.iter().filter_map(|profile| watched.submission(device, profile)) {
+        for timed in &self.0 {
+            let device = definitions.device(timed.device);
+            let profiles = std::mem::take(&mut *timed.pending.profiles.lock());
+            for submission in profiles.iter().filter_map(|profile| timed.submission(device, profile)) {
                 definitions.write(Frame::Submission(submission));
             }
-            let spans = std::mem::take(&mut *watched.inbox.spans.lock());
+            let spans = std::mem::take(&mut *timed.pending.spans.lock());
             for span in spans {
                 let (started, duration) = (nanos(span.range.start), nanos(span.range.end - span.range.start));
                 let (activity, site) = (activity_name(span.activity).into(), definitions.site(span.site));
@@ -123,8 +123,8 @@ impl Timings {
     /// Waits for the last intervals, writes them, and leaves each profiler as it was found.
     pub fn stop(&mut self, definitions: &mut Definitions) {
         // The program learns of a lost device from its own next read.
-        self.0.iter().for_each(|watched| drop(watched.device.synchronize()));
+        self.0.iter().for_each(|timed| drop(timed.device.synchronize()));
         self.write(definitions);
-        self.0.drain(..).for_each(|watched| watched.device.profiler().release(Timing::On, 0));
+        self.0.drain(..).for_each(|timed| timed.device.profiler().release(Timing::On, 0));
     }
 }

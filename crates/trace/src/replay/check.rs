@@ -1,25 +1,26 @@
-//! A replay that is held against the recording, or against the CPU back end.
+//! A replay that is compared with the recording, or with the CPU back end.
 
 use std::ops::ControlFlow;
 
 use tefra_graph::Op;
 use tefra_runtime::{Device, DeviceReport, Result, Value};
 
-use super::bench::Bench;
+use super::mismatch::{Checked, Mismatch, MismatchKind};
+use super::op_runner::OpRunner;
 use super::player::Player;
-use super::tolerance::Trial;
-use super::{Checked, Mismatch, MismatchKind, fused, stored};
+use super::tolerance::OpCheck;
+use super::{fused, stored};
 use crate::Trace;
-use crate::array::Array;
-use crate::read::Recorded;
+use crate::host_tensor::HostTensor;
+use crate::read::RecordedFlush;
 
 /// The first output whose checksum is not the recording's, inside `Some` if the recording has checksums.
-fn compare_checksums(flush: &Recorded<'_>, outputs: &[Value]) -> Result<Option<Option<Mismatch>>> {
+fn compare_checksums(flush: &RecordedFlush<'_>, outputs: &[Value]) -> Result<Option<Option<Mismatch>>> {
     let Some(digests) = flush.results.as_ref().and_then(|results| results.outcome.digests.as_ref()) else {
         return Ok(None);
     };
     for ((&node, value), recorded) in flush.outputs.iter().zip(outputs).zip(digests) {
-        let digest = Array::read(value)?.digest();
+        let digest = HostTensor::read(value)?.digest();
         if digest.checksum != recorded.checksum {
             return Ok(Some(Some(Mismatch {
                 step: flush.step,
@@ -35,13 +36,18 @@ fn compare_checksums(flush: &Recorded<'_>, outputs: &[Value]) -> Result<Option<O
     Ok(Some(None))
 }
 
-/// Runs a flush on a device one operation at a time, judging each against the CPU back end, and then fused, which must
+/// Runs a flush on a device one operation at a time, comparing each with the CPU back end, and then fused, which must
 /// give the same bits.
-fn examine(flush: &Recorded<'_>, device: Device, cpu: Device, inputs: &[Array]) -> Result<Option<Mismatch>> {
-    let (mut bench, mut reference) = (Bench::new(device), Bench::new(cpu));
-    let values = Array::upload_all(inputs, device, flush.site)?;
-    // Beside each of the device's values stands a copy on the CPU.
-    let stepped = bench.step_through(flush, &values, |id, operands: &[(Value, Value)], value| {
+fn check_operations(
+    flush: &RecordedFlush<'_>,
+    device: Device,
+    cpu: Device,
+    inputs: &[HostTensor],
+) -> Result<Option<Mismatch>> {
+    let (mut runner, mut reference) = (OpRunner::new(device), OpRunner::new(cpu));
+    let values = HostTensor::upload_all(inputs, device, flush.site)?;
+    // Each of the device's values is paired with a copy on the CPU.
+    let stepped = runner.run_unfused(flush, &values, |id, operands: &[(Value, Value)], value| {
         let (node, copies) = (&flush.graph[id], operands.iter().map(|(_, copy)| copy.clone()).collect::<Vec<_>>());
         if let Op::Input(number) = node.op {
             return inputs[number as usize].upload(cpu, flush.site).map(ControlFlow::Continue);
@@ -49,12 +55,12 @@ fn examine(flush: &Recorded<'_>, device: Device, cpu: Device, inputs: &[Array]) 
         if node.op.is_view() {
             return reference.run(&flush.graph, id, copies, node.dtype).map(ControlFlow::Continue);
         }
-        let got = Array::read(value)?;
+        let got = HostTensor::read(value)?;
         // GLSL has no reference on the CPU.
         if let Op::Custom(_) = node.op {
             return got.upload(cpu, flush.site).map(ControlFlow::Continue);
         }
-        match (Trial { flush, node: id, operands: &copies, reference: &mut reference }).judge(&got)? {
+        match (OpCheck { flush, node: id, operands: &copies, reference: &mut reference }).compare(&got)? {
             Some(mismatch) => Ok(ControlFlow::Break(mismatch)),
             None => got.upload(cpu, flush.site).map(ControlFlow::Continue),
         }
@@ -62,12 +68,12 @@ fn examine(flush: &Recorded<'_>, device: Device, cpu: Device, inputs: &[Array]) 
     let unfused = match stepped {
         ControlFlow::Break(mismatch) => return Ok(Some(mismatch)),
         // Which changes of state a fault stops depends on the order of the kernels.
-        ControlFlow::Continue(_) if bench.has_fault()? => return Ok(None),
+        ControlFlow::Continue(_) if runner.has_fault()? => return Ok(None),
         ControlFlow::Continue(outputs) => outputs,
     };
     let (results, record) = fused::run_whole(flush, device, inputs, &flush.outputs)?;
     for (result, (value, _)) in results.iter().zip(&unfused) {
-        if !result.same_bits(&Array::read(value)?) {
+        if !result.same_bits(&HostTensor::read(value)?) {
             return fused::locate(flush, device, inputs, &results, &record.explanation);
         }
     }
@@ -85,13 +91,13 @@ struct Devices {
 impl Devices {
     /// Whether a flush was recorded on such a device as one of the two, with its driver and by this release, and so must
     /// give the same bits there.
-    fn recorded_on(&self, flush: &Recorded<'_>, device: Device) -> bool {
+    fn recorded_on(&self, flush: &RecordedFlush<'_>, device: Device) -> bool {
         let report = &self.reports[usize::from(device != self.device)];
         flush.same_release && *flush.device.name == *report.name && *flush.device.driver == *report.driver
     }
 
     /// The device that carries a flush's state from step to step: the one under test if it must give the recorded bits.
-    fn carrier(&self, flush: &Recorded<'_>) -> Device {
+    fn state_device(&self, flush: &RecordedFlush<'_>) -> Device {
         if self.recorded_on(flush, self.device) { self.device } else { self.cpu }
     }
 }
@@ -119,24 +125,24 @@ impl Trace {
                     "it holds no results to hold the CPU back end against; check it on a Vulkan device, or just replay it"
                 }
             };
-            return Err(self.cannot(why));
+            return Err(self.error(why));
         }
         Ok(Checked { passed: true, ..checked })
     }
 
     fn check_flush(
         &self,
-        flush: &Recorded<'_>,
+        flush: &RecordedFlush<'_>,
         devices: &Devices,
         player: &mut Player<'_>,
         checked: &mut Checked,
     ) -> Result<Option<Mismatch>> {
-        let (device, cpu, carrier) = (devices.device, devices.cpu, devices.carrier(flush));
+        let (device, cpu, state_device) = (devices.device, devices.cpu, devices.state_device(flush));
         let outcome = flush.results.as_ref().map(|results| &results.outcome);
         let is_exact = devices.recorded_on(flush, device) && outcome.is_some_and(|outcome| outcome.digests.is_some());
-        let inputs = player.take_inputs(flush, carrier)?;
-        let copies = (!is_exact && device != cpu).then(|| Array::read_all(&inputs)).transpose()?;
-        let Some(outputs) = player.launch(flush, carrier, &inputs)? else {
+        let inputs = player.take_inputs(flush, state_device)?;
+        let copies = (!is_exact && device != cpu).then(|| HostTensor::read_all(&inputs)).transpose()?;
+        let Some(outputs) = player.launch(flush, state_device, &inputs)? else {
             checked.unchecked += 1;
             return Ok(None);
         };
@@ -144,18 +150,18 @@ impl Trace {
 
         let mut is_compared = false;
         match compare_checksums(flush, &outputs)? {
-            Some(Some(mismatch)) if devices.recorded_on(flush, carrier) => {
+            Some(Some(mismatch)) if devices.recorded_on(flush, state_device) => {
                 let inputs = self.inputs_of(checked.flushes, devices)?;
-                return Ok(Some(examine(flush, carrier, cpu, &inputs)?.unwrap_or(mismatch)));
+                return Ok(Some(check_operations(flush, state_device, cpu, &inputs)?.unwrap_or(mismatch)));
             }
-            Some(None) if carrier == device => {
+            Some(None) if state_device == device => {
                 checked.identical += 1;
                 return Ok(None);
             }
             _ => {}
         }
         if let Some(inputs) = copies {
-            if let Some(mismatch) = examine(flush, device, cpu, &inputs)? {
+            if let Some(mismatch) = check_operations(flush, device, cpu, &inputs)? {
                 return Ok(Some(mismatch));
             }
             checked.compared_with_cpu += 1;
@@ -176,16 +182,16 @@ impl Trace {
     }
 
     /// Replays once more up to a flush, for the inputs that it has overwritten.
-    fn inputs_of(&self, earlier_flushes: u64, devices: &Devices) -> Result<Vec<Array>> {
+    fn inputs_of(&self, earlier_flushes: u64, devices: &Devices) -> Result<Vec<HostTensor>> {
         let mut player = Player::new(self)?;
         for passed in 0.. {
             let Some(flush) = player.next_flush()? else { break };
-            let inputs = player.take_inputs(&flush, devices.carrier(&flush))?;
+            let inputs = player.take_inputs(&flush, devices.state_device(&flush))?;
             if passed == earlier_flushes {
-                return Array::read_all(&inputs);
+                return HostTensor::read_all(&inputs);
             }
-            player.launch(&flush, devices.carrier(&flush), &inputs)?;
+            player.launch(&flush, devices.state_device(&flush), &inputs)?;
         }
-        Err(self.cannot("it has changed since it was opened"))
+        Err(self.error("it has changed since it was opened"))
     }
 }

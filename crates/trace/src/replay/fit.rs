@@ -1,8 +1,8 @@
 //! Scheduling a trace for a machine.
 
 use tefra_machine::Machine;
+use tefra_predict::{DryRun, Fit};
 use tefra_runtime::Result;
-use tefra_runtime::machine::{Fit, Rehearsal};
 
 use super::player::Player;
 use crate::Trace;
@@ -10,13 +10,13 @@ use crate::Trace;
 impl Trace {
     /// Schedules every flush for a machine. Nothing is computed, and no tensor is read from the file.
     pub fn fit(&self, machine: &Machine) -> Result<Fit> {
-        let (rehearsal, mut player) = (Rehearsal::new(machine)?, Player::for_planning(self)?);
+        let (dry_run, mut player) = (DryRun::new(machine)?, Player::for_planning(self)?);
         while let Some(flush) = player.next_flush()? {
-            let inputs = player.take_inputs(&flush, rehearsal.device())?;
-            player.launch(&flush, rehearsal.device(), &inputs)?;
+            let inputs = player.take_inputs(&flush, dry_run.device())?;
+            player.launch(&flush, dry_run.device(), &inputs)?;
         }
         drop(player);
-        let mut fit = rehearsal.finish();
+        let mut fit = dry_run.finish();
         if self.summary().devices.len() > 1 {
             fit.notices.push("the trace has several devices, all of whose work is counted on this one".into());
         }

@@ -5,9 +5,9 @@ use std::fmt;
 use serde::Serialize;
 use tefra_graph::NodeId;
 
-use crate::array::{Array, distance, relative};
-use crate::read::Recorded;
-use crate::words::{Operation, counted, figure, write_kernel};
+use crate::display::{Operation, counted, short_number, write_kernel};
+use crate::host_tensor::{HostTensor, distance, relative};
+use crate::read::RecordedFlush;
 
 /// What a result failed to agree with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -28,7 +28,7 @@ pub enum MismatchKind {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Element {
-    /// Its place along each axis.
+    /// Its index along each axis.
     pub index: Vec<usize>,
     /// What the replay gave.
     pub got: f64,
@@ -56,11 +56,11 @@ pub struct Mismatch {
     pub kernel: Vec<Operation>,
 }
 
-/// A row-major position, as a place along each axis.
+/// A row-major position, as an index along each axis.
 pub fn index_of(mut position: usize, shape: &[usize]) -> Vec<usize> {
     let mut index = vec![0; shape.len()];
-    for (place, &size) in index.iter_mut().zip(shape).rev() {
-        (*place, position) = (position % size, position / size);
+    for (coordinate, &size) in index.iter_mut().zip(shape).rev() {
+        (*coordinate, position) = (position % size, position / size);
     }
     index
 }
@@ -68,11 +68,11 @@ pub fn index_of(mut position: usize, shape: &[usize]) -> Vec<usize> {
 impl Mismatch {
     /// At one element of a node's result, with no tolerance.
     pub(super) fn at(
-        flush: &Recorded<'_>,
+        flush: &RecordedFlush<'_>,
         node: NodeId,
         kind: MismatchKind,
-        got: &Array,
-        expected: &Array,
+        got: &HostTensor,
+        expected: &HostTensor,
         at: usize,
     ) -> Self {
         let (got, expected) = (got.get(at), expected.get(at));
@@ -89,11 +89,11 @@ impl Mismatch {
 
     /// At the element that differs most; `None` if the bits are the same.
     pub(super) fn between(
-        flush: &Recorded<'_>,
+        flush: &RecordedFlush<'_>,
         node: NodeId,
         kind: MismatchKind,
-        got: &Array,
-        expected: &Array,
+        got: &HostTensor,
+        expected: &HostTensor,
     ) -> Option<Self> {
         let gap = |&at: &usize| distance(got.get(at), expected.get(at));
         let worst = (0..got.len()).filter(|&at| !got.same_at(expected, at)).max_by(|a, b| gap(a).total_cmp(&gap(b)))?;
@@ -117,7 +117,7 @@ impl fmt::Display for Mismatch {
             write!(f, "the bits must be identical.")?;
         }
         if let Some(Element { index, got, expected }) = &self.element {
-            write!(f, "\nElement {index:?} is {}, and should be {}.", figure(*got), figure(*expected))?;
+            write!(f, "\nElement {index:?} is {}, and should be {}.", short_number(*got), short_number(*expected))?;
         }
         write_kernel(f, &self.kernel)
     }

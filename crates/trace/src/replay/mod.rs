@@ -1,14 +1,14 @@
 //! Running a trace again.
 
-mod bench;
 mod check;
 mod fit;
 mod fused;
-mod marks;
 mod mismatch;
 mod nan;
+mod op_runner;
 mod player;
 mod stored;
+mod taint;
 mod tolerance;
 
 use std::fmt;
@@ -21,7 +21,7 @@ use tefra_runtime::{Device, Result};
 
 use self::player::Player;
 use crate::Trace;
-use crate::words::{Plain, counted};
+use crate::display::{Escaped, counted};
 
 /// What a replay did.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -43,7 +43,7 @@ impl fmt::Display for Replayed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (steps, flushes) = (counted(self.steps, "step"), counted(self.flushes, "flush"));
         write!(f, "Replayed {steps} ({flushes}) on {} in {:.2} s.", self.device, self.seconds)?;
-        self.errors.iter().try_for_each(|error| write!(f, "\nReproduced: {}", Plain(error)))
+        self.errors.iter().try_for_each(|error| write!(f, "\nReproduced: {}", Escaped(error)))
     }
 }
 

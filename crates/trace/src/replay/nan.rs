@@ -14,16 +14,16 @@ use serde::Serialize;
 use tefra_graph::{NodeId, Op};
 use tefra_runtime::{Device, Result, Value};
 
-use super::bench::{Bench, last_uses};
 use super::fused;
-use super::marks::{Marks, Origin};
 use super::mismatch::index_of;
+use super::op_runner::{OpRunner, last_uses};
 use super::player::Player;
+use super::taint::{Origin, Taint};
 use crate::Trace;
-use crate::array::Array;
+use crate::display::{Operation, counted, short_number, write_kernel};
 use crate::format::{Slot, move_slots};
-use crate::read::{Event, Recorded};
-use crate::words::{Operation, counted, figure, write_kernel};
+use crate::host_tensor::HostTensor;
+use crate::read::{Event, RecordedFlush};
 
 /// What one operand of an operation held.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -42,7 +42,7 @@ pub struct InputRange {
 }
 
 impl InputRange {
-    fn of(operation: Operation, array: &Array) -> Self {
+    fn of(operation: Operation, array: &HostTensor) -> Self {
         let finite = || array.numbers().filter(|number| number.is_finite());
         Self {
             operation,
@@ -57,7 +57,7 @@ impl InputRange {
 impl fmt::Display for InputRange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.min.zip(self.max) {
-            Some((min, max)) => write!(f, "{} to {}", figure(min), figure(max))?,
+            Some((min, max)) => write!(f, "{} to {}", short_number(min), short_number(max))?,
             None => write!(f, "nothing finite")?,
         }
         if self.zeros > 0 {
@@ -81,7 +81,7 @@ pub struct NonFinite {
     /// The first such element: NaN, or an infinity. JSON has it as a string.
     #[serde(serialize_with = "as_text")]
     pub value: f64,
-    /// That element's place along each axis.
+    /// That element's index along each axis.
     pub index: Vec<usize>,
     /// How many the operation made.
     pub count: u64,
@@ -113,75 +113,75 @@ impl fmt::Display for NonFinite {
 }
 
 /// A value that the program holds, and that is not all finite.
-struct Suspect {
-    marks: Marks,
-    /// Whether an operation has taken it in, so that its fate is that of the results.
+struct TaintedValue {
+    taint: Taint,
+    /// Whether an operation has used it. If so, it matters only through that operation's results.
     is_used: bool,
 }
 
-struct Search {
+struct NanSearch {
     device: Device,
-    cpu: Bench,
-    suspects: FxHashMap<Slot, Suspect>,
+    cpu: OpRunner,
+    tainted: FxHashMap<Slot, TaintedValue>,
     origins: BTreeMap<Origin, NonFinite>,
     next_origin: Origin,
 }
 
-impl Search {
+impl NanSearch {
     /// If these values have an origin that is not deliberate: the earliest among them and all that nothing has used.
-    fn convict<'a>(&'a self, values: impl Iterator<Item = &'a Suspect>) -> Option<NonFinite> {
-        let guilty = values.flat_map(|suspect| suspect.marks.origins()).min()?;
-        let unused = self.suspects.values().filter(|suspect| !suspect.is_used);
-        self.origins.get(&unused.flat_map(|suspect| suspect.marks.origins()).fold(guilty, Origin::min)).cloned()
+    fn find_origin<'a>(&'a self, values: impl Iterator<Item = &'a TaintedValue>) -> Option<NonFinite> {
+        let earliest = values.flat_map(|value| value.taint.origins()).min()?;
+        let unused = self.tainted.values().filter(|value| !value.is_used);
+        self.origins.get(&unused.flat_map(|value| value.taint.origins()).fold(earliest, Origin::min)).cloned()
     }
 
-    fn convict_unused<'a>(&'a self, slots: impl Iterator<Item = &'a Slot>) -> Option<NonFinite> {
-        self.convict(slots.filter_map(|slot| self.suspects.get(slot)).filter(|suspect| !suspect.is_used))
+    fn find_origin_in_unused<'a>(&'a self, slots: impl Iterator<Item = &'a Slot>) -> Option<NonFinite> {
+        self.find_origin(slots.filter_map(|slot| self.tainted.get(slot)).filter(|value| !value.is_used))
     }
 
-    fn mark(
+    fn propagate(
         &mut self,
-        flush: &Recorded<'_>,
+        flush: &RecordedFlush<'_>,
         id: NodeId,
-        operands: &[(Value, Option<Marks>)],
+        operands: &[(Value, Option<Taint>)],
         value: &Value,
-    ) -> Result<Option<Marks>> {
+    ) -> Result<Option<Taint>> {
         let node = &flush.graph[id];
         if !node.dtype.is_float() || (node.op.is_view() && operands[0].1.is_none()) {
             return Ok(None);
         }
-        let result = Array::read(value)?;
+        let result = HostTensor::read(value)?;
         if result.is_finite() {
             return Ok(None);
         }
         let inherited = match node.op {
-            Op::Input(number) => self.suspects.get(&flush.call.inputs[number as usize]).map(|held| held.marks.clone()),
-            _ => Marks::inherited(&flush.graph, id, operands, &mut self.cpu)?,
+            Op::Input(number) => self.tainted.get(&flush.call.inputs[number as usize]).map(|held| held.taint.clone()),
+            _ => Taint::inherited(&flush.graph, id, operands, &mut self.cpu)?,
         };
-        let marks = Marks::of(&node.op, &result, inherited.as_ref(), self.next_origin);
-        if let Some(first) = marks.positions(self.next_origin).next() {
+        let taint = Taint::of(&node.op, &result, inherited.as_ref(), self.next_origin);
+        if let Some(first) = taint.positions(self.next_origin).next() {
             let range = |(&input, (value, _)): (&NodeId, &(Value, _))| {
-                let source = fused::behind_views(&flush.graph, input);
-                Ok(InputRange::of(flush.operation(source), &Array::read(value)?))
+                let source = fused::view_base(&flush.graph, input);
+                Ok(InputRange::of(flush.operation(source), &HostTensor::read(value)?))
             };
             let found = NonFinite {
                 step: flush.step,
                 operation: flush.operation(id),
                 value: result.get(first),
                 index: index_of(first, &node.shape),
-                count: marks.positions(self.next_origin).count() as u64,
+                count: taint.positions(self.next_origin).count() as u64,
                 inputs: node.inputs.iter().zip(operands).map(range).collect::<Result<_>>()?,
                 kernel: Vec::new(),
             };
             self.origins.insert(self.next_origin, found);
             self.next_origin += 1;
         }
-        Ok(Some(marks))
+        Ok(Some(taint))
     }
 
     /// The kernel that makes what the same operations, one at a time, do not.
-    fn blame_fusion(&self, flush: &Recorded<'_>, inputs: &[Value]) -> Result<Option<NonFinite>> {
-        let inputs = Array::read_all(inputs)?;
+    fn find_bad_kernel(&self, flush: &RecordedFlush<'_>, inputs: &[Value]) -> Result<Option<NonFinite>> {
+        let inputs = HostTensor::read_all(inputs)?;
         let (results, record) = fused::run_whole(flush, self.device, &inputs, &flush.outputs)?;
         let mismatch = fused::locate(flush, self.device, &inputs, &results, &record.explanation)?;
         Ok(mismatch.and_then(|mismatch| {
@@ -191,29 +191,29 @@ impl Search {
         }))
     }
 
-    fn flush(&mut self, flush: &Recorded<'_>, player: &mut Player<'_>) -> Result<Option<NonFinite>> {
+    fn flush(&mut self, flush: &RecordedFlush<'_>, player: &mut Player<'_>) -> Result<Option<NonFinite>> {
         let call = flush.call;
-        if let Some(found) = self.convict_unused(call.released.iter()) {
+        if let Some(found) = self.find_origin_in_unused(call.released.iter()) {
             return Ok(Some(found));
         }
         let replaced = call.given.iter().map(|&number| &call.inputs[number as usize]);
-        call.released.iter().chain(replaced).for_each(|slot| drop(self.suspects.remove(slot)));
+        call.released.iter().chain(replaced).for_each(|slot| drop(self.tainted.remove(slot)));
 
         let inputs = player.take_inputs(flush, self.device)?;
         // Clones keep the inputs from being overwritten, in case the flush must run again.
         let outputs = player.launch(flush, self.device, &inputs.clone())?.unwrap_or_default();
-        let is_finite = |value: &Value| Ok(!value.dtype().is_float() || Array::read(value)?.is_finite());
+        let is_finite = |value: &Value| Ok(!value.dtype().is_float() || HostTensor::read(value)?.is_finite());
         let are_finite = outputs.iter().map(is_finite).collect::<Result<Vec<_>>>()?;
-        let mut marks = vec![None; flush.outputs.len()];
+        let mut taint = vec![None; flush.outputs.len()];
         if are_finite.contains(&false) {
-            let mut bench = Bench::new(self.device);
+            let mut runner = OpRunner::new(self.device);
             let ControlFlow::Continue(stepped) =
-                bench.step_through::<_, Infallible>(flush, &inputs, |id, operands, value| {
-                    self.mark(flush, id, operands, value).map(ControlFlow::Continue)
+                runner.run_unfused::<_, Infallible>(flush, &inputs, |id, operands, value| {
+                    self.propagate(flush, id, operands, value).map(ControlFlow::Continue)
                 })?;
-            marks = stepped.into_iter().map(|(_, marks)| marks).collect();
-            if marks.iter().zip(&are_finite).any(|(marks, &is_finite)| marks.is_none() && !is_finite)
-                && let Some(found) = self.blame_fusion(flush, &inputs)?
+            taint = stepped.into_iter().map(|(_, taint)| taint).collect();
+            if taint.iter().zip(&are_finite).any(|(taint, &is_finite)| taint.is_none() && !is_finite)
+                && let Some(found) = self.find_bad_kernel(flush, &inputs)?
             {
                 return Ok(Some(found));
             }
@@ -223,19 +223,20 @@ impl Search {
         let nodes = flush.graph.nodes().iter().zip(&needed).filter(|(_, last)| last.is_some());
         let used: FxHashSet<_> = nodes.flat_map(|(node, _)| &node.inputs).collect();
         for (slot, _) in call.inputs.iter().zip(&flush.inputs).filter(|(_, node)| used.contains(node)) {
-            self.suspects.entry(*slot).and_modify(|suspect| suspect.is_used = true);
+            self.tainted.entry(*slot).and_modify(|value| value.is_used = true);
         }
-        call.donated.iter().for_each(|slot| drop(self.suspects.remove(slot)));
-        for (&(node, slot), marks) in call.outputs.iter().zip(marks) {
-            self.suspects.remove(&slot);
-            self.suspects.extend(marks.map(|marks| (slot, Suspect { marks, is_used: used.contains(&NodeId(node)) })));
+        call.donated.iter().for_each(|slot| drop(self.tainted.remove(slot)));
+        for (&(node, slot), taint) in call.outputs.iter().zip(taint) {
+            self.tainted.remove(&slot);
+            self.tainted
+                .extend(taint.map(|taint| (slot, TaintedValue { taint, is_used: used.contains(&NodeId(node)) })));
         }
         if !self.origins.is_empty() {
-            let alive: FxHashSet<_> = self.suspects.values().flat_map(|suspect| suspect.marks.origins()).collect();
+            let alive: FxHashSet<_> = self.tainted.values().flat_map(|value| value.taint.origins()).collect();
             self.origins.retain(|origin, _| alive.contains(origin));
         }
         let state = call.outputs.iter().filter(|&&(node, _)| flush.graph[NodeId(node)].op == Op::Commit);
-        Ok(self.convict(state.filter_map(|(_, slot)| self.suspects.get(slot))))
+        Ok(self.find_origin(state.filter_map(|(_, slot)| self.tainted.get(slot))))
     }
 }
 
@@ -243,21 +244,21 @@ impl Trace {
     /// Replays on a device until a NaN or an infinity matters, and names the operation that made it.
     pub fn find_nan(&self, device: Device) -> Result<Option<NonFinite>> {
         self.require_values("the search for a NaN")?;
-        let cpu = Bench::new(Device::open(Some("cpu"))?);
+        let cpu = OpRunner::new(Device::open(Some("cpu"))?);
         let mut search =
-            Search { device, cpu, suspects: FxHashMap::default(), origins: BTreeMap::new(), next_origin: 0 };
+            NanSearch { device, cpu, tainted: FxHashMap::default(), origins: BTreeMap::new(), next_origin: 0 };
         let mut player = Player::new(self)?;
         while let Some(event) = player.next()? {
             let found = match event {
                 Event::Flush(flush) => search.flush(&flush, &mut player)?,
-                Event::Read(slot) => search.convict(search.suspects.get(&slot).into_iter()),
+                Event::Read(slot) => search.find_origin(search.tainted.get(&slot).into_iter()),
                 Event::Forget => {
-                    let found = search.convict_unused(search.suspects.keys());
-                    search.suspects.clear();
+                    let found = search.find_origin_in_unused(search.tainted.keys());
+                    search.tainted.clear();
                     found
                 }
                 Event::Move(moves) => {
-                    move_slots(&mut search.suspects, &moves);
+                    move_slots(&mut search.tainted, &moves);
                     None
                 }
                 Event::Submission(_) | Event::Span(..) | Event::Decided(..) => None,
@@ -266,6 +267,6 @@ impl Trace {
                 return Ok(found);
             }
         }
-        Ok(search.convict_unused(search.suspects.keys()))
+        Ok(search.find_origin_in_unused(search.tainted.keys()))
     }
 }

@@ -4,9 +4,10 @@ use rustc_hash::FxHashMap;
 use tefra_runtime::{Device, Error, Faults, Result, Value};
 
 use crate::Trace;
-use crate::array::{Array, zeroed};
+use crate::format::framing::zeroed;
 use crate::format::{Slot, move_slots};
-use crate::read::{Cursor, Event, Recorded, TensorReader};
+use crate::host_tensor::HostTensor;
+use crate::read::{Cursor, Event, RecordedFlush, TensorReader};
 
 pub struct Player<'t> {
     cursor: Cursor<'t>,
@@ -49,7 +50,7 @@ impl<'t> Player<'t> {
         Ok(event)
     }
 
-    pub fn next_flush(&mut self) -> Result<Option<Box<Recorded<'t>>>> {
+    pub fn next_flush(&mut self) -> Result<Option<Box<RecordedFlush<'t>>>> {
         while let Some(event) = self.next()? {
             if let Event::Flush(flush) = event {
                 return Ok(Some(flush));
@@ -74,18 +75,18 @@ impl<'t> Player<'t> {
     }
 
     /// The inputs of a flush. Those that the program donated will be overwritten, unless the caller keeps clones.
-    pub fn take_inputs(&mut self, flush: &Recorded<'_>, device: Device) -> Result<Vec<Value>> {
+    pub fn take_inputs(&mut self, flush: &RecordedFlush<'_>, device: Device) -> Result<Vec<Value>> {
         let call = flush.call;
         call.released.iter().try_for_each(|&slot| self.release(slot))?;
-        for (place, &number) in call.given.iter().enumerate() {
+        for (index, &number) in call.given.iter().enumerate() {
             let node = &flush.graph[flush.inputs[number as usize]];
             if device.is_dry() {
-                self.values.insert(call.inputs[number as usize], Value::blank(device, node.dtype, node.count())?);
+                self.values.insert(call.inputs[number as usize], Value::empty(device, node.dtype, node.count())?);
                 continue;
             }
-            let array = match flush.frame.given.get(place) {
+            let array = match flush.frame.given.get(index) {
                 Some(&tensor) => self.tensors.read(tensor, node.dtype)?,
-                None => Array { dtype: node.dtype, bytes: zeroed(node.count() * node.dtype.size())? },
+                None => HostTensor { dtype: node.dtype, bytes: zeroed(node.count() * node.dtype.size())? },
             };
             let site = flush.sites[flush.inputs[number as usize].index()];
             self.values.insert(call.inputs[number as usize], array.upload(device, site)?);
@@ -99,13 +100,18 @@ impl<'t> Player<'t> {
     }
 
     /// Runs a flush, and returns its outputs; `None` if it fails, as it did when it was recorded.
-    pub fn launch(&mut self, flush: &Recorded<'_>, device: Device, inputs: &[Value]) -> Result<Option<Vec<Value>>> {
+    pub fn launch(
+        &mut self,
+        flush: &RecordedFlush<'_>,
+        device: Device,
+        inputs: &[Value],
+    ) -> Result<Option<Vec<Value>>> {
         if self.cells.get(&flush.call.faults).is_some_and(|(owner, _)| *owner != device) {
             self.cells.remove(&flush.call.faults);
         }
         let (_, faults) = self.cells.entry(flush.call.faults).or_insert_with(|| (device, Faults::default()));
         let outputs: Vec<_> = match device.execute(flush.on(inputs), faults) {
-            Ok(outputs) => outputs.into_iter().map(Value::undoubted).collect(),
+            Ok(outputs) => outputs.into_iter().map(Value::ignoring_faults).collect(),
             Err(error) => {
                 let error = Error::new(error.kind(), format_args!("in step {}: {error}", flush.step));
                 return if flush.failure.is_some() {

@@ -1,4 +1,4 @@
-//! Judging one operation by its own error.
+//! Comparing one operation with the CPU back end, within a tolerance that fits the operation.
 //!
 //! Both sides get the same operands, so a ReLU or a pooling tie cannot flip, and nothing amplifies an earlier rounding.
 //! What is left to differ is the last bits of an elementary function, the order of a sum, and subnormals.
@@ -6,10 +6,10 @@
 use tefra_graph::{Attention, AttentionResult, DType, NodeId, Op, Reduction, Unary};
 use tefra_runtime::{Result, Value};
 
-use super::bench::Bench;
-use super::{Mismatch, MismatchKind};
-use crate::array::{Array, distance, relative};
-use crate::read::Recorded;
+use super::mismatch::{Mismatch, MismatchKind};
+use super::op_runner::OpRunner;
+use crate::host_tensor::{HostTensor, distance, relative};
+use crate::read::RecordedFlush;
 
 /// The least relative tolerance of a long sum or product, whose rounding errors can all have one sign.
 const ACCUMULATION: f64 = 1e-3;
@@ -32,31 +32,32 @@ fn is_sum(op: &Op) -> bool {
 }
 
 /// One operation, with its operands on the reference device.
-pub struct Trial<'a> {
-    pub flush: &'a Recorded<'a>,
+pub struct OpCheck<'a> {
+    pub flush: &'a RecordedFlush<'a>,
     pub node: NodeId,
     pub operands: &'a [Value],
-    pub reference: &'a mut Bench,
+    pub reference: &'a mut OpRunner,
 }
 
-impl Trial<'_> {
-    fn run(&mut self, operands: Vec<Value>) -> Result<Array> {
+impl OpCheck<'_> {
+    fn run(&mut self, operands: Vec<Value>) -> Result<HostTensor> {
         let graph = &self.flush.graph;
-        Array::read(&self.reference.run(graph, self.node, operands, graph[self.node].dtype)?)
+        HostTensor::read(&self.reference.run(graph, self.node, operands, graph[self.node].dtype)?)
     }
 
     /// The reference's result after a function has been applied to each float among the operands.
-    fn run_mapped(&mut self, function: fn(f64) -> f64) -> Result<Array> {
-        let map = |value| Array::read(value)?.map_floats(function).upload(self.reference.device, self.flush.site);
+    fn run_mapped(&mut self, function: fn(f64) -> f64) -> Result<HostTensor> {
+        let map = |value| HostTensor::read(value)?.map_floats(function).upload(self.reference.device, self.flush.site);
         let operands = self.operands.iter().map(map).collect::<Result<_>>()?;
         self.run(operands)
     }
 
     /// What any element of an attention's result may be off by. Its terms cancel, and no run on magnitudes bounds them,
     /// as the weights would change: so the bound comes from the largest elements of the operands.
-    fn attention_floor(&self, op: Attention, expected: &Array) -> Result<f64> {
-        let largest = |array: &Array| array.numbers().filter(|x| x.is_finite()).fold(0.0, |most, x| x.abs().max(most));
-        let sizes: Vec<_> = Array::read_all(self.operands)?.iter().map(largest).collect();
+    fn attention_floor(&self, op: Attention, expected: &HostTensor) -> Result<f64> {
+        let largest =
+            |array: &HostTensor| array.numbers().filter(|x| x.is_finite()).fold(0.0, |most, x| x.abs().max(most));
+        let sizes: Vec<_> = HostTensor::read_all(self.operands)?.iter().map(largest).collect();
         let of = op.operands(&sizes).expect("the graph is valid");
         let graph = &self.flush.graph;
         let width = |operand: usize| graph[graph[self.node].inputs[operand]].shape.last().map_or(1.0, |&n| n as f64);
@@ -74,7 +75,7 @@ impl Trial<'_> {
     }
 
     /// Compares a result with the reference's.
-    pub fn judge(mut self, got: &Array) -> Result<Option<Mismatch>> {
+    pub fn compare(mut self, got: &HostTensor) -> Result<Option<Mismatch>> {
         let expected = self.run(self.operands.to_vec())?;
         if got.same_bits(&expected) {
             return Ok(None);
@@ -93,12 +94,12 @@ impl Trial<'_> {
         let magnitudes = (is_float && is_sum(op)).then(|| self.run_mapped(f64::abs)).transpose()?;
         // One side may overflow where the other just does not.
         let bounded = |number: f64| number.clamp(-largest, largest);
-        let allowed = |expected: &Array, at: usize| {
+        let allowed = |expected: &HostTensor, at: usize| {
             let cancelled = magnitudes.as_ref().map_or(0.0, |sums| CANCELLATION * bounded(sums.get(at)));
             if is_float { tolerance * bounded(expected.get(at)).abs() + floor + cancelled } else { 0.0 }
         };
-        let error = |expected: &Array, at: usize| distance(bounded(got.get(at)), bounded(expected.get(at)));
-        let agrees = |expected: &Array, at: usize| {
+        let error = |expected: &HostTensor, at: usize| distance(bounded(got.get(at)), bounded(expected.get(at)));
+        let agrees = |expected: &HostTensor, at: usize| {
             // Whether a sum with infinite terms is infinite or NaN depends on its order.
             let both_special = (is_sum(op) || matches!(op, Op::Attention(_)))
                 && !got.get(at).is_finite()
@@ -106,15 +107,15 @@ impl Trial<'_> {
             got.same_at(expected, at) || (is_float && (both_special || error(expected, at) <= allowed(expected, at)))
         };
 
-        let mut suspects: Vec<_> = (0..got.len()).filter(|&at| !agrees(&expected, at)).collect();
-        if !suspects.is_empty() {
+        let mut outliers: Vec<_> = (0..got.len()).filter(|&at| !agrees(&expected, at)).collect();
+        if !outliers.is_empty() {
             // A GPU may read a subnormal as zero.
             let flushed =
                 self.run_mapped(|x| if x.abs() < f32::MIN_POSITIVE.into() { 0_f64.copysign(x) } else { x })?;
-            suspects.retain(|&at| !agrees(&flushed, at));
+            outliers.retain(|&at| !agrees(&flushed, at));
         }
         let excess = |&at: &usize| relative(error(&expected, at), allowed(&expected, at));
-        Ok(suspects.into_iter().max_by(|a, b| excess(a).total_cmp(&excess(b))).map(|at| Mismatch {
+        Ok(outliers.into_iter().max_by(|a, b| excess(a).total_cmp(&excess(b))).map(|at| Mismatch {
             tolerance: if is_float { tolerance } else { 0.0 },
             ..Mismatch::at(self.flush, self.node, MismatchKind::Operation, got, &expected, at)
         }))

@@ -3,20 +3,20 @@
 use ash::vk;
 use tefra_profiler::ShaderClock;
 
-use super::solo::{Queries, Solo, settle};
+use super::immediate::{ImmediateCommands, QueryPool, full_barrier};
 use crate::Result;
 use crate::backend::Vulkan;
-use crate::block::Location;
-use crate::clock::Clock;
+use crate::block::MemoryKind;
+use crate::clock::TimestampClock;
 use crate::pipeline::{Language, Recipe};
-use crate::pool::Writer;
+use crate::pool::FirstWriter;
 
 const TRIALS: usize = 16;
 /// How close the three best trials must be.
 const AGREEMENT: f64 = 1.02;
 
 /// Timestamps enclose the kernel's ticks, so every trial is too long, and the least is the best.
-fn agreed(periods: &mut [f64]) -> Option<f64> {
+fn consensus_period(periods: &mut [f64]) -> Option<f64> {
     periods.sort_by(f64::total_cmp);
     match *periods {
         [best, _, third, ..] if best > 0.0 && third <= best * AGREEMENT => Some(best),
@@ -25,10 +25,10 @@ fn agreed(periods: &mut [f64]) -> Option<f64> {
 }
 
 impl Vulkan {
-    /// The subgroup's clock, which is the finer, unless it is missing, stands still or wraps; then the device's.
+    /// The subgroup's clock, which is the finer, unless it is missing, does not advance, or wraps; then the device's.
     pub(super) fn choose_clock(&self) -> Result<Option<ShaderClock>> {
-        let offer = &self.device.offer;
-        for (device_wide, offered) in [(false, offer.subgroup_clock), (true, offer.device_clock)] {
+        let features = &self.device.offer;
+        for (device_wide, offered) in [(false, features.subgroup_clock), (true, features.device_clock)] {
             if offered && let Some(clock) = self.try_clock(device_wide)? {
                 return Ok(Some(clock));
             }
@@ -43,15 +43,15 @@ impl Vulkan {
         let (physical, family) = (&device.physical, device.compute.family);
         let stamps = physical.can_time(family).then(|| {
             let bits = physical.families[family as usize].timestamp_valid_bits;
-            Clock::new(bits, physical.properties.limits.timestamp_period)
+            TimestampClock::new(bits, physical.properties.limits.timestamp_period)
         });
         self.call(|| {
-            let result = self.pool.take(Location::Host, 12, Writer::Other)?;
+            let result = self.pool.take(MemoryKind::Host, 12, FirstWriter::Other)?;
             let info = vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP).query_count(2);
-            let queries = Queries::new(device, &info)?;
-            let mut solo = Solo::new(device, 1)?;
+            let queries = QueryPool::new(device, &info)?;
+            let mut immediate = ImmediateCommands::new(device, 1)?;
             // SAFETY: the buffer is recording, and the kernel takes one address, at which it writes three words.
-            solo.record(0, |commands| unsafe {
+            immediate.record(0, |commands| unsafe {
                 let (raw, stage) = (&device.raw, vk::PipelineStageFlags::BOTTOM_OF_PIPE);
                 let stamp =
                     |query| stamps.is_some().then(|| raw.cmd_write_timestamp(commands, stage, queries.raw, query));
@@ -62,12 +62,12 @@ impl Vulkan {
                 stamp(0);
                 raw.cmd_dispatch(commands, 1, 1, 1);
                 stamp(1);
-                settle(device, commands);
+                full_barrier(device, commands);
             })?;
 
             let mut periods = Vec::new();
             for _ in 0..TRIALS {
-                self.compute.exclusively(|queue| solo.run(queue, 0, None))?;
+                self.compute.when_idle(|queue| immediate.run(queue, 0, None))?;
                 let (mut ticks, mut went_back) = ([0; 8], [0; 4]);
                 // SAFETY: the kernel has finished.
                 unsafe {
@@ -82,19 +82,19 @@ impl Vulkan {
                 let [start, end] = queries.numbers()?;
                 periods.push(clock.between(start, end).as_nanos() as f64 / ticks as f64);
             }
-            Ok(Some(ShaderClock::new(device_wide, agreed(&mut periods))))
+            Ok(Some(ShaderClock::new(device_wide, consensus_period(&mut periods))))
         })
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::agreed;
+    use super::consensus_period;
 
     #[test]
     fn a_period_needs_three_trials_that_agree_on_a_clock_that_moves() {
-        assert_eq!(agreed(&mut [3.0, 0.505, 0.5, 0.502]), Some(0.5));
-        assert_eq!(agreed(&mut [3.0, 0.6, 0.5, 0.5]), None);
-        assert_eq!(agreed(&mut [0.0, 0.0, 0.0]), None);
+        assert_eq!(consensus_period(&mut [3.0, 0.505, 0.5, 0.502]), Some(0.5));
+        assert_eq!(consensus_period(&mut [3.0, 0.6, 0.5, 0.5]), None);
+        assert_eq!(consensus_period(&mut [0.0, 0.0, 0.0]), None);
     }
 }

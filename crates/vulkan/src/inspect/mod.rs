@@ -1,19 +1,17 @@
-//! Looking inside dispatches: in-kernel timers, queries, hardware counters, and markers for other tools. A launch that
-//! wants none of these never comes here.
+//! Instrumented launches: in-kernel timers, queries, hardware counters, and markers for other tools. A launch that
+//! needs none of these does not come here.
 
 mod calibration;
 mod counters;
+mod immediate;
 mod markers;
-mod offer;
 mod records;
-mod solo;
 mod stepping;
 
 use std::any::Any;
 
-pub use counters::Hardware;
 pub use markers::Labels;
-pub use offer::{Features, Offer};
+
 use tefra_graph::Site;
 use tefra_kernels::Clocks;
 use tefra_plan::{Backend, Launch, Sizes};
@@ -89,15 +87,15 @@ impl<'a> Inspector<'a> {
         }
     }
 
-    /// The times that work must run for some of the device's hardware counters.
+    /// The number of passes needed to collect these hardware counters.
     pub fn passes(self, counters: &[u32]) -> u32 {
-        let _open = exit::hold();
+        let _driver = exit::hold();
         self.0.device.hardware.as_ref().map_or(1, |hardware| hardware.passes(counters))
     }
 
     /// Opens a label on the compute queue, or without a name closes the last.
     pub fn mark(self, name: Option<&str>) {
-        let _open = exit::hold();
+        let _driver = exit::hold();
         self.0.compute.with_handle(|queue| self.0.device.mark_queue(queue, name));
     }
 
@@ -106,12 +104,12 @@ impl<'a> Inspector<'a> {
     pub fn launch(self, launch: &Launch<'_>, sizes: Sizes, sites: &[Site], wanted: &Wanted) -> Result<Vec<Sample>> {
         let Self(vulkan) = self;
         let (device, plain) = (&vulkan.device, Program::recognize(&vulkan.device, launch)?);
-        device.health()?;
+        device.check_health()?;
         let clock = if wanted.timers { self.clock()? } else { None };
         let clocks = clock.map(|clock| Clocks { subgroup: !clock.device_wide, device: device.offer.device_clock });
         let timed = clocks.map(|clocks| vulkan.with_timers(launch.plan, sizes, clocks)).transpose()?;
 
-        let _open = exit::hold();
+        let _driver = exit::hold();
         let sample = |(step, dispatch)| {
             let figures = if wanted.compiler { plain.figures(step) } else { Vec::new() };
             let figures = figures.into_iter().map(|figure| (Probe::Compiler(figure.name.into()), figure.value));
@@ -123,7 +121,7 @@ impl<'a> Inspector<'a> {
         }
 
         let program = timed.as_ref().map_or(plain, |timed| &timed.program);
-        let _turn = vulkan.launches.lock();
+        let _launches = vulkan.launches.lock();
         let addresses = launch.bindings.iter().map(|&memory| Ok(vulkan.pool.recognize(memory)?.address));
         let addresses = addresses.collect::<Result<Vec<_>>>()?;
         let fault_cell = vulkan.pool.recognize(&vulkan.faults_of(launch)?.on_device)?.address;

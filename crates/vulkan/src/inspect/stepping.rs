@@ -7,18 +7,19 @@ use tefra_kernels::{Clocks, Records};
 use tefra_plan::{BackendError, Implementation, Launch, Plan, Sizes, Step};
 use tefra_profiler::{KernelTimes, Probe, Sample, Timing, Wanted};
 
-use super::counters::Counting;
+use super::counters::CounterSession;
+use super::immediate::{QueryPool, full_barrier};
 use super::records;
-use super::solo::{Queries, settle};
 use crate::Result;
 use crate::backend::Vulkan;
-use crate::block::Location;
+use crate::block::MemoryKind;
+use crate::exit::Drain;
 use crate::frame::Frame;
-use crate::pool::{Lease, Writer};
+use crate::pool::{FirstWriter, Lease};
 use crate::program::{Arguments, Program};
 
-/// A plan's kernels with their marks on, and memory for the records of the largest.
-pub struct Timed {
+/// A plan's kernels with their timers compiled in, and buffers for the records of the largest.
+pub struct TimedProgram {
     pub program: Arc<Program>,
     layouts: Vec<Records>,
     on_device: Lease,
@@ -26,8 +27,8 @@ pub struct Timed {
     clocks: Clocks,
 }
 
-/// A launch that has begun to write cannot be tried again, whatever stopped it.
-fn part_way(error: BackendError) -> BackendError {
+/// Makes an error final: a launch that has begun to write its bindings cannot be retried.
+fn not_retryable(error: BackendError) -> BackendError {
     match error {
         BackendError::Lost(_) => error,
         _ => BackendError::Driver(format!("a launch that was being measured stopped part of the way: {error}")),
@@ -46,7 +47,7 @@ fn updated_in_place(plan: &Plan, step: usize) -> Vec<usize> {
 }
 
 impl Vulkan {
-    pub(super) fn with_timers(&self, plan: &Plan, sizes: Sizes, clocks: Clocks) -> Result<Timed> {
+    pub(super) fn with_timers(&self, plan: &Plan, sizes: Sizes, clocks: Clocks) -> Result<TimedProgram> {
         let width = *self.subgroup_width.lock();
         let limits = self.device.physical.limits(width);
         let timed = |step: &Step| match step.core.implementation(Some(&limits)) {
@@ -60,8 +61,14 @@ impl Vulkan {
         let (kernels, layouts): (_, Vec<Records>) = plan.steps.iter().map(timed).collect::<Result<_>>()?;
         let program = Arc::new(Program::new(&self.device, &self.pipelines, plan, kernels, width)?);
         let bytes = layouts.iter().map(Records::bytes).max().unwrap_or(0);
-        let take = |location| self.call(|| self.pool.take(location, bytes, Writer::Other));
-        Ok(Timed { program, layouts, on_device: take(Location::Device)?, on_host: take(Location::Host)?, clocks })
+        let take = |location| self.call(|| self.pool.take(location, bytes, FirstWriter::Other));
+        Ok(TimedProgram {
+            program,
+            layouts,
+            on_device: take(MemoryKind::Device)?,
+            on_host: take(MemoryKind::Host)?,
+            clocks,
+        })
     }
 
     /// Fills in a sample for each step. Everything is allocated before the first runs.
@@ -69,20 +76,20 @@ impl Vulkan {
         &self,
         program: &Arc<Program>,
         arguments: Arguments<'_>,
-        timed: Option<&Timed>,
+        timed: Option<&TimedProgram>,
         wanted: &Wanted,
         samples: &mut [Sample],
     ) -> Result<()> {
         let (device, plan, timing) = (&*self.device, arguments.launch.plan, self.timing()?);
         if !wanted.counters.is_empty() {
-            return self.count(program, &arguments, &wanted.counters, samples);
+            return self.collect_counters(program, &arguments, &wanted.counters, samples);
         }
         let info = vk::QueryPoolCreateInfo::default()
             .query_type(vk::QueryType::PIPELINE_STATISTICS)
             .pipeline_statistics(vk::QueryPipelineStatisticFlags::COMPUTE_SHADER_INVOCATIONS)
             .query_count(1);
         let queries =
-            (wanted.invocations && device.offer.invocations).then(|| Queries::new(device, &info)).transpose()?;
+            (wanted.invocations && device.offer.invocations).then(|| QueryPool::new(device, &info)).transpose()?;
         let arguments = Arguments { timers: timed.map_or(0, |timed| timed.on_device.address), ..arguments };
 
         let limits = device.physical.limits(None);
@@ -102,8 +109,8 @@ impl Vulkan {
                 }
                 Ok(())
             };
-            run().map_err(part_way).inspect_err(|_| self.compute.timeline.drain(std::time::Duration::MAX))?;
-            if let Some(Timed { layouts, on_host, clocks, .. }) = timed {
+            run().map_err(not_retryable).inspect_err(|_| self.compute.timeline.drain(std::time::Duration::MAX))?;
+            if let Some(TimedProgram { layouts, on_host, clocks, .. }) = timed {
                 let mut words = vec![[0; 4]; layouts[step].bytes() / 4];
                 // SAFETY: the copy has finished.
                 unsafe { on_host.read(0, words.as_flattened_mut()) };
@@ -119,8 +126,8 @@ impl Vulkan {
         frame: &mut Frame,
         (program, arguments, step): (&Arc<Program>, &Arguments<'_>, usize),
         timing: Timing,
-        timed: Option<&Timed>,
-        queries: Option<&Queries<'_>>,
+        timed: Option<&TimedProgram>,
+        queries: Option<&QueryPool<'_>>,
     ) -> Result<()> {
         let (device, commands) = (&*self.device, frame.commands);
         let bytes = timed.map_or(0, |timed| timed.layouts[step].bytes() as u64);
@@ -128,7 +135,7 @@ impl Vulkan {
         unsafe {
             if let Some(timed) = timed {
                 device.raw.cmd_fill_buffer(commands, timed.on_device.buffer, 0, bytes, 0);
-                settle(device, commands);
+                full_barrier(device, commands);
             }
             if let Some(queries) = queries {
                 device.raw.cmd_reset_query_pool(commands, queries.raw, 0, 1);
@@ -139,14 +146,14 @@ impl Vulkan {
                 device.raw.cmd_end_query(commands, queries.raw, 0);
             }
             if let Some(timed) = timed {
-                settle(device, commands);
+                full_barrier(device, commands);
                 frame.copy(&timed.on_device, &timed.on_host, vk::BufferCopy::default().size(bytes));
             }
         }
         Ok(())
     }
 
-    fn count(
+    fn collect_counters(
         &self,
         program: &Program,
         arguments: &Arguments<'_>,
@@ -155,22 +162,24 @@ impl Vulkan {
     ) -> Result<()> {
         let Launch { plan, bindings, .. } = arguments.launch;
         let hardware = self.device.hardware.as_ref().expect("only a device with counters lists any");
-        let mut counting = Counting::new(&self.device, hardware, indices)?;
+        let mut session = CounterSession::new(&self.device, hardware, indices)?;
         let updated = |step| {
-            let updated = if counting.repeats() { updated_in_place(plan, step) } else { Vec::new() };
+            let updated = if session.repeats() { updated_in_place(plan, step) } else { Vec::new() };
             updated.into_iter().map(|binding| self.pool.recognize(bindings[binding])).collect::<Result<Vec<_>>>()
         };
         let updated = (0..samples.len()).map(updated).collect::<Result<Vec<_>>>()?;
-        let most = updated.iter().map(|leases| leases.iter().map(|lease| lease.bytes).sum()).max();
-        let room = self.pool.take(Location::Device, most.unwrap_or(0), Writer::Other)?;
+        let largest = updated.iter().map(|leases| leases.iter().map(|buffer| buffer.bytes).sum()).max();
+        let backup = self.pool.take(MemoryKind::Device, largest.unwrap_or(0), FirstWriter::Other)?;
 
-        self.compute.exclusively(|queue| {
+        self.compute.when_idle(|queue| {
             for (step, sample) in samples.iter_mut().enumerate() {
-                let place = |offset: &mut u64, lease: &Lease| std::mem::replace(offset, *offset + lease.bytes as u64);
-                let saved: Vec<_> =
-                    updated[step].iter().scan(0, |offset, &lease| Some((lease, &room, place(offset, lease)))).collect();
+                let place = |offset: &mut u64, buffer: &Lease| std::mem::replace(offset, *offset + buffer.bytes as u64);
+                let saved: Vec<_> = updated[step]
+                    .iter()
+                    .scan(0, |offset, &buffer| Some((buffer, &backup, place(offset, buffer))))
+                    .collect();
                 let dispatch = |commands| program.record_alone(commands, step, arguments);
-                sample.figures.extend(counting.measure(queue, &saved, dispatch).map_err(part_way)?);
+                sample.figures.extend(session.measure(queue, &saved, dispatch).map_err(not_retryable)?);
                 self.counters.submissions.add(1);
             }
             Ok(())

@@ -1,50 +1,23 @@
-//! `VK_NVX_binary_import`: whether a device can launch PTX, and the kernels that the driver makes of it.
+//! `VK_NVX_binary_import`: loading and launching PTX kernels.
 
 mod compiler;
 pub mod cuda_init;
 pub mod miniature;
+pub mod support;
 pub mod twin;
 
-use std::ffi::{CStr, c_void};
+use std::ffi::c_void;
 use std::sync::Arc;
 
 use ash::{nvx, vk};
-use tefra_plan::{BackendError, Counters, Native};
+use tefra_plan::{BackendError, Counters};
 
 use self::compiler::PtxCompiler;
 use crate::Result;
 use crate::device::Device;
 use crate::disk::Disk;
-use crate::options::Options;
+
 use crate::pipeline::Recipe;
-
-const NVIDIA: u32 = 0x10de;
-
-/// The PCI ids of the chip GH100: the H100, H200, H800, H20 and GH200. No query gives a compute capability.
-const HOPPER: std::ops::RangeInclusive<u32> = 0x2300..=0x237f;
-
-/// Whether a device that lists these extensions is to run PTX.
-pub fn support(properties: &vk::PhysicalDeviceProperties, has: impl Fn(&CStr) -> bool, options: &Options) -> Native {
-    if properties.vendor_id != NVIDIA || !HOPPER.contains(&properties.device_id) || options.min_spec {
-        Native::OtherGpu
-    } else if options.no_native || options.no_tensor_cores {
-        Native::TurnedOff
-    } else if !has(nvx::binary_import::NAME) {
-        Native::NoExtension
-    } else if !has_compiler() {
-        Native::NoCompiler
-    } else {
-        Native::Hopper
-    }
-}
-
-/// Whether what the driver loads for the extension is there; a container may hide it. Without it `vkCreateDevice` fails,
-/// and with some drivers so does every later call in that process, so it is no use to try and see.
-fn has_compiler() -> bool {
-    // SAFETY: it is part of the driver, which loads it in the same way.
-    let has_cuda = || unsafe { libloading::Library::new("libcuda.so.1") }.is_ok();
-    std::path::Path::new("/dev/nvidia-uvm").exists() && has_cuda() && PtxCompiler::installed().is_some()
-}
 
 /// A PTX module's `main`, compiled.
 pub struct Function {
@@ -68,7 +41,7 @@ impl Device {
 
     /// # Safety
     /// `commands` must be recording, and the function must outlive them. The parameters and the grid must be those that
-    /// it was printed with.
+    /// it was generated for.
     pub unsafe fn launch_ptx(
         &self,
         commands: vk::CommandBuffer,
@@ -87,7 +60,7 @@ impl Device {
             .block_dim_z(1)
             .shared_mem_bytes(grid.shared_bytes)
             .params(&parameters);
-        // SAFETY: the caller vouches for the launch, and the driver copies the block before it returns.
+        // SAFETY: the caller guarantees a valid launch, and the driver copies the parameter block before it returns.
         unsafe { (self.binary_import().cmd_cu_launch_kernel_nvx)(commands, &info) }
     }
 }
@@ -111,7 +84,7 @@ impl Function {
         let (calls, handle) = (device.binary_import(), device.raw.handle());
         let mut function =
             Self { raw: vk::CuFunctionNVX::null(), module: vk::CuModuleNVX::null(), device: device.clone() };
-        // SAFETY: the extension is enabled, and the cubin is this driver's; a checksum vouches for it.
+        // SAFETY: the extension is enabled, and the cubin is from this driver, with a verified checksum.
         let built = unsafe {
             let info = vk::CuModuleCreateInfoNVX::default().data(&cubin);
             (calls.create_cu_module_nvx)(handle, &info, std::ptr::null(), &mut function.module).result().and_then(

@@ -29,7 +29,7 @@ static REAL: OnceLock<Entry> = OnceLock::new();
 /// One test's turn at the script.
 pub struct Turn {
     pub entry: Entry,
-    _alone: MutexGuard<'static, ()>,
+    _lifecycle: MutexGuard<'static, ()>,
 }
 
 pub fn play(script: Script) {
@@ -45,7 +45,7 @@ pub fn turn() -> Option<Turn> {
     play(Script::default());
     // SAFETY: the function answers as the loader's does.
     let entry = unsafe { Entry::from_static_fn(ash::StaticFn { get_instance_proc_addr }) };
-    Some(Turn { entry, _alone: alone })
+    Some(Turn { entry, _lifecycle: alone })
 }
 
 fn script<T>(read: impl FnOnce(&mut Script) -> T) -> T {

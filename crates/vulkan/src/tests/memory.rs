@@ -4,7 +4,7 @@ use tefra_plan::{ALIGNMENT, Backend, Buffer};
 
 use super::rig::{self, Job, Stall, on_both};
 use crate::backend::Vulkan;
-use crate::pool::{SPARE_BYTES, class};
+use crate::pool::{MIN_CACHED_BYTES, class};
 use crate::transfer::CHUNK_BYTES;
 
 fn address(vulkan: &Vulkan, buffer: &Buffer) -> u64 {
@@ -94,7 +94,7 @@ fn memory_levels_off_under_growing_shapes_and_under_a_steady_loop() {
         let largest = 48 << 20;
         for step in 1..=400 {
             drop(vulkan.allocate(largest / 400 * step).unwrap());
-            assert!(vulkan.pool.reserved() <= SPARE_BYTES + largest, "{} at {step}", vulkan.pool.reserved());
+            assert!(vulkan.pool.reserved() <= MIN_CACHED_BYTES + largest, "{} at {step}", vulkan.pool.reserved());
         }
         vulkan.release_memory();
         assert_eq!(vulkan.pool.reserved(), 0);

@@ -6,26 +6,22 @@ use tefra_runtime::{Device, Error, ErrorKind, Result, Value};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::format::Digest;
+use crate::format::framing::zeroed;
 
 /// The number of elements in a digest.
 const SAMPLE: usize = 4;
-/// A view that repeats elements costs its device nothing, so no device's limit bounds a copy of it.
+/// The most bytes of a broadcast view that are read. It takes no memory on its device, so no device's limit bounds the
+/// copy.
 const LARGEST_BROADCAST: u64 = 4 << 30;
-
-/// Zeroed bytes, or an error where `vec!` would abort.
-pub fn zeroed(bytes: usize) -> Result<Vec<u8>> {
-    let message = || format!("out of memory on the host: a trace needs {bytes} bytes at once");
-    bytemuck::try_zeroed_vec(bytes).map_err(|()| Error::new(ErrorKind::OutOfMemory, message()))
-}
 
 /// Dense, row-major elements.
 #[derive(Clone)]
-pub struct Array {
+pub struct HostTensor {
     pub dtype: DType,
     pub bytes: Vec<u8>,
 }
 
-impl Array {
+impl HostTensor {
     /// Waits for a value, and copies it.
     pub fn read(value: &Value) -> Result<Self> {
         let (dense, held) = (value.dense_bytes(), value.held_bytes());

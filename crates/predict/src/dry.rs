@@ -1,4 +1,4 @@
-//! A back end that computes nothing, and holds no memory.
+//! The dry device: a back end that computes nothing and holds no memory, with the capabilities of a declared machine.
 
 use std::sync::Arc;
 
@@ -6,13 +6,19 @@ use parking_lot::Mutex;
 use tefra_graph::DType;
 use tefra_machine::Machine;
 use tefra_plan::{
-    ALIGNMENT, Backend, BackendError, Buffer, Capabilities, DeviceReport, DeviceType, Fault, FaultCell, GpuLimits,
-    IntegerUnits, Launch, MatrixShape, MatrixShapes, Memory, Native, Plan, Program, Sizes,
+    ALIGNMENT, Backend, BackendError, Buffer, Capabilities, DeviceReport, Fault, FaultCell, GpuLimits, IntegerUnits,
+    Launch, MatrixShape, MatrixShapes, Memory, Native, Plan, Program, Sizes, Step,
 };
+use tefra_runtime::machine::{Simulator, Usage};
+use tefra_runtime::{Device, Result};
 
-use crate::{Device, Result};
+use crate::usage::UsageLog;
 
-struct Dry(Arc<Mutex<Capabilities>>);
+#[derive(Clone)]
+struct Dry {
+    capabilities: Arc<Mutex<Capabilities>>,
+    log: Option<Arc<Mutex<UsageLog>>>,
+}
 
 struct Nothing;
 
@@ -24,18 +30,14 @@ impl FaultCell for Nothing {
     }
 }
 
-pub fn report() -> DeviceReport {
-    DeviceReport::new("no hardware".into(), DeviceType::Dry, "none".into())
-}
-
 /// A machine with shared memory is planned for as a GPU, with the limits that Vulkan drivers usually have.
-pub fn capabilities(machine: Option<&Machine>) -> Capabilities {
-    const MOST_SHARED_BYTES: u64 = 48 << 10;
+fn capabilities(machine: Option<&Machine>) -> Capabilities {
+    const MAX_SHARED_BYTES: u64 = 48 << 10;
     let Some(machine) = machine.filter(|machine| machine.shared_memory().is_some()) else {
-        let most = isize::MAX as usize;
+        let max = isize::MAX as usize;
         return Capabilities {
-            max_buffer_bytes: most,
-            max_elements: most,
+            max_buffer_bytes: max,
+            max_elements: max,
             submission_flops: u64::MAX,
             gpu: None,
             integers: IntegerUnits::NONE,
@@ -49,7 +51,7 @@ pub fn capabilities(machine: Option<&Machine>) -> Capabilities {
     let gpu = GpuLimits {
         workgroup_invocations: 1024,
         // Less than Vulkan's minimum is for admission to refuse, as it would on a real device.
-        shared_bytes: (shared.min(MOST_SHARED_BYTES) as usize).max(GpuLimits::MINIMUM.shared_bytes),
+        shared_bytes: (shared.min(MAX_SHARED_BYTES) as usize).max(GpuLimits::MINIMUM.shared_bytes),
         compute_units: compute_units as usize,
         subgroup_width: Some(32),
         int64: true,
@@ -70,11 +72,11 @@ pub fn capabilities(machine: Option<&Machine>) -> Capabilities {
 
 impl Backend for Dry {
     fn report(&self) -> DeviceReport {
-        report()
+        DeviceReport::dry()
     }
 
     fn capabilities(&self) -> Capabilities {
-        self.0.lock().clone()
+        self.capabilities.lock().clone()
     }
 
     fn allocate(&self, _: usize) -> Result<Buffer, BackendError> {
@@ -103,6 +105,10 @@ impl Backend for Dry {
         Ok(Box::new(Nothing))
     }
 
+    fn custom_shared_bytes(&self, step: &Step) -> Result<u64, BackendError> {
+        self.capabilities().gpu.map_or(Ok(0), |gpu| tefra_vulkan::written_shared_bytes(step, &gpu))
+    }
+
     fn launch(&self, _: &Launch<'_>) -> Result<(), BackendError> {
         Ok(())
     }
@@ -118,13 +124,30 @@ impl Backend for Dry {
     }
 }
 
-impl Device {
-    /// Another device that records and plans, but computes nothing. This computer's limit on memory is not its own.
-    pub fn idle() -> Result<Self> {
-        let shared = Arc::new(Mutex::new(capabilities(None)));
-        let device = Self::with_backend(|_, _| Ok(Box::new(Dry(shared.clone()))))?;
-        device.0.model.dry.get_or_init(|| shared);
-        device.set_memory_limit(None);
-        Ok(device)
+impl Simulator for Dry {
+    fn set_machine(&self, machine: Option<&Machine>) {
+        *self.capabilities.lock() = capabilities(machine);
     }
+
+    fn is_metered(&self) -> bool {
+        self.log.is_some()
+    }
+
+    fn record(&self, usage: Usage<'_>) {
+        self.log.as_ref().expect("it is metered").lock().record(usage);
+    }
+}
+
+/// Opens a dry device, which is metered if it has a log. `TEFRA_MEMORY_LIMIT` does not apply to it.
+pub(crate) fn open(log: Option<Arc<Mutex<UsageLog>>>) -> Result<Device> {
+    let dry = Dry { capabilities: Arc::new(Mutex::new(capabilities(None))), log };
+    let device = Device::with_backend(|_, _| Ok(Box::new(dry.clone())))?;
+    device.set_simulator(dry);
+    device.set_memory_limit(None);
+    Ok(device)
+}
+
+/// Opens a new device that records and plans, but computes nothing.
+pub fn dry_device() -> Result<Device> {
+    open(None)
 }

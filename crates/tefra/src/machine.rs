@@ -13,20 +13,19 @@
 //! # Ok::<(), tefra::Error>(())
 //! ```
 //!
-//! [`Device::set_machine`] holds a real device to a machine, [`Tensor::place`](crate::Tensor::place) uses its spaces,
+//! [`Device::set_machine`] applies a machine's limits to a real device, [`Tensor::place`](crate::Tensor::place) uses its spaces,
 //! and [`Trace::fit`](crate::trace::Trace::fit) schedules a recorded run for it.
-
-mod probe;
 
 use std::path::Path;
 
-pub use probe::Probe;
 pub use tefra_machine::{
     Admission, Bandwidth, Bound, Bytes, Compute, Cost, Crossing, Figure, Hop, Link, Location, Machine, MachineError,
     Managed, Measured, Picoseconds, Quantity, Route, Scope, Space, Topology,
 };
-use tefra_runtime::machine::Rehearsal;
-pub use tefra_runtime::machine::{Fit, HeldTensors, Part, Scaling};
+use tefra_predict::DryRun;
+pub use tefra_predict::{Fit, Part, Scaling};
+pub use tefra_probe::Probe;
+pub use tefra_runtime::machine::HeldTensors;
 
 use crate::{Device, RandomState, Result};
 
@@ -37,15 +36,15 @@ pub fn host(host: impl AsRef<Path>) -> Result<Machine> {
     Ok(if is_this { tefra_runtime::machine::this_host() } else { Machine::load(host)? })
 }
 
-/// Runs `program` on a dry device of its own, and says what a machine would have made of it. Nothing is computed or
+/// Runs `program` on a dry device of its own, and predicts its memory and time on a machine. Nothing is computed or
 /// allocated, no recording sees it, and this thread's random generator stays where it was.
 ///
 /// The program must not read a value. Give it three training steps: the first makes the optimizer's state. Too little
 /// memory is an answer and not an error; [`Fit::require`] makes it one.
 pub fn rehearse(machine: &Machine, program: impl FnOnce(&Device) -> Result<()>) -> Result<Fit> {
-    let rehearsal = Rehearsal::new(machine)?;
-    let device = tefra_tensor::internal::wrap_device(rehearsal.device());
-    let ran = RandomState::current().apply(|| program(&device));
+    let dry_run = DryRun::new(machine)?;
+    let device = tefra_tensor::internal::wrap_device(dry_run.device());
+    let result = RandomState::current().apply(|| program(&device));
     // Even after an error, nothing may stay pending for the device's next user.
-    ran.and(device.synchronize()).map(|()| rehearsal.finish())
+    result.and(device.synchronize()).map(|()| dry_run.finish())
 }

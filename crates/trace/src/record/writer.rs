@@ -4,13 +4,13 @@ use tefra_decisions::{FlushReason, Record};
 use tefra_graph::{Graph, Op, Start, Window};
 use tefra_runtime::{Device, Flush, Identity, Launched, Result, Value};
 
-use super::definitions::{Definitions, Sink};
+use super::definitions::{Definitions, FrameSink};
 use super::slots::Slots;
-use super::steps::Steps;
+use super::steps::StepCounter;
 use super::timings::untimed;
-use crate::array::Array;
-use crate::format::accounts::reason_name;
+use crate::format::explanations::reason_name;
 use crate::format::{self, Call, Frame, Id, Outcome, Slot, Stored, Text, nanos};
+use crate::host_tensor::HostTensor;
 
 /// How much is written about a flush. Each level includes those before it.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -26,7 +26,7 @@ pub enum Detail {
 }
 
 /// A flush whose outcome has yet to be written.
-pub struct Begun {
+pub struct OpenFlush {
     pub serial: u64,
     detail: Detail,
     reason: FlushReason,
@@ -34,7 +34,7 @@ pub struct Begun {
     stored_inputs: Vec<Id>,
 }
 
-pub struct Scribe {
+pub struct TraceWriter {
     pub definitions: Definitions,
     slots: Slots,
     serial: u64,
@@ -55,17 +55,17 @@ fn structural_scalars(graph: &Graph) -> Vec<u64> {
     scalars
 }
 
-fn read(value: &Value) -> Result<Array> {
-    untimed(|| Array::read(value))
+fn read(value: &Value) -> Result<HostTensor> {
+    untimed(|| HostTensor::read(value))
 }
 
-impl Scribe {
-    pub fn new(sink: Sink) -> Self {
+impl TraceWriter {
+    pub fn new(sink: FrameSink) -> Self {
         Self { definitions: Definitions::new(sink), slots: Slots::default(), serial: 0 }
     }
 
-    /// Makes what follows stand without what came before.
-    pub fn start_afresh(&mut self) {
+    /// Starts a section that refers to no earlier frame.
+    pub fn reset(&mut self) {
         self.definitions.resolve_sites();
         self.definitions.forget();
         self.slots = Slots::default();
@@ -82,10 +82,10 @@ impl Scribe {
         device: Device,
         flush: &Flush<'_>,
         faults: &Identity,
-        steps: &Steps,
+        steps: &StepCounter,
         detail: Detail,
-    ) -> Result<Begun> {
-        let moves = self.slots.shelve(steps.current());
+    ) -> Result<OpenFlush> {
+        let moves = self.slots.move_idle(steps.current());
         if !moves.is_empty() {
             self.definitions.write(Frame::Move(moves));
         }
@@ -137,18 +137,18 @@ impl Scribe {
             given: tensors,
         };
         definitions.write(Frame::Flush(frame));
-        Ok(Begun { serial: self.serial, detail, reason: flush.reason, outputs, stored_inputs })
+        Ok(OpenFlush { serial: self.serial, detail, reason: flush.reason, outputs, stored_inputs })
     }
 
-    /// Writes what came of a flush.
-    pub fn end(&mut self, begun: Begun, launched: &Launched) -> Result<()> {
-        if begun.reason == FlushReason::OptimizerStep {
+    /// Writes the outcome of a flush.
+    pub fn end(&mut self, open: OpenFlush, launched: &Launched) -> Result<()> {
+        if open.reason == FlushReason::OptimizerStep {
             self.definitions.resolve_new_sites();
         }
         let frame = match launched {
-            Ok((values, record)) => Frame::Outcome(self.outcome(begun, values, record)?),
+            Ok((values, record)) => Frame::Outcome(self.outcome(open, values, record)?),
             Err(error) => {
-                self.slots.abandon(begun.outputs.into_iter());
+                self.slots.abandon(open.outputs.into_iter());
                 Frame::Failure(Text(error.to_string()))
             }
         };
@@ -156,24 +156,24 @@ impl Scribe {
         Ok(())
     }
 
-    fn outcome(&mut self, begun: Begun, values: &[Value], record: &Record) -> Result<Outcome> {
+    fn outcome(&mut self, open: OpenFlush, values: &[Value], record: &Record) -> Result<Outcome> {
         let (mut digests, mut stored_outputs) = (Vec::new(), Vec::new());
-        for (&slot, value) in begun.outputs.iter().zip(values) {
+        for (&slot, value) in open.outputs.iter().zip(values) {
             self.slots.fill(slot, value.identity());
-            if begun.detail >= Detail::Digests {
+            if open.detail >= Detail::Digests {
                 let array = read(value)?;
                 digests.push(array.digest());
-                stored_outputs.extend((begun.detail == Detail::Values).then(|| self.definitions.tensor(array.bytes)));
+                stored_outputs.extend((open.detail == Detail::Values).then(|| self.definitions.tensor(array.bytes)));
             }
         }
-        let stored = Stored { inputs: begun.stored_inputs, outputs: stored_outputs };
+        let stored = Stored { inputs: open.stored_inputs, outputs: stored_outputs };
         Ok(Outcome {
             plan: self.definitions.plan(&record.explanation),
             miss: record.miss.as_ref().map(Into::into),
             specialized_after: record.specialized_after.map(|runs| runs as u64),
             live_bytes: record.live_bytes,
-            digests: (begun.detail >= Detail::Digests).then_some(digests),
-            stored: (begun.detail == Detail::Values).then_some(stored),
+            digests: (open.detail >= Detail::Digests).then_some(digests),
+            stored: (open.detail == Detail::Values).then_some(stored),
         })
     }
 
@@ -183,4 +183,9 @@ impl Scribe {
             self.definitions.write(Frame::Read(slot));
         }
     }
+}
+
+pub fn start_frame(structure_only: bool, steps: (u64, u64), cause: Option<&str>) -> Frame {
+    let (writer, cause) = (env!("CARGO_PKG_VERSION").into(), cause.map(Into::into));
+    Frame::Start(format::Start { writer, structure_only, steps, cause })
 }

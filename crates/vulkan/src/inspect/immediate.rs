@@ -1,4 +1,4 @@
-//! Queries, and command buffers that run while the queue does nothing else.
+//! Query pools, and command buffers that are submitted to an idle queue and waited for at once.
 
 use ash::vk;
 
@@ -6,12 +6,12 @@ use crate::Result;
 use crate::device::Device;
 
 /// A pool of queries. All work that uses it must have finished before it is dropped.
-pub struct Queries<'a> {
+pub struct QueryPool<'a> {
     pub raw: vk::QueryPool,
     device: &'a Device,
 }
 
-impl<'a> Queries<'a> {
+impl<'a> QueryPool<'a> {
     /// The device must have enabled what the type of query needs.
     pub fn new(device: &'a Device, info: &vk::QueryPoolCreateInfo<'_>) -> Result<Self> {
         // SAFETY: the device is live, and has the type of query.
@@ -28,7 +28,7 @@ impl<'a> Queries<'a> {
     }
 }
 
-impl Drop for Queries<'_> {
+impl Drop for QueryPool<'_> {
     fn drop(&mut self) {
         // SAFETY: its users wait for what they submit.
         unsafe { self.device.raw.destroy_query_pool(self.raw, None) }
@@ -39,36 +39,36 @@ impl Drop for Queries<'_> {
 ///
 /// # Safety
 /// The buffer must be recording, for a family that computes.
-pub unsafe fn settle(device: &Device, commands: vk::CommandBuffer) {
+pub unsafe fn full_barrier(device: &Device, commands: vk::CommandBuffer) {
     use vk::{AccessFlags as Access, PipelineStageFlags as Stage};
     let (stages, writes) = (Stage::TRANSFER | Stage::COMPUTE_SHADER, Access::TRANSFER_WRITE | Access::SHADER_WRITE);
     let reads = Access::TRANSFER_READ | Access::SHADER_READ | Access::HOST_READ;
     let barrier = [vk::MemoryBarrier::default().src_access_mask(writes).dst_access_mask(writes | reads)];
     let flags = vk::DependencyFlags::empty();
-    // SAFETY: the caller vouches for the buffer.
+    // SAFETY: the caller guarantees that the buffer is recording.
     unsafe { device.raw.cmd_pipeline_barrier(commands, stages, stages | Stage::HOST, flags, &barrier, &[], &[]) }
 }
 
 /// Command buffers for the compute queue, each of which can be run any number of times.
-pub struct Solo<'a> {
+pub struct ImmediateCommands<'a> {
     pool: vk::CommandPool,
     buffers: Vec<vk::CommandBuffer>,
     device: &'a Device,
 }
 
-impl<'a> Solo<'a> {
+impl<'a> ImmediateCommands<'a> {
     pub fn new(device: &'a Device, count: u32) -> Result<Self> {
         let info = vk::CommandPoolCreateInfo::default()
             .flags(vk::CommandPoolCreateFlags::RESET_COMMAND_BUFFER)
             .queue_family_index(device.compute.family);
         // SAFETY: the device has a queue of this family.
         let pool = device.check("vkCreateCommandPool", unsafe { device.raw.create_command_pool(&info, None) })?;
-        let mut solo = Self { pool, buffers: Vec::new(), device };
+        let mut immediate = Self { pool, buffers: Vec::new(), device };
         let info = vk::CommandBufferAllocateInfo::default().command_pool(pool).command_buffer_count(count);
         // SAFETY: the pool is this one's alone.
-        solo.buffers =
+        immediate.buffers =
             device.check("vkAllocateCommandBuffers", unsafe { device.raw.allocate_command_buffers(&info) })?;
-        Ok(solo)
+        Ok(immediate)
     }
 
     /// Records one of the buffers anew.
@@ -85,8 +85,8 @@ impl<'a> Solo<'a> {
     /// Runs a recorded buffer to its end, on a queue that the caller has alone. `pass` is that of its hardware counters.
     pub fn run(&mut self, queue: vk::Queue, buffer: usize, pass: Option<u32>) -> Result<()> {
         let device = self.device;
-        // Commands that the validation layer has faulted might crash the driver.
-        device.health()?;
+        // Commands that the validation layer has rejected might crash the driver.
+        device.check_health()?;
         let mut counters = vk::PerformanceQuerySubmitInfoKHR::default().counter_pass_index(pass.unwrap_or(0));
         let mut info = vk::SubmitInfo::default().command_buffers(&self.buffers[buffer..=buffer]);
         if pass.is_some() {
@@ -100,7 +100,7 @@ impl<'a> Solo<'a> {
     }
 }
 
-impl Drop for Solo<'_> {
+impl Drop for ImmediateCommands<'_> {
     fn drop(&mut self) {
         // SAFETY: none of its buffers is in flight.
         unsafe { self.device.raw.destroy_command_pool(self.pool, None) }

@@ -1,5 +1,5 @@
-//! Decisions and the accounts of plans, to and from the format. These only describe a run, so a name that a newer Tefra
-//! wrote is read as the vaguest that this one has, and the file stays usable.
+//! Decisions and the explanations of plans, to and from the format. They only describe a run, so an unknown name from a
+//! newer Tefra is read as the most general known one, and the file stays usable.
 
 use tefra_decisions::{Choice, Decision, Explanation, FlushReason, Holding, Miss, Role, StepFacts, Topic};
 use tefra_graph::NodeId;
@@ -77,7 +77,7 @@ impl From<&Explanation> for format::Plan {
 }
 
 impl format::Plan {
-    /// The account, and the number of nodes that a graph needs for all its references to hold.
+    /// The explanation, and the number of nodes that a graph needs for all its references to hold.
     pub fn read(&self) -> Result<(Explanation, usize), String> {
         if self.decisions.iter().filter_map(|decision| decision.dispatch).any(|at| at as usize >= self.dispatches.len())
         {

@@ -7,16 +7,16 @@ use tefra_decisions::FlushReason;
 use tefra_graph::{DType, Graph, Node, NodeId, Op, Shape, Site, Start, Window};
 use tefra_runtime::{Device, Faults, Flush, Result, Value};
 
-use crate::read::Recorded;
+use crate::read::RecordedFlush;
 
 /// Runs single operations on a device.
-pub struct Bench {
+pub struct OpRunner {
     pub device: Device,
     faults: Faults,
 }
 
 /// For each node, the last that uses it on the way to an output; `usize::MAX` for an output, and `None` if none needs it.
-pub fn last_uses(flush: &Recorded<'_>) -> Vec<Option<usize>> {
+pub fn last_uses(flush: &RecordedFlush<'_>) -> Vec<Option<usize>> {
     let mut last = vec![None; flush.graph.nodes().len()];
     flush.outputs.iter().for_each(|output| last[output.index()] = Some(usize::MAX));
     for (index, node) in flush.graph.nodes().iter().enumerate().rev() {
@@ -29,7 +29,7 @@ pub fn last_uses(flush: &Recorded<'_>) -> Vec<Option<usize>> {
     last
 }
 
-impl Bench {
+impl OpRunner {
     pub fn new(device: Device) -> Self {
         Self { device, faults: Faults::default() }
     }
@@ -70,7 +70,7 @@ impl Bench {
         let inputs: Vec<_> = operands.iter().map(|(value, _)| value.clone()).collect();
         let flush = Flush { graph: &graph, inputs: &inputs, outputs: &[result], reason: FlushReason::Replay, site };
         let (mut outputs, _) = self.device.explain(flush, &mut self.faults)?;
-        Ok(outputs.swap_remove(0).undoubted())
+        Ok(outputs.swap_remove(0).ignoring_faults())
     }
 
     /// Runs a graph's node on other operands of the same shapes, to give a result of this dtype.
@@ -81,10 +81,10 @@ impl Bench {
     }
 
     /// Runs each operation that a flush's outputs need, in order, and shows it to `visit` with its operands and its value.
-    /// What `visit` makes of a node is kept beside its value, and returned for the outputs.
-    pub fn step_through<T: Clone, B>(
+    /// What `visit` returns for a node is kept beside its value, and returned for the outputs.
+    pub fn run_unfused<T: Clone, B>(
         &mut self,
-        flush: &Recorded<'_>,
+        flush: &RecordedFlush<'_>,
         inputs: &[Value],
         mut visit: impl FnMut(NodeId, &[(Value, T)], &Value) -> Result<ControlFlow<B, T>>,
     ) -> Result<ControlFlow<B, Vec<(Value, T)>>> {

@@ -1,62 +1,16 @@
 //! Whether a program fits a machine, and how fast it would run.
 
-use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Serialize;
-use tefra_decisions::Explanation;
-use tefra_graph::Graph;
 use tefra_machine::{Admission, Bound, Bytes, Picoseconds, printable};
+use tefra_runtime::machine::HeldTensors;
+use tefra_runtime::{Error, ErrorKind, Result};
 
-use super::ranks::{Learning, Scaling};
-use crate::{Error, ErrorKind, Result};
+use crate::backward::BackwardStats;
 
-/// The lines and the parts that are shown.
+/// The most parts that are displayed.
 const SHOWN: usize = 8;
-
-/// The tensors of one line that are alive when a plan's memory peaks.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct HeldTensors {
-    /// The line that made them; for those from before the plan, the first that uses them.
-    pub source: String,
-    /// Their total.
-    pub bytes: u64,
-    /// Their number.
-    pub count: u64,
-    /// The dtype and the shape of the largest.
-    pub largest: String,
-}
-
-impl fmt::Display for HeldTensors {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let more = if self.count > 1 { format!(" and {} more", self.count - 1) } else { String::new() };
-        write!(f, "{:>9}  {}{more}, at {}", Bytes(self.bytes).rounded(), self.largest, printable(&self.source))
-    }
-}
-
-pub(super) fn largest(explanation: &Explanation, graph: &Graph) -> Vec<HeldTensors> {
-    let mut holdings: Vec<_> = explanation.peak.iter().collect();
-    holdings.sort_by_key(|holding| std::cmp::Reverse(holding.bytes));
-    let mut lines = BTreeMap::new();
-    for holding in holdings {
-        let (node, site) = (&graph[holding.node], graph.sites()[holding.node.index()].info());
-        let backward = if site.phase == tefra_graph::Phase::Backward { " (backward)" } else { "" };
-        let source = format!("{}:{}{backward}", site.file, site.line);
-        let first = || HeldTensors {
-            source: source.clone(),
-            bytes: 0,
-            count: 0,
-            largest: format!("{}{:?}", node.dtype, node.shape),
-        };
-        let held = lines.entry(source.clone()).or_insert_with(first);
-        (held.bytes, held.count) = (held.bytes.saturating_add(holding.bytes), held.count + 1);
-    }
-    let mut lines: Vec<_> = lines.into_values().collect();
-    lines.sort_by_key(|held| std::cmp::Reverse(held.bytes));
-    lines.truncate(SHOWN);
-    lines
-}
 
 /// One kind of kernel, one route, or the submissions, within a step.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -70,6 +24,40 @@ pub struct Part {
     pub count: u64,
     /// What limits it.
     pub bound: Bound,
+}
+
+/// The breakdown of a [`Fit`] for several ranks.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Scaling {
+    /// Always true: this follows from declared rates, and no job has been run.
+    pub prediction: bool,
+    /// The ranks, each with a device and a batch of its own.
+    pub ranks: u64,
+    /// The nodes that they fill.
+    pub nodes: u64,
+    /// The size of one rank's gradients, as they are sent.
+    pub gradient_bytes: u64,
+    /// The time to copy them to the host, all-reduce them and copy them back.
+    pub reduce_ms: f64,
+    /// The part of that which the backward pass does not hide.
+    pub exposed_ms: f64,
+    /// The step of one process.
+    pub alone_ms: f64,
+    /// The items per second of all ranks, over those of one process.
+    pub speedup: f64,
+}
+
+impl fmt::Display for Scaling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { ranks, nodes, speedup, .. } = self;
+        let [reduce, exposed, alone] = [self.reduce_ms, self.exposed_ms, self.alone_ms].map(time);
+        let place = if *nodes == 1 { "one node".into() } else { format!("{nodes} nodes") };
+        writeln!(f, "ranks      {ranks} on {place}, each with this batch. This is a prediction, and no measurement")?;
+        let size = Bytes(self.gradient_bytes).rounded();
+        writeln!(f, "gradients  {size}, summed in {reduce}, of which the backward pass leaves {exposed} exposed")?;
+        write!(f, "speedup    {speedup:.1} times the items per second of one process, whose step is {alone}")
+    }
 }
 
 /// What a machine file predicts for a program. It displays as a report, and serializes under the names of its fields.
@@ -96,9 +84,9 @@ pub struct Fit {
     pub dispatches: u64,
     /// Its parts, slowest first.
     pub parts: Vec<Part>,
-    /// The lines that hold most in the fullest plan, largest first.
+    /// The lines that hold the most memory in the largest plan, largest first.
     pub largest: Vec<HeldTensors>,
-    /// The figures in all this that nobody has measured.
+    /// The figures behind this prediction that nobody has measured.
     pub unverified: Vec<String>,
     /// What was left out, and why.
     pub notices: Vec<String>,
@@ -106,10 +94,10 @@ pub struct Fit {
     #[serde(flatten)]
     pub scaling: Option<Scaling>,
     #[serde(skip)]
-    pub(super) learning: Learning,
+    pub(crate) backward: BackwardStats,
 }
 
-fn time(ms: f64) -> Picoseconds {
+pub(crate) fn time(ms: f64) -> Picoseconds {
     Picoseconds((ms * 1e9).round() as u64)
 }
 
@@ -120,7 +108,7 @@ impl Fit {
     }
 
     /// Sorts the parts, and finds the bound.
-    pub(super) fn settled(mut self) -> Self {
+    pub(crate) fn sorted(mut self) -> Self {
         self.parts.sort_by(|a, b| b.ms.total_cmp(&a.ms));
         let bounds = self.parts.iter().map(|part| (self.ms_bound_by(part.bound), part.bound));
         let most = bounds.max_by(|a, b| a.0.total_cmp(&b.0)).filter(|_| self.device_ms >= self.host_ms);
@@ -128,12 +116,10 @@ impl Fit {
     }
 
     /// The same, with a transfer that each step must wait for.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn with_transfer(mut self, name: &str, time: Picoseconds) -> Self {
+    pub(crate) fn with_transfer(mut self, name: &str, time: Picoseconds) -> Self {
         self.parts.push(Part { name: name.into(), ms: time.ms(), count: 1, bound: Bound::Transfer });
         (self.step_ms, self.device_ms) = (self.step_ms + time.ms(), self.device_ms + time.ms());
-        self.settled()
+        self.sorted()
     }
 
     /// An error, with the margin and the largest tensors, unless the peak is admitted.

@@ -1,14 +1,15 @@
-//! Naming things for people.
+//! Formatting operations, counts and untrusted text for reports.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use serde::Serialize;
 use tefra_graph::{Graph, NodeId, Phase, SiteInfo};
 
-/// Shows someone else's text with its control characters escaped, so that it cannot steer a terminal or fake a line.
-pub struct Plain<'a>(pub &'a str);
+/// Displays untrusted text with its control characters escaped, so that it cannot control a terminal or fake a line.
+pub struct Escaped<'a>(pub &'a str);
 
-impl fmt::Display for Plain<'_> {
+impl fmt::Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&tefra_attribution::printable(self.0))
     }
@@ -21,7 +22,7 @@ pub fn counted(number: u64, noun: &str) -> String {
 }
 
 /// A number in few characters.
-pub fn figure(number: f64) -> String {
+pub fn short_number(number: f64) -> String {
     if number == 0.0 || (1e-3..1e6).contains(&number.abs()) {
         (number as f32).to_string()
     } else {
@@ -56,7 +57,7 @@ impl Operation {
         let (node, SiteInfo { file, line, scope, phase }) = (&graph[id], graph.sites()[id.index()].info());
         Self {
             name: match &node.op {
-                tefra_graph::Op::Custom(kernel) => Plain(&kernel.name).to_string(),
+                tefra_graph::Op::Custom(kernel) => Escaped(&kernel.name).to_string(),
                 op => op.name().into(),
             },
             dtype: node.dtype.name().into(),
@@ -70,25 +71,25 @@ impl Operation {
     }
 
     /// Its name and type.
-    pub(crate) fn what(&self) -> String {
+    pub(crate) fn signature(&self) -> String {
         format!("{} {}{:?}", self.name, self.dtype, self.shape)
     }
 
     /// Its line, pass and scopes.
-    pub(crate) fn place(&self) -> String {
-        let mut place =
-            format!("{}:{}{}", Plain(&self.file), self.line, if self.backward { " (backward)" } else { "" });
-        let around: Vec<_> = self.scopes.iter().chain(&self.module).map(|name| Plain(name).to_string()).collect();
-        if !around.is_empty() {
-            place += &format!(" in {}", around.join(" > "));
+    pub(crate) fn location(&self) -> String {
+        let mut location =
+            format!("{}:{}{}", Escaped(&self.file), self.line, if self.backward { " (backward)" } else { "" });
+        let scopes: Vec<_> = self.scopes.iter().chain(&self.module).map(|name| Escaped(name).to_string()).collect();
+        if !scopes.is_empty() {
+            location += &format!(" in {}", scopes.join(" > "));
         }
-        place
+        location
     }
 }
 
 impl fmt::Display for Operation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} at {}", self.what(), self.place())
+        write!(f, "{} at {}", self.signature(), self.location())
     }
 }
 
@@ -98,4 +99,13 @@ pub fn write_kernel(f: &mut fmt::Formatter<'_>, kernel: &[Operation]) -> fmt::Re
         write!(f, "\nThe kernel holds:")?;
     }
     kernel.iter().try_for_each(|operation| write!(f, "\n  {operation}"))
+}
+
+/// The steps, in words.
+pub fn describe_steps(steps: &RangeInclusive<u64>) -> String {
+    match (*steps.start(), *steps.end()) {
+        (first, last) if first == last => format!("step {first}"),
+        (first, u64::MAX) => format!("step {first} or later"),
+        (first, last) => format!("steps {first} to {last}"),
+    }
 }

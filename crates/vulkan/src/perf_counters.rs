@@ -1,0 +1,116 @@
+//! A device's hardware counters, as `VK_KHR_performance_query` lists them.
+
+use ash::prelude::VkResult;
+use ash::{khr, vk};
+use tefra_profiler::Probe;
+use tefra_profiler::metrics::Metric;
+
+use crate::instance::Instance;
+use crate::physical::text;
+
+pub struct PerfCounter {
+    name: String,
+    description: String,
+    unit: vk::PerformanceCounterUnitKHR,
+    storage: vk::PerformanceCounterStorageKHR,
+}
+
+impl PerfCounter {
+    /// Those of one queue family of a device that has the extension.
+    pub fn list(instance: &Instance, device: vk::PhysicalDevice, family: u32) -> VkResult<Vec<Self>> {
+        let api = khr::performance_query::Instance::new(&instance.entry, &instance.raw);
+        // SAFETY: the device has the extension, and both lists are as long as it says.
+        let (counters, descriptions) = unsafe {
+            let count = api.enumerate_physical_device_queue_family_performance_query_counters_len(device, family)?;
+            let (mut counters, mut texts) = (vec![Default::default(); count], vec![Default::default(); count]);
+            api.enumerate_physical_device_queue_family_performance_query_counters(
+                device,
+                family,
+                &mut counters,
+                &mut texts,
+            )?;
+            (counters, texts)
+        };
+        let counter = |(counter, about): (&vk::PerformanceCounterKHR, &vk::PerformanceCounterDescriptionKHR)| {
+            let mut description = text(about.description_as_c_str());
+            if about.flags.contains(vk::PerformanceCounterDescriptionFlagsKHR::CONCURRENTLY_IMPACTED) {
+                description += " (other processes' work counts too)";
+            }
+            Self { name: text(about.name_as_c_str()), description, unit: counter.unit, storage: counter.storage }
+        };
+        Ok(counters.iter().zip(&descriptions).map(counter).collect())
+    }
+
+    pub fn add_to(&self, metrics: &mut Vec<Metric>, index: u32) {
+        use vk::PerformanceCounterUnitKHR as Unit;
+        let (unit, adds_up) = match self.unit {
+            Unit::PERCENTAGE => ("%", false),
+            Unit::NANOSECONDS => ("ns", true),
+            Unit::BYTES => ("B", true),
+            Unit::BYTES_PER_SECOND => ("B/s", false),
+            Unit::KELVIN => ("K", false),
+            Unit::WATTS => ("W", false),
+            Unit::VOLTS => ("V", false),
+            Unit::AMPS => ("A", false),
+            Unit::HERTZ => ("Hz", false),
+            Unit::CYCLES => ("cycles", true),
+            // A plain number is a count if it is an integer, and as a rule a ratio if not.
+            _ => {
+                use vk::PerformanceCounterStorageKHR as Storage;
+                ("", ![Storage::FLOAT32, Storage::FLOAT64].contains(&self.storage))
+            }
+        };
+        Metric::add_from_driver(metrics, Probe::Counter(index), [&self.name, unit, &self.description], adds_up);
+    }
+
+    pub fn value(&self, result: vk::PerformanceCounterResultKHR) -> Option<f64> {
+        use vk::PerformanceCounterStorageKHR as Storage;
+        // SAFETY: the storage says which member of the union is set.
+        Some(unsafe {
+            match self.storage {
+                Storage::INT32 => result.int32.into(),
+                Storage::INT64 => result.int64 as f64,
+                Storage::UINT32 => result.uint32.into(),
+                Storage::UINT64 => result.uint64 as f64,
+                Storage::FLOAT32 => result.float32.into(),
+                Storage::FLOAT64 => result.float64,
+                _ => return None,
+            }
+        })
+    }
+}
+
+/// The counters of a device that was opened with them.
+pub struct PerfCounters {
+    pub counters: Vec<PerfCounter>,
+    family: u32,
+    physical: vk::PhysicalDevice,
+    of_instance: khr::performance_query::Instance,
+    pub of_device: khr::performance_query::Device,
+}
+
+impl PerfCounters {
+    pub fn new(
+        instance: &Instance,
+        physical: vk::PhysicalDevice,
+        device: &ash::Device,
+        (family, counters): (u32, Vec<PerfCounter>),
+    ) -> Self {
+        let of_instance = khr::performance_query::Instance::new(&instance.entry, &instance.raw);
+        let of_device = khr::performance_query::Device::new(&instance.raw, device);
+        Self { counters, family, physical, of_instance, of_device }
+    }
+
+    pub fn choose<'a>(&self, indices: &'a [u32]) -> vk::QueryPoolPerformanceCreateInfoKHR<'a> {
+        let exists = |&index: &u32| (index as usize) < self.counters.len();
+        assert!(!indices.is_empty() && indices.iter().all(exists), "{indices:?} are not this device's counters");
+        vk::QueryPoolPerformanceCreateInfoKHR::default().queue_family_index(self.family).counter_indices(indices)
+    }
+
+    /// The number of passes needed to collect these counters.
+    pub fn passes(&self, indices: &[u32]) -> u32 {
+        let chosen = self.choose(indices);
+        // SAFETY: the family has these counters.
+        unsafe { self.of_instance.get_physical_device_queue_family_performance_query_passes(self.physical, &chosen) }
+    }
+}
