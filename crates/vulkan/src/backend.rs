@@ -85,7 +85,6 @@ impl Vulkan {
             device.transfer.map(|place| Queue::new(device.clone(), place, ProfileSink::After(compute.clone())));
         let pool = Arc::new(Pool::new(instance, device.clone(), compute.timeline.clone())?);
         let disk = Disk::new(options.cache.clone());
-        crate::native::cuda_init::remember(&disk, device.physical.native);
         Ok(Self {
             transfers: Transfers {
                 pool: pool.clone(),
@@ -170,7 +169,7 @@ impl Vulkan {
         }
         // A software driver compiles on its own thread after the submission, and registers exit handlers then.
         if self.device.physical.device_type == DeviceType::Software {
-            exit::go_first_on_leaving();
+            exit::reregister_on_thread_exit();
         }
         let LaunchState { recent, addresses } = &mut *self.launches.lock();
         addresses.clear();

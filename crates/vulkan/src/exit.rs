@@ -54,7 +54,7 @@ pub fn reregister_handler() {
 }
 
 /// Calls [`reregister_handler`] when this thread ends or calls `exit`, which drops its thread-locals before it runs any handler.
-pub fn go_first_on_leaving() {
+pub fn reregister_on_thread_exit() {
     struct OnThreadExit;
     impl Drop for OnThreadExit {
         fn drop(&mut self) {

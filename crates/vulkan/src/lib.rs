@@ -57,7 +57,6 @@ static OPTIONS: LazyLock<Result<Options>> = LazyLock::new(Options::from_environm
 
 static INSTANCE: LazyLock<Result<Instance, Unavailable>> = LazyLock::new(|| {
     let options = OPTIONS.clone().unwrap_or_default();
-    native::cuda_init::begin(&options);
     Instance::new(instance::load(None)?, &options)
 });
 

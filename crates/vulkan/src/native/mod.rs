@@ -1,7 +1,6 @@
 //! `VK_NVX_binary_import`: loading and launching PTX kernels.
 
 mod compiler;
-pub mod cuda_init;
 pub mod miniature;
 pub mod support;
 pub mod twin;
