@@ -3,7 +3,6 @@
 use tefra_graph::DType;
 use tefra_plan::{Access, Offset, Strides, Ty};
 
-use crate::body::type_name;
 use crate::source::Source;
 use crate::template::{fill, glsl};
 
@@ -91,5 +90,15 @@ impl Source<'_> {
             ("index", &index),
         ];
         self.push(&fill(template, &hooks));
+    }
+}
+
+/// The GLSL type of a register.
+pub(crate) fn type_name(ty: Ty) -> &'static str {
+    match ty {
+        Ty::Bool => "bool",
+        Ty::I32 => "int",
+        Ty::I64 => "uvec2",
+        Ty::F32 => "float",
     }
 }

@@ -4,8 +4,8 @@ use tefra_graph::{CustomKernel, DType, Shape, Slot, Written};
 use tefra_plan::{Access, BackendError, Sizes, Ty};
 
 use crate::Parameter;
-use crate::access::bits;
-use crate::body::type_name;
+use crate::access::{bits, type_name};
+
 use crate::source::{Dispatch, Source};
 use crate::template::{fill, glsl};
 

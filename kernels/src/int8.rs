@@ -38,7 +38,12 @@ pub(crate) fn product(source: &mut Source<'_>, product: &Int8Product) -> Result<
     if product.path == Int8Path::Dot {
         source.require("GL_EXT_spirv_intrinsics");
     }
-    source.constant("DOT_OPCODE", if a_signed != b_signed { 4452 } else { 4451 - usize::from(a_signed) });
+    let opcode = match (a_signed, b_signed) {
+        (true, true) => spirv::Op::SDot,
+        (false, false) => spirv::Op::UDot,
+        _ => spirv::Op::SUDot,
+    };
+    source.constant("DOT_OPCODE", opcode as usize);
     source.push(glsl!("parts/int8_dot.glsl"));
     let Some(tile) = product.tile else { return Ok(thin(source, product, sizes)) };
     source.constants([("TILE_M", tile.m), ("TILE_N", tile.n), ("THREAD_M", tile.held[0]), ("THREAD_N", tile.held[1])]);

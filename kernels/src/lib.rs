@@ -6,15 +6,15 @@
 
 mod access;
 mod attention;
-mod body;
 mod custom;
+mod elementwise;
+mod expr;
+mod gemm;
+mod gemm_cooperative;
 mod int8;
-mod map;
-mod matrix_product;
-mod product;
+mod primitives;
 mod ptx;
-mod rows;
-mod sequence;
+mod reduce;
 mod shader;
 mod source;
 mod template;
@@ -22,7 +22,7 @@ mod template;
 mod tests;
 mod timers;
 
-use tefra_plan::{BackendError, GpuLimits, Implementation, KernelKind, Sizes, Step};
+use tefra_plan::{BackendError, GpuLimits, Implementation, Sizes, Step};
 
 pub use custom::Origin;
 pub use ptx::{MapBuilder, Ptx, TensorMap};
@@ -41,38 +41,8 @@ pub fn kernels(steps: &[Step], limits: &GpuLimits, sizes: Sizes) -> Result<Vec<K
 
 /// The shader of a step that is not in PTX.
 pub fn shader(step: &Step, limits: &GpuLimits, sizes: Sizes) -> Result<Shader, BackendError> {
-    let (source, dispatch) = print(step, limits, sizes)?;
+    let (source, dispatch) = primitives::print(step, limits, sizes)?;
     source.finish(dispatch)
-}
-
-fn print<'a>(
-    step: &'a Step,
-    limits: &'a GpuLimits,
-    sizes: Sizes,
-) -> Result<(source::Source<'a>, source::Dispatch), BackendError> {
-    let mut source = source::Source::new(step, limits, sizes);
-    let dispatch = match &step.core {
-        KernelKind::Map => map::map(&mut source),
-        KernelKind::Rows(rows) => rows::rows(&mut source, rows),
-        KernelKind::Gemm(product) => product::product(&mut source, product)?,
-        KernelKind::Int8Product(product) => int8::product(&mut source, product)?,
-        KernelKind::Attention(core) => attention::attention(&mut source, core)?,
-        KernelKind::MaxPool(pool) => map::max_pool(&mut source, pool),
-        KernelKind::MaxPoolGrad(pool) => map::max_pool_grad(&mut source, pool),
-        KernelKind::Scan { source: summed, chunk, carry } => {
-            sequence::scan(&mut source, summed, *chunk, carry.as_ref())
-        }
-        KernelKind::Sort { keys, descending, run, halves } => {
-            sequence::sort(&mut source, keys, *descending, *run, halves.as_ref())?
-        }
-        KernelKind::Custom { kernel, inputs, tensors, tag } => {
-            custom::custom(&mut source, kernel, inputs, tensors, *tag)?
-        }
-        KernelKind::Scatter { op, index, order, source: rows } => {
-            sequence::scatter(&mut source, *op, index, order, rows)
-        }
-    };
-    Ok((source, dispatch))
 }
 
 /// The GLSL extension behind [`GpuLimits::matrix_elements`].

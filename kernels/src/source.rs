@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use tefra_graph::{Binary, DType, Unary};
+use tefra_graph::{Cost, DType, Sliding};
 use tefra_plan::{BackendError, BufferId, GpuLimits, KernelKind, Kind, MatrixShape, Offset, Sizes, Step, Strides, Ty};
 
 use crate::template::{fill, glsl};
@@ -35,6 +35,8 @@ pub(crate) struct Source<'a> {
     /// Set if the kernel fetches several groups of positions, this far apart. A load that repeats at that distance is
     /// then made at the global `in_period`, so that the compiler sees it to be one.
     pub period: Option<usize>,
+    /// Whether the kernel itself, apart from its fused expression, calls `lib/i64.glsl`.
+    pub needs_i64: bool,
     parameters: Vec<Parameter>,
     constants: Vec<String>,
     pub text: String,
@@ -50,6 +52,7 @@ impl<'a> Source<'a> {
             indexers,
             vector_axis: None,
             period: None,
+            needs_i64: false,
             parameters,
             constants,
             text: String::new(),
@@ -129,6 +132,16 @@ impl<'a> Source<'a> {
         self.define(name, format!("uvec2({first}, {second})"));
     }
 
+    /// Defines the geometry that pooling and convolution share.
+    pub fn geometry(&mut self, sliding: &Sliding, input: [usize; 2], output: [usize; 2]) {
+        let Sliding { kernel, stride, padding, dilation } = *sliding;
+        for (name, pair) in [("KERNEL", kernel), ("STRIDE", stride), ("PADDING", padding), ("DILATION", dilation)] {
+            self.size_pair(name, pair.map(|size| size as usize));
+        }
+        self.size_pair("INPUT", input);
+        self.size_pair("OUTPUT", output);
+    }
+
     /// An expression for a size or a stride, modulo 2^32.
     pub fn word(&mut self, value: isize) -> String {
         match self.sizes {
@@ -195,7 +208,7 @@ impl<'a> Source<'a> {
         let hooks = [("constants", &*self.constants.join("\n")), ("parameters", &*declarations.join("\n"))];
         let prelude = fill(glsl!("lib/prelude.glsl"), &hooks);
         Ok(Shader {
-            source: ["#version 460", &prelude, &libraries(self.step).join("\n"), &self.text].join("\n"),
+            source: ["#version 460", &prelude, &libraries(self.step, self.needs_i64).join("\n"), &self.text].join("\n"),
             parameters: fields.into_iter().map(|(_, parameter)| parameter).collect(),
             in_table,
             grid,
@@ -223,20 +236,17 @@ fn field_name(number: usize, parameter: &Parameter) -> String {
 }
 
 /// The files of `glsl/lib` that a step needs. Parsing the others would be most of a small kernel's compile time.
-fn libraries(step: &Step) -> Vec<&'static str> {
+fn libraries(step: &Step, needs_i64: bool) -> Vec<&'static str> {
     let has = |test: fn(&Kind) -> bool| step.body.iter().any(|instr| test(&instr.kind));
     let faults = has(|kind| matches!(kind, Kind::Healthy | Kind::Check { .. }))
         || matches!(step.core, KernelKind::Custom { .. });
     let wide = faults
-        || matches!(step.core, KernelKind::Sort { .. })
+        || needs_i64
         || step.body.iter().any(|instr| instr.ty == Ty::I64)
         || step.reads().any(|access| Ty::from(access.dtype) == Ty::I64);
     let elementary = has(|kind| match kind {
-        Kind::Unary(op, _) => {
-            use Unary::*;
-            !matches!(op, Neg | Abs | Sqrt | Floor | Ceil | Round | Trunc)
-        }
-        Kind::Binary(op, ..) => matches!(op, Binary::Rem | Binary::Pow | Binary::Atan2),
+        Kind::Unary(op, _) => op.cost() >= Cost::Polynomial,
+        Kind::Binary(op, ..) => op.cost() >= Cost::Polynomial,
         _ => false,
     });
     let files = [

@@ -3,10 +3,11 @@
 use std::collections::HashSet;
 
 use glslang::{Compiler, CompilerOptions, ShaderInput, ShaderSource, ShaderStage, SpirvVersion, Target, VulkanVersion};
+use spirv::{Decoration, Op};
 use tefra_graph::{Binary, Compare, Conv, ConvPass, DType, Reduction, Sliding, Slot, Unary};
 use tefra_plan::{
-    Access, BufferId, ConvShape, Gemm, GpuLimits, Instr, KernelKind, Kind, Multiplier, Offset, Pool, Reg, Rows, Sizes,
-    Step, Store, Strides, Tile, Ty,
+    Access, ConvShape, Gemm, GpuLimits, Instr, KernelKind, Kind, Multiplier, Offset, Pool, Reg, Rows, Sizes, Step,
+    Store, Strides, Tile, Ty,
 };
 
 use crate::shader;
@@ -28,8 +29,7 @@ const GENEROUS: GpuLimits = GpuLimits {
 };
 
 fn dense(buffer: u32, dtype: DType, axes: &[usize]) -> Access {
-    let walk = |axis: usize| Strides::strided(axes[axis], axes[axis + 1..].iter().product::<usize>() as isize);
-    Access { buffer: BufferId(buffer), dtype, offset: Offset::default(), axes: (0..axes.len()).map(walk).collect() }
+    Access::contiguous(buffer, dtype, axes)
 }
 
 /// A step that stores its last register.
@@ -44,15 +44,11 @@ fn bare(core: KernelKind, axes: &[usize], result: DType) -> Step {
 }
 
 fn every_float_function() -> Step {
-    use {Binary::*, Unary::*};
     let mut body = vec![(Ty::F32, Kind::Load(dense(1, DType::F16, &[8])))];
-    for op in [
-        Neg, Abs, Exp, Expm1, Log, Log1p, Sqrt, Sin, Cos, Tan, Tanh, Erf, Floor, Ceil, Round, Trunc, FastExp, Logistic,
-        NormalCdf,
-    ] {
+    for &op in Unary::ALL {
         body.push((Ty::F32, Kind::Unary(op, Reg(body.len() as u32 - 1))));
     }
-    for op in [Add, Sub, Mul, Div, Rem, Pow, Atan2, Max, Min] {
+    for &op in Binary::ALL {
         body.push((Ty::F32, Kind::Binary(op, Reg(0), Reg(body.len() as u32 - 1))));
     }
     step(KernelKind::Map, &[8], body, DType::BF16)
@@ -138,25 +134,22 @@ fn compile(source: &str) -> Vec<u32> {
 }
 
 /// The opcode and the operands of each instruction.
-fn instructions(spirv: &[u32]) -> impl Iterator<Item = (u32, &[u32])> {
+fn instructions(spirv: &[u32]) -> impl Iterator<Item = (Op, &[u32])> {
     let mut rest = &spirv[5..];
     std::iter::from_fn(move || {
         let instruction = rest.split_off(..(*rest.first()? >> 16) as usize)?;
-        Some((instruction[0] & 0xffff, &instruction[1..]))
+        Some((Op::from_u32(instruction[0] & 0xffff).unwrap(), &instruction[1..]))
     })
 }
 
 /// The number of float additions, subtractions and multiplications that a driver may fuse or reorder.
 fn loose_operations(spirv: &[u32]) -> usize {
-    const DECORATE: u32 = 71;
-    const NO_CONTRACTION: u32 = 42;
-    const ARITHMETIC: [u32; 3] = [129, 131, 133];
     let (mut precise, mut loose) = (HashSet::new(), 0);
     for (opcode, operands) in instructions(spirv) {
-        if opcode == DECORATE && operands[1] == NO_CONTRACTION {
+        if opcode == Op::Decorate && operands[1] == Decoration::NoContraction as u32 {
             precise.insert(operands[0]);
         }
-        loose += usize::from(ARITHMETIC.contains(&opcode) && !precise.contains(&operands[1]));
+        loose += usize::from(matches!(opcode, Op::FAdd | Op::FSub | Op::FMul) && !precise.contains(&operands[1]));
     }
     loose
 }

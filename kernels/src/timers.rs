@@ -65,7 +65,7 @@ pub fn timed_shader(
     clocks: Clocks,
 ) -> Result<(Shader, Records), BackendError> {
     const MAIN: &str = "void main()";
-    let (mut source, dispatch) = crate::print(step, limits, sizes)?;
+    let (mut source, dispatch) = crate::primitives::print(step, limits, sizes)?;
     let records =
         Records { regions: regions(&source.text), workgroups: dispatch.workgroups, invocations: dispatch.invocations };
     if !records.regions.is_empty() {

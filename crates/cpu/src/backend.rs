@@ -13,9 +13,9 @@ use tefra_plan::{
 use tefra_profiler::{Profile, Profiler, Timing, now};
 
 use crate::bounds::Bounds;
-use crate::cores::Dispatch;
 use crate::frame::{Faults, Frame};
 use crate::isa::Isa;
+use crate::kernels::Dispatch;
 use crate::memory::{Allocation, MemoryPool};
 use crate::numa::Nodes;
 use crate::system;
@@ -160,7 +160,7 @@ impl Backend for Cpu {
             max_elements: most,
             submission_flops: u64::MAX,
             gpu: None,
-            integers: crate::cores::int8::units(),
+            integers: crate::kernels::int8::units(),
         }
     }
 

@@ -80,8 +80,8 @@ impl Reach {
         if access.axes.iter().any(|walk| walk.count() == 0) {
             return None;
         }
-        let extents = access.axes.iter().map(|walk| walk.extent());
-        let elements = extents.fold(0..1, |all, (low, high)| all.start + low..all.end + high);
+        let (low, high) = access.extent();
+        let elements = low..high + 1;
         Some(Self { buffer: access.buffer, offset: access.offset.clone(), unit: access.dtype.size() as _, elements })
     }
 

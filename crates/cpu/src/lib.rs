@@ -6,22 +6,25 @@
 //! the number of threads, the layouts or the blocking.
 #![allow(unsafe_code)]
 
-mod attention;
 mod backend;
-mod body;
 mod bounds;
-mod cores;
 mod element;
+mod expr;
 mod frame;
 mod isa;
+mod kernel;
+mod kernels;
 mod math;
 mod memory;
 mod numa;
-mod product;
+#[cfg_attr(target_os = "linux", path = "os/linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "os/other.rs")]
+mod os;
 mod system;
 #[cfg(test)]
 mod tests;
 mod threads;
+mod tile;
 mod transfer;
 mod view;
 

@@ -149,7 +149,10 @@ mod tests {
                 assert_eq!(got.to_bits(), rounded.to_bits(), "{x} gave {got}");
             } else {
                 let ulp = f64::from(rounded.abs() - rounded.abs().next_down());
-                assert!((f64::from(got) - expected).abs() <= 2.0 * ulp, "{x} gave {got}, not {expected}");
+                assert!(
+                    approx::abs_diff_eq!(f64::from(got), expected, epsilon = 2.0 * ulp),
+                    "{x} gave {got}, not {expected}"
+                );
             }
         }
     }

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicUsize;
 use parking_lot::Mutex;
 use tefra_plan::{BackendError, Memory};
 
-use crate::numa;
+use crate::os;
 
 /// The alignment of every allocation: a cache line, and the widest vector.
 pub const LINE: usize = 64;
@@ -35,7 +35,7 @@ impl Block {
     fn new(capacity: usize, node: Option<u32>) -> Option<Self> {
         let layout = Layout::array::<u8>(capacity.checked_add(LINE)?).ok()?;
         let raw = match node {
-            Some(node) => numa::system::map(layout.size(), node).ok(),
+            Some(node) => os::map(layout.size(), node).ok(),
             // SAFETY: the layout is not empty.
             None => NonNull::new(unsafe { alloc_zeroed(layout) }),
         };
@@ -66,7 +66,7 @@ impl Drop for Block {
     fn drop(&mut self) {
         match self.is_bound {
             // SAFETY: the memory came from `map` with this size.
-            true => unsafe { numa::system::unmap(self.raw, self.layout.size()) },
+            true => unsafe { os::unmap(self.raw, self.layout.size()) },
             // SAFETY: the memory came from `alloc_zeroed` with this layout.
             false => unsafe { dealloc(self.raw.as_ptr(), self.layout) },
         }

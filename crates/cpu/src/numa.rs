@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tefra_plan::BackendError;
 
 use crate::memory::{Allocation, MemoryPool};
+use crate::os;
 use crate::threads::Threads;
 
 const NODES: &str = "/sys/devices/system/node";
@@ -36,93 +37,6 @@ pub fn check_node(node: u32) -> Result<(), BackendError> {
     let nodes: Vec<_> = numa_nodes().into_iter().map(|(node, _)| node).collect();
     let message = || format!("NUMA node {node} does not exist: the nodes that this computer shows are {nodes:?}");
     nodes.contains(&node).then_some(()).ok_or_else(|| BackendError::Unsupported(message()))
-}
-
-#[cfg(target_os = "linux")]
-pub mod system {
-    use std::io::{Error, Result};
-    use std::os::unix::thread::JoinHandleExt;
-    use std::ptr::NonNull;
-    use std::thread::JoinHandle;
-
-    /// Zeroed pages that can only come from this node.
-    pub fn map(bytes: usize, node: u32) -> Result<NonNull<u8>> {
-        const MPOL_BIND: libc::c_ulong = 2;
-        const BITS: usize = libc::c_ulong::BITS as usize;
-        let mut mask: Vec<libc::c_ulong> = vec![0; node as usize / BITS + 2];
-        mask[node as usize / BITS] = 1 << (node as usize % BITS);
-        let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        // SAFETY: a new anonymous mapping touches no memory that exists.
-        let start = unsafe { libc::mmap(std::ptr::null_mut(), bytes, access, kind, -1, 0) };
-        let start =
-            NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED).ok_or_else(Error::last_os_error)?;
-        // SAFETY: the range is that mapping, and the mask has as many bits as is said.
-        let refused = unsafe {
-            libc::syscall(libc::SYS_mbind, start.as_ptr(), bytes, MPOL_BIND, mask.as_ptr(), mask.len() * BITS, 0_usize)
-        };
-        if refused != 0 {
-            let error = Error::last_os_error();
-            // SAFETY: nothing else knows of the mapping.
-            unsafe { unmap(start, bytes) };
-            return Err(error);
-        }
-        Ok(start)
-    }
-
-    /// # Safety
-    /// The range must come from [`map`], and be used no more.
-    pub unsafe fn unmap(start: NonNull<u8>, bytes: usize) {
-        // SAFETY: the caller's promise.
-        unsafe { libc::munmap(start.as_ptr().cast(), bytes) };
-    }
-
-    /// The processors on which the calling thread may run.
-    pub fn affinity() -> Result<Vec<usize>> {
-        // SAFETY: all zeros is the empty set, the call is told its size, and each index is below its number of bits.
-        unsafe {
-            let mut set: libc::cpu_set_t = std::mem::zeroed();
-            match libc::sched_getaffinity(0, size_of_val(&set), &mut set) {
-                0 => Ok((0..8 * size_of_val(&set)).filter(|&cpu| libc::CPU_ISSET(cpu, &set)).collect()),
-                _ => Err(Error::last_os_error()),
-            }
-        }
-    }
-
-    /// Confines a thread, or else the calling one, to processors that [`affinity`] has named.
-    pub fn confine(thread: Option<&JoinHandle<()>>, processors: &[usize]) -> Result<()> {
-        // SAFETY: as in `affinity`; and a thread whose handle is held has not been joined.
-        unsafe {
-            let mut set: libc::cpu_set_t = std::mem::zeroed();
-            processors.iter().for_each(|&cpu| libc::CPU_SET(cpu, &mut set));
-            let thread = thread.map_or(libc::pthread_self(), |handle| handle.as_pthread_t() as libc::pthread_t);
-            match libc::pthread_setaffinity_np(thread, size_of_val(&set), &set) {
-                0 => Ok(()),
-                code => Err(Error::from_raw_os_error(code)),
-            }
-        }
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-pub mod system {
-    use std::io::{ErrorKind, Result};
-    use std::ptr::NonNull;
-
-    pub fn map(_: usize, _: u32) -> Result<NonNull<u8>> {
-        Err(ErrorKind::Unsupported.into())
-    }
-
-    /// # Safety
-    /// It does nothing.
-    pub unsafe fn unmap(_: NonNull<u8>, _: usize) {}
-
-    pub fn affinity() -> Result<Vec<usize>> {
-        Err(ErrorKind::Unsupported.into())
-    }
-
-    pub fn confine(_: Option<&std::thread::JoinHandle<()>>, _: &[usize]) -> Result<()> {
-        Err(ErrorKind::Unsupported.into())
-    }
 }
 
 struct Node {
@@ -154,7 +68,7 @@ pub struct Pinned(Vec<usize>);
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        if let Err(error) = system::confine(None, &self.0) {
+        if let Err(error) = os::confine(None, &self.0) {
             tracing::error!("a thread stays pinned to a NUMA node: {error}");
         }
     }
@@ -169,10 +83,10 @@ impl Nodes {
         }
         check_node(node)?;
         let refused = |why: String| BackendError::Unsupported(format!("NUMA node {node} cannot be used: {why}"));
-        let trial = system::map(1, node).map_err(|error| refused(format!("the system refuses `mbind` ({error})")))?;
+        let trial = os::map(1, node).map_err(|error| refused(format!("the system refuses `mbind` ({error})")))?;
         // SAFETY: it was just mapped.
-        unsafe { system::unmap(trial, 1) };
-        state.anywhere = system::affinity().map_err(|error| refused(error.to_string()))?;
+        unsafe { os::unmap(trial, 1) };
+        state.anywhere = os::affinity().map_err(|error| refused(error.to_string()))?;
         let mut processors = numbers(&format!("{NODES}/node{node}/cpulist"));
         processors.retain(|processor| state.anywhere.contains(processor));
         if processors.is_empty() {
@@ -216,10 +130,10 @@ impl Nodes {
         let failed = |error| BackendError::Driver(format!("the workers cannot be pinned: {error}"));
         let processors = node.map_or(&state.anywhere, |node| &state.nodes[&node].processors).clone();
         if state.pinned != node {
-            threads.helpers().try_for_each(|helper| system::confine(Some(helper), &processors)).map_err(failed)?;
+            threads.helpers().try_for_each(|helper| os::confine(Some(helper), &processors)).map_err(failed)?;
             state.pinned = node;
         }
-        let pin = |_| system::affinity().and_then(|before| system::confine(None, &processors).map(|()| Pinned(before)));
+        let pin = |_| os::affinity().and_then(|before| os::confine(None, &processors).map(|()| Pinned(before)));
         node.map(pin).transpose().map_err(failed)
     }
 }
@@ -230,7 +144,7 @@ mod tests {
 
     #[test]
     fn workers_follow_the_memory_that_they_read_and_are_let_go_after() {
-        let (nodes, all) = (Nodes::default(), system::affinity().unwrap());
+        let (nodes, all) = (Nodes::default(), os::affinity().unwrap());
         let Some(pool) = nodes.pool(0).ok().filter(|_| all.len() > 1) else {
             return eprintln!("skipped: the test needs two processors, and memory that can be bound");
         };
@@ -242,10 +156,10 @@ mod tests {
             let pinned = nodes.pin(&threads, &[&memory]).unwrap();
             threads.run(2, 2, |_, _| {
                 both.wait();
-                assert_eq!(system::affinity().unwrap(), expected);
+                assert_eq!(os::affinity().unwrap(), expected);
             });
             drop(pinned);
-            assert_eq!(system::affinity().unwrap(), all);
+            assert_eq!(os::affinity().unwrap(), all);
         }
     }
 }

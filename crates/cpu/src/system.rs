@@ -2,8 +2,8 @@
 
 use tefra_plan::{BackendError, DeviceReport, DeviceType, Feature, Heap, settings};
 
-use crate::cores::int8::arch as int8;
 use crate::isa::Isa;
+use crate::kernels::int8::arch as int8;
 
 const MAX_THREADS: usize = 1024;
 

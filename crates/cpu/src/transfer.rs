@@ -6,7 +6,7 @@ use tefra_plan::Ty;
 
 use crate::element::{Element, with_type};
 use crate::isa::{Isa, vectorized};
-use crate::view::Tile;
+use crate::tile::Tile;
 
 /// A matrix in memory, of a type that the context gives. Strides count elements.
 #[derive(Clone, Copy, Debug)]

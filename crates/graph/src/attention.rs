@@ -1,40 +1,28 @@
 //! The attention primitive: its results, its operands and their invariants.
 
-use crate::{DType, Node, broadcast};
+use crate::encoding::{named_enum, struct_fields};
+use crate::invariants::{Checked, require, stretches};
+use crate::{DType, Node};
 
-/// Which result of an attention a node is. Nodes that differ in nothing else share their kernels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum AttentionResult {
-    /// `[.., queries, value width]`: the values, mixed by the weights that dropout leaves.
-    Output,
-    /// `[.., queries]` in `f32`: each query's largest score, and at least `f32::MIN`.
-    Peak,
-    /// `[.., queries]` in `f32`: each query's sum of `exp(score - peak)`, which is zero if it sees no key.
-    Total,
-    /// The gradient of the queries.
-    QueryGrad,
-    /// The gradient of the keys.
-    KeyGrad,
-    /// The gradient of the values.
-    ValueGrad,
+named_enum! {
+    /// Which result of an attention a node is. Nodes that differ in nothing else share their kernels.
+    AttentionResult {
+        /// `[.., queries, value dim]`: the attention weights, after dropout, times the values.
+        Output = "attention",
+        /// `[.., queries]` in `f32`: the row max, which is each query's largest score, and at least `f32::MIN`.
+        Peak = "attention_peak",
+        /// `[.., queries]` in `f32`: the row sum of `exp(score - row max)`, which is zero if every key is masked.
+        Total = "attention_total",
+        QueryGrad = "attention_query_grad",
+        KeyGrad = "attention_key_grad",
+        ValueGrad = "attention_value_grad",
+    }
 }
 
 impl AttentionResult {
     /// Whether it belongs to the backward pass.
     pub fn is_gradient(self) -> bool {
         matches!(self, Self::QueryGrad | Self::KeyGrad | Self::ValueGrad)
-    }
-
-    /// A short name for reports.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Output => "attention",
-            Self::Peak => "attention_peak",
-            Self::Total => "attention_total",
-            Self::QueryGrad => "attention_query_grad",
-            Self::KeyGrad => "attention_key_grad",
-            Self::ValueGrad => "attention_value_grad",
-        }
     }
 }
 
@@ -57,6 +45,8 @@ pub struct Attention {
     /// Whether there is a mask.
     pub masked: bool,
 }
+
+struct_fields!(Attention { result, causal, counted, dropout, masked });
 
 /// The operands of an [`Attention`], in their order. None is empty.
 #[derive(Clone, Copy, Debug)]
@@ -101,8 +91,7 @@ impl Attention {
         rest.is_empty().then_some(AttentionOperands { query, key, value, scale, valid, dropout, mask, backward })
     }
 
-    pub(crate) fn check(&self, node: &Node, all: &[&Node]) -> Result<(), &'static str> {
-        let require = |holds: bool, expected| if holds { Ok(()) } else { Err(expected) };
+    pub(crate) fn check(&self, node: &Node, all: &[&Node]) -> Checked {
         let AttentionOperands { query, key, value, scale, valid, dropout, mask, backward } =
             self.operands(all).ok_or("another number of operands")?;
         let ([heads @ .., queries, width], [shared @ .., keys, depth], [also_shared @ .., values, value_width]) =
@@ -132,8 +121,7 @@ impl Attention {
         require(dropout.is_none_or(drops), "an i32 seed for each query and key, an i32 threshold and an f32 boost")?;
         let scores = [heads, &[*queries, *keys]].concat();
         let masks = |mask: &Node| {
-            let stretches = broadcast(&mask.shape, &scores).is_some_and(|shape| shape[..] == scores);
-            stretches && !mask.dtype.is_integer() && crate::element_count(&scores).is_some()
+            stretches(&mask.shape, &scores) && !mask.dtype.is_integer() && crate::element_count(&scores).is_some()
         };
         require(mask.is_none_or(masks), "a mask of bools or floats that broadcasts to the scores")?;
         let follows = |[gradient, sums @ ..]: [&Node; 4]| {

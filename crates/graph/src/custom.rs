@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::encoding::{Decoder, Encoded, Field};
 use crate::{DType, Node};
 
 /// GLSL, and where its author would look for it.
@@ -62,5 +63,26 @@ impl CustomKernel {
         } else {
             Ok(())
         }
+    }
+}
+
+impl Field for Arc<CustomKernel> {
+    fn encode(&self, to: &mut Encoded) {
+        let CustomKernel { name, source, inputs, constants, invocations, workgroups, flops } = &**self;
+        to.attributes.extend([(*invocations).into(), (*workgroups).into(), *flops as i64, source.line.into()]);
+        to.attributes.extend([inputs.len() as i64, constants.len() as i64]);
+        constants.iter().for_each(|(_, value)| value.encode(to));
+        let names = inputs.iter().chain(constants.iter().map(|(name, _)| name));
+        [name, &source.file, &source.text].into_iter().chain(names).for_each(|text| text.encode(to));
+    }
+
+    fn decode(from: &mut Decoder<'_>) -> Option<Self> {
+        let (invocations, workgroups, flops, line) = (from.field()?, from.field()?, from.field()?, from.field()?);
+        let (inputs, constants) = (from.field()?, from.field()?);
+        let values: Vec<i32> = from.list(constants)?;
+        let (name, source) = (from.field()?, Written { file: from.field()?, text: from.field()?, line });
+        let (inputs, names): (_, Vec<_>) = (from.list(inputs)?, from.list(constants)?);
+        let constants = names.into_iter().zip(values).collect();
+        Some(Arc::new(CustomKernel { name, source, inputs, constants, invocations, workgroups, flops }))
     }
 }

@@ -1,11 +1,13 @@
 //! A recorded stream of operations.
 
+use std::fmt;
 use std::hash::{Hash, Hasher};
 
 use rustc_hash::FxHasher;
 use smallvec::SmallVec;
 
-use crate::{DType, Op, Shape, Site, same_items};
+use crate::invariants::{NodeCheck, require};
+use crate::{DType, MAX_RANK, Op, Shape, Site, element_count, same_items};
 
 /// A node's place in its graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -114,11 +116,52 @@ impl Graph {
         &self.scalars
     }
 
+    /// The scheduler assumes every invariant, so a graph from a file is checked first. Checks every node, with the present values of the scalars. Inputs must be numbered in their order.
+    pub fn validate(&self) -> Result<(), Violation> {
+        let mut inputs = 0;
+        for (index, node) in self.nodes().iter().enumerate() {
+            let mut check = || {
+                require(node.inputs.iter().all(|input| input.index() < index), "operands that come earlier")?;
+                require(node.shape.len() <= MAX_RANK, "at most 16 axes")?;
+                require(element_count(&node.shape).is_some(), "a size that can be addressed")?;
+                if let Op::Input(number) = node.op {
+                    require(number == inputs, "inputs numbered in order")?;
+                    inputs += 1;
+                }
+                let operands: &Vec<_> = &node.inputs.iter().map(|&input| &self[input]).collect();
+                let is_u64 = operands.first().is_some_and(|x| x.dtype == DType::U64);
+                require(!(is_u64 && node.op.reads_sign(node.dtype)), "no u64, where the sign matters")?;
+                node.op.check(&NodeCheck { node, operands, scalars: &self.scalars })
+            };
+            check().map_err(|expected| Violation { node: NodeId(index as u32), op: node.op.name(), expected })?;
+        }
+        Ok(())
+    }
+
     /// A hash of the structure alone.
     pub fn structure_hash(&self) -> u64 {
         self.hash
     }
 }
+
+/// A node that breaks an invariant.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Violation {
+    /// The first such node.
+    pub node: NodeId,
+    /// The name of its operation.
+    pub op: &'static str,
+    /// What should have held.
+    pub expected: &'static str,
+}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "node {} ({}) is invalid: expected {}", self.node.0, self.op, self.expected)
+    }
+}
+
+impl std::error::Error for Violation {}
 
 impl std::ops::Index<NodeId> for Graph {
     type Output = Node;

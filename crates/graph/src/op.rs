@@ -1,289 +1,207 @@
-//! The primitive operations. A node's shape and dtype are part of its meaning: `Reshape` and `Cast` have no fields.
+//! The primitive operations. One row declares a primitive's variant, its name, its encoding in traces, its arity and its
+//! invariants. A node's shape and dtype are part of its meaning: `Reshape` and `Cast` have no fields.
+
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::{Attention, AxisSet, Slot};
+use crate::encoding::{Decoder, Encoded, Field};
+use crate::invariants::{Checked, NodeCheck, indexable, require, same_but};
+use crate::{Attention, AxisSet, Binary, Compare, Conv, CustomKernel, DType, Reduction, Sliding, Slot, Unary, Window};
 
-/// The depth of a group in [`Op::Int8Matmul`] is a multiple of this.
-pub const GROUP_UNIT: usize = 32;
-
-/// A function of one element. Special values (NaN, infinities, signed zero) behave as in C's `math.h`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
-pub enum Unary {
-    /// Floats and integers; integers wrap.
-    Neg,
-    /// Floats and integers; integers wrap.
-    Abs,
-    Exp,
-    Expm1,
-    Log,
-    Log1p,
-    Sqrt,
-    Sin,
-    Cos,
-    Tan,
-    Tanh,
-    Erf,
-    Floor,
-    Ceil,
-    /// To the nearest integer, ties to even.
-    Round,
-    Trunc,
-    /// `e^x` in a few instructions, for where only its larger values matter. Its relative error may grow with `|x|`, to
-    /// 1e-5.
-    FastExp,
-    /// `1 / (1 + e^-x)`, likewise.
-    Logistic,
-    /// The standard normal distribution function, likewise. Its error is within 4e-7, but only absolutely.
-    NormalCdf,
-}
-
-/// A function of two elements of one dtype. Integers wrap.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
-pub enum Binary {
-    Add,
-    Sub,
-    Mul,
-    /// Integers round toward zero. An integer divisor of zero gives zero: guard it with [`Op::CheckDivisor`].
-    Div,
-    /// C's `fmod`: exact, with the sign of the dividend. An integer divisor of zero gives zero.
-    Rem,
-    /// Floats only, as C's `pow`.
-    Pow,
-    /// Floats only.
-    Atan2,
-    /// `if a > b || a is NaN { a } else { b }`. On bools, *or*.
-    Max,
-    /// `if a < b || a is NaN { a } else { b }`. On bools, *and*.
-    Min,
-}
-
-/// A comparison of two elements of one dtype. With a NaN, only `Ne` holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
-pub enum Compare {
-    Eq,
-    Ne,
-    Lt,
-    Le,
-}
-
-/// A way to combine many elements into one. `Max` and `Min` pass a NaN on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
-pub enum Reduction {
-    Sum,
-    Prod,
-    Max,
-    Min,
-}
-
-/// Where a window begins.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Start {
-    /// At an index that follows from shapes, and so belongs to the structure.
-    Fixed(usize),
-    /// At an index that may change from step to step without a new plan.
-    Moving(Slot),
-}
-
-/// The indices `start`, `start + step`, ... of one axis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Window {
-    /// The axis.
-    pub axis: usize,
-    /// The first index.
-    pub start: Start,
-    /// Negative to walk backward; never zero.
-    pub step: isize,
-}
-
-/// How a kernel slides over an image. Each pair is height, then width.
-///
-/// Tap `t` of output `o` meets input `o * stride - padding + t * dilation`; a tap outside the image is left out. The
-/// number of outputs comes from the shapes, so the padding after the image is implied.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Sliding {
-    /// The number of taps.
-    pub kernel: [u32; 2],
-    /// The distance between outputs.
-    pub stride: [u32; 2],
-    /// The padding before the image.
-    pub padding: [u32; 2],
-    /// The distance between taps.
-    pub dilation: [u32; 2],
-}
-
-/// Which of a convolution's three tensors is computed from the other two. They are the input `x` `[n, c, h, w]`, the
-/// weight `w` `[o, c / groups, kh, kw]` and the output `y` `[n, o, oh, ow]`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum ConvPass {
-    /// `y` from `x` and `w`.
-    Forward,
-    /// The gradient of `x` from that of `y`, and `w`: a transposed convolution.
-    InputGrad,
-    /// The gradient of `w` from that of `y`, and `x`.
-    WeightGrad,
-}
-
-impl ConvPass {
-    /// Puts the two operands and the result in the order `[x, w, y]`.
-    pub fn roles<T>(self, first: T, second: T, result: T) -> [T; 3] {
-        match self {
-            Self::Forward => [first, second, result],
-            Self::InputGrad => [result, second, first],
-            Self::WeightGrad => [second, result, first],
+/// Each row is `Variant(fields) = "name in traces" as name_in_reports, [operands] => invariants;`. The two names are the
+/// same without `as`. Fields are stored in their order; one that names a function or a pass completes the stored name.
+macro_rules! primitives {
+    (|$node:ident| $(
+        $(#[$doc:meta])*
+        $variant:ident $(($($field:ident: $type:ty),+))? $({ $($named:ident: $named_type:ty),+ })?
+            = $stored:literal $(as $name:expr)?, $operands:pat => $invariants:expr;
+    )+) => {
+        /// A primitive operation. Operands of `Unary` to `Cast` are broadcast to the node's shape.
+        #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+        #[allow(missing_docs)]
+        pub enum Op {
+            $($(#[$doc])* $variant $(($($type),+))? $({ $($named: $named_type),+ })?,)+
         }
-    }
+
+        #[allow(unused_variables, irrefutable_let_patterns)]
+        impl Op {
+            /// A short name for reports.
+            pub fn name(&self) -> &'static str {
+                match self { $(Self::$variant $(($($field),+))? $({ $($named),+ })? => [$($name,)? $stored][0],)+ }
+            }
+
+            /// The operation as a trace stores it.
+            pub fn encode(&self) -> Encoded {
+                let mut to = Encoded { name: String::new(), attributes: Vec::new() };
+                match self {$(
+                    Self::$variant $(($($field),+))? $({ $($named),+ })? => {
+                        to.name += $stored;
+                        $($($field.encode(&mut to);)+)? $($($named.encode(&mut to);)+)?
+                    }
+                )+}
+                to
+            }
+
+            /// The inverse of [`Self::encode`]; `None` for an unknown name, or attributes that do not fit it.
+            pub fn decode(name: &str, attributes: &[i64]) -> Option<Self> {
+                let readers: &[(&str, fn(&mut Decoder<'_>) -> Option<Self>)] = &[$(($stored, |from| {
+                    Some(Self::$variant $(($(from.field::<$type>()?),+))? $({ $($named: from.field()?),+ })?)
+                })),+];
+                readers.iter().find_map(|(prefix, read)| {
+                    let mut from = Decoder { name: name.strip_prefix(prefix)?, attributes };
+                    read(&mut from).filter(|_| from.name.is_empty() && from.attributes.is_empty())
+                })
+            }
+
+            pub(crate) fn check(&self, $node: &NodeCheck<'_>) -> Checked {
+                match self {$(
+                    Self::$variant $(($($field),+))? $({ $($named),+ })? => {
+                        let $operands = $node.operands else { return Err("another number of operands") };
+                        $invariants
+                    }
+                )+}
+            }
+        }
+    };
 }
 
-/// A two-dimensional convolution, or one of its gradients.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Conv {
-    /// What is computed.
-    pub pass: ConvPass,
-    /// The geometry.
-    pub sliding: Sliding,
-    /// The number of independent groups of channels.
-    pub groups: u32,
-}
-
-/// A primitive operation. Operands of `Unary` to `Cast` are broadcast to the node's shape.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Op {
+primitives! { |node|
     /// The graph's input with this number.
-    Input(u32),
+    Input(number: u32) = "input", [] => Ok(());
     /// Filled with a run-time scalar.
-    Scalar(Slot),
+    Scalar(slot: Slot) = "scalar" as "fill", [] => node.holds(node.scalar(*slot)?);
     /// Filled with a number that is part of the structure, encoded as a scalar is.
-    Constant(u64),
-    /// Each element's row-major position, as `i32` or `i64`.
-    Iota,
+    Constant(bits: u64) = "constant" as "fill", [] => node.holds(*bits);
+    /// Each element's row-major position.
+    Iota = "iota", [] =>
+        require(matches!(node.dtype, DType::I32 | DType::I64), "i32 or i64").and(indexable(node.count()));
     /// [`crate::random::bits`] of each position under the key in the slot: as they are in `i32`, uniform in `f32`.
-    Random(Slot),
+    Random(key: Slot) = "random", [] => {
+        node.scalar(*key)?;
+        require(matches!(node.dtype, DType::I32 | DType::F32), "i32 or f32").and(indexable(node.count()))
+    };
+
     /// `(x)`.
-    Unary(Unary),
+    Unary(op: Unary) = "" as op.name(), [_] => node.applies_function(op.supports(node.dtype));
     /// `(a, b)`.
-    Binary(Binary),
+    Binary(op: Binary) = "" as op.name(), [_, _] => node.applies_function(op.supports(node.dtype));
     /// `(a, b)`, giving bools.
-    Compare(Compare),
+    Compare(op: Compare) = "" as op.name(), [a, b] =>
+        require(a.dtype == b.dtype && node.dtype == DType::Bool, "bools from one dtype").and(node.broadcasts());
     /// `(condition, if_true, if_false)`.
-    Select,
+    Select = "select" as "where", [condition, a, b] =>
+        require(condition.dtype == DType::Bool, "a bool condition").and(node.dtype_of(&[a, b])).and(node.broadcasts());
     /// `(x)`. To a float: nearest, ties to even. From a float to an integer: toward zero, saturating at the ends of
     /// `i64` for that type, `u32` and `u64`, and of `i32` for the rest, NaN giving zero. To a narrower integer: wraps. To
     /// bool: `x != 0`.
-    Cast,
+    Cast = "cast", [_] => node.broadcasts();
+
     /// `(x)`, with the same elements in row-major order.
-    Reshape,
+    Reshape = "reshape", [x] => node.keeps_dtype().and(require(x.count() == node.count(), "as many elements"));
     /// `(x)`. Axis `i` of the result is axis `order[i]` of `x`.
-    Permute(SmallVec<[u8; 16]>),
+    Permute(order: SmallVec<[u8; 16]>) = "permute", [x] => {
+        let rank = x.shape.len();
+        require(order.len() == rank && (0..rank as u8).all(|axis| order.contains(&axis)), "each axis once")?;
+        let sizes = order.iter().map(|&axis| &x.shape[axis as usize]);
+        node.keeps_dtype().and(require(sizes.eq(&node.shape), "permuted sizes"))
+    };
     /// `(x)`, broadcast.
-    Expand,
+    Expand = "expand", [_] => node.keeps_dtype().and(node.broadcasts());
     /// `(x)`, as many indices of the window as the node's shape says.
-    Slice(Window),
-    /// `(x)`. Runs of `axis` that begin `step` apart; the position within a run is a new last axis.
-    Unfold {
-        /// The axis that is cut into runs.
-        axis: usize,
-        /// The distance between runs.
-        step: usize,
-    },
+    Slice(window: Window) = "slice", [x] => node.keeps_dtype().and(node.window(window, x, node));
+    /// `(x)`. Windows of `axis` that begin `step` apart; the position within a window is a new last axis.
+    Unfold { axis: usize, step: usize } = "unfold", [x] => {
+        let (&size, outer) = node.shape.split_last().ok_or("an axis for the windows")?;
+        require(same_but(&x.shape, outer, *axis) && *step > 0 && outer[*axis] > 0, "windows along one axis")?;
+        let end = (outer[*axis] as u128 - 1) * *step as u128 + size as u128;
+        node.keeps_dtype().and(require(end <= x.shape[*axis] as u128, "windows within the axis"))
+    };
     /// `(x)` or `(x, after)`: `x`, but never taken for a common subexpression, and computed no sooner than `after`.
     /// It keeps a deliberate recomputation from being undone.
-    Opaque,
-    /// `(parts...)`, joined along this axis.
-    Concat(usize),
-    /// `(base, part)`: `base`, with `part` in the window.
-    Overwrite(Window),
+    Opaque = "opaque", ([x] | [x, _]) => node.dtype_of(&[x]).and(node.shape_of(x));
+    /// `(inputs...)`, joined along this axis.
+    Concat(axis: usize) = "concat" as "cat", inputs @ [_, ..] => {
+        require(inputs.iter().all(|x| same_but(&x.shape, &node.shape, *axis)), "the same sizes off the joined axis")?;
+        let total: u128 = inputs.iter().map(|x| x.shape[*axis] as u128).sum();
+        node.keeps_dtype().and(require(total == node.shape[*axis] as u128, "sizes that add up"))
+    };
+    /// `(base, update)`: `base`, with `update` in the window.
+    Overwrite(window: Window) = "overwrite", [base, update] =>
+        node.keeps_dtype().and(node.shape_of(base)).and(node.window(window, base, update));
+
     /// `(x)` in `f32`, `i32` or `i64`. The node's shape is any with one element for each that is kept.
-    Reduce(Reduction, AxisSet),
+    Reduce(op: Reduction, axes: AxisSet) = "reduce_" as op.name(), [x] => {
+        require(axes.iter().all(|axis| axis < x.shape.len()), "axes that exist")?;
+        let kept: usize = (0..x.shape.len()).filter(|&axis| !axes.contains(axis)).map(|axis| x.shape[axis]).product();
+        node.keeps_dtype().and(node.accumulates()).and(require(kept == node.count(), "one element for each kept"))
+    };
     /// `(x)` in `f32`, `i32` or `i64`: inclusive sums along the last axis.
-    Cumsum,
+    Cumsum = "cumsum", [x] =>
+        node.keeps_dtype().and(node.accumulates()).and(node.shape_of(x)).and(require(!x.shape.is_empty(), "an axis"));
     /// `(x)`: the `i32` indices that sort the last axis. The sort is stable, and NaN is larger than every number.
-    Argsort {
-        /// Whether the largest comes first.
-        descending: bool,
-    },
+    Argsort { descending: bool } = "argsort", [x] => {
+        indexable(*node.shape.last().ok_or("an axis")?)?;
+        node.shape_of(x).and(require(node.dtype == DType::I32, "i32"))
+    };
     /// `(index)`: the same integers as `i32`. One outside `0..size` is a fault.
-    CheckIndex(usize),
+    CheckIndex(size: usize) = "check_index", [x] => {
+        node.shape_of(x).and(indexable(*size))?;
+        require(x.dtype.is_integer() && node.dtype == DType::I32, "i32 from integers")
+    };
     /// `(divisor)`: the same integers. A zero is a fault.
-    CheckDivisor,
+    CheckDivisor = "check_divisor", [x] =>
+        node.shape_of(x).and(node.keeps_dtype()).and(require(node.dtype.is_integer(), "integers"));
     /// `(x, index)`: `x` at each position of `index`, with the index in place of the position along this axis. Along
     /// the other axes `x` has the size of `index`, or 1. An index out of range is a fault.
-    Gather(usize),
+    Gather(axis: usize) = "gather", [x, index] => {
+        require(x.shape.len() == node.shape.len() && *axis < x.shape.len(), "an axis of both operands")?;
+        let fits = (0..x.shape.len()).all(|d| d == *axis || x.shape[d] == node.shape[d] || x.shape[d] == 1);
+        require(fits && index.dtype.is_integer(), "integer indices that match off the axis")?;
+        node.dtype_of(&[x]).and(node.shape_of(index)).and(indexable(x.shape[*axis]))
+    };
     /// `(index [m], source [m, k])` giving `[n, k]` in `f32`, `i32` or `i64`: row `i` combines, in their order, the
     /// rows of `source` whose index is `i`. With none, it is the reduction's identity. An index out of range is a fault.
-    Scatter(Reduction),
+    Scatter(op: Reduction) = "scatter_" as "scatter", [index, source] => {
+        let shapes = (&index.shape[..], &source.shape[..], &node.shape[..]);
+        let fits = matches!(shapes, ([m], [rows, k], [_, width]) if m == rows && k == width);
+        require(fits && index.dtype.is_integer(), "integer indices [m] and a source [m, k], giving [n, k]")?;
+        node.dtype_of(&[source]).and(node.accumulates()).and(indexable(node.shape[0])).and(indexable(index.count()))
+    };
+
     /// `(a [.., m, k], b [.., k, n])` in one float dtype, accumulated in `f32`. The batch axes are broadcast.
-    Matmul,
+    Matmul = "matmul", [a, b] => {
+        let fits = node.has_matmul_shapes(a, b) && node.dtype.is_float();
+        require(fits, "floats [.., m, k] and [.., k, n], giving [.., m, n]").and(node.gemm_dtypes(a, b))
+    };
     /// `(a [.., m, k], b [.., k, n])`, each `i8` or `u8`, giving `i32`, which wraps. The batch axes are broadcast.
     ///
     /// Or `(a, b, s [.., m, g], t [.., g, n])` with scales in `f32`, giving `f32`: `k` is cut into `g` equal groups, and
-    /// for each in turn `f32(its product) * (s * t)` is added to a sum that starts at zero. Each operation rounds.
-    Int8Matmul,
+    /// for each in turn `f32(its matmul) * (s * t)` is added to a sum that starts at zero. Each operation rounds.
+    Int8Matmul = "matmul_int8", [a, b, scales @ ..] => node.int8_matmul(a, b, scales);
     /// The two operands of its pass, in one float dtype, accumulated in `f32`.
-    Conv(Conv),
+    Conv(conv: Conv) = "" as conv.pass.name(), [a, b] => node.convolution(conv, a, b);
     /// See [`crate::AttentionOperands`].
-    Attention(Attention),
+    Attention(op: Attention) = "" as op.result.name(), operands => op.check(node, operands);
     /// `(x [n, c, h, w], values)`: for each output, the element of `values` where `x` is largest under the kernel. Of
     /// equals the first is taken, and of NaNs the last. With `values = x`, this is max pooling.
-    MaxPool(Sliding),
+    MaxPool(sliding: Sliding) = "max_pool", [x, values] => node.pooling(sliding, x, values, node);
     /// `(x, gradient)`: the transpose of `MaxPool`, as a linear map of its `values`.
-    MaxPoolGrad(Sliding),
-    /// `(inputs...)`: what a user's GLSL makes of them. An index out of range is a fault.
-    Custom(std::sync::Arc<crate::CustomKernel>),
+    MaxPoolGrad(sliding: Sliding) = "max_pool_grad", [x, gradient] => node.pooling(sliding, x, node, gradient);
+    /// `(inputs...)`: the result of a user's GLSL. An index out of range is a fault.
+    Custom(kernel: Arc<CustomKernel>) = "custom", inputs => kernel.check(inputs, node);
     /// `(new, old)`: `new`, unless a fault is waiting to be reported or the flush fails. State changes through this.
-    Commit,
+    Commit = "commit", [new, old] => node.keeps_dtype().and(node.shape_of(new)).and(node.shape_of(old));
 }
 
 impl Op {
-    /// A short name for reports.
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Input(_) => "input",
-            Self::Scalar(_) | Self::Constant(_) => "fill",
-            Self::Iota => "iota",
-            Self::Random(_) => "random",
-            Self::Unary(op) => op.name(),
-            Self::Binary(op) => op.name(),
-            Self::Compare(op) => ["eq", "ne", "lt", "le"][*op as usize],
-            Self::Select => "where",
-            Self::Cast => "cast",
-            Self::Reshape => "reshape",
-            Self::Permute(_) => "permute",
-            Self::Expand => "expand",
-            Self::Slice(_) => "slice",
-            Self::Unfold { .. } => "unfold",
-            Self::Opaque => "opaque",
-            Self::Concat(_) => "cat",
-            Self::Overwrite(_) => "overwrite",
-            Self::Reduce(op, _) => ["sum", "prod", "amax", "amin"][*op as usize],
-            Self::Cumsum => "cumsum",
-            Self::Argsort { .. } => "argsort",
-            Self::CheckIndex(_) => "check_index",
-            Self::CheckDivisor => "check_divisor",
-            Self::Gather(_) => "gather",
-            Self::Scatter(_) => "scatter",
-            Self::Matmul => "matmul",
-            Self::Int8Matmul => "matmul_int8",
-            Self::Conv(conv) => ["conv", "conv_input_grad", "conv_weight_grad"][conv.pass as usize],
-            Self::Attention(attention) => attention.result.name(),
-            Self::MaxPool(_) => "max_pool",
-            Self::MaxPoolGrad(_) => "max_pool_grad",
-            Self::Custom(_) => "custom",
-            Self::Commit => "commit",
-        }
-    }
-
     /// Whether the operation only rearranges its operand.
     pub fn is_view(&self) -> bool {
         matches!(self, Self::Reshape | Self::Permute(_) | Self::Expand | Self::Slice(_) | Self::Unfold { .. })
     }
 
     /// Whether, with a result of this dtype, it would take a first operand of `u64` for one of `i64` to any effect.
-    pub fn reads_sign(&self, result: crate::DType) -> bool {
+    pub fn reads_sign(&self, result: DType) -> bool {
         match self {
             Self::Cast => result.is_float(),
             Self::Binary(op) => !matches!(op, Binary::Add | Binary::Sub | Binary::Mul),
@@ -298,55 +216,10 @@ impl Op {
     pub fn can_fault(&self) -> bool {
         matches!(self, Self::CheckIndex(_) | Self::CheckDivisor | Self::Gather(_) | Self::Scatter(_) | Self::Custom(_))
     }
-}
 
-impl Unary {
-    /// The name in lower case.
-    pub fn name(self) -> &'static str {
-        const NAMES: [&str; 19] = [
-            "neg",
-            "abs",
-            "exp",
-            "expm1",
-            "log",
-            "log1p",
-            "sqrt",
-            "sin",
-            "cos",
-            "tan",
-            "tanh",
-            "erf",
-            "floor",
-            "ceil",
-            "round",
-            "trunc",
-            "fast_exp",
-            "logistic",
-            "normal_cdf",
-        ];
-        NAMES[self as usize]
-    }
-}
-
-impl Binary {
-    /// The name in lower case.
-    pub fn name(self) -> &'static str {
-        ["add", "sub", "mul", "div", "rem", "pow", "atan2", "maximum", "minimum"][self as usize]
-    }
-}
-
-impl Reduction {
-    /// The function that combines two elements.
-    pub fn binary(self) -> Binary {
-        [Binary::Add, Binary::Mul, Binary::Max, Binary::Min][self as usize]
-    }
-
-    /// The result for no elements of `f32`, `i32` or `i64`, encoded as a scalar is.
-    pub fn identity(self, dtype: crate::DType) -> u64 {
-        let value = [0.0, 1.0, f64::NEG_INFINITY, f64::INFINITY][self as usize];
-        match dtype {
-            crate::DType::I32 => dtype.encode_integer((value as i32).into()),
-            _ => dtype.encode_float(value),
-        }
+    /// Whether each result is a sum of many terms, whose order two devices need not share.
+    pub fn is_sum(&self) -> bool {
+        use Reduction::Sum;
+        matches!(self, Self::Matmul | Self::Conv(_) | Self::Cumsum | Self::Reduce(Sum, _) | Self::Scatter(Sum))
     }
 }

@@ -65,6 +65,29 @@ impl Strides {
         self.stride() == Some(0)
     }
 
+    /// A walk for each axis of a shape; `None` if an axis ends inside a run without dividing it.
+    pub fn split(&self, shape: &[usize]) -> Option<Vec<Self>> {
+        let mut runs = self.dims().to_vec();
+        let mut axes = vec![Self::default(); shape.len()];
+        for (axis, &size) in axes.iter_mut().zip(shape).rev() {
+            let (mut left, mut taken) = (size, Vec::new());
+            while left > 1 {
+                let run = runs.pop()?;
+                let size = left.min(run.size);
+                if !run.size.is_multiple_of(size) || !left.is_multiple_of(size) {
+                    return None;
+                }
+                if run.size > size {
+                    runs.push(Run { size: run.size / size, stride: run.stride * size as isize });
+                }
+                taken.push(Run { size, stride: run.stride });
+                left /= size;
+            }
+            *axis = taken.into_iter().rev().collect();
+        }
+        Some(axes)
+    }
+
     /// The least and the greatest distance.
     pub fn extent(&self) -> (isize, isize) {
         let ends = self.0.iter().map(|run| run.size.saturating_sub(1) as isize * run.stride);
@@ -126,6 +149,17 @@ pub struct Access {
 }
 
 impl Access {
+    /// A whole buffer in row-major order.
+    pub fn contiguous(buffer: u32, dtype: DType, sizes: &[usize]) -> Self {
+        let axis = |axis: usize| Strides::strided(sizes[axis], sizes[axis + 1..].iter().product::<usize>() as isize);
+        Self { buffer: BufferId(buffer), dtype, offset: Offset::default(), axes: (0..sizes.len()).map(axis).collect() }
+    }
+
+    /// The least and the greatest offset that its axes add to [`Self::offset`].
+    pub fn extent(&self) -> (isize, isize) {
+        self.axes.iter().map(Strides::extent).fold((0, 0), |sum, (low, high)| (sum.0 + low, sum.1 + high))
+    }
+
     /// Whether, along `axis`, each aligned group of `width` positions is one aligned group of `width` elements.
     pub fn is_vector(&self, axis: usize, width: usize) -> bool {
         let aligned = |run: &Run| run.stride % width as isize == 0;

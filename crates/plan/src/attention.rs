@@ -235,6 +235,28 @@ impl Attention {
         }
     }
 
+    /// The keys or queries that a workgroup sweeps over, and the most that its loops allow.
+    pub(crate) fn longest_sum(&self) -> Option<(usize, usize)> {
+        let sizes = self.sizes;
+        let all = if self.pass == AttentionPass::KeyValueGrad { sizes.group * sizes.queries } else { sizes.keys };
+        let chunks = sizes.widest().div_ceil(ScoreTile::DEPTH);
+        // Four elements that are no vector are loaded in a loop of their own.
+        let gradient = self.backward.iter().map(|back| &back.gradient);
+        let mut operands = [&self.query, &self.key, &self.value].into_iter().chain(gradient);
+        let load = if operands.all(|operand| operand.is_vector(2, 4)) { 1 } else { 6 };
+        let (terms, per_round, turns) = match self.kernel {
+            AttentionKernel::Tiles(ScoreTile { own, other }) => {
+                let dots = chunks * ((own + other) / 16 * load + 12);
+                let sums = chunks.min(4) * (other / 16 * load + other / 4 + 3);
+                (all, other, if self.pass == AttentionPass::Forward { 1 } else { 2 } * (dots + sums + 3))
+            }
+            AttentionKernel::Matrices(tile, ..) => (all, tile.other, 16 * chunks * (load - 1) + 21),
+            AttentionKernel::Decode { invocations, chunk } => (chunk, invocations, (16 * chunks + 32) * load + 44),
+            AttentionKernel::Blocked | AttentionKernel::Wgmma(_) => return None,
+        };
+        Some((terms, 56_000 / turns * per_round))
+    }
+
     /// The kind of kernel, for reports.
     pub fn name(&self) -> &'static str {
         match self.pass {

@@ -1,6 +1,10 @@
 //! What the scheduler and the kernels may assume about a device.
 
-use crate::{MatrixShapes, Native};
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::MatrixShapes;
 
 /// What a device can do. Plans are a function of the graph and of this alone.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,5 +74,40 @@ impl GpuLimits {
     /// The longest run that one workgroup sorts from nothing.
     pub fn sort_run(&self) -> usize {
         256
+    }
+}
+
+/// Whether a device runs PTX kernels, or else why not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Native {
+    /// It runs those for Hopper.
+    Hopper,
+    /// None are written for it.
+    OtherGpu,
+    /// The environment hides them.
+    TurnedOff,
+    /// The driver lacks `VK_NVX_binary_import`.
+    NoExtension,
+    /// The driver lists the extension, but lacks what it loads for it.
+    NoCompiler,
+    /// The driver lists the extension, but does not open the device with it.
+    Refused,
+}
+
+impl fmt::Display for Native {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Hopper => "PTX for Hopper (wgmma, TMA), through VK_NVX_binary_import",
+            Self::OtherGpu => "PTX kernels are written only for NVIDIA's Hopper GPUs",
+            Self::TurnedOff => "TEFRA_NATIVE=0 or TEFRA_TENSOR_CORES=0 turns PTX kernels off",
+            Self::NoExtension => "the driver lacks VK_NVX_binary_import, which launches PTX kernels",
+            Self::NoCompiler => {
+                "VK_NVX_binary_import is listed, but needs libcuda, libnvidia-ptxjitcompiler and /dev/nvidia-uvm, and \
+                 one is missing"
+            }
+            Self::Refused => "VK_NVX_binary_import is listed, but the driver does not open the device with it",
+        })
     }
 }

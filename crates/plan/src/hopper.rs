@@ -6,10 +6,11 @@
 
 use std::fmt;
 
-use serde::Serialize;
 use tefra_graph::{Binary, ConvPass, DType, Unary};
 
-use crate::{AttentionPass, AttentionSizes, ConvShape, GpuLimits, Instr, Kind, Multiplier, Reg, Strides, Tile, Ty};
+use crate::{
+    AttentionPass, AttentionSizes, ConvShape, GpuLimits, Instr, Kind, Multiplier, Native, Reg, Strides, Tile, Ty,
+};
 
 /// The shared memory that one block may have.
 pub const SHARED_BYTES: usize = 227 << 10;
@@ -21,41 +22,6 @@ pub const WGMMA_ROWS: usize = 64;
 pub const PANEL: usize = 64;
 /// The half elements in 16 bytes, to which TMA needs addresses and strides aligned.
 pub const VECTOR: usize = 8;
-
-/// Whether a device runs PTX kernels, or else why not.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Native {
-    /// It runs those for Hopper.
-    Hopper,
-    /// None are written for it.
-    OtherGpu,
-    /// The environment hides them.
-    TurnedOff,
-    /// The driver lacks `VK_NVX_binary_import`.
-    NoExtension,
-    /// The driver lists the extension, but lacks what it loads for it.
-    NoCompiler,
-    /// The driver lists the extension, but does not open the device with it.
-    Refused,
-}
-
-impl fmt::Display for Native {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Hopper => "PTX for Hopper (wgmma, TMA), through VK_NVX_binary_import",
-            Self::OtherGpu => "PTX kernels are written only for NVIDIA's Hopper GPUs",
-            Self::TurnedOff => "TEFRA_NATIVE=0 or TEFRA_TENSOR_CORES=0 turns PTX kernels off",
-            Self::NoExtension => "the driver lacks VK_NVX_binary_import, which launches PTX kernels",
-            Self::NoCompiler => {
-                "VK_NVX_binary_import is listed, but needs libcuda, libnvidia-ptxjitcompiler and /dev/nvidia-uvm, and \
-                 one is missing"
-            }
-            Self::Refused => "VK_NVX_binary_import is listed, but the driver does not open the device with it",
-        })
-    }
-}
 
 /// Why a step gets a SPIR-V kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,15 +8,16 @@ mod capabilities;
 mod counters;
 mod error;
 mod expr;
+mod gemm;
 pub mod hopper;
 mod implementation;
-mod integers;
+mod int8;
+mod kernel;
 mod matrices;
 mod plan;
 mod report;
 pub mod settings;
 mod step;
-mod tile;
 
 pub use access::{Access, BufferId, Offset, Run, Strides};
 pub use attention::{
@@ -24,15 +25,15 @@ pub use attention::{
     Setting,
 };
 pub use backend::{Backend, Buffer, Fault, FaultCell, Launch, Memory, Program, Sizes};
-pub use capabilities::{Capabilities, GpuLimits};
+pub use capabilities::{Capabilities, GpuLimits, Native};
 pub use counters::{Counter, Counters, Tally};
 pub use error::BackendError;
 pub use expr::{Instr, Kind, ROW_GROUP, Reg, Store, Ty};
-pub use hopper::Native;
-pub use implementation::{Implementation, LongestSum};
-pub use integers::{DotProperties, Int8Path, Int8Product, Int8Tile, IntegerUnits};
+pub use gemm::{ConvShape, Gemm, MatrixTile, Multiplier, Tile};
+pub use implementation::Implementation;
+pub use int8::{DotProperties, Int8Path, Int8Product, Int8Tile, IntegerUnits};
+pub use kernel::{KernelKind, LongestSum, Pool, Rows};
 pub use matrices::{MatrixShape, MatrixShapes};
 pub use plan::{ALIGNMENT, Place, Plan};
 pub use report::{DeviceReport, DeviceType, Feature, Heap, PipelineStatistics, Subgroups, Unavailable};
-pub use step::{ConvShape, Gemm, KernelKind, Pool, Rows, Step};
-pub use tile::{MatrixTile, Multiplier, Tile};
+pub use step::Step;

@@ -31,6 +31,16 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// One submission that runs the steps in turn, in which buffer `n` is binding `n`.
+    pub fn sequential(steps: Vec<Step>, bindings: usize, label: impl Fn(&Step) -> String) -> Self {
+        Self {
+            labels: steps.iter().map(|step| label(step).into()).collect(),
+            batches: std::iter::once(0..steps.len()).collect(),
+            buffers: (0..bindings).map(|binding| Place { binding, offset: 0 }).collect(),
+            steps: steps.into_iter().zip(0..).map(|(step, level)| Step { level, ..step }).collect(),
+        }
+    }
+
     /// Where a buffer lies.
     pub fn place(&self, buffer: BufferId) -> Place {
         self.buffers[buffer.0 as usize]

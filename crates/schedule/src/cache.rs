@@ -1,6 +1,7 @@
 //! The plan cache. A hash finds the candidates and a full comparison confirms one, so a collision cannot give a wrong plan.
 
 use rustc_hash::FxHashMap;
+use slotmap::{DefaultKey, SlotMap};
 use tefra_decisions::Miss;
 use tefra_graph::{Node, NodeId, Op};
 
@@ -12,6 +13,7 @@ const MAX_NODES: usize = 1 << 19;
 const COMPARED: usize = 16;
 
 struct Entry<T> {
+    hash: u64,
     nodes: Vec<Node>,
     scalars: usize,
     inputs: Vec<InputLayout>,
@@ -82,33 +84,32 @@ impl<T> Entry<T> {
 
 /// Recently used plans, or anything else that is a function of a [`Request`]. It is bounded in plans and in nodes.
 pub struct PlanCache<T> {
-    by_hash: FxHashMap<u64, Vec<Entry<T>>>,
+    entries: SlotMap<DefaultKey, Entry<T>>,
+    by_hash: FxHashMap<u64, Vec<DefaultKey>>,
+    /// The nodes of all entries.
+    nodes: usize,
     clock: u64,
 }
 
 impl<T> Default for PlanCache<T> {
     fn default() -> Self {
-        Self { by_hash: FxHashMap::default(), clock: 0 }
+        Self { entries: SlotMap::new(), by_hash: FxHashMap::default(), nodes: 0, clock: 0 }
     }
 }
 
 impl<T> PlanCache<T> {
-    fn entries(&self) -> impl Iterator<Item = &Entry<T>> {
-        self.by_hash.values().flatten()
-    }
-
     /// What is kept for this request, or else how it differs from the most similar recent one.
     pub fn find(&mut self, request: Request<'_>) -> Result<T, Miss>
     where
         T: Clone,
     {
         self.clock += 1;
-        let mut candidates = self.by_hash.get_mut(&request.graph.structure_hash()).into_iter().flatten();
-        if let Some(entry) = candidates.find(|entry| entry.serves(request)) {
-            entry.used = self.clock;
-            return Ok(entry.value.clone());
+        let mut candidates = self.by_hash.get(&request.graph.structure_hash()).into_iter().flatten();
+        if let Some(&key) = candidates.find(|&&key| self.entries[key].serves(request)) {
+            self.entries[key].used = self.clock;
+            return Ok(self.entries[key].value.clone());
         }
-        let mut recent: Vec<_> = self.entries().collect();
+        let mut recent: Vec<_> = self.entries.values().collect();
         recent.sort_unstable_by_key(|entry| std::cmp::Reverse(entry.used));
         let nearest = recent
             .iter()
@@ -124,18 +125,21 @@ impl<T> PlanCache<T> {
 
     /// Keeps a value, and drops those that have gone unused longest if there are too many.
     pub fn insert(&mut self, request: Request<'_>, value: T) {
-        let (graph, new_nodes) = (request.graph, request.graph.nodes().len());
-        while self.entries().count() >= MAX_PLANS
-            || self.entries().map(|entry| entry.nodes.len()).sum::<usize>() + new_nodes > MAX_NODES
-        {
-            let Some(oldest) = self.entries().map(|entry| entry.used).min() else { break };
-            self.by_hash.retain(|_, entries| {
-                entries.retain(|entry| entry.used != oldest);
-                !entries.is_empty()
-            });
+        let (graph, hash) = (request.graph, request.graph.structure_hash());
+        self.nodes += graph.nodes().len();
+        while self.entries.len() >= MAX_PLANS || self.nodes > MAX_NODES {
+            let Some((oldest, entry)) = self.entries.iter().min_by_key(|(_, entry)| entry.used) else { break };
+            self.nodes -= entry.nodes.len();
+            let keys = self.by_hash.entry(entry.hash).or_default();
+            keys.retain(|&key| key != oldest);
+            if keys.is_empty() {
+                self.by_hash.remove(&entry.hash);
+            }
+            self.entries.remove(oldest);
         }
         self.clock += 1;
-        self.by_hash.entry(graph.structure_hash()).or_default().push(Entry {
+        let key = self.entries.insert(Entry {
+            hash,
             nodes: graph.nodes().to_vec(),
             scalars: graph.scalars().len(),
             inputs: request.inputs.to_vec(),
@@ -143,5 +147,6 @@ impl<T> PlanCache<T> {
             used: self.clock,
             value,
         });
+        self.by_hash.entry(hash).or_default().push(key);
     }
 }

@@ -6,31 +6,9 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 use tefra_plan::{ALIGNMENT, Access, BufferId, Kind, Offset, Plan, Run, Step};
 
-use crate::Schedule;
+use crate::schedule::{LaunchBound, Schedule};
 
 type Checked<T = ()> = Result<T, String>;
-
-/// A range of elements, around an offset, that must lie within a buffer; known only at launch.
-#[derive(Clone, Debug)]
-pub(crate) struct LaunchBound {
-    binding: usize,
-    /// `None` for the whole binding.
-    bytes: Option<usize>,
-    element_bytes: usize,
-    offset: Offset,
-    reach: (isize, isize),
-}
-
-impl LaunchBound {
-    pub fn check(&self, scalars: &[u64], binding_bytes: &impl Fn(usize) -> usize) -> Checked {
-        let (start, bytes) = (self.offset.resolve(scalars), self.bytes.unwrap_or_else(|| binding_bytes(self.binding)));
-        let (low, high) = (start + self.reach.0, start + self.reach.1);
-        if low < 0 || (high as usize + 1) * self.element_bytes > bytes {
-            return Err(format!("elements {low} to {high} lie outside a buffer of {bytes} bytes"));
-        }
-        Ok(())
-    }
-}
 
 fn runs(access: &Access) -> impl Iterator<Item = &Run> {
     access.axes.iter().flat_map(|walk| walk.dims())

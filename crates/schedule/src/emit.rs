@@ -7,7 +7,7 @@ use tefra_decisions::{Choice, Decision, Explanation, StepFacts, Topic};
 use tefra_plan::{Capabilities, KernelKind, Plan, Step, Strides};
 
 use crate::kernel::{Kernel, Work};
-use crate::layout::{Reorder, contiguous, split};
+use crate::layout::{Reorder, contiguous};
 use crate::memory::MemoryPlan;
 use crate::{Output, Request, Schedule, explain};
 
@@ -27,7 +27,7 @@ fn step(kernel: &Kernel) -> Step {
     // The results of an attention have axes of their own already.
     let is_flat = !matches!(kernel.core, KernelKind::Attention(_));
     for walks in kernel.walks_mut().filter(|_| is_flat) {
-        *walks = split(&walks[0], &axes).expect("lowering and fusion keep every walk divisible at the axes");
+        *walks = walks[0].split(&axes).expect("lowering and fusion keep every walk divisible at the axes");
     }
     let mut sums_columns = false;
     for store in kernel.stores.iter_mut().filter(|store| store.is_column_sum(&kernel.body.instrs)) {

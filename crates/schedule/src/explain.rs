@@ -4,10 +4,12 @@ use tefra_decisions::{Decision, StepFacts, Topic};
 use tefra_graph::{DType, Graph};
 use tefra_plan::hopper::{self, Declined};
 use tefra_plan::{
-    Access, Attention, AttentionKernel, Capabilities, Gemm, GpuLimits, KernelKind, Multiplier, Native, Scores, Step,
+    Access, Attention, AttentionKernel, Capabilities, Gemm, GpuLimits, Int8Path, Int8Product, KernelKind, Multiplier,
+    Native, Scores, Step,
 };
 
 use crate::kernel::{Kernel, Note, Work};
+use crate::tiling;
 
 /// The most operations that a label names.
 const NAMED: usize = 4;
@@ -46,23 +48,6 @@ fn label(kernel: &Kernel, step: &Step, graph: &Graph) -> String {
 
 pub fn facts(work: &Work, kernel: &Kernel, step: &Step, graph: &Graph) -> StepFacts {
     let count = kernel.count() as u64;
-    let core = match &step.core {
-        KernelKind::Map | KernelKind::Rows(_) => 0,
-        KernelKind::Gemm(product) => {
-            // A strided convolution's gradient skips the taps that fall between its outputs.
-            let strides = product.conv.and_then(|conv| conv.phases()).map_or(1, |[phases, ..]| phases);
-            (2 * product.batch * step.axes[1] * step.axes[2]) as u64 * product.k as u64 / strides as u64
-        }
-        KernelKind::MaxPool(pool) | KernelKind::MaxPoolGrad(pool) => {
-            count * pool.sliding.kernel.iter().map(|&size| u64::from(size)).product::<u64>()
-        }
-        KernelKind::Int8Product(product) => 2 * count * product.k as u64,
-        KernelKind::Attention(attention) => attention.flops(),
-        KernelKind::Custom { kernel, .. } => kernel.flops,
-        KernelKind::Scan { .. } => count,
-        KernelKind::Sort { run, .. } => count * u64::from(run.ilog2()),
-        KernelKind::Scatter { source, .. } => source.axes.iter().map(|walk| walk.count() as u64).product(),
-    };
     let body = match step.core {
         // What is constant along a row is computed once for it.
         KernelKind::Rows(_) => {
@@ -91,7 +76,7 @@ pub fn facts(work: &Work, kernel: &Kernel, step: &Step, graph: &Graph) -> StepFa
         operations: nodes.into_iter().map(|node| (graph[node].op.name().into(), node)).collect(),
         main: kernel.main,
         level: step.level,
-        flops: core + body,
+        flops: step.kernel_flops() + body,
         bytes: reads.into_iter().chain(step.stores.iter().map(|store| &store.to)).map(distinct_bytes).sum(),
     }
 }
@@ -163,9 +148,6 @@ pub fn choice_of_kernel(step: &Step, capabilities: &Capabilities) -> Decision {
     let decision =
         |chosen: String, instead_of: &str, because: &str| Decision::new(Topic::Kernel, chosen, instead_of, because);
     match &step.core {
-        KernelKind::Map => {
-            decision("an element-wise kernel".into(), "a tiled one", "each result needs only its own position")
-        }
         KernelKind::Rows(rows) => {
             let direction = if rows.across { "across rows" } else { "along rows" };
             let chosen = format!(
@@ -177,31 +159,11 @@ pub fn choice_of_kernel(step: &Step, capabilities: &Capabilities) -> Decision {
         }
         KernelKind::Gemm(product) => choice_of_product(step, product, capabilities.gpu.as_ref()),
         KernelKind::Attention(attention) => choice_of_attention(attention, capabilities.gpu.as_ref()),
-        KernelKind::MaxPool(_) | KernelKind::MaxPoolGrad(_) => decision(
-            format!("{} over whole pixels", step.kernel_name()),
-            "storing the chosen positions",
-            "finding them again reads no more",
-        ),
-        KernelKind::Int8Product(product) => crate::lower::choice_of_int8_path(product, &step.axes, capabilities),
-        KernelKind::Scan { chunk, .. } => {
-            decision(format!("a scan{}", parts(step.axes[1], *chunk)), "other splits", "parts run side by side")
+        KernelKind::Int8Product(product) => choice_of_int8_path(product, &step.axes, capabilities),
+        _ => {
+            let (chosen, instead_of, because) = step.rationale();
+            decision(chosen, instead_of, because)
         }
-        KernelKind::Sort { run, halves: None, .. } => {
-            decision(format!("sort runs of {run}"), "longer runs", "a run must fit one worker")
-        }
-        KernelKind::Sort { run, .. } => {
-            decision(format!("merge into runs of {run}"), "sorting anew", "their halves are sorted")
-        }
-        KernelKind::Custom { kernel, .. } => decision(
-            format!("a custom kernel in {} workgroups of {}", kernel.workgroups, kernel.invocations),
-            "a built-in one",
-            "the script supplied it",
-        ),
-        KernelKind::Scatter { .. } => decision(
-            "a scatter through sorted indices".into(),
-            "atomic updates",
-            "their order would vary from run to run",
-        ),
     }
 }
 
@@ -223,4 +185,15 @@ pub fn notes(work: &Work, kernel: &Kernel, step: &Step, facts: &StepFacts, capab
     }
     notes.extend(kernel.notes.iter().cloned());
     notes
+}
+
+/// The decision behind a step with these axes.
+pub fn choice_of_int8_path(product: &Int8Product, axes: &[usize], capabilities: &Capabilities) -> Decision {
+    let dtypes @ [a, b] = [product.a.dtype, product.b.dtype];
+    let (path, because) = tiling::int8_path(capabilities, dtypes, [axes[1], axes[2]]);
+    let others = Int8Path::ALL.iter().filter(|&&other| other != path && capabilities.has_int8_path(other));
+    let others: Vec<_> = others.map(Int8Path::to_string).collect();
+    let instead_of = if others.is_empty() { "instructions that the device lacks".into() } else { others.join(" or ") };
+    let tiles = product.tile.map_or(String::new(), |tile| format!(", on {tile}"));
+    Decision::new(Topic::Kernel, format!("multiply {a} by {b} with {path}{tiles}"), instead_of, because)
 }

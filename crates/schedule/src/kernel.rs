@@ -4,7 +4,7 @@ use tefra_decisions::Decision;
 use tefra_graph::NodeId;
 use tefra_plan::{Access, BufferId, KernelKind, Store, Strides};
 
-use crate::body::Body;
+use crate::expr::Body;
 use crate::layout::{self, Reorder};
 use crate::schedule::Extra;
 
@@ -57,7 +57,7 @@ impl Kernel {
         let mut kernel = Self { axes: axes.to_vec(), ..self.clone() };
         for walks in kernel.walks_mut() {
             walks[0] = layout::join(&[reorder.apply(&walks[0])?, layout::repeated(repeats)]);
-            layout::split(&walks[0], axes)?;
+            walks[0].split(axes)?;
         }
         Some(kernel)
     }

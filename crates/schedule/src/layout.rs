@@ -1,7 +1,7 @@
 //! The algebra of walks. While scheduling, each access has one walk, over the row-major positions of a whole shape. So a
 //! reshape changes nothing, and other views cut the walk at the shape's axes, rearrange the pieces and join them again.
 
-use tefra_plan::{Run, Strides};
+use tefra_plan::{Access, Run, Strides};
 
 /// Dense and row-major.
 pub fn contiguous(count: usize) -> Strides {
@@ -16,29 +16,6 @@ pub fn repeated(count: usize) -> Strides {
 /// The walk over all positions of axes that each have their own.
 pub fn join<'a>(axes: impl IntoIterator<Item = &'a Strides>) -> Strides {
     axes.into_iter().flat_map(|walk| walk.dims().iter().copied()).collect()
-}
-
-/// A walk for each axis of a shape; `None` if an axis ends inside a run without dividing it.
-pub fn split(walk: &Strides, shape: &[usize]) -> Option<Vec<Strides>> {
-    let mut runs = walk.dims().to_vec();
-    let mut axes = vec![Strides::default(); shape.len()];
-    for (axis, &size) in axes.iter_mut().zip(shape).rev() {
-        let (mut left, mut taken) = (size, Vec::new());
-        while left > 1 {
-            let run = runs.pop()?;
-            let size = left.min(run.size);
-            if !run.size.is_multiple_of(size) || !left.is_multiple_of(size) {
-                return None;
-            }
-            if run.size > size {
-                runs.push(Run { size: run.size / size, stride: run.stride * size as isize });
-            }
-            taken.push(Run { size, stride: run.stride });
-            left /= size;
-        }
-        *axis = taken.into_iter().rev().collect();
-    }
-    Some(axes)
 }
 
 /// Dense, with the digits in the order that they have in `like`.
@@ -72,7 +49,7 @@ impl Reorder {
         if self.order.is_sorted() {
             return Some(walk.clone());
         }
-        let axes = split(walk, &self.shape)?;
+        let axes = walk.split(&self.shape)?;
         Some(join(self.order.iter().map(|&axis| &axes[axis])))
     }
 
@@ -111,6 +88,11 @@ fn cut(walk: &Strides, cuts: &[isize]) -> Option<Vec<Run>> {
     Some(digits)
 }
 
+/// The same memory, with one walk for each of these axes.
+pub fn with_axes(access: Access, axes: &[usize]) -> Access {
+    Access { axes: access.axes[0].split(axes).expect("dense memory has any shape"), ..access }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -118,7 +100,7 @@ mod tests {
     #[test]
     fn a_split_walk_visits_the_same_elements() {
         let walk = channels_last(&[2, 6, 2, 5]);
-        let axes = split(&walk, &[4, 3, 10]).unwrap();
+        let axes = walk.split(&[4, 3, 10]).unwrap();
         for position in 0..120 {
             assert_eq!(
                 walk.at(position),
@@ -126,7 +108,7 @@ mod tests {
             );
         }
         assert_eq!(join(&axes), walk);
-        assert_eq!(split(&walk, &[30, 4]), None);
+        assert_eq!(walk.split(&[30, 4]), None);
     }
 
     #[test]

@@ -1,15 +1,16 @@
 //! From a graph to a plan, by pure passes: simplify, lower to kernels, fuse, plan memory, batch, check. Around them stands
 //! the plan cache. This crate knows no back end and no profiler, and never looks at a scalar's value.
 
-mod body;
 mod cache;
 mod check;
 mod emit;
 mod explain;
+mod expr;
 mod fuse;
 mod kernel;
 mod layout;
 mod lower;
+mod machine_limits;
 mod memory;
 mod merge;
 mod pricing;
@@ -17,18 +18,17 @@ mod request;
 mod retile;
 mod schedule;
 mod simplify;
-mod tailor;
 #[cfg(test)]
 mod tests;
 mod tiling;
 
 pub use cache::PlanCache;
 pub use lower::DIVISOR_CHECK_SIZE;
+pub use machine_limits::{Refusal, narrowed};
 pub use pricing::Pricing;
 pub use request::{InputLayout, InputStart, Request};
 pub use retile::Winner;
 pub use schedule::{Output, Schedule, ScheduleError};
-pub use tailor::{Refusal, narrowed};
 use tefra_plan::Capabilities;
 pub use tiling::tile_candidates;
 
@@ -37,7 +37,7 @@ pub fn schedule(request: Request<'_>, capabilities: &Capabilities) -> Result<Sch
     request.graph.validate().map_err(ScheduleError::Invalid)?;
     let simplified = simplify::simplify(request);
     let mut work = lower::lower(request, &simplified, capabilities)?;
-    fuse::fuse(&mut work, request.graph, capabilities.gpu.as_ref());
+    fuse::fuse(&mut work, request.graph, capabilities.gpu.as_ref())?;
     let memory = memory::plan(&mut work, request, capabilities);
     let mut schedule = emit::emit(work, memory, request, capabilities);
     schedule.bounds = check::check(&schedule, request.inputs.len()).map_err(ScheduleError::Unsound)?;

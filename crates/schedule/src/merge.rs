@@ -4,7 +4,7 @@
 use tefra_plan::{Access, Instr, KernelKind, Kind, Store, Strides};
 
 use crate::kernel::{Kernel, Work};
-use crate::layout::{Reorder, join, split};
+use crate::layout::{Reorder, join};
 
 const ELSEWHERE: &str = "it reads other positions than the one that it computes";
 
@@ -28,7 +28,7 @@ fn follow_writer(writer: &Kernel, reader: &Kernel, read: &Strides, store: &Store
     if !store.per_row || reader.count() != writer.axes[0] {
         return None;
     }
-    let per_row = &split(&store.to.axes[0], &writer.axes)?[0];
+    let per_row = &store.to.axes[0].split(&writer.axes)?[0];
     let mut reader = reader.reordered(&Reorder::between(read, per_row)?, writer.axes[1], &writer.axes)?;
     reader.stores.iter_mut().for_each(|store| store.per_row = true);
     Some(reader)
@@ -65,7 +65,7 @@ fn redirect(writer: &Kernel, reader: &Kernel) -> Option<Kernel> {
     let result =
         source(writer, load).filter(|result| result.to.offset == load.offset && load.dtype == copy.to.dtype)?;
     let walk = Reorder::between(&load.axes[0], &join(&result.to.axes))?.apply(&copy.to.axes[0])?;
-    let axes = split(&walk, &result.to.axes.iter().map(Strides::count).collect::<Vec<_>>())?;
+    let axes = walk.split(&result.to.axes.iter().map(Strides::count).collect::<Vec<_>>())?;
     let mut merged = writer.clone();
     merged.stores.push(Store { to: Access { axes, ..copy.to.clone() }, ..*result });
     merged.after.extend(&reader.after);

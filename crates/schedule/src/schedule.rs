@@ -7,8 +7,6 @@ use tefra_decisions::Explanation;
 use tefra_graph::{Graph, NodeId, Violation};
 use tefra_plan::{Offset, Plan, Strides};
 
-use crate::check::LaunchBound;
-
 /// A scalar that a plan needs beyond its graph's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Extra {
@@ -29,6 +27,28 @@ pub struct Output {
     pub offset: Offset,
     /// From its row-major positions to its elements.
     pub walk: Strides,
+}
+
+/// A range of elements, around an offset, that must lie within a buffer; known only at launch.
+#[derive(Clone, Debug)]
+pub(crate) struct LaunchBound {
+    pub binding: usize,
+    /// `None` for the whole binding.
+    pub bytes: Option<usize>,
+    pub element_bytes: usize,
+    pub offset: Offset,
+    pub reach: (isize, isize),
+}
+
+impl LaunchBound {
+    pub fn check(&self, scalars: &[u64], binding_bytes: &impl Fn(usize) -> usize) -> Result<(), String> {
+        let (start, bytes) = (self.offset.resolve(scalars), self.bytes.unwrap_or_else(|| binding_bytes(self.binding)));
+        let (low, high) = (start + self.reach.0, start + self.reach.1);
+        if low < 0 || (high as usize + 1) * self.element_bytes > bytes {
+            return Err(format!("elements {low} to {high} lie outside a buffer of {bytes} bytes"));
+        }
+        Ok(())
+    }
 }
 
 /// The scheduler's result.

@@ -1,7 +1,9 @@
 //! Scheduling, tested with no device.
 
 mod hopper;
+mod random;
 
+use proptest::test_runner::{Config, RngSeed};
 use tefra_decisions::Topic;
 use tefra_graph::{AxisSet, Binary, DType, Graph, Node, NodeId, Op, Reduction, Site, Start, Unary, Window};
 use tefra_plan::{Capabilities, GpuLimits, KernelKind, Kind, Strides};
@@ -16,6 +18,11 @@ const GPU: Capabilities = Capabilities {
     submission_flops: 1 << 40,
     gpu: Some(GpuLimits::MINIMUM),
 };
+
+/// A fixed seed, so that a failure repeats.
+pub fn config() -> Config {
+    Config { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Config::default() }
+}
 
 #[derive(Default)]
 struct Script {

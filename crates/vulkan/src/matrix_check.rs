@@ -5,8 +5,8 @@
 
 use tefra_graph::{DType, DispatchIds, random};
 use tefra_plan::{
-    Access, Backend, BackendError, BufferId, Gemm, GpuLimits, Instr, KernelKind, Kind, Launch, MatrixShape, Multiplier,
-    Offset, Place, Plan, Reg, Sizes, Step, Store, Strides, Tile, Ty,
+    Access, Backend, BackendError, BufferId, Gemm, GpuLimits, KernelKind, Kind, Launch, MatrixShape, Multiplier,
+    Offset, Plan, Sizes, Step, Strides, Tile, Ty,
 };
 
 use crate::Result;
@@ -27,13 +27,8 @@ fn product(dtype: DType, [m, n, k]: [usize; 3], tile: Tile, transposed: bool, [f
         Access { buffer: BufferId(buffer as u32), dtype, offset: Offset::default(), axes }
     };
     let (a, b) = (matrix(from, dtype, [m, k], transposed), matrix(from + 1, dtype, [k, n], transposed));
-    Step {
-        core: KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv: None }),
-        axes: vec![1, m, n],
-        body: vec![Instr { ty: Ty::F32, kind: Kind::Core }],
-        stores: vec![Store { value: Reg(0), to: matrix(to, DType::F32, [m, n], false), per_row: false }],
-        level: 0,
-    }
+    let core = KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv: None });
+    Step::new(core, &[1, m, n], [(Ty::F32, Kind::Core)], matrix(to, DType::F32, [m, n], false))
 }
 
 fn operand(dtype: DType, seed: u64, count: usize) -> Vec<u8> {
@@ -85,12 +80,7 @@ impl Vulkan {
                 buffers.push(self.upload(&vec![0xff; 4 * m * n])?);
             }
         }
-        let plan = Plan {
-            labels: vec!["check of tensor cores".into(); steps.len()],
-            batches: std::iter::once(0..steps.len()).collect(),
-            buffers: (0..buffers.len()).map(|binding| Place { binding, offset: 0 }).collect(),
-            steps,
-        };
+        let plan = Plan::sequential(steps, buffers.len(), |_| "check of tensor cores".into());
         let program = self
             .link(&plan, plan.steps.iter().map(|step| Ok(print(step)?.into())).collect::<Result<_>>()?, width)
             .map_err(advised)?;

@@ -1,14 +1,14 @@
 //! A GEMM's fused expression, as `gemm/epilogue.ptx` takes it. Each instruction names a macro of `lib/operations.ptx`.
 
 use minijinja::{Value, context};
-use tefra_graph::{Binary, DType, Op, Unary};
+use tefra_graph::{Binary, DType, Unary};
 use tefra_plan::{Instr, Kind, ROW_GROUP, Reg, Sizes, Step, Tile, Ty};
 
 use super::Hooks;
-use super::gemm::WarpRoles;
 use super::hooks::words;
+use super::roles::WarpRoles;
 use crate::Parameter;
-use crate::body::dtype_of;
+use crate::expr::dtype_of;
 
 /// The bytes after each row of 16-bit sums, by which eight rows lie in different banks.
 const ROW_PADDING: usize = 16;
@@ -134,7 +134,7 @@ fn operation(hooks: &mut Hooks, step: &Step, number: usize, staging: Staging) ->
         Kind::Random(key, _) => (format!("random_{dtype}"), Some(hooks.parameter(Parameter::Scalar64(*key)))),
         Kind::Unary(op, _) => (format!("{}_{dtype}", op.name()), None),
         Kind::Binary(op, ..) => (format!("{}_{dtype}", op.name()), None),
-        Kind::Compare(op, a, _) => (format!("{}_{}", Op::Compare(*op).name(), dtype_in(a)), None),
+        Kind::Compare(op, a, _) => (format!("{}_{}", op.name(), dtype_in(a)), None),
         Kind::Select(..) => (if instr.ty == Ty::Bool { "choose_bool" } else { "choose" }.into(), None),
         Kind::Convert(from) => (format!("{}_to_{dtype}", dtype_in(from)), None),
         Kind::Narrow(_, from) if is_rounded(from) => ("copy".into(), None),

@@ -8,7 +8,9 @@ mod convolution;
 mod epilogue;
 mod gemm;
 mod hooks;
+mod map_builder;
 mod operand;
+mod roles;
 mod tensor_map;
 
 use std::collections::HashMap;
@@ -19,7 +21,8 @@ use minijinja::{Environment, UndefinedBehavior, Value, context};
 use tefra_plan::{BackendError, GpuLimits, KernelKind, Sizes, Step};
 
 use self::hooks::Hooks;
-pub use self::tensor_map::{MapBuilder, TensorMap};
+pub use self::map_builder::MapBuilder;
+pub use self::tensor_map::TensorMap;
 use crate::Parameter;
 
 /// The size of an `mbarrier` in shared memory.

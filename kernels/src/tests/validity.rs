@@ -3,30 +3,33 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
+use spirv::{Capability, Op};
 use tefra_graph::DType;
 use tefra_plan::{GpuLimits, Sizes, Step, settings};
 
 use super::{compile, instructions};
 use crate::{Clocks, shader, timed_shader};
 
-const CAPABILITY: u32 = 17;
-const COOPERATIVE_MATRIX: u32 = 6022;
-
 /// Whether a device with these limits is opened with the feature behind a capability.
-fn is_enabled(capability: u32, limits: &GpuLimits) -> bool {
+fn is_enabled(capability: Capability, limits: &GpuLimits) -> bool {
+    use Capability::*;
     let has = |dtype| limits.matrices.get(dtype).is_some();
     match capability {
-        // Shader and device addresses; and shader clocks and dot products, which the caller chooses.
-        1 | 5347 | 5055 | 6018 | 6019 => true,
-        61 | 65 => limits.subgroup_width.is_some(),
-        4433 => limits.storage16,
-        4448 => limits.storage8,
-        4466 => limits.preserves_special_floats,
-        // Float16, and the memory model with its device scope.
-        9 | 5345 | 5346 | COOPERATIVE_MATRIX => limits.matrices.iter().next().is_some(),
-        39 => has(DType::I8) || has(DType::U8),
-        5116 | 5118 => has(DType::BF16),
-        5430..=5432 => limits.matrix_elements,
+        Shader | PhysicalStorageBufferAddresses => true,
+        // The caller chooses these.
+        ShaderClockKHR | DotProductInput4x8BitPacked | DotProduct => true,
+        GroupNonUniform | GroupNonUniformShuffle => limits.subgroup_width.is_some(),
+        StorageBuffer16BitAccess => limits.storage16,
+        StorageBuffer8BitAccess => limits.storage8,
+        SignedZeroInfNanPreserve => limits.preserves_special_floats,
+        Float16 | VulkanMemoryModel | VulkanMemoryModelDeviceScope | CooperativeMatrixKHR => {
+            limits.matrices.iter().next().is_some()
+        }
+        Int8 => has(DType::I8) || has(DType::U8),
+        BFloat16TypeKHR | BFloat16CooperativeMatrixKHR => has(DType::BF16),
+        CooperativeMatrixReductionsNV | CooperativeMatrixConversionsNV | CooperativeMatrixPerElementOperationsNV => {
+            limits.matrix_elements
+        }
         _ => false,
     }
 }
@@ -48,9 +51,10 @@ pub fn valid_code(step: &Step, limits: &GpuLimits, sizes: Sizes) -> Vec<u32> {
     let (timed, _) = timed_shader(step, limits, sizes, Clocks { subgroup: true, device: true }).unwrap();
     let [plain, _] = [shader(step, limits, sizes).unwrap(), timed].map(|shader| {
         let spirv = compile(&shader.source);
-        for (_, operands) in instructions(&spirv).filter(|&(opcode, _)| opcode == CAPABILITY) {
-            assert!(is_enabled(operands[0], limits), "the capability {} in {step:?}", operands[0]);
-            assert!(operands[0] != COOPERATIVE_MATRIX || shader.full_subgroups, "{step:?}");
+        for (_, operands) in instructions(&spirv).filter(|&(opcode, _)| opcode == Op::Capability) {
+            let capability = Capability::from_u32(operands[0]).unwrap();
+            assert!(is_enabled(capability, limits), "{capability:?} in {step:?}");
+            assert!(capability != Capability::CooperativeMatrixKHR || shader.full_subgroups, "{step:?}");
         }
         match settings::text("TEFRA_SPIRV_VAL") {
             Some(program) => validate(&program, &spirv),

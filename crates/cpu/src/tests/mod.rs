@@ -1,43 +1,45 @@
 //! Single steps against plain references. Each runs with every instruction set and two thread counts, which must all
 //! give the same bits.
 
-mod body;
-mod cores;
+mod expr;
+mod gemm;
 mod launch;
-mod products;
+mod primitives;
 
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
 use tefra_graph::{DType, DispatchIds, Slot, random};
 use tefra_plan::{
-    Access, Backend, BackendError, BufferId, Fault, Instr, KernelKind, Kind, Launch, Offset, Place, Plan, Reg, Run,
-    Sizes, Step, Store, Strides, Ty,
+    Access, Backend, BackendError, BufferId, Fault, Instr, KernelKind, Kind, Launch, Offset, Plan, Reg, Run, Sizes,
+    Step, Store, Strides, Ty,
 };
 
 use crate::backend::Cpu;
 use crate::isa::Isa;
 
-/// Seeded random numbers.
-struct Dice(u64);
+/// A fixed seed, so that a failure repeats.
+fn config(cases: u32) -> ProptestConfig {
+    ProptestConfig { cases, rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..ProptestConfig::default() }
+}
 
-impl Dice {
-    fn bits(&mut self) -> u32 {
-        self.0 += 1;
-        random::threefry(7, self.0) as u32
-    }
+fn pair<T: Clone + std::fmt::Debug + 'static>(choices: &'static [T]) -> impl Strategy<Value = [T; 2]> {
+    [select(choices), select(choices)]
+}
 
-    fn below(&mut self, limit: usize) -> usize {
-        self.bits() as usize % limit
-    }
+const FLOATS: &[DType] = &[DType::F32, DType::F32, DType::F16, DType::BF16];
 
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[self.below(choices.len())]
-    }
+/// Seeded numbers in `[-1, 1)`.
+fn noise(seed: u64, count: usize) -> Vec<f32> {
+    (0..count as u32).map(|position| 2.0 * random::uniform(random::bits(seed, position)) - 1.0).collect()
+}
 
-    fn floats(&mut self, count: usize) -> Vec<f32> {
-        (0..count).map(|_| 2.0 * random::uniform(self.bits()) - 1.0).collect()
-    }
+/// Seeded whole numbers below a limit.
+fn integers(seed: u64, count: usize, limit: usize) -> impl Iterator<Item = usize> {
+    (0..count as u32).map(move |position| random::bits(seed, position) as usize % limit)
 }
 
 fn walk(runs: &[(usize, isize)]) -> Strides {
@@ -46,9 +48,7 @@ fn walk(runs: &[(usize, isize)]) -> Strides {
 
 /// Row-major walks for these sizes.
 fn dense(sizes: &[usize]) -> Vec<Strides> {
-    (0..sizes.len())
-        .map(|axis| Strides::strided(sizes[axis], sizes[axis + 1..].iter().product::<usize>() as _))
-        .collect()
+    Access::contiguous(0, DType::F32, sizes).axes
 }
 
 fn bits(values: &[f32]) -> Vec<u32> {
@@ -139,9 +139,7 @@ impl Case {
     }
 
     fn plan(&self) -> Plan {
-        let buffers = (0..self.memory.len()).map(|binding| Place { binding, offset: 0 }).collect();
-        let batches = std::iter::once(0..1).collect();
-        Plan { steps: vec![self.step.clone()], labels: vec!["step".into()], batches, buffers }
+        Plan::sequential(vec![self.step.clone()], self.memory.len(), |_| "step".into())
     }
 
     fn launch(&self, cpu: &Cpu, plan: &Plan) -> Result<Outcome, BackendError> {

@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use tefra_decisions::{Decision, Entry, Topic};
 use tefra_graph::{Binary, DType, DispatchId, DispatchIds, Reduction, Site, Slot};
 use tefra_plan::{
-    Access, BufferId, Gemm, GpuLimits, Instr, KernelKind, Kind, Launch, Multiplier, Offset, Place, Plan, Reg, Rows,
-    Sizes, Step, Store, Strides, Tile, Ty,
+    Access, BufferId, Gemm, GpuLimits, KernelKind, Kind, Launch, Multiplier, Offset, Place, Plan, Reg, Rows, Sizes,
+    Step, Tile, Ty,
 };
 use tefra_profiler::{Profile, Profiler, Tap, Timing};
 
@@ -42,41 +42,25 @@ pub struct Problem {
     pub tiles: Vec<Tile>,
 }
 
-fn extent(access: &Access) -> (isize, isize) {
-    access.axes.iter().map(Strides::extent).fold((0, 0), |sum, extent| (sum.0 + extent.0, sum.1 + extent.1))
-}
-
 /// An operand in a buffer of its own, aligned no better than it was.
 fn moved(access: &Access, buffer: u32) -> Access {
     let misalignment = [(8, 0), (4, 4)].into_iter().find(|&(run, _)| access.offset.is_multiple_of(run));
-    let fixed = extent(access).0.unsigned_abs().next_multiple_of(8) as isize + misalignment.map_or(1, |(_, by)| by);
+    let fixed = access.extent().0.unsigned_abs().next_multiple_of(8) as isize + misalignment.map_or(1, |(_, by)| by);
     Access { buffer: BufferId(buffer), offset: Offset { fixed, ..Offset::default() }, ..access.clone() }
 }
 
-fn dense(buffer: u32, dtype: DType, axes: &[usize]) -> Access {
-    let walk = |axis: usize| Strides::strided(axes[axis], axes[axis + 1..].iter().product::<usize>() as isize);
-    Access { buffer: BufferId(buffer), dtype, offset: Offset::default(), axes: (0..axes.len()).map(walk).collect() }
-}
-
 fn position(axes: &[usize]) -> (Ty, Kind) {
-    (Ty::I32, Kind::Position(Offset::default(), dense(0, DType::I32, axes).axes))
-}
-
-/// A step that stores its last register.
-fn step(core: KernelKind, axes: &[usize], body: Vec<(Ty, Kind)>, to: Access) -> Step {
-    let stores = vec![Store { value: Reg(body.len() as u32 - 1), to, per_row: matches!(core, KernelKind::Rows(_)) }];
-    let body = body.into_iter().map(|(ty, kind)| Instr { ty, kind }).collect();
-    Step { core, axes: axes.into(), body, stores, level: 0 }
+    (Ty::I32, Kind::Position(Offset::default(), Access::contiguous(0, DType::I32, axes).axes))
 }
 
 /// Fills an operand's buffer with numbers around zero.
 fn fill(operand: &Access) -> Step {
-    let (count, BufferId(buffer)) = ([(operand.offset.fixed + extent(operand).1 + 1) as usize], operand.buffer);
+    let (count, BufferId(buffer)) = ([(operand.offset.fixed + operand.extent().1 + 1) as usize], operand.buffer);
     let centered =
         [Kind::Random(Slot(buffer), Reg(0)), Kind::Scalar(Slot(3)), Kind::Binary(Binary::Sub, Reg(1), Reg(2))];
     let narrowed = (operand.dtype != DType::F32).then_some(Kind::Narrow(operand.dtype, Reg(3)));
     let body = [position(&count)].into_iter().chain(centered.into_iter().chain(narrowed).map(|kind| (Ty::F32, kind)));
-    step(KernelKind::Map, &count, body.collect(), dense(buffer, operand.dtype, &count))
+    Step::new(KernelKind::Map, &count, body, Access::contiguous(buffer, operand.dtype, &count))
 }
 
 /// Holds timing on, and gathers the times of dispatches.
@@ -141,7 +125,7 @@ impl Problem {
         let dtype = self.result_dtype();
         let rounded = (dtype != DType::F32).then_some(Kind::Narrow(dtype, Reg(0)));
         let body = [Kind::Core].into_iter().chain(rounded).map(|kind| (Ty::F32, kind));
-        step(core, &self.axes, body.collect(), dense(RESULT, dtype, &self.axes))
+        Step::new(core, &self.axes, body, Access::contiguous(RESULT, dtype, &self.axes))
     }
 
     /// A PTX kernel hands whole sums to its epilogue in another way than rounded ones, and must be timed as it will run.
@@ -165,18 +149,19 @@ impl Problem {
         let mut steps = vec![(fill(&self.product.a), beside.clone()), (fill(&self.product.b), beside.clone())];
         for (number, &tile) in self.tiles.iter().enumerate() {
             let all = [rows * length];
-            let spoil = step(KernelKind::Map, &all, vec![position(&all)], dense(RESULT, DType::I32, &all));
+            let spoil =
+                Step::new(KernelKind::Map, &all, [position(&all)], Access::contiguous(RESULT, DType::I32, &all));
             let hashed = [
-                Kind::Load(dense(RESULT, bits, &[rows, length])),
+                Kind::Load(Access::contiguous(RESULT, bits, &[rows, length])),
                 position(&[rows, length]).1,
                 Kind::Binary(Binary::Add, Reg(0), Reg(1)),
                 Kind::Random(Slot(2), Reg(2)),
                 Kind::Reduce(Reduction::Sum, Reg(3)),
             ];
-            let mut to = dense(DIGESTS, DType::I32, &[rows, 1]);
+            let mut to = Access::contiguous(DIGESTS, DType::I32, &[rows, 1]);
             to.offset.fixed = (number * rows) as isize;
             let core = KernelKind::Rows(Rows { lanes: if length > 32 { 32 } else { 4 }, chunk: length, across: false });
-            let digest = step(core, &[rows, length], hashed.map(|kind| (Ty::I32, kind)).into(), to);
+            let digest = Step::new(core, &[rows, length], hashed.map(|kind| (Ty::I32, kind)), to);
             let timed = (self.multiply(tile), format!("tuning {label}: {tile}").into());
             steps.extend([(spoil, beside.clone()), timed, (digest, beside.clone())]);
         }

@@ -5,9 +5,9 @@ use tefra_decisions::{Decision, Topic};
 use tefra_graph::Reduction;
 use tefra_plan::{Access, GpuLimits, KernelKind, Kind, ROW_GROUP, Rows, Store};
 
-use super::Fusion;
 use super::siblings::full_loads;
-use crate::body::{MAX_ACCESSES, MAX_INSTRUCTIONS};
+use super::{Fusion, KernelKey};
+use crate::expr::{MAX_ACCESSES, MAX_INSTRUCTIONS};
 use crate::kernel::Kernel;
 use crate::layout::Reorder;
 
@@ -72,14 +72,13 @@ fn hosting(host: &Kernel, sums: &Kernel, gpu: &GpuLimits) -> Option<Kernel> {
 impl Fusion<'_> {
     /// The kernels that might host another's sums without waiting longer: those of its own level that read what it reads,
     /// which need load nothing more, and then the last that it waits for.
-    fn neighbours(&mut self, number: usize) -> Vec<usize> {
-        let (awaited, level) = (self.dependencies(number), self.kernel(number).level);
-        let readers = full_loads(self.kernel(number)).flat_map(|load| &self.readers[load.buffer.0 as usize]);
-        let mut neighbours: Vec<_> = readers.copied().collect();
-        neighbours.iter_mut().for_each(|reader| *reader = self.owner(*reader));
-        neighbours.retain(|&reader| reader != number && self.kernel(reader).level == level);
-        let is_last = |&host: &usize| {
-            awaited.iter().all(|&other| other == host || self.kernel(other).level < self.kernel(host).level)
+    fn neighbours(&self, key: KernelKey) -> Vec<KernelKey> {
+        let (awaited, level) = (self.dependencies(key), self.kernels[key].level);
+        let readers = full_loads(&self.kernels[key]).flat_map(|load| self.readers_of(load.buffer));
+        let mut neighbours: Vec<_> =
+            readers.filter(|&reader| reader != key && self.kernels[reader].level == level).collect();
+        let is_last = |&host: &KernelKey| {
+            awaited.iter().all(|&other| other == host || self.kernels[other].level < self.kernels[host].level)
         };
         neighbours.extend(awaited.iter().copied().filter(is_last));
         neighbours
@@ -89,14 +88,14 @@ impl Fusion<'_> {
     pub(super) fn move_column_sums(&mut self) -> bool {
         let Some(gpu) = self.gpu else { return false };
         let mut has_moved = false;
-        for number in 0..self.kernels.len() {
-            if !self.kernels[number].as_ref().is_some_and(sums_row_groups) {
+        for key in self.remaining() {
+            if !sums_row_groups(&self.kernels[key]) {
                 continue;
             }
-            let neighbours = self.neighbours(number);
-            let hosted = |host: usize| Some((host, hosting(self.kernel(host), self.kernel(number), gpu)?));
+            let neighbours = self.neighbours(key);
+            let hosted = |host: KernelKey| Some((host, hosting(&self.kernels[host], &self.kernels[key], gpu)?));
             if let Some((host, both)) = neighbours.into_iter().find_map(hosted) {
-                (self.kernels[host], self.kernels[number], self.taken_by[number]) = (Some(both), None, host);
+                self.absorb(host, key, both);
                 has_moved = true;
             }
         }

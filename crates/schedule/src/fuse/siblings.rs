@@ -4,7 +4,7 @@
 use rustc_hash::FxHashMap;
 use tefra_plan::{Access, KernelKind, Store};
 
-use crate::body::{MAX_ACCESSES, MAX_INSTRUCTIONS};
+use crate::expr::{MAX_ACCESSES, MAX_INSTRUCTIONS};
 use crate::kernel::{Kernel, Work};
 
 /// The loads that differ at every position.

@@ -8,11 +8,11 @@ use tefra_plan::{
 };
 
 use super::Lowering;
-use super::cores::with_axes;
+
 use super::elementwise::narrowed;
 use super::views::stretch;
-use crate::body::Term;
-use crate::layout::{contiguous, join, repeated, split};
+use crate::expr::Term;
+use crate::layout::{contiguous, join, repeated, with_axes};
 use crate::tiling;
 
 /// What nodes that share a kernel have in common: their pass, their flags and their operands.
@@ -73,7 +73,7 @@ impl Lowering<'_> {
             return with_axes(self.copied(id, contiguous(self.node(id).count()), READ), &sizes);
         }
         let is_readable = |axes: &Vec<Strides>| !by_tma || hopper::tma_addresses([&axes[0], &axes[1], &axes[2]]);
-        self.arranged(id, READ, |walk| split(walk, &sizes).filter(is_readable))
+        self.arranged(id, READ, |walk| walk.split(&sizes).filter(is_readable))
     }
 
     fn dense(&mut self, id: NodeId) -> Access {
@@ -114,7 +114,7 @@ impl Lowering<'_> {
             }),
             mask: mask.map(|mask| {
                 let (shape, axes) = (&self.node(mask).shape, [sizes.heads, sizes.queries, sizes.keys]);
-                self.arranged(mask, READ, |walk| split(&stretch(walk, shape, &scores)?, &axes))
+                self.arranged(mask, READ, |walk| stretch(walk, shape, &scores)?.split(&axes))
             }),
             backward: backward.map(|[gradient, peaks, totals, deltas]| AttentionBackward {
                 gradient: self.by_head(gradient, kernel),

@@ -6,7 +6,7 @@ use tefra_graph::{CustomKernel, Node, NodeId};
 use tefra_plan::{KernelKind, Kind};
 
 use super::Lowering;
-use crate::body::Term;
+use crate::expr::Term;
 use crate::layout::contiguous;
 use crate::schedule::Extra;
 

@@ -1,11 +1,11 @@
 //! Operations that become instructions of a fused expression.
 
 use tefra_graph::{Binary, Compare, DType, Node, NodeId, Op};
-use tefra_plan::{Access, Kind, Offset, Ty};
+use tefra_plan::{Access, Kind, Offset, Strides, Ty};
 
 use super::Lowering;
-use crate::body::{MAX_ACCESSES, MAX_INSTRUCTIONS, Term};
-use crate::layout::{contiguous, join, repeated, split};
+use crate::expr::{MAX_ACCESSES, MAX_INSTRUCTIONS, Term};
+use crate::layout::{contiguous, join, repeated};
 use crate::schedule::Extra;
 
 /// A zero divisor is reported as the index `i32::MIN`, out of range for this size.
@@ -115,7 +115,7 @@ impl Lowering<'_> {
                 stride: 0,
             });
         }
-        let straight = |walk: &_| split(walk, &source.shape).filter(|axes| axes[axis].stride().is_some());
+        let straight = |walk: &Strides| walk.split(&source.shape).filter(|axes| axes[axis].stride().is_some());
         let mut from = self.arranged(node.inputs[0], "a gather reads it at any index", straight);
         let stride = from.axes[axis].stride().expect("it was arranged so");
         for (other, walk) in from.axes.iter_mut().enumerate() {

@@ -2,25 +2,26 @@
 //! memory; then a kernel stores it, and the term becomes a load. [`crate::fuse`] later joins kernels and drops such stores.
 
 mod attention;
-mod cores;
 mod custom;
 mod elementwise;
-mod integers;
-mod memory;
-mod products;
+mod gemm;
+mod int8;
+mod materialize;
+mod primitives;
+mod reduce;
 mod views;
 
 pub use elementwise::DIVISOR_CHECK_SIZE;
-pub use integers::choice_of_int8_path;
+
 use rustc_hash::FxHashMap;
 use tefra_graph::{Node, NodeId, Op, Slot};
 use tefra_plan::{Access, Capabilities, Kind, Offset, Strides, Ty};
 
-use crate::body::Term;
+use crate::expr::Term;
 use crate::kernel::Work;
 use crate::schedule::Extra;
 use crate::simplify::Simplified;
-use crate::{InputStart, Request, ScheduleError, layout};
+use crate::{InputStart, Request, ScheduleError};
 
 struct Lowering<'a> {
     request: Request<'a>,
@@ -105,42 +106,6 @@ impl<'a> Lowering<'a> {
         }
         for input in node.inputs.iter().filter(|input| self.graph.usage[input.index()].last == id.index()) {
             self.terms[input.index()] = None;
-        }
-    }
-
-    fn term_for(&mut self, id: NodeId, node: &Node) -> Term {
-        if node.count() == 0 {
-            return Term::load(self.allocate(id, node.dtype, layout::contiguous(0)));
-        }
-        match node.op {
-            Op::Input(number) => self.input(id, node, number as usize),
-            Op::Scalar(slot) => Term::leaf(node.dtype.into(), Kind::Scalar(slot)),
-            Op::Constant(bits) => self.constant(node.dtype.into(), bits),
-            Op::Iota
-            | Op::Random(_)
-            | Op::Unary(_)
-            | Op::Binary(_)
-            | Op::Compare(_)
-            | Op::Select
-            | Op::Cast
-            | Op::CheckIndex(_)
-            | Op::CheckDivisor
-            | Op::Gather(_)
-            | Op::Commit => self.elementwise(id, node),
-            Op::Reshape | Op::Permute(_) | Op::Expand | Op::Slice(_) | Op::Unfold { .. } => self.view(node),
-            Op::Opaque => self.opaque(id, node),
-            Op::Concat(axis) => self.concat(id, node, axis),
-            Op::Overwrite(window) => self.overwrite(id, node, window),
-            Op::Reduce(op, axes) => self.reduce(id, node, op, axes),
-            Op::Cumsum => self.cumsum(id, node),
-            Op::Argsort { descending } => self.argsort(id, node, descending),
-            Op::Scatter(op) => self.scatter(id, node, op),
-            Op::MaxPool(sliding) | Op::MaxPoolGrad(sliding) => self.pool(id, node, sliding),
-            Op::Custom(ref kernel) => self.custom(id, node, kernel),
-            Op::Matmul => self.matmul(id, node),
-            Op::Int8Matmul => self.int8_matmul(id, node),
-            Op::Attention(op) => self.attention(id, node, op),
-            Op::Conv(conv) => self.convolution(id, node, conv),
         }
     }
 

@@ -4,12 +4,12 @@ use tefra_graph::{Node, NodeId, Op, Start, Window};
 use tefra_plan::{Access, Offset, Strides};
 
 use super::Lowering;
-use crate::body::Term;
-use crate::layout::{self, join, repeated, split};
+use crate::expr::Term;
+use crate::layout::{self, join, repeated};
 
 /// Narrows a walk over `shape` to `count` indices of a window.
 fn slice(offset: &mut Offset, walk: &Strides, shape: &[usize], window: Window, count: usize) -> Option<Strides> {
-    let mut axes = split(walk, shape)?;
+    let mut axes = walk.split(shape)?;
     let stride = axes[window.axis].stride()?;
     match window.start {
         Start::Fixed(start) => offset.fixed += start as isize * stride,
@@ -26,7 +26,7 @@ pub(super) fn stretch(walk: &Strides, from: &[usize], to: &[usize]) -> Option<St
     if from == &to[added..] {
         return Some(join([&repeated(to[..added].iter().product()), walk]));
     }
-    let axes = split(walk, from)?;
+    let axes = walk.split(from)?;
     let axis = |(axis, &size): (usize, &usize)| match axis.checked_sub(added) {
         Some(own) if from[own] == size => axes[own].clone(),
         _ => repeated(size),
@@ -91,7 +91,7 @@ impl Lowering<'_> {
             Op::Unfold { axis, step } => {
                 self.before_repeating(operand);
                 self.rearranged(operand, |_, walk| {
-                    let mut axes = split(walk, from)?;
+                    let mut axes = walk.split(from)?;
                     let stride = axes[axis].stride()?;
                     axes[axis] = Strides::strided(node.shape[axis], stride * step.min(from[axis]) as isize);
                     axes.push(Strides::strided(node.shape[from.len()], stride));

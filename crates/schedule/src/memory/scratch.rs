@@ -143,6 +143,8 @@ pub fn pack(lives: &[Life], limit: usize) -> Packing {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     fn lives(list: &[(u32, u32, usize)]) -> Vec<Life> {
@@ -158,14 +160,15 @@ mod tests {
         assert_eq!(packing.spots.iter().map(|spot| spot.reused >> 20).collect::<Vec<_>>(), [0, 0, 4]);
     }
 
-    #[test]
-    fn temporaries_that_live_together_never_share_a_byte() {
-        for seed in 0..200 {
-            let draw = |place: u32, below: u32| tefra_graph::random::bits(seed, place) % below;
-            let life =
-                |id: u32| (draw(3 * id, 20), draw(3 * id, 20) + draw(3 * id + 1, 8), 1 + draw(3 * id + 2, 9) as usize);
-            let lives = lives(&(0..30).map(life).collect::<Vec<_>>());
-            let limit = [40 << 20, usize::MAX][seed as usize % 2];
+    proptest! {
+        #![proptest_config(crate::tests::config())]
+
+        #[test]
+        fn temporaries_that_live_together_never_share_a_byte(
+            drawn in prop::collection::vec((0..20_u32, 0..8_u32, 1..10_usize), 1..40),
+            limit in prop::sample::select(&[40 << 20, usize::MAX][..]),
+        ) {
+            let lives = lives(&Vec::from_iter(drawn.iter().map(|&(first, length, mib)| (first, first + length, mib))));
             let Packing { spots, slabs, .. } = pack(&lives, limit);
             assert!(slabs.iter().all(|&bytes| bytes <= limit));
             for (id, (life, spot)) in lives.iter().zip(&spots).enumerate() {
@@ -173,7 +176,7 @@ mod tests {
                 for (other, its) in lives.iter().zip(&spots).take(id) {
                     let in_time = life.first <= other.last && other.first <= life.last;
                     let in_place = spot.offset < its.offset + other.bytes && its.offset < spot.offset + life.bytes;
-                    assert!(!(in_time && in_place && spot.slab == its.slab), "seed {seed}: {life:?} and {other:?}");
+                    assert!(!(in_time && in_place && spot.slab == its.slab), "{life:?} and {other:?}");
                 }
             }
         }

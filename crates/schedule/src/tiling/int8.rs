@@ -1,6 +1,32 @@
 //! Tiles for products of 8-bit integers. Their sums are exact, so no tile can change a result.
 
-use tefra_plan::{GpuLimits, Int8Path, Int8Product, Int8Tile};
+use tefra_graph::DType;
+use tefra_plan::{Capabilities, GpuLimits, Int8Path, Int8Product, Int8Tile};
+
+/// The path for operands of these dtypes and a result of `m` by `n`, and what decided it.
+pub fn int8_path(capabilities: &Capabilities, dtypes: [DType; 2], [m, n]: [usize; 2]) -> (Int8Path, String) {
+    let units = &capabilities.integers;
+    if let Some(path) = units.forced {
+        return (path, "force_int8_path demands it".into());
+    }
+    let Some(gpu) = &capabilities.gpu else {
+        return match (units.dot, units.vectors) {
+            (Some(feature), _) => (Int8Path::Dot, format!("the processor has {feature}")),
+            (_, Some(feature)) => (Int8Path::Vectors, format!("the processor has {feature}, and no dot product")),
+            _ => (Int8Path::Plain, "the processor has neither AVX2 nor NEON".into()),
+        };
+    };
+    let passed_over = match gpu.int8_matrices(dtypes[1]) {
+        Some(_) if Int8Product::is_thin(m, n) => format!("{m}x{n} results would not fill a cooperative matrix"),
+        Some(shape) => return (Int8Path::Matrices, format!("VkCooperativeMatrixPropertiesKHR lists {shape}")),
+        None => format!("there are no cooperative matrices of {} to use", dtypes[1]),
+    };
+    match (units.dot, units.accelerated.packed(dtypes)) {
+        (Some(_), (property, true)) => (Int8Path::Dot, format!("{property} is true, and {passed_over}")),
+        (Some(_), (property, false)) => (Int8Path::Plain, format!("{property} is false, and {passed_over}")),
+        (None, _) => (Int8Path::Plain, format!("shaderIntegerDotProduct is absent, and {passed_over}")),
+    }
+}
 
 /// The tile of a product on a GPU, unless its result is thin: a large one where that fits and gives each multiprocessor a
 /// workgroup.
@@ -28,11 +54,33 @@ pub fn int8_tile(gpu: &GpuLimits, product: &Int8Product, [batch, m, n]: [usize; 
 
 #[cfg(test)]
 mod tests {
-    use tefra_graph::DType::{F16, I8};
-    use tefra_plan::{Access, BufferId, MatrixShape, Offset};
+    use tefra_graph::DType::{F16, I8, U8};
+    use tefra_plan::{Access, BufferId, DotProperties, IntegerUnits, MatrixShape, MatrixShapes, Offset};
 
     use super::*;
     use crate::tiling::large::LARGE;
+
+    #[test]
+    fn a_gpu_takes_the_fastest_path_that_it_reports_for_the_signedness() {
+        let matrices = MatrixShapes::NONE.with(MatrixShape::new(F16, [16; 3])).with(MatrixShape::new(I8, [16, 16, 32]));
+        let accelerated = DotProperties::new(std::array::from_fn(|number| number == 4));
+        let device = Capabilities {
+            max_buffer_bytes: 0,
+            max_elements: 0,
+            submission_flops: 0,
+            gpu: Some(GpuLimits { matrices, subgroup_width: Some(32), ..GpuLimits::MINIMUM }),
+            integers: IntegerUnits { dot: Some("shaderIntegerDotProduct"), accelerated, ..IntegerUnits::NONE },
+        };
+        for (dtypes, rows, path, words) in [
+            ([U8, I8], 64, Int8Path::Matrices, "lists i8 16x16x32"),
+            ([I8, I8], 1, Int8Path::Dot, "integerDotProduct4x8BitPackedSignedAccelerated is true"),
+            ([U8, I8], 1, Int8Path::Plain, "integerDotProduct4x8BitPackedMixedSignednessAccelerated is false"),
+            ([U8, U8], 64, Int8Path::Plain, "no cooperative matrices of u8"),
+        ] {
+            let (chosen, because) = int8_path(&device, dtypes, [rows, 64]);
+            assert!(chosen == path && because.contains(words), "{chosen}: {because}");
+        }
+    }
 
     #[test]
     fn a_tile_is_large_only_where_it_fits_and_fills_the_device() {

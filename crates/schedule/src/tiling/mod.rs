@@ -4,14 +4,14 @@
 //! what is fused nearby, depends on where a flush fell, and must not reach a result's bits.
 
 mod attention;
+mod cooperative;
 mod cpu;
 mod gpu;
 mod hopper;
 mod int8;
-mod matrices;
 
 pub use attention::attention;
-pub use int8::int8_tile;
+pub use int8::{int8_path, int8_tile};
 use tefra_graph::DType;
 use tefra_plan::{Capabilities, ConvShape, GpuLimits, KernelKind, Multiplier, Native, ROW_GROUP, Rows, Step, Tile};
 
@@ -55,7 +55,7 @@ pub fn product(
     let (tile, chunk) = match &capabilities.gpu {
         Some(gpu) => {
             let (tile, chunk) = hopper::product(gpu, sizes, dtype, conv)
-                .or_else(|| matrices::product(gpu, sizes, dtype, conv))
+                .or_else(|| cooperative::product(gpu, sizes, dtype, conv))
                 .unwrap_or_else(|| gpu::product(gpu, sizes));
             (Some(tile), chunk)
         }
@@ -77,7 +77,7 @@ pub fn alternatives(gpu: &GpuLimits, step: &Step) -> Vec<(Tile, f64)> {
     let conv = product.conv.as_ref();
     let mut costs: Vec<_> = match product.tile.map(|tile| tile.multiplier) {
         Some(Multiplier::Wgmma) => hopper::costs(gpu, sizes, conv, product.chunk),
-        Some(Multiplier::Matrices(matrix)) => matrices::costs(gpu, sizes, matrix.shape, conv, product.chunk),
+        Some(Multiplier::Matrices(matrix)) => cooperative::costs(gpu, sizes, matrix.shape, conv, product.chunk),
         Some(Multiplier::Fma) | None => gpu::costs(gpu, sizes, product.chunk),
     };
     costs.sort_by(|a, b| a.1.total_cmp(&b.1));

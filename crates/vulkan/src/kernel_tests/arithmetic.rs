@@ -1,11 +1,12 @@
 //! Single instructions, against the host's arithmetic.
 
-use tefra_graph::{Binary, DType, Reduction, Slot, Unary, random};
+use tefra_graph::{Binary, Cost, DType, Reduction, Slot, Unary, random};
 use tefra_plan::{Backend, KernelKind, Kind, Reg, Rows, Sizes, Ty};
 
 use super::{access, device, noise, run, step, to_bytes, to_floats};
 
 const EXACT: f64 = 0.0;
+const APPROXIMATE: [Unary; 3] = [Unary::FastExp, Unary::Logistic, Unary::NormalCdf];
 
 /// Runs instructions of the registers 0 and 1, which hold the two operands, and returns the bytes of each.
 fn apply(device: &dyn Backend, dtype: DType, operands: [Vec<u8>; 2], kinds: Vec<(DType, Kind)>) -> Vec<Vec<u8>> {
@@ -49,24 +50,14 @@ fn agrees(got: f32, want: f64, relative: f64) -> bool {
 
 #[test]
 fn functions_of_one_float_are_within_a_millionth_and_have_the_special_values_of_c() {
-    type Reference = fn(f64) -> f64;
     let Some(device) = device() else { return };
-    let cases: [(Unary, Reference, f64); 14] = [
-        (Unary::Exp, f64::exp, 1e-6),
-        (Unary::Expm1, f64::exp_m1, 1e-6),
-        (Unary::Log, f64::ln, 1e-6),
-        (Unary::Log1p, f64::ln_1p, 1e-6),
-        (Unary::Sqrt, f64::sqrt, 2e-7),
-        (Unary::Sin, f64::sin, 1e-6),
-        (Unary::Cos, f64::cos, 1e-6),
-        (Unary::Tan, f64::tan, 1e-6),
-        (Unary::Tanh, f64::tanh, 1e-6),
-        (Unary::Erf, libm::erf, 1e-6),
-        (Unary::Floor, f64::floor, EXACT),
-        (Unary::Ceil, f64::ceil, EXACT),
-        (Unary::Round, f64::round_ties_even, EXACT),
-        (Unary::Trunc, f64::trunc, EXACT),
-    ];
+    let tolerance = |op: Unary| match op.cost() {
+        _ if op == Unary::Sqrt => 2e-7,
+        Cost::Trivial | Cost::Short => EXACT,
+        Cost::Polynomial | Cost::Scalar => 1e-6,
+    };
+    let accurate = Unary::ALL.iter().filter(|op| !APPROXIMATE.contains(op));
+    let cases: Vec<_> = accurate.map(|&op| (op, op.reference(), tolerance(op))).collect();
     let inputs = floats(0);
     let kinds = cases.iter().map(|case| (DType::F32, Kind::Unary(case.0, Reg(0)))).collect();
     let results = apply(device, DType::F32, [to_bytes(&inputs), to_bytes(&inputs)], kinds);
@@ -82,7 +73,7 @@ fn functions_of_one_float_are_within_a_millionth_and_have_the_special_values_of_
 fn the_short_functions_of_activations_are_as_close_as_they_promise() {
     let Some(device) = device() else { return };
     let inputs = floats(0);
-    let kinds = [Unary::FastExp, Unary::Logistic, Unary::NormalCdf].map(|op| (DType::F32, Kind::Unary(op, Reg(0))));
+    let kinds = APPROXIMATE.map(|op| (DType::F32, Kind::Unary(op, Reg(0))));
     let results = apply(device, DType::F32, [to_bytes(&inputs), to_bytes(&inputs)], kinds.into());
     let [exp, logistic, normal] = [0, 1, 2].map(|at| to_floats(&results[at]));
     for (at, x) in inputs.into_iter().map(f64::from).enumerate() {
@@ -98,17 +89,15 @@ fn the_short_functions_of_activations_are_as_close_as_they_promise() {
 
 #[test]
 fn functions_of_two_floats_agree_with_c() {
-    type Reference = fn(f64, f64) -> f64;
     let Some(device) = device() else { return };
-    let cases: [(Binary, Reference, f64); 6] = [
-        (Binary::Div, |a, b| a / b, 3e-7),
-        (Binary::Rem, |a, b| a % b, EXACT),
+    let tolerance = |op: Binary| match op {
+        Binary::Rem | Binary::Max | Binary::Min => EXACT,
+        Binary::Div => 3e-7,
         // An error in the logarithm grows with the exponent, to about 90 times its size.
-        (Binary::Pow, f64::powf, 2e-5),
-        (Binary::Atan2, f64::atan2, 1e-6),
-        (Binary::Max, |a, b| if a > b || a.is_nan() { a } else { b }, EXACT),
-        (Binary::Min, |a, b| if a < b || a.is_nan() { a } else { b }, EXACT),
-    ];
+        Binary::Pow => 2e-5,
+        _ => 1e-6,
+    };
+    let cases: Vec<_> = Binary::ALL.iter().map(|&op| (op, op.reference(), tolerance(op))).collect();
     let [a, b] = float_pairs();
     let kinds = cases.iter().map(|case| (DType::F32, Kind::Binary(case.0, Reg(0), Reg(1)))).collect();
     let results = apply(device, DType::F32, [to_bytes(&a), to_bytes(&b)], kinds);

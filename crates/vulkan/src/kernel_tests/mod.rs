@@ -10,8 +10,8 @@ use std::sync::{Arc, LazyLock};
 
 use tefra_graph::{DType, DispatchIds, random};
 use tefra_plan::{
-    Access, Backend, BufferId, Instr, KernelKind, Kind, Launch, Offset, Place, Plan, Reg, Sizes, Step, Store, Strides,
-    Ty, settings,
+    Access, Backend, BufferId, Instr, KernelKind, Kind, Launch, Offset, Plan, Reg, Sizes, Step, Store, Strides, Ty,
+    settings,
 };
 
 /// The first usable device, unless the tests must be skipped.
@@ -47,12 +47,7 @@ fn run(device: &dyn Backend, step: &Step, sizes: Sizes, inputs: &[Vec<u8>]) -> V
     let bytes = |store: &Store| store.to.axes.iter().map(Strides::count).product::<usize>() * store.to.dtype.size();
     let mut outputs: Vec<_> = step.stores.iter().map(|store| vec![0xa5; bytes(store)]).collect();
     let buffers: Vec<_> = inputs.iter().chain(&outputs).map(|bytes| device.upload(bytes).unwrap()).collect();
-    let plan = Plan {
-        steps: vec![step.clone()],
-        labels: vec![step.kernel_name().into()],
-        batches: std::iter::once(0..1).collect(),
-        buffers: (0..buffers.len()).map(|binding| Place { binding, offset: 0 }).collect(),
-    };
+    let plan = Plan::sequential(vec![step.clone()], buffers.len(), |step| step.kernel_name().into());
     let (program, faults) = (device.prepare(&plan, sizes).unwrap(), device.fault_cell().unwrap());
     let bindings: Vec<_> = buffers.iter().map(|buffer| &**buffer).collect();
     let ids = DispatchIds::reserve(1);

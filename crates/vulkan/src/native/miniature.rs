@@ -2,8 +2,8 @@
 
 use tefra_graph::{ConvPass, DType, Sliding, Slot};
 use tefra_plan::{
-    Access, Attention, AttentionBackward, AttentionDropout, AttentionPass, AttentionSizes, BufferId, ConvShape, Gemm,
-    Instr, KernelKind, Kind, Offset, Reg, Setting, Step, Store, Strides, Ty,
+    Access, Attention, AttentionBackward, AttentionDropout, AttentionPass, AttentionSizes, ConvShape, Gemm, Instr,
+    KernelKind, Kind, Offset, Reg, Setting, Step, Store, Strides, Ty,
 };
 
 use super::twin::{FIRST_FREE, PEAKS, TOTALS};
@@ -14,15 +14,10 @@ pub const SCALARS: [u64; 2] = [0x3dc0_0000, 121];
 /// Hands out dense accesses, each in a buffer of its own.
 struct Buffers(u32);
 
-fn dense(buffer: u32, dtype: DType, sizes: &[usize]) -> Access {
-    let walk = |axis: usize| Strides::strided(sizes[axis], sizes[axis + 1..].iter().product::<usize>() as isize);
-    Access { buffer: BufferId(buffer), dtype, offset: Offset::default(), axes: (0..sizes.len()).map(walk).collect() }
-}
-
 impl Buffers {
     fn next(&mut self, dtype: DType, sizes: &[usize]) -> Access {
         self.0 += 1;
-        dense(self.0 - 1, dtype, sizes)
+        Access::contiguous(self.0 - 1, dtype, sizes)
     }
 }
 
@@ -47,7 +42,7 @@ fn of_product(step: &Step, product: &Gemm) -> Step {
     let conv = product.conv.as_ref().map(small_convolution);
     let [m, n, k] = conv.map_or([tile.m + 8, tile.n + 8, 2 * tile.k + 8], |shape| shape.product());
     let matrix = |buffer: u32, like: &Access, [rows, columns]: [usize; 2]| {
-        let mut access = dense(buffer, dtype, &[1, rows, columns]);
+        let mut access = Access::contiguous(buffer, dtype, &[1, rows, columns]);
         if like.axes[2].stride() != Some(1) {
             access.axes[1..].clone_from_slice(&[Strides::strided(rows, 1), Strides::strided(columns, rows as isize)]);
         }
@@ -63,7 +58,7 @@ fn of_product(step: &Step, product: &Gemm) -> Step {
                 ConvPass::InputGrad => [y, w],
                 ConvPass::WeightGrad => [y, x],
             };
-            [0, 1].map(|buffer| dense(buffer, dtype, &[counts[buffer as usize]]))
+            [0, 1].map(|buffer| Access::contiguous(buffer, dtype, &[counts[buffer as usize]]))
         }
     };
 
@@ -79,7 +74,7 @@ fn of_product(step: &Step, product: &Gemm) -> Step {
                 }
                 *access = small;
             }
-            Kind::Position(..) => *kind = Kind::Position(Offset::default(), dense(0, dtype, &axes).axes),
+            Kind::Position(..) => *kind = Kind::Position(Offset::default(), Access::contiguous(0, dtype, &axes).axes),
             Kind::Scalar(slot) | Kind::Random(slot, _) => *slot = Slot(0),
             // Its twin could not sum them, so it stores the terms' negatives.
             Kind::ColumnSum(terms) => *kind = Kind::Unary(tefra_graph::Unary::Neg, *terms),
@@ -111,8 +106,8 @@ fn of_attention(attention: &Attention) -> Step {
         mask: attention.mask.as_ref().map(|mask| buffers.next(mask.dtype, &[heads, queries, keys])),
         backward: attention.backward.as_ref().map(|_| AttentionBackward {
             gradient: buffers.next(dtype, &[heads, queries, value_width]),
-            peaks: dense(PEAKS, DType::F32, &[heads * queries]),
-            totals: dense(TOTALS, DType::F32, &[heads * queries]),
+            peaks: Access::contiguous(PEAKS, DType::F32, &[heads * queries]),
+            totals: Access::contiguous(TOTALS, DType::F32, &[heads * queries]),
             deltas: buffers.next(DType::F32, &[heads * queries]),
         }),
         ..*attention

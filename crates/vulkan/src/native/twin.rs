@@ -6,8 +6,8 @@
 use half::{bf16, f16};
 use tefra_graph::{DType, DispatchIds, random};
 use tefra_plan::{
-    Access, AttentionKernel, Backend, BackendError, GpuLimits, Implementation, KernelKind, Launch, Place, Plan,
-    Program, ScoreTile, Sizes, Step,
+    Access, AttentionKernel, Backend, BackendError, GpuLimits, Implementation, KernelKind, Launch, Plan, Program,
+    ScoreTile, Sizes, Step,
 };
 
 use super::miniature::{SCALARS, miniature};
@@ -69,7 +69,7 @@ pub fn contents(steps: &[Step], scalars: &[u64], value: impl Fn(u32, usize, f32)
     let accesses: Vec<&Access> = steps.iter().flat_map(touched).collect();
     let filled = |buffer: u32| {
         let Some(access) = accesses.iter().find(|access| access.buffer.0 == buffer) else { return Vec::new() };
-        let last = access.offset.resolve(scalars) + access.axes.iter().map(|walk| walk.extent().1).sum::<isize>();
+        let last = access.offset.resolve(scalars) + access.extent().1;
         let noise = |index: usize| 2.0 * random::uniform(random::bits(buffer.into(), index as u32)) - 1.0;
         (0..last as usize + 64).flat_map(|index| encode(access.dtype, value(buffer, index, noise(index)))).collect()
     };
@@ -95,12 +95,7 @@ fn first_stray(step: &Step, got: &[f64], wanted: &[f64]) -> Option<usize> {
 
 /// Steps that run in turn, in which buffer `n` is binding `n`.
 pub fn plan_of(steps: Vec<Step>, bindings: usize) -> Plan {
-    Plan {
-        labels: steps.iter().map(|step| format!("check of {}", step.kernel_name()).into()).collect(),
-        batches: std::iter::once(0..steps.len()).collect(),
-        buffers: (0..bindings).map(|binding| Place { binding, offset: 0 }).collect(),
-        steps: steps.into_iter().zip(0..).map(|(step, level)| Step { level, ..step }).collect(),
-    }
+    Plan::sequential(steps, bindings, |step| format!("check of {}", step.kernel_name()))
 }
 
 impl Vulkan {

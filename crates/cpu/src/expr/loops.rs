@@ -1,0 +1,240 @@
+//! The element-wise loops: one for each function, type and instruction set.
+//!
+//! # Safety
+//! For every function here, each operand must hold the loop's count of its type, or one if it is single, and the output
+//! must have room for that count, apart from the operands.
+
+use half::{bf16, f16};
+use tefra_graph::{Binary, Compare, DType, Unary, random};
+use tefra_plan::Ty;
+
+use crate::element::{Element, Number, max, min, with_register, with_type};
+use crate::isa::{Isa, vectorized};
+use crate::math;
+
+#[derive(Clone, Copy)]
+pub struct Operand {
+    pub start: *mut u8,
+    pub ty: Ty,
+    /// Whether it is one number for the whole loop.
+    pub single: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Loop {
+    pub isa: Isa,
+    pub out: *mut u8,
+    pub count: usize,
+}
+
+/// A closure that is sure to be inlined into its loop, as it must be to vectorize.
+macro_rules! inline {
+    ($closure:expr) => {
+        std::convert::identity(
+            #[inline(always)]
+            $closure,
+        )
+    };
+}
+
+/// Slices as parameters tell the compiler that the output overlaps nothing.
+#[inline(always)]
+fn fill<R>(out: &mut [R], value: impl Fn(usize) -> R) {
+    for (index, out) in out.iter_mut().enumerate() {
+        *out = value(index);
+    }
+}
+
+impl Loop {
+    #[inline(always)]
+    unsafe fn each<R>(self, value: impl Fn(usize) -> R) {
+        let (out, count) = (self.out.cast::<R>(), self.count);
+        // SAFETY: see the module.
+        vectorized!(self.isa, fill(unsafe { std::slice::from_raw_parts_mut(out, count) }, value))
+    }
+
+    #[inline(always)]
+    unsafe fn map<A: Copy, R>(self, a: Operand, function: impl Fn(A) -> R) {
+        let a = a.start.cast::<A>();
+        // SAFETY: see the module.
+        unsafe { self.each(inline!(move |index| function(*a.add(index)))) }
+    }
+
+    #[inline(always)]
+    unsafe fn zip<A: Copy, R>(self, a: Operand, b: Operand, function: impl Fn(A, A) -> R) {
+        let (a, b) = (a.start.cast::<A>(), b.start.cast::<A>());
+        // SAFETY: see the module.
+        unsafe { self.each(inline!(move |index| function(*a.add(index), *b.add(index)))) }
+    }
+
+    /// As `zip`, where either operand may be single.
+    #[inline(always)]
+    unsafe fn zip_floats<R>(self, a: Operand, b: Operand, function: impl Fn(f32, f32) -> R) {
+        // SAFETY: see the module.
+        unsafe {
+            let (first, second) = (*a.start.cast::<f32>(), *b.start.cast::<f32>());
+            if a.single {
+                self.map(b, inline!(move |b| function(first, b)))
+            } else if b.single {
+                self.map(a, inline!(move |a| function(a, second)))
+            } else {
+                self.zip(a, b, function)
+            }
+        }
+    }
+
+    /// For functions that do not vectorize, one loop serves all.
+    #[inline(never)]
+    unsafe fn call<A: Copy>(self, a: Operand, b: Operand, function: fn(A, A) -> A) {
+        for index in 0..self.count {
+            let at = |start: *mut u8| start.cast::<A>().wrapping_add(index);
+            // SAFETY: see the module.
+            unsafe { *at(self.out) = function(*at(a.start), *at(b.start)) };
+        }
+    }
+
+    pub unsafe fn unary(self, function: Unary, x: Operand) {
+        // SAFETY: see the module.
+        unsafe {
+            match (x.ty, function) {
+                (Ty::F32, Unary::Neg) => self.map(x, |x: f32| -x),
+                (Ty::F32, Unary::Abs) => self.map(x, f32::abs),
+                (Ty::F32, Unary::Exp | Unary::FastExp) => self.map(x, math::exp),
+                (Ty::F32, Unary::Log) => self.map(x, math::log),
+                (Ty::F32, Unary::Tanh) => self.map(x, math::tanh),
+                (Ty::F32, Unary::Erf) => self.map(x, math::erf),
+                (Ty::F32, Unary::Logistic) => self.map(x, math::logistic),
+                (Ty::F32, Unary::NormalCdf) => self.map(x, math::normal_cdf),
+                (Ty::F32, Unary::Sqrt) => self.map(x, f32::sqrt),
+                (Ty::F32, Unary::Floor) => self.map(x, f32::floor),
+                (Ty::F32, Unary::Ceil) => self.map(x, f32::ceil),
+                (Ty::F32, Unary::Round) => self.map(x, f32::round_ties_even),
+                (Ty::F32, Unary::Trunc) => self.map(x, f32::trunc),
+                (Ty::F32, Unary::Expm1) => self.map(x, math::expm1),
+                (Ty::F32, Unary::Log1p) => self.map(x, math::log1p),
+                (Ty::F32, Unary::Sin) => self.call(x, x, |x, _| libm::sinf(x)),
+                (Ty::F32, Unary::Cos) => self.call(x, x, |x, _| libm::cosf(x)),
+                (Ty::F32, Unary::Tan) => self.call(x, x, |x, _| libm::tanf(x)),
+                (Ty::I32, Unary::Neg) => self.map(x, i32::wrapping_neg),
+                (Ty::I32, Unary::Abs) => self.map(x, i32::wrapping_abs),
+                (Ty::I64, Unary::Neg) => self.map(x, i64::wrapping_neg),
+                (Ty::I64, Unary::Abs) => self.map(x, i64::wrapping_abs),
+                // A float function needs an arm above only in order to be fast.
+                (ty, _) => {
+                    assert_eq!(ty, Ty::F32, "the plan takes {function:?} of another type");
+                    self.map(x, |x: f32| function.reference()(x.into()) as f32)
+                }
+            }
+        }
+    }
+
+    pub unsafe fn binary(self, function: Binary, a: Operand, b: Operand) {
+        // SAFETY: see the module.
+        unsafe {
+            match (a.ty, function) {
+                (Ty::F32, Binary::Add) => self.zip_floats(a, b, f32::add),
+                (Ty::F32, Binary::Sub) => self.zip_floats(a, b, f32::sub),
+                (Ty::F32, Binary::Mul) => self.zip_floats(a, b, f32::mul),
+                (Ty::F32, Binary::Div) => self.zip_floats(a, b, f32::div),
+                (Ty::F32, Binary::Max) => self.zip_floats(a, b, max),
+                (Ty::F32, Binary::Min) => self.zip_floats(a, b, min),
+                (Ty::F32, Binary::Rem) => self.call(a, b, f32::rem),
+                (Ty::F32, Binary::Pow) => self.call(a, b, libm::powf),
+                (Ty::F32, Binary::Atan2) => self.call(a, b, libm::atan2f),
+                (Ty::I32, _) => self.integer_binary::<i32>(function, a, b),
+                (Ty::I64, _) => self.integer_binary::<i64>(function, a, b),
+                (Ty::Bool, Binary::Max) => self.zip(a, b, |a: u8, b| a | b),
+                (Ty::Bool, Binary::Min) => self.zip(a, b, |a: u8, b| a & b),
+                (ty, _) => {
+                    assert_eq!(ty, Ty::F32, "the plan takes {function:?} of another type");
+                    self.zip(a, b, |a: f32, b| function.reference()(a.into(), b.into()) as f32)
+                }
+            }
+        }
+    }
+
+    unsafe fn integer_binary<T: Number>(self, function: Binary, a: Operand, b: Operand) {
+        // SAFETY: see the module.
+        unsafe {
+            match function {
+                Binary::Add => self.zip(a, b, T::add),
+                Binary::Sub => self.zip(a, b, T::sub),
+                Binary::Mul => self.zip(a, b, T::mul),
+                Binary::Max => self.zip(a, b, max::<T>),
+                Binary::Min => self.zip(a, b, min::<T>),
+                Binary::Div => self.call(a, b, T::div),
+                Binary::Rem => self.call(a, b, T::rem),
+                _ => unreachable!("the plan takes {function:?} of integers"),
+            }
+        }
+    }
+
+    pub unsafe fn compare(self, relation: Compare, a: Operand, b: Operand) {
+        macro_rules! by {
+            ($zip:ident, $T:ty) => {
+                match relation {
+                    Compare::Eq => self.$zip(a, b, |a: $T, b| u8::from(a == b)),
+                    Compare::Ne => self.$zip(a, b, |a: $T, b| u8::from(a != b)),
+                    Compare::Lt => self.$zip(a, b, |a: $T, b| u8::from(a < b)),
+                    Compare::Le => self.$zip(a, b, |a: $T, b| u8::from(a <= b)),
+                }
+            };
+        }
+        // SAFETY: see the module.
+        unsafe {
+            match a.ty {
+                Ty::F32 => by!(zip_floats, f32),
+                Ty::I32 => by!(zip, i32),
+                Ty::I64 => by!(zip, i64),
+                Ty::Bool => by!(zip, u8),
+            }
+        }
+    }
+
+    pub unsafe fn select(self, condition: Operand, yes: Operand, no: Operand) {
+        let holds = condition.start;
+        // SAFETY: see the module.
+        unsafe {
+            with_type!(Ty, yes.ty, [F32: u32, I32: u32, I64: u64, Bool: u8], T => {
+                let (yes, no) = (yes.start.cast::<T>(), no.start.cast::<T>());
+                // With masks, not a choice: that would be turned into a choice of addresses, and a slow gather.
+                self.each(inline!(move |index| {
+                    let mask = T::from(*holds.add(index) != 0).wrapping_neg();
+                    *yes.add(index) & mask | *no.add(index) & !mask
+                }))
+            })
+        }
+    }
+
+    #[allow(clippy::unnecessary_cast)]
+    pub unsafe fn convert(self, to: Ty, x: Operand) {
+        // SAFETY: see the module.
+        unsafe {
+            with_register!(x.ty, T => match to {
+                Ty::Bool => self.map(x, |x: T| u8::from(x != T::default())),
+                Ty::I32 => self.map(x, |x: T| x as i32),
+                Ty::I64 => self.map(x, |x: T| x as i64),
+                Ty::F32 => self.map(x, |x: T| x as f32),
+            })
+        }
+    }
+
+    pub unsafe fn narrow(self, dtype: DType, x: Operand) {
+        // SAFETY: see the module.
+        unsafe {
+            with_type!(DType, dtype, [F16: f16, BF16: bf16, I8: i8, U8: u8, I16: i16, U16: u16, U32: u32], T => {
+                self.map(x, inline!(|x| T::narrow(x).widen()))
+            })
+        }
+    }
+
+    pub unsafe fn random(self, ty: Ty, key: u64, position: Operand) {
+        // SAFETY: see the module.
+        unsafe {
+            match ty {
+                Ty::F32 => self.map(position, inline!(move |position| random::uniform(random::bits(key, position)))),
+                _ => self.map(position, inline!(move |position| random::bits(key, position))),
+            }
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! The trait that every kernel implements, and what kernels share.
+
+use tefra_plan::{Step, Strides};
+
+use crate::expr::{BLOCK, Code, Machine};
+use crate::frame::Frame;
+use crate::threads::Tasks;
+use crate::view::Grid;
+
+/// The least work, in cycles, that repays handing it to another thread.
+const CYCLES_PER_WORKER: usize = 12_000;
+
+/// The positions that make a task, where a kernel is free to choose.
+pub const TASK: usize = 4 * BLOCK;
+
+/// What a kernel asks for.
+#[derive(Clone, Copy)]
+pub struct Demand {
+    pub tasks: usize,
+    /// A rough count of the cycles that the whole core takes, without the body.
+    pub cycles: usize,
+    /// Bytes for each worker.
+    pub scratch: usize,
+}
+
+/// What one thread works with.
+pub struct Worker<'a> {
+    pub frame: &'a Frame<'a>,
+    pub body: Machine<'a>,
+    /// Aligned to a cache line.
+    pub scratch: *mut u8,
+    pub tasks: Tasks<'a>,
+}
+
+pub trait Kernel: Send + Sync {
+    fn demand(&self) -> Demand;
+
+    /// Does the worker's tasks.
+    ///
+    /// # Safety
+    /// The worker must have the scratch memory demanded, the body that was compiled with this kernel, and a frame that
+    /// passed the plan's bounds check.
+    unsafe fn run(&self, worker: Worker<'_>);
+}
+
+/// How many threads a piece of work deserves.
+pub fn workers_for(cycles: usize, threads: usize) -> usize {
+    (cycles / CYCLES_PER_WORKER).clamp(1, threads)
+}
+
+/// The block for tiles of `rows` by `columns`: as wide as it can be, unless memory has to be transposed on the way.
+pub fn block_for([rows, columns]: [usize; 2], transposes: bool) -> [usize; 2] {
+    let width = columns.min(if transposes { BLOCK / rows.min(16) } else { BLOCK });
+    [rows.min(BLOCK / width), width]
+}
+
+/// The loads and stores of a step's body, laid out as matrices.
+pub fn body_grids(step: &Step, layout: impl Fn(&[Strides]) -> Grid) -> impl Iterator<Item = Grid> {
+    let loads = step.body.iter().filter_map(|instr| instr.kind.access());
+    loads.chain(step.stores.iter().map(|store| &store.to)).map(move |access| layout(&access.axes))
+}
+
+/// Whether any of them has its neighbours down the columns.
+pub fn transposes(step: &Step, layout: impl Fn(&[Strides]) -> Grid) -> bool {
+    body_grids(step, layout).any(|grid| grid.is_transposed())
+}
+
+/// Compiles the body of a step with two axes, for tiles of at most this size.
+pub fn epilogue(step: &Step, tile: [usize; 2]) -> Code {
+    Code::new(step, &Grid::of, block_for(tile, transposes(step, Grid::of)), None)
+}

@@ -1,0 +1,148 @@
+//! Fused expressions while they are being built. Each of their accesses has one walk; see [`crate::layout`].
+
+use tefra_graph::{Cost, NodeId};
+use tefra_plan::{Access, Instr, Kind, Offset, Reg, Strides, Ty};
+
+/// The most instructions in one kernel, which bounds its registers and its time to compile.
+pub const MAX_INSTRUCTIONS: usize = 128;
+/// The most loads and stores in one kernel.
+pub const MAX_ACCESSES: usize = 16;
+
+/// Instructions, none of them twice, and the nodes that they came from.
+#[derive(Clone, Default)]
+pub struct Body {
+    pub instrs: Vec<Instr>,
+    pub nodes: Vec<NodeId>,
+}
+
+impl Body {
+    pub fn push(&mut self, ty: Ty, kind: Kind) -> Reg {
+        let instr = Instr { ty, kind };
+        let index = self.instrs.iter().position(|other| *other == instr).unwrap_or_else(|| {
+            self.instrs.push(instr);
+            self.instrs.len() - 1
+        });
+        Reg(index as u32)
+    }
+
+    /// Adds another body, and returns where each of its registers went. `known` may answer a load with a register.
+    pub fn append(&mut self, other: &Self, known: impl Fn(&Access) -> Option<Reg>) -> Vec<Reg> {
+        let mut moved = Vec::<Reg>::with_capacity(other.instrs.len());
+        for Instr { ty, kind } in &other.instrs {
+            let answer = if let Kind::Load(access) = kind { known(access) } else { None };
+            let reg = answer.unwrap_or_else(|| {
+                let mut kind = kind.clone();
+                kind.operands_mut().into_iter().for_each(|reg| *reg = moved[reg.index()]);
+                self.push(*ty, kind)
+            });
+            moved.push(reg);
+        }
+        self.nodes.extend(&other.nodes);
+        self.nodes.sort_unstable();
+        self.nodes.dedup();
+        moved
+    }
+
+    /// Drops what the roots do not need, and renumbers them.
+    pub fn retain<'a>(&mut self, roots: impl IntoIterator<Item = &'a mut Reg>) {
+        let mut roots: Vec<_> = roots.into_iter().collect();
+        let mut needed = vec![false; self.instrs.len()];
+        roots.iter().for_each(|root| needed[root.index()] = true);
+        for index in (0..needed.len()).rev() {
+            if needed[index] {
+                self.instrs[index].kind.operands_mut().into_iter().for_each(|reg| needed[reg.index()] = true);
+            }
+        }
+        let moved: Vec<_> =
+            needed.iter().scan(0, |next, &keep| Some(Reg(std::mem::replace(next, *next + u32::from(keep))))).collect();
+        let mut keep = needed.into_iter();
+        self.instrs.retain(|_| keep.next() == Some(true));
+        let operands = self.instrs.iter_mut().flat_map(|instr| instr.kind.operands_mut());
+        operands.for_each(|reg| *reg = moved[reg.index()]);
+        roots.iter_mut().for_each(|root| **root = moved[root.index()]);
+    }
+
+    pub fn accesses(&self) -> impl Iterator<Item = &Access> {
+        self.instrs.iter().filter_map(|instr| instr.kind.access())
+    }
+
+    /// The offset and the walks of everything that depends on the position.
+    pub fn positions_mut(&mut self) -> impl Iterator<Item = (&mut Offset, &mut Vec<Strides>)> {
+        self.instrs.iter_mut().filter_map(|instr| match &mut instr.kind {
+            Kind::Load(access) | Kind::Gather { from: access, .. } => Some((&mut access.offset, &mut access.axes)),
+            Kind::Position(offset, walks) => Some((offset, walks)),
+            _ => None,
+        })
+    }
+
+    pub fn has(&self, test: impl Fn(&Kind) -> bool) -> bool {
+        self.instrs.iter().any(|instr| test(&instr.kind))
+    }
+
+    pub fn can_fault(&self) -> bool {
+        self.has(|kind| matches!(kind, Kind::Check { .. }))
+    }
+
+    pub fn commits(&self) -> bool {
+        self.has(|kind| *kind == Kind::Healthy)
+    }
+
+    /// The number of instructions that compute, rather than fetch.
+    pub fn arithmetic(&self) -> usize {
+        let fetches = |kind: &Kind| {
+            matches!(kind, Kind::Core | Kind::Load(_) | Kind::Scalar(_) | Kind::Position(..) | Kind::Healthy)
+        };
+        self.instrs.iter().filter(|instr| !fetches(&instr.kind)).count()
+    }
+
+    /// Whether computing it again costs less than writing it to memory and reading it back.
+    pub fn is_cheap(&self) -> bool {
+        let costly = self.has(|kind| match kind {
+            Kind::Unary(op, _) => op.cost() > Cost::Trivial,
+            Kind::Binary(op, ..) => op.cost() > Cost::Trivial,
+            Kind::Random(..) | Kind::Check { .. } | Kind::Healthy => true,
+            _ => false,
+        });
+        !costly && matches!((self.accesses().count(), self.arithmetic()), (0, 0..=10) | (1, 0..=3))
+    }
+}
+
+/// A node's value at each of its positions, not yet in any kernel.
+#[derive(Clone)]
+pub struct Term {
+    pub body: Body,
+    pub root: Reg,
+}
+
+impl Term {
+    pub fn leaf(ty: Ty, kind: Kind) -> Self {
+        Self { body: Body { instrs: vec![Instr { ty, kind }], nodes: Vec::new() }, root: Reg(0) }
+    }
+
+    pub fn load(access: Access) -> Self {
+        Self::leaf(access.dtype.into(), Kind::Load(access))
+    }
+
+    pub fn ty(&self) -> Ty {
+        self.body.instrs[self.root.index()].ty
+    }
+
+    /// Goes on from the root.
+    pub fn then(mut self, ty: Ty, kind: impl FnOnce(Reg) -> Kind) -> Self {
+        self.root = self.body.push(ty, kind(self.root));
+        self
+    }
+
+    /// Brings in another term, and returns its root.
+    pub fn include(&mut self, other: &Self) -> Reg {
+        self.body.append(&other.body, |_| None)[other.root.index()]
+    }
+
+    /// The memory that it reads, if that is all that it does.
+    pub fn as_load(&self) -> Option<&Access> {
+        match &self.body.instrs[..] {
+            [Instr { kind: Kind::Load(access), .. }] => Some(access),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! The lowering of each primitive starts here. Those with small kernels (scans, sorts, scatters and pooling) end here too.
+
+use tefra_graph::{DType, Node, NodeId, Op, Reduction, Sliding};
+use tefra_plan::{Access, KernelKind, Kind, Pool, Ty};
+
+use super::Lowering;
+use crate::expr::Term;
+use crate::layout::{channels_last, contiguous, join, with_axes};
+use crate::tiling;
+
+impl Lowering<'_> {
+    /// Lowers one node, whose operands have been lowered.
+    pub(super) fn term_for(&mut self, id: NodeId, node: &Node) -> Term {
+        if node.count() == 0 {
+            return Term::load(self.allocate(id, node.dtype, contiguous(0)));
+        }
+        match node.op {
+            Op::Input(number) => self.input(id, node, number as usize),
+            Op::Scalar(slot) => Term::leaf(node.dtype.into(), Kind::Scalar(slot)),
+            Op::Constant(bits) => self.constant(node.dtype.into(), bits),
+            Op::Iota
+            | Op::Random(_)
+            | Op::Unary(_)
+            | Op::Binary(_)
+            | Op::Compare(_)
+            | Op::Select
+            | Op::Cast
+            | Op::CheckIndex(_)
+            | Op::CheckDivisor
+            | Op::Gather(_)
+            | Op::Commit => self.elementwise(id, node),
+            Op::Reshape | Op::Permute(_) | Op::Expand | Op::Slice(_) | Op::Unfold { .. } => self.view(node),
+            Op::Opaque => self.opaque(id, node),
+            Op::Concat(axis) => self.concat(id, node, axis),
+            Op::Overwrite(window) => self.overwrite(id, node, window),
+            Op::Reduce(op, axes) => self.reduce(id, node, op, axes),
+            Op::Cumsum => self.cumsum(id, node),
+            Op::Argsort { descending } => self.argsort(id, node, descending),
+            Op::Scatter(op) => self.scatter(id, node, op),
+            Op::MaxPool(sliding) | Op::MaxPoolGrad(sliding) => self.pool(id, node, sliding),
+            Op::Custom(ref kernel) => self.custom(id, node, kernel),
+            Op::Matmul => self.matmul(id, node),
+            Op::Int8Matmul => self.int8_matmul(id, node),
+            Op::Attention(op) => self.attention(id, node, op),
+            Op::Conv(conv) => self.convolution(id, node, conv),
+        }
+    }
+
+    /// Adds a kernel that stores what its core yields, in the order of its positions.
+    fn store_core(&mut self, id: NodeId, core: KernelKind, axes: [usize; 2], dtype: DType) -> Access {
+        let to = self.allocate(id, dtype, contiguous(axes[0] * axes[1]));
+        self.add_kernel(id, core, axes.to_vec(), Term::leaf(dtype.into(), Kind::Core), to.clone());
+        to
+    }
+
+    /// A node in memory with axes `[rows, length]`, the latter its last axis.
+    fn rows_of(&mut self, id: NodeId, because: &str) -> (Access, [usize; 2]) {
+        let node = self.node(id);
+        let length = node.shape[node.shape.len() - 1];
+        let sizes = [node.count() / length, length];
+        (self.arranged(id, because, |walk| walk.split(&sizes)), sizes)
+    }
+
+    fn scan(&mut self, id: NodeId, source: Access, [rows, length]: [usize; 2]) -> Access {
+        let (chunk, dtype) = (tiling::scan_chunk(self.capabilities, rows, length), source.dtype);
+        let sizes = [rows, length.div_ceil(chunk)];
+        let carry = (sizes[1] > 1).then(|| {
+            let term = Term::load(Access { axes: vec![join(&source.axes)], ..source.clone() });
+            let totals = self.reduce_parts(id, term, Reduction::Sum, [rows, length], chunk, dtype);
+            with_axes(self.scan(id, with_axes(totals, &sizes), sizes), &sizes)
+        });
+        self.store_core(id, KernelKind::Scan { source, chunk, carry }, [rows, length], dtype)
+    }
+
+    fn cumsum(&mut self, id: NodeId, node: &Node) -> Term {
+        let (source, sizes) = self.rows_of(node.inputs[0], "a scan reads it from memory");
+        Term::load(self.scan(id, source, sizes))
+    }
+
+    fn sort(&mut self, id: NodeId, keys: Access, sizes: [usize; 2], descending: bool) -> Access {
+        let mut run = self.capabilities.gpu.as_ref().map_or(sizes[1], |gpu| gpu.sort_run().min(sizes[1]));
+        let mut halves = None;
+        loop {
+            let order = self.store_core(
+                id,
+                KernelKind::Sort { keys: keys.clone(), descending, run, halves },
+                sizes,
+                DType::I32,
+            );
+            if run >= sizes[1] {
+                return order;
+            }
+            (run, halves) = (2 * run, Some(with_axes(order, &sizes)));
+        }
+    }
+
+    fn argsort(&mut self, id: NodeId, node: &Node, descending: bool) -> Term {
+        let (keys, sizes) = self.rows_of(node.inputs[0], "a sort reads it from memory");
+        Term::load(self.sort(id, keys, sizes, descending))
+    }
+
+    /// Sorting the indices gives each result its rows in order, so no two invocations add into one element.
+    fn scatter(&mut self, id: NodeId, node: &Node, op: Reduction) -> Term {
+        let (count, [rows, width]) = (self.node(node.inputs[0]).count(), [node.shape[0], node.shape[1]]);
+        if count == 0 {
+            return self.constant(node.dtype.into(), op.identity(node.dtype));
+        }
+        let checked = self.checked(id, self.term(node.inputs[0]).clone(), rows);
+        let index = self.allocate(id, DType::I32, contiguous(count));
+        self.add_kernel(id, KernelKind::Map, vec![count], checked, index.clone());
+        let order = self.sort(id, with_axes(index.clone(), &[1, count]), [1, count], false);
+        let source =
+            self.arranged(node.inputs[1], "a scatter reads it from memory", |walk| walk.split(&[count, width]));
+        Term::load(self.store_core(id, KernelKind::Scatter { op, index, order, source }, [rows, width], node.dtype))
+    }
+
+    /// An image in memory with its channels last, as one axis.
+    pub(super) fn image(&mut self, id: NodeId) -> Access {
+        let node = self.node(id);
+        let access =
+            self.in_order(id, channels_last(&node.shape), "convolutions and pooling read memory, with channels last");
+        Access { axes: vec![contiguous(node.count())], ..access }
+    }
+
+    fn pool(&mut self, id: NodeId, node: &Node, sliding: Sliding) -> Term {
+        let [x, values] = [0, 1].map(|operand| self.node(node.inputs[operand]));
+        if values.count() == 0 {
+            return self.constant(Ty::F32, 0);
+        }
+        let forward = matches!(node.op, Op::MaxPool(_));
+        let pooled = if forward { node } else { values };
+        let (input, output) = ([x.shape[2], x.shape[3]], [pooled.shape[2], pooled.shape[3]]);
+        let pool = Pool { x: self.image(node.inputs[0]), values: self.image(node.inputs[1]), sliding, input, output };
+        let core = if forward { KernelKind::MaxPool(pool) } else { KernelKind::MaxPoolGrad(pool) };
+        let to = self.allocate(id, node.dtype, contiguous(node.count()));
+        let term = super::elementwise::narrowed(Term::leaf(Ty::F32, Kind::Core), node.dtype);
+        self.add_kernel(id, core, vec![node.count() / node.shape[1], node.shape[1]], term, to.clone());
+        Term::load(Access { axes: vec![channels_last(&node.shape)], ..to })
+    }
+}

@@ -1,0 +1,147 @@
+//! The GLSL of each kind of kernel starts here. That of the small ones (scans, sorts, scatters and pooling) ends here too.
+
+use tefra_graph::Reduction;
+use tefra_plan::{Access, BackendError, GpuLimits, KernelKind, Multiplier, Pool, Sizes, Step, Ty};
+
+use crate::access::{VECTOR, moves_as_vector, type_name};
+use crate::expr::monoid;
+use crate::source::{Dispatch, Source};
+use crate::template::{fill, glsl};
+use crate::{attention, custom, elementwise, gemm, gemm_cooperative, int8, reduce};
+
+/// The neighbouring elements that one lane of a scan sums in each round.
+const SCAN_SPAN: usize = 4;
+
+/// The elements that one invocation of a scatter loads before it combines any.
+const SCATTER_IN_FLIGHT: usize = 16;
+
+/// Prints the GLSL of any step.
+pub(crate) fn print<'a>(
+    step: &'a Step,
+    limits: &'a GpuLimits,
+    sizes: Sizes,
+) -> Result<(Source<'a>, Dispatch), BackendError> {
+    let mut source = Source::new(step, limits, sizes);
+    let dispatch = match &step.core {
+        KernelKind::Map => elementwise::map(&mut source),
+        KernelKind::Rows(rows) => reduce::rows(&mut source, rows),
+        KernelKind::Gemm(product) => {
+            let (tile, operands) = gemm::declare(&mut source, product)?;
+            match tile.multiplier {
+                Multiplier::Matrices(matrix) => {
+                    gemm_cooperative::product(&mut source, product, (tile, matrix), operands)?
+                }
+                _ => gemm::simt(&mut source, product, tile, operands),
+            }
+        }
+        KernelKind::Int8Product(product) => int8::product(&mut source, product)?,
+        KernelKind::Attention(core) => attention::attention(&mut source, core)?,
+        KernelKind::MaxPool(pool) => {
+            source.define("VALUES_ARE_X", u8::from(pool.values == pool.x));
+            pooling(&mut source, pool, glsl!("max_pool.comp"))
+        }
+        KernelKind::MaxPoolGrad(pool) => pooling(&mut source, pool, glsl!("max_pool_grad.comp")),
+        KernelKind::Scan { source: summed, chunk, carry } => scan(&mut source, summed, *chunk, carry.as_ref()),
+        KernelKind::Sort { keys, descending, run, halves } => {
+            sort(&mut source, keys, *descending, *run, halves.as_ref())?
+        }
+        KernelKind::Custom { kernel, inputs, tensors, tag } => {
+            custom::custom(&mut source, kernel, inputs, tensors, *tag)?
+        }
+        KernelKind::Scatter { op, index, order, source: rows } => scatter(&mut source, *op, index, order, rows),
+    };
+    Ok((source, dispatch))
+}
+
+fn scan(source: &mut Source<'_>, summed: &Access, chunk: usize, carry: Option<&Access>) -> Dispatch {
+    let (rows, columns) = (source.step.axes[0], source.step.axes[1]);
+    let (chunk, ty, invocations) = (chunk.min(columns), Ty::from(summed.dtype), source.usual_invocations());
+    let parts = columns.div_ceil(chunk);
+    let lanes = match chunk {
+        ..=8 => 1,
+        9..=128 => 16,
+        _ => 128,
+    };
+    for (name, size) in [("ROWS", rows), ("COLUMNS", columns), ("CHUNK", chunk), ("PARTS", parts)] {
+        source.size(name, size);
+    }
+    source.constant("LANES", lanes);
+    source.constant("SPAN", SCAN_SPAN);
+    source.define("CARRIES", u8::from(carry.is_some()));
+    source.loader("load_source", summed, 1);
+    if let Some(carry) = carry {
+        source.loader("load_carry", carry, 1);
+    }
+    source.body(1, Some(ty));
+    let (add, zero) = monoid(Reduction::Sum, ty);
+    source.push(&fill(glsl!("scan.comp"), &[("type", type_name(ty)), ("add", &add), ("zero", &zero)]));
+    Dispatch::covering(rows * parts, invocations / lanes, invocations)
+}
+
+fn sort(
+    source: &mut Source<'_>,
+    keys: &Access,
+    descending: bool,
+    run: usize,
+    halves: Option<&Access>,
+) -> Result<Dispatch, BackendError> {
+    source.needs_i64 = true;
+    source.define("DESCENDING", descending);
+    source.loader("load_keys", keys, 1);
+    source.push(glsl!("parts/sort_key.glsl"));
+    if let Some(halves) = halves {
+        source.size("RUN", run);
+        source.loader("load_halves", halves, 1);
+        source.push(glsl!("merge.comp"));
+        return Ok(each_position(source, 1, Ty::I32));
+    }
+
+    let (rows, columns) = (source.step.axes[0], source.step.axes[1]);
+    let (run, capacity) = (run.min(columns), source.limits.sort_run());
+    if run > capacity {
+        let problem =
+            format!("a workgroup sorts at most {capacity} elements from nothing, but the plan asks for {run}");
+        return Err(BackendError::Unsupported(problem));
+    }
+    for (name, size) in [("ROWS", rows), ("COLUMNS", columns), ("RUN", run)] {
+        source.size(name, size);
+    }
+    source.constant("CAPACITY", capacity);
+    source.body(1, Some(Ty::I32));
+    source.push(glsl!("sort.comp"));
+    Ok(Dispatch::covering(rows * columns.div_ceil(run), capacity / run, source.usual_invocations()))
+}
+
+fn scatter(source: &mut Source<'_>, op: Reduction, index: &Access, order: &Access, rows: &Access) -> Dispatch {
+    let width = if moves_as_vector(rows, 1) { VECTOR } else { 1 };
+    let ty = Ty::from(rows.dtype);
+    let (combine, identity) = monoid(op, ty);
+    source.constant("BATCH", SCATTER_IN_FLIGHT / width);
+    source.size("SOURCES", order.axes[0].count());
+    source.loader("load_index", index, 1);
+    source.loader("load_order", order, 1);
+    source.loader("load_source", rows, width);
+    let hooks = [("type", type_name(ty)), ("combine", &combine), ("identity", &identity)];
+    source.push(&fill(glsl!("scatter.comp"), &hooks));
+    each_position(source, width, ty)
+}
+
+fn pooling(source: &mut Source<'_>, pool: &Pool, kernel: &str) -> Dispatch {
+    let width = if source.step.axes[1].is_multiple_of(VECTOR) && moves_as_vector(&pool.x, 0) { VECTOR } else { 1 };
+    source.geometry(&pool.sliding, pool.input, pool.output);
+    source.loader("load_x", &pool.x, width);
+    source.loader("load_values", &pool.values, width);
+    source.push(glsl!("parts/window.glsl"));
+    source.push(kernel);
+    each_position(source, width, Ty::F32)
+}
+
+/// Ends a kernel that has declared a `core` of `width` values for each position of two axes.
+fn each_position(source: &mut Source<'_>, width: usize, core: Ty) -> Dispatch {
+    let (axes, invocations) = (&source.step.axes, source.usual_invocations());
+    source.size("ROWS", axes[0]);
+    source.size("COLUMNS", axes[1]);
+    source.body(width, Some(core));
+    source.push(glsl!("parts/each_position.glsl"));
+    Dispatch::covering(axes[0] * axes[1], invocations * width, invocations)
+}
