@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tefra::{Error, Result};
 
 use crate::files::read_up_to;
-use crate::words::{invalid, quoted};
+use crate::messages::{invalid, quoted};
 
 const PIECE_BYTES: usize = 1 << 16;
 const NAME_THE_ENCODING: &str = "name the file's encoding with --encoding, such as windows-1252 or utf-16le";

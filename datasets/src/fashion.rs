@@ -4,7 +4,7 @@ use std::path::Path;
 
 use tefra::Result;
 
-use crate::idx::{Array, USUAL_NAMES, assemble};
+use crate::idx::{IdxArray, USUAL_NAMES, assemble};
 use crate::published::{Published, Sources, cache_folder, download};
 use crate::{Images, Splits};
 
@@ -58,6 +58,6 @@ impl FashionMnist {
 }
 
 fn from_files<B: AsRef<[u8]>>(contents: impl Fn(usize) -> Result<B>) -> Result<Splits<Images>> {
-    let array = |place: usize| Array::read(contents(place)?.as_ref(), Path::new(USUAL_NAMES[place]), usize::MAX);
+    let array = |place: usize| IdxArray::read(contents(place)?.as_ref(), Path::new(USUAL_NAMES[place]), usize::MAX);
     assemble([array(0)?, array(1)?, array(2)?, array(3)?], Some(&CLASS_NAMES), usize::MAX)
 }

@@ -35,6 +35,7 @@ mod idx;
 mod images;
 mod kind;
 mod loader;
+mod messages;
 mod parallel;
 mod prefetch;
 mod published;
@@ -46,7 +47,6 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod text;
-mod words;
 
 /// What Tefra's sibling crates need. It may change in any release.
 #[doc(hidden)]

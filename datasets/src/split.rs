@@ -2,8 +2,8 @@
 
 use tefra::Result;
 
+use crate::messages::invalid;
 use crate::shuffle::{shuffle, split_mix};
-use crate::words::invalid;
 
 /// The items to train on and those held out, each in order.
 pub type Parts = [Vec<usize>; 2];

@@ -18,7 +18,7 @@ const MAX_BYTES: u64 = 1 << 40;
 const PIECE_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Element {
+enum IdxType {
     U8,
     I8,
     I16,
@@ -27,7 +27,7 @@ enum Element {
     F64,
 }
 
-impl Element {
+impl IdxType {
     fn from_code(code: u8) -> Option<Self> {
         match code {
             0x08 => Some(Self::U8),
@@ -82,14 +82,14 @@ pub fn read_error(path: &Path, cause: io::Error) -> Error {
 }
 
 /// The array in a file.
-pub struct Array {
+pub struct IdxArray {
     pub path: PathBuf,
     pub shape: Vec<usize>,
-    element: Element,
+    element: IdxType,
     bytes: Store<u8>,
 }
 
-impl Array {
+impl IdxArray {
     pub fn open(path: &Path, memory: usize) -> Result<Self> {
         Self::read(File::open(path).map_err(|cause| Error::io(path, cause))?, path, memory)
     }
@@ -152,7 +152,7 @@ impl Array {
 
     /// Whether the elements are unsigned bytes.
     pub fn holds_bytes(&self) -> bool {
-        self.element == Element::U8
+        self.element == IdxType::U8
     }
 
     pub fn into_bytes(self) -> Store<u8> {
@@ -160,9 +160,9 @@ impl Array {
     }
 }
 
-fn parse_magic(magic: &[u8]) -> Result<(Element, usize), String> {
+fn parse_magic(magic: &[u8]) -> Result<(IdxType, usize), String> {
     if let [0, 0, code, rank] = *magic
-        && let Some(element) = Element::from_code(code)
+        && let Some(element) = IdxType::from_code(code)
     {
         return Ok((element, rank.into()));
     }
@@ -173,7 +173,7 @@ fn parse_magic(magic: &[u8]) -> Result<(Element, usize), String> {
         [b'<', ..] => "; it looks like a web page, so a download may have failed",
         b"vers" => "; it looks like a Git LFS pointer, so run `git lfs pull`",
         [0x1f, 0x8b, ..] => "; it was gzipped twice, so unpack it once",
-        [_, code, 0, 0] if Element::from_code(*code).is_some() => {
+        [_, code, 0, 0] if IdxType::from_code(*code).is_some() => {
             "; it was written little-endian, but IDX is big-endian"
         }
         _ => "",

@@ -6,7 +6,7 @@ mod names;
 use std::path::Path;
 use std::sync::Arc;
 
-pub use array::{Array, read_error, unpacked};
+pub use array::{IdxArray, read_error, unpacked};
 use bytemuck::Pod;
 pub use names::{USUAL_NAMES, is_in};
 use tefra::Result;
@@ -22,14 +22,14 @@ const MAX_CHANNELS: usize = 4;
 
 pub fn read_folder(folder: &Path, memory: usize) -> Result<Splits<Images>> {
     let [train_images, train_labels, test_images, test_labels] =
-        names::find(folder)?.map(|path| Array::open(&path, memory));
+        names::find(folder)?.map(|path| IdxArray::open(&path, memory));
     assemble([train_images?, train_labels?, test_images?, test_labels?], None, memory)
 }
 
 /// Checks the arrays of [`USUAL_NAMES`] against each other, and makes a dataset of them.
-pub fn assemble(arrays: [Array; 4], class_names: Option<&[&str]>, memory: usize) -> Result<Splits<Images>> {
+pub fn assemble(arrays: [IdxArray; 4], class_names: Option<&[&str]>, memory: usize) -> Result<Splits<Images>> {
     let [train_images, train_labels, test_images, test_labels] = arrays;
-    let (layout, test_layout) = (Layout::of(&train_images)?, Layout::of(&test_images)?);
+    let (layout, test_layout) = (ImageLayout::of(&train_images)?, ImageLayout::of(&test_images)?);
     let (shape, train_path) = (layout.shape, train_images.path.display());
     if test_layout.shape != shape {
         let found = test_layout.shape;
@@ -55,7 +55,7 @@ pub fn assemble(arrays: [Array; 4], class_names: Option<&[&str]>, memory: usize)
     Ok(Images::of_arrays(train, test, shape, class_names))
 }
 
-fn labels_of(labels: &Array, images: &Array, classes: usize, why: &str) -> Result<Arc<[i64]>> {
+fn labels_of(labels: &IdxArray, images: &IdxArray, classes: usize, why: &str) -> Result<Arc<[i64]>> {
     let ([count] | [count, 1]) = labels.shape[..] else {
         let shape = &labels.shape;
         return Err(labels.invalid(format_args!("expected labels, one number per image, but the shape is {shape:?}")));
@@ -75,14 +75,14 @@ fn labels_of(labels: &Array, images: &Array, classes: usize, why: &str) -> Resul
 }
 
 /// How an array holds its images.
-struct Layout {
+struct ImageLayout {
     /// Channels, height and width.
     shape: [usize; 3],
     channels_last: bool,
 }
 
-impl Layout {
-    fn of(images: &Array) -> Result<Self> {
+impl ImageLayout {
+    fn of(images: &IdxArray) -> Result<Self> {
         let expected =
             |what: &str| images.invalid(format_args!("expected {what}, but the shape is {:?}", images.shape));
         let is_channels = |size| size <= MAX_CHANNELS;
@@ -98,7 +98,7 @@ impl Layout {
         Ok(Self { shape, channels_last })
     }
 
-    fn pixels(&self, images: Array, memory: usize) -> Result<Pixels> {
+    fn pixels(&self, images: IdxArray, memory: usize) -> Result<Pixels> {
         if images.holds_bytes() && !self.channels_last {
             return Ok(Pixels::Bytes(images.into_bytes()));
         }
@@ -115,7 +115,7 @@ impl Layout {
     /// `convert` is given each pixel, and the number of its image.
     fn channels_first<T: Pod>(
         &self,
-        images: &Array,
+        images: &IdxArray,
         memory: usize,
         convert: impl Fn(f64, usize) -> Result<T>,
     ) -> Result<Store<T>> {

@@ -10,8 +10,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::listing::{Labelled, Listing, digests, list};
 use super::picture::Picture;
 use super::{Header, Pixels, codecs};
+use crate::messages::listed;
 use crate::spool::Store;
-use crate::words::listed;
 use crate::{ImageOptions, Images, Preprocessing, Resize, Splits, parallel};
 
 /// Images that all have one size keep it, up to this side.

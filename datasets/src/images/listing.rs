@@ -10,9 +10,9 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::layout::Role;
 use crate::kind::has_ending;
+use crate::messages::{canonical, listed};
 use crate::parallel;
 use crate::split::Split;
-use crate::words::{canonical, listed};
 
 const IMAGE_ENDINGS: [&str; 8] = ["png", "jpg", "jpeg", "jpe", "jfif", "webp", "bmp", "gif"];
 /// Images that cannot be read. To pass over them as strays would train on part of the data.
@@ -34,12 +34,12 @@ pub struct Listing {
 
 /// `classes` are those of a trained model.
 pub fn list(root: &Path, split: Split, classes: Option<&[String]>) -> Result<Listing> {
-    let mut walk = Walk::default();
+    let mut lister = Lister::default();
     let (mut train, mut test, mut notes) = (Vec::new(), Vec::new(), Vec::new());
-    let (folders, files) = Walk::default().entries(root)?;
+    let (folders, files) = Lister::default().entries(root)?;
     let (train_folder, test_folders) = parts_among(&folders, split.is_format_1)?;
     if let Some(folder) = train_folder {
-        train = walk.classes(&unwrapped(folder)?)?;
+        train = lister.classes(&unwrapped(folder)?)?;
     }
     if train.is_empty() {
         let is_unlabelled_split = train_folder.is_some() && !test_folders.is_empty();
@@ -47,18 +47,19 @@ pub fn list(root: &Path, split: Split, classes: Option<&[String]>) -> Result<Lis
             return Err(Error::invalid_file(root, "expected a folder for each class inside the train folder"));
         }
         // A `train` without folders of its own is a class, beside `car` and `plane`.
-        walk = Walk::default();
+        lister = Lister::default();
         let parts = if split.is_format_1 { None } else { parts_within(root, &folders, classes)? };
         if let Some([train_name, test_name]) = parts {
-            (train, test) = (walk.part_of_classes(&folders, &train_name)?, walk.part_of_classes(&folders, &test_name)?);
+            (train, test) =
+                (lister.part_of_classes(&folders, &train_name)?, lister.part_of_classes(&folders, &test_name)?);
             notes.push(format!("of each class, only {train_name:?} is trained on, and {test_name:?} is held out"));
         } else {
-            train = walk.classes(root)?;
+            train = lister.classes(root)?;
         }
     } else {
         let mut unused = Vec::from_iter(folders.iter().filter(|&folder| Some(folder) != train_folder));
         for folder in test_folders {
-            test = walk.classes(&unwrapped(folder)?)?;
+            test = lister.classes(&unwrapped(folder)?)?;
             if !test.is_empty() {
                 unused.retain(|&other| other != folder);
                 break;
@@ -67,13 +68,16 @@ pub fn list(root: &Path, split: Split, classes: Option<&[String]>) -> Result<Lis
         if !unused.is_empty() {
             notes.push(format!("these folders are not used: {}", listed(unused.iter().map(|folder| name_of(folder)))));
         }
-        walk.strays.extend(files);
+        lister.strays.extend(files);
     }
     if train.is_empty() {
         let expected =
             "a folder of images for each class, CIFAR's binary files, or IDX files such as train-images-idx3-ubyte";
-        let found =
-            if walk.strays.iter().any(|file| has_ending(file, &IMAGE_ENDINGS)) { "images of no class" } else { "none" };
+        let found = if lister.strays.iter().any(|file| has_ending(file, &IMAGE_ENDINGS)) {
+            "images of no class"
+        } else {
+            "none"
+        };
         return Err(Error::invalid_file(root, format_args!("expected {expected}, but there are {found}")));
     }
     let is_divided = !test.is_empty();
@@ -95,7 +99,8 @@ pub fn list(root: &Path, split: Split, classes: Option<&[String]>) -> Result<Lis
             );
         }
     }
-    for (paths, what) in [(walk.strays, "hidden, no image, or of no class"), (walk.empty, "a folder with no image")] {
+    for (paths, what) in [(lister.strays, "hidden, no image, or of no class"), (lister.empty, "a folder with no image")]
+    {
         if !paths.is_empty() {
             let names = listed(paths.iter().map(|path| path.strip_prefix(root).unwrap_or(path)));
             notes.push(format!("passed over as {what}: {names}"));
@@ -120,7 +125,7 @@ pub fn digests(files: &[Labelled]) -> Result<Vec<u64>> {
 
 /// The folder itself; or where an archive was unpacked into a folder of its own name, that inner one.
 fn unwrapped(folder: &Path) -> Result<PathBuf> {
-    match &Walk::default().entries(folder)?.0[..] {
+    match &Lister::default().entries(folder)?.0[..] {
         [only] if only.file_name() == folder.file_name() => Ok(only.clone()),
         _ => Ok(folder.into()),
     }
@@ -131,7 +136,7 @@ fn common_names(folders: &[&PathBuf]) -> Result<BTreeSet<String>> {
     let mut common: Option<BTreeSet<String>> = None;
     for folder in folders.iter().filter(|_| folders.len() > 1) {
         let names =
-            BTreeSet::from_iter(Walk::default().entries(&unwrapped(folder)?)?.0.iter().map(|inner| name_of(inner)));
+            BTreeSet::from_iter(Lister::default().entries(&unwrapped(folder)?)?.0.iter().map(|inner| name_of(inner)));
         common = Some(common.map_or_else(|| names.clone(), |common| &common & &names));
     }
     Ok(common.unwrap_or_default())
@@ -182,12 +187,12 @@ fn name_of(path: &Path) -> String {
 
 /// What has been passed over.
 #[derive(Default)]
-struct Walk {
+struct Lister {
     strays: Vec<PathBuf>,
     empty: Vec<PathBuf>,
 }
 
-impl Walk {
+impl Lister {
     /// The images in one folder of each class's folder.
     fn part_of_classes(&mut self, classes: &[PathBuf], part: &str) -> Result<Vec<Labelled>> {
         let mut labelled = Vec::new();

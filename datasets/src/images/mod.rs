@@ -34,8 +34,8 @@ pub use preprocessing::{CropRounding, Interpolation, Preprocessing, Resize};
 use tefra::{Device, Error, Result, Tensor};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use crate::messages::listed;
 use crate::spool::Store;
-use crate::words::listed;
 use crate::{DataKind, Dataset, FashionMnist, Splits, idx, parallel};
 
 /// How many images stand for a set that is not in memory in its final size, when its mean and deviation are measured.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use tefra::{Error, Result};
 
-use crate::words::invalid;
+use crate::messages::invalid;
 
 /// A byte stands for itself divided by 255.
 pub trait Pixel: Copy {

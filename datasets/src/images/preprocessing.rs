@@ -7,7 +7,7 @@ use tefra::{Device, Result, Tensor};
 
 use super::codecs;
 use super::picture::{Picture, Span};
-use crate::words::invalid;
+use crate::messages::invalid;
 use crate::{Normalization, parallel};
 
 /// The longest side that images are resized to.

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use tefra::Result;
 
 use super::sheet::Sheet;
-use crate::words::quoted;
+use crate::messages::quoted;
 
 const SECONDS_IN_A_DAY: f64 = 86_400.0;
 /// The forms that can be read in only one way.

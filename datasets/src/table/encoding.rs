@@ -8,25 +8,25 @@ use tefra::Result;
 
 use super::cells::Row;
 use super::date::order_of;
-use super::held_out::{HeldOutBy, Source};
+use super::held_out::{HeldOutBy, SheetColumn};
 use super::number::{Notation, Numbers, decimal_of, is_missing, parse};
 use super::sheet::Sheet;
-use super::{MEMORY, MEMORY_TO_PREDICT, Rows, Table, Value};
+use super::{EncodedRows, MEMORY, MEMORY_TO_PREDICT, Table, Value};
+use crate::messages::{ShortList, listed, quoted};
 use crate::split::{Parts, Split};
 use crate::spool::Spool;
-use crate::words::{Few, listed, quoted};
 use crate::{Decimal, ReadOptions};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Column {
     pub name: String,
     #[serde(flatten)]
-    pub kind: Kind,
+    pub kind: ColumnKind,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Kind {
+pub enum ColumnKind {
     /// Gives `(number - mean) / deviation`, or 0 where it is missing or the deviation is 0; and with `flags_missing`,
     /// then a 1 if it is missing.
     Number {
@@ -65,33 +65,33 @@ impl Column {
     /// The number of inputs that it gives.
     pub fn width(&self) -> usize {
         match &self.kind {
-            Kind::Number { flags_missing, .. } => 1 + usize::from(*flags_missing),
-            Kind::Category { categories } => categories.len(),
+            ColumnKind::Number { flags_missing, .. } => 1 + usize::from(*flags_missing),
+            ColumnKind::Category { categories } => categories.len(),
         }
     }
 
     fn is_numeric(&self) -> bool {
-        matches!(self.kind, Kind::Number { .. })
+        matches!(self.kind, ColumnKind::Number { .. })
     }
 
     /// Finds it in a sheet, whose dates may have another order than those that were trained on.
-    fn source(&self, sheet: &Sheet) -> Result<Source<'_>> {
+    fn source(&self, sheet: &Sheet) -> Result<SheetColumn<'_>> {
         let place = sheet.column(&self.name)?;
         let notation = match self.kind {
-            Kind::Number { notation: Some(Notation::Date(usual)), .. } => {
+            ColumnKind::Number { notation: Some(Notation::Date(usual)), .. } => {
                 Some(Notation::Date(order_of(sheet, place, usual)?))
             }
-            Kind::Number { notation, .. } => notation,
-            Kind::Category { .. } => None,
+            ColumnKind::Number { notation, .. } => notation,
+            ColumnKind::Category { .. } => None,
         };
-        Ok(Source { name: &self.name, place, notation })
+        Ok(SheetColumn { name: &self.name, place, notation })
     }
 
     /// What gives a row's value: a standardized number or the place of a category, and NaN if there is none.
-    fn reader<'a>(&'a self, sheet: &'a Sheet, source: &Source, decimal: Decimal) -> Reader<'a> {
+    fn reader<'a>(&'a self, sheet: &'a Sheet, source: &SheetColumn, decimal: Decimal) -> Reader<'a> {
         let column = source.place;
         match &self.kind {
-            Kind::Number { mean, deviation, .. } => {
+            ColumnKind::Number { mean, deviation, .. } => {
                 let advice = "the model was trained on such values, so mend the cell or empty it";
                 let mut numbers = Numbers::new(sheet, column, decimal, source.notation, advice);
                 Box::new(move |row| {
@@ -102,7 +102,7 @@ impl Column {
                     }
                 })
             }
-            Kind::Category { categories } => {
+            ColumnKind::Category { categories } => {
                 let place_of = places_among(categories, decimal);
                 Box::new(move |row| Ok(place_of(row.cell(column)).map_or(Value::NAN, |place| place as Value)))
             }
@@ -151,24 +151,24 @@ impl TableEncoding {
     /// The name of each class, unless the target is a number.
     pub fn class_names(&self) -> Option<&[String]> {
         match &self.target.kind {
-            Kind::Category { categories } => Some(categories),
-            Kind::Number { .. } => None,
+            ColumnKind::Category { categories } => Some(categories),
+            ColumnKind::Number { .. } => None,
         }
     }
 
     /// A model's output in the units of the target, which batches hold standardized. For classes it changes nothing.
     pub fn to_number(&self, output: f32) -> f64 {
         match self.target.kind {
-            Kind::Number { mean, deviation, .. } => f64::from(output) * deviation.0 + mean.0,
-            Kind::Category { .. } => f64::from(output),
+            ColumnKind::Number { mean, deviation, .. } => f64::from(output) * deviation.0 + mean.0,
+            ColumnKind::Category { .. } => f64::from(output),
         }
     }
 
     /// What an error of 1 in a model's output is in the units of the target.
     pub fn scale(&self) -> f64 {
         match self.target.kind {
-            Kind::Number { deviation, .. } => deviation.0,
-            Kind::Category { .. } => 1.0,
+            ColumnKind::Number { deviation, .. } => deviation.0,
+            ColumnKind::Category { .. } => 1.0,
         }
     }
 
@@ -227,7 +227,8 @@ impl TableEncoding {
         let mut readers =
             Vec::from_iter(columns.iter().zip(&sources).map(|(column, source)| column.reader(&sheet, source, decimal)));
         let (mut values, mut row_values) = (Spool::new(sheet.memory), Vec::new());
-        let (mut targets, mut lines, mut gaps) = (Vec::new(), Vec::new(), vec![Few::default(); self.inputs.len()]);
+        let (mut targets, mut lines, mut gaps) =
+            (Vec::new(), Vec::new(), vec![ShortList::default(); self.inputs.len()]);
         for row in sheet.rows() {
             row_values.clear();
             for read in &mut readers {
@@ -269,7 +270,7 @@ impl TableEncoding {
             (with_target && values.is_mapped())
                 .then(|| "the rows are too many to hold in memory, so batches are read from disk".into()),
         );
-        let rows = Rows { encoding: self.clone(), values, targets: with_target.then_some(targets), notes };
+        let rows = EncodedRows { encoding: self.clone(), values, targets: with_target.then_some(targets), notes };
         Ok((Table::new(rows, lines), parts))
     }
 }

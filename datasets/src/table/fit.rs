@@ -6,13 +6,13 @@ use std::path::Path;
 use tefra::Result;
 
 use super::date::{is_date, order_of};
-use super::encoding::{Column, Exact, Kind, places_among, remove_unlabelled};
-use super::held_out::{HeldOutBy, Source};
+use super::encoding::{Column, ColumnKind, Exact, places_among, remove_unlabelled};
+use super::held_out::{HeldOutBy, SheetColumn};
 use super::number::{Notation, Numbers, decimal_of, is_missing, is_missing_word, is_number};
 use super::sheet::Sheet;
 use super::uninformative::{is_constant, numbers_the_rows};
+use crate::messages::{listed, quoted};
 use crate::split::Parts;
-use crate::words::{listed, quoted};
 use crate::{Decimal, Table, TableEncoding, TableOptions, Task};
 
 /// A target of more different whole numbers than this is a quantity, and a column of no more different texts is always
@@ -28,7 +28,7 @@ const NOTHING_TO_LEARN_FROM: &str = "there is no column to learn from, beside th
 pub fn fit(path: &Path, options: &TableOptions) -> Result<(Table, Parts)> {
     let mut sheet = Sheet::read(path, &options.target, options.reading.encoding, options.memory)?;
     let target = sheet.column(&options.target)?;
-    let target_is_numeric = options.task == Some(Task::Numbers) || Survey::of(&sheet, &[target])[0].holds_numbers();
+    let target_is_numeric = options.task == Some(Task::Numbers) || CellCounts::of(&sheet, &[target])[0].holds_numbers();
     let is_format_1 = options.split.is_format_1;
     remove_unlabelled(&mut sheet, target, |cell| match (target_is_numeric, is_format_1) {
         (true, _) => is_missing(cell),
@@ -58,7 +58,7 @@ pub fn fit(path: &Path, options: &TableOptions) -> Result<(Table, Parts)> {
         (None, options.split.by_position(&Vec::from_iter(sheet.cells(target).map(label)))?)
     } else {
         leave_out_uninformative(&mut sheet, &mut inputs, options, decimal, classes.is_some())?;
-        let source = |place: usize, notation| Source { name: &sheet.names[place], place, notation };
+        let source = |place: usize, notation| SheetColumn { name: &sheet.names[place], place, notation };
         let sources = Vec::from_iter(inputs.iter().map(|input| source(input.place, input.dates)));
         let rule = HeldOutBy::suiting(&sheet, &sources, decimal);
         (Some(rule), rule.split(&sheet, &sources, &source(target, None), decimal, options.split)?)
@@ -70,7 +70,7 @@ pub fn fit(path: &Path, options: &TableOptions) -> Result<(Table, Parts)> {
     let (name, kind) = (
         sheet.names[target].clone(),
         match classes {
-            Some(categories) => Kind::Category { categories },
+            Some(categories) => ColumnKind::Category { categories },
             None => {
                 let input = Input { place: target, is_numeric: true, dates: None };
                 measured(&sheet, &[input], decimal, train, is_format_1, 1.0)?.remove(0)
@@ -78,10 +78,10 @@ pub fn fit(path: &Path, options: &TableOptions) -> Result<(Table, Parts)> {
         },
     );
     sheet.notes.push(match &kind {
-        Kind::Category { categories } => {
+        ColumnKind::Category { categories } => {
             format!("the target {} is read as the classes {}", quoted(&name), listed(categories))
         }
-        Kind::Number { .. } => format!("the target {} is read as a number", quoted(&name)),
+        ColumnKind::Number { .. } => format!("the target {} is read as a number", quoted(&name)),
     });
 
     let (numeric, text): (Vec<Input>, Vec<Input>) = inputs.iter().partition(|input| input.is_numeric);
@@ -146,7 +146,7 @@ fn leave_out_uninformative(
 
 /// What the cells of a column are.
 #[derive(Clone, Default)]
-struct Survey {
+struct CellCounts {
     filled: usize,
     /// Those that do not stand for a missing number.
     known: usize,
@@ -154,20 +154,20 @@ struct Survey {
     dates: usize,
 }
 
-impl Survey {
+impl CellCounts {
     fn of(sheet: &Sheet, columns: &[usize]) -> Vec<Self> {
-        let mut surveys = vec![Self::default(); columns.len()];
+        let mut all_counts = vec![Self::default(); columns.len()];
         for row in sheet.rows() {
-            for (survey, cell) in surveys.iter_mut().zip(columns.iter().map(|&column| row.cell(column))) {
+            for (counts, cell) in all_counts.iter_mut().zip(columns.iter().map(|&column| row.cell(column))) {
                 let is_known = !is_missing(cell);
-                survey.filled += usize::from(!cell.is_empty());
-                survey.known += usize::from(is_known);
+                counts.filled += usize::from(!cell.is_empty());
+                counts.known += usize::from(is_known);
                 let is_numeric = is_known && is_number(cell);
-                survey.numbers += usize::from(is_numeric);
-                survey.dates += usize::from(!is_numeric && is_date(cell));
+                counts.numbers += usize::from(is_numeric);
+                counts.dates += usize::from(!is_numeric && is_date(cell));
             }
         }
-        surveys
+        all_counts
     }
 
     /// Whether most of the column is numbers. The rest are then mistakes, and no reason to make categories of them all.
@@ -205,32 +205,32 @@ fn choose_inputs(sheet: &mut Sheet, target: usize, options: &TableOptions) -> Re
     let (mut inputs, mut text, mut notes) = (Vec::new(), Vec::new(), Vec::new());
     let columns =
         Vec::from_iter((0..sheet.names.len()).filter(|column| *column != target && !ignored.contains(column)));
-    let surveys = Survey::of(sheet, &columns);
+    let all_counts = CellCounts::of(sheet, &columns);
     let wordy = Vec::from_iter(
-        columns.iter().zip(&surveys).filter(|(_, survey)| !survey.holds_numbers()).map(|(&column, _)| column),
+        columns.iter().zip(&all_counts).filter(|(_, counts)| !counts.holds_numbers()).map(|(&column, _)| column),
     );
     // The empty cell may be among them, and is not counted.
     let different = different_cells(sheet, &wordy, 0..sheet.len(), MANY_CATEGORIES + 1);
     let different = HashMap::<usize, usize>::from_iter(
         wordy.into_iter().zip(different).map(|(column, cells)| (column, cells.len() - usize::from(cells.contains("")))),
     );
-    for (column, survey) in columns.into_iter().zip(surveys) {
+    for (column, counts) in columns.into_iter().zip(all_counts) {
         let name = &sheet.names[column];
         if name.is_empty() {
             notes.extend(
-                (survey.filled > 0).then(|| format!("column {} is left out, since it has no name", column + 1)),
+                (counts.filled > 0).then(|| format!("column {} is left out, since it has no name", column + 1)),
             );
-        } else if survey.known == 0 {
+        } else if counts.known == 0 {
             notes.push(format!("column {} is left out, since it is empty", quoted(name)));
-        } else if !categorical.contains(&column) && survey.holds_numbers() {
+        } else if !categorical.contains(&column) && counts.holds_numbers() {
             inputs.push(Input { place: column, is_numeric: true, dates: None });
-        } else if !categorical.contains(&column) && survey.dates * 2 > survey.known && !options.split.is_format_1 {
+        } else if !categorical.contains(&column) && counts.dates * 2 > counts.known && !options.split.is_format_1 {
             let dates = Some(Notation::Date(order_of(sheet, column, None)?));
             inputs.push(Input { place: column, is_numeric: true, dates });
             notes.push(format!("column {} is read as dates", quoted(name)));
         } else {
             let different = if categorical.contains(&column) { 0 } else { different[&column] };
-            if different > MANY_CATEGORIES || different > FEW_VALUES && different * 2 > survey.filled {
+            if different > MANY_CATEGORIES || different > FEW_VALUES && different * 2 > counts.filled {
                 let count =
                     if different > MANY_CATEGORIES { format!("over {MANY_CATEGORIES}") } else { different.to_string() };
                 let why = format!("it is text with {count} different values; --categorical keeps it");
@@ -290,7 +290,7 @@ fn classes_of(
 
 /// The sums of a column's known numbers.
 #[derive(Clone, Default)]
-struct Moments {
+struct ColumnSums {
     count: usize,
     sum: f64,
     squares: f64,
@@ -298,7 +298,7 @@ struct Moments {
     varies: bool,
 }
 
-impl Moments {
+impl ColumnSums {
     fn mean(&self) -> f64 {
         self.sum / self.count.max(1) as f64
     }
@@ -313,11 +313,11 @@ fn measured(
     train: &[usize],
     is_format_1: bool,
     if_constant: f64,
-) -> Result<Vec<Kind>> {
+) -> Result<Vec<ColumnKind>> {
     let advice = "mend the cell, or name the column in --ignore or --categorical";
     let mut readers =
         Vec::from_iter(columns.iter().map(|column| Numbers::new(sheet, column.place, decimal, column.dates, advice)));
-    let (mut moments, mut trained) = (vec![Moments::default(); columns.len()], train.iter().peekable());
+    let (mut moments, mut trained) = (vec![ColumnSums::default(); columns.len()], train.iter().peekable());
     for (place, row) in sheet.rows().enumerate() {
         let is_trained = trained.next_if_eq(&&place).is_some();
         for (reader, moments) in readers.iter_mut().zip(&mut moments) {
@@ -335,9 +335,9 @@ fn measured(
             moments.squares += if number.is_nan() { 0.0 } else { (number - moments.mean()).powi(2) };
         }
     }
-    let kind = |(moments, reader): (Moments, Numbers)| {
+    let kind = |(moments, reader): (ColumnSums, Numbers)| {
         let deviation = (moments.squares / moments.count.max(1) as f64).sqrt();
-        Kind::Number {
+        ColumnKind::Number {
             mean: Exact(moments.mean()),
             deviation: Exact(if moments.varies && deviation > 0.0 { deviation } else { if_constant }),
             flags_missing: moments.count < train.len(),
@@ -347,7 +347,7 @@ fn measured(
     Ok(moments.into_iter().zip(readers).map(kind).collect())
 }
 
-fn categories(sheet: &mut Sheet, column: usize, categories: Vec<String>) -> Result<Kind> {
+fn categories(sheet: &mut Sheet, column: usize, categories: Vec<String>) -> Result<ColumnKind> {
     let name = quoted(&sheet.names[column]);
     if categories.len() > MAX_CATEGORIES {
         return Err(sheet.invalid(format_args!("column {name} has more than {MAX_CATEGORIES} categories")));
@@ -358,5 +358,5 @@ fn categories(sheet: &mut Sheet, column: usize, categories: Vec<String>) -> Resu
     {
         sheet.notes.push(format!("in column {name}, {} and {} are different categories", quoted(one), quoted(other)));
     }
-    Ok(Kind::Category { categories })
+    Ok(ColumnKind::Category { categories })
 }

@@ -30,13 +30,13 @@ pub enum HeldOutBy {
 }
 
 /// A column as a model knows it, and where it is in a sheet.
-pub struct Source<'a> {
+pub struct SheetColumn<'a> {
     pub name: &'a str,
     pub place: usize,
     pub notation: Option<Notation>,
 }
 
-impl Source<'_> {
+impl SheetColumn<'_> {
     fn digest(&self, cell: &str, decimal: Decimal) -> u64 {
         let number = match self.notation {
             Some(Notation::Date(order)) => days(cell, order.unwrap_or(DateOrder::DayFirst)),
@@ -53,7 +53,7 @@ impl Source<'_> {
 
 impl HeldOutBy {
     /// The rule that suits a table to train on.
-    pub fn suiting(sheet: &Sheet, inputs: &[Source], decimal: Decimal) -> Self {
+    pub fn suiting(sheet: &Sheet, inputs: &[SheetColumn], decimal: Decimal) -> Self {
         let mut combinations = 1_usize;
         for input in inputs {
             let mut different = HashSet::new();
@@ -71,14 +71,14 @@ impl HeldOutBy {
     pub fn split(
         self,
         sheet: &Sheet,
-        inputs: &[Source],
-        target: &Source,
+        inputs: &[SheetColumn],
+        target: &SheetColumn,
         decimal: Decimal,
         split: Split,
     ) -> Result<Parts> {
         let mut repeats = HashMap::<u64, u64>::new();
         let digests = sheet.rows().map(|row| {
-            let of = |source: &Source| source.digest(row.cell(source.place), decimal);
+            let of = |source: &SheetColumn| source.digest(row.cell(source.place), decimal);
             let content = inputs.iter().map(of).fold(0, u64::wrapping_add);
             if self == Self::Content {
                 return content;

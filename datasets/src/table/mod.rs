@@ -15,14 +15,14 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use encoding::Kind;
+use encoding::ColumnKind;
 pub use encoding::TableEncoding;
 pub use options::{Decimal, TableOptions, Task};
 use tefra::{Device, Result, Tensor};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use crate::messages::{invalid, quoted};
 use crate::spool::Store;
-use crate::words::{invalid, quoted};
 use crate::{Dataset, Splits};
 
 /// A standardized number or the place of a category, and NaN where there is neither.
@@ -34,7 +34,7 @@ const MEMORY: usize = 256 << 20;
 const MEMORY_TO_PREDICT: usize = 4 << 20;
 
 /// The rows of a whole file.
-struct Rows {
+struct EncodedRows {
     encoding: TableEncoding,
     /// By row, and then by column.
     values: Store<Value>,
@@ -59,7 +59,7 @@ struct Rows {
 /// ```
 #[derive(Clone)]
 pub struct Table {
-    file: Arc<Rows>,
+    file: Arc<EncodedRows>,
     /// Which of the file's rows these are, and their lines.
     rows: Arc<[usize]>,
     lines: Arc<[usize]>,
@@ -89,7 +89,7 @@ impl Table {
         Ok(data)
     }
 
-    fn new(file: Rows, lines: Vec<usize>) -> Self {
+    fn new(file: EncodedRows, lines: Vec<usize>) -> Self {
         Self { file: file.into(), rows: (0..lines.len()).collect(), lines: lines.into() }
     }
 
@@ -156,9 +156,9 @@ impl Table {
         for &row in rows {
             for (column, &value) in columns.iter().zip(&self.file.values[row * columns.len()..]) {
                 match (&column.kind, value.is_nan()) {
-                    (Kind::Number { .. }, false) => inputs[at] = value,
-                    (Kind::Number { flags_missing: true, .. }, true) => inputs[at + 1] = 1.0,
-                    (Kind::Category { .. }, false) => inputs[at + value as usize] = 1.0,
+                    (ColumnKind::Number { .. }, false) => inputs[at] = value,
+                    (ColumnKind::Number { flags_missing: true, .. }, true) => inputs[at + 1] = 1.0,
+                    (ColumnKind::Category { .. }, false) => inputs[at + value as usize] = 1.0,
                     (_, true) => {}
                 }
                 at += column.width();

@@ -7,7 +7,7 @@ use super::cells::Row;
 use super::date::{DateOrder, days};
 use super::sheet::Sheet;
 use crate::Decimal;
-use crate::words::quoted;
+use crate::messages::quoted;
 
 /// What stands for a number that is not known, in any case.
 const MISSING: [&str; 13] =

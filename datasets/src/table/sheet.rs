@@ -10,8 +10,8 @@ use tefra::{Error, Result};
 use super::cells::{Row, packed_rows};
 use super::date::is_date;
 use crate::charset::{TextEncoding, TextFile};
+use crate::messages::{ShortList, canonical, listed, quoted};
 use crate::spool::{Spool, Store};
-use crate::words::{Few, canonical, listed, quoted};
 
 const MAX_ROWS: usize = 1 << 30;
 const MAX_COLUMNS: usize = 1 << 16;
@@ -113,7 +113,7 @@ impl Sheet {
     }
 
     /// Notes that something is so of some lines, if there are any.
-    pub fn note_lines(&mut self, what: impl Display, lines: Few) {
+    pub fn note_lines(&mut self, what: impl Display, lines: ShortList) {
         if lines.count > 0 {
             self.notes.push(format!("{what}: line{} {lines}", if lines.count == 1 { "" } else { "s" }));
         }

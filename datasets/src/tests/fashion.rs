@@ -1,6 +1,8 @@
 use std::io::Write;
 use std::path::Path;
 
+use approx::assert_abs_diff_eq;
+
 use super::device;
 use crate::fashion::DEBIAN_FOLDER;
 use crate::images::Pixels;
@@ -14,11 +16,12 @@ fn the_embedded_set_is_normalized_by_its_training_images() {
     assert_eq!(data.test.class_names()[9], "Ankle boot");
     let normalization = data.test.normalization();
     assert_eq!(normalization, data.train.normalization());
-    assert!((normalization.mean()[0] - 0.286).abs() < 1e-3 && (normalization.deviation()[0] - 0.353).abs() < 2e-3);
+    assert_abs_diff_eq!(normalization.mean()[0], 0.286, epsilon = 1e-3);
+    assert_abs_diff_eq!(normalization.deviation()[0], 0.353, epsilon = 2e-3);
 
     let pixels = data.train.all(&device()).unwrap().0.to_vec::<f32>().unwrap();
     let moment = |power| pixels.iter().map(|&pixel| f64::from(pixel).powi(power)).sum::<f64>() / pixels.len() as f64;
-    assert!(moment(1).abs() < 1e-5 && (moment(2) - 1.0).abs() < 1e-5);
+    assert_abs_diff_eq!([moment(1), moment(2)][..], [0.0, 1.0][..], epsilon = 1e-5);
 }
 
 #[test]

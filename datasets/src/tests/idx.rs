@@ -33,7 +33,7 @@ fn folder_with(place: usize, file: Vec<u8>) -> TempDir {
 fn assert_holds(images: &Images, pixels: &[f32], labels: &[i64]) {
     let batch = images.all(&device()).unwrap();
     let got = batch.0.to_vec::<f32>().unwrap();
-    assert!(got.len() == pixels.len() && got.iter().zip(pixels).all(|(a, b)| (a - b).abs() < 1e-6), "{got:?}");
+    approx::assert_abs_diff_eq!(got[..], pixels[..], epsilon = 1e-6);
     assert_eq!(batch.1.to_vec::<i64>().unwrap(), labels);
 }
 

@@ -52,7 +52,7 @@ fn assert_noted(notes: &[String], parts: &[&str]) {
 #[track_caller]
 fn assert_close(tensor: &Tensor, expected: &[f32]) {
     let got = tensor.to_vec::<f32>().unwrap();
-    let is_close = got.len() == expected.len() && got.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5);
+    let is_close = approx::abs_diff_eq!(got[..], expected[..], epsilon = 1e-5);
     assert!(is_close, "expected {expected:?}, but got {got:?}");
 }
 

@@ -1,6 +1,8 @@
 use std::collections::BTreeSet;
 
 use super::{Scratch, assert_error, device, gzip, mutations, utf16};
+use crate::shuffle::below;
+use crate::text::Division;
 use crate::text::ids::Limits;
 use crate::{DataKind, Dataset, Loader, Splits, Text, TextEncoding, Tokenizer};
 
@@ -19,6 +21,43 @@ fn the_last_tenth_of_the_characters_is_held_out() {
     let data = open("\u{e9}".repeat(18) + "ba").unwrap();
     assert_eq!((data.train.ids(), data.test.ids()), (&[2; 18][..], &[1, 0][..]));
     assert!(data.notes.is_empty());
+}
+
+fn random_words(seed: u64, characters: u64) -> String {
+    (0..characters).map(|at| char::from(b"abcdefgh \n"[below(10, seed, at)])).collect()
+}
+
+fn sides(text: &str) -> [String; 2] {
+    let data = open(text).unwrap();
+    [&data.train, &data.test].map(|side| side.tokenizer().decode(side.ids()).unwrap())
+}
+
+#[test]
+fn a_repeated_passage_is_never_on_the_other_side_from_its_original() {
+    let (text, other) = (random_words(1, 40_000), random_words(2, 5000));
+    let texts = [
+        text.repeat(5),
+        format!("{text}{}", &text[..20_000]),
+        format!("{text}{}{other}", &text[1000..4000]),
+        format!("{}{text}", &text[30_000..]),
+    ];
+    for repeating in texts {
+        let [train, test] = sides(&repeating);
+        let trained = test.as_bytes().chunks_exact(40).filter(|line| train.contains(str::from_utf8(line).unwrap()));
+        // A repeat is recognized once the rolling hash has seen its first characters.
+        assert!(trained.count() <= 3 && (3900..4700).contains(&test.len()), "{}", test.len());
+        assert!(open(repeating).unwrap().notes[0].contains("repeat earlier passages"));
+    }
+}
+
+#[test]
+fn short_repeats_and_a_text_of_one_short_passage_are_divided_by_position() {
+    let with_refrain = String::from_iter((0..100).map(|verse| random_words(verse, 300) + &random_words(999, 100)));
+    for (text, notes) in [(with_refrain, 0), (VERSE.repeat(100), 1)] {
+        let [train, test] = sides(&text);
+        assert_eq!(test.chars().count(), text.chars().count() / 10);
+        assert!(train + &test == text && open(text).unwrap().notes.len() == notes);
+    }
 }
 
 #[test]
@@ -87,8 +126,9 @@ fn a_damaged_text_is_read_or_named() {
 #[test]
 fn a_large_text_is_mapped_and_has_the_same_tokens() {
     let (scratch, text) = (Scratch::new(), VERSE.repeat(4000));
-    let limits = Limits { stretch_bytes: 100, ids_in_memory: 50_000 };
-    let data = Text::read(&scratch.write("a.txt", &text), None, TextEncoding::default(), 9, limits).unwrap();
+    let limits = Limits { chunk_bytes: 100, ids_in_memory: 50_000 };
+    let data =
+        Text::read(&scratch.write("a.txt", &text), None, TextEncoding::default(), Division::ByContent, limits).unwrap();
     assert!(data.train.ids.is_mapped() && !data.test.ids.is_mapped());
     assert!(text_of(&data) == text);
 }

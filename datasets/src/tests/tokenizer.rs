@@ -61,8 +61,15 @@ fn a_stream_keeps_spaces_and_holds_back_half_characters() {
 #[test]
 fn a_text_tokenized_in_stretches_has_the_tokens_of_the_whole() {
     let (scratch, text) = (Scratch::new(), "ab  a\u{e9} bab ab ".repeat(10_000));
-    let limits = Limits { stretch_bytes: 100, ids_in_memory: usize::MAX };
-    let data = Text::read(&scratch.write("a.txt", &text), Some(&tokenizer()), Default::default(), 10, limits).unwrap();
+    let limits = Limits { chunk_bytes: 100, ids_in_memory: usize::MAX };
+    let data = Text::read(
+        &scratch.write("a.txt", &text),
+        Some(&tokenizer()),
+        Default::default(),
+        crate::text::Division::Whole,
+        limits,
+    )
+    .unwrap();
     assert!(data.train.ids() == tokenizer().encode_prompt(&text).unwrap());
 }
 

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use tefra::Result;
 
 use super::tokenizer::{Vocabulary, unknown_id};
-use crate::words::invalid;
+use crate::messages::invalid;
 
 /// In ascending order. A character's id is its place.
 pub struct Characters(Vec<char>);

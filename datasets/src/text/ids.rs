@@ -1,4 +1,4 @@
-//! The tokens of a text of any size: made a stretch at a time, and kept in memory or in a mapped file.
+//! The tokens of a text of any size: made a chunk at a time, and kept in memory or in a mapped file.
 
 use tefra::Result;
 
@@ -8,13 +8,13 @@ use crate::spool::{Spool, Store};
 /// How much text is tokenized at once, and how many tokens are held in memory.
 #[derive(Clone, Copy)]
 pub struct Limits {
-    pub stretch_bytes: usize,
+    pub chunk_bytes: usize,
     pub ids_in_memory: usize,
 }
 
-pub const LIMITS: Limits = Limits { stretch_bytes: 1 << 18, ids_in_memory: 1 << 26 };
+pub const LIMITS: Limits = Limits { chunk_bytes: 1 << 18, ids_in_memory: 1 << 26 };
 
-/// How much of one stretch is tokenized again before the next, which then is not taken for the start of a text.
+/// How much of one chunk is tokenized again before the next, which then is not taken for the start of a text.
 const CONTEXT_BYTES: usize = 64;
 
 /// Tokenizes a text that arrives in pieces.
@@ -36,7 +36,7 @@ impl<'a> Encoder<'a> {
     pub fn push(&mut self, piece: &str) -> Result<()> {
         self.text.push_str(piece);
         let fresh = &self.text[self.done..];
-        if fresh.len() < self.limits.stretch_bytes {
+        if fresh.len() < self.limits.chunk_bytes {
             return Ok(());
         }
         // No usual tokenizer joins a word to the space after it.

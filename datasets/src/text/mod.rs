@@ -1,6 +1,7 @@
 //! Text for language models.
 
 mod characters;
+mod held_out;
 pub(crate) mod ids;
 #[cfg(feature = "tokenizers")]
 mod subwords;
@@ -22,6 +23,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use held_out::Side;
 use ids::{Encoder, LIMITS, Limits};
 use tefra::{Error, Result};
 pub use tokenizer::{TextStream, Tokenizer};
@@ -29,9 +31,9 @@ pub use windows::Windows;
 
 use crate::charset::{TextEncoding, TextFile, newlines};
 use crate::kind::has_ending;
+use crate::messages::invalid;
 use crate::published::{Published, Sources, cache_folder, download};
 use crate::spool::Store;
-use crate::words::invalid;
 use crate::{DataKind, Splits};
 
 const SHAKESPEARE: Published = Published {
@@ -46,6 +48,16 @@ const RECORD_ENDINGS: [&str; 3] = ["json", "jsonl", "ndjson"];
 
 /// Calls its argument with each piece of a text.
 type Pieces<'a> = &'a dyn Fn(&mut dyn FnMut(&str) -> Result<()>) -> Result<()>;
+
+/// How a text is divided.
+#[derive(Clone, Copy)]
+pub(crate) enum Division {
+    /// Nothing is held out.
+    Whole,
+    /// The last tenth is, whatever it repeats.
+    ByPosition,
+    ByContent,
+}
 
 /// A text as tokens. Clones share them. More than 2^26 tokens are kept in a temporary file that is mapped into memory.
 ///
@@ -71,7 +83,8 @@ pub struct Text {
 impl Text {
     /// Reads a file, or `shakespeare`, with a token for each different character in it.
     ///
-    /// The first nine tenths of the characters are to train on, and the rest is held out. The file is UTF-8, unless its
+    /// The first nine tenths of the characters are to train on, and the rest is held out. A long passage that repeats
+    /// an earlier one does not count, and is never on the other side from it. The file is UTF-8, unless its
     /// byte order mark says otherwise, and `\r\n` and `\r` are read as `\n`.
     ///
     /// `shakespeare` is the 1.1 MB that char-rnn collected. It comes from `datasets/shakespeare/input.txt` in Tefra's
@@ -92,7 +105,13 @@ impl Text {
         tokenizer: Option<&Tokenizer>,
         encoding: TextEncoding,
     ) -> Result<Splits<Self>> {
-        Self::read(source.as_ref(), tokenizer, encoding, 9, LIMITS)
+        Self::read(source.as_ref(), tokenizer, encoding, Division::ByContent, LIMITS)
+    }
+
+    /// As [`Text::open_as`], divided as the runs and models of format 1 did.
+    #[doc(hidden)]
+    pub fn open_format_1(source: &Path, tokenizer: Option<&Tokenizer>, encoding: TextEncoding) -> Result<Splits<Self>> {
+        Self::read(source, tokenizer, encoding, Division::ByPosition, LIMITS)
     }
 
     /// All of a text, to evaluate a model on, and the notes that [`Text::open`] would give.
@@ -106,28 +125,24 @@ impl Text {
         tokenizer: &Tokenizer,
         encoding: TextEncoding,
     ) -> Result<(Self, Vec<String>)> {
-        let data = Self::read(source.as_ref(), Some(tokenizer), encoding, 10, LIMITS)?;
+        let data = Self::read(source.as_ref(), Some(tokenizer), encoding, Division::Whole, LIMITS)?;
         Ok((Self { name: source.as_ref().to_string_lossy().into(), ..data.train }, data.notes))
     }
 
-    /// `tenths` of the characters are to train on.
     pub(crate) fn read(
         source: &Path,
         tokenizer: Option<&Tokenizer>,
         encoding: TextEncoding,
-        tenths: usize,
+        division: Division,
         limits: Limits,
     ) -> Result<Splits<Self>> {
         if source.as_os_str() == "shakespeare" {
             let sources = Sources { installed: None, cache: cache_folder("shakespeare"), url: SHAKESPEARE_URL };
             let text = String::from_utf8(sources.obtain(&SHAKESPEARE, download)?).map_err(invalid)?;
-            return Self::split(
-                source,
-                &|visit| text.split_inclusive("\n\n").try_for_each(visit),
-                tokenizer,
-                tenths,
-                limits,
-            );
+            // It cannot be edited, and published results hold out its last tenth.
+            let division = if let Division::Whole = division { division } else { Division::ByPosition };
+            let pieces: Pieces = &|visit| text.split_inclusive("\n\n").try_for_each(visit);
+            return Self::split(source, pieces, tokenizer, division, limits);
         }
         if DataKind::of(source)? == DataKind::Images {
             return Err(Error::io(
@@ -143,7 +158,7 @@ impl Text {
             ));
         }
         let file = TextFile::open(source, encoding)?;
-        let mut data = Self::split(source, &|visit| file.for_each_piece(visit), tokenizer, tenths, limits)?;
+        let mut data = Self::split(source, &|visit| file.for_each_piece(visit), tokenizer, division, limits)?;
         data.notes.extend(file.has_returns.get().then(|| r"the line ends \r\n and \r are read as \n".into()));
         Ok(data)
     }
@@ -152,25 +167,41 @@ impl Text {
         source: &Path,
         pieces: Pieces,
         tokenizer: Option<&Tokenizer>,
-        tenths: usize,
+        division: Division,
         limits: Limits,
     ) -> Result<Splits<Self>> {
-        let (characters, tokenizer) = survey(source, pieces, tokenizer)?;
+        let (characters, tokenizer) = count_characters(source, pieces, tokenizer)?;
         let (mut train, mut test) = (Encoder::new(&tokenizer, limits), Encoder::new(&tokenizer, limits));
         let [before, after] = if tokenizer.is_bare { Default::default() } else { tokenizer.around_a_text()? };
         train.begin(&before).and(test.begin(&before))?;
-        let mut left_to_train = characters * tenths / 10;
-        pieces(&mut |piece| {
-            let cut = piece.char_indices().nth(left_to_train).map_or(piece.len(), |(at, _)| at);
-            left_to_train -= piece[..cut].chars().count();
-            train.push(&piece[..cut])?;
-            test.push(&piece[cut..])
+        let (spans, note) = match division {
+            Division::Whole => (vec![(Side::Train, characters)], None),
+            Division::ByPosition => (held_out::by_position(characters), None),
+            Division::ByContent => held_out::by_content(pieces, characters)?,
+        };
+        let (mut spans, mut side, mut left) = (spans.into_iter(), Side::Train, 0);
+        pieces(&mut |mut piece| {
+            while !piece.is_empty() {
+                if left == 0 {
+                    (side, left) = spans.next().ok_or_else(|| Error::io(source, "it grew while it was read"))?;
+                }
+                let (span, rest) = piece.split_at(piece.char_indices().nth(left).map_or(piece.len(), |(at, _)| at));
+                (piece, left) = (rest, left - span.chars().count());
+                match side {
+                    Side::Train => train.push(span)?,
+                    Side::Test => test.push(span)?,
+                    Side::Neither => {}
+                }
+            }
+            Ok(())
         })?;
         let part = |encoder: Encoder, which: &str| {
             let name = format!("the {which} of {}", source.display()).into();
             encoder.finish(&after).map(|ids| Self { ids: Arc::new(ids), tokenizer: tokenizer.clone(), name })
         };
-        Ok(Splits::new(part(train, "first nine tenths")?, part(test, "last tenth")?))
+        let mut data = Splits::new(part(train, "first nine tenths")?, part(test, "last tenth")?);
+        data.notes.extend(note);
+        Ok(data)
     }
 
     /// The number of tokens.
@@ -221,7 +252,7 @@ impl Text {
 }
 
 /// Counts a text's characters, and makes a tokenizer of them or checks that the given one has them all.
-fn survey(source: &Path, pieces: Pieces, tokenizer: Option<&Tokenizer>) -> Result<(usize, Tokenizer)> {
+fn count_characters(source: &Path, pieces: Pieces, tokenizer: Option<&Tokenizer>) -> Result<(usize, Tokenizer)> {
     let (mut characters, mut line) = (0, 1);
     let (mut seen, mut alphabet) = (vec![false; char::MAX as usize + 1], String::new());
     pieces(&mut |piece| {

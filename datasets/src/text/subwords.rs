@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tefra::Result;
 
 use super::tokenizer::{Vocabulary, unknown_id};
-use crate::words::invalid;
+use crate::messages::invalid;
 
 /// The largest id sizes a model's embedding, so a damaged one must not be believed.
 const MAX_TOKENS: usize = 1 << 24;

@@ -10,7 +10,7 @@ use tefra::{Error, Result};
 use super::characters::Characters;
 use super::subwords;
 use crate::files::{read_up_to, replace_file};
-use crate::words::invalid;
+use crate::messages::invalid;
 
 /// The largest published files have about 35 MB.
 const MAX_FILE_BYTES: usize = 256 << 20;

@@ -1,4 +1,4 @@
-//! Stretches of a text, each paired with the tokens that come next.
+//! Windows on a text, each paired with the tokens that come next.
 
 use tefra::{Device, Result, Tensor};
 

@@ -12,17 +12,17 @@ pub fn canonical(text: &str) -> String {
 
 /// The first few of some items, as `Debug` writes them, so that users' text is quoted and cannot steer a terminal.
 pub fn listed(items: impl IntoIterator<Item: Debug>) -> String {
-    Few::from_iter(items).to_string()
+    ShortList::from_iter(items).to_string()
 }
 
 /// Any number of items, of which only those that [`listed`] shows are kept.
 #[derive(Clone, Default)]
-pub struct Few {
+pub struct ShortList {
     shown: Vec<String>,
     pub count: usize,
 }
 
-impl Few {
+impl ShortList {
     pub fn push(&mut self, item: impl Debug) {
         const SHOWN: usize = 12;
         self.shown.extend((self.count < SHOWN).then(|| format!("{item:?}")));
@@ -30,7 +30,7 @@ impl Few {
     }
 }
 
-impl<T: Debug> FromIterator<T> for Few {
+impl<T: Debug> FromIterator<T> for ShortList {
     fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
         let mut few = Self::default();
         items.into_iter().for_each(|item| few.push(item));
@@ -38,7 +38,7 @@ impl<T: Debug> FromIterator<T> for Few {
     }
 }
 
-impl fmt::Display for Few {
+impl fmt::Display for ShortList {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.shown.join(", "))?;
         match self.count - self.shown.len() {
