@@ -58,7 +58,7 @@ pub fn mismatch(got: &[f32], want: &[f64]) -> Option<String> {
     let scale =
         last.map_or(1.0, |last| magnitudes.select_nth_unstable_by(last / 2, f64::total_cmp).1.clamp(1.0, 100.0));
     let is_close = |got: f64, want: f64| match want.is_finite() {
-        true => (got - want).abs() <= 1e-5 * scale + 1e-4 * want.abs(),
+        true => approx::abs_diff_eq!(got, want, epsilon = 1e-5 * scale + 1e-4 * want.abs()),
         false => got == want || (got.is_nan() && want.is_nan()),
     };
     let at = (0..got.len()).find(|&at| !is_close(got[at].into(), want[at]))?;

@@ -1,5 +1,6 @@
 //! Reductions that are large enough for a GPU to make them in parts, or inside their neighbours.
 
+use approx::{abs_diff_eq, assert_abs_diff_eq};
 use tefra::Grad;
 use tefra::decisions::Topic;
 use tefra::device::DeviceType;
@@ -52,7 +53,10 @@ fn a_norms_own_gradients_are_summed_inside_its_kernel_with_the_bits_that_they_ha
             }
         }
         for (got, wanted) in apart.iter().zip(&wanted) {
-            assert!(got.iter().zip(wanted).all(|(&got, want)| (f64::from(got) - want).abs() < 1e-3), "{got:?}");
+            assert!(
+                got.iter().zip(wanted).all(|(&got, want)| abs_diff_eq!(f64::from(got), want, epsilon = 1e-3)),
+                "{got:?}"
+            );
         }
     });
 }
@@ -78,8 +82,8 @@ fn a_convolutions_batch_statistics_are_right_far_from_zero_and_wherever_a_flush_
         let mean = own().sum::<f64>() / (144.0 * 256.0);
         let variance = own().map(|x| (x - mean).powi(2)).sum::<f64>() / (144.0 * 256.0 - 1.0);
         assert!(mean * mean > 300.0 * variance, "the values should lie far from zero");
-        assert!((f64::from(means[channel]) / mean - 1.0).abs() < 1e-5, "the mean of channel {channel}");
-        assert!((f64::from(variances[channel]) / variance - 1.0).abs() < 1e-3, "the variance of channel {channel}");
+        assert_abs_diff_eq!(f64::from(means[channel]) / mean, 1.0, epsilon = 1e-5);
+        assert_abs_diff_eq!(f64::from(variances[channel]) / variance, 1.0, epsilon = 1e-3);
     }
 }
 
@@ -111,7 +115,7 @@ fn cross_entropy_of_many_classes_is_right_where_whole_stretches_are_ruled_out() 
         total += sum.ln() - (f64::from(logits[label as usize]) - 300.0);
         for (class, &logit) in logits.iter().enumerate() {
             let want = ((f64::from(logit) - 300.0).exp() / sum - f64::from(class as i64 == label)) / 2.0;
-            assert!((f64::from(gradient[row * CLASSES + class]) - want).abs() <= 1e-5 * want.abs(), "[{row}, {class}]");
+            assert_abs_diff_eq!(f64::from(gradient[row * CLASSES + class]), want, epsilon = 1e-5 * want.abs());
         }
     }
     assert_close(&loss, &[total / 2.0]);

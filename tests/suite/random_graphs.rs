@@ -3,9 +3,10 @@
 
 use std::ops::Range;
 
+use rayon::prelude::*;
 use tefra::device::DeviceType;
 use tefra_tests::oracle::{HalfProgram, Program, Results};
-use tefra_tests::{cpu, device};
+use tefra_tests::{cpu, device, panic_of};
 
 fn seeds(variable: &str, usual: Range<u64>) -> Range<u64> {
     let parse = |range: String| range.split_once("..").map(|(first, end)| first.parse().unwrap()..end.parse().unwrap());
@@ -23,25 +24,28 @@ fn same_bits(seed: u64, whole: &Results, run: impl Fn(Option<u64>) -> Results) -
 }
 
 fn assert_no_faults(seeds: Range<u64>, fault: fn(u64) -> Option<String>) {
-    let threads = std::thread::available_parallelism().unwrap().get();
-    let faults: Vec<_> = std::thread::scope(|scope| {
-        let mine = |first| seeds.clone().skip(first).step_by(threads);
-        let share = |first| {
-            let mine = mine(first);
-            scope.spawn(move || mine.filter_map(fault).collect::<Vec<_>>())
-        };
-        (0..threads).map(share).collect::<Vec<_>>().into_iter().flat_map(|thread| thread.join().unwrap()).collect()
-    });
+    assert!(!seeds.is_empty(), "there is no seed in {seeds:?}");
+    let faults: Vec<_> = seeds.clone().into_par_iter().filter_map(fault).collect();
     let first = faults[..faults.len().min(5)].join("\n");
     assert!(faults.is_empty(), "{} of {} programs failed:\n{first}", faults.len(), seeds.count());
 }
 
 /// What is wrong with a program's values, gradients, or independence from flushes.
+fn fault_of(program: &Program, seed: u64) -> Option<String> {
+    let mut fault = None;
+    let panic = panic_of(|| {
+        let whole = program.run(&device(), None);
+        let same_bits = || same_bits(seed, &whole, |flushes| program.run(&device(), flushes));
+        fault = program.check(&whole).and_then(|()| same_bits()).err();
+    });
+    fault.or(panic.map(|(message, line)| format!("{line}: {message}")))
+}
+
+/// The fault of a seed's program, with the listing of the least program that still has one.
 fn fault(seed: u64) -> Option<String> {
     let program = Program::draw(seed, 6 + seed as usize % 20);
-    let whole = program.run(&device(), None);
-    let same_bits = || same_bits(seed, &whole, |flushes| program.run(&device(), flushes));
-    program.check(&whole).and_then(|()| same_bits()).err().map(|fault| format!("{fault}\n{program}"))
+    let fault = fault_of(&program, seed)?;
+    Some(format!("{fault}\nshrunk to {}", program.shrink(|program| fault_of(program, seed).is_some())))
 }
 
 fn half_fault(seed: u64) -> Option<String> {
@@ -83,6 +87,18 @@ fn the_program_that_attends_to_a_single_key_with_large_gradients_matches() {
 #[test]
 fn the_program_that_first_draws_attention_with_huge_tied_scores_draws_again_and_matches() {
     assert_eq!(fault(12_023), None);
+}
+
+#[test]
+fn a_failing_program_shrinks_to_the_operation_at_fault_and_its_inputs() {
+    let has_matmul = |program: &Program| program.to_string().contains("= matmul");
+    let programs = Vec::from_iter((0..30).map(|seed| Program::draw(seed, 20)).filter(has_matmul));
+    assert!(programs.len() >= 3);
+    for program in programs {
+        let shrunk = program.shrink(has_matmul);
+        assert!(has_matmul(&shrunk) && shrunk.to_string().lines().count() <= 4, "{shrunk}");
+        assert_eq!(shrunk.check(&shrunk.run(&cpu(), None)), Ok(()));
+    }
 }
 
 #[test]

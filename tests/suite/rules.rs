@@ -1,12 +1,13 @@
-//! The gradient rules of composed operations. They are the same on every device, so only the CPU's run checks them.
+//! The gradient rules of composed operations. They are the same on every device, so the CPU checks them.
 
+use approx::abs_diff_eq;
 use tefra::Grad;
 use tefra::options::{
     Approximate, Attention, AvgPool, BatchNorm, CrossEntropy, Interpolate, Interpolation, PadMode, Reduction, Resize,
 };
 use tefra::prelude::*;
 use tefra_tests::conformance::is_internal;
-use tefra_tests::{alone, device, floats};
+use tefra_tests::{alone, cpu, floats};
 
 /// A function of an input `[2, 4, 3]` and of two vectors `[4]`.
 type Function = fn(&Tensor, &Tensor, &Tensor) -> Tensor;
@@ -74,7 +75,7 @@ const FUNCTIONS: &[(&str, Function)] = &[
 /// Distinct numbers between -1.6 and 1.6, none near zero or another, so that a small step crosses no kink.
 fn spread(count: usize, salt: usize) -> Tensor {
     let values: Vec<_> = (0..count).map(|at| ((at * 13 + salt) % 32) as f32 * 0.1 - 1.55).collect();
-    Tensor::from_slice(&values, count, &device())
+    Tensor::from_slice(&values, count, &cpu())
 }
 
 /// The function of one vector that holds all three arguments.
@@ -92,26 +93,22 @@ fn loss_and_gradient(function: Function, packed: &Tensor, differentiable: bool) 
     (loss, gradient)
 }
 
-fn on_the_cpu() -> bool {
-    device() == Device::cpu().unwrap()
-}
-
 #[track_caller]
 fn assert_near(what: &str, got: &[f32], want: &[f32], tolerance: f32) {
     let scale = want.iter().fold(0.0_f32, |largest, value| largest.max(value.abs()));
     assert!(scale > 0.0 && got.len() == want.len(), "{what}: {got:?}, expected {want:?}");
-    let is_near = got.iter().zip(want).all(|(got, want)| (got - want).abs() <= tolerance * scale);
+    let is_near = got.iter().zip(want).all(|(got, want)| abs_diff_eq!(got, want, epsilon = tolerance * scale));
     assert!(is_near, "{what}: {got:?}, expected {want:?}");
 }
 
 #[test]
 fn first_and_second_derivatives_match_finite_differences() {
     const STEP: f64 = 1.0 / 128.0;
-    for &(name, function) in FUNCTIONS.iter().filter(|_| on_the_cpu()) {
+    for &(name, function) in FUNCTIONS {
         let (x, direction) = (spread(32, 0).with_grad(), spread(32, 9) * 0.5);
         let at = |offset: Tensor| loss_and_gradient(function, &(x.detach() + offset).with_grad(), false);
         let slope = |unit: &Tensor| floats(&((at(unit * STEP).0 - at(unit * -STEP).0) / (2.0 * STEP)))[0];
-        let slopes: Vec<_> = Tensor::eye(32, &device()).unbind(0).iter().map(slope).collect();
+        let slopes: Vec<_> = Tensor::eye(32, &cpu()).unbind(0).iter().map(slope).collect();
         assert_near(name, &floats(&at(x.zeros_like()).1), &slopes, 2e-3);
 
         let gradient = loss_and_gradient(function, &x, true).1;
@@ -124,7 +121,7 @@ fn first_and_second_derivatives_match_finite_differences() {
 
 #[test]
 fn half_types_keep_their_dtype_and_stay_near_f32() {
-    for &(name, function) in FUNCTIONS.iter().filter(|_| on_the_cpu()) {
+    for &(name, function) in FUNCTIONS {
         for (dtype, epsilon) in [(DType::F16, 1.0 / 1024.0), (DType::BF16, 1.0 / 128.0)] {
             let half = spread(32, 0).to_dtype(dtype).with_grad();
             let full = half.detach().to_dtype(DType::F32).with_grad();
@@ -138,15 +135,12 @@ fn half_types_keep_their_dtype_and_stay_near_f32() {
 
 #[test]
 fn every_kernel_is_filed_under_the_scripts_line() {
-    if !on_the_cpu() {
-        return;
-    }
     alone(&[], || {
-        device().decisions().set_capacity(usize::MAX);
+        cpu().decisions().set_capacity(usize::MAX);
         for &(_, function) in FUNCTIONS {
             floats(&loss_and_gradient(function, &spread(32, 0).with_grad(), false).1);
         }
-        let sources: Vec<_> = device().decisions().decisions().iter().filter_map(|decision| decision.source).collect();
+        let sources: Vec<_> = cpu().decisions().decisions().iter().filter_map(|decision| decision.source).collect();
         assert!(sources.len() > FUNCTIONS.len());
         assert_eq!(sources.iter().find(|site| is_internal(&site.info().file)).map(ToString::to_string), None);
     });

@@ -36,28 +36,28 @@ fn attend([query, key, value]: [&Array; 3], group: usize, addend: impl Fn(&[usiz
 impl Draw<'_> {
     pub fn attention(&mut self, x: usize, shape: Vec<usize>) {
         let (last, count) = (shape.len() - 1, shape.iter().product::<usize>());
-        let keys = self.dice.size((MAX_WORK / count).clamp(1, 130));
+        let keys = self.rng.size((MAX_WORK / count).clamp(1, 130));
         let (mut key_shape, mut group) = (resized(&shape, last - 1, keys), 1);
         if last > 1 {
             let heads = shape[last - 2];
-            group = Some(self.dice.pick(&[1, 2, heads])).filter(|&group| heads.is_multiple_of(group)).unwrap_or(1);
+            group = Some(self.rng.pick(&[1, 2, heads])).filter(|&group| heads.is_multiple_of(group)).unwrap_or(1);
             key_shape[last - 2] /= group;
         }
-        let value_width = self.dice.size((MAX_WORK * shape[last] / (count * keys)).clamp(1, 40));
+        let value_width = self.rng.size((MAX_WORK * shape[last] / (count * keys)).clamp(1, 40));
         let value = self.partner(resized(&key_shape, last, value_width));
         let key = self.scaled_input(key_shape, 1.0);
 
-        let (causal, queries) = (self.dice.below(2) == 0, shape[last - 1]);
-        let valid = (self.dice.below(3) == 0).then(|| self.dice.below(keys + 1));
+        let (causal, queries) = (self.rng.below(2) == 0, shape[last - 1]);
+        let valid = (self.rng.below(3) == 0).then(|| self.rng.below(keys + 1));
         let mask_shape: Vec<_> =
-            resized(&shape, last, keys).iter().map(|&size| self.dice.pick(&[1, size, size])).collect();
-        let (kind, hidden) = (self.dice.pick(&["no", "no", "a bool", "a float"]), f64::NEG_INFINITY);
+            resized(&shape, last, keys).iter().map(|&size| self.rng.pick(&[1, size, size])).collect();
+        let (kind, hidden) = (self.rng.pick(&["no", "no", "a bool", "a float"]), f64::NEG_INFINITY);
         let addends = match kind {
             "no" => [0.0; 3],
             "a bool" => [0.0, 0.0, hidden],
             _ => [0.5, -1.25, hidden],
         };
-        let mask = Array::from_fn(&mask_shape, |_| self.dice.pick(&addends));
+        let mask = Array::from_fn(&mask_shape, |_| self.rng.pick(&addends));
         let copy = mask.clone();
         let tensor = move |x: &[Tensor]| {
             let mut options = Attention::new().is_causal(causal).enable_gqa(group > 1);

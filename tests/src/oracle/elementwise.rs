@@ -13,7 +13,7 @@ impl Draw<'_> {
     pub fn unary(&mut self, x: usize) {
         use Precision::{Exact, Periodic, Rounded};
         type Row = (&'static str, Precision, fn(&Tensor) -> Tensor, fn(f64) -> f64);
-        let (name, precision, tensor, plain) = self.dice.pick::<Row>(&[
+        let (name, precision, tensor, reference) = self.rng.pick::<Row>(&[
             ("neg", Exact, |x| -x, |x| -x),
             ("abs", Exact, |x| x.abs(), f64::abs),
             ("relu", Exact, |x| x.relu(), |x| x.max(0.0)),
@@ -30,19 +30,19 @@ impl Draw<'_> {
             ("affine", Rounded, |x| 0.75 * x + 0.125, |x| 0.75 * x + 0.125),
             ("checkpoint", Periodic, |x| x.checkpoint(|x| x.sin().square()), |x| x.sin().powi(2)),
         ]);
-        self.add(name, &[x], precision, move |x| tensor(&x[0]), move |x| x[0].map(plain));
+        self.add(name, &[x], precision, move |x| tensor(&x[0]), move |x| x[0].map(reference));
     }
 
-    fn pairwise(&mut self, x: usize, shape: Vec<usize>, (name, precision, tensor, plain): Pairwise) {
+    fn pairwise(&mut self, x: usize, shape: Vec<usize>, (name, precision, tensor, reference): Pairwise) {
         let other = self.stretching_partner(&shape);
-        let operands = self.dice.shuffled(vec![x, other]);
-        let plain = move |x: &[Array]| Array::from_fn(&shape, |index| plain(x[0].at(index), x[1].at(index)));
-        self.add(name, &operands, precision, move |x| tensor(&x[0], &x[1]), plain);
+        let operands = self.rng.shuffled(vec![x, other]);
+        let reference = move |x: &[Array]| Array::from_fn(&shape, |index| reference(x[0].at(index), x[1].at(index)));
+        self.add(name, &operands, precision, move |x| tensor(&x[0], &x[1]), reference);
     }
 
     pub fn binary(&mut self, x: usize, shape: Vec<usize>) {
         use Precision::{Exact, Rounded};
-        let row = self.dice.pick::<Pairwise>(&[
+        let row = self.rng.pick::<Pairwise>(&[
             ("add", Rounded, |a, b| a + b, |a, b| a + b),
             ("sub", Rounded, |a, b| a - b, |a, b| a - b),
             ("mul", Rounded, |a, b| a * b, |a, b| a * b),
@@ -61,7 +61,7 @@ impl Draw<'_> {
         fn whole(x: &Tensor) -> Tensor {
             (x * 8.0).to_dtype(DType::I64)
         }
-        let row = self.dice.pick::<Pairwise>(&[
+        let row = self.rng.pick::<Pairwise>(&[
             ("floor and ceil", Jumps, |a, b| a.floor() + b.ceil(), |a, b| a.floor() + b.ceil()),
             ("round and trunc", Jumps, |a, b| a.round() - b.trunc(), |a, b| a.round_ties_even() - b.trunc()),
             ("fmod", Jumps, |a, b| a.fmod(b.abs().maximum(0.25)), |a, b| a % b.abs().max(0.25)),

@@ -7,7 +7,7 @@ use tefra::options::{Approximate, Attention, BatchNorm, Conv};
 use tefra::{DType, Device, Grad, Tensor};
 
 use super::Results;
-use super::dice::Dice;
+use super::rng::Rng;
 use crate::floats;
 
 /// A program. Each run draws it anew from its seed, since nothing that is drawn depends on the device.
@@ -15,8 +15,8 @@ use crate::floats;
 pub struct HalfProgram(pub u64);
 
 struct Run<'a> {
-    dice: Dice,
-    flushes: Option<Dice>,
+    rng: Rng,
+    flushes: Option<Rng>,
     device: &'a Device,
     dtype: DType,
     inputs: Vec<Tensor>,
@@ -26,18 +26,18 @@ struct Run<'a> {
 impl Run<'_> {
     /// Mostly a multiple of 8, as TMA needs.
     fn size(&mut self, least: usize, spread: usize) -> usize {
-        (least + self.dice.below(spread)).next_multiple_of(self.dice.pick(&[1, 2, 8, 8, 16, 64]))
+        (least + self.rng.below(spread)).next_multiple_of(self.rng.pick(&[1, 2, 8, 8, 16, 64]))
     }
 
     /// Multiples of `unit`, up to four of them. Now and then they lie transposed, or within a wider tensor.
     fn constant(&mut self, shape: &[usize], unit: f32) -> Tensor {
         let (mut stored, last) = (shape.to_vec(), shape.len() - 1);
-        let (is_transposed, margin) = (last > 0 && self.dice.below(3) == 0, self.dice.pick(&[0, 0, 0, 0, 1, 2, 8]));
+        let (is_transposed, margin) = (last > 0 && self.rng.below(3) == 0, self.rng.pick(&[0, 0, 0, 0, 1, 2, 8]));
         if is_transposed {
             stored.swap(last - 1, last);
         }
         stored[last] += margin;
-        let values: Vec<_> = (0..stored.iter().product()).map(|_| (self.dice.below(9) as f32 - 4.0) * unit).collect();
+        let values: Vec<_> = (0..stored.iter().product()).map(|_| (self.rng.below(9) as f32 - 4.0) * unit).collect();
         let whole = Tensor::from_slice(&values, &stored[..], self.device).to_dtype(self.dtype);
         self.listing.push(format!("{shape:?} stored as {stored:?}"));
         tefra::flush().unwrap();
@@ -53,35 +53,35 @@ impl Run<'_> {
 
     fn note(&mut self, operation: String) {
         self.listing.push(operation);
-        if self.flushes.as_mut().is_some_and(|dice| dice.below(2) == 0) {
+        if self.flushes.as_mut().is_some_and(|rng| rng.below(2) == 0) {
             tefra::flush().unwrap();
         }
     }
 
     fn gemm(&mut self) -> Operation {
-        let [m, n, k] = match self.dice.below(5) {
+        let [m, n, k] = match self.rng.below(5) {
             0 => [self.size(48, 100), self.size(48, 100), self.size(3700, 3000)],
             1 => [self.size(2048, 2100), self.size(64, 900), self.size(64, 30)],
             _ => [self.size(204, 300), self.size(204, 300), self.size(204, 300)],
         };
-        if self.dice.below(4) == 0 {
-            let other_batch = self.dice.pick(&[[2, 3], [1, 3], [2, 1]]);
+        if self.rng.below(4) == 0 {
+            let other_batch = self.rng.pick(&[[2, 3], [1, 3], [2, 1]]);
             let [m, n, k] = [m, n, k].map(|size| size.min(264));
             let (a, b) =
                 (self.input(&[2, 3, m, k], 0.25), self.input(&[other_batch[0], other_batch[1], k, n], 1.0 / 32.0));
             return ("matmul".into(), Box::new(move || a.matmul(&b)));
         }
         let (x, weight) = (self.input(&[m, k], 0.25), self.input(&[n, k], 1.0 / 32.0));
-        let bias = (self.dice.below(2) == 0).then(|| self.input(&[n], 0.25));
+        let bias = (self.rng.below(2) == 0).then(|| self.input(&[n], 0.25));
         ("linear".into(), Box::new(move || x.linear(&weight, bias.as_ref())))
     }
 
     fn convolution(&mut self) -> Operation {
-        let (groups, kernel, stride) = (self.dice.pick(&[1, 1, 2]), 1 + self.dice.below(3), self.dice.pick(&[1, 1, 2]));
-        let (padding, dilation) = (self.dice.below(kernel), self.dice.pick(&[1, 1, 1, 2]));
-        let [inputs, outputs] = [(); 2].map(|()| 8 * (6 + self.dice.below(11)));
-        let [height, width] = [(); 2].map(|()| stride * (8 + self.dice.below(9)) + self.dice.below(2));
-        let images = self.dice.pick(&[1, 1, 4]) * (3 + 24 / (kernel * kernel));
+        let (groups, kernel, stride) = (self.rng.pick(&[1, 1, 2]), 1 + self.rng.below(3), self.rng.pick(&[1, 1, 2]));
+        let (padding, dilation) = (self.rng.below(kernel), self.rng.pick(&[1, 1, 1, 2]));
+        let [inputs, outputs] = [(); 2].map(|()| 8 * (6 + self.rng.below(11)));
+        let [height, width] = [(); 2].map(|()| stride * (8 + self.rng.below(9)) + self.rng.below(2));
+        let images = self.rng.pick(&[1, 1, 4]) * (3 + 24 / (kernel * kernel));
         let x = self.input(&[images, groups * inputs, height, width], 0.25);
         let weight = self.input(&[groups * outputs, inputs, kernel, kernel], 1.0 / 32.0);
         let options = Conv::new().stride(stride).padding(padding).dilation(dilation).groups(groups);
@@ -89,17 +89,17 @@ impl Run<'_> {
     }
 
     fn attention(&mut self) -> Operation {
-        let (group, width) = (self.dice.pick(&[1, 1, 2]), self.dice.pick(&[64, 64, 64, 128, 128, 256, 40, 80]));
-        let [queries, keys] = [(); 2].map(|()| 32 + self.dice.below(270));
+        let (group, width) = (self.rng.pick(&[1, 1, 2]), self.rng.pick(&[64, 64, 64, 128, 128, 256, 40, 80]));
+        let [queries, keys] = [(); 2].map(|()| 32 + self.rng.below(270));
         let query = self.input(&[2, 2 * group, queries, width], 0.5);
         let [key, value] = [(); 2].map(|()| self.input(&[2, 2, keys, width], 0.25));
-        let mut options = Attention::new().enable_gqa(group > 1).is_causal(self.dice.below(2) == 0);
-        let choice = self.dice.below(7);
+        let mut options = Attention::new().enable_gqa(group > 1).is_causal(self.rng.below(2) == 0);
+        let choice = self.rng.below(7);
         options = match choice {
             0 => options.attn_mask(&self.constant(&[queries, keys], 1.0).gt(-3.0)),
             1 => options.attn_mask(&self.constant(&[2, 1, 1, keys], 0.5)),
             2 => options.dropout_p(0.25),
-            3 => options.valid_keys(1 + self.dice.below(keys)),
+            3 => options.valid_keys(1 + self.rng.below(keys)),
             _ => options,
         };
         let name = format!("attention with option {choice}");
@@ -108,7 +108,7 @@ impl Run<'_> {
 
     /// An operation that keeps values exact.
     fn exact(&mut self, shape: &[usize]) -> Epilogue {
-        match self.dice.below(5) {
+        match self.rng.below(5) {
             0 => ("relu", Box::new(|x| x.relu())),
             1 => ("dropout", Box::new(|x| x.dropout(0.5))),
             2 => {
@@ -125,7 +125,7 @@ impl Run<'_> {
 
     fn smooth(&mut self, shape: &[usize]) -> Epilogue {
         let columns = shape[shape.len() - 1];
-        match self.dice.below(9) {
+        match self.rng.below(9) {
             0 => ("gelu", Box::new(|x| x.gelu())),
             1 => ("gelu by tanh", Box::new(|x| x.gelu_with(Approximate::Tanh))),
             2 => ("silu", Box::new(|x| x.silu())),
@@ -151,11 +151,11 @@ type Epilogue = (&'static str, Box<dyn FnOnce(Tensor) -> Tensor>);
 impl HalfProgram {
     /// The output and each input's gradient, and the listing. `flushes` seeds the places after which to flush.
     pub fn run(self, device: &Device, flushes: Option<u64>) -> (Results, String) {
-        let mut dice = Dice::new(self.0);
-        let (dtype, flushes) = (dice.pick(&[DType::BF16, DType::BF16, DType::F16]), flushes.map(Dice::new));
+        let mut rng = Rng::new(self.0);
+        let (dtype, flushes) = (rng.pick(&[DType::BF16, DType::BF16, DType::F16]), flushes.map(Rng::new));
         let mut run =
-            Run { dice, flushes, device, dtype, inputs: Vec::new(), listing: vec![format!("{self:?} in {dtype}")] };
-        let kind = run.dice.below(5);
+            Run { rng, flushes, device, dtype, inputs: Vec::new(), listing: vec![format!("{self:?} in {dtype}")] };
+        let kind = run.rng.below(5);
         let (name, product) = match kind {
             0 => run.attention(),
             1 => run.convolution(),
@@ -163,7 +163,7 @@ impl HalfProgram {
         };
         // Making an input flushes. So all are made before the program, given the shape of a result that is never computed.
         let shape = product().shape().to_vec();
-        let mut epilogues: Vec<_> = (0..run.dice.below(3) * usize::from(kind > 0)).map(|_| run.exact(&shape)).collect();
+        let mut epilogues: Vec<_> = (0..run.rng.below(3) * usize::from(kind > 0)).map(|_| run.exact(&shape)).collect();
         epilogues.push(run.smooth(&shape));
         let weights = run.constant(&shape, 0.25);
 

@@ -5,17 +5,18 @@
 
 mod array;
 mod attention;
-mod dice;
 mod draw;
 mod elementwise;
 mod half;
+mod rng;
+mod shrink;
 mod structural;
 mod value;
 
 use array::Array;
-use dice::Dice;
 use draw::{Operation, Precision};
 pub use half::HalfProgram;
+use rng::Rng;
 use tefra::{Device, Grad, Tensor};
 use value::Value;
 
@@ -36,24 +37,24 @@ pub type Results = Vec<Vec<f32>>;
 impl Program {
     /// A program of about `length` operations.
     pub fn draw(seed: u64, length: usize) -> Self {
-        let (mut dice, mut program) =
-            (Dice::new(seed), Self { seed, operations: Vec::new(), values: Vec::new(), outputs: Vec::new() });
+        let (mut rng, mut program) =
+            (Rng::new(seed), Self { seed, operations: Vec::new(), values: Vec::new(), outputs: Vec::new() });
         while program.operations.len() < length {
             let (count, shapes) =
                 (program.operations.len(), program.values.iter().map(|value| value.want.shape.clone()).collect());
-            if !draw::operations(&mut dice, shapes).into_iter().all(|operation| program.admit(operation, &mut dice)) {
+            if !draw::operations(&mut rng, shapes).into_iter().all(|operation| program.admit(operation, &mut rng)) {
                 program.operations.truncate(count);
                 program.values.truncate(count);
             }
         }
         let is_read = |value: usize| program.operations.iter().any(|operation| operation.operands.contains(&value));
-        program.outputs = (0..program.values.len()).filter(|&value| !is_read(value) || dice.below(8) == 0).collect();
+        program.outputs = (0..program.values.len()).filter(|&value| !is_read(value) || rng.below(8) == 0).collect();
         program
     }
 
-    fn admit(&mut self, operation: Operation, dice: &mut Dice) -> bool {
+    fn admit(&mut self, operation: Operation, rng: &mut Rng) -> bool {
         let operands: Vec<_> = operation.operands.iter().map(|&operand| &self.values[operand]).collect();
-        let Some(value) = Value::of(&operation, &operands, dice) else { return false };
+        let Some(value) = Value::of(&operation, &operands, rng) else { return false };
         self.operations.push(operation);
         self.values.push(value);
         true
@@ -65,13 +66,13 @@ impl Program {
 
     /// Seeded numbers in the shape of a value: its cotangent, or a direction in which to move it.
     fn weights(&self, value: usize, salt: u64) -> Array {
-        let mut dice = Dice::new(self.seed ^ (value as u64) << 32 ^ salt << 48);
-        self.values[value].want.map(|_| dice.signed())
+        let mut rng = Rng::new(self.seed ^ (value as u64) << 32 ^ salt << 48);
+        self.values[value].want.map(|_| rng.signed())
     }
 
     /// Runs the program and its backward pass. `flushes` seeds the places after which to flush.
     pub fn run(&self, device: &Device, flushes: Option<u64>) -> Results {
-        let mut dice = flushes.map(Dice::new);
+        let mut rng = flushes.map(Rng::new);
         let mut tensors: Vec<Option<Tensor>> = Vec::new();
         for (number, operation) in self.operations.iter().enumerate() {
             let operands: Vec<_> =
@@ -87,7 +88,7 @@ impl Program {
                     !is_read_later && (self.operations[operand].name != "input" || !tensor.requires_grad())
                 });
             }
-            if dice.as_mut().is_some_and(|dice| dice.below(3) == 0) {
+            if rng.as_mut().is_some_and(|rng| rng.below(3) == 0) {
                 tefra::flush().unwrap_or_else(|error| panic!("{error}\n{self}"));
             }
         }
@@ -115,7 +116,7 @@ impl Program {
             // What jumps has no slope: it is held as it is.
             if operation.precision != Precision::Jumps && operation.operands.iter().any(|&at| changed[at].is_some()) {
                 let operand = |&at: &usize| changed[at].as_ref().unwrap_or(&self.values[at].want).clone();
-                changed[number] = Some((operation.plain)(&Vec::from_iter(operation.operands.iter().map(operand))));
+                changed[number] = Some((operation.reference)(&Vec::from_iter(operation.operands.iter().map(operand))));
             }
         }
         let change = |&output: &usize| {

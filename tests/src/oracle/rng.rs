@@ -4,9 +4,9 @@
 const SIZES: [usize; 24] = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 12, 16, 17, 31, 33, 64, 65, 129, 257, 1030, 9001];
 
 /// SplitMix64.
-pub struct Dice(u64);
+pub struct Rng(u64);
 
-impl Dice {
+impl Rng {
     pub fn new(seed: u64) -> Self {
         Self(seed)
     }

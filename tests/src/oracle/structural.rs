@@ -29,12 +29,12 @@ impl Draw<'_> {
     }
 
     pub fn view(&mut self, x: usize, shape: Vec<usize>) {
-        let axis = self.dice.below(shape.len());
-        let (size, count) = (shape[axis], 1 + self.dice.below(shape[axis]));
-        let start = self.dice.below(size - count + 1);
-        match self.dice.below(10) {
+        let axis = self.rng.below(shape.len());
+        let (size, count) = (shape[axis], 1 + self.rng.below(shape[axis]));
+        let start = self.rng.below(size - count + 1);
+        match self.rng.below(10) {
             0..=2 => {
-                let order = self.dice.shuffled((0..shape.len()).collect::<Vec<_>>());
+                let order = self.rng.shuffled((0..shape.len()).collect::<Vec<_>>());
                 let (to, axes) = (order.iter().map(|&axis| shape[axis]).collect(), order.clone());
                 let source = move |index: &[usize]| {
                     (0..order.len()).map(|axis| index[order.iter().position(|&other| other == axis).unwrap()]).collect()
@@ -42,9 +42,9 @@ impl Draw<'_> {
                 self.moved(format!("permute {axes:?}"), x, to, move |x| x.permute(&axes), source);
             }
             3 | 4 => {
-                let (mut to, mut left) = (vec![1; 1 + self.dice.below(4)], shape.iter().product::<usize>());
+                let (mut to, mut left) = (vec![1; 1 + self.rng.below(4)], shape.iter().product::<usize>());
                 while let Some(factor) = (2..=left).find(|&factor| left.is_multiple_of(factor)) {
-                    let axis = self.dice.below(to.len());
+                    let axis = self.rng.below(to.len());
                     (to[axis], left) = (to[axis] * factor, left / factor);
                 }
                 let sizes = to.clone();
@@ -74,14 +74,14 @@ impl Draw<'_> {
                 move |index| with(index, axis, size - 1 - index[axis]),
             ),
             7 if shape.len() < 5 => {
-                let (run, step) = (count.min(1 + self.dice.below(5)), 1 + self.dice.below(4));
+                let (run, step) = (count.min(1 + self.rng.below(5)), 1 + self.rng.below(4));
                 let to = [resized(&shape, axis, (size - run) / step + 1), vec![run]].concat();
                 let source =
                     move |index: &[usize]| with(&index[..shape.len()], axis, index[axis] * step + index[shape.len()]);
                 self.moved(format!("unfold {axis} by {step}"), x, to, move |x| x.unfold(axis, run, step), source);
             }
             8 if shape.len() < 5 => {
-                let to = [&shape[..axis], &[self.dice.size(8)], &shape[axis..]].concat();
+                let to = [&shape[..axis], &[self.rng.size(8)], &shape[axis..]].concat();
                 let (sizes, source) = (to.clone(), move |index: &[usize]| {
                     index[..axis].iter().chain(&index[axis + 1..]).copied().collect()
                 });
@@ -89,9 +89,9 @@ impl Draw<'_> {
             }
             _ => {
                 let part = self.partner(resized(&shape, axis, count));
-                let is_cat = self.dice.below(2) == 0;
+                let is_cat = self.rng.below(2) == 0;
                 let (start, to) = if is_cat { (size, resized(&shape, axis, size + count)) } else { (start, shape) };
-                let plain = move |x: &[Array]| {
+                let reference = move |x: &[Array]| {
                     let inside = |at: usize| (start..start + count).contains(&at);
                     Array::from_fn(&to, |index| {
                         if inside(index[axis]) {
@@ -104,18 +104,18 @@ impl Draw<'_> {
                 let tensor = move |x: &[Tensor]| {
                     if is_cat { Tensor::cat(x, axis) } else { x[0].slice_scatter(axis, start, &x[1]) }
                 };
-                self.add(format!("write along {axis} from {start}"), &[x, part], Precision::Exact, tensor, plain);
+                self.add(format!("write along {axis} from {start}"), &[x, part], Precision::Exact, tensor, reference);
             }
         }
     }
 
     pub fn reduction(&mut self, x: usize, shape: Vec<usize>) {
         use Precision::{Exact, Jumps, Rounded, Sum};
-        let axis = self.dice.below(shape.len());
-        let axes: Vec<_> = (0..shape.len()).filter(|&other| other == axis || self.dice.below(3) == 0).collect();
+        let axis = self.rng.below(shape.len());
+        let axes: Vec<_> = (0..shape.len()).filter(|&other| other == axis || self.rng.below(3) == 0).collect();
         let length: usize = axes.iter().map(|&axis| shape[axis]).product();
         type Row = (&'static str, Precision, fn(&Tensor, &[usize]) -> Tensor, f64, fn(f64, f64) -> f64);
-        let choice = self.dice.below(9);
+        let choice = self.rng.below(9);
         let (name, precision, tensor, start, combine): Row = match choice {
             0..=2 => ("sum", Sum, |x, axes| x.sum(axes), 0.0, |a, b| a + b),
             3 => ("amax", Exact, |x, axes| x.amax(axes), f64::NEG_INFINITY, f64::max),
@@ -124,7 +124,7 @@ impl Draw<'_> {
             6 => return self.centre(x, shape, axis),
             _ => {
                 type Row = (&'static str, Precision, fn(&Tensor, usize) -> Tensor, fn(Vec<f64>) -> Vec<f64>);
-                let (name, precision, tensor, plain) = self.dice.pick::<Row>(&[
+                let (name, precision, tensor, reference) = self.rng.pick::<Row>(&[
                     (
                         "cumsum",
                         Sum,
@@ -163,7 +163,7 @@ impl Draw<'_> {
                     &[x],
                     precision,
                     move |x| tensor(&x[0], axis),
-                    move |x| x[0].map_lines(axis, plain),
+                    move |x| x[0].map_lines(axis, reference),
                 );
             }
         };
@@ -180,29 +180,29 @@ impl Draw<'_> {
     /// Takes the mean of each line from its elements.
     fn centre(&mut self, x: usize, shape: Vec<usize>, axis: usize) {
         let (kept, length) = (resized(&shape, axis, 1), shape[axis] as f64);
-        let plain = move |x: &[Array]| Array {
+        let reference = move |x: &[Array]| Array {
             shape: kept.clone(),
             ..x[0].reduce(&[axis], 0.0, |a, b| a + b).map(|sum| sum / length)
         };
         let mean = self.next_value();
-        self.add(format!("mean {axis}"), &[x], Precision::Sum, move |x| x[0].mean(tefra::keepdim(axis)), plain);
-        let plain = move |x: &[Array]| Array::from_fn(&shape, |index| x[0].at(index) - x[1].at(index));
-        self.add("sub", &[x, mean], Precision::Rounded, |x| &x[0] - &x[1], plain);
+        self.add(format!("mean {axis}"), &[x], Precision::Sum, move |x| x[0].mean(tefra::keepdim(axis)), reference);
+        let reference = move |x: &[Array]| Array::from_fn(&shape, |index| x[0].at(index) - x[1].at(index));
+        self.add("sub", &[x, mean], Precision::Rounded, |x| &x[0] - &x[1], reference);
     }
 
     pub fn indexing(&mut self, x: usize, shape: Vec<usize>) {
-        let axis = self.dice.below(shape.len());
-        let to = resized(&shape, axis, self.dice.size(20_000 * shape[axis] / shape.iter().product::<usize>()));
-        let whole_rows = self.dice.below(2) == 0;
+        let axis = self.rng.below(shape.len());
+        let to = resized(&shape, axis, self.rng.size(20_000 * shape[axis] / shape.iter().product::<usize>()));
+        let whole_rows = self.rng.below(2) == 0;
         let index_shape = if whole_rows { resized(&vec![1; shape.len()], axis, to[axis]) } else { to.clone() };
-        let index = Array::from_fn(&index_shape, |_| self.dice.below(shape[axis]) as f64);
+        let index = Array::from_fn(&index_shape, |_| self.rng.below(shape[axis]) as f64);
         let copy = index.clone();
         let on_device = move |x: &Tensor| {
             let index = upload(&copy, &x.device()).to_dtype(DType::I64);
             if whole_rows { index.reshape(-1) } else { index }
         };
         let source = move |at: &[usize]| with(at, axis, index.at(at) as usize);
-        if self.dice.below(2) == 0 {
+        if self.rng.below(2) == 0 {
             let tensor = move |x: &Tensor| {
                 if whole_rows { x.index_select(axis, &on_device(x)) } else { x.gather(axis, &on_device(x)) }
             };
@@ -223,30 +223,30 @@ impl Draw<'_> {
         let (batch, depth, count) =
             (&shape[..shape.len() - 2], shape[shape.len() - 1], shape.iter().product::<usize>());
         let mut other: Vec<_> =
-            batch[self.dice.below(batch.len() + 1)..].iter().map(|&size| self.dice.pick(&[1, size, size])).collect();
-        other.extend([depth, self.dice.size((MAX_WORK / count).min(20_000 / depth.max(count / depth)))]);
-        let other = if self.dice.below(3) == 0 {
+            batch[self.rng.below(batch.len() + 1)..].iter().map(|&size| self.rng.pick(&[1, size, size])).collect();
+        other.extend([depth, self.rng.size((MAX_WORK / count).min(20_000 / depth.max(count / depth)))]);
+        let other = if self.rng.below(3) == 0 {
             self.partner(other)
         } else {
             self.scaled_input(other, 2.0 / (depth as f64).sqrt())
         };
         // Up to this depth, every sum of bytes is exact in `f32`.
-        if depth <= 512 && self.dice.below(5) == 0 {
+        if depth <= 512 && self.rng.below(5) == 0 {
             return self.matmul_int8(x, other);
         }
         // The same operand, lying transposed in memory.
         let turned =
             |x: &Tensor| (x.transpose(-1, -2).reshape(-1) * 1.0).reshape(x.transpose(-1, -2).shape()).transpose(-1, -2);
-        let turn = self.dice.below(3) == 0;
+        let turn = self.rng.below(3) == 0;
         let tensor = move |x: &[Tensor]| x[0].matmul(&if turn { turned(&x[1]) } else { x[1].clone() });
         self.add("matmul", &[x, other], Precision::Sum, tensor, |x| x[0].matmul(&x[1]));
     }
 
     /// The product of two values that are rounded to bytes on the way, the first of them signed or not.
     fn matmul_int8(&mut self, x: usize, other: usize) {
-        let (dtype, least) = self.dice.pick(&[(DType::I8, -128.0), (DType::U8, 0.0)]);
+        let (dtype, least) = self.rng.pick(&[(DType::I8, -128.0), (DType::U8, 0.0)]);
         let bytes = |x: &Tensor, dtype, least: f64| (x * 64.0).floor().clamp(least, least + 255.0).to_dtype(dtype);
-        let plain = |x: &Array, least: f64| x.map(|x| (x * 64.0).floor().clamp(least, least + 255.0));
+        let reference = |x: &Array, least: f64| x.map(|x| (x * 64.0).floor().clamp(least, least + 255.0));
         self.add(
             format!("matmul_int8 of {dtype}"),
             &[x, other],
@@ -254,28 +254,27 @@ impl Draw<'_> {
             move |x| {
                 bytes(&x[0], dtype, least).matmul_int8(&bytes(&x[1], DType::I8, -128.0)).to_dtype(DType::F32) / 4096.0
             },
-            move |x| plain(&x[0], least).matmul(&plain(&x[1], -128.0)).map(|sum| sum / 4096.0),
+            move |x| reference(&x[0], least).matmul(&reference(&x[1], -128.0)).map(|sum| sum / 4096.0),
         );
     }
 
     pub fn image(&mut self, x: usize, shape: Vec<usize>) {
         let (kernel, stride, dilation) =
-            (1 + self.dice.below(3), self.dice.pick(&[1, 1, 2, 3]), self.dice.pick(&[1, 1, 2]));
-        let slide = Slide { kernel, stride, padding: self.dice.below(kernel / 2 + 1), dilation };
+            (1 + self.rng.below(3), self.rng.pick(&[1, 1, 2, 3]), self.rng.pick(&[1, 1, 2]));
+        let slide = Slide { kernel, stride, padding: self.rng.below(kernel / 2 + 1), dilation };
         if slide.outputs(shape[2].min(shape[3])).is_none() {
             return;
         }
-        if self.dice.below(3) == 0 {
+        if self.rng.below(3) == 0 {
             let options = MaxPool::new().stride(stride).padding(slide.padding).dilation(dilation);
             let tensor = move |x: &[Tensor]| x[0].max_pool2d_with(kernel, options.clone());
             return self
                 .add(format!("max_pool2d {slide:?}"), &[x], Precision::Exact, tensor, move |x| x[0].max_pool2d(slide));
         }
-        let groups = Some(self.dice.pick(&[1, 1, 2, 3, shape[1]]))
-            .filter(|&groups| shape[1].is_multiple_of(groups))
-            .unwrap_or(1);
+        let groups =
+            Some(self.rng.pick(&[1, 1, 2, 3, shape[1]])).filter(|&groups| shape[1].is_multiple_of(groups)).unwrap_or(1);
         let outputs =
-            groups * self.dice.size((MAX_WORK / 4 / (shape.iter().product::<usize>() * kernel * kernel)).min(65));
+            groups * self.rng.size((MAX_WORK / 4 / (shape.iter().product::<usize>() * kernel * kernel)).min(65));
         let depth = shape[1] / groups * kernel * kernel;
         let weight = self.scaled_input(vec![outputs, shape[1] / groups, kernel, kernel], 2.0 / (depth as f64).sqrt());
         let options = Conv::new().stride(stride).padding(slide.padding).dilation(dilation).groups(groups);

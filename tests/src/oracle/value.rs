@@ -5,8 +5,8 @@
 //! selects is at a kink, or so near one that rounding may choose the other side. A finite difference is no reference there.
 
 use super::array::Array;
-use super::dice::Dice;
 use super::draw::{Operation, Precision};
+use super::rng::Rng;
 use crate::mismatch;
 
 /// How much larger than a twin's drift the tolerance must be.
@@ -37,7 +37,7 @@ impl Value {
     }
 
     /// The result of an operation, unless it is too large, ill-conditioned or at a kink.
-    pub fn of(operation: &Operation, operands: &[&Self], dice: &mut Dice) -> Option<Self> {
+    pub fn of(operation: &Operation, operands: &[&Self], rng: &mut Rng) -> Option<Self> {
         let precision = operation.precision;
         let exact_operands = operands.iter().all(|operand| operand.exact);
         match precision {
@@ -47,7 +47,7 @@ impl Value {
             _ => {}
         }
         let apply = |pick: &dyn Fn(&Self) -> Array| {
-            (operation.plain)(&Vec::from_iter(operands.iter().map(|value| pick(value))))
+            (operation.reference)(&Vec::from_iter(operands.iter().map(|value| pick(value))))
         };
         let want = apply(&|value| value.want.clone());
         if want.data.len() > MAX_ELEMENTS || !want.data.iter().all(|x| x.abs() < 1e4) {
@@ -64,13 +64,15 @@ impl Value {
             }
         };
         // Errors need not cancel: adding one number to many rounds most of them the same way.
-        let mut error = || size.map(|size| f64::from(f32::EPSILON) * size * (dice.signed() + 0.125));
+        let mut error = || size.map(|size| f64::from(f32::EPSILON) * size * (rng.signed() + 0.125));
         let twins = std::array::from_fn(|twin| {
             let unrounded = match precision {
                 Precision::Staged => {
-                    let mut dice = Dice::new(twin as u64);
-                    let mut rounded = |x: f64| x * (1.0 + f64::from(f32::EPSILON) * dice.signed());
-                    (operation.plain)(&Vec::from_iter(operands.iter().map(|value| value.twins[twin].map(&mut rounded))))
+                    let mut rng = Rng::new(twin as u64);
+                    let mut rounded = |x: f64| x * (1.0 + f64::from(f32::EPSILON) * rng.signed());
+                    (operation.reference)(&Vec::from_iter(
+                        operands.iter().map(|value| value.twins[twin].map(&mut rounded)),
+                    ))
                 }
                 _ if exact_operands => want.clone(),
                 _ => apply(&|value| value.twins[twin].clone()),
@@ -86,8 +88,7 @@ impl Value {
         }
 
         let is_input = operation.name == "input";
-        let shift =
-            if is_input { want.map(|_| DISTANCE * dice.signed()) } else { error().map(|x| MARGIN * MARGIN * x) };
+        let shift = if is_input { want.map(|_| DISTANCE * rng.signed()) } else { error().map(|x| MARGIN * MARGIN * x) };
         let neighbours = [(0, 1.0), (1, -1.0)].map(|(side, sign)| match precision {
             Precision::Jumps => want.clone(),
             _ => apply(&|value| value.neighbours[side].clone()).zip(&shift, |x, shift| x + sign * shift),

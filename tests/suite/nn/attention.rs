@@ -204,7 +204,9 @@ fn attention_drops_each_weight_independently_and_anew() {
     let (same, identity) = (Tensor::zeros([2, SIZE, 1], &cpu), Tensor::eye(SIZE, &cpu));
     let draw = || same.scaled_dot_product_attention_with(&same, &identity, Attention::new().dropout_p(0.25));
     let [first, second] = RandomState::new(3, 0).apply(|| [draw(), draw()].map(|weights| weights * SIZE));
-    assert!(floats(&first).iter().all(|&weight| weight == 0.0 || (weight - 1.0 / 0.75).abs() < 1e-6));
+    assert!(
+        floats(&first).iter().all(|&weight| weight == 0.0 || approx::abs_diff_eq!(weight, 1.0 / 0.75, epsilon = 1e-6))
+    );
 
     // Each has mean 0 and variance 1, and so has any product of independent ones.
     let [first, second] = [first, second].map(|weights| (weights - 1.0) * 3_f64.sqrt());
