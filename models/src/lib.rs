@@ -1,4 +1,4 @@
-//! Models for Tefra, the recipes that train them, and the benchmark workloads.
+//! Models as families times tasks, their folders, the loop that trains them, and the benchmark workloads.
 //!
 //! This crate uses only Tefra's public interface, as a script does, so profiles name its lines.
 //!
@@ -17,43 +17,38 @@
 //! | Build a network | [`Mlp`], [`Cnn`], [`ResNet`], [`Gpt`], [`Llama`] |
 //! | Open, use, adapt, quantize and save a checkpoint | [`Pretrained`] |
 //! | Train as `tefra train` does, or with your own model and loss | [`Recipe`] or [`Training`], and then [`Trainer`] |
+//! | Add an architecture, or a use for one | [`Model`] and [`Family`]; [`Task`] and [`Preset`] |
 //! | Time a step | [`Bench`] |
 //!
-//! The Cargo feature `hub` fetches `hf:owner/name`. A published tokenizer needs the feature `tokenizers` of
-//! `tefra-datasets`, and image files its `codecs`.
+//! The Cargo feature `hub` fetches `hf:owner/name`, and `clap` makes flags of [`RecipeOptions`]. A published tokenizer
+//! needs the feature `tokenizers` of `tefra-datasets`, and image files its `codecs`.
 
 mod bench;
-mod cnn;
-mod decoder;
-mod gpt;
-mod hub;
-mod llama;
-mod lora;
-mod mlp;
-mod output_folder;
+mod checkpoint;
+mod error;
+mod families;
 mod pretrained;
-mod projection;
-mod recipe;
-mod resnet;
-mod sampling;
-mod trainer;
-mod training;
+mod quantize;
+mod registry;
+mod tasks;
+mod train;
 
 pub use bench::{Bench, Measurement, Workload};
-pub use cnn::Cnn;
-pub use gpt::{Gpt, GptConfig};
-pub use hub::Hub;
-pub use llama::{Llama, LlamaConfig};
-pub use lora::Lora;
-pub use mlp::Mlp;
-pub use output_folder::OutputFolder;
-pub use pretrained::{
-    Baseline, ClassScore, Evaluation, Generation, Guess, Network, Part, Prediction, Pretrained, QuantizeOptions,
-    QuantizeReport, QuantizedLayer, Score, Token,
+pub use checkpoint::{Checkpoint, Config, Hub, Layout, OutputFolder};
+pub use families::{
+    Cnn, Family, Gpt, GptConfig, Inputs, Llama, LlamaConfig, Mlp, Model, Network, ResNet, ResNetConfig, Stem,
 };
-pub use recipe::Recipe;
-pub use recipe::fit::{LargestBatch, RecipeFit};
-pub use resnet::{ResNet, ResNetConfig, Stem};
-pub use sampling::Sampling;
-pub use trainer::{SavedRun, Summary, Trainer};
-pub use training::{Metric, Training};
+pub use pretrained::Pretrained;
+pub use quantize::{QuantizeOptions, QuantizeReport, QuantizedLayer};
+pub use registry::{register_family, register_recipe, register_task};
+pub use tasks::{
+    Baseline, CausalLm, ClassScore, Evaluation, Generation, Guess, ImageClasses, Part, Prediction, Sampling, Score,
+    TableColumn, Task, Token,
+};
+pub use tefra::nn::Lora;
+#[cfg(feature = "clap")]
+#[doc(hidden)]
+pub use train::flags;
+pub use train::{
+    LargestBatch, Metric, Preset, Recipe, RecipeFit, RecipeOptions, Run, SavedRun, Setup, Summary, Trainer, Training,
+};

@@ -1,4 +1,4 @@
-//! What stands beside a score.
+//! The baseline and the recall of each class, which are printed beside a score.
 
 use serde_json::{Value, json};
 use tefra_models::{Baseline, ClassScore};
@@ -10,14 +10,9 @@ const SHOWN_CLASSES: usize = 20;
 
 /// Adds the baseline of the score under `key` to a result, and gives its lines.
 pub fn report(baseline: &Baseline, key: &str, json: &mut Value) -> Vec<String> {
-    let Baseline { guessing, classes, .. } = baseline;
-    let how = match key {
-        "accuracy" => "always naming the commonest class",
-        "rmse" => "always giving the mean",
-        _ => "the tokens' frequencies alone",
-    };
+    let Baseline { guessing, method, classes, .. } = baseline;
     json[format!("guessing_{key}")] = json!(guessing);
-    let mut lines = vec![labelled("guessing", format_args!("{guessing:.4} by {how}"))];
+    let mut lines = vec![labelled("guessing", format_args!("{guessing:.4} by {method}"))];
     if classes.is_empty() {
         return lines;
     }

@@ -2,18 +2,20 @@
 
 use std::time::Duration;
 
-use clap::{Args, ValueEnum};
+use clap::Args;
+use clap::builder::PossibleValuesParser;
 use serde_json::{Value, json};
-use tefra::Device;
 use tefra::device::DeviceType;
+use tefra::{DType, Device};
+use tefra_models::flags::{at_least_one, dtype};
 use tefra_models::{Bench, Measurement, Workload};
 
-use crate::machine::MachineOptions;
-use crate::options::{DeviceOption, Precision, at_least_one, positive};
+use crate::machine_options::{MachineOptions, caveats};
+use crate::options::{DeviceOption, seconds};
 use crate::output::{Failure, Outcome, Report, counted, labelled, note};
 use crate::profile::ProfileOptions;
 
-const PRODUCT_SIZE: usize = 4096;
+const MATMUL_SIZE: usize = 4096;
 /// Far beyond any cache.
 const STREAMED_SIZE: usize = 8192;
 
@@ -22,7 +24,8 @@ const STREAMED_SIZE: usize = 8192;
 #[command(after_help = "Examples:\n  tefra bench cnn\n  tefra bench matmul --size 1024 --device cpu --json")]
 pub struct Arguments {
     /// What to time
-    workload: Name,
+    #[arg(value_parser = PossibleValuesParser::new(Workload::all(0).iter().map(Workload::name)))]
+    workload: String,
 
     /// The rows of each square matrix [default: 4096 for matmul, or else 8192]
     #[arg(long, value_name = "N", value_parser = at_least_one)]
@@ -32,9 +35,9 @@ pub struct Arguments {
     #[arg(long, value_name = "SECONDS", default_value = "0.5", value_parser = seconds)]
     window: Duration,
 
-    /// The dtype of products and convolutions [default: bf16 for resnet18, gpt-char and gpt2, or else f32]
-    #[arg(long, value_name = "P")]
-    precision: Option<Precision>,
+    /// The dtype of matmuls and convolutions [default: bf16 for resnet18, gpt-char and gpt2, or else f32]
+    #[arg(long, value_name = "P", value_parser = dtype([DType::F32, DType::BF16, DType::F16]))]
+    precision: Option<DType>,
 
     #[command(flatten)]
     device: DeviceOption,
@@ -46,60 +49,27 @@ pub struct Arguments {
     profile: ProfileOptions,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Name {
-    Mlp,
-    Cnn,
-    GptTiny,
-    Resnet18,
-    GptChar,
-    Gpt2,
-    Matmul,
-    Copy,
-    Chain,
-    LayerNorm,
-    Softmax,
-    Adamw,
-}
-
-pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    Duration::try_from_secs_f64(positive(text)?).map_err(|_| "that is too long")
-}
-
 impl Arguments {
     fn workload(&self) -> Result<Workload, Failure> {
-        let streamed = self.size.unwrap_or(STREAMED_SIZE);
-        match (self.workload, self.size) {
-            (Name::Matmul, size) => Ok(Workload::Matmul(size.unwrap_or(PRODUCT_SIZE))),
-            (Name::Copy, _) => Ok(Workload::Copy(streamed)),
-            (Name::Chain, _) => Ok(Workload::Chain(streamed)),
-            (Name::LayerNorm, _) => Ok(Workload::LayerNorm(streamed)),
-            (Name::Softmax, _) => Ok(Workload::Softmax(streamed)),
-            (Name::Adamw, _) => Ok(Workload::AdamW(streamed)),
-            (_, Some(_)) => {
-                Err(Failure::Usage("--size applies only to matmul and the other operations on matrices".into()))
-            }
-            (Name::Mlp, None) => Ok(Workload::Mlp),
-            (Name::Cnn, None) => Ok(Workload::Cnn),
-            (Name::GptTiny, None) => Ok(Workload::GptTiny),
-            (Name::Resnet18, None) => Ok(Workload::ResNet18),
-            (Name::GptChar, None) => Ok(Workload::GptChar),
-            (Name::Gpt2, None) => Ok(Workload::Gpt2),
-        }
+        let size = self.size.unwrap_or(if self.workload == "matmul" { MATMUL_SIZE } else { STREAMED_SIZE });
+        let named = Workload::all(size).into_iter().find(|workload| workload.name() == self.workload);
+        named
+            .filter(|workload| self.size.is_none() || workload.size().is_some())
+            .ok_or(Failure::Usage("--size applies only to matmul and the other operations on matrices".into()))
     }
 }
 
 pub fn run(arguments: Arguments) -> Outcome {
     let workload = arguments.workload()?;
     let device = arguments.device.open()?;
-    let precision = arguments.precision.map_or(workload.precision(), Precision::dtype);
+    let precision = arguments.precision.unwrap_or(workload.precision());
     let predicted = arguments.machine.declare(&device)?.map(|machine| workload.fit(precision, &machine)).transpose()?;
     if device.report().device_type == DeviceType::Dry {
         let fit =
             predicted.ok_or(Failure::Usage("the dry device can only predict; name a machine with --machine".into()))?;
         let object =
             json!({ "workload": workload.name(), "device": "dry", "precision": precision.name(), "predicted": fit });
-        return Ok(crate::machine::answer(fit.fits, Report::new(fit.to_string(), object)));
+        return Ok(Report::new(fit.to_string(), object).succeeds_if(fit.fits));
     }
     let mut bench = Bench::in_precision(workload, precision, &device)?.window(arguments.window);
     let extent = match (workload, workload.size()) {
@@ -118,7 +88,7 @@ pub fn run(arguments: Arguments) -> Outcome {
     if let Some(fit) = predicted {
         let peak = fit.peak_bytes as f64 / f64::from(1 << 20);
         let line = format!("{:.4} ms, bound by {}, and {peak:.1} MiB on {}", fit.step_ms, fit.bound, fit.machine);
-        report.text += &format!("\n{}{}", labelled("predicted", line), crate::machine::caveats(&fit));
+        report.text += &format!("\n{}{}", labelled("predicted", line), caveats(&fit));
         report.json["predicted"] = json!(fit);
     }
     arguments.profile.attach(profile, &mut report);

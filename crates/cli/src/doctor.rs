@@ -1,6 +1,5 @@
 //! `tefra doctor`.
 
-use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::Args;
@@ -68,8 +67,7 @@ pub fn run(arguments: Arguments) -> Outcome {
         "checks": Vec::from_iter(checks.iter().map(object)),
         "seconds": seconds,
     });
-    let status = if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE };
-    Ok(Report { status, ..Report::new(lines.join("\n"), json) })
+    Ok(Report::new(lines.join("\n"), json).succeeds_if(failed == 0))
 }
 
 fn row(check: &Check) -> String {

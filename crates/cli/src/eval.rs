@@ -7,7 +7,7 @@ use serde_json::json;
 use tefra_models::{Part, Score};
 
 use crate::options::{ModelOptions, ReadingOptions};
-use crate::output::{Failure, Outcome, Report, counted, labelled, note};
+use crate::output::{Outcome, Report, counted, labelled, note};
 
 /// Measure a model's accuracy or perplexity
 #[derive(Args)]
@@ -34,14 +34,10 @@ pub fn run(arguments: Arguments) -> Outcome {
     let part = if arguments.held_out { Part::HeldOut } else { Part::All };
     let evaluation = model.evaluate_with(&arguments.data, part, arguments.reading.options())?;
     evaluation.notes.iter().for_each(|line| note(labelled("note", line)));
-    let (key, value, noun) = match evaluation.score {
-        Score::Accuracy(accuracy) => ("accuracy", accuracy, if model.encoding().is_some() { "row" } else { "image" }),
-        Score::Perplexity(perplexity) => ("perplexity", perplexity, "token"),
-        Score::Rmse(error) => ("rmse", error, "row"),
-        other => return Err(Failure::Failed(format!("this command cannot show {other:?}"))),
-    };
-    let text = labelled(key, format_args!("{value:.4} over {}", counted(evaluation.items, noun)));
+    let Score { name: key, value } = evaluation.score;
+    let text = labelled(key, format_args!("{value:.4} over {}", counted(evaluation.items, evaluation.unit)));
     let mut json = json!({ "device": model.device().to_string(), key: value, "items": evaluation.items });
-    let lines = crate::baseline::report(&evaluation.baseline, key, &mut json);
+    let lines =
+        evaluation.baseline.map(|baseline| crate::baseline::report(&baseline, key, &mut json)).unwrap_or_default();
     Ok(Report::new([vec![text], lines].concat().join("\n"), json))
 }

@@ -6,8 +6,9 @@ use std::time::Instant;
 use clap::Args;
 use serde_json::json;
 use tefra_models::Sampling;
+use tefra_models::flags::at_least_one;
 
-use crate::options::{ModelOptions, at_least_one};
+use crate::options::ModelOptions;
 use crate::output::{Failure, Outcome, Report, counted, labelled, note};
 
 /// Continue a text with a language model

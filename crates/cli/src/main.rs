@@ -9,6 +9,7 @@ mod doctor;
 mod eval;
 mod generate;
 mod machine;
+mod machine_options;
 mod metrics;
 mod options;
 mod output;

@@ -1,13 +1,15 @@
 //! Flags that several commands share.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 use tefra::nn::Module;
-use tefra::{DType, Device, ErrorKind};
+use tefra::{Device, ErrorKind};
 use tefra_datasets::{Decimal, ReadOptions, TextEncoding};
 use tefra_files::OutputKind;
 use tefra_models::Pretrained;
+use tefra_models::flags::{decimal, positive};
 
 use crate::output::{Failure, counted, labelled, note};
 
@@ -61,27 +63,18 @@ impl ModelOptions {
 pub struct ReadingOptions {
     /// The encoding of a text or a table with no byte order mark, such as windows-1252 [default: utf-8]
     #[arg(long, value_name = "NAME", help_heading = "Reading data")]
-    pub encoding: Option<TextEncoding>,
+    encoding: Option<TextEncoding>,
 
     /// The decimal mark of a table [default: inferred]
-    #[arg(long, value_name = "MARK", help_heading = "Reading data")]
-    decimal: Option<DecimalName>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum DecimalName {
-    Point,
-    Comma,
+    #[arg(long, value_name = "MARK", value_parser = decimal(), help_heading = "Reading data")]
+    decimal: Option<Decimal>,
 }
 
 impl ReadingOptions {
     pub fn options(&self) -> ReadOptions {
-        let options = ReadOptions::new().encoding(self.encoding.unwrap_or_default());
-        match self.decimal {
-            Some(DecimalName::Point) => options.decimal(Decimal::Point),
-            Some(DecimalName::Comma) => options.decimal(Decimal::Comma),
-            None => options,
-        }
+        self.decimal
+            .into_iter()
+            .fold(ReadOptions::new().encoding(self.encoding.unwrap_or_default()), ReadOptions::decimal)
     }
 }
 
@@ -96,30 +89,7 @@ pub fn device_failure(error: tefra::Error) -> Failure {
     if error.kind() == ErrorKind::Invalid { Failure::Usage(error.to_string()) } else { error.into() }
 }
 
-/// The values of `--precision`.
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Precision {
-    F32,
-    Bf16,
-    F16,
-}
-
-impl Precision {
-    pub fn dtype(self) -> DType {
-        match self {
-            Self::F32 => DType::F32,
-            Self::Bf16 => DType::BF16,
-            Self::F16 => DType::F16,
-        }
-    }
-}
-
-/// Parses a count that cannot be 0.
-pub fn at_least_one(text: &str) -> Result<usize, &'static str> {
-    text.parse().ok().filter(|&count| count > 0).ok_or("expected a whole number, at least 1")
-}
-
-/// Parses a finite number above 0.
-pub fn positive(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|&number: &f64| number.is_finite() && number > 0.0).ok_or("expected a positive number")
+/// Parses a positive number of seconds.
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    Duration::try_from_secs_f64(positive(text)?).map_err(|_| "that is too long")
 }

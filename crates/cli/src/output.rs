@@ -29,6 +29,11 @@ impl Report {
     pub fn new(text: String, json: Value) -> Self {
         Self { text, json, status: ExitCode::SUCCESS, spooled: None }
     }
+
+    /// With the exit status of a yes or a no.
+    pub fn succeeds_if(self, is_yes: bool) -> Self {
+        Self { status: if is_yes { ExitCode::SUCCESS } else { ExitCode::FAILURE }, ..self }
+    }
 }
 
 /// Why a command has no result.
@@ -121,4 +126,16 @@ pub fn finish(outcome: Outcome, as_json: bool) -> ExitCode {
         }
         _ => report.status,
     }
+}
+
+/// Columns as wide as their widest cells.
+pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = rows.into_iter().collect();
+    let widths: [_; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}  ")).collect();
+        cells.trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }

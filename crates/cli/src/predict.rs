@@ -6,9 +6,10 @@ use std::path::PathBuf;
 use clap::Args;
 use serde_json::{Value, json};
 use tefra::Error;
+use tefra_models::flags::at_least_one;
 use tefra_models::{Guess, Prediction};
 
-use crate::options::{ModelOptions, ReadingOptions, at_least_one};
+use crate::options::{ModelOptions, ReadingOptions};
 use crate::output::{Outcome, Report, labelled, note, plain, plain_json};
 
 /// Classify images, or predict the rows of a table

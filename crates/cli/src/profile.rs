@@ -7,8 +7,9 @@ use serde_json::json;
 use tefra::profile::{self, Format, Options, Session};
 use tefra::{Device, Result};
 use tefra_files::OutputKind;
+use tefra_models::flags::at_least_one;
 
-use crate::options::{at_least_one, check_output};
+use crate::options::check_output;
 use crate::output::{Report, labelled, note};
 
 /// The flags of every command that can be profiled. Each implies `--profile`.

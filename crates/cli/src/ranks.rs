@@ -1,4 +1,4 @@
-//! Running a command as one of a job's ranks. Rank 0 speaks for all.
+//! Running a command as one of a job's ranks. Only rank 0 prints.
 
 use std::process::ExitCode;
 
@@ -23,7 +23,7 @@ pub fn run(as_json: bool, command: impl FnOnce(&World) -> Outcome) -> ExitCode {
     if !world.is_first() {
         output::keep_quiet();
     }
-    // One more meeting lets rank 0 hear of any failure. It prints before any rank leaves, and so before the launcher
+    // One more barrier lets rank 0 hear of any failure. It prints before any rank leaves, and so before the launcher
     // can end it.
     let outcome = match command(&world) {
         Ok(report) => world.barrier().map(|()| report).map_err(Failure::from),

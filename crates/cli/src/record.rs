@@ -8,8 +8,8 @@ use clap::Args;
 use serde_json::json;
 use tefra::ranks::World;
 use tefra::trace::{Flight, FlightRecorder, Recorder, Recording, parse_steps};
+use tefra_models::flags::at_least_one;
 
-use crate::options::at_least_one;
 use crate::output::{Report, insist, labelled};
 
 #[derive(Args)]

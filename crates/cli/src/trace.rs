@@ -3,7 +3,6 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use clap::{Args, Subcommand, ValueEnum};
 use serde::Serialize;
@@ -12,7 +11,7 @@ use tefra::profile::{self, Format, Session};
 use tefra::trace::{Trace, parse_steps};
 use tefra_files::{OutputKind, write_output};
 
-use crate::machine::MachineOptions;
+use crate::machine_options::MachineOptions;
 use crate::options::{DeviceOption, check_output};
 use crate::output::{Failure, Outcome, Report, note};
 use crate::profile::ProfileOptions;
@@ -184,7 +183,7 @@ impl Selection {
     }
 }
 
-fn spare(trace: &Path, out: &Path) -> Result<(), Failure> {
+fn refuse_overwriting(trace: &Path, out: &Path) -> Result<(), Failure> {
     if out.canonicalize().is_ok_and(|out| trace.canonicalize().is_ok_and(|trace| trace == out)) {
         return Err(Failure::Usage(format!("--out {} would overwrite the trace", out.display())));
     }
@@ -192,7 +191,7 @@ fn spare(trace: &Path, out: &Path) -> Result<(), Failure> {
 }
 
 fn merge(Merge { files, steps, out }: Merge, opener: &mut Opener) -> Outcome {
-    out.iter().try_for_each(|out| files.iter().try_for_each(|file| spare(file, out)))?;
+    out.iter().try_for_each(|out| files.iter().try_for_each(|file| refuse_overwriting(file, out)))?;
     out.iter().try_for_each(|out| check_output(out, OutputKind::Timeline))?;
     let traces = files.iter().map(|file| opener.open(file)).collect::<tefra::Result<Vec<_>>>()?;
     let merged = Trace::merge(&traces, steps.unwrap_or(0..=u64::MAX))?;
@@ -207,7 +206,7 @@ fn merge(Merge { files, steps, out }: Merge, opener: &mut Opener) -> Outcome {
 }
 
 fn export(Export { selection, format, out }: Export, opener: &mut Opener) -> Outcome {
-    spare(&selection.file, &out)?;
+    refuse_overwriting(&selection.file, &out)?;
     let kind = match format {
         ExportFormat::Perfetto => OutputKind::Timeline,
         ExportFormat::Html => OutputKind::Page,
@@ -236,8 +235,7 @@ fn replay(arguments: Replay, opener: &mut Opener) -> Outcome {
     arguments.machine.declare(&device)?;
     if arguments.check {
         let checked = trace.check(&device)?;
-        let status = if checked.passed { ExitCode::SUCCESS } else { ExitCode::FAILURE };
-        return Ok(Report { status, ..both_forms(&checked) });
+        return Ok(both_forms(&checked).succeeds_if(checked.passed));
     }
     let session = arguments.profile.start(&device)?;
     let mut report = both_forms(&trace.replay(&device)?);

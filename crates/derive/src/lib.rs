@@ -17,7 +17,7 @@ use syn::{DeriveInput, Error, ImplItemFn, parse_macro_input, parse_quote};
 /// | `#[module(skip)]` | It is a setting, and holds no parameters |
 /// | `#[module(rename = "name")]` | Paths use this name, which may contain dots |
 /// | `#[module(flatten)]` | It adds nothing to paths |
-#[proc_macro_derive(Module, attributes(module))]
+#[proc_macro_derive(Module, attributes(module, tefra_layer))]
 pub fn derive_module(input: TokenStream) -> TokenStream {
     module::expand(&parse_macro_input!(input as DeriveInput)).unwrap_or_else(Error::into_compile_error).into()
 }

@@ -14,14 +14,14 @@ struct Case<'a> {
 }
 
 impl Case<'_> {
-    fn pattern(&self) -> TokenStream {
+    fn pattern(&self, mode: TokenStream) -> TokenStream {
         let path = &self.path;
-        let bindings = self.fields.iter().map(|Field { member, binding, .. }| quote!(#member: ref #binding));
+        let bindings = self.fields.iter().map(|Field { member, binding, .. }| quote!(#member: #mode #binding));
         quote!(#path { #(#bindings),* })
     }
 
     fn visit(&self) -> TokenStream {
-        let pattern = self.pattern();
+        let pattern = self.pattern(quote!(ref));
         let visitor = quote!(visitor);
         let visits = self.fields.iter().map(|Field { binding, ty, role, .. }| {
             let field = quote_spanned!(ty.span()=> &*#binding);
@@ -34,8 +34,18 @@ impl Case<'_> {
         quote!(#pattern => { #(#visits)* })
     }
 
+    fn layers(&self) -> TokenStream {
+        let pattern = self.pattern(quote!(ref mut));
+        let fields = self.fields.iter().filter_map(|Field { binding, role, .. }| match role {
+            Role::Named(name) => Some(quote!(::tefra::nn::LayerMut::under(#name, #binding))),
+            Role::Flattened => Some(quote!(::tefra::nn::Module::named_layers_mut(#binding))),
+            Role::Skipped => None,
+        });
+        quote!(#pattern => ::core::iter::empty()#(.chain(#fields))*.collect(),)
+    }
+
     fn duplicate(&self) -> TokenStream {
-        let (pattern, path) = (self.pattern(), &self.path);
+        let (pattern, path) = (self.pattern(quote!(ref)), &self.path);
         let copies = self.fields.iter().map(|Field { member, binding, role, .. }| match role {
             Role::Skipped => quote!(#member: ::core::clone::Clone::clone(#binding)),
             _ => quote!(#member: ::tefra::nn::Duplicate::duplicate_with(#binding, copies)),
@@ -100,12 +110,24 @@ pub fn expand(input: &DeriveInput) -> Result<TokenStream> {
     let (parameters, arguments, module_bounds) = module.split_for_impl();
     let duplicate_bounds = &duplicate.where_clause;
     let (visits, copies) = (cases.iter().map(Case::visit), cases.iter().map(Case::duplicate));
+    // `#[tefra_layer]` marks the built-in layers that `LayerMut` has a variant for.
+    let layers = if input.attrs.iter().any(|attribute| attribute.path().is_ident("tefra_layer")) {
+        quote!(vec![(String::new(), ::tefra::nn::LayerMut::#name(self))])
+    } else {
+        let arms = cases.iter().map(Case::layers);
+        quote!(match *self { #(#arms)* })
+    };
     Ok(quote! {
         #[automatically_derived]
         impl #parameters ::tefra::nn::Module for #name #arguments #module_bounds {
             #[allow(unused_variables, clippy::borrow_deref_ref)]
             fn visit(&self, visitor: &mut ::tefra::nn::Visitor<'_>) {
                 match *self { #(#visits)* }
+            }
+
+            #[allow(unused_variables)]
+            fn named_layers_mut(&mut self) -> ::std::vec::Vec<(::std::string::String, ::tefra::nn::LayerMut<'_>)> {
+                #layers
             }
         }
 

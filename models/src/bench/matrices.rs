@@ -4,7 +4,7 @@ use tefra::Result;
 use tefra::prelude::*;
 
 use super::{Step, Workload};
-use crate::training::invalid;
+use crate::error::invalid;
 
 /// The rows of the largest square matrix that has fewer than 2^31 elements, as a random tensor must.
 const LARGEST_SIZE: usize = i32::MAX.isqrt() as usize;

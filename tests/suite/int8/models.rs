@@ -72,7 +72,7 @@ fn a_trained_classifier_keeps_its_accuracy() {
     let training = Recipe::cnn().data("fashion-mini").steps(20).start(&cpu()).unwrap();
     Trainer::new(training).out(folder.path()).unwrap().quiet().run().unwrap();
     let accuracy = |model: &Pretrained| match model.evaluate("fashion-mini", Part::All).unwrap().score {
-        Score::Accuracy(accuracy) => accuracy,
+        Score { name: "accuracy", value: accuracy } => accuracy,
         other => panic!("{other:?}"),
     };
     let open = || Pretrained::open(&folder, &cpu()).unwrap();

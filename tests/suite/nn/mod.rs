@@ -4,6 +4,7 @@ mod attention;
 mod files;
 mod half_copies;
 mod layers;
+mod lora;
 mod modules;
 mod packs;
 mod peers;

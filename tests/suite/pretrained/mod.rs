@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod hub;
+mod inputs;
 mod language;
 mod published;
 mod saving;

@@ -81,7 +81,7 @@ fn a_classifier_keeps_its_labels_and_preprocessing_and_is_measured_on_its_data()
     let (images, classes) = data.test.all(&device()).unwrap();
     let right = model.forward(&images).argmax(-1).eq(&classes).sum(..).item::<i64>().unwrap();
     let evaluation = opened.evaluate("fashion-mini", Part::All).unwrap();
-    assert_eq!((evaluation.score, evaluation.items), (Score::Accuracy(right as f64 / 1000.0), 1000));
+    assert_eq!((evaluation.score, evaluation.items), (Score { name: "accuracy", value: right as f64 / 1000.0 }, 1000));
 }
 
 #[test]
@@ -143,7 +143,7 @@ fn a_tables_model_predicts_and_is_measured_in_the_targets_units() {
     let predictions = model.predict(&[&path], 1).unwrap();
     assert!(predictions.iter().map(|prediction| prediction.line.unwrap()).eq(2..=21));
     let errors = predictions.iter().zip(&prices).map(|(prediction, price)| (prediction.value.unwrap() - price).powi(2));
-    let Score::Rmse(rmse) = model.evaluate(&path, Part::All).unwrap().score else {
+    let Score { name: "rmse", value: rmse } = model.evaluate(&path, Part::All).unwrap().score else {
         panic!("expected an error in units")
     };
     assert!((rmse / (errors.sum::<f64>() / 20.0).sqrt() - 1.0).abs() < 1e-4 && rmse < 500.0, "{rmse}");

@@ -6,12 +6,10 @@ use clap::Args;
 use serde_json::{Value, json};
 use tefra::machine::{Bytes, Fit, Machine};
 use tefra::trace::Trace;
-use tefra_models::{LargestBatch, Recipe};
+use tefra_models::{LargestBatch, Recipe, RecipeOptions};
 
-use super::options::HostOptions;
-use super::{answer, table};
-use crate::output::{Failure, Outcome, Report, labelled, note};
-use crate::train::Settings;
+use crate::machine_options::HostOptions;
+use crate::output::{Failure, Outcome, Report, labelled, note, table};
 
 const EXAMPLES: &str = "Examples:
   tefra machine fit run.trace --machine h100
@@ -38,7 +36,7 @@ pub struct Arguments {
     host: HostOptions,
 
     #[command(flatten)]
-    settings: Settings,
+    options: RecipeOptions,
 }
 
 enum Subject {
@@ -53,12 +51,12 @@ struct Answer {
 }
 
 impl Subject {
-    fn new(subject: PathBuf, settings: Settings) -> Result<Self, Failure> {
+    fn new(subject: PathBuf, options: RecipeOptions) -> Result<Self, Failure> {
         let recipe = subject.to_string_lossy().parse::<Recipe>();
         if let Ok(recipe) = recipe {
-            return Ok(Self::Recipe(settings.apply(recipe).into()));
+            return Ok(Self::Recipe(recipe.with_options(options).into()));
         }
-        if json!(settings.apply(Recipe::mlp())) != json!(Recipe::mlp()) {
+        if !options.is_empty() {
             let message = format!("{} is taken for a trace, to which a recipe's flags do not apply", subject.display());
             return Err(Failure::Usage(message));
         }
@@ -135,12 +133,12 @@ fn comparison(answers: &[Answer]) -> String {
 }
 
 pub fn run(mut arguments: Arguments) -> Outcome {
-    let sent_as = arguments.settings.take_reduce_as();
+    let sent_as = arguments.options.reduce_as.take().map(|dtype| dtype.0);
     if sent_as.is_some() && arguments.ranks.is_none() {
         return Err(Failure::Usage("--reduce-as applies only with --ranks".into()));
     }
     let machines = arguments.machine.iter().map(|name| arguments.host.load(name)).collect::<tefra::Result<Vec<_>>>()?;
-    let subject = Subject::new(arguments.subject, arguments.settings)?;
+    let subject = Subject::new(arguments.subject, arguments.options)?;
     let ask = |machine: &Machine| {
         let answer = subject.ask(machine)?;
         let Some(ranks) = arguments.ranks else { return Ok(answer) };
@@ -151,5 +149,5 @@ pub fn run(mut arguments: Arguments) -> Outcome {
         [only] => Report::new(only.text(), only.object()),
         all => Report::new(comparison(all), json!({ "machines": all.iter().map(Answer::object).collect::<Vec<_>>() })),
     };
-    Ok(answer(answers.iter().any(|answer| answer.fit.fits), report))
+    Ok(report.succeeds_if(answers.iter().any(|answer| answer.fit.fits)))
 }

@@ -1,21 +1,18 @@
 //! `tefra machine`.
 
 mod fit;
-mod options;
 
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
-pub use options::MachineOptions;
 use serde_json::json;
-use tefra::machine::{Bytes, Figure, Fit, Machine, Probe, Quantity};
+use tefra::machine::{Bytes, Figure, Machine, Probe, Quantity};
 use tefra_files::{OutputKind, write_output};
 
-use self::options::HostOptions;
-use crate::options::{DeviceOption, check_output};
-use crate::output::{Failure, Outcome, Report, labelled, note};
+use crate::machine_options::{HostOptions, unverified_note};
+use crate::options::{DeviceOption, check_output, seconds};
+use crate::output::{Failure, Outcome, Report, labelled, note, table};
 
 /// Ask a machine file: will it fit, and how fast will it run?
 #[derive(Args)]
@@ -73,7 +70,7 @@ enum Command {
         out: PathBuf,
 
         /// About how long each of a figure's five timed windows lasts
-        #[arg(long, value_name = "SECONDS", default_value = "0.05", value_parser = crate::bench::seconds)]
+        #[arg(long, value_name = "SECONDS", default_value = "0.05", value_parser = seconds)]
         window: Duration,
 
         #[command(flatten)]
@@ -96,36 +93,6 @@ impl Subject {
     fn load(&self) -> tefra::Result<Machine> {
         self.host.load(&self.machine)
     }
-}
-
-/// Columns as wide as their widest cells.
-fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = rows.into_iter().collect();
-    let widths: [_; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let line = |row: &[String; N]| {
-        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}  ")).collect();
-        cells.trim_end().to_owned()
-    };
-    rows.iter().map(line).collect::<Vec<_>>().join("\n")
-}
-
-/// Gives a report the exit status of its answer.
-pub fn answer(is_yes: bool, report: Report) -> Report {
-    Report { status: if is_yes { ExitCode::SUCCESS } else { ExitCode::FAILURE }, ..report }
-}
-
-/// The line that says on which unverified figures an answer rests.
-fn resting_on(unverified: &[String]) -> String {
-    match unverified {
-        [] => String::new(),
-        _ => format!("\n! This rests on unverified figures: {}.", unverified.join(", ")),
-    }
-}
-
-/// The lines that say what a prediction rests on, and what it leaves out.
-pub fn caveats(fit: &Fit) -> String {
-    fit.notices.iter().fold(resting_on(&fit.unverified), |text, notice| format!("{text}\n! Note: {notice}."))
 }
 
 fn list() -> tefra::Result<Report> {
@@ -202,15 +169,15 @@ pub fn run(arguments: Arguments) -> Outcome {
         Command::Route { subject, from, to, bytes } => {
             let route = subject.load()?.route(&from, &to, bytes).map_err(failed)?;
             let exactly = route.picoseconds.map_or(String::new(), |time| format!(" ({} ps)", time.0));
-            Ok(Report::new(format!("{route}{exactly}{}", resting_on(&route.unverified)), json!(route)))
+            Ok(Report::new(format!("{route}{exactly}{}", unverified_note(&route.unverified)), json!(route)))
         }
         Command::Admit { subject, space, bytes } => {
             let machine = subject.load()?;
             let admission = machine.admit(space.as_ref().unwrap_or(&machine.main().name), bytes).map_err(failed)?;
             let unverified = machine.unverified([format!("{}.capacity", admission.space).as_str()]);
-            let mut report = Report::new(format!("{admission}{}", resting_on(&unverified)), json!(admission));
+            let mut report = Report::new(format!("{admission}{}", unverified_note(&unverified)), json!(admission));
             report.json["unverified"] = json!(unverified);
-            Ok(answer(admission.admitted, report))
+            Ok(report.succeeds_if(admission.admitted))
         }
         Command::Probe { out, window, device } => probe(&out, window, &device),
         Command::Fit(arguments) => fit::run(*arguments),

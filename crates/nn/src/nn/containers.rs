@@ -4,18 +4,28 @@ use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::{Copies, Duplicate, Module, Visitor};
+use super::{Copies, Duplicate, LayerMut, Module, Visitor};
 
 macro_rules! pointers {
-    ($($pointer:ty),*) => {$(
+    ($($pointer:ty: |$this:ident| $unique:expr),*) => {$(
         impl<T: Module + ?Sized> Module for $pointer {
             fn visit(&self, visitor: &mut Visitor<'_>) {
                 (**self).visit(visitor);
             }
+
+            fn named_layers_mut(&mut self) -> Vec<(String, LayerMut<'_>)> {
+                let $this = self;
+                $unique.map(T::named_layers_mut).unwrap_or_default()
+            }
         }
     )*};
 }
-pointers!(&T, &mut T, Box<T>, Arc<T>);
+pointers! {
+    &T: |_shared| None,
+    &mut T: |this| Some(&mut **this),
+    Box<T>: |this| Some(&mut **this),
+    Arc<T>: |this| Arc::get_mut(this)
+}
 
 impl<T: Duplicate> Duplicate for Box<T> {
     fn duplicate_with(&self, copies: &mut Copies) -> Self {
@@ -35,6 +45,10 @@ impl<T: Module> Module for Option<T> {
             module.visit(visitor);
         }
     }
+
+    fn named_layers_mut(&mut self) -> Vec<(String, LayerMut<'_>)> {
+        self.as_mut().map(T::named_layers_mut).unwrap_or_default()
+    }
 }
 
 impl<T: Duplicate> Duplicate for Option<T> {
@@ -43,29 +57,26 @@ impl<T: Duplicate> Duplicate for Option<T> {
     }
 }
 
-impl<T: Module> Module for [T] {
-    fn visit(&self, visitor: &mut Visitor<'_>) {
-        for (index, module) in self.iter().enumerate() {
-            visitor.element(index, module);
-        }
-    }
-}
+macro_rules! lists {
+    ($($list:ty $(where $length:ident)?),*) => {$(
+        impl<T: Module $(, const $length: usize)?> Module for $list {
+            fn visit(&self, visitor: &mut Visitor<'_>) {
+                for (index, module) in self.iter().enumerate() {
+                    visitor.element(index, module);
+                }
+            }
 
-impl<T: Module> Module for Vec<T> {
-    fn visit(&self, visitor: &mut Visitor<'_>) {
-        self[..].visit(visitor);
-    }
+            fn named_layers_mut(&mut self) -> Vec<(String, LayerMut<'_>)> {
+                self.iter_mut().enumerate().flat_map(|(index, module)| LayerMut::under(index, module)).collect()
+            }
+        }
+    )*};
 }
+lists!([T], Vec<T>, [T; N] where N);
 
 impl<T: Duplicate> Duplicate for Vec<T> {
     fn duplicate_with(&self, copies: &mut Copies) -> Self {
         self.iter().map(|module| module.duplicate_with(copies)).collect()
-    }
-}
-
-impl<T: Module, const N: usize> Module for [T; N] {
-    fn visit(&self, visitor: &mut Visitor<'_>) {
-        self[..].visit(visitor);
     }
 }
 
@@ -80,6 +91,10 @@ impl<K: AsRef<str>, T: Module> Module for BTreeMap<K, T> {
         for (name, module) in self {
             visitor.child(name.as_ref(), module);
         }
+    }
+
+    fn named_layers_mut(&mut self) -> Vec<(String, LayerMut<'_>)> {
+        self.iter_mut().flat_map(|(name, module)| LayerMut::under(name.as_ref(), module)).collect()
     }
 }
 
@@ -104,6 +119,10 @@ macro_rules! tuples {
         impl<$($name: Module),*> Module for ($($name,)*) {
             fn visit(&self, visitor: &mut Visitor<'_>) {
                 $(visitor.element($index, &self.$index);)*
+            }
+
+            fn named_layers_mut(&mut self) -> Vec<(String, LayerMut<'_>)> {
+                [$(LayerMut::under($index, &mut self.$index)),*].into_iter().flatten().collect()
             }
         }
 

@@ -13,11 +13,11 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde_json::{Value, json};
 use tefra_files::Replacement;
+use tefra_tensor::internal::SiteGuard;
 use tefra_tensor::{DType, Device, Error, Result, Tensor};
 
-use super::StateDict;
 use super::cell::Form;
-use super::state::naming;
+use super::state::{StateDict, naming};
 
 const VERSION_KEY: &str = "tefra.version";
 const VERSION: &str = "1";
@@ -41,6 +41,23 @@ const DTYPES: [(DType, Dtype); 12] = [
     (DType::U32, Dtype::U32),
     (DType::U64, Dtype::U64),
 ];
+
+impl StateDict {
+    /// Reads a safetensors file, whoever wrote it, onto a device. The file is closed before this returns.
+    #[track_caller]
+    pub fn load(path: impl AsRef<Path>, device: &Device) -> Result<Self> {
+        let _site = SiteGuard::here();
+        read(path.as_ref(), device)
+    }
+
+    /// Writes a safetensors file. An older file stays whole until the new one is, and the same content gives the same
+    /// bytes.
+    #[track_caller]
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let _site = SiteGuard::here();
+        write(path.as_ref(), self)
+    }
+}
 
 /// The sum of the tensors' CRC-32s. Another tool may reorder or rename them without breaking it.
 #[derive(Default)]
@@ -75,7 +92,7 @@ fn header(tensors: &[(&str, &Tensor)], notes: &BTreeMap<String, String>, checksu
     [&(text.len() as u64).to_le_bytes()[..], &text].concat()
 }
 
-pub fn write(path: &Path, state: &StateDict) -> Result<()> {
+fn write(path: &Path, state: &StateDict) -> Result<()> {
     if state.get(METADATA_NAME).is_some() {
         return Err(Error::invalid_file(path, format_args!("no tensor may be named `{METADATA_NAME}`")));
     }
@@ -124,7 +141,7 @@ fn read_header(path: &Path, file: &mut File) -> Result<Metadata> {
     Ok(header)
 }
 
-pub fn read(path: &Path, device: &Device) -> Result<StateDict> {
+fn read(path: &Path, device: &Device) -> Result<StateDict> {
     let mut file = File::open(path).map_err(|cause| Error::io(path, cause))?;
     let header = read_header(path, &mut file)?;
     let mut metadata: BTreeMap<_, _> = header.metadata().clone().into_iter().flatten().collect();

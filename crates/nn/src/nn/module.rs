@@ -9,7 +9,7 @@ use tefra_tensor::{DType, Device, Error, ErrorKind, Result, Tensor};
 use super::cell::Form;
 use super::state::{self, Loading};
 use super::visitor::{Leaf, walk};
-use super::{Buffer, Mismatch, Param, StateDict, Visitor, summary};
+use super::{Buffer, LayerMut, Mismatch, Param, StateDict, Visitor, summary};
 
 /// A tree of parameters and buffers, each with a path such as `blocks.3.attn.weight`. Derive it.
 ///
@@ -32,6 +32,13 @@ pub trait Module {
         distinct(self, |leaf| if let Leaf::Buffer(buffer) = leaf { Some(buffer.tied()) } else { None })
     }
 
+    /// Each linear layer, 2-D convolution and embedding with its path, in the order of declaration: to adapt, quantize
+    /// or replace it. Those behind a shared reference are left out, and a hand-written module has none unless it
+    /// implements this with [`LayerMut::under`].
+    fn named_layers_mut(&mut self) -> Vec<(String, LayerMut<'_>)> {
+        Vec::new()
+    }
+
     /// The number of elements in all parameters, frozen ones too.
     fn parameter_count(&self) -> usize {
         self.named_parameters().iter().map(|(_, param)| param.numel()).sum()
@@ -50,6 +57,13 @@ pub trait Module {
     /// Turns off dropout, and normalizes by running statistics. It does not turn off gradients: `no_grad` does.
     fn eval(&self) {
         self.set_training(false);
+    }
+
+    /// Whether any layer that has a mode is in training mode.
+    fn is_training(&self) -> bool {
+        let mut training = false;
+        walk(self, |_, leaf| training |= matches!(leaf, Leaf::Mode(mode) if mode.is_training()));
+        training
     }
 
     /// [`Module::train`] or [`Module::eval`].

@@ -9,9 +9,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tefra_tensor::internal::SiteGuard;
 use tefra_tensor::{Device, Error, ErrorKind, Result, Tensor};
 
+use super::Module;
 use super::cell::{Cell, Content, Form};
 use super::visitor::walk;
-use super::{Module, file};
 
 /// Tensors by name, and notes about them: the content of a safetensors file.
 ///
@@ -35,21 +35,6 @@ impl StateDict {
     /// An empty one.
     pub fn new() -> Self {
         Self::default()
-    }
-
-    /// Reads a safetensors file, whoever wrote it, onto a device. The file is closed before this returns.
-    #[track_caller]
-    pub fn load(path: impl AsRef<Path>, device: &Device) -> Result<Self> {
-        let _site = SiteGuard::here();
-        file::read(path.as_ref(), device)
-    }
-
-    /// Writes a safetensors file. An older file stays whole until the new one is, and the same content gives the same
-    /// bytes.
-    #[track_caller]
-    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let _site = SiteGuard::here();
-        file::write(path.as_ref(), self)
     }
 
     /// The tensor of a name.

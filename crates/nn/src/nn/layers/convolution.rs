@@ -4,7 +4,7 @@ use tefra_tensor::options::{Conv, ConvTranspose};
 use tefra_tensor::{Device, Sizes, Tensor};
 
 use super::value_of;
-use crate::nn::quantization::Int8;
+use crate::nn::hooks::Hooks;
 use crate::nn::{Forward, Init, Module, Param};
 
 /// A weight `[first, second, kernel...]` and a bias, with PyTorch's initializer.
@@ -25,15 +25,16 @@ fn weight_shape(kind: &str, channels: [usize; 2], kernel: &[isize], spatial: usi
 
 macro_rules! convolution {
     (
-        $(#[$doc:meta])* $type:ident, $spatial:literal, $options:ident, $method:ident,
-        |$inputs:ident, $outputs:ident| $channels:expr $(, $int8:ident)?
+        $(#[$($doc:tt)*])* $type:ident, $spatial:literal, $options:ident, $method:ident,
+        |$inputs:ident, $outputs:ident| $channels:expr
     ) => {
-        $(#[$doc])*
         #[derive(Debug, Module)]
+        $(#[$($doc)*])*
         pub struct $type {
             pub(crate) weight: Param,
             pub(crate) bias: Option<Param>,
-            $(#[module(flatten)] pub(crate) $int8: Int8,)?
+            #[module(flatten)]
+            pub(crate) hooks: Hooks<Self>,
             #[module(skip)]
             pub(crate) options: $options,
             #[module(skip)]
@@ -46,7 +47,7 @@ macro_rules! convolution {
             pub fn new($inputs: usize, $outputs: usize, kernel: impl Sizes, device: &Device) -> Self {
                 let shape = weight_shape(stringify!($type), $channels, &kernel.list(), $spatial);
                 let (weight, bias) = parameters(&shape, $outputs, device);
-                Self { weight, bias, $($int8: Int8::default(),)? options: $options::new(), channels: ($inputs, $outputs) }
+                Self { weight, bias, hooks: Hooks::new(), options: $options::new(), channels: ($inputs, $outputs) }
             }
 
             settings! {
@@ -75,16 +76,21 @@ macro_rules! convolution {
             }
 
             weight_and_bias!();
+
+            #[track_caller]
+            fn plain(&self, input: &Tensor) -> Tensor {
+                input.$method(&self.weight.value(), value_of(&self.bias).as_ref(), self.options.clone())
+            }
         }
 
         impl Forward for $type {
             #[track_caller]
             fn forward(&self, input: &Tensor) -> Tensor {
                 let _scope = self.weight.enter_owner(stringify!($type));
-                $(if !self.$int8.is_idle() {
-                    return self.$int8.convolve(&self.weight, input, value_of(&self.bias), &self.options);
-                })?
-                input.$method(&self.weight.value(), value_of(&self.bias).as_ref(), self.options.clone())
+                if self.hooks.is_empty() {
+                    return self.plain(input);
+                }
+                self.hooks.run(self, input, &|input| self.plain(input))
             }
         }
     };
@@ -106,7 +112,8 @@ convolution! {
     /// assert_eq!(layer.forward(&Tensor::zeros([8, 3, 32, 32], &device)).shape(), [8, 16, 16, 16]);
     /// # Ok::<(), tefra::Error>(())
     /// ```
-    Conv2d, 2, Conv, conv2d_with, |inputs, outputs| [outputs, inputs], int8
+    #[tefra_layer]
+    Conv2d, 2, Conv, conv2d_with, |inputs, outputs| [outputs, inputs]
 }
 
 convolution! {

@@ -1,8 +1,8 @@
-//! The table of embeddings.
+//! The embedding layer.
 
 use tefra_tensor::{Device, Tensor};
 
-use crate::nn::quantization::Int8;
+use crate::nn::hooks::Hooks;
 use crate::nn::{Forward, Init, Module, Param};
 
 /// Maps integers of any shape to the rows of `weight`, of shape `[count, width]`. An integer out of range is an error
@@ -18,30 +18,31 @@ use crate::nn::{Forward, Init, Module, Param};
 /// # Ok::<(), tefra::Error>(())
 /// ```
 #[derive(Debug, Module)]
+#[tefra_layer]
 pub struct Embedding {
     pub(crate) weight: Param,
     #[module(flatten)]
-    pub(crate) int8: Int8,
+    pub(crate) hooks: Hooks<Self>,
     #[module(skip)]
     padding: Option<usize>,
 }
 
 impl Embedding {
-    /// A table that starts standard normal.
+    /// An embedding that starts standard normal.
     #[track_caller]
     pub fn new(count: usize, width: usize, device: &Device) -> Self {
         Self::from_parameter(Param::new([count, width], Init::normal(0.0, 1.0), device))
     }
 
-    /// A table of this parameter, which may be [tied](Param::tied) to another's.
+    /// An embedding with this parameter, which may be [tied](Param::tied) to another's.
     #[track_caller]
     pub fn from_parameter(weight: Param) -> Self {
         assert!(weight.dtype().is_float(), "Embedding: {weight:?} is quantized, and has scales too; use tie_to");
         assert!(weight.rank() == 2, "Embedding: expected a weight [count, width], but got {weight:?}");
-        Self { weight, int8: Int8::default(), padding: None }
+        Self { weight, hooks: Hooks::new(), padding: None }
     }
 
-    /// Gives one row no gradient. If the table has not been given a value yet, that row starts as zeros.
+    /// Gives one row no gradient. If the weight has not been given a value yet, that row starts as zeros.
     #[track_caller]
     #[must_use]
     pub fn padding_idx(self, row: usize) -> Self {
@@ -55,9 +56,17 @@ impl Embedding {
         Self { padding: Some(row), ..self }
     }
 
-    /// The table.
+    /// The weight.
     pub fn weight(&self) -> &Param {
         &self.weight
+    }
+
+    #[track_caller]
+    fn plain(&self, ids: &Tensor) -> Tensor {
+        match self.padding {
+            Some(row) => ids.embedding_with(&self.weight.value(), row),
+            None => ids.embedding(&self.weight.value()),
+        }
     }
 }
 
@@ -65,6 +74,9 @@ impl Forward for Embedding {
     #[track_caller]
     fn forward(&self, input: &Tensor) -> Tensor {
         let _scope = self.weight.enter_owner("Embedding");
-        self.int8.embed(&self.weight, input, self.padding)
+        if self.hooks.is_empty() {
+            return self.plain(input);
+        }
+        self.hooks.run(self, input, &|input| self.plain(input))
     }
 }

@@ -2,8 +2,9 @@
 
 use tefra_tensor::{Device, Tensor};
 
-use crate::nn::quantization::Int8;
-use crate::nn::{Forward, Init, Module, Param};
+use super::value_of;
+use crate::nn::hooks::{ForwardHook, Hooks};
+use crate::nn::{Duplicate, Forward, Init, Module, Param};
 
 /// `x @ weight.T + bias` over the last axis, with `weight` of shape `[outputs, inputs]`.
 ///
@@ -15,11 +16,12 @@ use crate::nn::{Forward, Init, Module, Param};
 /// # Ok::<(), tefra::Error>(())
 /// ```
 #[derive(Debug, Module)]
+#[tefra_layer]
 pub struct Linear {
     pub(crate) weight: Param,
-    bias: Option<Param>,
+    pub(crate) bias: Option<Param>,
     #[module(flatten)]
-    pub(crate) int8: Int8,
+    pub(crate) hooks: Hooks<Self>,
 }
 
 impl Linear {
@@ -37,19 +39,29 @@ impl Linear {
             weight.rank() == 2 && bias.as_ref().is_none_or(|bias| bias.sizes()[..] == weight.sizes()[..1]),
             "Linear: expected a weight [outputs, inputs] and a bias [outputs], but got {weight:?} and {bias:?}"
         );
-        Self { weight, bias, int8: Int8::default() }
+        Self { weight, bias, hooks: Hooks::new() }
+    }
+
+    /// Wraps or replaces what the layer computes. The hook goes around any earlier ones.
+    pub fn add_hook(&mut self, hook: impl ForwardHook<Self> + Duplicate) {
+        self.hooks.push(hook);
     }
 
     weight_and_bias!();
+
+    #[track_caller]
+    fn plain(&self, input: &Tensor) -> Tensor {
+        input.linear(&self.weight.value(), value_of(&self.bias).as_ref())
+    }
 }
 
 impl Forward for Linear {
     #[track_caller]
     fn forward(&self, input: &Tensor) -> Tensor {
         let _scope = self.weight.enter_owner("Linear");
-        if !self.int8.is_idle() {
-            return self.int8.linear(&self.weight, input, super::value_of(&self.bias));
+        if self.hooks.is_empty() {
+            return self.plain(input);
         }
-        input.linear(&self.weight.value(), super::value_of(&self.bias).as_ref())
+        self.hooks.run(self, input, &|input| self.plain(input))
     }
 }

@@ -2,7 +2,7 @@
 
 use tefra_tensor::Tensor;
 
-use super::Param;
+use super::{Module, Param};
 
 /// The methods of a layer with the fields `weight: Param` and `bias: Option<Param>`.
 macro_rules! weight_and_bias {
@@ -65,7 +65,30 @@ pub use rotary::Rotary;
 pub use sequential::Sequential;
 pub use transformer::TransformerBlock;
 
+/// A layer that [`Module::named_layers_mut`] has found.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum LayerMut<'a> {
+    /// A linear layer.
+    Linear(&'a mut Linear),
+    /// A 2-D convolution.
+    Conv2d(&'a mut Conv2d),
+    /// An embedding.
+    Embedding(&'a mut Embedding),
+}
+
+impl<'a> LayerMut<'a> {
+    /// The layers of a field, with its name before their paths.
+    pub fn under(name: impl ToString, field: &'a mut (impl Module + ?Sized)) -> Vec<(String, Self)> {
+        let (name, mut layers) = (name.to_string(), field.named_layers_mut());
+        for (path, _) in &mut layers {
+            *path = if path.is_empty() { name.clone() } else { format!("{name}.{path}") };
+        }
+        layers
+    }
+}
+
 #[track_caller]
-fn value_of(param: &Option<Param>) -> Option<Tensor> {
+pub(super) fn value_of(param: &Option<Param>) -> Option<Tensor> {
     Some(param.as_ref()?.value())
 }

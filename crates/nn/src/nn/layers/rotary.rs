@@ -2,7 +2,7 @@
 
 use tefra_tensor::{DType, Tensor};
 
-/// Turns pairs of features by angles that grow with the position, so that attention sees relative positions.
+/// Rotates pairs of features by angles that grow with the position, so that attention sees relative positions.
 #[derive(Clone, Copy, Debug)]
 pub struct Rotary {
     base: f64,
@@ -10,7 +10,7 @@ pub struct Rotary {
 }
 
 impl Rotary {
-    /// Pair `i` turns by `position / base^(2i / width)`; a base of 10,000 is usual. It is features `i` and
+    /// Pair `i` rotates by `position / base^(2i / width)`; a base of 10,000 is usual. It is features `i` and
     /// `i + width / 2`, as in `transformers`' Llama.
     #[track_caller]
     pub fn new(base: f64) -> Self {
@@ -24,22 +24,29 @@ impl Rotary {
         Self { interleaved: true, ..self }
     }
 
-    /// Turns queries or keys `[..., time, width]` whose first position is `start`. A new start needs no new plan.
+    /// Rotates queries or keys `[..., time, width]` whose first position is `start`. A new start needs no new plan.
     #[track_caller]
     pub fn apply(&self, input: &Tensor, start: usize) -> Tensor {
-        let (time, width) = match *input.shape() {
-            [.., time, width] if width % 2 == 0 && input.dtype().is_float() => (time, width),
+        let time = input.shape().iter().nth_back(1).copied().unwrap_or(0);
+        self.apply_at(input, &(Tensor::arange(time, &input.device()) + start))
+    }
+
+    /// As [`Rotary::apply`], at these positions, which broadcast to `[..., time]`.
+    #[track_caller]
+    pub fn apply_at(&self, input: &Tensor, positions: &Tensor) -> Tensor {
+        let width = match *input.shape() {
+            [.., _, width] if width % 2 == 0 && input.dtype().is_float() => width,
             _ => panic!("Rotary: expected floats [..., time, width] with an even width, but got {input:?}"),
         };
         let device = input.device();
         let exponents = Tensor::arange(width / 2, &device).to_dtype(DType::F32) / (width / 2);
         let frequencies = 1.0 / Tensor::full((), self.base, &device).pow(exponents);
-        let angles = (Tensor::arange(time, &device) + start).to_dtype(DType::F32).unsqueeze(1) * frequencies;
+        let angles = positions.to_dtype(DType::F32).unsqueeze(-1) * frequencies;
         let (cos, sin) = (angles.cos(), angles.sin());
 
         let (sizes, axis) = if self.interleaved { ([width / 2, 2], -1) } else { ([2, width / 2], -2) };
         let pairs = input.to_dtype(DType::F32).unflatten(-1, sizes).unbind(axis);
-        let turned = [&pairs[0] * &cos - &pairs[1] * &sin, &pairs[1] * &cos + &pairs[0] * &sin];
-        Tensor::stack(turned, axis).flatten(-2, -1).to_dtype(input.dtype())
+        let rotated = [&pairs[0] * &cos - &pairs[1] * &sin, &pairs[1] * &cos + &pairs[0] * &sin];
+        Tensor::stack(rotated, axis).flatten(-2, -1).to_dtype(input.dtype())
     }
 }

@@ -8,7 +8,7 @@ use tefra_tensor::Tensor;
 use tefra_tensor::internal::{enter_module, fresh_id};
 
 use crate::nn::visitor::{Leaf, kind_of};
-use crate::nn::{Copies, Duplicate, Forward, Module, Visitor};
+use crate::nn::{Copies, Duplicate, Forward, LayerMut, Module, Visitor};
 
 /// What a [`Sequential`] needs of a layer whose type it has forgotten.
 trait Layer: Module + Any + Send + Sync {
@@ -39,6 +39,10 @@ impl Module for Entry {
     fn visit(&self, visitor: &mut Visitor<'_>) {
         visitor.leaf(Leaf::Place(self.place));
         self.layer.visit(visitor);
+    }
+
+    fn named_layers_mut(&mut self) -> Vec<(String, LayerMut<'_>)> {
+        self.layer.named_layers_mut()
     }
 }
 

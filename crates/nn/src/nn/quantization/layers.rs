@@ -4,9 +4,10 @@ use tefra_tensor::internal::SiteGuard;
 use tefra_tensor::options::Conv;
 use tefra_tensor::{DType, Error, ErrorKind, Result, Tensor, autocast, no_grad};
 
+use super::hook::Int8;
 use super::observer::Observer;
 use super::weights::{Scales, TINY};
-use super::{Activations, Int8, Quantization, Quantize, refuse};
+use super::{Activations, Quantization, Quantize, refuse};
 use crate::nn::cell::Form;
 use crate::nn::{BatchNorm, Conv2d, Embedding, Init, Linear, Param};
 
@@ -65,50 +66,53 @@ macro_rules! quantize {
     ($type:ty, |$layer:ident| $kind:expr) => {
         impl Quantize for $type {
             fn set_observing(&mut self, observing: bool) {
-                self.int8.observer = observing.then(Observer::default);
+                Int8::update(&mut self.hooks, |hook| hook.observer = observing.then(Observer::default));
             }
 
             fn has_observed(&self) -> bool {
-                self.int8.observer.as_ref().and_then(Observer::seen).is_some()
+                Int8::of(&self.hooks).observer.as_ref().and_then(Observer::seen).is_some()
             }
 
             #[track_caller]
             fn quantization_error(&self, settings: &Quantization) -> Result<f64> {
                 let (_site, $layer) = (SiteGuard::here(), self);
-                $kind.error(settings, &self.weight, &self.int8)
+                $kind.error(settings, &self.weight, Int8::of(&self.hooks))
             }
 
             #[track_caller]
             fn quantize(&mut self, settings: &Quantization) -> Result<()> {
                 let (_site, $layer) = (SiteGuard::here(), &*self);
-                let (weight, scales) = $kind.quantized(settings, &self.weight, &self.int8)?;
-                (self.weight, self.int8) = (weight, Int8 { scales: Some(scales), ..Int8::default() });
+                let (weight, scales) = $kind.quantized(settings, &self.weight, Int8::of(&self.hooks))?;
+                self.weight = weight;
+                Int8::update(&mut self.hooks, |hook| *hook = Int8::quantized(Some(scales)));
                 Ok(())
             }
 
             fn expect_quantized(&mut self, settings: &Quantization) -> Result<()> {
                 let ($layer, form) = (&*self, self.weight.cell.form());
-                let settings = $kind.admit(settings, &self.weight, &self.int8)?;
+                let settings = $kind.admit(settings, &self.weight, Int8::of(&self.hooks))?;
                 let shape = $kind.order().iter().map(|&axis| form.shape[axis]).collect();
                 let (weight, scales) = Scales::expected(Form { shape, ..form }, self.weight.place, settings)?;
-                (self.weight, self.int8) = (weight, Int8 { scales: Some(scales), ..Int8::default() });
+                self.weight = weight;
+                Int8::update(&mut self.hooks, |hook| *hook = Int8::quantized(Some(scales)));
                 Ok(())
             }
 
             fn quantization(&self) -> Option<Quantization> {
-                self.int8.scales.as_ref().map(|scales| scales.settings)
+                Int8::of(&self.hooks).scales.as_ref().map(|scales| scales.settings)
             }
 
             fn fake_quantize(&mut self, settings: Option<&Quantization>) -> Result<()> {
                 let $layer = &*self;
-                let settings = settings.map(|settings| $kind.admit(settings, &self.weight, &self.int8)).transpose()?;
+                let hook = Int8::of(&self.hooks);
+                let settings = settings.map(|settings| $kind.admit(settings, &self.weight, hook)).transpose()?;
                 if let Some(settings) = settings {
                     settings.groups(self.weight.sizes()[1..].iter().product())?;
                     if settings.outliers > 0 || settings.activations == Activations::Calibrated {
                         return refuse("fake quantization has no calibration and no outliers");
                     }
                 }
-                self.int8.fake = settings;
+                Int8::update(&mut self.hooks, |hook| hook.fake = settings);
                 Ok(())
             }
         }
@@ -119,17 +123,17 @@ quantize!(Conv2d, |layer| Kind::Conv(&layer.options));
 quantize!(Embedding, |_layer| Kind::Embedding);
 
 impl Embedding {
-    /// Takes a linear layer's weight for its table, quantized or not: for a head that shared the table until it was
-    /// quantized.
+    /// Shares a linear layer's weight, quantized or not: for a head that was tied to this until it was quantized.
     ///
     /// # Panics
     /// If the shapes differ.
     #[track_caller]
     pub fn tie_to(&mut self, head: &Linear) {
         let (own, other) = (&self.weight, &head.weight);
-        assert!(own.sizes() == other.sizes(), "tie_to: the table is {own:?}, but the head's weight is {other:?}");
+        assert!(own.sizes() == other.sizes(), "tie_to: the embedding is {own:?}, but the head's weight is {other:?}");
         self.weight = other.tied();
-        self.int8 = Int8 { scales: head.int8.scales.as_ref().map(Scales::tied), ..Int8::default() };
+        let scales = Int8::of(&head.hooks).scales.as_ref().map(Scales::tied);
+        Int8::update(&mut self.hooks, |hook| *hook = Int8::quantized(scales));
     }
 }
 
@@ -151,7 +155,7 @@ impl Conv2d {
         if mean.numel() != outputs {
             return Err(invalid(&format!("it has {} channels, and the convolution {outputs}", mean.numel())));
         }
-        self.int8.check_float().map_err(|_| invalid("the convolution is quantized already"))?;
+        Int8::of(&self.hooks).check_float().map_err(|_| invalid("the convolution is quantized already"))?;
         let (weight, bias) = no_grad(|| {
             let or = |param: Option<&Param>, default: f32| match param {
                 Some(param) => param.value().to_dtype(DType::F32),

@@ -1,8 +1,8 @@
 //! Layers whose weights are 8-bit integers.
 
+mod hook;
 mod layers;
 mod observer;
-mod state;
 mod weights;
 
 use std::fmt;
@@ -10,7 +10,6 @@ use std::fmt;
 use tefra_graph::GROUP_UNIT;
 use tefra_tensor::{Error, ErrorKind, Result};
 
-pub(crate) use self::state::Int8;
 use super::Module;
 
 /// What a quantized layer does with its input.
@@ -23,7 +22,7 @@ pub enum Activations {
     /// Rounds it with one scale, from the largest magnitude that the layer has observed. Larger inputs saturate, and a
     /// NaN counts as zero.
     Calibrated,
-    /// Leaves it as it is. Only the weights are quantized, and the product is of floats.
+    /// Leaves it as it is. Only the weights are quantized, and the matmul is of floats.
     Float,
 }
 

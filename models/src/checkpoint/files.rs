@@ -1,0 +1,85 @@
+//! The files of a model, from a folder or a hub.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use tefra::nn::StateDict;
+use tefra::{Device, Error, ErrorKind, Result};
+
+use super::Config;
+use super::hub::{Hub, Repository, is_plain_name};
+
+pub const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+/// Where a model's files are.
+pub enum Files {
+    Folder(PathBuf),
+    Hub(Box<Repository>),
+}
+
+impl Files {
+    /// The hub is asked for only if the source names a model on it.
+    pub fn of(source: &Path, hub: impl FnOnce() -> Result<Hub>) -> Result<Self> {
+        match source.to_str().and_then(|source| source.strip_prefix("hf:")) {
+            Some(name) => Ok(Self::Hub(Box::new(Repository::open(&hub()?, name)?))),
+            None if source.is_dir() => Ok(Self::Folder(source.into())),
+            None => Err(Error::io(source, "is not a folder; expected a model's folder, or hf:owner/name")),
+        }
+    }
+
+    /// The path of a file, if there is one.
+    pub fn find(&self, name: &str) -> Result<Option<PathBuf>> {
+        match self {
+            Self::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.is_file())),
+            Self::Hub(repository) => repository.file(name),
+        }
+    }
+
+    /// The path of a file that the model cannot do without.
+    pub fn require(&self, name: &str) -> Result<PathBuf> {
+        self.find(name)?.ok_or_else(|| self.lacks(name))
+    }
+
+    /// Removes what is damaged in a hub's cache, and says whether opening is then worth another try.
+    pub fn discard_damaged(&self) -> bool {
+        matches!(self, Self::Hub(repository) if repository.discard_damaged())
+    }
+
+    fn lacks(&self, what: &str) -> Error {
+        Error::new(ErrorKind::Io, format_args!("{} has no {what}", self.describe()))
+    }
+
+    pub fn describe(&self) -> String {
+        match self {
+            Self::Folder(folder) => folder.display().to_string(),
+            Self::Hub(repository) => repository.describe(),
+        }
+    }
+
+    /// Every tensor, from one file or from the shards that an index lists.
+    pub fn tensors(&self, device: &Device) -> Result<StateDict> {
+        if let Some(path) = self.find(WEIGHTS)? {
+            return StateDict::load(path, device);
+        }
+        let Some(index) = self.find(INDEX)? else {
+            return Err(self.lacks(&format!("{WEIGHTS} and no {INDEX}; weights in other formats must be converted")));
+        };
+        let index = Config::read(&index)?;
+        let places: BTreeMap<String, String> = index.required("weight_map")?;
+        let shards: BTreeSet<_> = places.values().collect();
+        if let Some(shard) = shards.iter().find(|shard| !is_plain_name(shard)) {
+            return Err(index.wrong("weight_map", format_args!("names {shard:?}; expected a file in the same folder")));
+        }
+        let mut tensors = StateDict::new();
+        for shard in shards {
+            let path = self.require(shard)?;
+            for (name, tensor) in StateDict::load(&path, device)? {
+                if tensors.insert(&name, tensor).is_some() {
+                    return Err(Error::invalid_file(path, format_args!("the tensor {name:?} is in another shard too")));
+                }
+            }
+        }
+        Ok(tensors)
+    }
+}

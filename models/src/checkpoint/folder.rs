@@ -1,0 +1,133 @@
+//! Opening and saving a model's folder.
+
+use std::path::Path;
+
+use serde_json::Value;
+use tefra::nn::Module;
+use tefra::{DType, Device, Error, Result};
+use tefra_datasets::internal::replace_file;
+
+use super::files::{Files, WEIGHTS};
+use super::{Checkpoint, Config, FORMAT_VERSION, Hub, quantized};
+use crate::pretrained::Pretrained;
+use crate::registry;
+
+const CONFIG: &str = "config.json";
+/// The key that names a folder's task, where that is not the family's default.
+const TASK_KEY: &str = "tefra_task";
+
+impl Pretrained {
+    /// Opens a folder, or `hf:owner/name` from the hub of [`Hub::from_env`]. The model is in `f32` and in eval mode.
+    ///
+    /// A setting that Tefra does not implement is refused by name. If the tensors do not match the settings, the error
+    /// lists every one that is missing, extra or misshapen.
+    pub fn open(source: impl AsRef<Path>, device: &Device) -> Result<Self> {
+        Self::from_files(&Files::of(source.as_ref(), Hub::from_env)?, device)
+    }
+
+    /// As [`Pretrained::open`], with this hub.
+    pub fn open_with(source: impl AsRef<Path>, hub: &Hub, device: &Device) -> Result<Self> {
+        Self::from_files(&Files::of(source.as_ref(), || Ok(hub.clone()))?, device)
+    }
+
+    fn from_files(files: &Files, device: &Device) -> Result<Self> {
+        match Self::read(files, device) {
+            Err(error) if error.kind() == tefra::ErrorKind::Invalid && files.discard_damaged() => {
+                Self::read(files, device)
+            }
+            opened => opened,
+        }
+    }
+
+    fn read(files: &Files, device: &Device) -> Result<Self> {
+        let config = &Config::read(&files.require(CONFIG)?)?;
+        quantized::check_config(config)?;
+        config.only("auto_map", Value::Null)?;
+        config.only("pruned_heads", serde_json::json!({}))?;
+        let family = registry::family(config)?;
+        if config.model_type()?.starts_with("tefra-") && config.required::<u32>("format_version")? != FORMAT_VERSION {
+            let advice = format_args!("this one reads {FORMAT_VERSION}, so use a newer one");
+            return Err(config.unsupported("format_version", advice));
+        }
+        let mut checkpoint = Checkpoint {
+            config,
+            device: *device,
+            layout: None,
+            files,
+            tokenizer_class: family.tokenizer_class,
+            input_shape: None,
+            outputs: None,
+            tensors: None,
+        };
+        let task_row = registry::task(config, TASK_KEY, (family.default_task)(config))?;
+        let task = (task_row.open)(&checkpoint)?;
+        (checkpoint.input_shape, checkpoint.outputs) = (task.input_shape(), task.outputs());
+        let mut model = Self::from_parts((family.open)(&mut checkpoint)?, task, task_row.name);
+        model.layout = checkpoint.layout.unwrap_or(model.layout);
+        if model.layout.is_transformers {
+            model.kept_config = config.values.clone();
+        }
+
+        let tensors = std::mem::take(checkpoint.tensors()?);
+        let loaded = match tensors.metadata(quantized::NOTE_KEY) {
+            Some(note) => model.load_quantized(note, &tensors),
+            None => model.layout.load(&model, model.network.token_embedding().map(|tokens| tokens.weight()), tensors),
+        };
+        loaded.map_err(|error| Error::new(error.kind(), format_args!("{}: {error}", files.describe())))?;
+        model.eval();
+        Ok(model)
+    }
+
+    /// Writes `model.safetensors`, `config.json` and the task's files, such as a tokenizer's, to a folder, which is made if need be.
+    ///
+    /// `transformers` opens the folder of a language model, or of a ResNet that came from it, and `timm` that of any
+    /// other ResNet with the ImageNet stem. Adapters are merged into the weights that are written. Each file is
+    /// replaced atomically, and the same model gives the same bytes.
+    ///
+    /// Only Tefra opens the folder of a quantized model, whose adapters are written as they are.
+    pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let folder = folder.as_ref();
+        let state = match &self.lora {
+            _ if self.is_quantized => self.quantized_state()?,
+            Some(lora) => self.layout.publish(lora.merged_state_dict(self)?),
+            None => self.layout.publish(self.state_dict()),
+        };
+        state.save(folder.join(WEIGHTS))?;
+        self.task.files().into_iter().try_for_each(|(name, contents)| replace_file(&folder.join(name), contents))?;
+        replace_file(&folder.join(CONFIG), format!("{:#}\n", self.config()).as_bytes())
+    }
+
+    /// The files that [`Pretrained::save`] writes.
+    pub(crate) fn written_files(&self) -> Vec<&'static str> {
+        [WEIGHTS, CONFIG].into_iter().chain(self.task.files().into_iter().map(|(name, _)| name)).collect()
+    }
+
+    /// Those, and the others that would be taken for this model's if they were in its folder.
+    pub(crate) fn reserved_files(&self) -> Vec<&'static str> {
+        [&self.written_files(), self.task.optional_files()].concat()
+    }
+
+    fn config(&self) -> Value {
+        let mut own = self.network.config();
+        self.task.write_config(&self.network, &mut own);
+        let mut config = Config { path: CONFIG.into(), values: self.kept_config.clone() };
+        config.values.extend(own.as_object().cloned().unwrap_or_default());
+        if !registry::family(&config).is_ok_and(|family| (family.default_task)(&config) == self.task_name) {
+            config.values.insert(TASK_KEY.into(), self.task_name.into());
+        }
+        if self.layout.is_transformers {
+            // `transformers` rounds the weights to this as it loads them.
+            let dtype = match self.network.last_weight().dtype() {
+                DType::F16 => "float16",
+                DType::BF16 => "bfloat16",
+                _ => "float32",
+            };
+            config.values.extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.into())));
+        }
+        if self.is_quantized {
+            config.values.insert(quantized::CONFIG_KEY.into(), quantized::write_config());
+        }
+        config.values.sort_keys();
+        config.values.into()
+    }
+}

@@ -1,0 +1,18 @@
+//! A model's folder: finding its files, opening it by its `model_type`, and saving it.
+
+mod config;
+mod files;
+mod folder;
+mod hub;
+mod layout;
+pub(crate) mod output_folder;
+mod quantized;
+mod source;
+pub(crate) mod tokenizer;
+
+pub use config::Config;
+pub(crate) use config::{FORMAT_VERSION, MAX_LAYERS, read_bounded};
+pub use hub::Hub;
+pub use layout::Layout;
+pub use output_folder::OutputFolder;
+pub use source::Checkpoint;

@@ -1,0 +1,81 @@
+//! A folder that is being opened, as its family and its task see it.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use tefra::nn::StateDict;
+use tefra::{Device, Error, Result};
+
+use super::files::Files;
+use super::layout::HEAD;
+use super::{Config, Layout, read_bounded};
+
+/// A model's folder while it is being opened. The task reads it first, and then the family.
+pub struct Checkpoint<'a> {
+    /// Its `config.json`.
+    pub config: &'a Config,
+    /// Where the model is to be.
+    pub device: Device,
+    /// A family sets this if the folder's layout is not that of [`Model::layout`](crate::Model::layout).
+    pub layout: Option<Layout>,
+    pub(super) files: &'a Files,
+    pub(super) tokenizer_class: &'static str,
+    pub(super) input_shape: Option<[usize; 3]>,
+    pub(super) outputs: Option<usize>,
+    pub(super) tensors: Option<StateDict>,
+}
+
+impl Checkpoint<'_> {
+    /// The path of a file, which is fetched if the folder is on a hub; `None` if there is none.
+    pub fn find(&self, name: &str) -> Result<Option<PathBuf>> {
+        self.files.find(name)
+    }
+
+    /// As [`Checkpoint::find`], for a file that must be there.
+    pub fn require(&self, name: &str) -> Result<PathBuf> {
+        self.files.require(name)
+    }
+
+    /// Another JSON file of settings, if it is there.
+    pub fn json(&self, name: &str) -> Result<Option<Config>> {
+        self.find(name)?.map(|path| Config::read(&path)).transpose()
+    }
+
+    /// The bytes of a small file, if it is there.
+    pub fn bytes(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        self.find(name)?.map(|path| read_bounded(&path).map_err(|cause| Error::io(&path, cause))).transpose()
+    }
+
+    /// For a family that is sized to its data: the task's [`input_shape`](crate::Task::input_shape).
+    pub fn input_shape(&self) -> Result<[usize; 3]> {
+        self.input_shape.ok_or_else(|| self.config.wrong("model_type", "needs a task whose inputs have one shape"))
+    }
+
+    /// For a family that is sized to its data: the task's [`outputs`](crate::Task::outputs).
+    pub fn outputs(&self) -> Result<usize> {
+        self.outputs.ok_or_else(|| self.config.wrong("model_type", "needs a task that gives its number of outputs"))
+    }
+
+    /// The tensors that will be loaded, under the folder's names. They are read at the first call.
+    pub fn tensors(&mut self) -> Result<&mut StateDict> {
+        let tensors = self.tensors.take().map_or_else(|| self.files.tensors(&self.device), Ok)?;
+        Ok(self.tensors.insert(tensors))
+    }
+
+    /// Whether `lm_head.weight` differs from the embedding whose name ends so. As in `transformers`, that overrules
+    /// `tie_word_embeddings`.
+    pub fn has_untied_head(&mut self, embedding: &str) -> Result<bool> {
+        let tensors = self.tensors()?;
+        let embedding = tensors.iter().find(|(name, _)| name.ends_with(embedding)).map(|(_, weight)| weight);
+        match tensors.get(HEAD).zip(embedding).filter(|(head, embedding)| head.shape() == embedding.shape()) {
+            Some((head, embedding)) => head.ne(embedding).any(..).item(),
+            None => Ok(false),
+        }
+    }
+}
+
+impl fmt::Debug for Checkpoint<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Checkpoint({})", self.files.describe())
+    }
+}

@@ -1,0 +1,132 @@
+//! A folder's tokenizer: `tokenizer.json`, as the settings beside it change it in `transformers`.
+//!
+//! The keys that are not read here concern padding, truncation, chat templates or the tidying of decoded text. Beside a
+//! `tokenizer.json`, `transformers` ignores `add_bos_token` and `add_eos_token` too.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Map, Value, json};
+use tefra::{Error, Result};
+use tefra_datasets::Tokenizer;
+
+use super::{Checkpoint, Config};
+
+pub const TOKENIZER: &str = "tokenizer.json";
+pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
+pub const ADDED_TOKENS: &str = "added_tokens.json";
+const NAMED_TOKENS: [&str; 7] =
+    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+const TOKEN_LISTS: [&str; 2] = ["additional_special_tokens", "extra_special_tokens"];
+const SPACE: &str = "\u{2581}";
+
+impl Checkpoint<'_> {
+    /// The folder's tokenizer.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        let path = self.require(TOKENIZER)?;
+        let tokenizer = Tokenizer::load(&path)?;
+        let Some(config) = self.json(TOKENIZER_CONFIG)? else { return Ok(tokenizer) };
+        config.only("auto_map", Value::Null)?;
+        config.only("split_special_tokens", false)?;
+        config.only("fix_mistral_regex", false)?;
+
+        let original: Value =
+            serde_json::from_str(tokenizer.json()).map_err(|cause| Error::invalid_file(&path, cause))?;
+        let mut file = original.clone();
+        apply_spaces(&mut file, &config, &config.or("tokenizer_class", self.tokenizer_class.to_owned())?)?;
+        let listed: Option<BTreeMap<u32, Map<String, Value>>> = config.optional("added_tokens_decoder")?;
+        let mut naming = vec![config];
+        match listed {
+            Some(listed) => listed.into_values().for_each(|token| add_token(&mut file, &token.into(), false, true)),
+            // Older folders have the same facts in two more files.
+            None => {
+                let mut added = Vec::from_iter(self.json(ADDED_TOKENS)?.into_iter().flat_map(|added| added.values));
+                added.sort_by_key(|(_, id)| id.as_u64());
+                added.into_iter().for_each(|(token, _)| add_token(&mut file, &token.into(), false, false));
+                naming.extend(self.json(SPECIAL_TOKENS_MAP)?);
+            }
+        }
+        for settings in &naming {
+            let lists = TOKEN_LISTS.iter().filter_map(|key| settings.get(key)).flat_map(|list| match list {
+                Value::Object(named) => Vec::from_iter(named.values()),
+                _ => Vec::from_iter(list.as_array().into_iter().flatten()),
+            });
+            let named = NAMED_TOKENS.iter().filter_map(|key| settings.get(key));
+            named.chain(lists).for_each(|token| add_token(&mut file, token, true, false));
+        }
+        if file == original {
+            return Ok(tokenizer);
+        }
+        let blame = |error: Error| Error::invalid_file(path.with_file_name(TOKENIZER_CONFIG), error);
+        Tokenizer::from_json(&file.to_string()).map_err(blame)
+    }
+}
+
+/// Makes a token one that text is cut at. It is a string, or an object with its `content` and flags. One that is there
+/// already takes those flags only if it `overrules`.
+fn add_token(file: &mut Value, token: &Value, is_special: bool, overrules: bool) {
+    let Some(content) = token.as_str().or(token["content"].as_str()).filter(|content| !content.is_empty()) else {
+        return;
+    };
+    let is_special = is_special || token["special"] == true;
+    let mut entry = json!({ "content": content, "special": is_special });
+    for (flag, default) in [("single_word", false), ("lstrip", false), ("rstrip", false), ("normalized", !is_special)] {
+        entry[flag] = token[flag].as_bool().unwrap_or(default).into();
+    }
+    let vocabulary = &file["model"]["vocab"];
+    let own_id = vocabulary[content].as_u64();
+    let size = vocabulary.as_object().map_or_else(|| vocabulary.as_array().map_or(0, Vec::len), Map::len) as u64;
+    if !file["added_tokens"].is_array() {
+        file["added_tokens"] = json!([]);
+    }
+    let Some(added) = file["added_tokens"].as_array_mut() else { return };
+    match added.iter_mut().find(|other| other["content"] == content) {
+        Some(known) if overrules => {
+            entry["id"] = known["id"].take();
+            *known = entry;
+        }
+        Some(_) => {}
+        None => {
+            let next = added.iter().filter_map(|other| other["id"].as_u64()).map(|id| id + 1).fold(size, u64::max);
+            entry["id"] = own_id.unwrap_or(next).into();
+            added.push(entry);
+        }
+    }
+}
+
+/// Applies `add_prefix_space` and `legacy`, which say where a space is put before text.
+fn apply_spaces(file: &mut Value, config: &Config, class: &str) -> Result<()> {
+    let (prefix, legacy) = (config.optional::<bool>("add_prefix_space")?, config.optional::<bool>("legacy")?);
+    match (class.trim_end_matches("Fast"), prefix) {
+        ("GPT2Tokenizer", Some(prefix)) => {
+            let steps = match file["pre_tokenizer"].get_mut("pretokenizers").and_then(Value::as_array_mut) {
+                Some(steps) => &mut steps[..],
+                None => std::slice::from_mut(&mut file["pre_tokenizer"]),
+            };
+            steps
+                .iter_mut()
+                .filter(|step| step["type"] == "ByteLevel")
+                .for_each(|step| step["add_prefix_space"] = prefix.into());
+        }
+        ("LlamaTokenizer", _) if prefix.or(legacy).is_some() && file["model"]["byte_fallback"] == true => {
+            let scheme = match (prefix.unwrap_or(true), legacy.unwrap_or(false)) {
+                (false, _) => "never",
+                (true, true) => "always",
+                (true, false) => "first",
+            };
+            let mut decoders = vec![
+                json!({ "type": "Replace", "pattern": { "String": SPACE }, "content": " " }),
+                json!({ "type": "ByteFallback" }),
+                json!({ "type": "Fuse" }),
+            ];
+            decoders
+                .extend((scheme != "never").then(|| json!({ "type": "Strip", "content": " ", "start": 1, "stop": 0 })));
+            file["normalizer"] = Value::Null;
+            file["pre_tokenizer"] =
+                json!({ "type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": false });
+            file["decoder"] = json!({ "type": "Sequence", "decoders": decoders });
+        }
+        _ => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,77 @@
+//! A model's inputs, by name.
+
+use std::collections::BTreeMap;
+
+use tefra::Tensor;
+use tefra::nn::KvCache;
+
+/// What a [`Model`](crate::Model) is given: a main input, such as token ids or images, and others by name. The model
+/// takes those that it uses, and one that it leaves is a panic that names it.
+#[derive(Debug)]
+#[must_use]
+pub struct Inputs<'a> {
+    main: &'a Tensor,
+    named: BTreeMap<&'a str, &'a Tensor>,
+    cache: Option<&'a mut Vec<KvCache>>,
+}
+
+impl<'a> Inputs<'a> {
+    /// The main input alone.
+    pub fn new(main: &'a Tensor) -> Self {
+        Self { main, named: BTreeMap::new(), cache: None }
+    }
+
+    /// Adds an input under a name that the model knows.
+    pub fn with(mut self, name: &'a str, input: &'a Tensor) -> Self {
+        self.named.insert(name, input);
+        self
+    }
+
+    /// Adds `mask`, `[batch, cached + time]`, which is false or 0 at padding: `attention_mask` in `transformers`.
+    pub fn mask(self, mask: &'a Tensor) -> Self {
+        self.with("mask", mask)
+    }
+
+    /// Adds `positions`, integers `[batch, time]`. By default they count on from the cache's length, padding included.
+    pub fn positions(self, positions: &'a Tensor) -> Self {
+        self.with("positions", positions)
+    }
+
+    /// Continues the sequence in a key-value cache, and appends to it. It starts as an empty vector.
+    pub fn cache(self, cache: &'a mut Vec<KvCache>) -> Self {
+        Self { cache: Some(cache), ..self }
+    }
+
+    /// The main input.
+    pub fn main(&self) -> &'a Tensor {
+        self.main
+    }
+
+    /// For a model: takes an input, if it was given.
+    pub fn take(&mut self, name: &str) -> Option<&'a Tensor> {
+        self.named.remove(name)
+    }
+
+    /// For a model: takes the cache, if one was given. It has an entry for each layer, or none yet.
+    pub fn take_cache(&mut self) -> Option<&'a mut Vec<KvCache>> {
+        self.cache.take()
+    }
+
+    /// Checks the mask and the positions against a main input of ids, `[batch, time]`.
+    #[track_caller]
+    pub(super) fn check_shapes(&self) {
+        let &[batch, time] = self.main.shape() else { return };
+        let cached = self.cache.as_ref().and_then(|cache| cache.first()).map_or(0, KvCache::len);
+        for (name, shape) in [("mask", [batch, cached + time]), ("positions", [batch, time])] {
+            if let Some(input) = self.named.get(name).filter(|input| input.shape() != shape || input.dtype().is_float())
+            {
+                panic!("expected `{name}` of shape {shape:?}, and not of floats, but got {input:?}");
+            }
+        }
+    }
+
+    /// The name of an input that has not been taken.
+    pub(super) fn unused(&self) -> Option<&'a str> {
+        self.named.keys().next().copied().or(self.cache.as_ref().map(|_| "cache"))
+    }
+}

@@ -1,0 +1,221 @@
+//! A network with its task: what a model's folder holds.
+
+use std::any::Any;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+use tefra::Result;
+use tefra::nn::Lora;
+use tefra::prelude::*;
+use tefra_datasets::{ReadOptions, Tokenizer};
+
+use crate::checkpoint::Layout;
+use crate::error::invalid;
+use crate::families::{Inputs, Network};
+use crate::tasks::{Evaluation, Part, Prediction, Task};
+
+/// A [`Network`] with its [`Task`], which has its labels, vocabulary and preprocessing. It is a module, with the
+/// network's parameters under the same paths, so an optimizer trains it as it is.
+///
+/// ```no_run
+/// use tefra::prelude::*;
+/// use tefra_models::Pretrained;
+///
+/// let model = Pretrained::open("hf:timm/resnet18.a1_in1k", &Device::best()?)?;
+/// let predictions = model.predict(&["cat.jpg"], 1)?;
+/// println!("{}", predictions[0].top[0].label);
+/// # Ok::<(), tefra::Error>(())
+/// ```
+#[derive(Module)]
+pub struct Pretrained {
+    #[module(flatten)]
+    pub(crate) network: Network,
+    #[module(skip)]
+    pub(crate) task: Arc<dyn Task>,
+    #[module(skip)]
+    pub(crate) task_name: &'static str,
+    #[module(skip)]
+    pub(crate) lora: Option<Lora>,
+    #[module(skip)]
+    pub(crate) is_quantized: bool,
+    #[module(skip)]
+    pub(crate) layout: Layout,
+    /// The `config.json` that `transformers` wrote, so that saving gives back the keys that mean nothing here.
+    #[module(skip)]
+    pub(crate) kept_config: Map<String, Value>,
+}
+
+impl Pretrained {
+    /// Pairs a model of any family with a task.
+    ///
+    /// # Panics
+    /// If the task needs another number of outputs than the model's head has.
+    #[track_caller]
+    pub fn new<T: Task>(network: impl Into<Network>, task: T) -> Self {
+        let network = network.into();
+        if let Some((has, needs)) = network.outputs().zip(task.outputs()) {
+            assert!(has == needs, "Pretrained: the network has {has} outputs, but the task needs {needs}");
+        }
+        Self::from_parts(network, Arc::new(task), T::name())
+    }
+
+    pub(crate) fn from_parts(network: Network, task: Arc<dyn Task>, task_name: &'static str) -> Self {
+        let layout = network.layout();
+        Self { network, task, task_name, lora: None, is_quantized: false, layout, kept_config: Map::new() }
+    }
+
+    /// The layers.
+    pub fn network(&self) -> &Network {
+        &self.network
+    }
+
+    /// What the model is for.
+    pub fn task(&self) -> &dyn Task {
+        &*self.task
+    }
+
+    /// The task, if it has this type.
+    pub fn task_as<T: Task>(&self) -> Option<&T> {
+        (self.task() as &dyn Any).downcast_ref()
+    }
+
+    /// The device that holds the weights.
+    pub fn device(&self) -> Device {
+        self.network.device()
+    }
+
+    /// The name of each class; none unless it is a classifier.
+    pub fn class_names(&self) -> &[String] {
+        self.task.class_names()
+    }
+
+    /// For a model of text, its vocabulary.
+    pub fn tokenizer(&self) -> Option<&Tokenizer> {
+        self.task.tokenizer()
+    }
+
+    /// For a model of text, the most tokens that it sees at once.
+    pub fn context(&self) -> Option<usize> {
+        self.network.context()
+    }
+
+    /// The outputs for named inputs; see [`Model::forward_with`](crate::Model::forward_with).
+    #[track_caller]
+    pub fn forward_with(&self, inputs: Inputs<'_>) -> Tensor {
+        self.network.forward_with(inputs)
+    }
+
+    /// What the head sees; see [`Model::hidden_states`](crate::Model::hidden_states).
+    #[track_caller]
+    pub fn hidden_states(&self, inputs: Inputs<'_>) -> Tensor {
+        self.network.hidden_states(inputs)
+    }
+
+    /// Freezes the model, and gives each of the targets an adapter to train: by default, every linear layer but the head.
+    /// The outputs stay the same until the adapters are trained. The head of a model that is not causal is still trained.
+    pub fn add_lora(&mut self, lora: &Lora) -> Result<()> {
+        if self.lora.is_some() {
+            let advice = match self.is_quantized {
+                true => "they cannot be merged into integers, so train them on without adding more",
+                false => "save it and open it to merge them",
+            };
+            return Err(invalid(format!("the model has adapters already; {advice}")));
+        }
+        let layers = self.network.named_layers_mut();
+        let linear_layers = layers.iter().filter(|(_, layer)| matches!(layer, nn::LayerMut::Linear(_))).count();
+        let head = self.network.head_mut().map(|(path, _)| path);
+        if linear_layers == head.iter().len() {
+            return Err(invalid("LoRA needs a model of text, or another that has linear layers before its head"));
+        }
+        head.into_iter().fold(lora.clone(), Lora::except).apply(&mut self.network)?;
+        if !self.network.is_causal() {
+            self.network.head().iter().for_each(Module::unfreeze);
+        }
+        self.lora = Some(lora.clone());
+        Ok(())
+    }
+
+    /// Measures the model on a built-in dataset, a folder of images, a text file or a CSV file, each read with the
+    /// model's own preprocessing, tokenizer or encoding. Classes are matched by name.
+    pub fn evaluate(&self, source: impl AsRef<Path>, part: Part) -> Result<Evaluation> {
+        self.evaluate_with(source, part, ReadOptions::new())
+    }
+
+    /// As [`Pretrained::evaluate`], for a text or a table in another encoding or with a chosen decimal mark.
+    pub fn evaluate_with(&self, source: impl AsRef<Path>, part: Part, reading: ReadOptions) -> Result<Evaluation> {
+        self.task.evaluate(&self.network, source.as_ref(), part, reading)
+    }
+
+    /// Classifies image files after the model's own preprocessing, or for a model of a table predicts each row of these
+    /// CSV files. Each prediction has at most `top` classes.
+    pub fn predict(&self, inputs: &[impl AsRef<Path>], top: usize) -> Result<Vec<Prediction>> {
+        self.predict_with(inputs, top, ReadOptions::new())
+    }
+
+    /// As [`Pretrained::predict`], for tables in another encoding or with a chosen decimal mark.
+    pub fn predict_with(
+        &self,
+        inputs: &[impl AsRef<Path>],
+        top: usize,
+        reading: ReadOptions,
+    ) -> Result<Vec<Prediction>> {
+        let mut predictions = Vec::new();
+        let keep = |prediction| {
+            predictions.push(prediction);
+            Ok(())
+        };
+        self.predict_each(inputs, top, reading, keep).map(|()| predictions)
+    }
+
+    /// As [`Pretrained::predict_with`], handing over each prediction as it is made: for more than memory holds.
+    pub fn predict_each(
+        &self,
+        inputs: &[impl AsRef<Path>],
+        top: usize,
+        reading: ReadOptions,
+        mut take: impl FnMut(Prediction) -> Result<()>,
+    ) -> Result<()> {
+        let paths: Vec<&Path> = inputs.iter().map(AsRef::as_ref).collect();
+        self.task.predict(&self.network, &paths, top, reading, &mut take)
+    }
+}
+
+impl Forward for Pretrained {
+    /// Applies the network to inputs that are already preprocessed or encoded.
+    fn forward(&self, input: &Tensor) -> Tensor {
+        self.network.forward(input)
+    }
+}
+
+impl std::fmt::Debug for Pretrained {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Pretrained").field("network", &self.network).field("lora", &self.lora).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tefra::RandomState;
+
+    use super::*;
+    use crate::{Gpt, GptConfig};
+
+    #[test]
+    fn measuring_drops_nothing_out_and_keeps_the_mode_however_that_was_set() {
+        RandomState::new(1, 0).apply(|| {
+            let (device, ids) = (Device::cpu().unwrap(), [0, 1, 2, 1, 0]);
+            let gpt = Gpt::new(&GptConfig::new(3, 4, 1, 1, 8).dropout(0.5), &device);
+            gpt.eval();
+            let model = Pretrained::for_text(gpt, Tokenizer::characters("abc"));
+            let logits = || model.forward(&Tensor::from_slice(&[0_i64, 1], [1, 2], &device)).to_vec::<f32>().unwrap();
+            let (before, perplexity) = (logits(), model.perplexity(&ids).unwrap());
+            assert_eq!(logits(), before);
+
+            model.eval();
+            model.network().train();
+            assert_eq!(model.perplexity(&ids).unwrap(), perplexity);
+            assert_ne!(logits(), before);
+        });
+    }
+}

@@ -1,0 +1,101 @@
+//! The trait of a task.
+
+use std::any::Any;
+use std::fmt::Debug;
+use std::path::Path;
+
+use serde_json::Value;
+use tefra::{Error, Result, Tensor};
+use tefra_datasets::{ReadOptions, Tokenizer};
+
+use super::{Evaluation, Part, Prediction, Score};
+use crate::checkpoint::Checkpoint;
+use crate::error::invalid;
+use crate::families::Network;
+
+/// What a model's inputs are and what its outputs mean: all that a folder holds beside the network. Folders of a task
+/// open once it is [registered](crate::register_task). What a task does not implement is an error that says so.
+pub trait Task: Any + Debug + Send + Sync {
+    /// What `config.json` calls it.
+    fn name() -> &'static str
+    where
+        Self: Sized;
+
+    /// Reads back what [`Task::write_config`] and [`Task::files`] gave.
+    fn open(checkpoint: &Checkpoint<'_>) -> Result<Self>
+    where
+        Self: Sized;
+
+    /// Adds its keys to the network's `config.json`.
+    fn write_config(&self, network: &Network, config: &mut Value);
+
+    /// What completes "a model of" in messages: `images`, `text`, `a table`.
+    fn subject(&self) -> &'static str;
+
+    /// Its other files, by name.
+    fn files(&self) -> Vec<(&'static str, &[u8])> {
+        Vec::new()
+    }
+
+    /// The files that opening reads if they are there. Saving over another model must not leave them behind.
+    fn optional_files(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// The channels, height and width of one input, if all have the same; `[features, 1, 1]` for a vector.
+    fn input_shape(&self) -> Option<[usize; 3]> {
+        None
+    }
+
+    /// The number of outputs that the head must have, if the task fixes it.
+    fn outputs(&self) -> Option<usize> {
+        None
+    }
+
+    /// The name of each class, if it has classes.
+    fn class_names(&self) -> &[String] {
+        &[]
+    }
+
+    /// The tokenizer, if it reads text.
+    fn tokenizer(&self) -> Option<&Tokenizer> {
+        None
+    }
+
+    /// The score that a value of its recipes' validation metric stands for, if that is not the metric itself.
+    fn score(&self, _metric: f64) -> Option<Score> {
+        None
+    }
+
+    /// Does the work of [`Pretrained::evaluate`](crate::Pretrained::evaluate).
+    fn evaluate(&self, _network: &Network, _source: &Path, _part: Part, _reading: ReadOptions) -> Result<Evaluation> {
+        Err(unsuited("evaluating", "a task that has a score", self))
+    }
+
+    /// Does the work of [`Pretrained::predict`](crate::Pretrained::predict), and hands each prediction to `take`.
+    fn predict(
+        &self,
+        _network: &Network,
+        _inputs: &[&Path],
+        _top: usize,
+        _reading: ReadOptions,
+        _take: &mut dyn FnMut(Prediction) -> Result<()>,
+    ) -> Result<()> {
+        Err(unsuited("predicting", "images or of a table", self))
+    }
+
+    /// The batches of inputs that quantization observes the network on: a sample of the data's training part.
+    fn calibration_inputs(
+        &self,
+        _network: &Network,
+        data: Option<&Path>,
+        _reading: ReadOptions,
+    ) -> Result<Vec<Tensor>> {
+        data.map_or(Ok(Vec::new()), |_| Err(unsuited("calibrating on data", "a task that samples it", self)))
+    }
+}
+
+/// The error for an action that needs a model of another task.
+pub(super) fn unsuited(action: &str, needed: &str, task: &(impl Task + ?Sized)) -> Error {
+    invalid(format_args!("{action} needs a model of {needed}, but this is a model of {}", task.subject()))
+}

@@ -1,0 +1,111 @@
+//! What a run has logged. It travels in the checkpoint, so the log files can always be written again from it.
+
+use serde_json::json;
+use tefra::{DType, Device, Result, Tensor};
+
+use super::Metric;
+use crate::error::invalid;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Series {
+    Loss,
+    Rate,
+    /// By its place among the run's metrics.
+    Metric(usize),
+}
+
+impl Series {
+    /// The metric that chooses the best model.
+    pub const FIRST_METRIC: Self = Self::Metric(0);
+
+    /// The numbers are part of the checkpoint's format.
+    fn number(self) -> i64 {
+        match self {
+            Self::Loss => 0,
+            Self::Rate => 1,
+            Self::Metric(place) => 2 + place as i64,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Point {
+    pub step: usize,
+    pub series: Series,
+    pub value: f64,
+}
+
+impl Point {
+    pub fn new(step: usize, series: Series, value: f64) -> Self {
+        Self { step, series, value }
+    }
+
+    pub fn name<'a>(&self, metrics: &'a [String]) -> &'a str {
+        match self.series {
+            Series::Loss => "loss",
+            Series::Rate => "learning_rate",
+            Series::Metric(place) => &metrics[place],
+        }
+    }
+}
+
+/// A line of JSON for points of one step. A value that is not finite is `null`.
+pub fn json_line(points: &[Point], metrics: &[String]) -> String {
+    let field = |point: &Point| {
+        // A loss is an `f32`, and is written with no more digits than that has.
+        let value = match point.series {
+            Series::Loss => serde_json::to_string(&(point.value as f32)),
+            Series::Rate | Series::Metric(_) => serde_json::to_string(&point.value),
+        };
+        format!(",{}:{}", json!(point.name(metrics)), value.expect("a number can be written"))
+    };
+    format!("{{\"step\":{}{}}}\n", points[0].step, points.iter().map(field).collect::<String>())
+}
+
+/// Points in the order in which they were logged.
+#[derive(Debug, Default)]
+pub struct History(Vec<Point>);
+
+impl History {
+    pub fn extend(&mut self, points: &[Point]) {
+        self.0.extend(points);
+    }
+
+    /// The points as they were logged together: a loss with its rate, or a metric.
+    pub fn entries(&self) -> impl Iterator<Item = &[Point]> {
+        self.0.chunk_by(|_, next| next.series == Series::Rate)
+    }
+
+    pub fn of(&self, series: Series) -> impl Iterator<Item = (usize, f64)> {
+        self.0.iter().filter(move |point| point.series == series).map(|point| (point.step, point.value))
+    }
+
+    pub fn at(&self, step: usize, series: Series) -> Option<f64> {
+        self.of(series).find(|&(at, _)| at == step).map(|(_, value)| value)
+    }
+
+    /// The earliest of the best validations.
+    pub fn best(&self, metric: &Metric) -> Option<(usize, f64)> {
+        self.of(Series::FIRST_METRIC).reduce(|best, next| if metric.improves(next.1, best.1) { next } else { best })
+    }
+
+    /// A row for each point: its step, its series, and the bits of its value.
+    pub fn to_tensor(&self, device: &Device) -> Tensor {
+        let row = |point: &Point| [point.step as i64, point.series.number(), point.value.to_bits() as i64];
+        Tensor::from_slice(&self.0.iter().flat_map(row).collect::<Vec<_>>(), [self.0.len(), 3], device)
+    }
+
+    pub fn from_tensor(rows: Option<&Tensor>, metrics: usize) -> Result<Self> {
+        let damaged = || invalid("the tensor `history` is missing, or is not rows of a step, a series and a value");
+        let rows = rows.filter(|rows| rows.dtype() == DType::I64 && matches!(rows.shape(), [_, 3]));
+        let point = |row: &[i64]| {
+            let series = [Series::Loss, Series::Rate]
+                .into_iter()
+                .chain((0..metrics).map(Series::Metric))
+                .find(|known| known.number() == row[1]);
+            Some(Point::new(row[0].try_into().ok()?, series?, f64::from_bits(row[2] as u64)))
+        };
+        let rows = rows.ok_or_else(damaged)?.to_vec::<i64>()?;
+        rows.chunks(3).map(point).collect::<Option<_>>().map(Self).ok_or_else(damaged)
+    }
+}

@@ -1,0 +1,196 @@
+//! The types of a recipe's options, and the macro that derives everything else from an option's declaration.
+
+use std::num::ParseFloatError;
+
+use serde::{Deserialize, Serialize};
+use tefra::{DType, Result};
+
+use crate::error::invalid;
+
+/// Declares each option of a recipe once, as `FIELD: TYPE = BUILDER(ARGUMENT) => VALUE;`. That makes its field in
+/// `RecipeOptions`, its key in `run.json`, its flag, and the method of `Recipe` that sets it, all with one doc comment.
+///
+/// `#[arg(..)]` goes to clap. `#[only(STAGE, SUBJECT)]` makes it an error but in the presets that list it.
+macro_rules! options {
+    ($(
+        $(#[doc = $doc:literal])+
+        #[arg($($arg:tt)*)]
+        $(#[only($stage:ident, $subject:literal)])?
+        $field:ident: $container:ident $(<$type:ty>)? = $builder:ident($($argument:tt)*) => $value:expr;
+    )*) => {
+        /// What has been set on a [`Recipe`]. With the Cargo feature `clap`, these are the flags of `tefra train`.
+        #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+        #[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+        #[serde(default)]
+        #[non_exhaustive]
+        pub struct RecipeOptions {
+            /// How long to train.
+            #[cfg_attr(feature = "clap", command(flatten))]
+            pub length: Option<Length>,
+            $(
+                $(#[doc = $doc])+
+                #[cfg_attr(feature = "clap", arg(long, $($arg)*))]
+                pub $field: $container $(<$type>)?,
+            )*
+        }
+
+        impl RecipeOptions {
+            /// The options that are set, but for the length.
+            pub(super) fn given(&self) -> impl Iterator<Item = Given> {
+                let all = [$(self.$field.is_set().then(|| Given {
+                    name: stringify!($field),
+                    is_zero: (&self.$field as &dyn std::any::Any).downcast_ref() == Some(&Some(0_usize)),
+                    only: None $(.or(Some((Stage::$stage, $subject))))?,
+                })),*];
+                all.into_iter().flatten()
+            }
+        }
+
+        impl Recipe {
+            $(
+                $(#[doc = $doc])+
+                pub fn $builder(mut self, $($argument)*) -> Self {
+                    self.options.$field.update($value);
+                    self
+                }
+            )*
+
+            /// Sets each option that is set in these, and leaves the rest.
+            pub fn with_options(mut self, options: RecipeOptions) -> Self {
+                self.options.length.update(options.length);
+                $(self.options.$field.update(options.$field);)*
+                self
+            }
+        }
+    };
+}
+pub(super) use options;
+
+/// The type of an option's field.
+pub trait Field {
+    fn is_set(&self) -> bool;
+
+    /// Takes a later value, if that is set. Lists add up.
+    fn update(&mut self, later: Self);
+}
+
+impl<T> Field for Option<T> {
+    fn is_set(&self) -> bool {
+        self.is_some()
+    }
+
+    fn update(&mut self, later: Self) {
+        *self = later.or(self.take());
+    }
+}
+
+impl<T> Field for Vec<T> {
+    fn is_set(&self) -> bool {
+        !self.is_empty()
+    }
+
+    fn update(&mut self, later: Self) {
+        self.extend(later);
+    }
+}
+
+impl Field for bool {
+    fn is_set(&self) -> bool {
+        *self
+    }
+
+    fn update(&mut self, later: Self) {
+        *self |= later;
+    }
+}
+
+/// The runs that an option applies to.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    Any,
+    FromScratch,
+    FineTuning,
+}
+
+/// An option that is set.
+pub struct Given {
+    pub name: &'static str,
+    /// Whether it is a count of 0.
+    pub is_zero: bool,
+    /// If only some presets take it: in which runs, and for what, in words.
+    pub only: Option<(Stage, &'static str)>,
+}
+
+impl Given {
+    pub fn check(&self, accepted: &[&str], is_fine_tuning: bool) -> Result<()> {
+        let (flag, now) =
+            (self.name.replace('_', "-"), if is_fine_tuning { Stage::FineTuning } else { Stage::FromScratch });
+        match self.only {
+            Some((stage, subject)) if !(accepted.contains(&self.name) && [Stage::Any, now].contains(&stage)) => {
+                Err(invalid(format!("--{flag} applies only to {subject}")))
+            }
+            _ if self.is_zero => Err(invalid(format!("--{flag} is 0; expected at least 1"))),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The length of a run.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
+#[serde(deny_unknown_fields)]
+pub struct Length {
+    /// Passes over the training data (default: the recipe's)
+    #[cfg_attr(feature = "clap", arg(long, value_name = "N", value_parser = super::flags::at_least_one))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub epochs: Option<usize>,
+    /// Run exactly this many steps, whatever --epochs says
+    #[cfg_attr(feature = "clap", arg(long, value_name = "N", value_parser = super::flags::at_least_one))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub steps: Option<usize>,
+}
+
+impl Length {
+    pub(super) fn in_steps(self, steps_per_epoch: usize) -> Option<usize> {
+        self.steps.or(self.epochs.map(|epochs| epochs.saturating_mul(steps_per_epoch)))
+    }
+}
+
+/// A learning rate. It is saved as text, since readers of JSON may round the last bit of a number.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Rate(pub f64);
+
+impl From<Rate> for String {
+    fn from(rate: Rate) -> Self {
+        format!("{:e}", rate.0)
+    }
+}
+
+impl TryFrom<String> for Rate {
+    type Error = ParseFloatError;
+
+    fn try_from(text: String) -> Result<Self, ParseFloatError> {
+        text.parse().map(Self)
+    }
+}
+
+/// A dtype, saved by its name.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "&'static str")]
+pub struct Precision(pub DType);
+
+impl From<Precision> for &'static str {
+    fn from(precision: Precision) -> Self {
+        precision.0.name()
+    }
+}
+
+impl TryFrom<String> for Precision {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        let known = DType::ALL.iter().find(|dtype| dtype.name() == name);
+        known.map(|&dtype| Self(dtype)).ok_or_else(|| format!("there is no precision {name:?}"))
+    }
+}

@@ -1,0 +1,111 @@
+//! From a recipe to a run: what all presets share.
+
+use std::path::Path;
+
+use serde_json::json;
+use tefra::ranks::World;
+use tefra::{DType, Device, Result};
+use tefra_datasets::DataKind;
+
+use super::options::Rate;
+use super::training::check_precision;
+use super::{Preset, Recipe, Run, Setup, Training};
+use crate::error::invalid;
+use crate::pretrained::Pretrained;
+use crate::registry;
+
+impl Recipe {
+    /// Reads the data, seeds this thread's generator, and makes a model that is sized to the data, or opens the one to
+    /// fine-tune. No step runs yet.
+    ///
+    /// It fails if the settings leave no step to run, or the data, the model and the settings do not suit each other.
+    /// If the device has a declared machine that a step would not fit, it fails before anything is allocated.
+    pub fn start(&self, device: &Device) -> Result<Training<Pretrained>> {
+        self.start_among(&World::alone(), device)
+    }
+
+    /// As [`Recipe::start`], for one of several ranks. They divide each batch, and the held-out data.
+    pub fn start_among(&self, world: &World, device: &Device) -> Result<Training<Pretrained>> {
+        let (preset, source) = self.preset()?;
+        self.check(&preset)?;
+        self.admit(world.ranks(), device)?;
+        let base = self.options.from.as_ref().map(|model| Pretrained::open(model, device)).transpose()?;
+        tefra::seed(self.chosen_seed());
+        let (options, data_format_1) = (&self.options, self.data_format_1);
+        let run = (preset.start)(Setup { source, options, base, world, device, kind: preset.data, data_format_1 })?;
+        let training = self.complete(source, run);
+        let (batch_size, ranks) = (training.batch_size(), world.ranks());
+        if batch_size < ranks {
+            return Err(invalid(format!(
+                "the batch size is {batch_size}; expected at least {ranks}, one for each rank"
+            )));
+        }
+        let facts: String = training.facts.iter().map(|(name, value)| format!("\n{name} = {value}")).collect();
+        world.agree(&format!("comparing their settings and data{facts}"), 0).map(|_| training)
+    }
+
+    /// The preset of this name for the kind of data, and the data.
+    fn preset(&self) -> Result<(Preset, &Path)> {
+        // A saved run may name a recipe that this program has not registered.
+        self.name().parse::<Self>().map(drop)?;
+        let presets = Vec::from_iter(registry::recipes().into_iter().filter(|preset| preset.name == self.name()));
+        let takes_text = presets.iter().any(|preset| preset.data == DataKind::Text);
+        let default = Path::new(if takes_text { "shakespeare" } else { "fashion-mini" });
+        let source = self.options.data.as_deref().unwrap_or(default);
+        let kind = match DataKind::of(source)? {
+            // Only the ending of its name says that such a file is text.
+            DataKind::Text if self.options.target.is_some() && !takes_text => DataKind::Table,
+            kind => kind,
+        };
+        let preset = presets.iter().rfind(|preset| preset.data == kind).ok_or_else(|| {
+            let kinds = Vec::from_iter(presets.iter().map(|preset| preset.data.to_string())).join(" or ");
+            invalid(format!(
+                "{self} does not train on {kind}, which is what {} holds; it takes {kinds}",
+                source.display()
+            ))
+        })?;
+        Ok((*preset, source))
+    }
+
+    fn check(&self, preset: &Preset) -> Result<()> {
+        let options = &self.options;
+        options.given().try_for_each(|option| option.check(preset.options, options.from.is_some()))?;
+        if options.length.and_then(|length| length.in_steps(1)) == Some(0) {
+            return Err(invalid("the length of the run is 0; expected at least 1"));
+        }
+        options.precision.map_or(Ok(()), |precision| check_precision(precision.0))?;
+        if let Some(dtype) = options.reduce_as.filter(|dtype| !matches!(dtype.0, DType::F32 | DType::BF16)) {
+            return Err(invalid(format!("gradients are to be sent as {}; expected f32 or bf16", dtype.0)));
+        }
+        match options.learning_rate {
+            Some(Rate(rate)) if !(rate.is_finite() && rate > 0.0) => {
+                Err(invalid(format!("the learning rate is {rate}; expected a positive number")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn complete(&self, source: &Path, run: Run) -> Training<Pretrained> {
+        let Run { training, rate, unit, data, notes, checksum } = run;
+        let precision = self.options.precision.map_or(DType::F32, |precision| precision.0);
+        let training = self.options.reduce_as.iter().fold(training, |training, dtype| training.reduce_as(dtype.0));
+        let mut training = training.in_precision(precision).saved_by(|model, folder| model.save(folder));
+        let facts = [
+            ("recipe", json!(self.name())),
+            ("seed", json!(self.chosen_seed())),
+            ("learning_rate", json!(Rate(rate))),
+            ("fine_tuning", json!(self.options.from.is_some())),
+            ("no_augment", json!(self.options.no_augment)),
+            ("lora", json!(self.options.lora)),
+            ("step_size", json!(unit.1)),
+            ("data_checksum", json!(format!("{checksum:08x}"))),
+        ];
+        training.facts.extend(facts.map(|(name, value)| (name.into(), value)));
+        training.validate_every = self.options.validate_every.or(training.validate_every);
+        training.unit = unit;
+        training.model_files = training.model().reserved_files();
+        training.recipe = Some(self.anchored());
+        training.notes = [format!("{}: {data}", source.display())].into_iter().chain(notes).collect();
+        training
+    }
+}
