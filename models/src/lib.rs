@@ -41,6 +41,8 @@ pub use families::{
 pub use pretrained::Pretrained;
 pub use quantize::{QuantizeOptions, QuantizeReport, QuantizedLayer};
 pub use registry::{register_family, register_recipe, register_task};
+/// Its `Value` is how a family and a task write their config.
+pub use serde_json;
 pub use tasks::{
     Baseline, CausalLm, ClassScore, Evaluation, Generation, Guess, ImageClasses, Part, Prediction, Sampling, Score,
     TableColumn, Task, Token,

@@ -150,25 +150,15 @@ impl Pretrained {
     /// Classifies image files after the model's own preprocessing, or for a model of a table predicts each row of these
     /// CSV files. Each prediction has at most `top` classes.
     pub fn predict(&self, inputs: &[impl AsRef<Path>], top: usize) -> Result<Vec<Prediction>> {
-        self.predict_with(inputs, top, ReadOptions::new())
-    }
-
-    /// As [`Pretrained::predict`], for tables in another encoding or with a chosen decimal mark.
-    pub fn predict_with(
-        &self,
-        inputs: &[impl AsRef<Path>],
-        top: usize,
-        reading: ReadOptions,
-    ) -> Result<Vec<Prediction>> {
         let mut predictions = Vec::new();
         let keep = |prediction| {
             predictions.push(prediction);
             Ok(())
         };
-        self.predict_each(inputs, top, reading, keep).map(|()| predictions)
+        self.predict_each(inputs, top, ReadOptions::new(), keep).map(|()| predictions)
     }
 
-    /// As [`Pretrained::predict_with`], handing over each prediction as it is made: for more than memory holds.
+    /// As [`Pretrained::predict`], for tables in any encoding, and handing over each prediction as it is made.
     pub fn predict_each(
         &self,
         inputs: &[impl AsRef<Path>],

@@ -1,4 +1,4 @@
-//! Times a square product of bytes on each path that a device has: `int8 [SIZE] [--device D]`.
+//! Times a square int8 matmul on each path that a device has: `int8 [SIZE] [--device D]`.
 
 use std::time::Instant;
 

@@ -1,5 +1,5 @@
-//! Tefra's layers, optimizers and checkpoints, all written in ordinary tensor operations. This crate knows no plan and
-//! no back end.
+//! Tefra's layers, LoRA, quantization, optimizers and weight files, all written in ordinary tensor operations.
+//! This crate knows no plan, no back end and no model family.
 
 // The derive macro's output names the facade, whose `nn` and `internal` are this crate's.
 extern crate self as tefra;

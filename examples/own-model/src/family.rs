@@ -1,9 +1,9 @@
 //! The architecture.
 
 // ANCHOR: family
-use serde_json::{Value, json};
 use tefra::Result;
 use tefra::prelude::*;
+use tefra_models::serde_json::{Value, json};
 use tefra_models::{Checkpoint, Config, Family, Inputs, Model};
 
 /// The mean of a text's byte embeddings, through an MLP.

@@ -5,6 +5,7 @@ mod recipe;
 mod task;
 
 pub use family::BagOfBytes;
+use recipe::PRESET;
 pub use task::LineClasses;
 
 // ANCHOR: register
@@ -12,6 +13,6 @@ pub use task::LineClasses;
 pub fn register() {
     tefra_models::register_family::<BagOfBytes>();
     tefra_models::register_task::<LineClasses>();
-    tefra_models::register_recipe(recipe::PRESET);
+    tefra_models::register_recipe(PRESET);
 }
 // ANCHOR_END: register

@@ -3,10 +3,10 @@
 // ANCHOR: task
 use std::path::Path;
 
-use serde_json::{Value, json};
 use tefra::prelude::*;
 use tefra::{Error, Result};
 use tefra_datasets::ReadOptions;
+use tefra_models::serde_json::{Value, json};
 use tefra_models::{Checkpoint, Guess, Inputs, Network, Prediction, Task};
 
 /// Gives each line of a file one of several labels.

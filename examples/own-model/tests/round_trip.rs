@@ -35,6 +35,7 @@ fn a_model_from_another_crate_trains_saves_reopens_and_predicts() -> Result<()> 
 
     model.quantize(&QuantizeOptions::new())?;
     model.add_lora(&Lora::new(2))?;
+    assert!(model.network().head().and_then(nn::Linear::bias).is_some_and(nn::Param::is_trainable));
     model.save(folder.path().join("int8"))?;
     let reopened = Pretrained::open(folder.path().join("int8"), &device)?;
     assert!(reopened.is_quantized() && reopened.state_dict().get("hidden.lora.a.weight").is_some());

@@ -9,6 +9,7 @@ use tefra_datasets::internal::replace_file;
 
 use super::files::{Files, WEIGHTS};
 use super::{Checkpoint, Config, FORMAT_VERSION, Hub, quantized};
+use crate::error::invalid;
 use crate::pretrained::Pretrained;
 use crate::registry;
 
@@ -87,6 +88,11 @@ impl Pretrained {
     /// Only Tefra opens the folder of a quantized model, whose adapters are written as they are.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         let folder = folder.as_ref();
+        if self.lora.is_none() && self.named_parameters().iter().any(|(path, _)| path.ends_with("lora.a.weight")) {
+            return Err(invalid(
+                "the model's adapters cannot be saved, because `Pretrained::add_lora` did not add them",
+            ));
+        }
         let state = match &self.lora {
             _ if self.is_quantized => self.quantized_state()?,
             Some(lora) => self.layout.publish(lora.merged_state_dict(self)?),

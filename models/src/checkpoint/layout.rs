@@ -27,15 +27,15 @@ pub struct Layout {
 
 impl Default for Layout {
     fn default() -> Self {
-        Self { is_transformers: false, ..Self::transformers("") }
+        let rename = |path: &str, prefix: &str| if path == HEAD { path.into() } else { format!("{prefix}{path}") };
+        Self { is_transformers: false, prefix: "", rename, is_transposed: |_| false, before_saving: |_| {} }
     }
 }
 
 impl Layout {
     /// That of `transformers` for a model whose paths are the same but for this prefix.
     pub fn transformers(prefix: &'static str) -> Self {
-        let rename = |path: &str, prefix: &str| if path == HEAD { path.into() } else { format!("{prefix}{path}") };
-        Self { is_transformers: true, prefix, rename, is_transposed: |_| false, before_saving: |_| {} }
+        Self { is_transformers: true, prefix, ..Self::default() }
     }
 
     fn transposes(self, path: &str, rank: usize) -> bool {

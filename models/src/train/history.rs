@@ -10,7 +10,7 @@ use crate::error::invalid;
 pub enum Series {
     Loss,
     Rate,
-    /// By its place among the run's metrics.
+    /// By its index among the run's metrics.
     Metric(usize),
 }
 
@@ -23,7 +23,7 @@ impl Series {
         match self {
             Self::Loss => 0,
             Self::Rate => 1,
-            Self::Metric(place) => 2 + place as i64,
+            Self::Metric(index) => 2 + index as i64,
         }
     }
 }
@@ -44,7 +44,7 @@ impl Point {
         match self.series {
             Series::Loss => "loss",
             Series::Rate => "learning_rate",
-            Series::Metric(place) => &metrics[place],
+            Series::Metric(index) => &metrics[index],
         }
     }
 }

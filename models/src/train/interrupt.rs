@@ -10,31 +10,31 @@ use signal_hook::flag;
 use tefra::{Error, ErrorKind, Result};
 
 /// How long further signals count as the first: `timeout` and some shells send each one twice.
-const ECHO: Duration = Duration::from_secs(1);
+const DEBOUNCE: Duration = Duration::from_secs(1);
 
 /// What the handlers use. They cannot be taken out again, so there is one of these.
 struct Flags {
-    came: Arc<AtomicBool>,
+    received: Arc<AtomicBool>,
     ends_process: Arc<AtomicBool>,
     /// The live [`Interrupts`].
-    catchers: Mutex<usize>,
+    guards: Mutex<usize>,
 }
 
 impl Flags {
     fn install() -> io::Result<Self> {
-        let flags = Self { came: Arc::default(), ends_process: Arc::new(true.into()), catchers: Mutex::new(0) };
+        let flags = Self { received: Arc::default(), ends_process: Arc::new(true.into()), guards: Mutex::new(0) };
         for signal in [SIGINT, SIGTERM] {
             flag::register_conditional_default(signal, flags.ends_process.clone())?;
-            flag::register(signal, flags.came.clone())?;
+            flag::register(signal, flags.received.clone())?;
         }
-        let (came, ends_process) = (flags.came.clone(), flags.ends_process.clone());
+        let (received, ends_process) = (flags.received.clone(), flags.ends_process.clone());
         let watch = move || {
-            let mut had_come = false;
+            let mut had_received = false;
             loop {
-                thread::sleep(ECHO / 2);
-                let has_come = came.load(SeqCst);
-                ends_process.fetch_or(had_come && has_come, SeqCst);
-                had_come = has_come;
+                thread::sleep(DEBOUNCE / 2);
+                let has_received = received.load(SeqCst);
+                ends_process.fetch_or(had_received && has_received, SeqCst);
+                had_received = has_received;
             }
         };
         thread::Builder::new().name("tefra-interrupts".into()).spawn(watch)?;
@@ -50,24 +50,24 @@ impl Interrupts {
         static FLAGS: OnceLock<io::Result<Flags>> = OnceLock::new();
         let flags = FLAGS.get_or_init(Flags::install).as_ref();
         let flags = flags.map_err(|cause| Error::new(ErrorKind::Io, format!("Ctrl-C cannot be caught: {cause}")))?;
-        let mut catchers = flags.catchers.lock().unwrap_or_else(PoisonError::into_inner);
-        if *catchers == 0 {
-            flags.came.store(false, SeqCst);
+        let mut guards = flags.guards.lock().unwrap_or_else(PoisonError::into_inner);
+        if *guards == 0 {
+            flags.received.store(false, SeqCst);
             flags.ends_process.store(false, SeqCst);
         }
-        *catchers += 1;
+        *guards += 1;
         Ok(Self(flags))
     }
 
-    pub fn came(&self) -> bool {
-        self.0.came.load(SeqCst)
+    pub fn received(&self) -> bool {
+        self.0.received.load(SeqCst)
     }
 }
 
 impl Drop for Interrupts {
     fn drop(&mut self) {
-        let mut catchers = self.0.catchers.lock().unwrap_or_else(PoisonError::into_inner);
-        *catchers -= 1;
-        self.0.ends_process.fetch_or(*catchers == 0, SeqCst);
+        let mut guards = self.0.guards.lock().unwrap_or_else(PoisonError::into_inner);
+        *guards -= 1;
+        self.0.ends_process.fetch_or(*guards == 0, SeqCst);
     }
 }

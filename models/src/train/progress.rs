@@ -18,7 +18,7 @@ const VALIDATION_LINE: Duration = Duration::from_secs(10);
 
 /// A step whose loss has arrived.
 #[derive(Clone, Copy)]
-struct Seen {
+struct FinishedStep {
     step: usize,
     at: Instant,
     /// The time until then that went on steps.
@@ -38,9 +38,9 @@ pub struct Progress {
     first_step: usize,
     steps_started: usize,
     /// Steps to show, once the device has finished them.
-    awaited: VecDeque<(usize, Tensor)>,
-    first: Option<Seen>,
-    latest: Option<Seen>,
+    pending: VecDeque<(usize, Tensor)>,
+    first: Option<FinishedStep>,
+    latest: Option<FinishedStep>,
     /// When the present validation began, or was last shown.
     validation_shown: Instant,
 }
@@ -61,7 +61,7 @@ impl Progress {
             left_out: Duration::ZERO,
             first_step: training.steps_done() + 1,
             steps_started: training.steps_done(),
-            awaited: VecDeque::new(),
+            pending: VecDeque::new(),
             first: None,
             latest: None,
             validation_shown: Instant::now(),
@@ -72,20 +72,20 @@ impl Progress {
     pub fn advance(&mut self, loss: &Tensor) -> Result<()> {
         self.steps_started += 1;
         if self.is_due() {
-            self.awaited.push_back((self.steps_started, loss.clone()));
+            self.pending.push_back((self.steps_started, loss.clone()));
         }
-        while let Some((step, loss)) = self.awaited.front()
+        while let Some((step, loss)) = self.pending.front()
             && let Some(loss) = loss.try_item()?
         {
             self.show(*step, loss);
-            self.awaited.pop_front();
+            self.pending.pop_front();
         }
         Ok(())
     }
 
     /// Waits for the steps that are to be shown.
     pub fn catch_up(&mut self) -> Result<()> {
-        while let Some((step, loss)) = self.awaited.pop_front() {
+        while let Some((step, loss)) = self.pending.pop_front() {
             self.show(step, loss.item()?);
         }
         Ok(())
@@ -124,7 +124,7 @@ impl Progress {
         let step = self.steps_started;
         let is_time = match self.bar.is_hidden() {
             true => step.is_multiple_of(self.steps.div_ceil(LINES)),
-            false => self.awaited.is_empty() && self.latest.is_some_and(|seen| seen.at.elapsed() >= REDRAW),
+            false => self.pending.is_empty() && self.latest.is_some_and(|finished| finished.at.elapsed() >= REDRAW),
         };
         is_time || step == self.first_step || step == self.steps
     }
@@ -151,9 +151,9 @@ impl Progress {
 
     fn show(&mut self, step: usize, loss: f32) {
         let at = Instant::now();
-        let seen = Seen { step, at, stepping: (at - self.start).saturating_sub(self.left_out) };
-        self.first.get_or_insert(seen);
-        self.latest = Some(seen);
+        let finished = FinishedStep { step, at, stepping: (at - self.start).saturating_sub(self.left_out) };
+        self.first.get_or_insert(finished);
+        self.latest = Some(finished);
 
         let mut line = format!("{}  loss {loss:.4}", self.place(step));
         line.extend(self.time_left().map(|time| format!("  {:#} left", HumanDuration(time))));

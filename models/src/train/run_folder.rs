@@ -34,7 +34,7 @@ fn results<M>(training: &Training<M>) -> Vec<&'static str> {
 
 /// The content of `run.json`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Description {
+struct Manifest {
     version: u64,
     recipe: Option<Recipe>,
     device: Option<String>,
@@ -55,7 +55,7 @@ fn facts<M: Module>(training: &Training<M>) -> BTreeMap<String, Value> {
 #[derive(Clone, Debug)]
 pub struct SavedRun {
     folder: PathBuf,
-    description: Description,
+    manifest: Manifest,
 }
 
 impl SavedRun {
@@ -72,21 +72,21 @@ impl SavedRun {
             let message = format!("its format version is {version}, and this Tefra reads {VERSION}; use a newer one");
             return Err(Error::invalid_file(&path, message));
         }
-        Ok(Self { folder: folder.into(), description: serde_json::from_value(value).map_err(damaged)? })
+        Ok(Self { folder: folder.into(), manifest: serde_json::from_value(value).map_err(damaged)? })
     }
 
     /// The recipe; `None` if a script built the run with [`Training::new`].
     pub fn recipe(&self) -> Option<&Recipe> {
-        self.description.recipe.as_ref()
+        self.manifest.recipe.as_ref()
     }
 
     /// The device that it started on, as [`Device::open`] takes it. Another one can continue it, with other rounding.
     pub fn device(&self) -> Option<&str> {
-        self.description.device.as_deref()
+        self.manifest.device.as_deref()
     }
 
     pub(super) fn save_every(&self) -> Option<usize> {
-        self.description.save_every.filter(|&steps| steps > 0)
+        self.manifest.save_every.filter(|&steps| steps > 0)
     }
 
     pub(super) fn check<M: Module>(&self, training: &Training<M>) -> Result<()> {
@@ -95,7 +95,7 @@ impl SavedRun {
             let now = now.get(name).unwrap_or(&Value::Null);
             (now != saved).then(|| format!("\n  {name} was {saved}, and is now {now}"))
         };
-        let differences: String = self.description.facts.iter().filter_map(difference).collect();
+        let differences: String = self.manifest.facts.iter().filter_map(difference).collect();
         let message =
             format_args!("a run resumes only with the settings and the data that it began with:{differences}");
         if differences.is_empty() { Ok(()) } else { Err(Error::invalid_file(&self.folder, message)) }
@@ -180,8 +180,8 @@ impl RunFolder {
         if !self.is_described {
             drop(fs::remove_dir_all(self.path.join(STAGING)));
             let (recipe, device) = (training.recipe.clone(), Some(device_of(training.model())?.to_string()));
-            let description = Description { version: VERSION, recipe, device, save_every, facts: facts(training) };
-            let text = serde_json::to_string_pretty(&description);
+            let manifest = Manifest { version: VERSION, recipe, device, save_every, facts: facts(training) };
+            let text = serde_json::to_string_pretty(&manifest);
             let path = self.path().join(RUN);
             replace_file(&path, (text.map_err(|cause| Error::io(&path, cause))? + "\n").as_bytes())?;
             self.is_described = true;

@@ -19,7 +19,7 @@ use crate::tasks::Baseline;
 /// A longer run logs the losses of only about this many steps, evenly spaced.
 const LOGGED_STEPS: usize = 2000;
 /// The most validations that a run has, unless it asks for an interval.
-const VALIDATIONS: usize = 20;
+const MAX_VALIDATIONS: usize = 20;
 
 /// Whether a signal has come to any rank.
 type MustStop<'a> = &'a dyn Fn() -> Result<bool>;
@@ -59,7 +59,7 @@ pub struct Trainer<M> {
     catches_interrupts: bool,
     history: History,
     /// Steps to log once the device has finished them, each with its loss and its learning rate.
-    awaited: VecDeque<(usize, Tensor, f64)>,
+    pending: VecDeque<(usize, Tensor, f64)>,
     last_loss: Option<Tensor>,
     baseline: Option<Baseline>,
     time: Duration,
@@ -102,7 +102,7 @@ impl<M: Module> Trainer<M> {
             save_every: None,
             catches_interrupts: false,
             history: History::default(),
-            awaited: VecDeque::new(),
+            pending: VecDeque::new(),
             last_loss: None,
             baseline: None,
             time: Duration::ZERO,
@@ -176,7 +176,7 @@ impl<M: Module> Trainer<M> {
         let interrupts = (self.catches_interrupts && self.folder.is_some()).then(Interrupts::catch).transpose()?;
         let world = self.training.world().clone();
         // A signal reaches the ranks at different moments, and they must stop after the same step.
-        let must_stop = || interrupts.as_ref().map_or(Ok(false), |caught| world.any(caught.came()));
+        let must_stop = || interrupts.as_ref().map_or(Ok(false), |caught| world.any(caught.received()));
         let stepped = self.run_steps(&must_stop);
         after_steps();
         stepped
@@ -204,7 +204,7 @@ impl<M: Module> Trainer<M> {
             let rate = is_logged.then(|| self.training.learning_rate());
             let loss = self.training.step()?.expect("a step is left");
             progress.advance(&loss)?;
-            self.awaited.extend(rate.map(|rate| (step, loss.clone(), rate)));
+            self.pending.extend(rate.map(|rate| (step, loss.clone(), rate)));
             self.last_loss = Some(loss);
             self.log_finished_steps()?;
             if step == steps || must_stop()? {
@@ -213,7 +213,7 @@ impl<M: Module> Trainer<M> {
             let validates = step.is_multiple_of(validate_every);
             let saves = self.folder.is_some() && step.is_multiple_of(save_every);
             if validates || saves {
-                self.settle()?;
+                self.synchronize()?;
                 progress.catch_up()?;
                 let start = Instant::now();
                 let goes_on = !validates || self.validate(&mut progress, must_stop)?;
@@ -231,7 +231,7 @@ impl<M: Module> Trainer<M> {
     }
 
     fn finish(&mut self, must_stop: MustStop) -> Result<Summary> {
-        let loss = self.settle()?;
+        let loss = self.synchronize()?;
         let step = self.training.steps_done();
         // Saving comes first, so that a failure in the validation cannot cost the weights.
         if let Some(folder) = &self.folder {
@@ -261,17 +261,17 @@ impl<M: Module> Trainer<M> {
     fn validate_every(&self) -> usize {
         let training = &self.training;
         training.validate_every.unwrap_or(match self.folder {
-            Some(_) => training.steps_per_epoch() * training.epochs().div_ceil(VALIDATIONS),
+            Some(_) => training.steps_per_epoch() * training.epochs().div_ceil(MAX_VALIDATIONS),
             None => training.steps(),
         })
     }
 
     fn log_finished_steps(&mut self) -> Result<()> {
-        while let Some((step, loss, rate)) = self.awaited.front()
+        while let Some((step, loss, rate)) = self.pending.front()
             && let Some(loss) = loss.try_item::<f32>()?
         {
             let points = [Point::new(*step, Series::Loss, loss.into()), Point::new(*step, Series::Rate, *rate)];
-            self.awaited.pop_front();
+            self.pending.pop_front();
             self.log(&points)?;
         }
         Ok(())
@@ -283,7 +283,7 @@ impl<M: Module> Trainer<M> {
     }
 
     /// Waits for the steps that have been started, logs them, and returns the last loss if it is finite.
-    fn settle(&mut self) -> Result<f32> {
+    fn synchronize(&mut self) -> Result<f32> {
         let step = self.training.steps_done();
         let loss = match &self.last_loss {
             Some(loss) => loss.device().synchronize().and_then(|()| loss.item::<f32>())?,
@@ -311,8 +311,8 @@ impl<M: Module> Trainer<M> {
         if let Some(value) = values.iter().find(|value| !value.is_finite()) {
             return Err(diverged("the result of validation", value, step));
         }
-        for (place, &value) in values.iter().enumerate() {
-            self.log(&[Point::new(step, Series::Metric(place), value)])?;
+        for (index, &value) in values.iter().enumerate() {
+            self.log(&[Point::new(step, Series::Metric(index), value)])?;
         }
         if !is_last {
             self.training.metrics().zip(values).for_each(|(metric, value)| progress.show_metric(metric.name(), value));

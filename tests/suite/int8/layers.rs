@@ -80,15 +80,15 @@ fn a_convolution_takes_in_its_batch_norm_and_stays_close() {
 #[test]
 fn an_embedding_is_quantized_alone_or_follows_its_head() {
     tefra::seed(0);
-    let (mut table, ids) = (nn::Embedding::new(9, 64, &device()), Tensor::new([[8, 0], [3, 3]], &device()));
-    let (expected, head) = (table.forward(&ids), nn::Linear::from_parameters(table.weight().tied(), None));
-    let own = quantized(&table, &ids, Quantization::new().with_group(32));
+    let (mut embedding, ids) = (nn::Embedding::new(9, 64, &device()), Tensor::new([[8, 0], [3, 3]], &device()));
+    let (expected, head) = (embedding.forward(&ids), nn::Linear::from_parameters(embedding.weight().tied(), None));
+    let own = quantized(&embedding, &ids, Quantization::new().with_group(32));
     let head = quantized(&head, &random(&[4, 64]), Quantization::new().with_outliers(3));
-    table.tie_to(&head);
-    for table in [&own, &table] {
-        assert!((1e-3..0.01).contains(&relative_error(&table.forward(&ids), &expected)));
+    embedding.tie_to(&head);
+    for embedding in [&own, &embedding] {
+        assert!((1e-3..0.01).contains(&relative_error(&embedding.forward(&ids), &expected)));
     }
-    assert_eq!((table, head).parameter_count(), 9 * 64);
+    assert_eq!((embedding, head).parameter_count(), 9 * 64);
     assert!(own.forward(&(ids + 1)).to_vec::<f32>().unwrap_err().to_string().contains('9'));
 }
 

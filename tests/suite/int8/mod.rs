@@ -1,4 +1,4 @@
-//! Integer products and quantization.
+//! Integer matmuls and quantization.
 
 mod dots;
 mod layers;

@@ -83,9 +83,9 @@ fn a_padding_mask_covers_the_cached_keys() {
 
 #[test]
 fn a_cache_that_took_a_bad_token_fails_until_it_is_cleared() {
-    let (table, block, mut cache) = (nn::Embedding::new(10, 8, &device()), decoder(), nn::KvCache::with_block(4));
+    let (embedding, block, mut cache) = (nn::Embedding::new(10, 8, &device()), decoder(), nn::KvCache::with_block(4));
     let next = |token: i64, cache: &mut nn::KvCache| {
-        let embedded = table.forward(&Tensor::from_slice(&[token], [1, 1], &device()));
+        let embedded = embedding.forward(&Tensor::from_slice(&[token], [1, 1], &device()));
         no_grad(|| block.forward_with(&embedded, Attend::new().cache(cache))).to_vec::<f32>()
     };
     let first = next(1, &mut cache).unwrap();

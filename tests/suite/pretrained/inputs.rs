@@ -80,4 +80,8 @@ fn lora_adapts_the_layers_that_are_named_and_never_the_head() {
     model.add_lora(&Lora::new(2).targets(["layers.0.self_attn.q_proj"])).unwrap();
     let trained = model.named_parameters().into_iter().filter(|(_, param)| param.is_trainable()).map(|(path, _)| path);
     assert!(trained.eq(["a", "b"].map(|side| format!("layers.0.self_attn.q_proj.lora.{side}.weight"))));
+
+    let mut bypassed = tiny("llama");
+    Lora::new(2).apply(&mut bypassed).unwrap();
+    assert_says(bypassed.save(tempfile::tempdir().unwrap()), &["add_lora"]);
 }

@@ -57,8 +57,8 @@ fn a_benchmark_is_profiled_while_it_is_timed_and_writes_both_files() {
     let folder = tempfile::tempdir().unwrap();
     let mut command = tefra("bench matmul --size 32 --window 0.001 --profile-html p.html --profile-perfetto p.json");
     let result = json(command.current_dir(folder.path()));
-    let product = rows(&result["profile"], "by_kernel").iter().find(|row| row["name"] == "matmul 32x32x32").unwrap();
-    assert!(product["count"].as_u64() >= result["steps"].as_u64(), "{result}");
+    let matmul = rows(&result["profile"], "by_kernel").iter().find(|row| row["name"] == "matmul 32x32x32").unwrap();
+    assert!(matmul["count"].as_u64() >= result["steps"].as_u64(), "{result}");
     let [page, timeline] = ["p.html", "p.json"].map(|name| std::fs::read_to_string(folder.path().join(name)).unwrap());
     assert!(page.starts_with("<!doctype html>") && page.contains("matmul 32x32x32"));
     let timeline: Value = serde_json::from_str(&timeline).unwrap();

@@ -27,9 +27,9 @@ fn wrong_usage_exits_with_2_and_says_what_was_expected() {
 
 #[test]
 fn the_flag_beats_the_variable_and_a_missing_device_is_never_replaced() {
-    let product = "bench matmul --size 8 --window 0.001";
-    expect_error(1, tefra(product).env("TEFRA_DEVICE", "vulkan:99"), &["vulkan:99", "TEFRA_DEVICE"]);
-    assert_eq!(json(tefra(product).args(["--device", "cpu"]).env("TEFRA_DEVICE", "vulkan:99"))["device"], "cpu");
+    let matmul = "bench matmul --size 8 --window 0.001";
+    expect_error(1, tefra(matmul).env("TEFRA_DEVICE", "vulkan:99"), &["vulkan:99", "TEFRA_DEVICE"]);
+    assert_eq!(json(tefra(matmul).args(["--device", "cpu"]).env("TEFRA_DEVICE", "vulkan:99"))["device"], "cpu");
 }
 
 #[test]

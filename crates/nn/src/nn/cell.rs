@@ -48,14 +48,14 @@ impl Form {
 #[derive(Clone)]
 pub enum Content {
     /// An initializer that has not run, with the random numbers that were set aside for it.
-    Promised(Init, RandomState, Form),
+    Lazy(Init, RandomState, Form),
     Ready(Tensor),
     Part(Part),
 }
 
 impl Content {
-    pub fn promise(init: Init, form: Form) -> Self {
-        Self::Promised(init, RandomState::fork(), form)
+    pub fn lazy(init: Init, form: Form) -> Self {
+        Self::Lazy(init, RandomState::fork(), form)
     }
 
     /// A value in memory of its own, which a failed step can fall back to.
@@ -114,7 +114,7 @@ impl Cell {
 
     pub fn form(&self) -> Form {
         match &*self.content.lock() {
-            Content::Promised(.., form) => form.clone(),
+            Content::Lazy(.., form) => form.clone(),
             Content::Ready(value) | Content::Part(Part { like: value, .. }) => Form::of(value),
         }
     }
@@ -126,7 +126,7 @@ impl Cell {
         let value = match content {
             Content::Ready(value) => value,
             Content::Part(part) => part.value(),
-            Content::Promised(init, random, form) => self.initialize(&init, random, &form),
+            Content::Lazy(init, random, form) => self.initialize(&init, random, &form),
         };
         if value.requires_grad() && !self.is_trainable() { value.detach() } else { value }
     }
@@ -146,7 +146,7 @@ impl Cell {
 
     /// Changes an initializer that has not run. A value stays as it is.
     pub fn amend_initializer(&self, amend: impl FnOnce(Init) -> Init) {
-        if let Content::Promised(init, ..) = &mut *self.content.lock() {
+        if let Content::Lazy(init, ..) = &mut *self.content.lock() {
             *init = amend(init.clone());
         }
     }
@@ -170,8 +170,8 @@ impl Cell {
         match &*content {
             Content::Ready(earlier) => return earlier.clone(),
             Content::Part(part) => return part.value(),
-            Content::Promised(..) if result.is_ok() => *content = Content::Ready(value.clone()),
-            Content::Promised(..) => {}
+            Content::Lazy(..) if result.is_ok() => *content = Content::Ready(value.clone()),
+            Content::Lazy(..) => {}
         }
         value
     }
@@ -186,11 +186,11 @@ impl Cell {
         match content {
             Content::Ready(value) => Content::Ready(self.taped(value)),
             Content::Part(part) => Content::Part(Part { like: self.taped(part.like), ..part }),
-            promised => promised,
+            lazy => lazy,
         }
     }
 
-    /// Replaces the content with one that cannot fail any more: a promise, a computed tensor, or a commit.
+    /// Replaces the content with one that cannot fail any more: an initializer, a computed tensor, or a commit.
     #[track_caller]
     pub fn store(&self, content: Content) {
         *self.content.lock() = self.prepared(content);
@@ -220,7 +220,7 @@ impl Cell {
     pub fn converted(&self, form: Form) -> Result<Content> {
         let content = self.content.lock().clone();
         Ok(match content {
-            Content::Promised(init, random, _) => Content::Promised(init, random, form),
+            Content::Lazy(init, random, _) => Content::Lazy(init, random, form),
             Content::Ready(value) => Content::Ready(form.convert(&value)?),
             Content::Part(part) => Content::Ready(form.convert(&part.computed().0)?),
         })

@@ -101,7 +101,7 @@ pub trait Module {
     /// Tells reports the paths of this module's layers. An optimizer's first step, saving and loading do it too, so
     /// only a script with none of those needs to call it, once, on its whole model.
     fn register_paths(&self) {
-        walk(self, |path, leaf| tefra_graph::name_cell(leaf.place(), &path.to_string()));
+        walk(self, |path, leaf| tefra_graph::name_cell(leaf.scope_id(), &path.to_string()));
     }
 
     /// The present values of the parameters and buffers, by path.

@@ -27,14 +27,14 @@ use super::{Copies, Duplicate, Init, Module, Visitor};
 /// ```
 pub struct Param {
     pub(crate) cell: Arc<Cell>,
-    /// What reports know this handle by. Tied handles have one cell, but two paths.
-    pub(crate) place: u64,
+    /// The key under which reports find this handle's path. Tied handles have one cell, but two paths.
+    pub(crate) scope_id: u64,
 }
 
 /// A tensor that is saved and moved with its module but not trained, such as a running mean.
 pub struct Buffer {
     pub(crate) cell: Arc<Cell>,
-    pub(crate) place: u64,
+    pub(crate) scope_id: u64,
 }
 
 macro_rules! cell_handle {
@@ -45,7 +45,7 @@ macro_rules! cell_handle {
             #[track_caller]
             pub fn new(shape: impl Sizes, init: Init, device: &Device) -> Self {
                 let form = Form::of(&Tensor::zeros(shape, device));
-                Self::around(Arc::new(Cell::new($is_parameter, Content::promise(init, form))))
+                Self::around(Arc::new(Cell::new($is_parameter, Content::lazy(init, form))))
             }
 
             /// One that starts with this value.
@@ -55,7 +55,7 @@ macro_rules! cell_handle {
             }
 
             fn around(cell: Arc<Cell>) -> Self {
-                Self { cell, place: fresh_id() }
+                Self { cell, scope_id: fresh_id() }
             }
 
             /// Another handle to the same cell, for shared weights. It is updated once and saved once.
@@ -86,7 +86,7 @@ macro_rules! cell_handle {
 
             /// Discards the value, and starts again from another initializer.
             pub fn reset(&self, init: Init) {
-                self.cell.store(Content::promise(init, self.cell.form()));
+                self.cell.store(Content::lazy(init, self.cell.form()));
             }
 
             /// The size of each axis. Like the other facts below, it does not run the initializer.
@@ -150,7 +150,7 @@ impl Param {
 
     /// Opens the scope of the layer that has this as a field.
     pub(crate) fn enter_owner(&self, kind: &'static str) -> ScopeGuard {
-        enter_module(kind, self.place, 1)
+        enter_module(kind, self.scope_id, 1)
     }
 }
 
@@ -158,7 +158,7 @@ impl Buffer {
     /// A 0-dim `i64` that starts at zero. It takes no place in the random sequence.
     pub(crate) fn counter(device: &Device) -> Self {
         let form = Form { shape: Shape::new(), dtype: DType::I64, device: *device };
-        Self::around(Arc::new(Cell::new(false, Content::Promised(Init::zeros(), RandomState::new(0, 0), form))))
+        Self::around(Arc::new(Cell::new(false, Content::Lazy(Init::zeros(), RandomState::new(0, 0), form))))
     }
 }
 
@@ -167,7 +167,7 @@ impl Buffer {
 #[derive(Debug)]
 pub struct Mode {
     training: AtomicBool,
-    pub(crate) place: u64,
+    pub(crate) scope_id: u64,
 }
 
 impl Mode {
@@ -183,7 +183,7 @@ impl Mode {
 
 impl Default for Mode {
     fn default() -> Self {
-        Self { training: true.into(), place: fresh_id() }
+        Self { training: true.into(), scope_id: fresh_id() }
     }
 }
 
@@ -195,6 +195,6 @@ impl Module for Mode {
 
 impl Duplicate for Mode {
     fn duplicate_with(&self, _: &mut Copies) -> Self {
-        Self { training: self.is_training().into(), place: fresh_id() }
+        Self { training: self.is_training().into(), scope_id: fresh_id() }
     }
 }

@@ -43,23 +43,23 @@ pub(crate) enum Leaf<'a> {
     Buffer(&'a Buffer),
     Mode(&'a Mode),
     /// Nothing but a path for reports: a layer of a `Sequential`, which may have no leaves of its own.
-    Place(u64),
+    Scope(u64),
 }
 
 impl<'a> Leaf<'a> {
     pub fn cell(self) -> Option<&'a Arc<Cell>> {
         match self {
             Self::Param(Param { cell, .. }) | Self::Buffer(Buffer { cell, .. }) => Some(cell),
-            Self::Mode(_) | Self::Place(_) => None,
+            Self::Mode(_) | Self::Scope(_) => None,
         }
     }
 
-    pub fn place(self) -> u64 {
+    pub fn scope_id(self) -> u64 {
         match self {
-            Self::Param(&Param { place, .. })
-            | Self::Buffer(&Buffer { place, .. })
-            | Self::Mode(&Mode { place, .. })
-            | Self::Place(place) => place,
+            Self::Param(&Param { scope_id, .. })
+            | Self::Buffer(&Buffer { scope_id, .. })
+            | Self::Mode(&Mode { scope_id, .. })
+            | Self::Scope(scope_id) => scope_id,
         }
     }
 }
@@ -67,7 +67,7 @@ impl<'a> Leaf<'a> {
 /// What a hand-written [`Module::visit`] shows its fields to.
 pub struct Visitor<'a> {
     path: &'a Path<'a>,
-    see: &'a mut dyn FnMut(&Path<'_>, Leaf<'_>) -> ControlFlow<()>,
+    on_leaf: &'a mut dyn FnMut(&Path<'_>, Leaf<'_>) -> ControlFlow<()>,
     finished: bool,
 }
 
@@ -84,25 +84,25 @@ impl Visitor<'_> {
 
     fn descend(&mut self, path: &Path<'_>, module: &(impl Module + ?Sized)) {
         if !self.finished {
-            let mut inner = Visitor { path, see: self.see, finished: false };
+            let mut inner = Visitor { path, on_leaf: self.on_leaf, finished: false };
             module.visit(&mut inner);
             self.finished = inner.finished;
         }
     }
 
     pub(crate) fn leaf(&mut self, leaf: Leaf<'_>) {
-        self.finished = self.finished || (self.see)(self.path, leaf).is_break();
+        self.finished = self.finished || (self.on_leaf)(self.path, leaf).is_break();
     }
 }
 
-fn walk_until(module: &(impl Module + ?Sized), mut see: impl FnMut(&Path<'_>, Leaf<'_>) -> ControlFlow<()>) {
-    module.visit(&mut Visitor { path: &Path::Root, see: &mut see, finished: false });
+fn walk_until(module: &(impl Module + ?Sized), mut on_leaf: impl FnMut(&Path<'_>, Leaf<'_>) -> ControlFlow<()>) {
+    module.visit(&mut Visitor { path: &Path::Root, on_leaf: &mut on_leaf, finished: false });
 }
 
-/// Shows `see` every leaf in the order of declaration; a tied one once for each of its paths.
-pub(crate) fn walk(module: &(impl Module + ?Sized), mut see: impl FnMut(&Path<'_>, Leaf<'_>)) {
+/// Shows `on_leaf` every leaf in the order of declaration; a tied one once for each of its paths.
+pub(crate) fn walk(module: &(impl Module + ?Sized), mut on_leaf: impl FnMut(&Path<'_>, Leaf<'_>)) {
     walk_until(module, |path, leaf| {
-        see(path, leaf);
+        on_leaf(path, leaf);
         ControlFlow::Continue(())
     });
 }
@@ -111,7 +111,7 @@ pub(crate) fn walk(module: &(impl Module + ?Sized), mut see: impl FnMut(&Path<'_
 pub fn enter<M: Module + ?Sized>(module: &M) -> Option<ScopeGuard> {
     let mut scope = None;
     walk_until(module, |path, leaf| {
-        scope = Some(enter_module(kind_of::<M>(), leaf.place(), path.depth()));
+        scope = Some(enter_module(kind_of::<M>(), leaf.scope_id(), path.depth()));
         ControlFlow::Break(())
     });
     scope

@@ -7,13 +7,13 @@ use std::path::Path;
 use sha2::{Digest, Sha256};
 use tefra::{Error, ErrorKind, Result};
 
-use super::http::{Listing, RETRIES, Remote, pause};
+use super::http::{FileMetadata, HubClient, RETRIES, backoff};
 
 /// A download of at least this many bytes is announced.
 const LARGE: u64 = 10_000_000;
 const SHA_256_DIGITS: usize = 64;
 
-impl Listing {
+impl FileMetadata {
     /// How a file differs from what the hub describes, if it does.
     pub fn difference(&self, path: &Path) -> io::Result<Option<String>> {
         let mut file = File::open(path)?;
@@ -46,10 +46,10 @@ pub(super) fn unwritable(path: &Path, cause: io::Error) -> Error {
     Error::io(path, format_args!("cannot be written ({cause}); {advice}"))
 }
 
-impl Remote {
+impl HubClient {
     /// A download that breaks off leaves `ETAG.incomplete`, from which the next goes on.
-    pub(super) fn download(&self, address: &str, listing: &Listing, blobs: &Path) -> Result<()> {
-        let (etag, unwritable) = (&listing.etag, |cause| unwritable(blobs, cause));
+    pub(super) fn download(&self, url: &str, metadata: &FileMetadata, blobs: &Path) -> Result<()> {
+        let (etag, unwritable) = (&metadata.etag, |cause| unwritable(blobs, cause));
         fs::create_dir_all(blobs).map_err(unwritable)?;
         let lock = lock(blobs, etag);
         if blobs.join(etag).is_file() {
@@ -61,16 +61,16 @@ impl Remote {
         // Only a hash can vouch for what an earlier process left.
         let can_resume = lock.is_some() && etag.len() == SHA_256_DIGITS;
         let is_resumed = can_resume && partial.metadata().map_err(unwritable)?.len() > 0;
-        if let Some(size) = listing.size.filter(|&size| size >= LARGE) {
-            tracing::warn!("downloading {address} ({} MB) to {}", size / 1_000_000, blobs.display());
+        if let Some(size) = metadata.size.filter(|&size| size >= LARGE) {
+            tracing::warn!("downloading {url} ({} MB) to {}", size / 1_000_000, blobs.display());
         }
 
         let mut attempt = |resumes: bool| {
             if !resumes {
                 partial.set_len(0).map_err(unwritable)?;
             }
-            self.complete(address, listing, &mut partial, blobs)?;
-            partial.sync_all().and_then(|()| listing.difference(&path)).map_err(unwritable)
+            self.complete(url, metadata, &mut partial, blobs)?;
+            partial.sync_all().and_then(|()| metadata.difference(&path)).map_err(unwritable)
         };
         let outcome = match attempt(is_resumed) {
             Ok(Some(_)) if is_resumed => attempt(false),
@@ -78,7 +78,7 @@ impl Remote {
         };
         let error = match outcome {
             Ok(None) => return fs::rename(&path, blobs.join(etag)).map_err(unwritable),
-            Ok(Some(why)) => Error::new(ErrorKind::Io, format_args!("downloading {address} failed: {why}")),
+            Ok(Some(why)) => Error::new(ErrorKind::Io, format_args!("downloading {url} failed: {why}")),
             Err(error) => error,
         };
         if !(can_resume && error.kind() == ErrorKind::Unavailable) {
@@ -88,34 +88,34 @@ impl Remote {
     }
 
     /// Appends what the file lacks, and asks again for as long as each break comes later than the last.
-    fn complete(&self, address: &str, listing: &Listing, partial: &mut File, blobs: &Path) -> Result<()> {
+    fn complete(&self, url: &str, metadata: &FileMetadata, partial: &mut File, blobs: &Path) -> Result<()> {
         let unwritable = |cause| unwritable(blobs, cause);
         let (mut stalls, mut furthest, mut chunk) = (0, 0, vec![0; 1 << 20]);
         loop {
             let have = partial.metadata().map_err(unwritable)?.len();
-            if listing.size.is_some_and(|size| have >= size) {
+            if metadata.size.is_some_and(|size| have >= size) {
                 return Ok(());
             }
-            let (mut place, body) = self.contents_from(address, have)?;
-            partial.set_len(place).map_err(unwritable)?;
-            let mut body = body.take(listing.size.map_or(u64::MAX, |size| (size - place).saturating_add(1)));
+            let (mut offset, body) = self.contents_from(url, have)?;
+            partial.set_len(offset).map_err(unwritable)?;
+            let mut body = body.take(metadata.size.map_or(u64::MAX, |size| (size - offset).saturating_add(1)));
             let cause = loop {
                 match body.read(&mut chunk) {
                     Ok(0) => return Ok(()),
                     Ok(count) => {
                         partial.write_all(&chunk[..count]).map_err(unwritable)?;
-                        place += count as u64;
+                        offset += count as u64;
                     }
                     Err(cause) => break cause,
                 }
             };
-            if place > furthest {
-                (stalls, furthest) = (0, place);
+            if offset > furthest {
+                (stalls, furthest) = (0, offset);
             } else if stalls < RETRIES {
-                std::thread::sleep(pause(stalls));
+                std::thread::sleep(backoff(stalls));
                 stalls += 1;
             } else {
-                let message = format!("downloading {address} broke off after {place} bytes ({cause}); try again");
+                let message = format!("downloading {url} broke off after {offset} bytes ({cause}); try again");
                 return Err(Error::new(ErrorKind::Unavailable, message));
             }
         }

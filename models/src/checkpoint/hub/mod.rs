@@ -16,7 +16,7 @@ pub(crate) use repository::{Repository, is_plain_name};
 
 const ENDPOINT: &str = "https://huggingface.co";
 /// How long a server may stay silent, at least. A slow download that keeps moving is never cut off.
-const SILENCE: Duration = Duration::from_secs(120);
+const READ_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Where `hf:owner/name` comes from, and where it is kept.
 ///
@@ -28,18 +28,18 @@ pub struct Hub {
     cache: PathBuf,
     token: Option<String>,
     offline: bool,
-    silence: Duration,
+    read_timeout: Duration,
 }
 
 impl Hub {
-    /// A hub at this address, with no token, and the folder of its cache.
+    /// A hub at this URL, with no token, and the folder of its cache.
     pub fn new(endpoint: &str, cache: impl Into<PathBuf>) -> Self {
         Self {
             endpoint: endpoint.trim_end_matches('/').into(),
             cache: cache.into(),
             token: None,
             offline: false,
-            silence: SILENCE,
+            read_timeout: READ_TIMEOUT,
         }
     }
 
@@ -66,14 +66,14 @@ impl Hub {
         let token = variable("HF_TOKEN").or_else(stored_token).map(|token| token.trim().to_owned());
         let is_on =
             |name| variable(name).is_some_and(|value| ["1", "on", "yes", "true"].contains(&&value.to_lowercase()[..]));
-        let mut silence = SILENCE;
+        let mut read_timeout = READ_TIMEOUT;
         for name in ["HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"] {
             let Some(text) = variable(name) else { continue };
             let wrong = |_| Error::new(ErrorKind::Invalid, format_args!("{name} is {text:?}; expected whole seconds"));
-            silence = silence.max(Duration::from_secs(text.trim().parse::<u32>().map_err(wrong)?.into()));
+            read_timeout = read_timeout.max(Duration::from_secs(text.trim().parse::<u32>().map_err(wrong)?.into()));
         }
         Ok(Self {
-            silence,
+            read_timeout,
             token: token.filter(|token| !token.is_empty() && !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")),
             offline: is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE"),
             ..Self::new(variable("HF_ENDPOINT").as_deref().unwrap_or(ENDPOINT), cache)
@@ -98,7 +98,7 @@ impl fmt::Debug for Hub {
             .field("cache", &self.cache)
             .field("has_token", &self.token.is_some())
             .field("offline", &self.offline)
-            .field("silence", &self.silence)
+            .field("read_timeout", &self.read_timeout)
             .finish()
     }
 }
@@ -129,7 +129,7 @@ mod tests {
             hub_of(&[("HF_HOME", home), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1"), ("TRANSFORMERS_OFFLINE", "1")]);
         assert!(private.token.is_none() && private.offline);
 
-        assert_eq!(hub_of(&[("HF_HOME", home), ("HF_HUB_DOWNLOAD_TIMEOUT", "600")]).silence.as_secs(), 600);
+        assert_eq!(hub_of(&[("HF_HOME", home), ("HF_HUB_DOWNLOAD_TIMEOUT", "600")]).read_timeout.as_secs(), 600);
 
         let given = [("HF_HOME", home), ("HF_HUB_CACHE", "kept"), ("HF_TOKEN", "secret"), ("HF_ENDPOINT", "mirror/")];
         let given = hub_of(&given);

@@ -10,9 +10,9 @@ use tefra::{Error, ErrorKind, Result};
 
 use super::Hub;
 #[cfg(feature = "hub")]
-use super::{download::unwritable, http::Remote};
+use super::{download::unwritable, http::HubClient};
 
-/// Whether a name that came from elsewhere can be neither a path nor a part of an address with another meaning.
+/// Whether a name that came from elsewhere can be neither a path nor a part of a URL with another meaning.
 pub(crate) fn is_plain_name(name: &str) -> bool {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     !name.is_empty() && !name.starts_with('.') && name.bytes().all(is_plain)
@@ -26,7 +26,7 @@ pub(crate) struct Repository {
     commit: String,
     /// The hub, unless only the cache can be used.
     #[cfg(feature = "hub")]
-    remote: Option<Remote>,
+    remote: Option<HubClient>,
 }
 
 impl Repository {
@@ -47,7 +47,7 @@ impl Repository {
 
         #[cfg(feature = "hub")]
         if !hub.offline {
-            let remote = Remote::new(hub, model, revision)?;
+            let remote = HubClient::new(hub, model, revision)?;
             let latest = remote.commit(is_cached).and_then(|commit| {
                 if commit != cached {
                     match tefra_datasets::internal::replace_file(&reference, commit.as_bytes()) {

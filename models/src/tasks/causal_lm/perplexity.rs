@@ -11,11 +11,11 @@ use crate::pretrained::Pretrained;
 use crate::tasks::Baseline;
 use crate::train::ValidationPass;
 
-const LONGEST_WINDOW: usize = 1024;
+const MAX_WINDOW: usize = 1024;
 /// The most tokens in a batch of windows.
-const TOKENS_AT_ONCE: usize = 2048;
+const MAX_BATCH_TOKENS: usize = 2048;
 /// The most logits in a batch of windows, unless one window has more.
-const LOGITS_AT_ONCE: usize = 1 << 25;
+const MAX_BATCH_LOGITS: usize = 1 << 25;
 /// The most tokens in a validation before the end of a run.
 const SAMPLED_TOKENS: usize = 1 << 17;
 
@@ -40,13 +40,13 @@ impl Decoder<'_> {
             return Err(invalid(message));
         }
         let (predicted, network) = (ids.len() - 1, self.network);
-        let window = self.context.min(LONGEST_WINDOW);
-        let most_rows = (TOKENS_AT_ONCE.min(LOGITS_AT_ONCE / self.vocabulary) / window).max(1);
+        let window = self.context.min(MAX_WINDOW);
+        let max_rows = (MAX_BATCH_TOKENS.min(MAX_BATCH_LOGITS / self.vocabulary) / window).max(1);
         let (mut start, mut total, mut measured, mut turns) = (0, 0.0, 0, (0..world.ranks()).cycle());
-        let gap = (pass.stride(predicted, SAMPLED_TOKENS) - 1) * most_rows * window;
+        let gap = (pass.stride(predicted, SAMPLED_TOKENS) - 1) * max_rows * window;
         while start < predicted {
             let length = window.min(predicted - start);
-            let rows = most_rows.min((predicted - start) / length);
+            let rows = max_rows.min((predicted - start) / length);
             let end = start + rows * length;
             let turn = turns.next();
             if turn == Some(0) && pass.stops_at(start, predicted)? {

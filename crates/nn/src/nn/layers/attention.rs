@@ -45,9 +45,9 @@ impl<'a> Attend<'a> {
         Self { cache: Some(cache), ..self }
     }
 
-    /// The caller's masks as one addend for scores `[batch, heads, queries, keys]`.
+    /// The caller's masks as one additive mask for scores `[batch, heads, queries, keys]`.
     #[track_caller]
-    fn addend(&self, scores: [usize; 4], dtype: DType) -> Option<Tensor> {
+    fn additive_mask(&self, scores: [usize; 4], dtype: DType) -> Option<Tensor> {
         let [batch, heads, queries, keys] = scores;
         let mut total = None;
         if let Some(mask) = self.attn_mask {
@@ -101,11 +101,11 @@ pub struct MultiheadAttention {
     out_proj: Linear,
     dropout: Dropout,
     #[module(skip)]
-    settings: Settings,
+    settings: AttentionConfig,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Settings {
+struct AttentionConfig {
     heads: usize,
     kv_heads: usize,
     head_width: usize,
@@ -114,7 +114,7 @@ struct Settings {
     rotary: Option<Rotary>,
 }
 
-impl Settings {
+impl AttentionConfig {
     /// The widths of the queries, the keys and the values.
     fn widths(self) -> [usize; 3] {
         [self.heads, self.kv_heads, self.kv_heads].map(|heads| heads * self.head_width)
@@ -136,7 +136,7 @@ impl MultiheadAttention {
             width > 0 && width.is_multiple_of(heads),
             "MultiheadAttention: {heads} heads do not divide a width of {width}"
         );
-        let settings = Settings {
+        let settings = AttentionConfig {
             heads,
             kv_heads: heads,
             head_width: width / heads,
@@ -160,7 +160,7 @@ impl MultiheadAttention {
             heads.is_multiple_of(kv_heads),
             "kv_heads: {kv_heads} does not divide the {heads} heads of the queries"
         );
-        let settings = Settings { kv_heads, ..self.settings };
+        let settings = AttentionConfig { kv_heads, ..self.settings };
         let (in_proj_weight, bias) = settings.input_parameters(&self.in_proj_weight.device());
         Self { in_proj_weight, in_proj_bias: self.in_proj_bias.and(bias), settings, ..self }
     }
@@ -181,26 +181,26 @@ impl MultiheadAttention {
     /// Lets no position see a later one.
     #[must_use]
     pub fn causal(self) -> Self {
-        Self { settings: Settings { causal: true, ..self.settings }, ..self }
+        Self { settings: AttentionConfig { causal: true, ..self.settings }, ..self }
     }
 
     /// Takes and gives `[batch, time, width]`.
     #[must_use]
     pub fn batch_first(self) -> Self {
-        Self { settings: Settings { batch_first: true, ..self.settings }, ..self }
+        Self { settings: AttentionConfig { batch_first: true, ..self.settings }, ..self }
     }
 
-    /// Turns each head's queries and keys by their positions.
+    /// Rotates each head's queries and keys by their positions.
     #[must_use]
     pub fn rotary(self, rotary: Rotary) -> Self {
-        Self { settings: Settings { rotary: Some(rotary), ..self.settings }, ..self }
+        Self { settings: AttentionConfig { rotary: Some(rotary), ..self.settings }, ..self }
     }
 
     /// Attention with masks, a cache, or keys and values of their own.
     #[track_caller]
     pub fn forward_with(&self, query: &Tensor, inputs: Attend<'_>) -> Tensor {
         let _scope = self.in_proj_weight.enter_owner("MultiheadAttention");
-        let Settings { heads, kv_heads, causal, batch_first, rotary, .. } = self.settings;
+        let AttentionConfig { heads, kv_heads, causal, batch_first, rotary, .. } = self.settings;
         let [mut queries, mut keys, mut values] = self.project(query, inputs.sources);
         let start = inputs.cache.as_ref().map_or(0, |cache| cache.len());
         if let Some(rotary) = rotary {
@@ -208,7 +208,7 @@ impl MultiheadAttention {
         }
 
         let [batch, _, time, _] = queries.dims();
-        let mut mask = inputs.addend([batch, heads, time, start + keys.size(2)], queries.dtype());
+        let mut mask = inputs.additive_mask([batch, heads, time, start + keys.size(2)], queries.dtype());
         let mut options = Attention::new()
             .is_causal(causal)
             .dropout_p(self.dropout.active_probability())
@@ -216,7 +216,7 @@ impl MultiheadAttention {
         if let Some(cache) = inputs.cache {
             assert!(inputs.sources.is_none(), "MultiheadAttention: a cache serves self-attention, not key_value");
             (keys, values) = cache.append(&keys, &values);
-            mask = mask.map(|addend| addend.pad([0, keys.size(2) - cache.len()]));
+            mask = mask.map(|additive_mask| additive_mask.pad([0, keys.size(2) - cache.len()]));
             options = options.valid_keys(cache.len());
         }
         if let Some(mask) = &mask {
@@ -255,7 +255,7 @@ impl MultiheadAttention {
 
     #[track_caller]
     fn by_head(&self, projected: &Tensor) -> Tensor {
-        let Settings { head_width, batch_first, .. } = self.settings;
+        let AttentionConfig { head_width, batch_first, .. } = self.settings;
         let heads = projected.unflatten(2, [projected.size(2) / head_width, head_width]);
         heads.permute(if batch_first { [0, 2, 1, 3] } else { [1, 2, 0, 3] })
     }

@@ -39,7 +39,7 @@ impl Dropout {
 impl Forward for Dropout {
     #[track_caller]
     fn forward(&self, input: &Tensor) -> Tensor {
-        let _scope = enter_module("Dropout", self.mode.place, 1);
+        let _scope = enter_module("Dropout", self.mode.scope_id, 1);
         input.dropout(self.active_probability())
     }
 }

@@ -9,29 +9,29 @@ use crate::nn::{Copies, Duplicate, Forward, Init, Module, Param, Visitor};
 
 /// One direction of one layer. PyTorch puts its position at the end of each name, as in `weight_ih_l1_reverse`.
 #[derive(Debug)]
-struct Pass {
+struct Direction {
     names: [String; 4],
     /// For the input, and for the hidden state.
     weights: [Param; 2],
     biases: [Option<Param>; 2],
 }
 
-/// Passes, with no index in their paths.
+/// Every direction of every layer, with no index in their paths.
 #[derive(Debug)]
-struct Passes(Vec<Pass>);
+struct Directions(Vec<Direction>);
 
-impl Module for Passes {
+impl Module for Directions {
     fn visit(&self, visitor: &mut Visitor<'_>) {
-        for Pass { names, weights, biases } in &self.0 {
+        for Direction { names, weights, biases } in &self.0 {
             names[..2].iter().zip(weights).for_each(|(name, weight)| visitor.child(name, weight));
             names[2..].iter().zip(biases).for_each(|(name, bias)| visitor.child(name, bias));
         }
     }
 }
 
-impl Duplicate for Passes {
+impl Duplicate for Directions {
     fn duplicate_with(&self, copies: &mut Copies) -> Self {
-        let copy = |Pass { names, weights, biases }: &Pass| Pass {
+        let copy = |Direction { names, weights, biases }: &Direction| Direction {
             names: names.clone(),
             weights: weights.duplicate_with(copies),
             biases: biases.duplicate_with(copies),
@@ -41,7 +41,7 @@ impl Duplicate for Passes {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Layout {
+struct RnnConfig {
     kind: &'static str,
     gates: usize,
     inputs: usize,
@@ -52,15 +52,15 @@ struct Layout {
     batch_first: bool,
 }
 
-impl Layout {
+impl RnnConfig {
     #[track_caller]
-    fn passes(self, device: &Device) -> Passes {
+    fn passes(self, device: &Device) -> Directions {
         let (rows, init) = (self.gates * self.hidden, Init::layer_default(self.hidden));
         let mut passes = Vec::new();
         for layer in 0..self.layers {
             let inputs = if layer == 0 { self.inputs } else { self.directions * self.hidden };
             for suffix in &["", "_reverse"][..self.directions] {
-                passes.push(Pass {
+                passes.push(Direction {
                     names: ["weight_ih", "weight_hh", "bias_ih", "bias_hh"]
                         .map(|name| format!("{name}_l{layer}{suffix}")),
                     weights: [inputs, self.hidden].map(|columns| Param::new([rows, columns], init.clone(), device)),
@@ -68,18 +68,18 @@ impl Layout {
                 });
             }
         }
-        Passes(passes)
+        Directions(passes)
     }
 }
 
 /// Maps the gates' terms from the input and from the hidden state, and the state, to the next state. The hidden state
 /// is the first of the `N`.
-type Cell<const N: usize> = fn(&Tensor, &Tensor, &[Tensor; N]) -> [Tensor; N];
+type CellFn<const N: usize> = fn(&Tensor, &Tensor, &[Tensor; N]) -> [Tensor; N];
 
-fn lstm_cell(from_input: &Tensor, from_hidden: &Tensor, [_, memory]: &[Tensor; 2]) -> [Tensor; 2] {
+fn lstm_cell(from_input: &Tensor, from_hidden: &Tensor, [_, cell_state]: &[Tensor; 2]) -> [Tensor; 2] {
     let [input, forget, candidate, output] = gates(&(from_input + from_hidden));
-    let memory = forget.sigmoid() * memory + input.sigmoid() * candidate.tanh();
-    [output.sigmoid() * memory.tanh(), memory]
+    let cell_state = forget.sigmoid() * cell_state + input.sigmoid() * candidate.tanh();
+    [output.sigmoid() * cell_state.tanh(), cell_state]
 }
 
 fn gru_cell(from_input: &Tensor, from_hidden: &Tensor, [hidden]: &[Tensor; 1]) -> [Tensor; 1] {
@@ -92,19 +92,19 @@ fn gates<const N: usize>(terms: &Tensor) -> [Tensor; N] {
     terms.chunk(N, 1).try_into().expect("the gates have equal widths")
 }
 
-impl Pass {
+impl Direction {
     /// The hidden state at each time, and the last state.
     #[track_caller]
     fn run<const N: usize>(
         &self,
-        cell: Cell<N>,
+        cell: CellFn<N>,
         input: &Tensor,
         mut state: [Tensor; N],
         backward: bool,
     ) -> (Tensor, [Tensor; N]) {
         let [input_weight, hidden_weight] = self.weights.each_ref().map(Param::value);
         let [input_bias, hidden_bias] = self.biases.each_ref().map(super::value_of);
-        // One product serves every time; only the hidden state's has to wait for the step before.
+        // One matmul projects the inputs of all time steps; only the hidden state's depends on the step before.
         let mut steps = input.linear(&input_weight, input_bias.as_ref()).unbind(0);
         let count = steps.len();
         for time in (0..count).map(|step| if backward { count - 1 - step } else { step }) {
@@ -118,29 +118,34 @@ impl Pass {
 #[derive(Debug, Module)]
 struct Stack {
     #[module(flatten)]
-    passes: Passes,
+    passes: Directions,
     dropout: Dropout,
     #[module(skip)]
-    layout: Layout,
+    config: RnnConfig,
 }
 
 impl Stack {
     #[track_caller]
     fn new(kind: &'static str, gates: usize, inputs: usize, hidden: usize, device: &Device) -> Self {
         assert!(hidden > 0, "{kind}: expected a hidden size of at least 1");
-        let layout =
-            Layout { kind, gates, inputs, hidden, layers: 1, directions: 1, has_bias: true, batch_first: false };
-        Self { passes: layout.passes(device), dropout: Dropout::new(0.0), layout }
+        let config =
+            RnnConfig { kind, gates, inputs, hidden, layers: 1, directions: 1, has_bias: true, batch_first: false };
+        Self { passes: config.passes(device), dropout: Dropout::new(0.0), config }
     }
 
     #[track_caller]
-    fn rebuilt(self, layout: Layout) -> Self {
-        Self { passes: layout.passes(&self.passes.0[0].weights[0].device()), layout, ..self }
+    fn rebuilt(self, config: RnnConfig) -> Self {
+        Self { passes: config.passes(&self.passes.0[0].weights[0].device()), config, ..self }
     }
 
     #[track_caller]
-    fn run<const N: usize>(&self, cell: Cell<N>, input: &Tensor, first: Option<[&Tensor; N]>) -> (Tensor, [Tensor; N]) {
-        let Layout { kind, inputs, hidden, directions, batch_first, .. } = self.layout;
+    fn run<const N: usize>(
+        &self,
+        cell: CellFn<N>,
+        input: &Tensor,
+        first: Option<[&Tensor; N]>,
+    ) -> (Tensor, [Tensor; N]) {
+        let RnnConfig { kind, inputs, hidden, directions, batch_first, .. } = self.config;
         let (axes, time_axis) = if batch_first { ("batch, time", 1) } else { ("time, batch", 0) };
         assert!(
             input.rank() == 3 && input.size(2) == inputs && input.size(time_axis) > 0,
@@ -195,22 +200,22 @@ macro_rules! recurrent {
             #[must_use]
             pub fn layers(self, layers: usize) -> Self {
                 assert!(layers > 0, "layers: expected at least 1");
-                let layout = Layout { layers, ..self.0.layout };
-                Self(self.0.rebuilt(layout))
+                let config = RnnConfig { layers, ..self.0.config };
+                Self(self.0.rebuilt(config))
             }
 
             /// Runs each layer backward too, which doubles the output's width. The parameters are new.
             #[track_caller]
             #[must_use]
             pub fn bidirectional(self) -> Self {
-                let layout = Layout { directions: 2, ..self.0.layout };
-                Self(self.0.rebuilt(layout))
+                let config = RnnConfig { directions: 2, ..self.0.config };
+                Self(self.0.rebuilt(config))
             }
 
             /// Without biases.
             #[must_use]
             pub fn without_bias(mut self) -> Self {
-                self.0.layout.has_bias = false;
+                self.0.config.has_bias = false;
                 self.0.passes.0.iter_mut().for_each(|pass| pass.biases = [None, None]);
                 self
             }
@@ -218,7 +223,7 @@ macro_rules! recurrent {
             /// Takes and gives `[batch, time, width]`. States keep their shape.
             #[must_use]
             pub fn batch_first(mut self) -> Self {
-                self.0.layout.batch_first = true;
+                self.0.config.batch_first = true;
                 self
             }
 
@@ -247,7 +252,7 @@ recurrent! {
     /// # use tefra::prelude::*;
     /// # let device = Device::cpu()?;
     /// let lstm = nn::Lstm::new(8, 16, &device).layers(2).batch_first();
-    /// let (output, (hidden, _memory)) = lstm.forward_with(&Tensor::randn([4, 10, 8], &device), None);
+    /// let (output, (hidden, _cell_state)) = lstm.forward_with(&Tensor::randn([4, 10, 8], &device), None);
     /// assert_eq!((output.shape(), hidden.shape()), (&[4, 10, 16][..], &[2, 4, 16][..]));
     /// # Ok::<(), tefra::Error>(())
     /// ```
@@ -260,7 +265,7 @@ recurrent! {
 }
 
 impl Lstm {
-    /// The output, and the last hidden state and memory. Like the first, they are `[layers * directions, batch, hidden]`.
+    /// The output, and the last hidden state and cell state. Like the first, they are `[layers * directions, batch, hidden]`.
     #[track_caller]
     pub fn forward_with(&self, input: &Tensor, state: Option<(&Tensor, &Tensor)>) -> (Tensor, (Tensor, Tensor)) {
         let _scope = enter(self);

@@ -32,12 +32,12 @@ impl<T: Module + Forward + Duplicate + Send + Sync + 'static> Layer for T {
 struct Entry {
     layer: Box<dyn Layer>,
     kind: &'static str,
-    place: u64,
+    scope_id: u64,
 }
 
 impl Module for Entry {
     fn visit(&self, visitor: &mut Visitor<'_>) {
-        visitor.leaf(Leaf::Place(self.place));
+        visitor.leaf(Leaf::Scope(self.scope_id));
         self.layer.visit(visitor);
     }
 
@@ -48,7 +48,7 @@ impl Module for Entry {
 
 impl Duplicate for Entry {
     fn duplicate_with(&self, copies: &mut Copies) -> Self {
-        Self { layer: self.layer.boxed_duplicate(copies), kind: self.kind, place: fresh_id() }
+        Self { layer: self.layer.boxed_duplicate(copies), kind: self.kind, scope_id: fresh_id() }
     }
 }
 
@@ -86,7 +86,7 @@ impl Sequential {
     /// With one more layer at the end.
     #[must_use]
     pub fn then<L: Module + Forward + Duplicate + Send + Sync + 'static>(mut self, layer: L) -> Self {
-        self.0.push(Entry { layer: Box::new(layer), kind: kind_of::<L>(), place: fresh_id() });
+        self.0.push(Entry { layer: Box::new(layer), kind: kind_of::<L>(), scope_id: fresh_id() });
         self
     }
 
@@ -118,7 +118,7 @@ impl Forward for Sequential {
     fn forward(&self, input: &Tensor) -> Tensor {
         let mut output = input.clone();
         for entry in &self.0 {
-            let _scope = enter_module(entry.kind, entry.place, 0);
+            let _scope = enter_module(entry.kind, entry.scope_id, 0);
             output = entry.layer.call(&output);
         }
         output

@@ -7,7 +7,7 @@ use super::{Attend, Dropout, LayerNorm, Linear, MultiheadAttention, Rotary};
 use crate::internal::enter;
 use crate::nn::{Forward, Module};
 
-/// Self-attention and a two-layer network, each with a residual connection and a layer norm:
+/// Self-attention and an MLP, each with a residual connection and a layer norm:
 /// `torch.nn.TransformerEncoderLayer`. As there, the default is `[time, batch, width]`, dropout of 0.1, ReLU, and each
 /// norm after its sum.
 ///

@@ -20,7 +20,7 @@ pub(super) struct Int8 {
 }
 
 /// Floats rounded as `i8` would round them, in groups along the last axis or else all along it.
-fn faked(x: &Tensor, group: Option<usize>) -> Tensor {
+fn fake_quantized(x: &Tensor, group: Option<usize>) -> Tensor {
     let grouped = x.reshape([-1, group.unwrap_or(x.size(-1)) as isize]);
     grouped.fake_quantize(&scales_of(&grouped.detach().to_dtype(DType::F32))).reshape(x.shape())
 }
@@ -56,7 +56,7 @@ impl Int8 {
     fn float_weight(&self, weight: &Param) -> Tensor {
         let weight = weight.value();
         match self.fake {
-            Some(settings) => faked(&weight.flatten(1, -1), settings.group).reshape(weight.shape()),
+            Some(settings) => fake_quantized(&weight.flatten(1, -1), settings.group).reshape(weight.shape()),
             None => weight,
         }
     }
@@ -76,7 +76,8 @@ impl ForwardHook<Linear> for Int8 {
         );
         self.observer.iter().for_each(|observer| observer.observe(input, -1));
         let Some(scales) = &self.scales else {
-            let input = self.fakes_input().map_or_else(|| input.clone(), |settings| faked(input, settings.group));
+            let input =
+                self.fakes_input().map_or_else(|| input.clone(), |settings| fake_quantized(input, settings.group));
             return input.linear(&self.float_weight(weight), bias.as_ref());
         };
         let (weights, batch) = (scales.values(weight), &input.shape()[..input.rank() - 1]);
@@ -119,7 +120,7 @@ impl ForwardHook<Embedding> for Int8 {
     fn forward(&self, Embedding { weight, .. }: &Embedding, ids: &Tensor, inner: &dyn Fn(&Tensor) -> Tensor) -> Tensor {
         let Some(scales) = &self.scales else {
             let rows = inner(ids);
-            return if let Some(settings) = self.fake { faked(&rows, settings.group) } else { rows };
+            return if let Some(settings) = self.fake { fake_quantized(&rows, settings.group) } else { rows };
         };
         let rows = scales.values(weight).rows(&ids.reshape([ids.numel()])).dequantized();
         rows.reshape([ids.shape(), &weight.sizes()[1..]].concat())

@@ -13,15 +13,15 @@ use crate::nn::{BatchNorm, Conv2d, Embedding, Init, Linear, Param};
 
 /// The kinds of layer, with what sets them apart.
 #[derive(Clone, Copy)]
-enum Kind<'a> {
+enum LayerKind<'a> {
     Linear,
     Conv(&'a Conv),
     Embedding,
 }
 
-impl Kind<'_> {
+impl LayerKind<'_> {
     /// The settings as they apply to such a layer, which has this weight.
-    fn admit(self, settings: &Quantization, weight: &Param, int8: &Int8) -> Result<Quantization> {
+    fn validate(self, settings: &Quantization, weight: &Param, int8: &Int8) -> Result<Quantization> {
         int8.check_float()?;
         match self {
             _ if weight.numel() == 0 => refuse("its weight is empty"),
@@ -39,14 +39,15 @@ impl Kind<'_> {
     }
 
     fn quantized(self, settings: &Quantization, weight: &Param, int8: &Int8) -> Result<(Param, Scales)> {
-        let (settings, seen) = (self.admit(settings, weight, int8)?, int8.observer.as_ref().and_then(Observer::seen));
-        Scales::of(&weight.value().detach().permute(self.order()), weight.place, settings, seen.as_ref())
+        let (settings, stats) =
+            (self.validate(settings, weight, int8)?, int8.observer.as_ref().and_then(Observer::stats));
+        Scales::of(&weight.value().detach().permute(self.order()), weight.scope_id, settings, stats.as_ref())
     }
 
     fn error(self, settings: &Quantization, weight: &Param, int8: &Int8) -> Result<f64> {
         let (integers, scales) = self.quantized(settings, weight, int8)?;
         let (weights, floats) = (scales.values(&integers), weight.value().detach().to_dtype(DType::F32));
-        let input = int8.observer.as_ref().and_then(Observer::seen).map(|seen| seen.first.to_dtype(DType::F32));
+        let input = int8.observer.as_ref().and_then(Observer::stats).map(|stats| stats.first.to_dtype(DType::F32));
         let (exact, rounded) = autocast(DType::F32, || match (self, input) {
             (Self::Linear, Some(input)) => {
                 let rows = input.reshape([-1, input.size(-1) as isize]);
@@ -70,7 +71,7 @@ macro_rules! quantize {
             }
 
             fn has_observed(&self) -> bool {
-                Int8::of(&self.hooks).observer.as_ref().and_then(Observer::seen).is_some()
+                Int8::of(&self.hooks).observer.as_ref().and_then(Observer::stats).is_some()
             }
 
             #[track_caller]
@@ -90,9 +91,9 @@ macro_rules! quantize {
 
             fn expect_quantized(&mut self, settings: &Quantization) -> Result<()> {
                 let ($layer, form) = (&*self, self.weight.cell.form());
-                let settings = $kind.admit(settings, &self.weight, Int8::of(&self.hooks))?;
+                let settings = $kind.validate(settings, &self.weight, Int8::of(&self.hooks))?;
                 let shape = $kind.order().iter().map(|&axis| form.shape[axis]).collect();
-                let (weight, scales) = Scales::expected(Form { shape, ..form }, self.weight.place, settings)?;
+                let (weight, scales) = Scales::expected(Form { shape, ..form }, self.weight.scope_id, settings)?;
                 self.weight = weight;
                 Int8::update(&mut self.hooks, |hook| *hook = Int8::quantized(Some(scales)));
                 Ok(())
@@ -105,7 +106,7 @@ macro_rules! quantize {
             fn fake_quantize(&mut self, settings: Option<&Quantization>) -> Result<()> {
                 let $layer = &*self;
                 let hook = Int8::of(&self.hooks);
-                let settings = settings.map(|settings| $kind.admit(settings, &self.weight, hook)).transpose()?;
+                let settings = settings.map(|settings| $kind.validate(settings, &self.weight, hook)).transpose()?;
                 if let Some(settings) = settings {
                     settings.groups(self.weight.sizes()[1..].iter().product())?;
                     if settings.outliers > 0 || settings.activations == Activations::Calibrated {
@@ -118,9 +119,9 @@ macro_rules! quantize {
         }
     };
 }
-quantize!(Linear, |_layer| Kind::Linear);
-quantize!(Conv2d, |layer| Kind::Conv(&layer.options));
-quantize!(Embedding, |_layer| Kind::Embedding);
+quantize!(Linear, |_layer| LayerKind::Linear);
+quantize!(Conv2d, |layer| LayerKind::Conv(&layer.options));
+quantize!(Embedding, |_layer| LayerKind::Embedding);
 
 impl Embedding {
     /// Shares a linear layer's weight, quantized or not: for a head that was tied to this until it was quantized.

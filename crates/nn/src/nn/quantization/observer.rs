@@ -7,7 +7,7 @@ use super::weights::TINY;
 
 /// What a layer has been given. Vectors have an element for each channel.
 #[derive(Clone, Debug)]
-pub struct Seen {
+pub struct InputStats {
     pub first: Tensor,
     /// The largest magnitudes.
     pub largest: Tensor,
@@ -16,16 +16,16 @@ pub struct Seen {
 }
 
 #[derive(Debug, Default)]
-pub struct Observer(Mutex<Option<Seen>>);
+pub struct Observer(Mutex<Option<InputStats>>);
 
 impl Clone for Observer {
     fn clone(&self) -> Self {
-        Self(self.seen().into())
+        Self(self.stats().into())
     }
 }
 
 impl Observer {
-    pub fn seen(&self) -> Option<Seen> {
+    pub fn stats(&self) -> Option<InputStats> {
         self.0.lock().clone()
     }
 
@@ -38,10 +38,12 @@ impl Observer {
         let rows = input.detach().to_dtype(DType::F32).movedim(axis, -1).reshape([-1, input.size(axis) as isize]);
         let squares = rows.square();
         let (largest, energy) = (rows.abs().amax(0), (&squares / squares.sum(keepdim(1)).clamp_min(TINY)).sum(0));
-        let mut seen = self.0.lock();
-        *seen = Some(no_grad(|| match seen.take() {
-            Some(old) => Seen { first: old.first, largest: largest.maximum(old.largest), energy: energy + old.energy },
-            None => Seen { first: input.detach(), largest, energy },
+        let mut stats = self.0.lock();
+        *stats = Some(no_grad(|| match stats.take() {
+            Some(old) => {
+                InputStats { first: old.first, largest: largest.maximum(old.largest), energy: energy + old.energy }
+            }
+            None => InputStats { first: input.detach(), largest, energy },
         }));
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tefra_tensor::options::Conv;
 use tefra_tensor::{DType, RandomState, Result, Tensor, autocast, keepdim};
 
-use super::observer::Seen;
+use super::observer::InputStats;
 use super::{Activations, Quantization, refuse};
 use crate::nn::cell::{Cell, Content, Form};
 use crate::nn::{Buffer, Init, Module, Param};
@@ -37,37 +37,43 @@ pub struct Scales {
     pub settings: Quantization,
 }
 
-/// A parameter that never has a gradient, under the name that reports know another by.
-fn frozen(content: Content, place: u64) -> Param {
-    Param { cell: Arc::new(Cell::new(false, content)), place }
+/// A parameter that never has a gradient, with the scope id of the one that it replaces.
+fn frozen(content: Content, scope_id: u64) -> Param {
+    Param { cell: Arc::new(Cell::new(false, content)), scope_id }
 }
 
 impl Scales {
     /// Quantizes a weight, `[outputs, ..]`, whose last axes are its inputs.
     #[track_caller]
-    pub fn of(weight: &Tensor, place: u64, settings: Quantization, seen: Option<&Seen>) -> Result<(Param, Self)> {
+    pub fn of(
+        weight: &Tensor,
+        scope_id: u64,
+        settings: Quantization,
+        stats: Option<&InputStats>,
+    ) -> Result<(Param, Self)> {
         let matrix = weight.detach().to_dtype(DType::F32).flatten(1, -1);
         let (inputs, groups) = (matrix.size(1), settings.groups(matrix.size(1))?);
         let is_calibrated = settings.activations == Activations::Calibrated;
-        let seen = match seen {
+        let stats = match stats {
             _ if !is_calibrated && settings.outliers == 0 => None,
             None => return refuse("calibration and outliers need inputs; call set_observing, then forward"),
             some => some,
         };
-        for (what, numbers) in [("its weight", &matrix)].into_iter().chain(seen.map(|seen| ("an input", &seen.largest)))
+        for (what, numbers) in
+            [("its weight", &matrix)].into_iter().chain(stats.map(|stats| ("an input", &stats.largest)))
         {
             if !numbers.abs().amax(..).item::<f32>()?.is_finite() {
                 return refuse(format_args!("{what} holds a NaN or an infinity"));
             }
         }
 
-        let channels = seen.filter(|_| settings.outliers > 0).map(|seen| seen.energy.topk(settings.outliers, 0).1);
+        let channels = stats.filter(|_| settings.outliers > 0).map(|stats| stats.energy.topk(settings.outliers, 0).1);
         let mask = channels.as_ref().map(|channels| channels.one_hot(inputs).any(0));
         let masked = |x: &Tensor| mask.as_ref().map_or_else(|| x.clone(), |mask| x.masked_fill(mask, 0));
-        let input_scale = seen.filter(|_| is_calibrated).map(|seen| scales_of(&masked(&seen.largest)).squeeze(0));
+        let input_scale = stats.filter(|_| is_calibrated).map(|stats| scales_of(&masked(&stats.largest)).squeeze(0));
         let (integers, scales) = masked(&matrix).quantize_int8(groups);
 
-        // A concatenation is row-major, which the products read fastest.
+        // A concatenation is row-major, which the GEMMs read fastest.
         let stored = |tensor: Tensor| Buffer::from_tensor(&Tensor::cat(tensor.chunk(2, 0), 0));
         let integers = Tensor::cat(integers.reshape(weight.shape()).chunk(2, 0), 0);
         let scales = Self {
@@ -78,23 +84,19 @@ impl Scales {
             outlier_channel: channels.map(|channels| stored(channels.to_dtype(DType::I32))),
             settings,
         };
-        let integers = frozen(Content::holding(&integers), place);
+        let integers = frozen(Content::holding(&integers), scope_id);
         weight.device().synchronize().map(|()| (integers, scales))
     }
 
     /// Zeros in the place of what [`Self::of`] gives for a weight of this form.
-    pub fn expected(form: Form, place: u64, settings: Quantization) -> Result<(Param, Self)> {
+    pub fn expected(form: Form, scope_id: u64, settings: Quantization) -> Result<(Param, Self)> {
         let (outputs, inputs) = (form.shape[0], form.shape[1..].iter().product());
         let zeros = |shape: &[usize], dtype| {
-            Content::Promised(
-                Init::zeros(),
-                RandomState::new(0, 0),
-                Form { shape: shape.into(), dtype, ..form.clone() },
-            )
+            Content::Lazy(Init::zeros(), RandomState::new(0, 0), Form { shape: shape.into(), dtype, ..form.clone() })
         };
         let buffer = |shape: &[usize], dtype| Buffer {
             cell: Arc::new(Cell::new(false, zeros(shape, dtype))),
-            place: tefra_tensor::internal::fresh_id(),
+            scope_id: tefra_tensor::internal::fresh_id(),
         };
         let outliers = Some(settings.outliers).filter(|&count| count > 0);
         let scales = Self {
@@ -105,7 +107,7 @@ impl Scales {
             outlier_weight: outliers.map(|count| buffer(&[count, outputs], DType::F32)),
             settings,
         };
-        Ok((frozen(zeros(&form.shape, DType::I8), place), scales))
+        Ok((frozen(zeros(&form.shape, DType::I8), scope_id), scales))
     }
 
     /// The same cells, for a layer that shares the weight.
@@ -123,8 +125,8 @@ impl Scales {
 
     /// The present values, with these integers.
     #[track_caller]
-    pub fn values(&self, integers: &Param) -> Weights {
-        Weights {
+    pub fn values(&self, integers: &Param) -> QuantizedWeight {
+        QuantizedWeight {
             integers: integers.value(),
             scales: self.weight_scale.value().to_dtype(DType::F32),
             mask: self.outlier_mask.as_ref().map(Buffer::value),
@@ -142,7 +144,7 @@ fn floats(buffer: &Option<Buffer>) -> Option<Tensor> {
 
 /// A quantized weight, as tensors. Results are `f32`.
 #[derive(Clone)]
-pub struct Weights {
+pub struct QuantizedWeight {
     integers: Tensor,
     scales: Tensor,
     mask: Option<Tensor>,
@@ -151,7 +153,7 @@ pub struct Weights {
     activations: Activations,
 }
 
-impl Weights {
+impl QuantizedWeight {
     /// The same, but whatever is computed from it waits for a tensor. Otherwise every layer's floats would be made at the
     /// start of a step, and take as much memory as those of a model that is not quantized.
     #[track_caller]
@@ -182,8 +184,8 @@ impl Weights {
     pub fn dequantized(&self) -> Tensor {
         let mut matrix = self.scaled();
         if let Some((channels, weight)) = &self.outliers {
-            let places = channels.one_hot(matrix.size(1)).to_dtype(DType::F32);
-            matrix += autocast(DType::F32, || weight.t().matmul(&places));
+            let one_hot = channels.one_hot(matrix.size(1)).to_dtype(DType::F32);
+            matrix += autocast(DType::F32, || weight.t().matmul(&one_hot));
         }
         matrix.reshape(self.integers.shape())
     }
@@ -201,7 +203,7 @@ impl Weights {
     pub fn linear(&self, input: &Tensor) -> Tensor {
         let input = input.to_dtype(DType::F32);
         let x = if let Some(mask) = &self.mask { input.masked_fill(mask, 0) } else { input.clone() };
-        let product = match self.activations {
+        let output = match self.activations {
             // One row is multiplied as the integers are read, and the floats never reach memory.
             Activations::Float if x.size(0) == 1 => (self.scaled() * x).sum(1).unsqueeze(0),
             Activations::Float => x.linear(&self.after(&x).scaled(), None).to_dtype(DType::F32),
@@ -210,8 +212,8 @@ impl Weights {
                 (x, scales) => x.matmul_int8_scaled(&self.integers.t(), &scales, &self.scales),
             },
         };
-        let Some((channels, weight)) = &self.outliers else { return product };
-        product + autocast(DType::F32, || input.index_select(1, channels).matmul(weight))
+        let Some((channels, weight)) = &self.outliers else { return output };
+        output + autocast(DType::F32, || input.index_select(1, channels).matmul(weight))
     }
 
     /// Maps images to images. The integers are `[outputs, rows, columns, inputs / groups]`.
