@@ -1,7 +1,7 @@
 // Reads a shader clock over and over, so that its ticks can be held against the timestamps around the dispatch.
 //
-// Tiling: one invocation. Contract: writes the ticks that passed (low, high), and whether the clock ever went back, as
-// one does that is narrower than 64 bits. The turns are few enough for drivers that bound a loop.
+// Tiling: one thread. Contract: writes the ticks that passed (low, high), and whether the clock ever went back, as one
+// does that is narrower than 64 bits. The iterations are few enough for drivers that bound a loop.
 
 #extension GL_EXT_buffer_reference : require
 #extension $extension : require

@@ -1,13 +1,13 @@
 // Merges sorted halves into runs of RUN.
 //
-// Tiling: an invocation finds one result, by a binary search for how many of those before it come from the first half.
+// Tiling: a thread finds one result, by a binary search for how many of those before it come from the first half.
 // Contract: `halves` sorts each half of each run; a row's last run may be short. Of equal keys, the first half's go
 // first.
 
 int index_at(uint row, uint column) { return load_halves(uvec3(row, column, 0u))[0]; }
 uvec2 sorted_key(uint row, uint column) { return key_at(row, uint(index_at(row, column))); }
 
-int[1] core(uvec3 at) {
+int[1] compute_output(uvec3 at) {
     uint row = at.x, rank = at.y % RUN, left = at.y - rank;
     uint end = left + min(RUN, COLUMNS - left), right = min(left + RUN / 2u, end);
 

@@ -1,7 +1,7 @@
 // Scatter as a gather: each result finds its own sources, so nothing is combined atomically.
 //
-// Tiling: an invocation takes WIDTH columns of one row of the result, and searches the sorted index for that row.
-// It loads BATCH sources at a time.
+// Tiling: a thread takes WIDTH columns of one row of the result, and searches the sorted index for that row. It loads
+// IN_FLIGHT sources at a time.
 // Contract: `order` is the stable ascending argsort of the SOURCES indices. Sources combine in their own order.
 
 uint source_ranked(uint rank) { return uint(load_order(uvec3(rank, 0u, 0u))[0]); }
@@ -18,17 +18,17 @@ uint first_rank(uint low, uint row) {
     return low;
 }
 
-$type[WIDTH] core(uvec3 at) {
+$type[WIDTH] compute_output(uvec3 at) {
     $type results[WIDTH];
     UNROLLED(e, WIDTH) results[e] = $identity;
     uint begin = first_rank(0u, at.x);
     if (begin == SOURCES || destination(source_ranked(begin)) != int(at.x)) return results;
 
     uint end = first_rank(begin + 1u, at.x + 1u);
-    for (uint rank = begin; rank < end; rank += BATCH) {
-        $type values[BATCH][WIDTH];
-        UNROLLED(i, BATCH) values[i] = load_source(uvec3(source_ranked(min(rank + i, end - 1u)), at.y, 0u));
-        UNROLLED(i, BATCH) if (rank + i < end) UNROLLED(e, WIDTH) results[e] = $combine(results[e], values[i][e]);
+    for (uint rank = begin; rank < end; rank += IN_FLIGHT) {
+        $type values[IN_FLIGHT][WIDTH];
+        UNROLLED(i, IN_FLIGHT) values[i] = load_source(uvec3(source_ranked(min(rank + i, end - 1u)), at.y, 0u));
+        UNROLLED(i, IN_FLIGHT) if (rank + i < end) UNROLLED(e, WIDTH) results[e] = $combine(results[e], values[i][e]);
     }
     return results;
 }

@@ -1,4 +1,4 @@
-// Sorts short runs from nothing: each element counts those of its run that come before it.
+// Sorts short runs by rank: each element counts those of its run that come before it.
 //
 // Tiling: a workgroup holds as many whole runs as fit in CAPACITY keys of shared memory.
 // Contract: RUN is at most CAPACITY, and a row's last run may be shorter. Equal keys keep their order.
@@ -33,6 +33,6 @@ void main() {
     }
     barrier();
     for (uint slot = invocation(); slot < CAPACITY; slot += INVOCATIONS) {
-        if (locate(slot, at)) finish(at, fetch(at), int[](sorted[slot]));
+        if (locate(slot, at)) evaluate(at, fetch(at), int[](sorted[slot]));
     }
 }

@@ -3,7 +3,7 @@
 use tefra_graph::DType;
 use tefra_plan::{Access, Offset, Strides, Ty};
 
-use crate::source::Source;
+use crate::source::ShaderBuilder;
 use crate::template::{fill, glsl};
 
 /// The number of elements that one vector load or store moves.
@@ -24,20 +24,24 @@ pub(crate) fn bits(dtype: DType) -> String {
     (8 * dtype.size()).to_string()
 }
 
-impl Source<'_> {
-    /// An expression for an offset plus the distance of each walk at its coordinate.
-    pub fn distance<'w>(&mut self, offset: &Offset, walks: impl IntoIterator<Item = (&'w Strides, &'w str)>) -> String {
+impl ShaderBuilder<'_> {
+    /// An expression for an offset plus what each axis's strides give for its coordinate.
+    pub fn offset_expr<'w>(
+        &mut self,
+        offset: &Offset,
+        axis_strides: impl IntoIterator<Item = (&'w Strides, &'w str)>,
+    ) -> String {
         let mut terms = vec![self.offset(offset)];
-        for (walk, coordinate) in walks {
+        for (strides, coordinate) in axis_strides {
             let mut rest = coordinate.to_owned();
-            for (place, run) in walk.dims().iter().enumerate().rev() {
+            for (place, dim) in strides.dims().iter().enumerate().rev() {
                 let mut digit = rest.clone();
                 if place > 0 {
-                    let size = self.word(run.size as isize);
+                    let size = self.word(dim.size as isize);
                     digit = format!("{rest} % {size}");
                     rest = format!("{rest} / {size}");
                 }
-                match run.stride {
+                match dim.stride {
                     0 => {}
                     1 => terms.push(digit),
                     stride => terms.push(format!("{digit} * {}", self.word(stride))),
@@ -48,25 +52,25 @@ impl Source<'_> {
     }
 
     /// The name of a function from a position to its index.
-    pub fn indexer(&mut self, offset: &Offset, walks: &[Strides]) -> String {
-        let known = self.indexers.iter().position(|other| other.0 == *offset && other.1 == walks);
+    pub fn indexer(&mut self, offset: &Offset, axis_strides: &[Strides]) -> String {
+        let known = self.indexers.iter().position(|other| other.0 == *offset && other.1 == axis_strides);
         let name = format!("index{}", known.unwrap_or(self.indexers.len()));
         if known.is_none() {
-            self.indexers.push((offset.clone(), walks.to_vec()));
-            let distance = self.distance(offset, walks.iter().zip(["at.x", "at.y", "at.z"]));
-            self.push(&format!("uint {name}(uvec3 at) {{ return {distance}; }}\n"));
+            self.indexers.push((offset.clone(), axis_strides.to_vec()));
+            let offset_expr = self.offset_expr(offset, axis_strides.iter().zip(["at.x", "at.y", "at.z"]));
+            self.push(&format!("uint {name}(uvec3 at) {{ return {offset_expr}; }}\n"));
         }
         name
     }
 
     /// Declares a function that loads `width` neighbouring positions along the vector axis.
     pub fn loader(&mut self, name: &str, access: &Access, width: usize) {
-        self.transfer(glsl!("parts/load.glsl"), name, access, width);
+        self.transfer(glsl!("include/load.glsl"), name, access, width);
     }
 
     /// Declares a function that stores likewise.
     pub fn storer(&mut self, name: &str, access: &Access, width: usize) {
-        self.transfer(glsl!("parts/store.glsl"), name, access, width);
+        self.transfer(glsl!("include/store.glsl"), name, access, width);
     }
 
     fn transfer(&mut self, template: &str, name: &str, access: &Access, width: usize) {

@@ -1,112 +1,120 @@
-//! Attention: three kernels, which share how they read operands, find scores and store results.
+//! Attention: three kernels, which share how they read operands, compute scores and store results.
 
 use tefra_graph::DType;
 use tefra_plan::{
-    Access, Attention, AttentionKernel, AttentionPass, BackendError, MatrixShape, ScoreTile, Scores, Setting, Sizes,
-    Store,
+    Access, Attention, AttentionKernel, AttentionPass, BackendError, MatrixShape, ScalarOperand, ScoreTile, Sizes,
+    SoftmaxLayout, Store,
 };
 
 use crate::access::{VECTOR, bits};
-use crate::source::{Dispatch, Source};
+use crate::source::{Dispatch, ShaderBuilder};
 use crate::template::{fill, glsl};
 use crate::{MATRIX_ELEMENTS, Parameter};
 
-/// The bytes of the others that heads which run together may have between them, so that those stay in the cache.
+/// The streamed operands of heads that run together should take at most this many bytes, so that they stay in the L2
+/// cache.
 const CACHED_BYTES: usize = 16 << 20;
 
-/// The operands of one width: the queries and keys, or the values and the output's gradient.
-struct Side {
+/// The two operands of one head dim: Q and K, or V and the output's gradient.
+struct OperandPair {
     name: &'static str,
-    /// The macro of its width.
+    /// The macro of its head dim.
     macro_name: &'static str,
-    width: usize,
-    /// The operand whose rows a workgroup owns, and the one that it sweeps over.
+    head_dim: usize,
+    /// The resident operand, and the streamed one.
     operands: [&'static str; 2],
-    /// The pass's result of this width, if it has one.
+    /// The pass's result of this head dim, if it has one.
     result: Option<usize>,
 }
 
-fn sides(core: &Attention) -> Result<[Side; 2], BackendError> {
-    let (operands, results) = match core.pass {
+fn pairs(attention: &Attention) -> Result<[OperandPair; 2], BackendError> {
+    let (operands, results) = match attention.pass {
         // The forward pass has no gradient, and never calls what would read it.
         AttentionPass::Forward => ([["query", "key"], ["value", "value"]], [None, Some(0)]),
         AttentionPass::QueryGrad => ([["query", "key"], ["gradient", "value"]], [Some(0), None]),
         AttentionPass::KeyValueGrad => ([["key", "query"], ["value", "gradient"]], [Some(0), Some(1)]),
-        AttentionPass::Grads => return Err(unsupported(core)),
+        AttentionPass::Grads => return Err(unsupported(attention)),
     };
-    let side = |number: usize, name, macro_name, width| Side {
+    let pair = |number: usize, name, macro_name, head_dim| OperandPair {
         name,
         macro_name,
-        width,
+        head_dim,
         operands: operands[number],
         result: results[number],
     };
     Ok([
-        side(0, "key_side", "KEY_WIDTH", core.sizes.width),
-        side(1, "value_side", "VALUE_WIDTH", core.sizes.value_width),
+        pair(0, "qk", "HEAD_DIM_QK", attention.sizes.head_dim),
+        pair(1, "vo", "HEAD_DIM_VO", attention.sizes.value_dim),
     ])
 }
 
-fn unsupported(core: &Attention) -> BackendError {
-    BackendError::Unsupported(format!("this device cannot run {} as {:?}", core.name(), core.kernel))
+fn unsupported(attention: &Attention) -> BackendError {
+    BackendError::Unsupported(format!("this device cannot run {} as {:?}", attention.name(), attention.kernel))
 }
 
-pub(crate) fn attention(source: &mut Source<'_>, core: &Attention) -> Result<Dispatch, BackendError> {
-    let (sides, limits) = (sides(core)?, source.limits);
-    settings(source, core);
-    operands(source, core);
-    results(source, core, &sides);
+pub(crate) fn attention(source: &mut ShaderBuilder<'_>, attention: &Attention) -> Result<Dispatch, BackendError> {
+    let (pairs, limits) = (pairs(attention)?, source.limits);
+    define_sizes(source, attention);
+    operands(source, attention);
+    results(source, attention, &pairs);
     source.push(glsl!("attention/scores.glsl"));
-    match core.kernel {
-        AttentionKernel::Tiles(tile) if tile.fits(limits) => Ok(tiles(source, core, tile, &sides)),
+    match attention.kernel {
+        AttentionKernel::Tiles(tile) if tile.fits(limits) => Ok(simt(source, attention, tile, &pairs)),
         AttentionKernel::Matrices(tile, shape, scores)
-            if limits.matrices.get(core.query.dtype) == Some(shape)
-                && tile.fits_matrices(limits, shape, &core.sizes)
-                && (scores == Scores::Seated || Scores::best(limits, shape) == scores) =>
+            if limits.matrices.get(attention.query.dtype) == Some(shape)
+                && tile.fits_matrices(limits, shape, &attention.sizes)
+                && (scores == SoftmaxLayout::PerThread || SoftmaxLayout::best(limits, shape) == scores) =>
         {
-            Ok(matrices(source, core, tile, (shape, scores), &sides))
+            Ok(cooperative(source, attention, tile, (shape, scores), &pairs))
         }
-        AttentionKernel::Decode { invocations, chunk } if core.pass == AttentionPass::Forward => {
-            Ok(decode(source, core, invocations, chunk))
+        AttentionKernel::Decode { threads, chunk } if attention.pass == AttentionPass::Forward => {
+            Ok(decode(source, attention, threads, chunk))
         }
-        _ => Err(unsupported(core)),
+        _ => Err(unsupported(attention)),
     }
 }
 
 /// Defines the sizes, the flags and the run-time numbers.
-fn settings(source: &mut Source<'_>, core: &Attention) {
-    let sizes = core.sizes;
+fn define_sizes(source: &mut ShaderBuilder<'_>, attention: &Attention) {
+    let sizes = attention.sizes;
     let counts = [("HEADS", sizes.heads), ("GROUP", sizes.group), ("QUERIES", sizes.queries), ("KEYS", sizes.keys)];
-    for (name, size) in counts.into_iter().chain([("KEY_WIDTH", sizes.width), ("VALUE_WIDTH", sizes.value_width)]) {
+    for (name, size) in counts.into_iter().chain([("HEAD_DIM_QK", sizes.head_dim), ("HEAD_DIM_VO", sizes.value_dim)]) {
         source.size(name, size);
     }
     let passes = [
         ("FORWARD", AttentionPass::Forward),
         ("QUERY_GRAD", AttentionPass::QueryGrad),
         ("KEY_VALUE_GRAD", AttentionPass::KeyValueGrad),
-        ("PASS", core.pass),
+        ("PASS", attention.pass),
     ];
     passes.into_iter().for_each(|(name, pass)| source.constant(name, pass as usize));
-    let mask = core.mask.as_ref().map_or(0, |mask| if mask.dtype == DType::Bool { 1 } else { 2 });
-    source.constants([("BOOLS", 1), ("ADDENDS", 2), ("MASK", mask), ("DROPOUT", core.dropout.is_some().into())]);
-    source.define("CAUSAL", core.causal);
+    let mask = attention.mask.as_ref().map_or(0, |mask| if mask.dtype == DType::Bool { 1 } else { 2 });
+    source.constants([
+        ("BOOLEAN", 1),
+        ("ADDITIVE", 2),
+        ("MASK", mask),
+        ("DROPOUT", attention.dropout.is_some().into()),
+    ]);
+    source.define("CAUSAL", attention.causal);
     // A kernel for all sizes is needed at once, so its loops stay loops wherever they can.
     let hints = if source.sizes == Sizes::Specialized { ["[[unroll]]", ""] } else { ["[[dont_unroll]]"; 2] };
-    for (name, hint) in ["LOOP(counter, count)", "DEEP(counter, count)"].into_iter().zip(hints) {
+    for (name, hint) in ["LOOP(counter, count)", "K_LOOP(counter, count)"].into_iter().zip(hints) {
         source.define(name, format!("{hint} for (uint counter = 0u; counter < (count); ++counter)"));
     }
-    source.define("COUNTED", core.valid.is_some());
+    source.define("HAS_KEY_COUNT", attention.valid.is_some());
 
-    let dropout = core.dropout.as_ref();
+    let dropout = attention.dropout.as_ref();
     for (name, dtype, setting, otherwise) in [
-        ("SCALE", DType::F32, Some(&core.scale), ""),
-        ("VALID", DType::I32, core.valid.as_ref(), "int(KEYS)"),
+        ("SCALE", DType::F32, Some(&attention.scale), ""),
+        ("VALID", DType::I32, attention.valid.as_ref(), "int(KEYS)"),
         ("THRESHOLD", DType::I32, dropout.map(|dropout| &dropout.threshold), ""),
-        ("BOOST", DType::F32, dropout.map(|dropout| &dropout.boost), "1.0"),
+        ("KEEP_SCALE", DType::F32, dropout.map(|dropout| &dropout.keep_scale), "1.0"),
     ] {
         let value = match setting {
-            Some(Setting::Scalar(slot)) => format!("decode_{dtype}({})", source.parameter(Parameter::Scalar32(*slot))),
-            Some(Setting::Memory(access)) => {
+            Some(ScalarOperand::Scalar(slot)) => {
+                format!("decode_{dtype}({})", source.parameter(Parameter::Scalar32(*slot)))
+            }
+            Some(ScalarOperand::Memory(access)) => {
                 format!("decode_{dtype}(load32({}, {}))", source.address(access.buffer), source.offset(&access.offset))
             }
             None => otherwise.into(),
@@ -115,21 +123,22 @@ fn settings(source: &mut Source<'_>, core: &Attention) {
     }
 }
 
-fn operands(source: &mut Source<'_>, core: &Attention) {
-    let back = core.backward.as_ref();
-    for (name, width, access) in [
-        ("query", "KEY_WIDTH", Some(&core.query)),
-        ("key", "KEY_WIDTH", Some(&core.key)),
-        ("value", "VALUE_WIDTH", Some(&core.value)),
-        ("gradient", "VALUE_WIDTH", back.map(|back| &back.gradient)),
+fn operands(source: &mut ShaderBuilder<'_>, attention: &Attention) {
+    let back = attention.backward.as_ref();
+    for (name, head_dim, access) in [
+        ("query", "HEAD_DIM_QK", Some(&attention.query)),
+        ("key", "HEAD_DIM_QK", Some(&attention.key)),
+        ("value", "HEAD_DIM_VO", Some(&attention.value)),
+        ("gradient", "HEAD_DIM_VO", back.map(|back| &back.gradient)),
     ] {
         let Some(access) = access else { continue };
-        let runs = if matches!(core.kernel, AttentionKernel::Matrices(..)) { &[8, VECTOR][..] } else { &[VECTOR] };
-        let run = runs.iter().find(|&&run| access.is_vector(2, run)).unwrap_or(&1);
+        let vectors =
+            if matches!(attention.kernel, AttentionKernel::Matrices(..)) { &[8, VECTOR][..] } else { &[VECTOR] };
+        let vector = vectors.iter().find(|&&vector| access.is_vector(2, vector)).unwrap_or(&1);
         let hooks = [
             ("name", name),
-            ("width", width),
-            ("run", &run.to_string()),
+            ("width", head_dim),
+            ("vector", &vector.to_string()),
             ("bits", &bits(access.dtype)),
             ("dtype", access.dtype.name()),
             ("buffer", &source.address(access.buffer)),
@@ -138,10 +147,10 @@ fn operands(source: &mut Source<'_>, core: &Attention) {
         source.push(&fill(glsl!("attention/operand.glsl"), &hooks));
     }
     let lists: [(_, Option<&Access>); 5] = [
-        ("load_mask", core.mask.as_ref()),
-        ("load_seed", core.dropout.as_ref().map(|dropout| &dropout.seeds)),
-        ("load_peak", back.map(|back| &back.peaks)),
-        ("load_total", back.map(|back| &back.totals)),
+        ("load_mask", attention.mask.as_ref()),
+        ("load_seed", attention.dropout.as_ref().map(|dropout| &dropout.seeds)),
+        ("load_row_max", back.map(|back| &back.row_maxes)),
+        ("load_row_sum", back.map(|back| &back.row_sums)),
         ("load_delta", back.map(|back| &back.deltas)),
     ];
     for (name, access) in lists {
@@ -150,116 +159,118 @@ fn operands(source: &mut Source<'_>, core: &Attention) {
 }
 
 /// Declares a function for each store of a result, and returns the statements that call them with `at` and `values`.
-fn store_calls(source: &mut Source<'_>, result: usize, run: usize, values: &str) -> String {
+fn store_calls(source: &mut ShaderBuilder<'_>, result: usize, vector: usize, values: &str) -> String {
     let (step, mut calls) = (source.step, Vec::new());
     for (number, Store { to, .. }) in step.stores.iter().enumerate().filter(|(_, store)| store.value.index() == result)
     {
-        source.storer(&format!("store_result{number}"), to, run);
+        source.storer(&format!("store_result{number}"), to, vector);
         calls.push(format!("store_result{number}(at, {values});"));
     }
     calls.join("\n")
 }
 
-fn results(source: &mut Source<'_>, core: &Attention, sides: &[Side]) {
-    // The parts of a split output are `f32`, whatever the operands are.
+fn results(source: &mut ShaderBuilder<'_>, attention: &Attention, pairs: &[OperandPair]) {
+    // The partial outputs of split keys are `f32`, whatever the operands are.
     let first = source.step.stores.iter().find(|store| store.value.index() == 0);
     let dtype = first.expect("every result is stored").to.dtype;
     let narrow = if dtype == DType::F32 { String::new() } else { format!("narrow_{dtype}") };
-    for side in sides {
-        let Some(result) = side.result else { continue };
-        let run = if side.width.is_multiple_of(VECTOR) { VECTOR } else { 1 };
+    for pair in pairs {
+        let Some(result) = pair.result else { continue };
+        let vector = if pair.head_dim.is_multiple_of(VECTOR) { VECTOR } else { 1 };
         let hooks = [
-            ("name", side.name),
-            ("width", side.macro_name),
-            ("run", &format!("{run}u")),
+            ("name", pair.name),
+            ("width", pair.macro_name),
+            ("vector", &format!("{vector}u")),
             ("narrow", &narrow),
-            ("stores", &store_calls(source, result, run, "run")),
+            ("stores", &store_calls(source, result, vector, "elements")),
         ];
         source.push(&fill(glsl!("attention/result.glsl"), &hooks));
     }
-    if core.pass == AttentionPass::Forward {
-        let stores = [(1, "float[1](peak)"), (2, "float[1](total)")];
+    if attention.pass == AttentionPass::Forward {
+        let stores = [(1, "float[1](row_max)"), (2, "float[1](row_sum)")];
         let stores = stores.map(|(result, value)| store_calls(source, result, 1, value));
-        source.push(&fill(glsl!("attention/found.glsl"), &[("stores", &stores.join("\n"))]));
+        source.push(&fill(glsl!("attention/row_stats.glsl"), &[("stores", &stores.join("\n"))]));
     }
 }
 
-/// Declares the sweep, then `shared`, then each side with `size` in its hook; and returns the blocks of all heads.
-fn sweep(
-    source: &mut Source<'_>,
-    core: &Attention,
+/// Declares the main loop, then `shared`, then each pair of operands with `size` in its hook. Returns the number of row
+/// blocks over all heads.
+fn mainloop(
+    source: &mut ShaderBuilder<'_>,
+    attention: &Attention,
     tile: ScoreTile,
     [shared, template]: [&str; 2],
-    sides: &[Side],
+    pairs: &[OperandPair],
     size: impl Fn(usize) -> (&'static str, usize),
 ) -> usize {
-    source.constant("OWN", tile.own);
-    source.constant("OTHER", tile.other);
-    source.push(glsl!("attention/sweep.glsl"));
+    source.constant("BLOCK_M", tile.m);
+    source.constant("BLOCK_N", tile.n);
+    source.push(glsl!("attention/mainloop.glsl"));
     source.push(shared);
-    for side in sides {
-        let (hook, size) = size(side.width);
+    for pair in pairs {
+        let (hook, size) = size(pair.head_dim);
         let hooks = [
-            ("name", side.name),
-            ("width", side.macro_name),
-            ("own", side.operands[0]),
-            ("other", side.operands[1]),
-            ("stored", if side.result.is_some() { "1" } else { "0" }),
+            ("name", pair.name),
+            ("width", pair.macro_name),
+            ("resident", pair.operands[0]),
+            ("streamed", pair.operands[1]),
+            ("stored", if pair.result.is_some() { "1" } else { "0" }),
             (hook, &format!("{size}u")),
         ];
         source.push(&fill(template, &hooks));
     }
-    let ([heads, rows], sizes) = (core.sizes.owners(core.pass), core.sizes);
-    let others = if core.pass == AttentionPass::KeyValueGrad { sizes.group * sizes.queries } else { sizes.keys };
-    let per_head = others * (sizes.width + sizes.value_width) * core.query.dtype.size();
+    let ([heads, rows], sizes) = (attention.sizes.resident_rows(attention.pass), attention.sizes);
+    let streamed = if attention.pass == AttentionPass::KeyValueGrad { sizes.group * sizes.queries } else { sizes.keys };
+    let per_head = streamed * (sizes.head_dim + sizes.value_dim) * attention.query.dtype.size();
     let bands = heads.div_ceil((CACHED_BYTES / per_head.max(1)).max(1));
-    source.size("BAND", heads.div_ceil(bands));
-    heads * rows.div_ceil(tile.own)
+    source.size("HEAD_GROUP", heads.div_ceil(bands));
+    heads * rows.div_ceil(tile.m)
 }
 
-fn tiles(source: &mut Source<'_>, core: &Attention, tile: ScoreTile, sides: &[Side]) -> Dispatch {
-    let stored = sides.iter().filter(|side| side.result.is_some());
-    let slices = stored.map(|side| side.width.div_ceil(ScoreTile::WIDEST)).max().unwrap_or(1);
+fn simt(source: &mut ShaderBuilder<'_>, attention: &Attention, tile: ScoreTile, pairs: &[OperandPair]) -> Dispatch {
+    let stored = pairs.iter().filter(|pair| pair.result.is_some());
+    let slices = stored.map(|pair| pair.head_dim.div_ceil(ScoreTile::MAX_SLICE)).max().unwrap_or(1);
     source.size("SLICES", slices);
-    source.constants([("WIDEST", ScoreTile::WIDEST), ("IN_F32", usize::from(core.query.dtype == DType::F32))]);
-    let files = [glsl!("attention/tiles_shared.glsl"), glsl!("attention/tiles_side.glsl")];
-    let chunks = |width: usize| ("chunks", width.min(ScoreTile::WIDEST).div_ceil(ScoreTile::DEPTH));
-    let blocks = sweep(source, core, tile, files, sides, chunks);
-    source.push(glsl!("attention/tiles.comp"));
-    Dispatch { workgroups: blocks * slices, invocations: ScoreTile::INVOCATIONS, subgroup: None }
+    source
+        .constants([("MAX_SLICE", ScoreTile::MAX_SLICE), ("IN_F32", usize::from(attention.query.dtype == DType::F32))]);
+    let files = [glsl!("attention/simt_layout.glsl"), glsl!("attention/simt_operands.glsl")];
+    let chunks = |head_dim: usize| ("chunks", head_dim.min(ScoreTile::MAX_SLICE).div_ceil(ScoreTile::DEPTH));
+    let blocks = mainloop(source, attention, tile, files, pairs, chunks);
+    source.push(glsl!("attention/simt.comp"));
+    Dispatch { workgroups: blocks * slices, threads: ScoreTile::THREADS, subgroup: None }
 }
 
-fn matrices(
-    source: &mut Source<'_>,
-    core: &Attention,
+fn cooperative(
+    source: &mut ShaderBuilder<'_>,
+    attention: &Attention,
     tile: ScoreTile,
-    (shape, scores): (MatrixShape, Scores),
-    sides: &[Side],
+    (shape, scores): (MatrixShape, SoftmaxLayout),
+    pairs: &[OperandPair],
 ) -> Dispatch {
     let subgroup = source.limits.subgroup_width.expect("the tile fits");
     let fraction = if shape.operands == DType::F16 { 10 } else { 7 };
-    source.constants([("LANES", ScoreTile::lanes(subgroup, shape)), ("FRACTION", fraction)]);
+    source.constants([("ROW_THREADS", ScoreTile::row_threads(subgroup, shape)), ("MANTISSA_BITS", fraction)]);
     source.matrices(shape);
-    let files = [glsl!("attention/matrices_shared.glsl"), glsl!("attention/matrices_side.glsl")];
-    let padded = |width: usize| ("padded", width.next_multiple_of(shape.n.max(shape.k)));
-    let workgroups = sweep(source, core, tile, files, sides, padded);
+    let files = [glsl!("attention/cooperative_layout.glsl"), glsl!("attention/cooperative_operands.glsl")];
+    let padded = |head_dim: usize| ("padded", head_dim.next_multiple_of(shape.n.max(shape.k)));
+    let workgroups = mainloop(source, attention, tile, files, pairs, padded);
     let scores = match scores {
-        Scores::Seated => glsl!("attention/seated.glsl"),
-        Scores::InPlace => {
+        SoftmaxLayout::PerThread => glsl!("attention/softmax_per_thread.glsl"),
+        SoftmaxLayout::InMatrices => {
             source.require(MATRIX_ELEMENTS);
-            glsl!("attention/in_place.glsl")
+            glsl!("attention/softmax_in_matrices.glsl")
         }
     };
-    source.push(&fill(glsl!("attention/matrices.comp"), &[("scores", scores)]));
-    Dispatch { workgroups, invocations: tile.own / shape.m * subgroup, subgroup: Some(subgroup) }
+    source.push(&fill(glsl!("attention/cooperative.comp"), &[("scores", scores)]));
+    Dispatch { workgroups, threads: tile.m / shape.m * subgroup, subgroup: Some(subgroup) }
 }
 
-fn decode(source: &mut Source<'_>, core: &Attention, invocations: usize, chunk: usize) -> Dispatch {
-    let lanes = if core.sizes.value_width <= 16 * VECTOR { 16 } else { 32 };
-    let slices = core.sizes.value_width.div_ceil(lanes * VECTOR);
-    source.constant("LANES", lanes);
+fn decode(source: &mut ShaderBuilder<'_>, attention: &Attention, threads: usize, chunk: usize) -> Dispatch {
+    let row_threads = if attention.sizes.value_dim <= 16 * VECTOR { 16 } else { 32 };
+    let slices = attention.sizes.value_dim.div_ceil(row_threads * VECTOR);
+    source.constant("ROW_THREADS", row_threads);
     source.size("SLICES", slices);
     source.size("CHUNK", chunk);
     source.push(glsl!("attention/decode.comp"));
-    Dispatch { workgroups: source.step.axes[0] * slices, invocations, subgroup: None }
+    Dispatch { workgroups: source.step.axes[0] * slices, threads, subgroup: None }
 }

@@ -1,18 +1,18 @@
 //! Kernels that users wrote.
 
-use tefra_graph::{CustomKernel, DType, Shape, Slot, Written};
+use tefra_graph::{CustomKernel, DType, KernelSource, Shape, Slot};
 use tefra_plan::{Access, BackendError, Sizes, Ty};
 
 use crate::Parameter;
 use crate::access::{bits, type_name};
 
-use crate::source::{Dispatch, Source};
+use crate::source::{Dispatch, ShaderBuilder};
 use crate::template::{fill, glsl};
 
 /// Stands before a user's text, with the name of its file. The compiler's messages have that text as string 1.
 const ORIGIN: &str = "// Written in ";
 
-/// A user's part of a shader.
+/// The user's code within a shader.
 pub struct Origin<'a> {
     /// Its file, with anything unprintable escaped.
     pub file: &'a str,
@@ -35,13 +35,13 @@ impl<'a> Origin<'a> {
 }
 
 /// The text, numbered as its file is. What follows it is string 2.
-fn numbered(Written { text, file, line }: &Written) -> String {
+fn numbered(KernelSource { text, file, line }: &KernelSource) -> String {
     let printable = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
     format!("{ORIGIN}{}.\n#line {line} 1\n{text}\n\n#line 1 2", file.chars().map(printable).collect::<String>())
 }
 
 /// Declares a tensor's sizes, and a load if it has `memory`: its address and its offset, as arguments.
-fn tensor(source: &mut Source<'_>, name: &str, (dtype, shape): &(DType, Shape), memory: Option<&str>) -> String {
+fn tensor(source: &mut ShaderBuilder<'_>, name: &str, (dtype, shape): &(DType, Shape), memory: Option<&str>) -> String {
     let choice = |(axis, &size): (usize, &usize)| format!("axis == {axis}u ? {} : ", source.word(size as isize));
     let sizes = shape.iter().enumerate().map(choice).collect::<String>() + "1u";
     let hooks = [
@@ -54,11 +54,11 @@ fn tensor(source: &mut Source<'_>, name: &str, (dtype, shape): &(DType, Shape), 
         ("bits", &bits(*dtype)),
         ("memory", memory.unwrap_or_default()),
     ];
-    fill(glsl!("parts/custom_tensor.glsl"), &hooks)
+    fill(glsl!("include/custom_tensor.glsl"), &hooks)
 }
 
 pub(crate) fn custom(
-    source: &mut Source<'_>,
+    source: &mut ShaderBuilder<'_>,
     kernel: &CustomKernel,
     inputs: &[Option<Access>],
     tensors: &[(DType, Shape)],

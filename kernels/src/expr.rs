@@ -6,7 +6,7 @@ use tefra_plan::{Instr, Kind, Reg, Step, Ty};
 
 use crate::Parameter;
 use crate::access::{VECTOR, bits, moves_as_vector, type_name, unit};
-use crate::source::Source;
+use crate::source::ShaderBuilder;
 use crate::template::{fill, glsl};
 
 /// The dtype that holds a register exactly. Its name ends the names of the register's functions.
@@ -33,24 +33,24 @@ pub(crate) fn monoid(op: Reduction, ty: Ty) -> (String, String) {
     (format!("{}_{dtype}", op.binary().name()), start)
 }
 
-/// The place of a column sum among the body's.
+/// The index of a column sum among the expression's.
 pub(crate) fn column_sum_number(step: &Step, register: usize) -> usize {
-    step.body[..register].iter().filter(|instr| matches!(instr.kind, Kind::ColumnSum(_))).count()
+    step.expr[..register].iter().filter(|instr| matches!(instr.kind, Kind::ColumnSum(_))).count()
 }
 
-/// How many neighbouring positions of the last axis an invocation should take: a vector, if any access gains by it.
+/// How many neighbouring positions of the last axis a thread should take: a vector, if any access gains by it.
 pub(crate) fn width(step: &Step) -> usize {
     width_along(step, step.axes.len() - 1)
 }
 
 /// The same for any axis.
 pub(crate) fn width_along(step: &Step, axis: usize) -> usize {
-    let loads = step.body.iter().filter_map(|instr| instr.kind.access());
-    let stores = step.stores.iter().filter(|store| store.is_by_element(&step.body)).map(|store| &store.to);
+    let loads = step.expr.iter().filter_map(|instr| instr.kind.access());
+    let stores = step.stores.iter().filter(|store| store.is_by_element(&step.expr)).map(|store| &store.to);
     if loads.chain(stores).any(|access| moves_as_vector(access, axis)) { VECTOR } else { 1 }
 }
 
-/// The part of a body that one `finish` computes.
+/// The part of a fused expression that one `evaluate` computes.
 pub(crate) struct Section<'a> {
     /// What ends the function's name.
     pub suffix: &'a str,
@@ -64,13 +64,13 @@ pub(crate) struct Section<'a> {
     pub stores: bool,
 }
 
-impl Source<'_> {
-    /// Declares `fetch` and `finish` for the whole body. The latter takes the core's values, if there is a core.
-    pub fn body(&mut self, width: usize, core: Option<Ty>) {
+impl ShaderBuilder<'_> {
+    /// Declares `fetch` and `evaluate` for the whole expression. The latter takes the kernel's outputs, if it has any.
+    pub fn fused_expr(&mut self, width: usize, output: Option<Ty>) {
         self.set_width(width);
-        let registers = &(0..self.step.body.len()).collect::<Vec<_>>();
-        let core = core.map_or(String::new(), |ty| format!(", {} core[WIDTH]", type_name(ty)));
-        let arguments = &format!("Loaded loaded{core}");
+        let registers = &(0..self.step.expr.len()).collect::<Vec<_>>();
+        let output = output.map_or(String::new(), |ty| format!(", {} outputs[WIDTH]", type_name(ty)));
+        let arguments = &format!("Loaded loaded{output}");
         self.fetch("", registers, width);
         self.section(Section { suffix: "", arguments, registers, statements: Vec::new(), stores: true }, width);
     }
@@ -85,7 +85,7 @@ impl Source<'_> {
     pub fn fetch(&mut self, suffix: &str, registers: &[usize], width: usize) {
         let (mut fields, mut loads) = (Vec::new(), Vec::new());
         for &number in registers {
-            if let Instr { ty, kind: Kind::Load(access) } = &self.step.body[number] {
+            if let Instr { ty, kind: Kind::Load(access) } = &self.step.expr[number] {
                 self.loader(&format!("load_r{number}{suffix}"), access, width);
                 fields.push(format!("{} r{number}[WIDTH];", type_name(*ty)));
                 let repeats = self.period.is_some_and(|period| period.is_multiple_of(access.axes[0].period()));
@@ -94,21 +94,21 @@ impl Source<'_> {
             }
         }
         let hooks = [("suffix", suffix), ("fields", &fields.join("\n")), ("loads", &loads.join("\n"))];
-        self.push(&fill(glsl!("parts/fetch.glsl"), &hooks));
+        self.push(&fill(glsl!("include/fetch.glsl"), &hooks));
     }
 
-    /// Declares a `finish`.
+    /// Declares an `evaluate`.
     pub fn section(&mut self, section: Section<'_>, width: usize) {
         let step = self.step;
         let [mut results, mut instructions, mut stores] = [const { Vec::new() }; 3];
         for &number in section.registers {
-            let Instr { ty, kind } = &step.body[number];
+            let Instr { ty, kind } = &step.expr[number];
             let value = if let Kind::Load(_) = kind { format!("loaded.r{number}[e]") } else { self.expression(number) };
             instructions.push(format!("{} r{number} = {value};", type_name(*ty)));
         }
         instructions.extend(section.statements);
         for (number, store) in
-            step.stores.iter().enumerate().filter(|(_, store)| section.stores && store.is_by_element(&step.body))
+            step.stores.iter().enumerate().filter(|(_, store)| section.stores && store.is_by_element(&step.expr))
         {
             self.storer(&format!("store_result{number}"), &store.to, width);
             results.push(format!("{} result{number}[WIDTH];", type_name(store.to.dtype.into())));
@@ -122,21 +122,21 @@ impl Source<'_> {
             ("instructions", &instructions.join("\n")),
             ("stores", &stores.join("\n")),
         ];
-        self.push(&fill(glsl!("parts/finish.glsl"), &hooks));
+        self.push(&fill(glsl!("include/evaluate.glsl"), &hooks));
     }
 
     /// An instruction's value at the position `at`.
     pub fn expression(&mut self, number: usize) -> String {
         let step = self.step;
-        let Instr { ty, kind } = &step.body[number];
+        let Instr { ty, kind } = &step.expr[number];
         let dtype = dtype_of(*ty);
-        let dtype_in = |reg: &Reg| dtype_of(step.body[reg.index()].ty);
+        let dtype_in = |reg: &Reg| dtype_of(step.expr[reg.index()].ty);
         let convert = |reg: &Reg, to: DType| match dtype_in(reg) {
             from if from == to => format!("r{}", reg.0),
             from => format!("{from}_to_{to}(r{})", reg.0),
         };
         match kind {
-            Kind::Core => "core[e]".into(),
+            Kind::KernelOutput => "outputs[e]".into(),
             Kind::Load(access) => {
                 self.loader(&format!("load_r{number}"), access, 1);
                 format!("load_r{number}(at)[0]")
@@ -145,11 +145,11 @@ impl Source<'_> {
                 let scalar = if *ty == Ty::I64 { Parameter::Scalar64(*slot) } else { Parameter::Scalar32(*slot) };
                 format!("decode_{dtype}({})", self.parameter(scalar))
             }
-            Kind::Position(offset, walks) => format!("int({}(at))", self.indexer(offset, walks)),
+            Kind::Position(offset, axis_strides) => format!("int({}(at))", self.indexer(offset, axis_strides)),
             Kind::Random(key, position) => {
                 format!("random_{dtype}({}, r{})", self.parameter(Parameter::Scalar64(*key)), position.0)
             }
-            Kind::Healthy => format!("healthy({})", self.parameter(Parameter::FaultCell)),
+            Kind::NoFault => format!("healthy({})", self.parameter(Parameter::FaultCell)),
             Kind::Unary(op, x) => format!("{}_{dtype}(r{})", op.name(), x.0),
             Kind::Binary(op, a, b) => format!("{}_{dtype}(r{}, r{})", op.name(), a.0, b.0),
             Kind::Compare(op, a, b) => {
@@ -171,7 +171,7 @@ impl Source<'_> {
                 let load = format!("decode_{}(load{}({buffer}, {element}))", from.dtype, bits(from.dtype));
                 format!("r{index} < 0 ? {}(0) : {load}", type_name(*ty))
             }
-            Kind::ColumnSum(terms) => format!("take_term({}u, e, r{})", column_sum_number(step, number), terms.0),
+            Kind::ColumnSum(terms) => format!("stage_term({}u, e, r{})", column_sum_number(step, number), terms.0),
             Kind::Reduce(..) => unreachable!("a reduction is no expression"),
         }
     }

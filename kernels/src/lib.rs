@@ -1,6 +1,6 @@
 //! The GPU kernels, and the filling of their hooks from a plan's step. This crate makes text: it knows no Vulkan call.
 //!
-//! In `glsl/`, each `.comp` file is a kernel, `lib/` holds the functions that fused expressions call, and `parts/`
+//! In `glsl/`, each `.comp` file is a kernel, `lib/` holds the functions that fused expressions call, and `include/`
 //! holds pieces that are filled once for each load, reduction or operand. The modules here choose a kernel's constants
 //! and print the lines that go into its hooks. The kernels in `ptx/` have a printer of their own.
 

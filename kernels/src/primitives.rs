@@ -1,18 +1,18 @@
 //! The GLSL of each kind of kernel starts here. That of the small ones (scans, sorts, scatters and pooling) ends here too.
 
 use tefra_graph::Reduction;
-use tefra_plan::{Access, BackendError, GpuLimits, KernelKind, Multiplier, Pool, Sizes, Step, Ty};
+use tefra_plan::{Access, BackendError, GpuLimits, KernelKind, MmaKind, Pooling, Sizes, Step, Ty};
 
 use crate::access::{VECTOR, moves_as_vector, type_name};
 use crate::expr::monoid;
-use crate::source::{Dispatch, Source};
+use crate::source::{Dispatch, ShaderBuilder};
 use crate::template::{fill, glsl};
 use crate::{attention, custom, elementwise, gemm, gemm_cooperative, int8, reduce};
 
-/// The neighbouring elements that one lane of a scan sums in each round.
+/// The neighbouring elements that one thread of a scan sums in each step.
 const SCAN_SPAN: usize = 4;
 
-/// The elements that one invocation of a scatter loads before it combines any.
+/// The elements that one thread of a scatter loads before it combines any.
 const SCATTER_IN_FLIGHT: usize = 16;
 
 /// Prints the GLSL of any step.
@@ -20,21 +20,19 @@ pub(crate) fn print<'a>(
     step: &'a Step,
     limits: &'a GpuLimits,
     sizes: Sizes,
-) -> Result<(Source<'a>, Dispatch), BackendError> {
-    let mut source = Source::new(step, limits, sizes);
+) -> Result<(ShaderBuilder<'a>, Dispatch), BackendError> {
+    let mut source = ShaderBuilder::new(step, limits, sizes);
     let dispatch = match &step.core {
-        KernelKind::Map => elementwise::map(&mut source),
-        KernelKind::Rows(rows) => reduce::rows(&mut source, rows),
-        KernelKind::Gemm(product) => {
-            let (tile, operands) = gemm::declare(&mut source, product)?;
-            match tile.multiplier {
-                Multiplier::Matrices(matrix) => {
-                    gemm_cooperative::product(&mut source, product, (tile, matrix), operands)?
-                }
-                _ => gemm::simt(&mut source, product, tile, operands),
+        KernelKind::Elementwise => elementwise::map(&mut source),
+        KernelKind::Reduce(rows) => reduce::rows(&mut source, rows),
+        KernelKind::Gemm(gemm) => {
+            let (tile, operands) = gemm::declare(&mut source, gemm)?;
+            match tile.mma {
+                MmaKind::Matrices(matrix) => gemm_cooperative::gemm(&mut source, gemm, (tile, matrix), operands)?,
+                _ => gemm::simt(&mut source, gemm, tile, operands),
             }
         }
-        KernelKind::Int8Product(product) => int8::product(&mut source, product)?,
+        KernelKind::Int8Gemm(gemm) => int8::gemm(&mut source, gemm)?,
         KernelKind::Attention(core) => attention::attention(&mut source, core)?,
         KernelKind::MaxPool(pool) => {
             source.define("VALUES_ARE_X", u8::from(pool.values == pool.x));
@@ -53,33 +51,33 @@ pub(crate) fn print<'a>(
     Ok((source, dispatch))
 }
 
-fn scan(source: &mut Source<'_>, summed: &Access, chunk: usize, carry: Option<&Access>) -> Dispatch {
+fn scan(source: &mut ShaderBuilder<'_>, summed: &Access, chunk: usize, carry: Option<&Access>) -> Dispatch {
     let (rows, columns) = (source.step.axes[0], source.step.axes[1]);
-    let (chunk, ty, invocations) = (chunk.min(columns), Ty::from(summed.dtype), source.usual_invocations());
-    let parts = columns.div_ceil(chunk);
-    let lanes = match chunk {
+    let (chunk, ty, threads) = (chunk.min(columns), Ty::from(summed.dtype), source.default_threads());
+    let chunks = columns.div_ceil(chunk);
+    let row_threads = match chunk {
         ..=8 => 1,
         9..=128 => 16,
         _ => 128,
     };
-    for (name, size) in [("ROWS", rows), ("COLUMNS", columns), ("CHUNK", chunk), ("PARTS", parts)] {
+    for (name, size) in [("ROWS", rows), ("COLUMNS", columns), ("CHUNK", chunk), ("CHUNKS", chunks)] {
         source.size(name, size);
     }
-    source.constant("LANES", lanes);
+    source.constant("ROW_THREADS", row_threads);
     source.constant("SPAN", SCAN_SPAN);
     source.define("CARRIES", u8::from(carry.is_some()));
     source.loader("load_source", summed, 1);
     if let Some(carry) = carry {
         source.loader("load_carry", carry, 1);
     }
-    source.body(1, Some(ty));
+    source.fused_expr(1, Some(ty));
     let (add, zero) = monoid(Reduction::Sum, ty);
     source.push(&fill(glsl!("scan.comp"), &[("type", type_name(ty)), ("add", &add), ("zero", &zero)]));
-    Dispatch::covering(rows * parts, invocations / lanes, invocations)
+    Dispatch::covering(rows * chunks, threads / row_threads, threads)
 }
 
 fn sort(
-    source: &mut Source<'_>,
+    source: &mut ShaderBuilder<'_>,
     keys: &Access,
     descending: bool,
     run: usize,
@@ -88,7 +86,7 @@ fn sort(
     source.needs_i64 = true;
     source.define("DESCENDING", descending);
     source.loader("load_keys", keys, 1);
-    source.push(glsl!("parts/sort_key.glsl"));
+    source.push(glsl!("include/sort_key.glsl"));
     if let Some(halves) = halves {
         source.size("RUN", run);
         source.loader("load_halves", halves, 1);
@@ -100,23 +98,23 @@ fn sort(
     let (run, capacity) = (run.min(columns), source.limits.sort_run());
     if run > capacity {
         let problem =
-            format!("a workgroup sorts at most {capacity} elements from nothing, but the plan asks for {run}");
+            format!("a workgroup sorts at most {capacity} elements without merging, but the plan asks for {run}");
         return Err(BackendError::Unsupported(problem));
     }
     for (name, size) in [("ROWS", rows), ("COLUMNS", columns), ("RUN", run)] {
         source.size(name, size);
     }
     source.constant("CAPACITY", capacity);
-    source.body(1, Some(Ty::I32));
+    source.fused_expr(1, Some(Ty::I32));
     source.push(glsl!("sort.comp"));
-    Ok(Dispatch::covering(rows * columns.div_ceil(run), capacity / run, source.usual_invocations()))
+    Ok(Dispatch::covering(rows * columns.div_ceil(run), capacity / run, source.default_threads()))
 }
 
-fn scatter(source: &mut Source<'_>, op: Reduction, index: &Access, order: &Access, rows: &Access) -> Dispatch {
+fn scatter(source: &mut ShaderBuilder<'_>, op: Reduction, index: &Access, order: &Access, rows: &Access) -> Dispatch {
     let width = if moves_as_vector(rows, 1) { VECTOR } else { 1 };
     let ty = Ty::from(rows.dtype);
     let (combine, identity) = monoid(op, ty);
-    source.constant("BATCH", SCATTER_IN_FLIGHT / width);
+    source.constant("IN_FLIGHT", SCATTER_IN_FLIGHT / width);
     source.size("SOURCES", order.axes[0].count());
     source.loader("load_index", index, 1);
     source.loader("load_order", order, 1);
@@ -126,22 +124,22 @@ fn scatter(source: &mut Source<'_>, op: Reduction, index: &Access, order: &Acces
     each_position(source, width, ty)
 }
 
-fn pooling(source: &mut Source<'_>, pool: &Pool, kernel: &str) -> Dispatch {
+fn pooling(source: &mut ShaderBuilder<'_>, pool: &Pooling, kernel: &str) -> Dispatch {
     let width = if source.step.axes[1].is_multiple_of(VECTOR) && moves_as_vector(&pool.x, 0) { VECTOR } else { 1 };
     source.geometry(&pool.sliding, pool.input, pool.output);
     source.loader("load_x", &pool.x, width);
     source.loader("load_values", &pool.values, width);
-    source.push(glsl!("parts/window.glsl"));
+    source.push(glsl!("include/pool_window.glsl"));
     source.push(kernel);
     each_position(source, width, Ty::F32)
 }
 
-/// Ends a kernel that has declared a `core` of `width` values for each position of two axes.
-fn each_position(source: &mut Source<'_>, width: usize, core: Ty) -> Dispatch {
-    let (axes, invocations) = (&source.step.axes, source.usual_invocations());
+/// Ends a kernel that has declared a `compute_output` of `width` values for each position of two axes.
+fn each_position(source: &mut ShaderBuilder<'_>, width: usize, output: Ty) -> Dispatch {
+    let (axes, threads) = (&source.step.axes, source.default_threads());
     source.size("ROWS", axes[0]);
     source.size("COLUMNS", axes[1]);
-    source.body(width, Some(core));
-    source.push(glsl!("parts/each_position.glsl"));
-    Dispatch::covering(axes[0] * axes[1], invocations * width, invocations)
+    source.fused_expr(width, Some(output));
+    source.push(glsl!("include/each_position.glsl"));
+    Dispatch::covering(axes[0] * axes[1], threads * width, threads)
 }

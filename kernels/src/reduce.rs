@@ -1,74 +1,74 @@
-//! Reductions along rows: how lanes map to invocations, and how a body is cut into passes.
+//! Reductions along rows: how partial sums map to threads, and how a fused expression is cut into passes.
 
-use tefra_plan::{Kind, ROW_GROUP, Reg, Rows, Sizes, Step, Ty};
+use tefra_plan::{Kind, ROW_GROUP, Reg, RowReduction, Sizes, Step, Ty};
 
 use crate::access::{VECTOR, type_name};
 use crate::expr::{self, Section, dtype_of, monoid};
-use crate::source::{Dispatch, Source};
+use crate::source::{Dispatch, ShaderBuilder};
 use crate::template::{fill, glsl};
 
-/// The most groups of lanes that an invocation holds by choice: the body is printed once for each.
-const MOST_HELD: usize = 8;
+/// The most vectors of partial sums that a thread holds by choice: the expression is unrolled for each.
+const MAX_VECTORS: usize = 8;
 
-/// The rows that a workgroup takes side by side when they are neighbours in memory: one cache line of `f32`.
+/// The rows that a workgroup takes side by side when they are adjacent in memory: one cache line of `f32`.
 const ROWS_ACROSS: usize = 32;
 
 /// The same in vectors: one cache line of a half type.
 const VECTORS_ACROSS: usize = 16;
-const MOST_LANES_ABREAST: usize = 128;
+const MAX_PARTIALS_ACROSS: usize = 128;
 
-/// Where the lanes of a row live. See `rows.comp`.
-struct Team {
+/// How a row's partial sums are spread over threads. See `reduce.comp`.
+struct ThreadLayout {
     width: usize,
-    abreast: usize,
-    threads: usize,
-    held: usize,
+    thread_rows: usize,
+    row_threads: usize,
+    vectors: usize,
     across: bool,
-    invocations: usize,
+    threads: usize,
 }
 
-impl Team {
-    fn new(source: &Source<'_>, rows: &Rows, chunk: usize) -> Self {
-        let (step, lanes) = (source.step, rows.lanes);
+impl ThreadLayout {
+    fn new(source: &ShaderBuilder<'_>, rows: &RowReduction, chunk: usize) -> Self {
+        let (step, partials) = (source.step, rows.partials);
         let across = rows.across && step.axes[0] > 1;
-        let mut invocations = source.usual_invocations();
+        let mut threads = source.default_threads();
         // Short rows gain too little from vectors to be worth a second kernel for all sizes.
         let fewest = if source.sizes == Sizes::RunTime { 8 * VECTOR } else { VECTOR };
         let width = match across {
             _ if source.is_small() => 1,
-            // A team that must be large leaves no room in its workgroup for vectors side by side.
-            true if source.sizes == Sizes::Specialized && lanes <= MOST_LANES_ABREAST => expr::width_along(step, 0),
-            false if lanes >= fewest && chunk.is_multiple_of(VECTOR) => expr::width(step),
+            // A row that needs many threads leaves no room in its workgroup for vectors across rows.
+            true if source.sizes == Sizes::Specialized && partials <= MAX_PARTIALS_ACROSS => expr::width_along(step, 0),
+            false if partials >= fewest && chunk.is_multiple_of(VECTOR) => expr::width(step),
             _ => 1,
         };
-        let [abreast, along] = if across { [width, 1] } else { [1, width] };
-        let mut threads = (lanes / along).min(invocations);
+        let [thread_rows, thread_columns] = if across { [width, 1] } else { [1, width] };
+        let mut row_threads = (partials / thread_columns).min(threads);
         if step.column_sums() > 0 {
-            threads = threads.min(32);
-            invocations = ROW_GROUP * threads;
+            row_threads = row_threads.min(32);
+            threads = ROW_GROUP * row_threads;
         }
         if across {
-            let groups = step.axes[0] / abreast;
+            let groups = step.axes[0] / thread_rows;
             let side_by_side = groups.next_power_of_two().min(if width == 1 { ROWS_ACROSS } else { VECTORS_ACROSS });
-            // Lanes that one invocation holds fold without a barrier, so a team is only as large as it takes to keep
-            // the device busy. But each is printed, and a kernel for all sizes should compile soon.
+            // Partial sums in one thread combine without a barrier, so a row gets only as many threads as keep the
+            // device busy. But each is unrolled, and a kernel for all sizes should compile quickly.
             let items = groups * step.axes[1].div_ceil(chunk);
             let useful = match source.sizes {
                 Sizes::Specialized => {
-                    (source.limits.compute_units * invocations * abreast).div_ceil(items).next_power_of_two()
+                    (source.limits.compute_units * threads * thread_rows).div_ceil(items).next_power_of_two()
                 }
-                Sizes::RunTime => invocations,
+                Sizes::RunTime => threads,
             };
-            threads = threads.min(useful.min(invocations / side_by_side).max(lanes / MOST_HELD));
-            // A wider workgroup wins back the rows that a large team takes. Each invocation may share 16 bytes a row.
-            let most = source.limits.workgroup_invocations.min(source.limits.shared_bytes / 16).min(1024) / abreast;
-            invocations = (threads * side_by_side).min(1 << most.ilog2()).max(invocations);
+            row_threads = row_threads.min(useful.min(threads / side_by_side).max(partials / MAX_VECTORS));
+            // A wider workgroup wins back the rows that this takes. Each thread may share 16 bytes a row.
+            let most = source.limits.workgroup_invocations.min(source.limits.shared_bytes / 16).min(1024) / thread_rows;
+            threads = (row_threads * side_by_side).min(1 << most.ilog2()).max(threads);
         }
-        Self { width, abreast, threads, held: lanes / along / threads, across, invocations }
+        Self { width, thread_rows, row_threads, vectors: partials / thread_columns / row_threads, across, threads }
     }
 }
 
-/// A body, cut at its reductions.
+/// A fused expression, cut at its reductions.
 struct Passes<'a> {
     step: &'a Step,
     varies: Vec<bool>,
@@ -88,7 +88,7 @@ impl<'a> Passes<'a> {
 
     /// The reductions that a pass makes, each with its operand.
     fn reductions(&self, pass: usize) -> Vec<(usize, Reg)> {
-        let reductions = self.step.body.iter().enumerate().filter_map(|(number, instr)| match instr.kind {
+        let reductions = self.step.expr.iter().enumerate().filter_map(|(number, instr)| match instr.kind {
             Kind::Reduce(_, operand) if self.ready[number] == pass + 1 => Some((number, operand)),
             _ => None,
         });
@@ -100,47 +100,48 @@ impl<'a> Passes<'a> {
         (0..self.varies.len()).filter(move |&number| {
             !self.varies[number]
                 && self.ready[number] == pass
-                && !matches!(self.step.body[number].kind, Kind::Reduce(..))
+                && !matches!(self.step.expr[number].kind, Kind::Reduce(..))
         })
     }
 }
 
-pub(crate) fn rows(source: &mut Source<'_>, rows: &Rows) -> Dispatch {
+pub(crate) fn rows(source: &mut ShaderBuilder<'_>, rows: &RowReduction) -> Dispatch {
     let step = source.step;
     let (count, columns) = (step.axes[0], step.axes[1]);
     let chunk = rows.chunk.min(columns);
-    let parts = columns.div_ceil(chunk);
-    let team = Team::new(source, rows, chunk);
-    for (name, size) in [("ROWS", count), ("COLUMNS", columns), ("CHUNK", chunk), ("PARTS", parts)] {
+    let chunks = columns.div_ceil(chunk);
+    let layout = ThreadLayout::new(source, rows, chunk);
+    for (name, size) in [("ROWS", count), ("COLUMNS", columns), ("CHUNK", chunk), ("CHUNKS", chunks)] {
         source.size(name, size);
     }
-    source.constant("THREADS", team.threads);
-    source.constant("HELD", team.held);
-    let (passes, rounds) = (Passes::new(step), chunk.div_ceil(rows.lanes));
-    let in_flight = rounds_in_flight(source, &team, rounds, passes.last());
-    let keeps = source.sizes == Sizes::Specialized && in_flight == rounds;
-    source.constant("BATCH", team.held * in_flight);
-    let items = count / team.abreast * parts;
+    source.constant("ROW_THREADS", layout.row_threads);
+    source.constant("VECTORS", layout.vectors);
+    let (passes, steps) = (Passes::new(step), chunk.div_ceil(rows.partials));
+    let in_flight = steps_in_flight(source, &layout, steps, passes.last());
+    let row_in_registers = source.sizes == Sizes::Specialized && in_flight == steps;
+    source.constant("IN_FLIGHT", layout.vectors * in_flight);
+    let items = count / layout.thread_rows * chunks;
     let whole = columns.is_multiple_of(chunk)
-        && chunk.is_multiple_of(in_flight * rows.lanes)
-        && items.is_multiple_of(team.invocations / team.threads);
+        && chunk.is_multiple_of(in_flight * rows.partials)
+        && items.is_multiple_of(layout.threads / layout.row_threads);
     source.define("NO_EDGES", whole && source.sizes == Sizes::Specialized);
-    source.define("KEEPS", u8::from(keeps));
-    source.define("ACROSS", team.across);
-    source.vector_axis = team.across.then_some(0);
-    source.set_width(team.width);
-    if keeps {
-        let varying: Vec<_> = (0..step.body.len()).filter(|&number| passes.varies[number]).collect();
-        source.fetch("", &varying, team.width);
+    source.define("ROW_IN_REGISTERS", u8::from(row_in_registers));
+    source.define("ACROSS", layout.across);
+    source.vector_axis = layout.across.then_some(0);
+    source.set_width(layout.width);
+    if row_in_registers {
+        let varying: Vec<_> = (0..step.expr.len()).filter(|&number| passes.varies[number]).collect();
+        source.fetch("", &varying, layout.width);
     }
 
     // The hooks of the passes use the kernel's globals, and its `main` uses the passes.
-    let (head, tail) = glsl!("rows.comp").split_once("$passes").expect("the kernel has a hook for its passes");
+    let (head, tail) = glsl!("reduce.comp").split_once("$passes").expect("the kernel has a hook for its passes");
     source.push(&fill(head, &[("declarations", &declarations(&passes))]));
     if step.column_sums() > 0 {
         column_sums(source);
     }
-    let calls: Vec<_> = (0..=passes.last()).map(|number| pass(source, &passes, number, team.width, keeps)).collect();
+    let calls: Vec<_> =
+        (0..=passes.last()).map(|number| pass(source, &passes, number, layout.width, row_in_registers)).collect();
     let mut stores = Vec::new();
     for (number, store) in step.stores.iter().enumerate().filter(|(_, store)| store.per_row) {
         source.storer(&format!("store_result{number}"), &store.to, 1);
@@ -148,57 +149,63 @@ pub(crate) fn rows(source: &mut Source<'_>, rows: &Rows) -> Dispatch {
     }
     source.push(&fill(tail, &[("calls", &calls.join("\n")), ("stores", &stores.join("\n"))]));
 
-    let subgroup = source.limits.subgroup_width.filter(|&width| width > 1 && team.threads > 1);
-    Dispatch { subgroup, ..Dispatch::covering(items, team.invocations / team.threads, team.invocations) }
+    let subgroup = source.limits.subgroup_width.filter(|&width| width > 1 && layout.row_threads > 1);
+    Dispatch { subgroup, ..Dispatch::covering(items, layout.threads / layout.row_threads, layout.threads) }
 }
 
-fn column_sums(source: &mut Source<'_>) {
+fn column_sums(source: &mut ShaderBuilder<'_>) {
     let (step, mut stores) = (source.step, Vec::new());
-    for (number, store) in step.stores.iter().enumerate().filter(|(_, store)| store.is_column_sum(&step.body)) {
+    for (number, store) in step.stores.iter().enumerate().filter(|(_, store)| store.is_column_sum(&step.expr)) {
         source.storer(&format!("store_result{number}"), &store.to, 1);
         let sum = expr::column_sum_number(step, store.value.index());
         stores.push(format!("if (sum == {sum}u) store_result{number}(at, total);"));
     }
     source.constant("COLUMN_SUMS", step.column_sums());
-    source.push(&fill(glsl!("parts/column_sums.glsl"), &[("stores", &stores.join("\n"))]));
+    source.push(&fill(glsl!("include/column_sums.glsl"), &[("stores", &stores.join("\n"))]));
 }
 
-/// How many of each lane's elements are loaded before the first is used. A kernel that must serve every size takes one,
-/// as it is then compiled sooner.
-fn rounds_in_flight(source: &Source<'_>, team: &Team, rounds: usize, passes: usize) -> usize {
+/// How many elements of each partial sum are loaded before the first is used. A kernel that must serve every size takes
+/// one, as it is then compiled sooner.
+fn steps_in_flight(source: &ShaderBuilder<'_>, layout: &ThreadLayout, steps: usize, passes: usize) -> usize {
     const REGISTERS: usize = 32;
     // A whole row is worth more registers, since it is then loaded only once.
     const REGISTERS_FOR_A_ROW: usize = 96;
     let loads = source.step.reads().filter(|access| !access.axes[1].is_constant()).count().max(1);
-    let per_round = loads * team.width * team.held;
+    let per_step = loads * layout.width * layout.vectors;
     match source.sizes {
         Sizes::RunTime => 1,
-        Sizes::Specialized if team.held * rounds <= MOST_HELD && per_round * rounds <= REGISTERS_FOR_A_ROW => rounds,
+        Sizes::Specialized if layout.vectors * steps <= MAX_VECTORS && per_step * steps <= REGISTERS_FOR_A_ROW => steps,
         // A long row that is passed over again has much to compute, and gains more from other rows beside it.
-        Sizes::Specialized if rounds > 2 * MOST_HELD && passes > 1 => (2 / team.held).max(1),
-        Sizes::Specialized => (REGISTERS / per_round).min(MOST_HELD / team.held).clamp(1, rounds),
+        Sizes::Specialized if steps > 2 * MAX_VECTORS && passes > 1 => (2 / layout.vectors).max(1),
+        Sizes::Specialized => (REGISTERS / per_step).min(MAX_VECTORS / layout.vectors).clamp(1, steps),
     }
 }
 
 /// The registers that are constant along the row, and shared memory for each type that is reduced.
 fn declarations(passes: &Passes<'_>) -> String {
-    let body = &passes.step.body;
-    let reduced = |ty: &Ty| body.iter().any(|instr| instr.ty == *ty && matches!(instr.kind, Kind::Reduce(..)));
+    let expr = &passes.step.expr;
+    let reduced = |ty: &Ty| expr.iter().any(|instr| instr.ty == *ty && matches!(instr.kind, Kind::Reduce(..)));
     let exchanges = [Ty::F32, Ty::I32, Ty::I64].into_iter().filter(reduced);
     let exchanges =
         exchanges.map(|ty| format!("shared {} exchange_{}[WIDTH * INVOCATIONS];", type_name(ty), dtype_of(ty)));
-    let constants = (0..body.len()).filter(|&number| !passes.varies[number]);
+    let constants = (0..expr.len()).filter(|&number| !passes.varies[number]);
     let constants = constants.map(|number| {
         format!(
-            "{} r{number}_rows[ABREAST];\n#define r{number} r{number}_rows[e % ABREAST]",
-            type_name(body[number].ty)
+            "{} r{number}_rows[THREAD_ROWS];\n#define r{number} r{number}_rows[e % THREAD_ROWS]",
+            type_name(expr[number].ty)
         )
     });
     exchanges.chain(constants).collect::<Vec<_>>().join("\n")
 }
 
 /// Declares a pass, and returns its call.
-fn pass(source: &mut Source<'_>, passes: &Passes<'_>, number: usize, width: usize, keeps: bool) -> String {
+fn pass(
+    source: &mut ShaderBuilder<'_>,
+    passes: &Passes<'_>,
+    number: usize,
+    width: usize,
+    row_in_registers: bool,
+) -> String {
     let (step, suffix) = (source.step, format!("_{number}"));
     let constants: Vec<_> =
         passes.constants(number).map(|reg| format!("r{reg} = {};", source.expression(reg))).collect();
@@ -207,34 +214,34 @@ fn pass(source: &mut Source<'_>, passes: &Passes<'_>, number: usize, width: usiz
     for (reg, operand) in passes.reductions(number) {
         reduction(source, reg);
         starts.push(format!("r{reg}_start();"));
-        statements.push(format!("r{reg}_take(held * WIDTH + e, r{});", operand.0));
-        ends.push(format!("r{reg}_end();"));
+        statements.push(format!("r{reg}_accumulate(vector * WIDTH + e, r{});", operand.0));
+        ends.push(format!("r{reg}_reduce();"));
         results.push(operand);
     }
     let stores = number == passes.last();
     results.extend(step.stores.iter().filter(|store| stores && !store.per_row).map(|store| store.value));
     if !results.is_empty() {
         let registers = &step.needed_by(results.iter().map(|reg| reg.index()), |reg| !passes.varies[reg]);
-        if !keeps {
+        if !row_in_registers {
             source.fetch(&suffix, registers, width);
         }
-        let arguments = &format!("Loaded{} loaded, uint held", if keeps { "" } else { &suffix });
+        let arguments = &format!("Loaded{} loaded, uint vector", if row_in_registers { "" } else { &suffix });
         source.section(Section { suffix: &suffix, arguments, registers, statements, stores }, width);
     }
     let hooks = [
         ("suffix", &*suffix),
         ("starts", &starts.join("\n")),
         ("constants", &constants.join("\n")),
-        ("walks", if results.is_empty() { "0" } else { "1" }),
+        ("reads", if results.is_empty() { "0" } else { "1" }),
         ("sumscolumns", if stores && step.column_sums() > 0 { "1" } else { "0" }),
         ("ends", &ends.join("\n")),
     ];
-    source.push(&fill(glsl!("parts/rows_pass.glsl"), &hooks));
+    source.push(&fill(glsl!("include/reduce_pass.glsl"), &hooks));
     format!("pass{suffix}();")
 }
 
-fn reduction(source: &mut Source<'_>, reg: usize) {
-    let instr = &source.step.body[reg];
+fn reduction(source: &mut ShaderBuilder<'_>, reg: usize) {
+    let instr = &source.step.expr[reg];
     let Kind::Reduce(op, _) = instr.kind else { unreachable!("register {reg} is no reduction") };
     let (combine, identity) = monoid(op, instr.ty);
     let hooks = [
@@ -244,5 +251,5 @@ fn reduction(source: &mut Source<'_>, reg: usize) {
         ("identity", &identity),
         ("exchange", &format!("exchange_{}", dtype_of(instr.ty))),
     ];
-    source.push(&fill(glsl!("parts/rows_reduce.glsl"), &hooks));
+    source.push(&fill(glsl!("include/reduce_tree.glsl"), &hooks));
 }

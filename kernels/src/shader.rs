@@ -5,9 +5,9 @@ use tefra_plan::{BufferId, Offset};
 
 /// The size of a fault cell, and of its mirror.
 ///
-/// A cell lies in device memory, so that every invocation can read it cheaply: word 0 is the flag, and words 2 and 3
-/// are the address of a mirror in host-visible, coherent memory. The invocation that turns the flag from 0 to 1 fills
-/// the mirror's words 1 to 5 with the tag, the serial, the index (low, high) and the size, and sets its word 0 to the
+/// A cell lies in device memory, so that every thread can read it cheaply: word 0 is the flag, and words 2 and 3 are
+/// the address of a mirror in host-visible, coherent memory. The thread that turns the flag from 0 to 1 fills the
+/// mirror's words 1 to 5 with the tag, the serial, the index (low, high) and the size, and sets its word 0 to the
 /// number of its words that are not zero, that one included. They may arrive in any order.
 pub const FAULT_CELL_BYTES: usize = 32;
 

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use tefra_graph::{Cost, DType, Sliding};
+use tefra_graph::{Cost, DType, SlidingWindow};
 use tefra_plan::{BackendError, BufferId, GpuLimits, KernelKind, Kind, MatrixShape, Offset, Sizes, Step, Strides, Ty};
 
 use crate::template::{fill, glsl};
@@ -11,26 +11,26 @@ use crate::{Parameter, Shader};
 /// How a kernel is dispatched.
 pub(crate) struct Dispatch {
     pub workgroups: usize,
-    pub invocations: usize,
+    pub threads: usize,
     /// The width of the subgroups that it shuffles within, if it does.
     pub subgroup: Option<usize>,
 }
 
 impl Dispatch {
     /// Enough workgroups for `items`, at `per_workgroup` each.
-    pub fn covering(items: usize, per_workgroup: usize, invocations: usize) -> Self {
-        Self { workgroups: items.div_ceil(per_workgroup), invocations, subgroup: None }
+    pub fn covering(items: usize, per_workgroup: usize, threads: usize) -> Self {
+        Self { workgroups: items.div_ceil(per_workgroup), threads, subgroup: None }
     }
 }
 
 /// The shader of one step, under construction.
-pub(crate) struct Source<'a> {
+pub(crate) struct ShaderBuilder<'a> {
     pub step: &'a Step,
     pub limits: &'a GpuLimits,
     pub sizes: Sizes,
-    /// The maps from positions to indices that have a function already; each is named after its place here.
+    /// The maps from positions to indices that have a function already; each is named after its index here.
     pub indexers: Vec<(Offset, Vec<Strides>)>,
-    /// The axis along which a body takes neighbouring positions, if it is not the last.
+    /// The axis along which the fused expression takes neighbouring positions, if it is not the last.
     pub vector_axis: Option<usize>,
     /// Set if the kernel fetches several groups of positions, this far apart. A load that repeats at that distance is
     /// then made at the global `in_period`, so that the compiler sees it to be one.
@@ -42,7 +42,7 @@ pub(crate) struct Source<'a> {
     pub text: String,
 }
 
-impl<'a> Source<'a> {
+impl<'a> ShaderBuilder<'a> {
     pub fn new(step: &'a Step, limits: &'a GpuLimits, sizes: Sizes) -> Self {
         let (indexers, parameters, constants) = Default::default();
         Self {
@@ -59,21 +59,22 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// Defines `EACH_STEP`, a product's inner loop. A kernel for all sizes should compile soon, so there it is rolled.
+    /// Defines `EACH_STEP`, a GEMM's loop within a K step. A kernel for all sizes should compile soon, so there it is
+    /// rolled.
     pub fn define_each_step(&mut self) {
         self.define("EACH_STEP", if self.sizes == Sizes::Specialized { "UNROLLED" } else { "ROLLED" });
     }
 
-    /// The size of a workgroup whose invocations need not be many.
-    pub fn usual_invocations(&self) -> usize {
+    /// The size of a workgroup whose threads need not be many.
+    pub fn default_threads(&self) -> usize {
         if self.limits.workgroup_invocations >= 256 { 256 } else { 128 }
     }
 
-    /// Whether the step has too few positions to fill the device even at one for each invocation. Its time then goes
-    /// into fetching instructions, so it should have few.
+    /// Whether the step has too few positions to fill the device even at one for each thread. Its time then goes into
+    /// fetching instructions, so it should have few.
     pub fn is_small(&self) -> bool {
         let positions: usize = self.step.axes.iter().product();
-        self.sizes == Sizes::Specialized && positions <= 2 * self.usual_invocations() * self.limits.compute_units
+        self.sizes == Sizes::Specialized && positions <= 2 * self.default_threads() * self.limits.compute_units
     }
 
     /// Appends declarations.
@@ -92,7 +93,7 @@ impl<'a> Source<'a> {
         self.constants.push(format!("#extension {extension} : require"));
     }
 
-    /// Declares cooperative matrices of a shape. See `parts/cooperative.glsl`.
+    /// Declares cooperative matrices of a shape. See `include/cooperative.glsl`.
     pub fn matrices(&mut self, shape: MatrixShape) {
         let (extension, factor, sum) = match shape.operands {
             DType::BF16 => ("GL_EXT_bfloat16", "bfloat16_t", "float"),
@@ -104,10 +105,10 @@ impl<'a> Source<'a> {
         for name in ["GL_KHR_cooperative_matrix", "GL_KHR_memory_scope_semantics", extension] {
             self.require(name);
         }
-        self.define("FACTOR", factor);
-        self.define("SUM", sum);
+        self.define("OPERAND_TYPE", factor);
+        self.define("ACCUMULATOR_TYPE", sum);
         self.constants([("MATRIX_M", shape.m), ("MATRIX_N", shape.n), ("MATRIX_K", shape.k)]);
-        self.push(glsl!("parts/cooperative.glsl"));
+        self.push(glsl!("include/cooperative.glsl"));
     }
 
     /// Defines a number that is always compiled in.
@@ -133,8 +134,8 @@ impl<'a> Source<'a> {
     }
 
     /// Defines the geometry that pooling and convolution share.
-    pub fn geometry(&mut self, sliding: &Sliding, input: [usize; 2], output: [usize; 2]) {
-        let Sliding { kernel, stride, padding, dilation } = *sliding;
+    pub fn geometry(&mut self, sliding: &SlidingWindow, input: [usize; 2], output: [usize; 2]) {
+        let SlidingWindow { kernel, stride, padding, dilation } = *sliding;
         for (name, pair) in [("KERNEL", kernel), ("STRIDE", stride), ("PADDING", padding), ("DILATION", dilation)] {
             self.size_pair(name, pair.map(|size| size as usize));
         }
@@ -182,7 +183,7 @@ impl<'a> Source<'a> {
     pub fn finish(mut self, dispatch: Dispatch) -> Result<Shader, BackendError> {
         let grid = fold(dispatch.workgroups, self.limits.workgroup_count)?;
         self.size("WORKGROUPS", dispatch.workgroups);
-        self.constant("INVOCATIONS", dispatch.invocations);
+        self.constant("INVOCATIONS", dispatch.threads);
         self.constant("SUBGROUP", dispatch.subgroup.unwrap_or(1));
 
         // Pairs go first, so that each is aligned.
@@ -237,12 +238,12 @@ fn field_name(number: usize, parameter: &Parameter) -> String {
 
 /// The files of `glsl/lib` that a step needs. Parsing the others would be most of a small kernel's compile time.
 fn libraries(step: &Step, needs_i64: bool) -> Vec<&'static str> {
-    let has = |test: fn(&Kind) -> bool| step.body.iter().any(|instr| test(&instr.kind));
-    let faults = has(|kind| matches!(kind, Kind::Healthy | Kind::Check { .. }))
+    let has = |test: fn(&Kind) -> bool| step.expr.iter().any(|instr| test(&instr.kind));
+    let faults = has(|kind| matches!(kind, Kind::NoFault | Kind::Check { .. }))
         || matches!(step.core, KernelKind::Custom { .. });
     let wide = faults
         || needs_i64
-        || step.body.iter().any(|instr| instr.ty == Ty::I64)
+        || step.expr.iter().any(|instr| instr.ty == Ty::I64)
         || step.reads().any(|access| Ty::from(access.dtype) == Ty::I64);
     let elementary = has(|kind| match kind {
         Kind::Unary(op, _) => op.cost() >= Cost::Polynomial,

@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use glslang::{Compiler, CompilerOptions, ShaderInput, ShaderSource, ShaderStage, SpirvVersion, Target, VulkanVersion};
 use spirv::{Decoration, Op};
-use tefra_graph::{Binary, Compare, Conv, ConvPass, DType, Reduction, Sliding, Slot, Unary};
+use tefra_graph::{Binary, Compare, Conv, ConvPass, DType, Reduction, SlidingWindow, Slot, Unary};
 use tefra_plan::{
-    Access, ConvShape, Gemm, GpuLimits, Instr, KernelKind, Kind, Multiplier, Offset, Pool, Reg, Rows, Sizes, Step,
-    Store, Strides, Tile, Ty,
+    Access, ConvShape, Gemm, GpuLimits, Instr, KernelKind, Kind, MmaKind, Offset, Pooling, Reg, RowReduction, Sizes,
+    Step, Store, Strides, Tile, Ty,
 };
 
 use crate::shader;
@@ -33,30 +33,30 @@ fn dense(buffer: u32, dtype: DType, axes: &[usize]) -> Access {
 }
 
 /// A step that stores its last register.
-fn step(core: KernelKind, axes: &[usize], body: Vec<(Ty, Kind)>, result: DType) -> Step {
-    let stores = vec![Store { value: Reg(body.len() as u32 - 1), to: dense(0, result, axes), per_row: false }];
-    let body = body.into_iter().map(|(ty, kind)| Instr { ty, kind }).collect();
-    Step { core, axes: axes.to_vec(), body, stores, level: 0 }
+fn step(core: KernelKind, axes: &[usize], expr: Vec<(Ty, Kind)>, result: DType) -> Step {
+    let stores = vec![Store { value: Reg(expr.len() as u32 - 1), to: dense(0, result, axes), per_row: false }];
+    let expr = expr.into_iter().map(|(ty, kind)| Instr { ty, kind }).collect();
+    Step { core, axes: axes.to_vec(), expr, stores, level: 0 }
 }
 
 fn bare(core: KernelKind, axes: &[usize], result: DType) -> Step {
-    step(core, axes, vec![(result.into(), Kind::Core)], result)
+    step(core, axes, vec![(result.into(), Kind::KernelOutput)], result)
 }
 
 fn every_float_function() -> Step {
-    let mut body = vec![(Ty::F32, Kind::Load(dense(1, DType::F16, &[8])))];
+    let mut expr = vec![(Ty::F32, Kind::Load(dense(1, DType::F16, &[8])))];
     for &op in Unary::ALL {
-        body.push((Ty::F32, Kind::Unary(op, Reg(body.len() as u32 - 1))));
+        expr.push((Ty::F32, Kind::Unary(op, Reg(expr.len() as u32 - 1))));
     }
     for &op in Binary::ALL {
-        body.push((Ty::F32, Kind::Binary(op, Reg(0), Reg(body.len() as u32 - 1))));
+        expr.push((Ty::F32, Kind::Binary(op, Reg(0), Reg(expr.len() as u32 - 1))));
     }
-    step(KernelKind::Map, &[8], body, DType::BF16)
+    step(KernelKind::Elementwise, &[8], expr, DType::BF16)
 }
 
 fn every_other_kind(dtype: DType) -> Step {
     let ty = Ty::from(dtype);
-    let body = vec![
+    let expr = vec![
         (Ty::I32, Kind::Position(Offset::default(), vec![Strides::strided(7, 1)])),
         (Ty::F32, Kind::Random(Slot(0), Reg(0))),
         (Ty::F32, Kind::Narrow(DType::F16, Reg(1))),
@@ -65,31 +65,31 @@ fn every_other_kind(dtype: DType) -> Step {
         (ty, Kind::Gather { from: dense(1, dtype, &[7]), index: Reg(4), stride: -7 }),
         (ty, Kind::Scalar(Slot(2))),
         (ty, Kind::Convert(Reg(3))),
-        (Ty::Bool, Kind::Healthy),
+        (Ty::Bool, Kind::NoFault),
         (Ty::Bool, Kind::Compare(Compare::Le, Reg(5), Reg(6))),
         (Ty::Bool, Kind::Binary(Binary::Min, Reg(8), Reg(9))),
         (ty, Kind::Select(Reg(10), Reg(5), Reg(7))),
     ];
-    step(KernelKind::Map, &[7], body, dtype)
+    step(KernelKind::Elementwise, &[7], expr, dtype)
 }
 
-fn centered(dtype: DType, axes: [usize; 2], lanes: usize, across: bool) -> Step {
+fn centered(dtype: DType, axes: [usize; 2], partials: usize, across: bool) -> Step {
     let ty = Ty::from(dtype);
-    let body = vec![
+    let expr = vec![
         (ty, Kind::Load(dense(1, dtype, &axes))),
         (ty, Kind::Reduce(Reduction::Max, Reg(0))),
         (ty, Kind::Binary(Binary::Sub, Reg(0), Reg(1))),
         (ty, Kind::Reduce(Reduction::Sum, Reg(2))),
         (ty, Kind::Binary(Binary::Div, Reg(2), Reg(3))),
     ];
-    step(KernelKind::Rows(Rows { lanes, chunk: axes[1], across }), &axes, body, dtype)
+    step(KernelKind::Reduce(RowReduction { partials, chunk: axes[1], across }), &axes, expr, dtype)
 }
 
-fn every_core() -> Vec<Step> {
+fn every_kernel() -> Vec<Step> {
     let (float, int) = (|axes: &[usize]| dense(1, DType::F32, axes), |axes: &[usize]| dense(2, DType::I32, axes));
-    let sliding = Sliding { kernel: [2, 2], stride: [2, 2], padding: [0, 0], dilation: [1, 1] };
-    let pool = Pool { x: float(&[64]), values: dense(2, DType::F16, &[64]), sliding, input: [4, 4], output: [2, 2] };
-    let tile = Some(Tile { m: 32, n: 32, k: 8, per_thread: [2, 4], multiplier: Multiplier::Fma });
+    let sliding = SlidingWindow { kernel: [2, 2], stride: [2, 2], padding: [0, 0], dilation: [1, 1] };
+    let pool = Pooling { x: float(&[64]), values: dense(2, DType::F16, &[64]), sliding, input: [4, 4], output: [2, 2] };
+    let tile = Some(Tile { m: 32, n: 32, k: 8, subtile: [2, 4], mma: MmaKind::Fma });
     let matmul = Gemm { a: float(&[1, 9, 12]), b: float(&[1, 12, 7]), batch: 1, k: 12, chunk: 8, tile, conv: None };
     let sort = |run, halves| KernelKind::Sort { keys: float(&[2, 300]), descending: true, run, halves };
     let scatter =
@@ -112,9 +112,9 @@ fn every_core() -> Vec<Step> {
     for pass in [ConvPass::Forward, ConvPass::InputGrad, ConvPass::WeightGrad] {
         let shape =
             ConvShape { conv: Conv { pass, sliding, groups: 1 }, images: 1, input: [4, 4, 4], output: [2, 2, 4] };
-        let [m, n, k] = shape.product();
-        let product = Gemm { a: float(&[64]), b: float(&[64]), k, chunk: k, conv: Some(shape), ..matmul.clone() };
-        steps.push(bare(KernelKind::Gemm(product), &[1, m, n], DType::F32));
+        let [m, n, k] = shape.gemm_sizes();
+        let gemm = Gemm { a: float(&[64]), b: float(&[64]), k, chunk: k, conv: Some(shape), ..matmul.clone() };
+        steps.push(bare(KernelKind::Gemm(gemm), &[1, m, n], DType::F32));
     }
     steps
 }
@@ -157,7 +157,7 @@ fn loose_operations(spirv: &[u32]) -> usize {
 #[test]
 fn every_kernel_compiles_and_leaves_no_float_operation_open_to_contraction() {
     let kinds = DType::ALL.iter().map(|&dtype| every_other_kind(dtype));
-    for step in every_core().into_iter().chain(kinds).chain([every_float_function()]) {
+    for step in every_kernel().into_iter().chain(kinds).chain([every_float_function()]) {
         for (limits, sizes) in [(GpuLimits::MINIMUM, Sizes::RunTime), (GENEROUS, Sizes::Specialized)] {
             let spirv = compile(&shader(&step, &limits, sizes).unwrap().source);
             assert_eq!(loose_operations(&spirv), 0, "{step:?}");
@@ -169,7 +169,7 @@ fn every_kernel_compiles_and_leaves_no_float_operation_open_to_contraction() {
 fn marks_compile_to_nothing_until_timers_are_on() {
     let is_mark = |line: &&str| line.trim_start().starts_with("TIMER_ST");
     let mut marked = 0;
-    for step in every_core() {
+    for step in every_kernel() {
         let plain = shader(&step, &GENEROUS, Sizes::RunTime).unwrap();
         let clocks = crate::Clocks { subgroup: marked % 2 == 0, device: marked % 4 != 0 };
         let (timed, records) = crate::timed_shader(&step, &GENEROUS, Sizes::RunTime, clocks).unwrap();
@@ -198,12 +198,12 @@ fn steps_that_differ_only_in_size_share_a_source_until_they_are_specialized() {
 
 #[test]
 fn parameters_move_to_a_table_when_push_constants_run_out() {
-    let mut body = vec![(Ty::F32, Kind::Load(dense(1, DType::F32, &[8])))];
+    let mut expr = vec![(Ty::F32, Kind::Load(dense(1, DType::F32, &[8])))];
     for buffer in 1..20 {
-        body.push((Ty::F32, Kind::Load(dense(buffer + 1, DType::F32, &[8]))));
-        body.push((Ty::F32, Kind::Binary(Binary::Add, Reg(2 * buffer - 2), Reg(2 * buffer - 1))));
+        expr.push((Ty::F32, Kind::Load(dense(buffer + 1, DType::F32, &[8]))));
+        expr.push((Ty::F32, Kind::Binary(Binary::Add, Reg(2 * buffer - 2), Reg(2 * buffer - 1))));
     }
-    let sum = step(KernelKind::Map, &[8], body, DType::F32);
+    let sum = step(KernelKind::Elementwise, &[8], expr, DType::F32);
     let tabled = shader(&sum, &GpuLimits::MINIMUM, Sizes::RunTime).unwrap();
     assert!(tabled.in_table);
     compile(&tabled.source);
@@ -212,11 +212,9 @@ fn parameters_move_to_a_table_when_push_constants_run_out() {
 
 #[test]
 fn a_tile_beyond_the_limits_is_refused() {
-    let (a, tile) = (
-        dense(1, DType::F32, &[1, 8, 8]),
-        Some(Tile { m: 128, n: 128, k: 8, per_thread: [8, 8], multiplier: Multiplier::Fma }),
-    );
-    let product = Gemm { a: a.clone(), b: a, batch: 1, k: 8, chunk: 8, tile, conv: None };
-    let error = shader(&bare(KernelKind::Gemm(product), &[1, 8, 8], DType::F32), &GpuLimits::MINIMUM, Sizes::RunTime);
-    assert!(error.unwrap_err().to_string().contains("128 invocations"));
+    let (a, tile) =
+        (dense(1, DType::F32, &[1, 8, 8]), Some(Tile { m: 128, n: 128, k: 8, subtile: [8, 8], mma: MmaKind::Fma }));
+    let gemm = Gemm { a: a.clone(), b: a, batch: 1, k: 8, chunk: 8, tile, conv: None };
+    let error = shader(&bare(KernelKind::Gemm(gemm), &[1, 8, 8], DType::F32), &GpuLimits::MINIMUM, Sizes::RunTime);
+    assert!(error.unwrap_err().to_string().contains("128 threads"));
 }

@@ -1,4 +1,4 @@
-//! Turning a kernel's marks on. `glsl/lib/timers.glsl` describes the records that it then writes.
+//! Enables a kernel's timer marks. `glsl/lib/timers.glsl` describes the records that it then writes.
 
 use tefra_plan::{BackendError, GpuLimits, Sizes, Step};
 
@@ -67,7 +67,7 @@ pub fn timed_shader(
     const MAIN: &str = "void main()";
     let (mut source, dispatch) = crate::primitives::print(step, limits, sizes)?;
     let records =
-        Records { regions: regions(&source.text), workgroups: dispatch.workgroups, invocations: dispatch.invocations };
+        Records { regions: regions(&source.text), workgroups: dispatch.workgroups, invocations: dispatch.threads };
     if !records.regions.is_empty() {
         let address = source.parameter(Parameter::Timers);
         source.define("TIMER_RECORDS", address);
@@ -86,7 +86,7 @@ pub fn timed_shader(
         });
         let words = format!("{}u", records.words());
         let library = fill(glsl!("lib/timers.glsl"), &[("timers", &timers)]);
-        let main = fill(glsl!("parts/timed_main.glsl"), &[("words", &words), ("publish", &publish)]);
+        let main = fill(glsl!("include/timed_main.glsl"), &[("words", &words), ("publish", &publish)]);
         source.text = format!("{library}{before}void timed_main(){after}\n{main}");
     }
     Ok((source.finish(dispatch)?, records))

@@ -34,7 +34,7 @@ fn forward_passes_with_no_backward_hold_no_memory() {
 }
 
 #[test]
-fn sums_and_products_of_ones_are_exact_at_ragged_sizes() {
+fn sums_and_matmuls_of_ones_are_exact_at_ragged_sizes() {
     for n in [7, 9, 31, 33, 65, 257] {
         let ones = tensor(&vec![1.0; n * n], [n, n]);
         assert_eq!(floats(&ones.sum(1)), vec![n as f32; n]);
@@ -44,7 +44,7 @@ fn sums_and_products_of_ones_are_exact_at_ragged_sizes() {
 }
 
 #[test]
-fn seventy_thousand_small_products_are_right_to_the_last() {
+fn seventy_thousand_small_matmuls_are_right_to_the_last() {
     let matrices: Vec<_> = (0..70_000).flat_map(|k| [k as f32, 1.0, 0.0, 1.0]).collect();
     let right = tensor(&[1.0, 0.0, 1.0, 2.0], [1, 2, 2]);
     let want: Vec<_> = (0..70_000).flat_map(|k| [k as f32 + 1.0, 2.0, 1.0, 2.0]).collect();

@@ -30,11 +30,9 @@ fn decisions() -> Vec<String> {
     ];
     device().synchronize().unwrap();
     drop(results);
-    let is_of_product = |chosen: &str| ["matmul", "conv", "attention"].iter().any(|name| chosen.contains(name));
-    let decisions = log
-        .decisions()
-        .into_iter()
-        .filter(|decision| decision.topic == Topic::Kernel && is_of_product(&decision.chosen));
+    let is_of_gemm = |chosen: &str| ["matmul", "conv", "attention"].iter().any(|name| chosen.contains(name));
+    let decisions =
+        log.decisions().into_iter().filter(|decision| decision.topic == Topic::Kernel && is_of_gemm(&decision.chosen));
     decisions.map(|decision| format!("{}, because {}", decision.chosen, decision.because)).collect()
 }
 

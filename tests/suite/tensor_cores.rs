@@ -1,4 +1,4 @@
-//! Products of half operands, which run on tensor cores where the device has them.
+//! Matmuls of half operands, which run on tensor cores where the device has them.
 
 use tefra::decisions::Topic;
 use tefra::options::Conv;
@@ -26,7 +26,7 @@ fn with_gradients(
 }
 
 #[test]
-fn half_products_and_their_gradients_match_those_of_f32() {
+fn half_matmuls_and_their_gradients_match_those_of_f32() {
     let (a, b) = (whole(&[2, 8, 12], 1), whole(&[8, 12], 2));
     let linear = |a: &Tensor, b: &Tensor| (a.matmul(&b.t()) + 1.0).relu();
     let (x, w) = (whole(&[1, 8, 5, 6], 1), whole(&[8, 8, 3, 3], 2));
@@ -37,7 +37,7 @@ fn half_products_and_their_gradients_match_those_of_f32() {
     }
 }
 
-/// Whether the log says that tensor cores were chosen for a product of these rows.
+/// Whether the log says that tensor cores were chosen for a matmul of these rows.
 fn chosen(dtype: DType, rows: usize) -> bool {
     let log = device().decisions();
     log.set_capacity(0);

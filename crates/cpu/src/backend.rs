@@ -13,7 +13,7 @@ use tefra_plan::{
 use tefra_profiler::{Profile, Profiler, Timing, now};
 
 use crate::bounds::Bounds;
-use crate::frame::{Faults, Frame};
+use crate::context::{FirstFault, LaunchContext};
 use crate::isa::Isa;
 use crate::kernels::Dispatch;
 use crate::memory::{Allocation, MemoryPool};
@@ -49,7 +49,7 @@ impl Prepared {
     fn log(&self, plan: &Plan) {
         if tracing::enabled!(target: "tefra::dispatch", tracing::Level::TRACE) {
             for ((step, kernel), dispatch) in plan.steps.iter().zip(&plan.labels).zip(&self.dispatches) {
-                let (grid, threads) = ([dispatch.demand.tasks], dispatch.workers);
+                let (grid, threads) = ([dispatch.requirements.tasks], dispatch.workers);
                 tracing::trace!(target: "tefra::dispatch", ?kernel, shape = ?step.axes, ?grid, threads, level = step.level);
             }
         }
@@ -103,7 +103,7 @@ impl Cpu {
     }
 
     /// Memory on the home node, if there is one.
-    fn at_home(&self, bytes: usize) -> Result<Allocation, BackendError> {
+    fn allocate_local(&self, bytes: usize) -> Result<Allocation, BackendError> {
         self.nodes.home().as_ref().unwrap_or(&self.memory).allocate(bytes)
     }
 
@@ -165,11 +165,11 @@ impl Backend for Cpu {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer, BackendError> {
-        Ok(Box::new(self.at_home(bytes)?))
+        Ok(Box::new(self.allocate_local(bytes)?))
     }
 
     fn upload(&self, bytes: &[u8]) -> Result<Buffer, BackendError> {
-        Ok(self.filled(self.at_home(bytes.len())?, bytes))
+        Ok(self.filled(self.allocate_local(bytes.len())?, bytes))
     }
 
     fn upload_to_node(&self, node: Option<u32>, bytes: &[u8]) -> Result<Buffer, BackendError> {
@@ -187,7 +187,7 @@ impl Backend for Cpu {
         if offset.checked_add(wanted).is_none_or(|end| end > held) {
             return Err(BackendError::Driver(format!("cannot read {wanted} bytes at {offset} of a buffer of {held}")));
         }
-        // The lock goes to waiting launches in their order, so it is ours only after those called earlier.
+        // The lock goes to waiting launches in their order, so it is ours only after earlier launches have run.
         let _turn = (memory.launches.load(Acquire) > 0).then(|| self.threads.lock());
         // SAFETY: the range is within the allocation, and the launches that write it have finished.
         self.timed_copy("download", || unsafe { memory.start().add(offset).copy_to(into.as_mut_ptr(), wanted) });
@@ -199,7 +199,7 @@ impl Backend for Cpu {
     }
 
     fn fault_cell(&self) -> Result<Box<dyn FaultCell>, BackendError> {
-        Ok(Box::new(Faults::default()))
+        Ok(Box::new(FirstFault::default()))
     }
 
     fn prepare(&self, plan: &Plan, _: Sizes) -> Result<Program, BackendError> {
@@ -222,17 +222,18 @@ impl Backend for Cpu {
     fn launch(&self, launch: &Launch<'_>) -> Result<(), BackendError> {
         let prepared: &Prepared = own(&**launch.program, "program")?;
         let bindings = InUse::new(launch.bindings)?;
-        let mut frame = Frame::new(self.isa, launch, &bindings.0, own(launch.faults, "fault cell")?);
-        prepared.bounds.check(&frame)?;
+        let mut context = LaunchContext::new(self.isa, launch, &bindings.0, own(launch.faults, "fault cell")?);
+        prepared.bounds.check(&context)?;
         let mut threads = self.threads.lock();
         let _pinned = self.nodes.pin(&threads, &bindings.0)?;
-        let scratch = prepared.scratch.iter().map(|&bytes| self.at_home(bytes)).collect::<Result<Vec<_>, _>>()?;
+        let scratch =
+            prepared.scratch.iter().map(|&bytes| self.allocate_local(bytes)).collect::<Result<Vec<_>, _>>()?;
         prepared.log(launch.plan);
         for batch in &launch.plan.batches {
             self.submit(launch, batch.clone(), |step| {
                 // SAFETY: the bounds were checked above, and the scratch memory has the sizes that `prepare` found.
-                unsafe { prepared.dispatches[step].run(&frame, &mut threads, &scratch) };
-                frame.settle();
+                unsafe { prepared.dispatches[step].run(&context, &mut threads, &scratch) };
+                context.end_step();
             });
         }
         // In reverse, so that the pool gives each worker the same block, warm in its cache, next time.

@@ -4,51 +4,51 @@ use std::ops::Range;
 
 use tefra_plan::{Access, BackendError, BufferId, Kind, Offset, Plan, Step};
 
-use crate::frame::Frame;
+use crate::context::LaunchContext;
 
-/// The elements that one access, or several that stay put in one buffer, can touch.
-struct Reach {
+/// The elements that one access, or several with fixed offsets in one buffer, can touch.
+struct AccessRange {
     buffer: BufferId,
     offset: Offset,
     /// Bytes per element.
     unit: isize,
-    /// Distances from the offset.
+    /// Relative to the offset.
     elements: Range<isize>,
 }
 
 /// What a plan can touch. The index of a gather is checked where it is used.
-pub struct Bounds(Vec<Reach>);
+pub struct Bounds(Vec<AccessRange>);
 
 impl Bounds {
     pub fn of(plan: &Plan) -> Result<Self, BackendError> {
         let mut fixed: Vec<Option<Range<isize>>> = vec![None; plan.buffers.len()];
-        let mut reaches = Vec::new();
+        let mut ranges = Vec::new();
         for step in &plan.steps {
             check_positions(step)?;
-            let loads = step.body.iter().filter_map(|instr| match &instr.kind {
+            let loads = step.expr.iter().filter_map(|instr| match &instr.kind {
                 Kind::Load(access) => Some(access),
                 _ => None,
             });
             let accesses = step.core.accesses().into_iter().chain(loads).chain(step.stores.iter().map(|s| &s.to));
-            for reach in accesses.filter_map(Reach::of) {
+            for reach in accesses.filter_map(AccessRange::of) {
                 if reach.offset.moving.is_empty() {
                     let bytes = reach.bytes(reach.offset.fixed);
                     let known = fixed[reach.buffer.0 as usize].get_or_insert(bytes.clone());
                     *known = known.start.min(bytes.start)..known.end.max(bytes.end);
                 } else {
-                    reaches.push(reach);
+                    ranges.push(reach);
                 }
             }
         }
-        reaches.extend((0..).zip(fixed).filter_map(|(buffer, bytes)| {
-            Some(Reach { buffer: BufferId(buffer), offset: Offset::default(), unit: 1, elements: bytes? })
+        ranges.extend((0..).zip(fixed).filter_map(|(buffer, bytes)| {
+            Some(AccessRange { buffer: BufferId(buffer), offset: Offset::default(), unit: 1, elements: bytes? })
         }));
-        Ok(Self(reaches))
+        Ok(Self(ranges))
     }
 
-    pub fn check(&self, frame: &Frame<'_>) -> Result<(), BackendError> {
+    pub fn check(&self, context: &LaunchContext<'_>) -> Result<(), BackendError> {
         for reach in &self.0 {
-            let (bytes, room) = (reach.bytes(frame.resolve(&reach.offset)), frame.buffer(reach.buffer).bytes);
+            let (bytes, room) = (reach.bytes(context.resolve(&reach.offset)), context.buffer(reach.buffer).bytes);
             if bytes.start < 0 || bytes.end as usize > room {
                 let buffer = reach.buffer.0;
                 return Err(BackendError::Driver(format!(
@@ -60,11 +60,11 @@ impl Bounds {
     }
 }
 
-/// Memory is indexed with the processor's own width, but a position that a body computes with is an `i32`.
+/// Memory is indexed with the processor's own width, but a position that a fused expression computes with is an `i32`.
 fn check_positions(step: &Step) -> Result<(), BackendError> {
-    for instr in &step.body {
-        let Kind::Position(offset, walks) = &instr.kind else { continue };
-        let last = offset.fixed + walks.iter().map(|walk| walk.extent().1).sum::<isize>();
+    for instr in &step.expr {
+        let Kind::Position(offset, axis_strides) = &instr.kind else { continue };
+        let last = offset.fixed + axis_strides.iter().map(|strides| strides.extent().1).sum::<isize>();
         if i32::try_from(last).is_err() {
             return Err(BackendError::Unsupported(format!(
                 "an operation counts positions up to {last}, but the CPU back end's limit is {}; split the tensor",
@@ -75,9 +75,9 @@ fn check_positions(step: &Step) -> Result<(), BackendError> {
     Ok(())
 }
 
-impl Reach {
+impl AccessRange {
     fn of(access: &Access) -> Option<Self> {
-        if access.axes.iter().any(|walk| walk.count() == 0) {
+        if access.axes.iter().any(|strides| strides.count() == 0) {
             return None;
         }
         let (low, high) = access.extent();
@@ -86,7 +86,7 @@ impl Reach {
     }
 
     fn bytes(&self, offset: isize) -> Range<isize> {
-        let at = |distance: isize| offset.saturating_add(distance).saturating_mul(self.unit);
+        let at = |element_offset: isize| offset.saturating_add(element_offset).saturating_mul(self.unit);
         at(self.elements.start)..at(self.elements.end)
     }
 }

@@ -2,10 +2,10 @@
 
 use tefra_plan::{Step, Strides};
 
-use crate::expr::{BLOCK, Code, Machine};
-use crate::frame::Frame;
+use crate::context::LaunchContext;
+use crate::expr::{BLOCK, CompiledExpr, Interpreter};
 use crate::threads::Tasks;
-use crate::view::Grid;
+use crate::view::MatrixStrides;
 
 /// The least work, in cycles, that repays handing it to another thread.
 const CYCLES_PER_WORKER: usize = 12_000;
@@ -13,11 +13,11 @@ const CYCLES_PER_WORKER: usize = 12_000;
 /// The positions that make a task, where a kernel is free to choose.
 pub const TASK: usize = 4 * BLOCK;
 
-/// What a kernel asks for.
+/// What a kernel needs in order to run.
 #[derive(Clone, Copy)]
-pub struct Demand {
+pub struct Requirements {
     pub tasks: usize,
-    /// A rough count of the cycles that the whole core takes, without the body.
+    /// A rough count of the cycles that the whole kernel takes, without its fused expression.
     pub cycles: usize,
     /// Bytes for each worker.
     pub scratch: usize,
@@ -25,21 +25,21 @@ pub struct Demand {
 
 /// What one thread works with.
 pub struct Worker<'a> {
-    pub frame: &'a Frame<'a>,
-    pub body: Machine<'a>,
+    pub context: &'a LaunchContext<'a>,
+    pub expr: Interpreter<'a>,
     /// Aligned to a cache line.
     pub scratch: *mut u8,
     pub tasks: Tasks<'a>,
 }
 
 pub trait Kernel: Send + Sync {
-    fn demand(&self) -> Demand;
+    fn requirements(&self) -> Requirements;
 
     /// Does the worker's tasks.
     ///
     /// # Safety
-    /// The worker must have the scratch memory demanded, the body that was compiled with this kernel, and a frame that
-    /// passed the plan's bounds check.
+    /// The worker must have the scratch memory that it required, the expression that was compiled with this kernel, and
+    /// a context that passed the plan's bounds check.
     unsafe fn run(&self, worker: Worker<'_>);
 }
 
@@ -54,18 +54,18 @@ pub fn block_for([rows, columns]: [usize; 2], transposes: bool) -> [usize; 2] {
     [rows.min(BLOCK / width), width]
 }
 
-/// The loads and stores of a step's body, laid out as matrices.
-pub fn body_grids(step: &Step, layout: impl Fn(&[Strides]) -> Grid) -> impl Iterator<Item = Grid> {
-    let loads = step.body.iter().filter_map(|instr| instr.kind.access());
+/// The loads and stores of a step's fused expression, laid out as matrices.
+pub fn expr_strides(step: &Step, layout: impl Fn(&[Strides]) -> MatrixStrides) -> impl Iterator<Item = MatrixStrides> {
+    let loads = step.expr.iter().filter_map(|instr| instr.kind.access());
     loads.chain(step.stores.iter().map(|store| &store.to)).map(move |access| layout(&access.axes))
 }
 
-/// Whether any of them has its neighbours down the columns.
-pub fn transposes(step: &Step, layout: impl Fn(&[Strides]) -> Grid) -> bool {
-    body_grids(step, layout).any(|grid| grid.is_transposed())
+/// Whether any of them is column-major.
+pub fn transposes(step: &Step, layout: impl Fn(&[Strides]) -> MatrixStrides) -> bool {
+    expr_strides(step, layout).any(|grid| grid.is_transposed())
 }
 
-/// Compiles the body of a step with two axes, for tiles of at most this size.
-pub fn epilogue(step: &Step, tile: [usize; 2]) -> Code {
-    Code::new(step, &Grid::of, block_for(tile, transposes(step, Grid::of)), None)
+/// Compiles the epilogue of a step with two axes, for tiles of at most this size.
+pub fn epilogue(step: &Step, tile: [usize; 2]) -> CompiledExpr {
+    CompiledExpr::new(step, &MatrixStrides::of, block_for(tile, transposes(step, MatrixStrides::of)), None)
 }

@@ -80,7 +80,7 @@ fn size_class(bytes: usize) -> Option<usize> {
 }
 
 #[derive(Default)]
-struct Shelves {
+struct FreeLists {
     /// Idle blocks by capacity, each with the time of its return; the latest is last.
     idle: BTreeMap<usize, Vec<(u64, Block)>>,
     idle_bytes: usize,
@@ -89,12 +89,12 @@ struct Shelves {
     clock: u64,
 }
 
-impl Shelves {
+impl FreeLists {
     /// Frees the blocks that have been idle longest, until at most `keep` bytes are idle.
     fn trim(&mut self, keep: usize) {
         while self.idle_bytes > keep {
-            let stocked = self.idle.values_mut().filter(|shelf| !shelf.is_empty());
-            let Some(oldest) = stocked.min_by_key(|shelf| shelf[0].0) else { break };
+            let nonempty = self.idle.values_mut().filter(|list| !list.is_empty());
+            let Some(oldest) = nonempty.min_by_key(|list| list[0].0) else { break };
             self.idle_bytes -= oldest.remove(0).1.capacity();
         }
     }
@@ -102,7 +102,7 @@ impl Shelves {
 
 /// Hands out memory and takes it back. Whenever it grows, it keeps no more idle than the most that was ever in use.
 pub struct MemoryPool {
-    shelves: Mutex<Shelves>,
+    free_lists: Mutex<FreeLists>,
     /// A system that overcommits would grant more than this, and end the process once it was touched.
     limit: usize,
     /// The NUMA node to which all its memory is bound.
@@ -115,7 +115,7 @@ impl MemoryPool {
     }
 
     pub fn on_node(limit: usize, node: Option<u32>) -> Arc<Self> {
-        Arc::new(Self { shelves: Mutex::default(), limit, node })
+        Arc::new(Self { free_lists: Mutex::default(), limit, node })
     }
 
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Allocation, BackendError> {
@@ -126,28 +126,29 @@ impl MemoryPool {
 
     fn take(&self, bytes: usize) -> Option<Block> {
         let capacity = size_class(bytes)?;
-        let mut shelves = self.shelves.lock();
-        let block = if let Some((_, block)) = shelves.idle.get_mut(&capacity).and_then(Vec::pop) {
-            shelves.idle_bytes -= capacity;
+        let mut free_lists = self.free_lists.lock();
+        let block = if let Some((_, block)) = free_lists.idle.get_mut(&capacity).and_then(Vec::pop) {
+            free_lists.idle_bytes -= capacity;
             block
         } else {
-            let room = self.limit.checked_sub(shelves.live_bytes)?.checked_sub(capacity)?;
-            let keep = shelves.peak_bytes.max(IDLE_FLOOR).min(room);
-            shelves.trim(keep);
+            let room = self.limit.checked_sub(free_lists.live_bytes)?.checked_sub(capacity)?;
+            let keep = free_lists.peak_bytes.max(IDLE_FLOOR).min(room);
+            free_lists.trim(keep);
             Block::new(capacity, self.node).or_else(|| {
-                shelves.trim(0);
+                free_lists.trim(0);
                 Block::new(capacity, self.node)
             })?
         };
-        shelves.live_bytes += capacity;
-        shelves.peak_bytes = shelves.peak_bytes.max(shelves.live_bytes);
+        free_lists.live_bytes += capacity;
+        free_lists.peak_bytes = free_lists.peak_bytes.max(free_lists.live_bytes);
         Some(block)
     }
 
     /// Returns every idle block to the system.
     pub fn release(&self) {
-        let mut shelves = self.shelves.lock();
-        *shelves = Shelves { live_bytes: shelves.live_bytes, peak_bytes: shelves.live_bytes, ..Shelves::default() };
+        let mut free_lists = self.free_lists.lock();
+        *free_lists =
+            FreeLists { live_bytes: free_lists.live_bytes, peak_bytes: free_lists.live_bytes, ..FreeLists::default() };
     }
 }
 
@@ -185,12 +186,12 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         let Some(block) = self.block.take() else { return };
-        let mut shelves = self.pool.shelves.lock();
-        shelves.live_bytes -= block.capacity();
-        shelves.idle_bytes += block.capacity();
-        shelves.clock += 1;
-        let now = shelves.clock;
-        shelves.idle.entry(block.capacity()).or_default().push((now, block));
+        let mut free_lists = self.pool.free_lists.lock();
+        free_lists.live_bytes -= block.capacity();
+        free_lists.idle_bytes += block.capacity();
+        free_lists.clock += 1;
+        let now = free_lists.clock;
+        free_lists.idle.entry(block.capacity()).or_default().push((now, block));
     }
 }
 
@@ -214,9 +215,9 @@ mod tests {
         for mebibytes in 1..=64 {
             drop(pool.allocate(mebibytes << 20).unwrap());
         }
-        assert!(pool.shelves.lock().idle_bytes <= 128 << 20);
+        assert!(pool.free_lists.lock().idle_bytes <= 128 << 20);
         pool.release();
-        assert_eq!(pool.shelves.lock().idle_bytes, 0);
+        assert_eq!(pool.free_lists.lock().idle_bytes, 0);
     }
 
     #[test]

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tefra_plan::BackendError;
 
 /// How long a thread polls before it sleeps: about what sleeping and waking cost.
-const PATIENCE: Duration = Duration::from_micros(60);
+const SPIN_TIME: Duration = Duration::from_micros(60);
 
 const IDLE: u8 = 0;
 const OFFERED: u8 = 1;
@@ -27,44 +27,44 @@ type Work<'a> = dyn Fn(usize) + Sync + 'a;
 /// What a helper and the caller share.
 #[derive(Default)]
 #[repr(align(128))]
-struct Desk {
+struct Mailbox {
     state: AtomicU8,
     job: Mutex<Option<(&'static Work<'static>, Thread)>>,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
-/// The next task of one worker's share.
+/// The next task in one worker's range.
 #[derive(Default)]
 #[repr(align(128))]
 struct Cursor(AtomicUsize);
 
-/// The tasks that fall to one worker: its own share of consecutive ones, so that from step to step it meets the data
-/// that its cache holds, and then whatever the others have left.
+/// The tasks of one worker: its own consecutive range, so that from step to step it finds its data in its cache, and
+/// then whatever it can steal from the others.
 pub struct Tasks<'a> {
     cursors: &'a [Cursor],
     count: usize,
-    share: usize,
-    shares_left: usize,
+    owner: usize,
+    owners_left: usize,
 }
 
 impl Iterator for Tasks<'_> {
     type Item = usize;
 
     fn next(&mut self) -> Option<usize> {
-        while self.shares_left > 0 {
-            let task = self.cursors[self.share].0.fetch_add(1, Relaxed);
-            if task < (self.share + 1) * self.count / self.cursors.len() {
+        while self.owners_left > 0 {
+            let task = self.cursors[self.owner].0.fetch_add(1, Relaxed);
+            if task < (self.owner + 1) * self.count / self.cursors.len() {
                 return Some(task);
             }
-            self.share = (self.share + 1) % self.cursors.len();
-            self.shares_left -= 1;
+            self.owner = (self.owner + 1) % self.cursors.len();
+            self.owners_left -= 1;
         }
         None
     }
 }
 
 pub struct Threads {
-    helpers: Vec<(Arc<Desk>, JoinHandle<()>)>,
+    helpers: Vec<(Arc<Mailbox>, JoinHandle<()>)>,
     cursors: Vec<Cursor>,
 }
 
@@ -73,13 +73,13 @@ impl Threads {
     pub fn new(count: usize) -> Result<Self, BackendError> {
         let mut threads = Self { helpers: Vec::new(), cursors: (0..count).map(|_| Cursor::default()).collect() };
         for worker in 1..count {
-            let desk = Arc::new(Desk::default());
-            let shared = desk.clone();
+            let mailbox = Arc::new(Mailbox::default());
+            let shared = mailbox.clone();
             let spawned = thread::Builder::new().name(format!("tefra-{worker}")).spawn(move || help(&shared, worker));
             let handle = spawned.map_err(|error| {
                 BackendError::Driver(format!("cannot start {count} threads ({error}); set TEFRA_THREADS to fewer"))
             })?;
-            threads.helpers.push((desk, handle));
+            threads.helpers.push((mailbox, handle));
         }
         Ok(threads)
     }
@@ -92,24 +92,24 @@ impl Threads {
     /// Has up to `workers` threads call `work` with their number and their tasks. Each task goes to one of them.
     pub fn run(&mut self, workers: usize, count: usize, work: impl Fn(usize, Tasks<'_>) + Sync) {
         let (cursors, helpers) = (&self.cursors[..workers], &self.helpers[..workers - 1]);
-        for (share, cursor) in cursors.iter().enumerate() {
-            cursor.0.store(share * count / workers, Relaxed);
+        for (owner, cursor) in cursors.iter().enumerate() {
+            cursor.0.store(owner * count / workers, Relaxed);
         }
-        let work = |worker| work(worker, Tasks { cursors, count, share: worker, shares_left: workers });
+        let work = |worker| work(worker, Tasks { cursors, count, owner: worker, owners_left: workers });
         // SAFETY: before this function returns or unwinds, each offer is withdrawn or its helper has finished.
         let lent = unsafe { std::mem::transmute::<&Work<'_>, &'static Work<'static>>(&work) };
-        for (desk, handle) in helpers {
-            *desk.job.lock() = Some((lent, thread::current()));
-            desk.state.store(OFFERED, Release);
+        for (mailbox, handle) in helpers {
+            *mailbox.job.lock() = Some((lent, thread::current()));
+            mailbox.state.store(OFFERED, Release);
             handle.thread().unpark();
         }
         let mut panic = catch_unwind(AssertUnwindSafe(|| work(0))).err();
-        for (desk, _) in helpers {
-            if desk.state.compare_exchange(OFFERED, IDLE, AcqRel, Acquire).is_ok() {
-                *desk.job.lock() = None;
+        for (mailbox, _) in helpers {
+            if mailbox.state.compare_exchange(OFFERED, IDLE, AcqRel, Acquire).is_ok() {
+                *mailbox.job.lock() = None;
             } else {
-                wait_until(|| desk.state.load(Acquire) == IDLE);
-                panic = panic.or(desk.panic.lock().take());
+                wait_until(|| mailbox.state.load(Acquire) == IDLE);
+                panic = panic.or(mailbox.panic.lock().take());
             }
         }
         if let Some(panic) = panic {
@@ -120,8 +120,8 @@ impl Threads {
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        for (desk, handle) in self.helpers.drain(..) {
-            desk.state.store(QUIT, Release);
+        for (mailbox, handle) in self.helpers.drain(..) {
+            mailbox.state.store(QUIT, Release);
             handle.thread().unpark();
             // A helper catches every panic of its work, so it has none to pass on.
             let _ = handle.join();
@@ -129,14 +129,14 @@ impl Drop for Threads {
     }
 }
 
-fn help(desk: &Desk, worker: usize) {
+fn help(mailbox: &Mailbox, worker: usize) {
     loop {
-        wait_until(|| desk.state.load(Acquire) != IDLE);
-        match desk.state.compare_exchange(OFFERED, RUNNING, AcqRel, Acquire) {
+        wait_until(|| mailbox.state.load(Acquire) != IDLE);
+        match mailbox.state.compare_exchange(OFFERED, RUNNING, AcqRel, Acquire) {
             Ok(_) => {
-                let (work, caller) = desk.job.lock().take().expect("an offer comes with a job");
-                *desk.panic.lock() = catch_unwind(AssertUnwindSafe(|| work(worker))).err();
-                desk.state.store(IDLE, Release);
+                let (work, caller) = mailbox.job.lock().take().expect("an offer comes with a job");
+                *mailbox.panic.lock() = catch_unwind(AssertUnwindSafe(|| work(worker))).err();
+                mailbox.state.store(IDLE, Release);
                 caller.unpark();
             }
             Err(QUIT) => return,
@@ -149,7 +149,7 @@ fn help(desk: &Desk, worker: usize) {
 fn wait_until(condition: impl Fn() -> bool) {
     while !condition() {
         let start = Instant::now();
-        while start.elapsed() < PATIENCE {
+        while start.elapsed() < SPIN_TIME {
             if condition() {
                 return;
             }

@@ -36,12 +36,12 @@ impl Tile {
 
 /// A matrix of positions cut into tiles, numbered in row-major order.
 #[derive(Clone, Copy, Debug)]
-pub struct Tiling {
+pub struct TileGrid {
     pub whole: [usize; 2],
     pub tile: [usize; 2],
 }
 
-impl Tiling {
+impl TileGrid {
     pub fn along(&self, axis: usize) -> usize {
         self.whole[axis].div_ceil(self.tile[axis])
     }

@@ -10,13 +10,13 @@ use crate::tile::Tile;
 
 /// A matrix in memory, of a type that the context gives. Strides count elements.
 #[derive(Clone, Copy, Debug)]
-pub struct Strided {
+pub struct RawMatrix {
     pub start: *mut u8,
     pub strides: [isize; 2],
 }
 
-impl Strided {
-    /// Rows of neighbouring elements, `pitch` apart.
+impl RawMatrix {
+    /// Contiguous rows, `pitch` apart.
     pub fn rows<T>(start: *mut T, pitch: usize) -> Self {
         Self { start: start.cast(), strides: [pitch as isize, 1] }
     }
@@ -37,7 +37,7 @@ impl Strided {
         Self { start: self.start.wrapping_offset(elements * bytes as isize), ..self }
     }
 
-    /// Whether a rectangle of this size is one run of neighbours, in row-major order.
+    /// Whether a rectangle of this size is contiguous, in row-major order.
     pub fn is_dense(self, [rows, columns]: [usize; 2]) -> bool {
         (columns == 1 || self.strides[1] == 1) && (rows == 1 || self.strides[0] == columns as isize)
     }
@@ -60,8 +60,8 @@ pub fn is_native(dtype: DType) -> bool {
 /// A rectangle to move. The two sides are apart, or are the very same elements.
 #[derive(Clone, Copy)]
 pub struct Transfer {
-    pub from: Strided,
-    pub to: Strided,
+    pub from: RawMatrix,
+    pub to: RawMatrix,
     pub size: [usize; 2],
 }
 
@@ -70,12 +70,12 @@ impl Transfer {
         Self { from: self.from.transposed(), to: self.to.transposed(), size: [self.size[1], self.size[0]] }
     }
 
-    /// The same move, with the inner loop as long as it can be and along the destination's neighbours.
+    /// The same move, with the inner loop as long as it can be and contiguous in the destination.
     #[inline]
     fn straightened(self) -> Self {
         let Self { from, to, size: [rows, columns] } = self;
         if from.is_dense(self.size) && to.is_dense(self.size) {
-            Self { from: Strided::rows(from.start, 0), to: Strided::rows(to.start, 0), size: [1, rows * columns] }
+            Self { from: RawMatrix::rows(from.start, 0), to: RawMatrix::rows(to.start, 0), size: [1, rows * columns] }
         } else if columns == 1 || (to.strides[1] != 1 && to.strides[0] == 1 && rows > 1) {
             self.transposed()
         } else {
@@ -89,7 +89,7 @@ impl Transfer {
     /// Both sides must be valid for every element of the rectangle, in their types; as for all the moves here.
     pub unsafe fn copy(self, isa: Isa, ty: Ty) {
         let this = self.straightened();
-        // SAFETY: the caller vouches for the same elements.
+        // SAFETY: the caller guarantees the same elements.
         unsafe {
             match ty {
                 Ty::Bool => this.convert(isa, |x: u8| x),
@@ -104,7 +104,7 @@ impl Transfer {
     /// # Safety
     /// As for [`Self::copy`].
     pub unsafe fn widen(self, isa: Isa, dtype: DType) {
-        // SAFETY: the caller vouches for the same elements.
+        // SAFETY: the caller guarantees the same elements.
         unsafe {
             if is_native(dtype) {
                 return self.copy(isa, dtype.into());
@@ -119,14 +119,15 @@ impl Transfer {
         }
     }
 
-    /// Widens blocks along the source's neighbours and then transposes them, since each vectorizes only on its own.
+    /// Widens blocks along the source's contiguous axis and then transposes them, since each vectorizes only on its
+    /// own.
     #[inline(never)]
     unsafe fn widen_transposed(self, isa: Isa, dtype: DType) {
         const BLOCK: [usize; 2] = [256, 16];
         let mut staging = [const { std::mem::MaybeUninit::<u32>::uninit() }; BLOCK[0] * BLOCK[1]];
         let whole = Tile { start: [0; 2], size: self.size };
         for Tile { start, size } in whole.pieces(1, BLOCK[1]).flat_map(|strip| strip.pieces(0, BLOCK[0])) {
-            let staged = Strided::rows(staging.as_mut_ptr(), size[0]).transposed();
+            let staged = RawMatrix::rows(staging.as_mut_ptr(), size[0]).transposed();
             // SAFETY: the block is within the rectangle, and fits the staging area, where it is written before read.
             unsafe {
                 Self { from: self.from.beginning_at(start, dtype.size()), to: staged, size }.widen(isa, dtype);
@@ -140,7 +141,7 @@ impl Transfer {
     /// # Safety
     /// As for [`Self::copy`].
     pub unsafe fn narrow(self, isa: Isa, dtype: DType) {
-        // SAFETY: the caller vouches for the same elements.
+        // SAFETY: the caller guarantees the same elements.
         unsafe {
             if is_native(dtype) {
                 return self.copy(isa, dtype.into());
@@ -153,7 +154,7 @@ impl Transfer {
 
     unsafe fn convert<S: Copy, D: Copy>(&self, isa: Isa, convert: impl Fn(S) -> D) {
         let &Self { from, to, size: [rows, columns] } = self;
-        // SAFETY: each loop stays within the rectangle, for which the caller vouches.
+        // SAFETY: each loop stays within the rectangle, which the caller guarantees.
         unsafe {
             match (from.strides[1], to.strides[1]) {
                 (1, 1) => vectorized!(isa, {
@@ -180,14 +181,14 @@ impl Transfer {
         let Self { from, to, size: [rows, columns] } = if is_narrow { self.transposed() } else { *self };
         for row in 0..rows {
             for column in 0..columns {
-                // SAFETY: the element is within the rectangle, for which the caller vouches.
+                // SAFETY: the element is within the rectangle, which the caller guarantees.
                 unsafe { *to.at::<D>(row, column) = convert(*from.at::<S>(row, column)) };
             }
         }
     }
 
     unsafe fn copy_words(&self, isa: Isa) {
-        // SAFETY: each loop stays within the rectangle, for which the caller vouches.
+        // SAFETY: each loop stays within the rectangle, which the caller guarantees.
         unsafe {
             match (self.from.strides, self.to.strides[1]) {
                 ([_, 1], 1) => vectorized!(isa, self.copy_rows()),
@@ -210,7 +211,7 @@ impl Transfer {
         let &Self { from, to, size: [rows, columns] } = self;
         for column in (0..columns).step_by(8).map(|column| column.min(columns - 8)) {
             for row in (0..rows).step_by(4).map(|row| row.min(rows - 4)) {
-                // SAFETY: the block is within the rectangle, for which the caller vouches.
+                // SAFETY: the block is within the rectangle, which the caller guarantees.
                 unsafe {
                     let load = |line| _mm256_loadu2_m128(from.at(row, column + line + 4), from.at(row, column + line));
                     let (a, b, c, d) = (load(0), load(1), load(2), load(3));
@@ -254,7 +255,7 @@ macro_rules! in_pieces {
 }
 
 impl Transfer {
-    /// Copies 32-bit words whose columns are neighbours on both sides.
+    /// Copies 32-bit words whose rows are contiguous on both sides.
     ///
     /// # Safety
     /// As for [`Self::copy`].
@@ -288,7 +289,7 @@ impl Transfer {
 /// # Safety
 /// The rectangle must be valid.
 #[inline(always)]
-pub unsafe fn clear_rows(to: Strided, size: [usize; 2]) {
+pub unsafe fn clear_rows(to: RawMatrix, size: [usize; 2]) {
     // SAFETY: every piece is within its row.
     unsafe { in_pieces!(size, |row, at, PIECE| *to.at::<f32>(row, 0).add(at).cast() = [0.0f32; PIECE]) }
 }

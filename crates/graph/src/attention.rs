@@ -1,7 +1,7 @@
 //! The attention primitive: its results, its operands and their invariants.
 
 use crate::encoding::{named_enum, struct_fields};
-use crate::invariants::{Checked, require, stretches};
+use crate::invariants::{Checked, broadcasts_to, require};
 use crate::{DType, Node};
 
 named_enum! {
@@ -28,15 +28,15 @@ impl AttentionResult {
 
 /// Attention, or one of its gradients, computed in `f32` with no score in memory.
 ///
-/// A score is `scale` times the dot product of a query and a key, and negative infinity where the query does not see the
-/// key. Its weight is `exp(score - peak) / total`, or zero if the total is. The flags say which of the optional
+/// A score is `scale` times the dot product of a query and a key, and negative infinity where the key is masked. Its
+/// weight is `exp(score - row max) / row sum`, or zero if the row sum is. The flags say which of the optional
 /// [`AttentionOperands`] there are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Attention {
     /// What is computed.
     pub result: AttentionResult,
-    /// Whether each query sees one key more than the query before it. The first sees only the first key; or, if there
-    /// is a count of valid keys, the last sees just those.
+    /// Whether the mask is causal. The diagonal is aligned to the first key, or with a count of valid keys to the last
+    /// valid one.
     pub causal: bool,
     /// Whether there is a count of valid keys.
     pub counted: bool,
@@ -51,24 +51,25 @@ struct_fields!(Attention { result, causal, counted, dropout, masked });
 /// The operands of an [`Attention`], in their order. None is empty.
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionOperands<T> {
-    /// `[.., heads, queries, width]`, in a float dtype. It may have no leading axes.
+    /// `[.., heads, queries, head dim]`, in a float dtype. It may have no leading axes.
     pub query: T,
-    /// `[.., shared heads, keys, width]`. Each of its heads serves as many consecutive heads of the queries.
+    /// `[.., kv heads, keys, head dim]`. As in grouped-query attention, each head serves a run of consecutive query
+    /// heads.
     pub key: T,
-    /// `[.., shared heads, keys, value width]`.
+    /// `[.., kv heads, keys, value dim]`.
     pub value: T,
     /// One `f32`.
     pub scale: T,
-    /// One `i32`: the number of leading keys that can be seen, held to between none and all. The rest are never read.
+    /// One `i32`: the number of leading keys that are valid, clamped to between none and all. The rest are never read.
     pub valid: Option<T>,
-    /// Seeds, a threshold and a boost. The seeds are one `i32` for each query of each head, and then one for each key.
-    /// A weight is multiplied by the `f32` boost if the wrapping product of its two seeds is at least the `i32`
-    /// threshold, and is otherwise zero.
+    /// Seeds, a threshold and the scale of kept weights. The seeds are one `i32` for each query of each head, and then
+    /// one for each key. A weight is multiplied by that `f32` scale if the wrapping product of its two seeds is at
+    /// least the `i32` threshold, and is otherwise zero.
     pub dropout: Option<[T; 3]>,
-    /// Bools that say which keys are seen, or floats that are added to the scores, to whose shape it broadcasts.
+    /// Bools that say which keys are visible, or floats that are added to the scores, to whose shape it broadcasts.
     pub mask: Option<T>,
-    /// For a gradient: that of the output; the peaks; the totals; and each query's dot product of its output with that
-    /// output's gradient, in `f32`.
+    /// For a gradient: that of the output; the row maxes; the row sums; and delta, each query's dot product of its
+    /// output with that output's gradient, in `f32`.
     pub backward: Option<[T; 4]>,
 }
 
@@ -94,34 +95,34 @@ impl Attention {
     pub(crate) fn check(&self, node: &Node, all: &[&Node]) -> Checked {
         let AttentionOperands { query, key, value, scale, valid, dropout, mask, backward } =
             self.operands(all).ok_or("another number of operands")?;
-        let ([heads @ .., queries, width], [shared @ .., keys, depth], [also_shared @ .., values, value_width]) =
+        let ([heads @ .., queries, head_dim], [kv_heads @ .., keys, key_dim], [value_heads @ .., values, value_dim]) =
             (&query.shape[..], &key.shape[..], &value.shape[..])
         else {
             return Err("queries, keys and values with two axes or more");
         };
         require(all.iter().all(|operand| operand.count() > 0), "operands that are not empty")?;
-        let grouped = match (heads, shared) {
-            ([batch @ .., heads], [other @ .., shared]) => batch == other && heads.is_multiple_of(*shared),
-            _ => heads == shared,
+        let grouped = match (heads, kv_heads) {
+            ([batch @ .., heads], [other @ .., kv_heads]) => batch == other && heads.is_multiple_of(*kv_heads),
+            _ => heads == kv_heads,
         };
-        require(grouped && shared == also_shared, "the same batch, and shared heads that divide the queries'")?;
-        require(width == depth && keys == values, "keys as wide as the queries, and as many as the values")?;
-        let rows = query.count() / width;
+        require(grouped && kv_heads == value_heads, "the same batch, and key heads that divide the queries'")?;
+        require(head_dim == key_dim && keys == values, "keys as wide as the queries, and as many as the values")?;
+        let rows = query.count() / head_dim;
         require(rows.saturating_add(*keys) < 1 << 31, "fewer than 2^31 queries and keys")?;
         let dtype = query.dtype;
         require(dtype.is_float() && key.dtype == dtype && value.dtype == dtype, "floats of one dtype")?;
 
         let is = |node: &Node, dtype: DType, shape: &[usize]| node.dtype == dtype && node.shape[..] == *shape;
-        let (each_query, output) = ([heads, &[*queries]].concat(), [heads, &[*queries, *value_width]].concat());
+        let (each_query, output) = ([heads, &[*queries]].concat(), [heads, &[*queries, *value_dim]].concat());
         require(is(scale, DType::F32, &[]), "one f32 as the scale")?;
         require(valid.is_none_or(|valid| is(valid, DType::I32, &[])), "one i32 as the count of valid keys")?;
-        let drops = |[seeds, threshold, boost]: [&Node; 3]| {
-            is(seeds, DType::I32, &[rows + keys]) && is(threshold, DType::I32, &[]) && is(boost, DType::F32, &[])
+        let drops = |[seeds, threshold, keep_scale]: [&Node; 3]| {
+            is(seeds, DType::I32, &[rows + keys]) && is(threshold, DType::I32, &[]) && is(keep_scale, DType::F32, &[])
         };
         require(dropout.is_none_or(drops), "an i32 seed for each query and key, an i32 threshold and an f32 boost")?;
         let scores = [heads, &[*queries, *keys]].concat();
         let masks = |mask: &Node| {
-            stretches(&mask.shape, &scores) && !mask.dtype.is_integer() && crate::element_count(&scores).is_some()
+            broadcasts_to(&mask.shape, &scores) && !mask.dtype.is_integer() && crate::element_count(&scores).is_some()
         };
         require(mask.is_none_or(masks), "a mask of bools or floats that broadcasts to the scores")?;
         let follows = |[gradient, sums @ ..]: [&Node; 4]| {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use crate::encoding::{Decoder, Encoded, Field};
 use crate::{DType, Node};
 
-/// GLSL, and where its author would look for it.
+/// A custom kernel's GLSL, with its location for error messages.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Written {
+pub struct KernelSource {
     /// The text.
     pub text: Arc<str>,
     /// The file that holds it.
@@ -22,7 +22,7 @@ pub struct CustomKernel {
     /// What reports call it.
     pub name: Arc<str>,
     /// Its code.
-    pub source: Written,
+    pub source: KernelSource,
     /// What the code calls each operand.
     pub inputs: Vec<Arc<str>>,
     /// The macros that are defined ahead of the code.
@@ -48,7 +48,7 @@ impl CustomKernel {
         !matches!(dtype, DType::I64 | DType::U32 | DType::U64)
     }
 
-    /// What does not hold of this call, if anything.
+    /// The invariants of a call.
     pub(crate) fn check(&self, operands: &[&Node], result: &Node) -> Result<(), &'static str> {
         let mut names = self.inputs.iter().chain(self.constants.iter().map(|(name, _)| name));
         let fits = |node: &Node| Self::takes(node.dtype) && i32::try_from(node.count()).is_ok();
@@ -80,7 +80,7 @@ impl Field for Arc<CustomKernel> {
         let (invocations, workgroups, flops, line) = (from.field()?, from.field()?, from.field()?, from.field()?);
         let (inputs, constants) = (from.field()?, from.field()?);
         let values: Vec<i32> = from.list(constants)?;
-        let (name, source) = (from.field()?, Written { file: from.field()?, text: from.field()?, line });
+        let (name, source) = (from.field()?, KernelSource { file: from.field()?, text: from.field()?, line });
         let (inputs, names): (_, Vec<_>) = (from.list(inputs)?, from.list(constants)?);
         let constants = names.into_iter().zip(values).collect();
         Some(Arc::new(CustomKernel { name, source, inputs, constants, invocations, workgroups, flops }))

@@ -19,23 +19,23 @@ pub struct Window {
     pub axis: usize,
     /// The first index.
     pub start: Start,
-    /// Negative to walk backward; never zero.
+    /// Negative to go backward; never zero.
     pub step: isize,
 }
 
-/// How a kernel slides over an image. Each pair is height, then width.
+/// The sliding window of a convolution or of pooling. Each pair is height, then width.
 ///
-/// Tap `t` of output `o` meets input `o * stride - padding + t * dilation`; a tap outside the image is left out. The
+/// Tap `t` of output `o` reads input `o * stride - padding + t * dilation`; a tap outside the image is left out. The
 /// number of outputs comes from the shapes, so the padding after the image is implied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Sliding {
-    /// The number of taps.
+pub struct SlidingWindow {
+    /// The kernel size. Each of its positions is a tap.
     pub kernel: [u32; 2],
-    /// The distance between outputs.
+    /// The step from one output's window to the next.
     pub stride: [u32; 2],
     /// The padding before the image.
     pub padding: [u32; 2],
-    /// The distance between taps.
+    /// The step from one tap to the next.
     pub dilation: [u32; 2],
 }
 
@@ -69,13 +69,13 @@ pub struct Conv {
     /// What is computed.
     pub pass: ConvPass,
     /// The geometry.
-    pub sliding: Sliding,
+    pub sliding: SlidingWindow,
     /// The number of independent groups of channels.
     pub groups: u32,
 }
 
 struct_fields!(Window { axis, start, step });
-struct_fields!(Sliding { kernel, stride, padding, dilation });
+struct_fields!(SlidingWindow { kernel, stride, padding, dilation });
 struct_fields!(Conv { pass, sliding, groups });
 
 impl Field for Start {

@@ -9,18 +9,18 @@ use smallvec::SmallVec;
 use crate::invariants::{NodeCheck, require};
 use crate::{DType, MAX_RANK, Op, Shape, Site, element_count, same_items};
 
-/// A node's place in its graph.
+/// A node's index in its graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct NodeId(pub u32);
 
 impl NodeId {
-    /// The place, for indexing.
+    /// The index.
     pub fn index(self) -> usize {
         self.0 as usize
     }
 }
 
-/// A run-time scalar's place among those of a graph.
+/// A run-time scalar's index among those of a graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Slot(pub u32);
 
@@ -37,7 +37,8 @@ pub struct Node {
     pub shape: Shape,
 }
 
-// Each step hashes and compares all of its nodes. Derived forms would treat the short lists as bytes, through calls.
+// Every flush hashes and compares all of its nodes. The derived versions would call `memcmp` and a byte hasher for each
+// short list.
 impl PartialEq for Node {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
@@ -63,8 +64,8 @@ impl Node {
     }
 }
 
-/// Nodes in the order of their recording. The nodes are the structure, on which a plan depends; sites and scalars
-/// stand beside them, and may differ between two runs of one plan.
+/// Nodes in the order of their recording. The nodes are the structure, on which a plan depends; sites and scalars are
+/// kept apart, and may differ between two runs of one plan.
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
     nodes: Vec<Node>,

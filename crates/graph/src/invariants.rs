@@ -1,6 +1,6 @@
 //! The checks from which each primitive's invariants are built.
 
-use crate::{Conv, DType, Node, Sliding, Slot, Start, Window, broadcast};
+use crate::{Conv, DType, Node, SlidingWindow, Slot, Start, Window, broadcast};
 
 /// The size of a quantization group in [`crate::Op::Int8Matmul`] is a multiple of this.
 pub const GROUP_UNIT: usize = 32;
@@ -12,7 +12,7 @@ pub(crate) fn require(holds: bool, expected: &'static str) -> Checked {
     if holds { Ok(()) } else { Err(expected) }
 }
 
-pub(crate) fn stretches(from: &[usize], to: &[usize]) -> bool {
+pub(crate) fn broadcasts_to(from: &[usize], to: &[usize]) -> bool {
     broadcast(from, to).is_some_and(|shape| shape[..] == *to)
 }
 
@@ -24,7 +24,7 @@ pub(crate) fn indexable(size: usize) -> Checked {
     require(i32::try_from(size).is_ok(), "at most 2^31 - 1 positions")
 }
 
-fn slides(sliding: &Sliding, image: &[usize], output: &[usize]) -> Checked {
+fn slides(sliding: &SlidingWindow, image: &[usize], output: &[usize]) -> Checked {
     require(image.len() == 4 && output.len() == 4 && image[0] == output[0], "two batches of images, equally long")?;
     let fits = |axis: usize| {
         let [kernel, stride, dilation] = [sliding.kernel, sliding.stride, sliding.dilation].map(|v| v[axis] as u128);
@@ -74,7 +74,7 @@ impl NodeCheck<'_> {
     }
 
     pub fn broadcasts(&self) -> Checked {
-        require(self.operands.iter().all(|x| stretches(&x.shape, &self.shape)), "operands that broadcast to it")
+        require(self.operands.iter().all(|x| broadcasts_to(&x.shape, &self.shape)), "operands that broadcast to it")
     }
 
     pub fn applies_function(&self, supports_dtype: bool) -> Checked {
@@ -85,13 +85,13 @@ impl NodeCheck<'_> {
         require(matches!(self.dtype, DType::F32 | DType::I32 | DType::I64), "f32, i32 or i64")
     }
 
-    pub fn window(&self, window: &Window, whole: &Node, part: &Node) -> Checked {
-        require(same_but(&whole.shape, &part.shape, window.axis), "the same sizes off the window's axis")?;
+    pub fn window(&self, window: &Window, whole: &Node, update: &Node) -> Checked {
+        require(same_but(&whole.shape, &update.shape, window.axis), "the same sizes off the window's axis")?;
         let first = match window.start {
             Start::Fixed(first) => first as i128,
             Start::Moving(slot) => self.scalar(slot)?.into(),
         };
-        let (count, size) = (part.shape[window.axis] as i128, whole.shape[window.axis] as i128);
+        let (count, size) = (update.shape[window.axis] as i128, whole.shape[window.axis] as i128);
         let last = first + (count - 1) * window.step as i128;
         require(window.step != 0, "a step other than zero")?;
         require(count == 0 || (first < size && (0..size).contains(&last)), "a window within the axis")
@@ -102,7 +102,7 @@ impl NodeCheck<'_> {
         else {
             return false;
         };
-        k == b_rows && m == rows && n == columns && stretches(x, z) && stretches(y, z)
+        k == b_rows && m == rows && n == columns && broadcasts_to(x, z) && broadcasts_to(y, z)
     }
 
     /// A matmul or a convolution accumulates in `f32`, and either rounds to the operands' dtype or does not round.
@@ -134,7 +134,7 @@ impl NodeCheck<'_> {
         self.gemm_dtypes(a, b)
     }
 
-    pub fn pooling(&self, sliding: &Sliding, x: &Node, full: &Node, pooled: &Node) -> Checked {
+    pub fn pooling(&self, sliding: &SlidingWindow, x: &Node, full: &Node, pooled: &Node) -> Checked {
         slides(sliding, &x.shape, &pooled.shape)?;
         require(full.shape == x.shape && pooled.shape[1] == x.shape[1], "matching images")?;
         let has_pixels = x.shape[2] > 0 && x.shape[3] > 0;

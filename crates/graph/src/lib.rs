@@ -16,12 +16,12 @@ mod shape;
 mod site;
 
 pub use attention::{Attention, AttentionOperands, AttentionResult};
-pub use custom::{CustomKernel, Written};
+pub use custom::{CustomKernel, KernelSource};
 pub use dispatch::{DispatchId, DispatchIds};
 pub use dtype::DType;
 pub use elementwise::{Binary, Compare, Cost, Reduction, Unary};
 pub use encoding::Encoded;
-pub use geometry::{Conv, ConvPass, Sliding, Start, Window};
+pub use geometry::{Conv, ConvPass, SlidingWindow, Start, Window};
 pub use graph::{Graph, Node, NodeId, Slot, Violation};
 pub use invariants::GROUP_UNIT;
 pub use op::Op;

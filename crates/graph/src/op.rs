@@ -7,7 +7,9 @@ use smallvec::SmallVec;
 
 use crate::encoding::{Decoder, Encoded, Field};
 use crate::invariants::{Checked, NodeCheck, indexable, require, same_but};
-use crate::{Attention, AxisSet, Binary, Compare, Conv, CustomKernel, DType, Reduction, Sliding, Slot, Unary, Window};
+use crate::{
+    Attention, AxisSet, Binary, Compare, Conv, CustomKernel, DType, Reduction, SlidingWindow, Slot, Unary, Window,
+};
 
 /// Each row is `Variant(fields) = "name in traces" as name_in_reports, [operands] => invariants;`. The two names are the
 /// same without `as`. Fields are stored in their order; one that names a function or a pass completes the stored name.
@@ -185,9 +187,9 @@ primitives! { |node|
     Attention(op: Attention) = "" as op.result.name(), operands => op.check(node, operands);
     /// `(x [n, c, h, w], values)`: for each output, the element of `values` where `x` is largest under the kernel. Of
     /// equals the first is taken, and of NaNs the last. With `values = x`, this is max pooling.
-    MaxPool(sliding: Sliding) = "max_pool", [x, values] => node.pooling(sliding, x, values, node);
+    MaxPool(sliding: SlidingWindow) = "max_pool", [x, values] => node.pooling(sliding, x, values, node);
     /// `(x, gradient)`: the transpose of `MaxPool`, as a linear map of its `values`.
-    MaxPoolGrad(sliding: Sliding) = "max_pool_grad", [x, gradient] => node.pooling(sliding, x, node, gradient);
+    MaxPoolGrad(sliding: SlidingWindow) = "max_pool_grad", [x, gradient] => node.pooling(sliding, x, node, gradient);
     /// `(inputs...)`: the result of a user's GLSL. An index out of range is a fault.
     Custom(kernel: Arc<CustomKernel>) = "custom", inputs => kernel.check(inputs, node);
     /// `(new, old)`: `new`, unless a fault is waiting to be reported or the flush fails. State changes through this.

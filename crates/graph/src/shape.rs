@@ -32,7 +32,7 @@ pub fn element_count(shape: &[usize]) -> Option<usize> {
     (nonzero <= LIMIT).then(|| shape.iter().product())
 }
 
-/// The shape that `a` and `b` both stretch to, with their last axes aligned.
+/// The shape that `a` and `b` both broadcast to, with their last axes aligned.
 pub fn broadcast(a: &[usize], b: &[usize]) -> Option<Shape> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
     let mut shape = shape_of(long);

@@ -54,9 +54,9 @@ pub enum Phase {
 pub enum ScopeName {
     /// A name that the user gave.
     Label(Arc<str>),
-    /// A module, known by one of its cells, since a module does not know its own place in a model.
+    /// A module, identified by one of its parameters or buffers, since a module does not know its own path.
     Module {
-        /// The name of its type, which stands in until the cell has a path.
+        /// The name of its type, which is used until that path is known.
         kind: &'static str,
         /// The id of a parameter or buffer within it.
         cell: u64,

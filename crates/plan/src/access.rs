@@ -1,86 +1,86 @@
-//! How a step's positions map to memory.
+//! Strided views: how the positions of a step map to elements of memory.
 
 use smallvec::SmallVec;
 use tefra_graph::{DType, Slot};
 
-/// One digit of an index.
+/// One dimension of a [`Strides`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Run {
-    /// How many values the digit takes.
+pub struct Dim {
+    /// Its length.
     pub size: usize,
-    /// How far, in elements, each moves. Zero repeats an element; negative walks backward.
+    /// In elements. Zero broadcasts, and a negative stride goes backward.
     pub stride: isize,
 }
 
-/// A map from an index to a distance in elements. The index is written in mixed radix, one digit for each run, most
-/// significant first, and each digit is multiplied by its stride.
+/// Maps a linear index to an element offset: the index is unravelled over the dims, outermost first, and each
+/// coordinate is multiplied by its stride.
 ///
-/// A walk is always in its shortest form: no run has size 1, and no two neighbours could be one run. So two walks of
-/// one length are equal exactly when they are the same map, and the walk of length 1 has no runs.
+/// The dims are always coalesced: none has size 1, and no two neighbours could be merged. So two of one length are
+/// equal exactly when they are the same map, and the one of length 1 has no dims.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Strides(SmallVec<[Run; 2]>);
+pub struct Strides(SmallVec<[Dim; 2]>);
 
 impl Strides {
     /// `size` elements, `stride` apart.
     pub fn strided(size: usize, stride: isize) -> Self {
-        [Run { size, stride }].into_iter().collect()
+        [Dim { size, stride }].into_iter().collect()
     }
 
-    /// The runs, most significant first.
-    pub fn dims(&self) -> &[Run] {
+    /// The dims, outermost first.
+    pub fn dims(&self) -> &[Dim] {
         &self.0
     }
 
     /// The number of indices.
     pub fn count(&self) -> usize {
-        self.0.iter().map(|run| run.size).product()
+        self.0.iter().map(|dim| dim.size).product()
     }
 
-    /// The distance at an index.
+    /// The element offset of an index.
     pub fn at(&self, mut index: usize) -> isize {
-        let mut distance = 0;
-        for run in self.0.iter().rev() {
-            distance += (index % run.size) as isize * run.stride;
-            index /= run.size;
+        let mut offset = 0;
+        for dim in self.0.iter().rev() {
+            offset += (index % dim.size) as isize * dim.stride;
+            index /= dim.size;
         }
-        distance
+        offset
     }
 
-    /// The one stride, if the walk is a straight line. The walk of length 1 has stride 0.
+    /// The stride, if there is at most one dim. With none it is 0.
     pub fn stride(&self) -> Option<isize> {
         match self.0[..] {
             [] => Some(0),
-            [run] => Some(run.stride),
+            [dim] => Some(dim.stride),
             _ => None,
         }
     }
 
-    /// The number of indices after which the distances repeat, or else the number of all.
+    /// The number of indices after which the offsets repeat, or else the number of all.
     pub fn period(&self) -> usize {
-        self.0.iter().skip_while(|run| run.stride == 0).map(|run| run.size).product()
+        self.0.iter().skip_while(|dim| dim.stride == 0).map(|dim| dim.size).product()
     }
 
-    /// Whether every index gives distance 0.
+    /// Whether every index gives offset 0.
     pub fn is_constant(&self) -> bool {
         self.stride() == Some(0)
     }
 
-    /// A walk for each axis of a shape; `None` if an axis ends inside a run without dividing it.
+    /// Strides for each axis of a shape; `None` if an axis ends inside a dim without dividing it.
     pub fn split(&self, shape: &[usize]) -> Option<Vec<Self>> {
-        let mut runs = self.dims().to_vec();
+        let mut dims = self.dims().to_vec();
         let mut axes = vec![Self::default(); shape.len()];
         for (axis, &size) in axes.iter_mut().zip(shape).rev() {
             let (mut left, mut taken) = (size, Vec::new());
             while left > 1 {
-                let run = runs.pop()?;
-                let size = left.min(run.size);
-                if !run.size.is_multiple_of(size) || !left.is_multiple_of(size) {
+                let dim = dims.pop()?;
+                let size = left.min(dim.size);
+                if !dim.size.is_multiple_of(size) || !left.is_multiple_of(size) {
                     return None;
                 }
-                if run.size > size {
-                    runs.push(Run { size: run.size / size, stride: run.stride * size as isize });
+                if dim.size > size {
+                    dims.push(Dim { size: dim.size / size, stride: dim.stride * size as isize });
                 }
-                taken.push(Run { size, stride: run.stride });
+                taken.push(Dim { size, stride: dim.stride });
                 left /= size;
             }
             *axis = taken.into_iter().rev().collect();
@@ -88,22 +88,22 @@ impl Strides {
         Some(axes)
     }
 
-    /// The least and the greatest distance.
+    /// The least and the greatest offset.
     pub fn extent(&self) -> (isize, isize) {
-        let ends = self.0.iter().map(|run| run.size.saturating_sub(1) as isize * run.stride);
+        let ends = self.0.iter().map(|dim| dim.size.saturating_sub(1) as isize * dim.stride);
         ends.fold((0, 0), |(low, high), end| (low + end.min(0), high + end.max(0)))
     }
 }
 
-impl FromIterator<Run> for Strides {
-    fn from_iter<I: IntoIterator<Item = Run>>(runs: I) -> Self {
-        let mut short = SmallVec::<[Run; 2]>::new();
-        for run in runs.into_iter().filter(|run| run.size != 1) {
+impl FromIterator<Dim> for Strides {
+    fn from_iter<I: IntoIterator<Item = Dim>>(dims: I) -> Self {
+        let mut short = SmallVec::<[Dim; 2]>::new();
+        for dim in dims.into_iter().filter(|dim| dim.size != 1) {
             match short.last_mut() {
-                Some(last) if last.stride == run.stride * run.size as isize => {
-                    *last = Run { size: last.size * run.size, stride: run.stride }
+                Some(last) if last.stride == dim.stride * dim.size as isize => {
+                    *last = Dim { size: last.size * dim.size, stride: dim.stride }
                 }
-                _ => short.push(run),
+                _ => short.push(dim),
             }
         }
         Self(short)
@@ -135,7 +135,7 @@ impl Offset {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct BufferId(pub u32);
 
-/// A view of a buffer. The element at a position is `offset`, plus each axis's walk at its coordinate.
+/// A view of a buffer. The element at a position is `offset`, plus what each axis's strides give for its coordinate.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Access {
     /// The buffer.
@@ -144,7 +144,7 @@ pub struct Access {
     pub dtype: DType,
     /// The element at position zero.
     pub offset: Offset,
-    /// One walk for each axis.
+    /// The strides of each axis.
     pub axes: Vec<Strides>,
 }
 
@@ -162,13 +162,13 @@ impl Access {
 
     /// Whether, along `axis`, each aligned group of `width` positions is one aligned group of `width` elements.
     pub fn is_vector(&self, axis: usize, width: usize) -> bool {
-        let aligned = |run: &Run| run.stride % width as isize == 0;
+        let aligned = |dim: &Dim| dim.stride % width as isize == 0;
         let Some((inner, outer)) = self.axes[axis].dims().split_last() else { return width == 1 };
         inner.stride == 1
             && inner.size % width == 0
             && outer.iter().all(aligned)
             && self.offset.is_multiple_of(width as isize)
-            && self.axes.iter().enumerate().all(|(other, walk)| other == axis || walk.dims().iter().all(aligned))
+            && self.axes.iter().enumerate().all(|(other, strides)| other == axis || strides.dims().iter().all(aligned))
     }
 
     /// Whether, along `axis`, each aligned group of `width` positions is one element.

@@ -1,7 +1,8 @@
-//! The core of an attention step. [`tefra_graph::Attention`] says what is computed.
+//! The kernel of an attention step, after FlashAttention. [`tefra_graph::Attention`] says what is computed.
 //!
-//! Such a step has several results, of different shapes. So its body is one [`crate::Kind::Core`] for each result of its
-//! pass, in their order, and nothing else; each store has the axes of its result; and the step's are those of the first.
+//! Such a step has several results, of different shapes. So its fused expression is one [`crate::Kind::KernelOutput`]
+//! for each result of its pass, in their order, and nothing else; each store has the axes of its result; and the step's
+//! are those of the first.
 
 use tefra_graph::Slot;
 
@@ -11,7 +12,8 @@ use crate::{Access, GpuLimits, MatrixShape};
 /// Which results a step has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum AttentionPass {
-    /// The output `[parts * heads, queries, value width]`, then the peaks and the totals, which have one axis each.
+    /// The output `[splits * heads, queries, value dim]`, then the row maxes and the row sums, which have one axis
+    /// each.
     Forward,
     /// The gradient of the queries. Only on a GPU.
     QueryGrad,
@@ -24,69 +26,71 @@ pub enum AttentionPass {
 /// The sizes of an attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct AttentionSizes {
-    /// The heads of the queries, over the whole batch.
+    /// The query heads, over the whole batch.
     pub heads: usize,
-    /// How many consecutive ones share their keys and values.
+    /// How many consecutive query heads share one key and value head.
     pub group: usize,
     /// The queries of one head.
     pub queries: usize,
     /// The keys of one head.
     pub keys: usize,
     /// The length of a query and of a key.
-    pub width: usize,
+    pub head_dim: usize,
     /// The length of a value.
-    pub value_width: usize,
+    pub value_dim: usize,
 }
 
 impl AttentionSizes {
     /// The heads of the keys and values, over the whole batch.
-    pub fn shared_heads(&self) -> usize {
+    pub fn kv_heads(&self) -> usize {
         self.heads / self.group
     }
 
-    /// The greater of the two widths.
-    pub fn widest(&self) -> usize {
-        self.width.max(self.value_width)
+    /// The greater of the two head dims.
+    pub fn max_head_dim(&self) -> usize {
+        self.head_dim.max(self.value_dim)
     }
 
-    /// The number of heads that have results in a pass, and of rows in each.
-    pub fn owners(&self, pass: AttentionPass) -> [usize; 2] {
+    /// The heads that have results in a pass, and the rows of each. These rows stay resident in a workgroup.
+    pub fn resident_rows(&self, pass: AttentionPass) -> [usize; 2] {
         match pass {
-            AttentionPass::KeyValueGrad => [self.shared_heads(), self.keys],
+            AttentionPass::KeyValueGrad => [self.kv_heads(), self.keys],
             _ => [self.heads, self.queries],
         }
     }
 }
 
-/// The scores that a workgroup has at once. It owns some rows of the results, which belong to keys in
-/// [`AttentionPass::KeyValueGrad`] and otherwise to queries, and sweeps over the other kind.
+/// The tile of scores that a workgroup holds at once. Its rows belong to the resident operand, whose results the
+/// workgroup computes: keys in [`AttentionPass::KeyValueGrad`], and otherwise queries. The other operand is streamed
+/// past them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ScoreTile {
-    /// The rows that it owns.
-    pub own: usize,
-    /// The others in one round.
-    pub other: usize,
+    /// The resident rows.
+    pub m: usize,
+    /// The streamed rows in one block, which are the tile's columns.
+    pub n: usize,
 }
 
 impl ScoreTile {
     /// The size of a workgroup without tensor cores.
-    pub const INVOCATIONS: usize = 128;
+    pub const THREADS: usize = 128;
     /// The columns of an operand that such a workgroup has in shared memory at once.
     pub const DEPTH: usize = 32;
-    /// The most columns of a result that a workgroup accumulates. Without tensor cores, several share a wider one.
-    pub const WIDEST: usize = 128;
+    /// The most columns of a result that a workgroup accumulates. Without tensor cores, a wider result is sliced over
+    /// several.
+    pub const MAX_SLICE: usize = 128;
 
-    /// The most shared memory that it takes: both operands, the weights, and what rows and others exchange.
+    /// The most shared memory that it takes: both operands, the weights, and the row statistics.
     fn shared_bytes(&self) -> usize {
-        let floats = (self.own + self.other) * (Self::DEPTH + 4) + self.own * (self.other + 4 + 8) + 4 * self.other;
+        let floats = (self.m + self.n) * (Self::DEPTH + 4) + self.m * (self.n + 4 + 8) + 4 * self.n;
         floats * size_of::<f32>()
     }
 
-    /// The same on matrices: the others of both widths, the scores in `f32`, and the weights.
+    /// The same on cooperative matrices: both streamed operands, the scores in `f32`, and the weights.
     fn matrix_shared_bytes(&self, shape: MatrixShape, sizes: &AttentionSizes) -> usize {
-        let padded = [sizes.width, sizes.value_width].map(|width| width.next_multiple_of(shape.n.max(shape.k)));
-        let others = self.other * ((padded[0] + 8 + padded[1] + 8) * 2 + 16);
-        others + self.own * ((self.other + 4) * 4 + (self.other + 8) * 2)
+        let padded = [sizes.head_dim, sizes.value_dim].map(|head_dim| head_dim.next_multiple_of(shape.n.max(shape.k)));
+        let streamed = self.n * ((padded[0] + 8 + padded[1] + 8) * 2 + 16);
+        streamed + self.m * ((self.n + 4) * 4 + (self.n + 8) * 2)
     }
 
     /// Whether a device can run it without tensor cores.
@@ -94,42 +98,42 @@ impl ScoreTile {
         self.shared_bytes() <= limits.shared_bytes
     }
 
-    /// Whether a device can run it on matrices of a shape, with one subgroup for each `shape.m` of its own rows.
+    /// Whether a device can run it on matrices of a shape, with one subgroup for each `shape.m` of its resident rows.
     pub fn fits_matrices(&self, limits: &GpuLimits, shape: MatrixShape, sizes: &AttentionSizes) -> bool {
         let Some(subgroup) = limits.subgroup_width else { return false };
-        let (lanes, unit) = (Self::lanes(subgroup, shape), shape.n.max(shape.k));
+        let (row_threads, unit) = (Self::row_threads(subgroup, shape), shape.n.max(shape.k));
         [shape.m, shape.n, shape.k].iter().all(|size| size.is_power_of_two() && *size >= 8)
-            && self.own.is_multiple_of(shape.m)
-            && self.other.is_multiple_of(unit.max(8 * lanes))
-            && shape.n.is_multiple_of(4 * lanes)
-            && sizes.widest() <= Self::WIDEST
-            && self.own / shape.m * subgroup <= limits.workgroup_invocations
+            && self.m.is_multiple_of(shape.m)
+            && self.n.is_multiple_of(unit.max(8 * row_threads))
+            && shape.n.is_multiple_of(4 * row_threads)
+            && sizes.max_head_dim() <= Self::MAX_SLICE
+            && self.m / shape.m * subgroup <= limits.workgroup_invocations
             && self.matrix_shared_bytes(shape, sizes) <= limits.shared_bytes
     }
 
-    /// On matrices, the invocations that share a row of scores.
-    pub fn lanes(subgroup: usize, shape: MatrixShape) -> usize {
+    /// On cooperative matrices, the threads that share a row of scores.
+    pub fn row_threads(subgroup: usize, shape: MatrixShape) -> usize {
         (subgroup / shape.m).max(2)
     }
 }
 
-/// Where a kernel on cooperative matrices turns scores into weights.
+/// Where a kernel on cooperative matrices computes the softmax.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Scores {
-    /// In each invocation's own variables, which they reach and leave through shared memory.
-    Seated,
-    /// In the matrices, which takes [`GpuLimits::matrix_elements`].
-    InPlace,
+pub enum SoftmaxLayout {
+    /// In each thread's registers, which the scores reach and leave through shared memory.
+    PerThread,
+    /// In the matrices, which needs [`GpuLimits::matrix_elements`].
+    InMatrices,
 }
 
-impl Scores {
+impl SoftmaxLayout {
     /// The faster of those that a device has.
     pub fn best(limits: &GpuLimits, shape: MatrixShape) -> Self {
-        if limits.matrix_elements && shape.n == shape.k { Self::InPlace } else { Self::Seated }
+        if limits.matrix_elements && shape.n == shape.k { Self::InMatrices } else { Self::PerThread }
     }
 }
 
-/// How the work is cut up. That sets the order of sums, so it follows from sizes, dtype and capabilities alone.
+/// The kernel and its tiling. They set the order of sums, so they follow from sizes, dtype and capabilities alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum AttentionKernel {
     /// On the CPU, which chooses its blocks itself.
@@ -137,21 +141,21 @@ pub enum AttentionKernel {
     /// In `f32` arithmetic.
     Tiles(ScoreTile),
     /// On cooperative matrices, for which weights and the gradients of scores are rounded to the operands' dtype.
-    Matrices(ScoreTile, MatrixShape, Scores),
+    Matrices(ScoreTile, MatrixShape, SoftmaxLayout),
     /// In PTX, with the same roundings.
     Wgmma(FlashTile),
     /// Forward, for one query in each head.
     Decode {
-        /// The size of a workgroup, and the keys in one round.
-        invocations: usize,
-        /// The keys of each part, which is attended to as if there were no others. A later step joins the parts.
+        /// The size of a workgroup, and the keys in one block.
+        threads: usize,
+        /// The keys of each split, as in flash-decoding. A later step combines the splits.
         chunk: usize,
     },
 }
 
-/// One number that a core needs.
+/// A scalar operand of an attention.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Setting {
+pub enum ScalarOperand {
     /// One of [`crate::Launch::scalars`].
     Scalar(Slot),
     /// An `f32` or `i32` in memory, as one axis of length 1.
@@ -164,20 +168,20 @@ pub struct AttentionDropout {
     /// Dense `i32`: one for each query of each head, and then one for each key.
     pub seeds: Access,
     /// The `i32` that a product of seeds must reach.
-    pub threshold: Setting,
-    /// The `f32` factor on the weights that are left.
-    pub boost: Setting,
+    pub threshold: ScalarOperand,
+    /// The `f32` scale of the weights that are kept.
+    pub keep_scale: ScalarOperand,
 }
 
 /// What the gradients need beyond the forward pass's operands.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct AttentionBackward {
-    /// Axes `[heads, queries, value width]`: the gradient of the output.
+    /// Axes `[heads, queries, value dim]`: the gradient of the output.
     pub gradient: Access,
     /// Dense `f32`, one for each query of each head.
-    pub peaks: Access,
+    pub row_maxes: Access,
     /// Likewise.
-    pub totals: Access,
+    pub row_sums: Access,
     /// Likewise: the dot products of the outputs with their gradients.
     pub deltas: Access,
 }
@@ -185,24 +189,24 @@ pub struct AttentionBackward {
 /// One pass of an attention.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Attention {
-    /// What it gives.
+    /// Which results it computes.
     pub pass: AttentionPass,
     /// How it runs.
     pub kernel: AttentionKernel,
     /// Its sizes.
     pub sizes: AttentionSizes,
-    /// Axes `[heads, queries, width]`.
+    /// Axes `[heads, queries, head dim]`.
     pub query: Access,
-    /// Axes `[shared heads, keys, width]`.
+    /// Axes `[kv heads, keys, head dim]`.
     pub key: Access,
-    /// Axes `[shared heads, keys, value width]`.
+    /// Axes `[kv heads, keys, value dim]`.
     pub value: Access,
     /// The `f32` factor on the scores.
-    pub scale: Setting,
+    pub scale: ScalarOperand,
     /// As [`tefra_graph::Attention::causal`].
     pub causal: bool,
     /// The `i32` count of valid keys.
-    pub valid: Option<Setting>,
+    pub valid: Option<ScalarOperand>,
     /// Set if weights are dropped.
     pub dropout: Option<AttentionDropout>,
     /// Axes `[heads, queries, keys]`, in bools or floats.
@@ -216,11 +220,13 @@ impl Attention {
     pub fn accesses(&self) -> Vec<&Access> {
         let mut all = vec![&self.query, &self.key, &self.value];
         all.extend(self.mask.iter().chain(self.dropout.iter().map(|dropout| &dropout.seeds)));
-        all.extend(self.backward.iter().flat_map(|back| [&back.gradient, &back.peaks, &back.totals, &back.deltas]));
-        let dropout = self.dropout.iter().flat_map(|dropout| [&dropout.threshold, &dropout.boost]);
+        all.extend(
+            self.backward.iter().flat_map(|back| [&back.gradient, &back.row_maxes, &back.row_sums, &back.deltas]),
+        );
+        let dropout = self.dropout.iter().flat_map(|dropout| [&dropout.threshold, &dropout.keep_scale]);
         all.extend([&self.scale].into_iter().chain(&self.valid).chain(dropout).filter_map(|setting| match setting {
-            Setting::Scalar(_) => None,
-            Setting::Memory(access) => Some(access),
+            ScalarOperand::Scalar(_) => None,
+            ScalarOperand::Memory(access) => Some(access),
         }));
         all
     }
@@ -231,30 +237,30 @@ impl Attention {
             AttentionKernel::Blocked | AttentionKernel::Wgmma(_) => 0,
             AttentionKernel::Tiles(tile) => tile.shared_bytes(),
             AttentionKernel::Matrices(tile, shape, _) => tile.matrix_shared_bytes(shape, &self.sizes),
-            AttentionKernel::Decode { invocations, .. } => (5 * invocations + invocations / 16) * size_of::<f32>(),
+            AttentionKernel::Decode { threads, .. } => (5 * threads + threads / 16) * size_of::<f32>(),
         }
     }
 
-    /// The keys or queries that a workgroup sweeps over, and the most that its loops allow.
+    /// The rows that a workgroup streams, and the most that the loop limit allows.
     pub(crate) fn longest_sum(&self) -> Option<(usize, usize)> {
         let sizes = self.sizes;
         let all = if self.pass == AttentionPass::KeyValueGrad { sizes.group * sizes.queries } else { sizes.keys };
-        let chunks = sizes.widest().div_ceil(ScoreTile::DEPTH);
-        // Four elements that are no vector are loaded in a loop of their own.
+        let chunks = sizes.max_head_dim().div_ceil(ScoreTile::DEPTH);
+        // Four elements that are not one vector are loaded in a loop of their own.
         let gradient = self.backward.iter().map(|back| &back.gradient);
         let mut operands = [&self.query, &self.key, &self.value].into_iter().chain(gradient);
         let load = if operands.all(|operand| operand.is_vector(2, 4)) { 1 } else { 6 };
-        let (terms, per_round, turns) = match self.kernel {
-            AttentionKernel::Tiles(ScoreTile { own, other }) => {
-                let dots = chunks * ((own + other) / 16 * load + 12);
-                let sums = chunks.min(4) * (other / 16 * load + other / 4 + 3);
-                (all, other, if self.pass == AttentionPass::Forward { 1 } else { 2 } * (dots + sums + 3))
+        let (terms, per_block, turns) = match self.kernel {
+            AttentionKernel::Tiles(ScoreTile { m, n }) => {
+                let dots = chunks * ((m + n) / 16 * load + 12);
+                let sums = chunks.min(4) * (n / 16 * load + n / 4 + 3);
+                (all, n, if self.pass == AttentionPass::Forward { 1 } else { 2 } * (dots + sums + 3))
             }
-            AttentionKernel::Matrices(tile, ..) => (all, tile.other, 16 * chunks * (load - 1) + 21),
-            AttentionKernel::Decode { invocations, chunk } => (chunk, invocations, (16 * chunks + 32) * load + 44),
+            AttentionKernel::Matrices(tile, ..) => (all, tile.n, 16 * chunks * (load - 1) + 21),
+            AttentionKernel::Decode { threads, chunk } => (chunk, threads, (16 * chunks + 32) * load + 44),
             AttentionKernel::Blocked | AttentionKernel::Wgmma(_) => return None,
         };
-        Some((terms, 56_000 / turns * per_round))
+        Some((terms, 56_000 / turns * per_block))
     }
 
     /// The kind of kernel, for reports.
@@ -267,9 +273,9 @@ impl Attention {
         }
     }
 
-    /// The floating-point operations of its products, over the scores that causality leaves if every key is valid.
+    /// The floating-point operations of its matmuls, over the scores that causality leaves if every key is valid.
     pub fn flops(&self) -> u64 {
-        let AttentionSizes { heads, queries, keys, width, value_width, .. } = self.sizes;
+        let AttentionSizes { heads, queries, keys, head_dim, value_dim, .. } = self.sizes;
         let (short, [queries, keys]) = (queries.min(keys) as u64, [queries, keys].map(|size| size as u64));
         let scores = match (self.causal, self.valid.is_some()) {
             (false, _) => queries * keys,
@@ -277,10 +283,10 @@ impl Attention {
             (true, true) => short * keys - short * (short - 1) / 2,
         };
         let depth = match self.pass {
-            AttentionPass::Forward => width + value_width,
-            AttentionPass::QueryGrad => 2 * width + value_width,
-            AttentionPass::KeyValueGrad => 2 * width + 2 * value_width,
-            AttentionPass::Grads => 3 * width + 2 * value_width,
+            AttentionPass::Forward => head_dim + value_dim,
+            AttentionPass::QueryGrad => 2 * head_dim + value_dim,
+            AttentionPass::KeyValueGrad => 2 * head_dim + 2 * value_dim,
+            AttentionPass::Grads => 3 * head_dim + 2 * value_dim,
         };
         scores.saturating_mul(heads as u64).saturating_mul(2 * depth as u64)
     }

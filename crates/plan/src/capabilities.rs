@@ -17,14 +17,14 @@ pub struct Capabilities {
     pub submission_flops: u64,
     /// Absent on the CPU back end.
     pub gpu: Option<GpuLimits>,
-    /// What it has for products of integers.
+    /// What it has for integer GEMMs.
     pub integers: crate::IntegerUnits,
 }
 
 /// The limits and optional features of a Vulkan device, as enabled.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GpuLimits {
-    /// Invocations in one workgroup, and along its first axis.
+    /// Threads in one workgroup, and along its first axis.
     pub workgroup_invocations: usize,
     /// Workgroups along each axis of a dispatch.
     pub workgroup_count: [usize; 3],
@@ -71,7 +71,7 @@ impl GpuLimits {
         native: Native::OtherGpu,
     };
 
-    /// The longest run that one workgroup sorts from nothing.
+    /// The longest run that one workgroup sorts without merging.
     pub fn sort_run(&self) -> usize {
         256
     }

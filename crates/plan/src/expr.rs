@@ -29,7 +29,7 @@ impl From<DType> for Ty {
     }
 }
 
-/// The result of the instruction at this index of the same body, which comes earlier than its users.
+/// The result of the instruction at this index of the same expression, which comes earlier than its users.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Reg(pub u32);
 
@@ -46,18 +46,18 @@ pub const ROW_GROUP: usize = 16;
 /// What an instruction computes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
-    /// The value that the step's [`crate::KernelKind`] yields at this position.
-    Core,
+    /// The value that the step's kernel computes at this position, such as a GEMM's accumulator.
+    KernelOutput,
     /// An element of memory.
     Load(Access),
     /// One of [`crate::Launch::scalars`].
     Scalar(Slot),
-    /// As `I32`, the number that an access with this offset and these walks would index by.
+    /// As `I32`, the element index of an access with this offset and these strides.
     Position(Offset, Vec<Strides>),
     /// [`tefra_graph::random::bits`] of an `I32` position under the key in a slot: raw as `I32`, uniform as `F32`.
     Random(Slot, Reg),
     /// Whether the launch's fault cell is clear. No step of the same level can raise a fault.
-    Healthy,
+    NoFault,
     /// A function of one register of the same type.
     Unary(Unary, Reg),
     /// A function of two registers of the same type.
@@ -88,7 +88,7 @@ pub enum Kind {
         /// Elements per index.
         stride: isize,
     },
-    /// Only under [`crate::KernelKind::Rows`]: a register of the same type, never `Bool`, combined over the row.
+    /// Only under [`crate::KernelKind::Reduce`]: a register of the same type, never `Bool`, combined over the row.
     Reduce(Reduction, Reg),
     /// Only where [`crate::KernelKind::sums_columns`]: an `F32` register summed over each [`ROW_GROUP`] positions of the last
     /// axis but one, in ascending order from zero. Nothing reads it but a store, which has the groups for that axis.
@@ -104,7 +104,9 @@ impl Kind {
     /// The registers that it reads, for renumbering.
     pub fn operands_mut(&mut self) -> SmallVec<[&mut Reg; 3]> {
         match self {
-            Self::Core | Self::Load(_) | Self::Scalar(_) | Self::Position(..) | Self::Healthy => SmallVec::new(),
+            Self::KernelOutput | Self::Load(_) | Self::Scalar(_) | Self::Position(..) | Self::NoFault => {
+                SmallVec::new()
+            }
             Self::Random(_, a) | Self::Unary(_, a) | Self::Convert(a) | Self::Narrow(_, a) | Self::Reduce(_, a) => {
                 smallvec::smallvec![a]
             }
@@ -123,10 +125,10 @@ impl Kind {
         }
     }
 
-    /// The walks through which its position matters, if it has any.
-    pub fn walks(&self) -> Option<&[Strides]> {
+    /// The strides of each axis, if it depends on its position.
+    pub fn axis_strides(&self) -> Option<&[Strides]> {
         match self {
-            Self::Position(_, walks) => Some(walks),
+            Self::Position(_, axis_strides) => Some(axis_strides),
             _ => self.access().map(|access| &access.axes[..]),
         }
     }
@@ -143,28 +145,30 @@ pub struct Instr {
 
 /// A register written to memory. No two positions write one element.
 ///
-/// A store may go to the very elements that a load of the same body reads, position for position: that is an update in
-/// place. So at each position every load comes before any store, and under [`crate::KernelKind::Rows`] stores follow the last
-/// reduction. Neighbouring elements, even within one 32-bit word, may belong to another step of the same level.
+/// A store may go to the very elements that a load of the same expression reads, position for position: that is an
+/// update in place. So at each position every load comes before any store, and under [`crate::KernelKind::Reduce`]
+/// stores follow the last reduction. Neighbouring elements, even within one 32-bit word, may belong to another step of
+/// the same level.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Store {
     /// The register, already representable in the access's dtype.
     pub value: Reg,
     /// Where it goes.
     pub to: Access,
-    /// Only under [`crate::KernelKind::Rows`]: the register is constant along the row, and is written once for each part of
-    /// the row. The access's axes are then `[rows, parts]`. Such a store is in place only if all the step's are per row.
+    /// Only under [`crate::KernelKind::Reduce`]: the register is constant along the row, and is written once for each
+    /// chunk of the row. The access's axes are then `[rows, chunks]`. Such a store is in place only if all the step's
+    /// are per row.
     pub per_row: bool,
 }
 
 impl Store {
     /// Whether it is made at every position.
-    pub fn is_by_element(&self, body: &[Instr]) -> bool {
-        !self.per_row && !self.is_column_sum(body)
+    pub fn is_by_element(&self, expr: &[Instr]) -> bool {
+        !self.per_row && !self.is_column_sum(expr)
     }
 
-    /// Whether it stores a [`Kind::ColumnSum`] of its body.
-    pub fn is_column_sum(&self, body: &[Instr]) -> bool {
-        matches!(body[self.value.index()].kind, Kind::ColumnSum(_))
+    /// Whether it stores a [`Kind::ColumnSum`] of the expression.
+    pub fn is_column_sum(&self, expr: &[Instr]) -> bool {
+        matches!(expr[self.value.index()].kind, Kind::ColumnSum(_))
     }
 }

@@ -2,12 +2,12 @@
 
 use std::fmt;
 
-use tefra_graph::{Conv, ConvPass, Sliding};
+use tefra_graph::{Conv, ConvPass, SlidingWindow};
 
 use crate::{Access, GpuLimits, MatrixShape, Native, hopper};
 
-/// The sizes of a convolution. All three tensors are dense with channels last: `x` is `[images, h, w, c]`, `w` is
-/// `[o, kh, kw, c / groups]` and `y` is `[images, oh, ow, o]`. Each group is one product of the batch:
+/// The sizes of a convolution. All three tensors are dense with channels last: `x` is `[images, h, w, c]`, `w` is `[o,
+/// kh, kw, c / groups]` and `y` is `[images, oh, ow, o]`. Each group is one GEMM of the batch:
 ///
 /// | Pass | `a`, `b` | `m` | `n` | `k` |
 /// |---|---|---|---|---|
@@ -27,8 +27,8 @@ pub struct ConvShape {
 }
 
 impl ConvShape {
-    /// `[m, n, k]` of each group's product.
-    pub fn product(&self) -> [usize; 3] {
+    /// `[m, n, k]` of each group's GEMM.
+    pub fn gemm_sizes(&self) -> [usize; 3] {
         let groups = self.conv.groups as usize;
         let taps = self.conv.sliding.kernel.iter().map(|&size| size as usize).product::<usize>();
         let ([h, w, c], [oh, ow, o]) = (self.input, self.output);
@@ -39,10 +39,10 @@ impl ConvShape {
         }
     }
 
-    /// For a strided input gradient that can be computed by phases: their number, and the most rows and the greatest
-    /// depth of one. A phase is the pixels with one remainder by the stride, which all meet the same few taps.
+    /// For a strided input gradient that can be computed by phases: their number, and the most rows and the greatest K
+    /// of one. A phase is the pixels with one remainder modulo the stride, which all use the same few taps.
     pub fn phases(&self) -> Option<[usize; 3]> {
-        let Sliding { kernel, stride, dilation, .. } = self.conv.sliding;
+        let SlidingWindow { kernel, stride, dilation, .. } = self.conv.sliding;
         let ([down, along], [h, w, _]) = (stride.map(|size| size as usize), self.input);
         let taps = (kernel[0] as usize).div_ceil(down) * (kernel[1] as usize).div_ceil(along);
         let strided = down * along > 1 && down <= h && along <= w;
@@ -53,23 +53,23 @@ impl ConvShape {
     }
 }
 
-/// A batch of matrix products, in `f32` whatever the float dtype of the operands.
+/// A batched GEMM, accumulated in `f32` whatever the float dtype of the operands.
 ///
-/// The order of each sum may follow from the sizes, `chunk`, the device and whether its tensor cores are used, but never
-/// from the operands' layouts, the tile's sizes, the body or the number of threads. One chain of fused multiply-adds,
-/// or of multiplications of one shape of matrices, in ascending `k` meets that.
+/// The order of each sum may follow from the sizes, `chunk`, the device and whether its tensor cores are used, but
+/// never from the operands' layouts, the tile's sizes, the epilogue or the number of threads. One chain of fused
+/// multiply-adds, or of multiplications of one shape of matrices, in ascending `k` meets that.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Gemm {
-    /// Axes `[batch, m, k]`, of which the last two are straight lines. In a convolution: one axis, the whole tensor.
+    /// Axes `[batch, m, k]`, of which the last two have one stride each. In a convolution: one axis, the whole tensor.
     pub a: Access,
     /// Axes `[batch, k, n]`, likewise.
     pub b: Access,
-    /// The number of products.
+    /// The number of GEMMs.
     pub batch: usize,
-    /// The depth.
+    /// K.
     pub k: usize,
-    /// The depth of the parts into which each product is cut; the last may be shorter. The step's first coordinate is
-    /// `part * batch + product`. A later step adds the parts up.
+    /// The K extent of each split-K partition; the last may be shorter. The step's first coordinate is `partition *
+    /// batch + batch index`. A later step adds the partitions up.
     pub chunk: usize,
     /// Set on a GPU.
     pub tile: Option<Tile>,
@@ -77,24 +77,24 @@ pub struct Gemm {
     pub conv: Option<ConvShape>,
 }
 
-/// The work of one workgroup in a product. Tiles that multiply by the same instruction give the same bits.
+/// The work of one workgroup in a GEMM. Tiles that multiply by the same instruction give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
     /// Rows of the result.
     pub m: usize,
     /// Columns of the result.
     pub n: usize,
-    /// Depth per round through shared memory.
+    /// The K step.
     pub k: usize,
-    /// Rows and columns that one invocation accumulates; on cooperative matrices one subgroup, and in PTX one warpgroup.
-    pub per_thread: [usize; 2],
+    /// The rows and columns of a thread tile; on cooperative matrices of a warp tile, and in PTX of a warpgroup's.
+    pub subtile: [usize; 2],
     /// The instruction that multiplies.
-    pub multiplier: Multiplier,
+    pub mma: MmaKind,
 }
 
 /// The instruction with which a tile multiplies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Multiplier {
+pub enum MmaKind {
     /// Each thread's fused multiply-add.
     Fma,
     /// A subgroup's, on cooperative matrices.
@@ -103,14 +103,14 @@ pub enum Multiplier {
     Wgmma,
 }
 
-/// What a tile on cooperative matrices has beyond a plain one.
+/// What a tile on cooperative matrices has beyond a SIMT one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MatrixTile {
     /// What a subgroup multiplies at once.
     pub shape: MatrixShape,
     /// The width of a subgroup.
     pub subgroup: usize,
-    /// The rounds that shared memory holds: 2, or 1 at the cost of a second barrier in each.
+    /// The K steps that shared memory holds: 2, or 1 at the cost of a second barrier in each.
     pub stages: usize,
 }
 
@@ -118,34 +118,34 @@ impl Tile {
     /// The size of the vectors in which half operands move, and of the padding after each row in shared memory.
     pub const VECTOR_BYTES: usize = 16;
 
-    /// The invocations, or on tensor cores the subgroups, that share it.
-    pub fn sharers(&self) -> usize {
-        self.m / self.per_thread[0] * (self.n / self.per_thread[1])
+    /// The number of thread, warp or warpgroup tiles in it.
+    pub fn subtiles(&self) -> usize {
+        self.m / self.subtile[0] * (self.n / self.subtile[1])
     }
 
-    /// The invocations of a workgroup that multiply.
-    pub fn invocations(&self) -> usize {
-        match self.multiplier {
-            Multiplier::Fma => self.sharers(),
-            Multiplier::Matrices(matrix) => self.sharers() * matrix.subgroup,
-            Multiplier::Wgmma => self.sharers() * hopper::WARPGROUP,
+    /// The threads of a workgroup that multiply.
+    pub fn threads(&self) -> usize {
+        match self.mma {
+            MmaKind::Fma => self.subtiles(),
+            MmaKind::Matrices(matrix) => self.subtiles() * matrix.subgroup,
+            MmaKind::Wgmma => self.subtiles() * hopper::WARPGROUP,
         }
     }
 
-    /// On tensor cores, the shared memory for one round of an operand with so many lines, whichever way it lies.
-    pub fn panel_bytes(&self, lines: usize) -> usize {
+    /// On tensor cores, the shared memory for one K step of an operand with so many rows or columns, in either layout.
+    pub fn operand_tile_bytes(&self, lines: usize) -> usize {
         2 * lines * self.k + lines.max(self.k) * Self::VECTOR_BYTES
     }
 
     /// As [`crate::Step::shared_bytes`]. On cooperative matrices, the results leave through the operands' memory.
     pub fn shared_bytes(&self) -> usize {
-        let MatrixTile { shape, stages, .. } = match self.multiplier {
-            Multiplier::Fma => return 2 * ((self.m + self.n) * self.k + 2 * self.k.max(32)) * size_of::<f32>(),
-            Multiplier::Matrices(matrix) => matrix,
-            Multiplier::Wgmma => return 0,
+        let MatrixTile { shape, stages, .. } = match self.mma {
+            MmaKind::Fma => return 2 * ((self.m + self.n) * self.k + 2 * self.k.max(32)) * size_of::<f32>(),
+            MmaKind::Matrices(matrix) => matrix,
+            MmaKind::Wgmma => return 0,
         };
-        let strips = self.sharers() * shape.m * (self.per_thread[1] * size_of::<f32>() + Self::VECTOR_BYTES);
-        strips.max(stages * (self.panel_bytes(self.m) + self.panel_bytes(self.n)))
+        let strips = self.subtiles() * shape.m * (self.subtile[1] * size_of::<f32>() + Self::VECTOR_BYTES);
+        strips.max(stages * (self.operand_tile_bytes(self.m) + self.operand_tile_bytes(self.n)))
     }
 
     /// Whether a device can run it. In SPIR-V every size must be a power of two, and the tile's own at least 4.
@@ -155,35 +155,35 @@ impl Tile {
                 && shape.operands.is_float()
                 && limits.subgroup_width == Some(subgroup)
                 && (1..=2).contains(&stages)
-                && self.per_thread[0] >= shape.m
-                && self.per_thread[1] >= shape.n
+                && self.subtile[0] >= shape.m
+                && self.subtile[1] >= shape.n
                 && self.k >= shape.k
-                // The workgroup loads at least one whole row of a panel at once.
-                && 2 * self.m.max(self.n).max(self.k) <= self.invocations() * Self::VECTOR_BYTES
+                // The workgroup loads at least one whole row of a shared-memory tile at once.
+                && 2 * self.m.max(self.n).max(self.k) <= self.threads() * Self::VECTOR_BYTES
         };
         let within_limits = || {
             [self.m, self.n, self.k].iter().all(|size| size.is_power_of_two() && *size >= 4)
-                && self.per_thread.iter().all(|size| size.is_power_of_two())
-                && (1..=limits.workgroup_invocations).contains(&self.invocations())
+                && self.subtile.iter().all(|size| size.is_power_of_two())
+                && (1..=limits.workgroup_invocations).contains(&self.threads())
                 && self.shared_bytes() <= limits.shared_bytes
         };
-        match self.multiplier {
-            Multiplier::Fma => within_limits(),
-            Multiplier::Matrices(matrix) => within_limits() && has_matrices(matrix),
-            Multiplier::Wgmma => limits.native == Native::Hopper && hopper::gemm_tiles().any(|tile| tile == *self),
+        match self.mma {
+            MmaKind::Fma => within_limits(),
+            MmaKind::Matrices(matrix) => within_limits() && has_matrices(matrix),
+            MmaKind::Wgmma => limits.native == Native::Hopper && hopper::gemm_tiles().any(|tile| tile == *self),
         }
     }
 }
 
 impl fmt::Display for Tile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { m, n, k, per_thread: [down, along], multiplier } = self;
+        let Self { m, n, k, subtile: [down, along], mma } = self;
         write!(f, "{m}x{n}x{k} tiles ({down}x{along} ")?;
-        match multiplier {
-            Multiplier::Fma => write!(f, "an invocation)"),
-            Multiplier::Matrices(MatrixTile { stages: 1, .. }) => write!(f, "a subgroup, 1 stage)"),
-            Multiplier::Matrices(MatrixTile { stages, .. }) => write!(f, "a subgroup, {stages} stages)"),
-            Multiplier::Wgmma => write!(f, "a warpgroup)"),
+        match mma {
+            MmaKind::Fma => write!(f, "an invocation)"),
+            MmaKind::Matrices(MatrixTile { stages: 1, .. }) => write!(f, "a subgroup, 1 stage)"),
+            MmaKind::Matrices(MatrixTile { stages, .. }) => write!(f, "a subgroup, {stages} stages)"),
+            MmaKind::Wgmma => write!(f, "a warpgroup)"),
         }
     }
 }

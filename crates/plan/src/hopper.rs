@@ -1,7 +1,7 @@
-//! All that a plan must know about the PTX kernels for NVIDIA's Hopper GPUs: which steps they take, which epilogues they
-//! fuse, their tiles, and what they need.
+//! All that a plan must know about the PTX kernels for NVIDIA's Hopper GPUs: which steps they support, which epilogues
+//! they fuse, their tiles, and what they need.
 //!
-//! Whether they take a step follows from its sizes and dtype alone, never from a layout, so that it cannot depend on
+//! Whether they support a step follows from its sizes and dtype alone, never from a layout, so that it cannot depend on
 //! where a flush fell.
 
 use std::fmt;
@@ -9,7 +9,7 @@ use std::fmt;
 use tefra_graph::{Binary, ConvPass, DType, Unary};
 
 use crate::{
-    AttentionPass, AttentionSizes, ConvShape, GpuLimits, Instr, Kind, Multiplier, Native, Reg, Strides, Tile, Ty,
+    AttentionPass, AttentionSizes, ConvShape, GpuLimits, Instr, Kind, MmaKind, Native, Reg, Strides, Tile, Ty,
 };
 
 /// The shared memory that one block may have.
@@ -18,21 +18,21 @@ pub const SHARED_BYTES: usize = 227 << 10;
 pub const WARPGROUP: usize = 128;
 /// The rows of one `wgmma`.
 pub const WGMMA_ROWS: usize = 64;
-/// The half elements in one swizzled row of shared memory. It is also a GEMM's K step.
-pub const PANEL: usize = 64;
+/// The half elements in one row of a 128-byte swizzle atom. It is also a GEMM's K step.
+pub const ATOM: usize = 64;
 /// The half elements in 16 bytes, to which TMA needs addresses and strides aligned.
 pub const VECTOR: usize = 8;
 
 /// Why a step gets a SPIR-V kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Declined {
+pub enum NotInPtx {
     /// The device runs no PTX.
     Device(Native),
     /// The kernels are not for such a step.
     Step(&'static str),
 }
 
-impl fmt::Display for Declined {
+impl fmt::Display for NotInPtx {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Device(native) => native.fmt(f),
@@ -41,29 +41,34 @@ impl fmt::Display for Declined {
     }
 }
 
-fn require(holds: bool, otherwise: &'static str) -> Result<(), Declined> {
-    if holds { Ok(()) } else { Err(Declined::Step(otherwise)) }
+fn require(holds: bool, otherwise: &'static str) -> Result<(), NotInPtx> {
+    if holds { Ok(()) } else { Err(NotInPtx::Step(otherwise)) }
 }
 
-fn takes(gpu: &GpuLimits, dtype: DType) -> Result<(), Declined> {
+fn supports(gpu: &GpuLimits, dtype: DType) -> Result<(), NotInPtx> {
     if gpu.native != Native::Hopper {
-        return Err(Declined::Device(gpu.native));
+        return Err(NotInPtx::Device(gpu.native));
     }
     require(matches!(dtype, DType::F16 | DType::BF16), "PTX kernels multiply only f16 and bf16")
 }
 
-/// Whether they take a GEMM of sizes `[batch, m, n, k]`, or the convolution that it stands for.
-pub fn takes_gemm(gpu: &GpuLimits, sizes: [usize; 4], dtype: DType, conv: Option<&ConvShape>) -> Result<(), Declined> {
+/// Whether they support a GEMM of sizes `[batch, m, n, k]`, or the convolution that it stands for.
+pub fn supports_gemm(
+    gpu: &GpuLimits,
+    sizes: [usize; 4],
+    dtype: DType,
+    conv: Option<&ConvShape>,
+) -> Result<(), NotInPtx> {
     // Below this, filling the pipeline takes longer than a SPIR-V kernel takes in all.
-    const FEWEST_MULTIPLICATIONS: usize = 1 << 23;
-    takes(gpu, dtype)?;
+    const MIN_MULTIPLICATIONS: usize = 1 << 23;
+    supports(gpu, dtype)?;
     let multiplications = sizes.iter().fold(1, |all: usize, &size| all.saturating_mul(size));
-    let is_large = sizes[1..].iter().all(|&size| size >= 48) && multiplications >= FEWEST_MULTIPLICATIONS;
+    let is_large = sizes[1..].iter().all(|&size| size >= 48) && multiplications >= MIN_MULTIPLICATIONS;
     require(is_large, "it is too small or too thin for PTX kernels")?;
-    conv.map_or(Ok(()), takes_convolution)
+    conv.map_or(Ok(()), supports_convolution)
 }
 
-fn takes_convolution(shape: &ConvShape) -> Result<(), Declined> {
+fn supports_convolution(shape: &ConvShape) -> Result<(), NotInPtx> {
     // The gather keeps a row and a column in 16 bits each, and marks what is out of range in their top two.
     const LONGEST_SIDE: usize = 1 << 13;
     let (sliding, groups) = (shape.conv.sliding, shape.conv.groups as usize);
@@ -80,20 +85,20 @@ fn takes_convolution(shape: &ConvShape) -> Result<(), Declined> {
 
 /// The tiles of a GEMM. Two warpgroups share each, and all give the same bits.
 pub fn gemm_tiles() -> impl Iterator<Item = Tile> {
-    let tile = |[m, n]: [usize; 2], per_thread| Tile { m, n, k: PANEL, per_thread, multiplier: Multiplier::Wgmma };
+    let tile = |[m, n]: [usize; 2], subtile| Tile { m, n, k: ATOM, subtile, mma: MmaKind::Wgmma };
     let square = [256, 192, 160, 144, 128, 112, 96, 64].map(|n| tile([128, n], [64, n]));
     let tall = [128, 64].map(|n| tile([256, n], [128, n]));
     let flat = [256, 128].map(|n| tile([64, n], [64, n / 2]));
     square.into_iter().chain(tall).chain(flat)
 }
 
-/// Whether an instruction of a body may be in a GEMM's epilogue: those whose PTX has the bits of their GLSL.
-pub fn fuses(body: &[Instr], instr: &Instr) -> bool {
-    let ty = |reg: &Reg| body[reg.index()].ty;
+/// Whether an instruction may be in a GEMM's epilogue: those whose PTX has the bits of their GLSL.
+pub fn can_fuse(expr: &[Instr], instr: &Instr) -> bool {
+    let ty = |reg: &Reg| expr[reg.index()].ty;
     match (instr.ty, &instr.kind) {
         (Ty::I64, _) => false,
-        (_, Kind::Core | Kind::Scalar(_) | Kind::Position(..) | Kind::Random(..) | Kind::Select(..)) => true,
-        (_, Kind::Load(access)) => moves(access.dtype),
+        (_, Kind::KernelOutput | Kind::Scalar(_) | Kind::Position(..) | Kind::Random(..) | Kind::Select(..)) => true,
+        (_, Kind::Load(access)) => can_load_and_store(access.dtype),
         (Ty::F32, Kind::Unary(op, _)) => {
             matches!(op, Unary::Neg | Unary::Abs | Unary::Exp | Unary::FastExp | Unary::Logistic | Unary::NormalCdf)
         }
@@ -105,50 +110,50 @@ pub fn fuses(body: &[Instr], instr: &Instr) -> bool {
 }
 
 /// Whether an epilogue loads and stores a dtype.
-pub fn moves(dtype: DType) -> bool {
+pub fn can_load_and_store(dtype: DType) -> bool {
     matches!(dtype, DType::F32 | DType::BF16 | DType::F16 | DType::I32 | DType::Bool)
 }
 
-/// Whether TMA can address a stack of matrices of a half type, with rows that are contiguous, from an aligned start.
-pub fn tma_addresses([stack, rows, columns]: [&Strides; 3]) -> bool {
+/// Whether TMA can address a batch of matrices of a half type, with rows that are contiguous, from an aligned start.
+pub fn tma_can_address([stack, rows, columns]: [&Strides; 3]) -> bool {
     let aligned = |stride: isize| stride >= 0 && stride % VECTOR as isize == 0;
     stack.dims().len() <= 2
-        && stack.dims().iter().all(|run| aligned(run.stride))
+        && stack.dims().iter().all(|dim| aligned(dim.stride))
         && rows.stride().is_some_and(|stride| stride > 0 && aligned(stride))
         && columns.stride() == Some(1)
 }
 
-/// Whether they take the passes of an attention.
-pub fn takes_attention(gpu: &GpuLimits, sizes: &AttentionSizes, dtype: DType) -> Result<(), Declined> {
-    takes(gpu, dtype)?;
-    let whole_vectors = [sizes.width, sizes.value_width].iter().all(|width| width.is_multiple_of(VECTOR));
-    let widths = whole_vectors && (40..=256).contains(&sizes.widest());
-    require(widths, "PTX kernels take heads whose width is a multiple of 8, from 40 to 256")?;
+/// Whether they support the passes of an attention.
+pub fn supports_attention(gpu: &GpuLimits, sizes: &AttentionSizes, dtype: DType) -> Result<(), NotInPtx> {
+    supports(gpu, dtype)?;
+    let whole_vectors = [sizes.head_dim, sizes.value_dim].iter().all(|head_dim| head_dim.is_multiple_of(VECTOR));
+    let head_dims = whole_vectors && (40..=256).contains(&sizes.max_head_dim());
+    require(head_dims, "PTX kernels take heads whose width is a multiple of 8, from 40 to 256")?;
     require(sizes.queries.min(sizes.keys) >= 32, "PTX kernels take 32 queries and keys or more")
 }
 
-/// How a block shares out a pass of flash attention. It owns some rows of the results, as a [`crate::ScoreTile`] does.
+/// The tiling of one pass of flash attention. A block keeps some rows resident, as with a [`crate::ScoreTile`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FlashTile {
-    /// Each owns [`WGMMA_ROWS`] rows.
+    /// Each computes [`WGMMA_ROWS`] rows.
     pub warpgroups: usize,
-    /// The keys, or queries, in one step of the sweep.
-    pub other: usize,
-    /// The steps that shared memory holds.
+    /// The streamed rows in one iteration of the main loop.
+    pub n: usize,
+    /// The stages of the shared-memory pipeline.
     pub stages: usize,
     /// The blocks that a multiprocessor must hold at once, which bounds their registers.
-    pub resident: usize,
+    pub blocks_per_sm: usize,
 }
 
 impl FlashTile {
     /// The tile of a pass. `op` says which options it has, each of which takes a few registers.
     pub fn of(pass: AttentionPass, sizes: &AttentionSizes, op: tefra_graph::Attention) -> Self {
-        let tile = |warpgroups, other, stages, resident| Self { warpgroups, other, stages, resident };
+        let tile = |warpgroups, n, stages, blocks_per_sm| Self { warpgroups, n, stages, blocks_per_sm };
         let length = sizes.queries.min(sizes.keys);
         let (is_short, is_long, is_plain) = (length <= 512, length > 1024, !op.masked && !op.counted);
         // The driver gives a multiprocessor several blocks only if each has at most 48 KiB of shared memory. Small blocks
         // waste less along a short diagonal, and start while others run; large ones share what they copy.
-        match (pass, Self::panels(sizes)) {
+        match (pass, Self::atoms(sizes)) {
             (AttentionPass::Forward, 1) => tile(1, 64, 2, if is_plain && !op.dropout { 5 } else { 4 }),
             (AttentionPass::Forward, 2) if is_short && is_plain && !op.dropout => tile(4, 64, 4, 1),
             (AttentionPass::Forward, 2) if is_long => tile(3, 64, 4, 1),
@@ -164,13 +169,13 @@ impl FlashTile {
         }
     }
 
-    /// The panels that a row of any operand takes.
-    pub fn panels(sizes: &AttentionSizes) -> usize {
-        sizes.widest().div_ceil(PANEL).next_power_of_two()
+    /// The swizzle atoms that a row of any operand takes.
+    pub fn atoms(sizes: &AttentionSizes) -> usize {
+        sizes.max_head_dim().div_ceil(ATOM).next_power_of_two()
     }
 
-    /// The rows that a block owns.
-    pub fn own(&self) -> usize {
+    /// The resident rows of a block.
+    pub fn m(&self) -> usize {
         self.warpgroups * WGMMA_ROWS
     }
 }

@@ -17,9 +17,9 @@ pub enum Implementation {
 
 impl Implementation {
     /// Whether one of its kernels can end with this fused expression.
-    pub fn accepts_epilogue(self, body: &[Instr], stores: &[Store]) -> bool {
+    pub fn accepts_epilogue(self, expr: &[Instr], stores: &[Store]) -> bool {
         self != Self::Hopper
-            || body.iter().all(|instr| hopper::fuses(body, instr))
-                && stores.iter().all(|store| hopper::moves(store.to.dtype))
+            || expr.iter().all(|instr| hopper::can_fuse(expr, instr))
+                && stores.iter().all(|store| hopper::can_load_and_store(store.to.dtype))
     }
 }

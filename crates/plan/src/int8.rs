@@ -1,4 +1,4 @@
-//! Products of 8-bit integers: what a device offers for them, and the core that runs one.
+//! Int8 GEMMs: what a device offers for them, and the kernel that runs one.
 
 use std::fmt;
 
@@ -74,7 +74,7 @@ impl fmt::Display for Int8Path {
     }
 }
 
-/// What a device has for integer products, besides cooperative matrices.
+/// What a device has for integer GEMMs, besides cooperative matrices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IntegerUnits {
     /// The feature that gives it [`Int8Path::Dot`].
@@ -93,8 +93,8 @@ impl IntegerUnits {
 }
 
 impl GpuLimits {
-    /// The cooperative matrices for a product whose second operand has this dtype, if they serve every such product: a
-    /// group must hold whole ones, and its scales need `f32` sums of the same size.
+    /// The cooperative matrices for a GEMM whose second operand has this dtype, if they serve every such GEMM: a
+    /// quantization group must hold whole ones, and its scales need `f32` sums of the same size.
     pub fn int8_matrices(&self, dtype: DType) -> Option<MatrixShape> {
         let (shape, floats) = (self.matrices.get(dtype)?, self.matrices.get(DType::F16)?);
         let fits = 4 * self.subgroup_width? <= self.workgroup_invocations && shape.m.max(shape.n) <= 16;
@@ -103,7 +103,7 @@ impl GpuLimits {
 }
 
 impl Capabilities {
-    /// Whether the device can run every 8-bit product in this way.
+    /// Whether the device can run every 8-bit GEMM in this way.
     pub fn has_int8_path(&self, path: Int8Path) -> bool {
         let has_matrices = |gpu: &GpuLimits| gpu.int8_matrices(DType::I8).and(gpu.int8_matrices(DType::U8)).is_some();
         match path {
@@ -115,53 +115,54 @@ impl Capabilities {
     }
 }
 
-/// A batch of products of `i8` or `u8` matrices, as [`tefra_graph::Op::Int8Matmul`].
+/// A batch of GEMMs of `i8` or `u8` matrices, as [`tefra_graph::Op::Int8Matmul`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Int8Product {
-    /// Axes `[batch, m, k]`, with any walks: so the windows of a convolution need no copy.
+pub struct Int8Gemm {
+    /// Axes `[batch, m, k]`, with any strides: so the windows of a convolution need no copy.
     pub a: Access,
     /// Axes `[batch, k, n]`, likewise.
     pub b: Access,
-    /// The depth.
+    /// K.
     pub k: usize,
-    /// In `f32`, with axes `[batch, m, groups]` and `[batch, groups, n]`, of which the last two are straight lines.
+    /// In `f32`, with axes `[batch, m, groups]` and `[batch, groups, n]`, of which the last two have one stride each.
     pub scales: Option<[Access; 2]>,
     /// The instructions to use.
     pub path: Int8Path,
-    /// A GPU has one, but for a thin result without cooperative matrices.
+    /// Set on a GPU, except for a GEMV-like result without cooperative matrices.
     pub tile: Option<Int8Tile>,
 }
 
-/// What one workgroup computes of an [`Int8Product`].
+/// What one workgroup computes of an [`Int8Gemm`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Int8Tile {
     /// Rows.
     pub m: usize,
     /// Columns.
     pub n: usize,
-    /// The depth of a round.
+    /// The K step.
     pub k: usize,
-    /// The rows and columns of sums that an invocation holds, or of matrices that a subgroup does.
-    pub held: [usize; 2],
+    /// The accumulators of a thread, or the matrices of a subgroup, as rows and columns.
+    pub subtile: [usize; 2],
     /// The size of a workgroup.
-    pub invocations: usize,
+    pub threads: usize,
     /// The most shared memory that it takes.
     pub shared_bytes: usize,
 }
 
 impl Int8Tile {
-    /// For the kernel that multiplies words of four bytes, with 16 invocations along a row.
-    pub fn words(invocations: usize, held: [usize; 2]) -> Self {
-        let (m, n, k) = (invocations / 16 * held[0], 16 * held[1], 32);
-        Self { m, n, k, held, invocations, shared_bytes: 2 * k * (m + 4 + n + 4) }
+    /// For the SIMT kernel, which multiplies words of four bytes, with 16 threads along N.
+    pub fn words(threads: usize, subtile: [usize; 2]) -> Self {
+        let (m, n, k) = (threads / 16 * subtile[0], 16 * subtile[1], 32);
+        Self { m, n, k, subtile, threads, shared_bytes: 2 * k * (m + 4 + n + 4) }
     }
 
-    /// For cooperative matrices, with two rows of `along` subgroups.
-    pub fn matrices(shape: MatrixShape, subgroup: usize, along: usize, held: [usize; 2], k: usize) -> Self {
-        let (m, n) = (2 * held[0] * shape.m, along * held[1] * shape.n);
-        // A line has 16 bytes of padding and a scale, and each subgroup a matrix of results on their way out.
-        let shared_bytes = (m + n) * (k + 20) + 2 * along * 4 * shape.m * shape.n;
-        Self { m, n, k, held, invocations: 2 * along * subgroup, shared_bytes }
+    /// For cooperative matrices, with two rows of `subgroups_n` subgroups.
+    pub fn matrices(shape: MatrixShape, subgroup: usize, subgroups_n: usize, subtile: [usize; 2], k: usize) -> Self {
+        let (m, n) = (2 * subtile[0] * shape.m, subgroups_n * subtile[1] * shape.n);
+        // Each row of A and column of B has 16 bytes of padding and a scale, and each subgroup stages one matrix of
+        // results.
+        let shared_bytes = (m + n) * (k + 20) + 2 * subgroups_n * 4 * shape.m * shape.n;
+        Self { m, n, k, subtile, threads: 2 * subgroups_n * subgroup, shared_bytes }
     }
 
     /// How many cover a result.
@@ -176,8 +177,8 @@ impl fmt::Display for Int8Tile {
     }
 }
 
-impl Int8Product {
-    /// The depth that has one pair of scales, if there are scales.
+impl Int8Gemm {
+    /// The size of a quantization group along K, if there are scales.
     pub fn group(&self) -> Option<usize> {
         self.scales.as_ref().map(|[a, _]| self.k / a.axes[2].count())
     }
@@ -188,7 +189,7 @@ impl Int8Product {
     }
 
     /// Whether results of this many rows and columns would leave most of a tile empty.
-    pub fn is_thin(m: usize, n: usize) -> bool {
+    pub fn is_gemv(m: usize, n: usize) -> bool {
         m.min(n) <= 4
     }
 }

@@ -1,67 +1,69 @@
 //! The kinds of kernel, with every fact about each: its operands, name, work, shared memory and implementation.
 
-use tefra_graph::{Reduction, Sliding};
+use tefra_graph::{Reduction, SlidingWindow};
 
 use crate::{
-    Access, Attention, AttentionKernel, Gemm, GpuLimits, Implementation, Instr, Int8Path, Kind, Multiplier, ROW_GROUP,
+    Access, Attention, AttentionKernel, Gemm, GpuLimits, Implementation, Instr, Int8Path, Kind, MmaKind, ROW_GROUP,
     Step, Tile, Ty,
 };
 
 /// Reductions along rows, any number of them, each of which may use those before it: a sum, a softmax, a norm.
 ///
-/// The order of a reduction follows from the row's length, `chunk` and `lanes`, and from nothing else. Within a part,
-/// lane `l` starts from the identity and takes in elements `l`, `l + lanes`, ... in turn. Then, for `d = lanes / 2` down
-/// to 1, each lane `l < d` takes in lane `l + d`.
+/// The order of a reduction follows from the row's length, `chunk` and `partials`, and from nothing else. Within a
+/// chunk, partial accumulator `p` starts from the identity and takes elements `p`, `p + partials`, ... in turn. Then,
+/// for `d = partials / 2` down to 1, each `p < d` is combined with `p + d`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Rows {
-    /// A power of two.
-    pub lanes: usize,
-    /// The length of the parts into which a row is cut, each reduced on its own; the last may be shorter. With more than
-    /// one part, the step has one reduction, which it stores per row, and nothing else.
+pub struct RowReduction {
+    /// The number of interleaved partial accumulators: a power of two.
+    pub partials: usize,
+    /// The length of the chunks into which a row is cut, each reduced on its own; the last may be shorter. With more
+    /// than one chunk, the step has one reduction, which it stores per row, and nothing else.
     pub chunk: usize,
-    /// Whether neighbours in memory are mostly in neighbouring rows, not in one row. This is advice for speed.
+    /// Whether neighbours in memory are mostly in neighbouring rows, not in one row. It affects only speed.
     pub across: bool,
 }
 
 /// The operands of max pooling and its gradient: floats, dense with channels last, each with one axis.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Pool {
+pub struct Pooling {
     /// `[images, h, w, channels]`: the tensor whose largest elements choose.
     pub x: Access,
     /// Forward, the values to take, shaped like `x` and often equal to it. Backward, the gradient of the output.
     pub values: Access,
     /// The geometry. An output whose taps all miss the image is negative infinity, and passes no gradient.
-    pub sliding: Sliding,
+    pub sliding: SlidingWindow,
     /// `[h, w]`.
     pub input: [usize; 2],
     /// `[oh, ow]`.
     pub output: [usize; 2],
 }
 
-/// What a step computes before its body. Each variant gives the step's axes. No core reads what its step writes.
+/// What a step computes before its fused expression. Each variant gives the step's axes. No kernel reads what its step
+/// writes, except through that expression.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum KernelKind {
-    /// `[count]`. Nothing: the body is all.
-    Map,
-    /// `[rows, length]`. Nothing, but the body may reduce.
-    Rows(Rows),
-    /// `[parts * batch, m, n]`.
+    /// `[count]`. Nothing but the fused expression.
+    Elementwise,
+    /// `[rows, length]`. The fused expression, which may reduce along rows.
+    Reduce(RowReduction),
+    /// `[splits * batch, m, n]`.
     Gemm(Gemm),
     /// `[batch, m, n]`: `I32`, or with scales `F32`.
-    Int8Product(crate::Int8Product),
-    /// Those of its first result. It has several, and no body but for them: see [`crate::AttentionPass`].
+    Int8Gemm(crate::Int8Gemm),
+    /// Those of its first result. It has several, and no epilogue: see [`crate::AttentionPass`].
     Attention(Box<Attention>),
     /// `[images * oh * ow, channels]`, as [`tefra_graph::Op::MaxPool`].
-    MaxPool(Pool),
+    MaxPool(Pooling),
     /// `[images * h * w, channels]`. The outputs that chose an input are added in row-major order.
-    MaxPoolGrad(Pool),
+    MaxPoolGrad(Pooling),
     /// `[rows, length]`: inclusive sums that start anew every `chunk` elements, in an order that follows from the sizes.
     Scan {
         /// Axes `[rows, length]`.
         source: Access,
-        /// The length of a part.
+        /// The length of a chunk.
         chunk: usize,
-        /// Axes `[rows, parts]`: inclusive sums of the parts' totals. Part `p > 0` adds element `p - 1` to each result.
+        /// Axes `[rows, chunks]`: inclusive sums of the chunks' totals. Chunk `p > 0` adds element `p - 1` to each
+        /// result.
         carry: Option<Access>,
     },
     /// `[rows, length]`: the `I32` indices, counted from the row's start, that sort each `run` elements of a row, as
@@ -77,7 +79,7 @@ pub enum KernelKind {
         /// absent only for runs of at most [`crate::GpuLimits::sort_run`]; on the CPU, a run is the whole row.
         halves: Option<Access>,
     },
-    /// `[count]`, as [`tefra_graph::Op::Custom`]. The body is the core alone, and the code makes the step's one store.
+    /// `[count]`, as [`tefra_graph::Op::Custom`]. It has no epilogue: the user's code makes the step's one store.
     Custom {
         /// The call.
         kernel: std::sync::Arc<tefra_graph::CustomKernel>,
@@ -106,7 +108,7 @@ pub enum KernelKind {
 pub struct LongestSum {
     /// Its terms.
     pub terms: usize,
-    /// The most terms for which the thread's loops surely stay within 65,535 turns in all.
+    /// The most terms for which the thread's loops surely stay within 65,535 iterations in all.
     pub within_loop_limit: usize,
 }
 
@@ -114,9 +116,9 @@ impl KernelKind {
     /// The memory that it reads.
     pub fn accesses(&self) -> Vec<&Access> {
         match self {
-            Self::Map | Self::Rows(_) => Vec::new(),
-            Self::Gemm(product) => vec![&product.a, &product.b],
-            Self::Int8Product(product) => product.accesses(),
+            Self::Elementwise | Self::Reduce(_) => Vec::new(),
+            Self::Gemm(gemm) => vec![&gemm.a, &gemm.b],
+            Self::Int8Gemm(gemm) => gemm.accesses(),
             Self::Attention(attention) => attention.accesses(),
             Self::MaxPool(pool) | Self::MaxPoolGrad(pool) => vec![&pool.x, &pool.values],
             Self::Scan { source: first, carry: second, .. } | Self::Sort { keys: first, halves: second, .. } => {
@@ -131,12 +133,12 @@ impl KernelKind {
     pub fn implementation(&self, gpu: Option<&GpuLimits>) -> Implementation {
         match self {
             _ if gpu.is_none() => Implementation::Cpu,
-            Self::Gemm(Gemm { tile: Some(Tile { multiplier, .. }), .. }) => match multiplier {
-                Multiplier::Fma => Implementation::Simt,
-                Multiplier::Matrices(_) => Implementation::CooperativeMatrices,
-                Multiplier::Wgmma => Implementation::Hopper,
+            Self::Gemm(Gemm { tile: Some(Tile { mma, .. }), .. }) => match mma {
+                MmaKind::Fma => Implementation::Simt,
+                MmaKind::Matrices(_) => Implementation::CooperativeMatrices,
+                MmaKind::Wgmma => Implementation::Hopper,
             },
-            Self::Int8Product(product) if product.path == Int8Path::Matrices => Implementation::CooperativeMatrices,
+            Self::Int8Gemm(gemm) if gemm.path == Int8Path::Matrices => Implementation::CooperativeMatrices,
             Self::Attention(attention) => match attention.kernel {
                 AttentionKernel::Matrices(..) => Implementation::CooperativeMatrices,
                 AttentionKernel::Wgmma(_) => Implementation::Hopper,
@@ -146,51 +148,51 @@ impl KernelKind {
         }
     }
 
-    /// Whether its kernel over these axes can make the [`Kind::ColumnSum`]s of a body.
-    pub fn sums_columns(&self, axes: &[usize], body: &[Instr], gpu: &GpuLimits) -> bool {
-        const MOST_SUMS: usize = 3;
-        let suits_core = match self {
-            // A workgroup takes one group of rows, with up to 32 invocations for each.
-            Self::Rows(rows) => {
+    /// Whether its kernel over these axes can make the [`Kind::ColumnSum`]s of an expression.
+    pub fn sums_columns(&self, axes: &[usize], expr: &[Instr], gpu: &GpuLimits) -> bool {
+        const MAX_SUMS: usize = 3;
+        let suits_kernel = match self {
+            // A workgroup takes one group of rows, with up to 32 threads for each.
+            Self::Reduce(rows) => {
                 rows.chunk >= axes[1]
-                    && rows.lanes <= 128
+                    && rows.partials <= 128
                     && ROW_GROUP * 32 <= gpu.workgroup_invocations
-                    && column_sum_bytes(body) <= gpu.shared_bytes
+                    && column_sum_bytes(expr) <= gpu.shared_bytes
             }
-            Self::Gemm(product) => {
-                let is_phased = product.conv.is_some_and(|conv| conv.phases().is_some());
+            Self::Gemm(gemm) => {
+                let is_phased = gemm.conv.is_some_and(|conv| conv.phases().is_some());
                 self.implementation(Some(gpu)) == Implementation::Hopper && axes[0] == 1 && !is_phased
             }
             _ => false,
         };
-        suits_core && axes[axes.len() - 2].is_multiple_of(ROW_GROUP) && column_sums(body) <= MOST_SUMS
+        suits_kernel && axes[axes.len() - 2].is_multiple_of(ROW_GROUP) && column_sums(expr) <= MAX_SUMS
     }
 }
 
-fn column_sums(body: &[Instr]) -> usize {
-    body.iter().filter(|instr| matches!(instr.kind, Kind::ColumnSum(_))).count()
+fn column_sums(expr: &[Instr]) -> usize {
+    expr.iter().filter(|instr| matches!(instr.kind, Kind::ColumnSum(_))).count()
 }
 
-/// The size of one value of each type that a body reduces along rows.
-fn reduced_bytes(body: &[Instr]) -> usize {
-    let reduces = |ty: Ty| body.iter().any(|instr| instr.ty == ty && matches!(instr.kind, Kind::Reduce(..)));
+/// The size of one value of each type that an expression reduces along rows.
+fn reduced_bytes(expr: &[Instr]) -> usize {
+    let reduces = |ty: Ty| expr.iter().any(|instr| instr.ty == ty && matches!(instr.kind, Kind::Reduce(..)));
     [(Ty::F32, 4), (Ty::I32, 4), (Ty::I64, 8)].into_iter().filter(|&(ty, _)| reduces(ty)).map(|(_, size)| size).sum()
 }
 
-/// The shared memory of a row kernel that sums columns: a vector for each invocation, and padded ones for each sum.
-fn column_sum_bytes(body: &[Instr]) -> usize {
-    ROW_GROUP * 4 * (32 * reduced_bytes(body) + 40 * size_of::<f32>() * column_sums(body))
+/// The shared memory of a row kernel that sums columns: a vector for each thread, and padded ones for each sum.
+fn column_sum_bytes(expr: &[Instr]) -> usize {
+    ROW_GROUP * 4 * (32 * reduced_bytes(expr) + 40 * size_of::<f32>() * column_sums(expr))
 }
 
 impl Step {
     /// The kind of kernel, for reports.
     pub fn kernel_name(&self) -> &'static str {
         match &self.core {
-            KernelKind::Map => "map",
-            KernelKind::Rows(_) => "rows",
+            KernelKind::Elementwise => "map",
+            KernelKind::Reduce(_) => "rows",
             KernelKind::Gemm(Gemm { conv: Some(shape), .. }) => shape.conv.pass.name(),
             KernelKind::Gemm(_) => "matmul",
-            KernelKind::Int8Product(_) => "matmul_int8",
+            KernelKind::Int8Gemm(_) => "matmul_int8",
             KernelKind::Attention(attention) => attention.name(),
             KernelKind::MaxPool(_) => "max_pool",
             KernelKind::MaxPoolGrad(_) => "max_pool_grad",
@@ -204,7 +206,7 @@ impl Step {
     /// For the decision log: what a kernel with no tile to choose does, instead of what, and why.
     pub fn rationale(&self) -> (String, &'static str, &'static str) {
         match &self.core {
-            KernelKind::Map => {
+            KernelKind::Elementwise => {
                 ("an element-wise kernel".into(), "a tiled one", "each result needs only its own position")
             }
             KernelKind::MaxPool(_) | KernelKind::MaxPoolGrad(_) => {
@@ -235,35 +237,35 @@ impl Step {
     pub fn kernel_flops(&self) -> u64 {
         let count = self.axes.iter().product::<usize>() as u64;
         match &self.core {
-            KernelKind::Map | KernelKind::Rows(_) => 0,
-            KernelKind::Gemm(product) => {
+            KernelKind::Elementwise | KernelKind::Reduce(_) => 0,
+            KernelKind::Gemm(gemm) => {
                 // A strided convolution's gradient skips the taps that fall between its outputs.
-                let strides = product.conv.and_then(|conv| conv.phases()).map_or(1, |[phases, ..]| phases);
-                (2 * product.batch * self.axes[1] * self.axes[2]) as u64 * product.k as u64 / strides as u64
+                let strides = gemm.conv.and_then(|conv| conv.phases()).map_or(1, |[phases, ..]| phases);
+                (2 * gemm.batch * self.axes[1] * self.axes[2]) as u64 * gemm.k as u64 / strides as u64
             }
             KernelKind::MaxPool(pool) | KernelKind::MaxPoolGrad(pool) => {
                 count * pool.sliding.kernel.iter().map(|&size| u64::from(size)).product::<u64>()
             }
-            KernelKind::Int8Product(product) => 2 * count * product.k as u64,
+            KernelKind::Int8Gemm(gemm) => 2 * count * gemm.k as u64,
             KernelKind::Attention(attention) => attention.flops(),
             KernelKind::Custom { kernel, .. } => kernel.flops,
             KernelKind::Scan { .. } => count,
             KernelKind::Sort { run, .. } => count * u64::from(run.ilog2()),
-            KernelKind::Scatter { source, .. } => source.axes.iter().map(|walk| walk.count() as u64).product(),
+            KernelKind::Scatter { source, .. } => source.axes.iter().map(|strides| strides.count() as u64).product(),
         }
     }
 
     /// The most that a workgroup takes of [`GpuLimits::shared_bytes`], apart from what a user's code declares. A PTX
     /// kernel takes none of that: it asks for up to [`crate::hopper::SHARED_BYTES`] as it is launched.
     pub fn shared_bytes(&self, gpu: &GpuLimits) -> usize {
-        /// The values of one type that a workgroup exchanges at once: 256 vectors, or one for each of 1,024 invocations.
+        /// The values of one type that a workgroup exchanges at once: 256 vectors, or one for each of 1,024 threads.
         const EXCHANGED: usize = 1024;
         match &self.core {
-            KernelKind::Gemm(product) => product.tile.map_or(0, |tile| tile.shared_bytes()),
-            KernelKind::Int8Product(product) => product.tile.map_or(256 * size_of::<i32>(), |tile| tile.shared_bytes),
+            KernelKind::Gemm(gemm) => gemm.tile.map_or(0, |tile| tile.shared_bytes()),
+            KernelKind::Int8Gemm(gemm) => gemm.tile.map_or(256 * size_of::<i32>(), |tile| tile.shared_bytes),
             KernelKind::Attention(attention) => attention.shared_bytes(),
-            KernelKind::Rows(_) if self.column_sums() > 0 => column_sum_bytes(&self.body),
-            KernelKind::Rows(_) => reduced_bytes(&self.body) * EXCHANGED,
+            KernelKind::Reduce(_) if self.column_sums() > 0 => column_sum_bytes(&self.expr),
+            KernelKind::Reduce(_) => reduced_bytes(&self.expr) * EXCHANGED,
             KernelKind::Scan { .. } => 256 * size_of::<i64>(),
             KernelKind::Sort { halves: None, .. } => gpu.sort_run() * (size_of::<i64>() + size_of::<i32>()),
             _ => 0,
@@ -272,17 +274,17 @@ impl Step {
 
     /// The number of its [`Kind::ColumnSum`]s.
     pub fn column_sums(&self) -> usize {
-        column_sums(&self.body)
+        column_sums(&self.expr)
     }
 
-    /// That of a SPIR-V kernel whose loops grow with its sizes.
+    /// The longest sum of a SPIR-V kernel whose loops grow with its sizes.
     pub fn longest_sum(&self) -> Option<LongestSum> {
-        // A turn takes in at least one term of a product, and four of a scatter. The margin is for the other loops.
+        // An iteration adds at least one term of a GEMM, and four of a scatter. The margin is for the other loops.
         let (terms, within_loop_limit) = match &self.core {
-            KernelKind::Gemm(product) => (product.chunk, 56_000),
-            // Operands that cannot be read by whole words take a turn for each byte of each of a few lines.
-            KernelKind::Int8Product(product) => {
-                (product.k, if product.a.is_vector(2, 4) && product.b.is_vector(1, 4) { 250_000 } else { 14_000 })
+            KernelKind::Gemm(gemm) => (gemm.chunk, 56_000),
+            // Operands that cannot be read by whole words take an iteration for each byte of each of a few rows.
+            KernelKind::Int8Gemm(gemm) => {
+                (gemm.k, if gemm.a.is_vector(2, 4) && gemm.b.is_vector(1, 4) { 250_000 } else { 14_000 })
             }
             KernelKind::Attention(attention) => attention.longest_sum()?,
             KernelKind::Scatter { index, .. } => (index.axes[0].count(), 250_000),

@@ -19,20 +19,20 @@ mod report;
 pub mod settings;
 mod step;
 
-pub use access::{Access, BufferId, Offset, Run, Strides};
+pub use access::{Access, BufferId, Dim, Offset, Strides};
 pub use attention::{
-    Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, ScoreTile, Scores,
-    Setting,
+    Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, ScalarOperand,
+    ScoreTile, SoftmaxLayout,
 };
 pub use backend::{Backend, Buffer, Fault, FaultCell, Launch, Memory, Program, Sizes};
 pub use capabilities::{Capabilities, GpuLimits, Native};
 pub use counters::{Counter, Counters, Tally};
 pub use error::BackendError;
 pub use expr::{Instr, Kind, ROW_GROUP, Reg, Store, Ty};
-pub use gemm::{ConvShape, Gemm, MatrixTile, Multiplier, Tile};
+pub use gemm::{ConvShape, Gemm, MatrixTile, MmaKind, Tile};
 pub use implementation::Implementation;
-pub use int8::{DotProperties, Int8Path, Int8Product, Int8Tile, IntegerUnits};
-pub use kernel::{KernelKind, LongestSum, Pool, Rows};
+pub use int8::{DotProperties, Int8Gemm, Int8Path, Int8Tile, IntegerUnits};
+pub use kernel::{KernelKind, LongestSum, Pooling, RowReduction};
 pub use matrices::{MatrixShape, MatrixShapes};
 pub use plan::{ALIGNMENT, Place, Plan};
 pub use report::{DeviceReport, DeviceType, Feature, Heap, PipelineStatistics, Subgroups, Unavailable};

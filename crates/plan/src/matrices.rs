@@ -9,17 +9,18 @@ use tefra_graph::DType;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[non_exhaustive]
 pub struct MatrixShape {
-    /// The dtype of both factors.
+    /// The dtype of both operands.
     #[serde(serialize_with = "by_name")]
     pub operands: DType,
-    /// The dtype of the sums: `f32` for floats, and for integers `i32`, which wraps. Those of `u8` are unsigned in GLSL.
+    /// The dtype of the accumulator: `f32` for floats, and for integers `i32`, which wraps. Those of `u8` are unsigned
+    /// in GLSL.
     #[serde(serialize_with = "by_name")]
     pub accumulator: DType,
     /// Rows of the result.
     pub m: usize,
     /// Columns of the result.
     pub n: usize,
-    /// The depth.
+    /// The inner size.
     pub k: usize,
 }
 

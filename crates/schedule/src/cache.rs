@@ -30,7 +30,7 @@ impl<T> Entry<T> {
             && self.nodes == request.graph.nodes()
     }
 
-    /// How alike the two are, and what differs first.
+    /// How similar the request is to this entry's, and the first difference.
     fn compare(&self, request: Request<'_>) -> ((usize, usize), Miss) {
         let nodes = request.graph.nodes();
         let pairs = || self.nodes.iter().zip(nodes);
@@ -123,7 +123,7 @@ impl<T> PlanCache<T> {
             .map_or_else(unlike, |(_, miss)| miss))
     }
 
-    /// Keeps a value, and drops those that have gone unused longest if there are too many.
+    /// Inserts a value, and evicts the least recently used entries if the cache is full.
     pub fn insert(&mut self, request: Request<'_>, value: T) {
         let (graph, hash) = (request.graph, request.graph.structure_hash());
         self.nodes += graph.nodes().len();

@@ -4,24 +4,24 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
-use tefra_plan::{ALIGNMENT, Access, BufferId, Kind, Offset, Plan, Run, Step};
+use tefra_plan::{ALIGNMENT, Access, BufferId, Dim, Kind, Offset, Plan, Step};
 
 use crate::schedule::{LaunchBound, Schedule};
 
 type Checked<T = ()> = Result<T, String>;
 
-fn runs(access: &Access) -> impl Iterator<Item = &Run> {
-    access.axes.iter().flat_map(|walk| walk.dims())
+fn dims(access: &Access) -> impl Iterator<Item = &Dim> {
+    access.axes.iter().flat_map(|strides| strides.dims())
 }
 
-fn reach<'a>(runs: impl Iterator<Item = &'a Run>) -> (isize, isize) {
-    runs.map(|run| (run.size as isize - 1) * run.stride)
+fn reach<'a>(dims: impl Iterator<Item = &'a Dim>) -> (isize, isize) {
+    dims.map(|dim| (dim.size as isize - 1) * dim.stride)
         .fold((0, 0), |(low, high), end| (low + end.min(0), high + end.max(0)))
 }
 
-/// Every access of a step, with the run that a gather's index adds to it. One that can load nothing is left out.
-fn touched(step: &Step) -> Checked<Vec<(&Access, Run)>> {
-    let none = Run { size: 1, stride: 0 };
+/// Every access of a step, with the dim that a gather's index adds to it. One that can load nothing is left out.
+fn touched(step: &Step) -> Checked<Vec<(&Access, Dim)>> {
+    let none = Dim { size: 1, stride: 0 };
     let mut all: Vec<_> = step
         .core
         .accesses()
@@ -29,12 +29,12 @@ fn touched(step: &Step) -> Checked<Vec<(&Access, Run)>> {
         .chain(step.stores.iter().map(|store| &store.to))
         .map(|access| (access, none))
         .collect();
-    for instr in &step.body {
+    for instr in &step.expr {
         match &instr.kind {
             Kind::Load(access) => all.push((access, none)),
-            Kind::Gather { from, index, stride } => match step.body[index.index()].kind {
+            Kind::Gather { from, index, stride } => match step.expr[index.index()].kind {
                 Kind::Check { size: 0, .. } => {}
-                Kind::Check { size, .. } => all.push((from, Run { size, stride: *stride })),
+                Kind::Check { size, .. } => all.push((from, Dim { size, stride: *stride })),
                 _ => return Err("a gather's index is not checked".into()),
             },
             _ => {}
@@ -46,8 +46,9 @@ fn touched(step: &Step) -> Checked<Vec<(&Access, Run)>> {
 fn check_bounds(schedule: &Schedule, inputs: usize) -> Checked<Vec<LaunchBound>> {
     let mut bounds = FxHashMap::<_, LaunchBound>::default();
     for step in &schedule.plan.steps {
-        let mut covers = step.body.iter().filter_map(|instr| instr.kind.walks());
-        if covers.any(|walks| !walks.iter().map(|walk| walk.count()).eq(step.axes.iter().copied())) {
+        let mut covers = step.expr.iter().filter_map(|instr| instr.kind.axis_strides());
+        if covers.any(|axis_strides| !axis_strides.iter().map(|strides| strides.count()).eq(step.axes.iter().copied()))
+        {
             return Err("an access does not cover its step's positions".into());
         }
         for (access, indexed) in touched(step)? {
@@ -58,7 +59,7 @@ fn check_bounds(schedule: &Schedule, inputs: usize) -> Checked<Vec<LaunchBound>>
             {
                 return Err(format!("{:?} is misplaced in its allocation", access.buffer));
             }
-            let (low, high) = reach(runs(access).chain([&indexed]));
+            let (low, high) = reach(dims(access).chain([&indexed]));
             let reach = (access.offset.fixed + low, access.offset.fixed + high);
             let (offset, element_bytes) = (Offset { fixed: 0, ..access.offset.clone() }, access.dtype.size());
             // A donated input's memory is as large as the launch finds it.
@@ -75,20 +76,20 @@ fn check_bounds(schedule: &Schedule, inputs: usize) -> Checked<Vec<LaunchBound>>
     Ok(bounds.into_values().collect())
 }
 
-/// Whether no two positions of any of these stores meet in one element.
+/// Whether no element is written twice by these stores.
 fn are_disjoint(stores: &[&Access]) -> bool {
     let is_injective = |access: &&Access| {
-        let mut digits: Vec<_> = runs(access).map(|run| (run.stride.unsigned_abs(), run.size)).collect();
-        digits.sort_unstable();
-        digits
+        let mut sorted_dims: Vec<_> = dims(access).map(|dim| (dim.stride.unsigned_abs(), dim.size)).collect();
+        sorted_dims.sort_unstable();
+        sorted_dims
             .into_iter()
             .try_fold(0, |span, (stride, size)| (stride > span).then_some(span + stride * (size - 1)))
             .is_some()
     };
-    // Windows of one axis are apart once all multiples of the next axis's stride are taken out.
+    // Slices of one axis are disjoint modulo the stride of the next axis out.
     let apart_modulo = |period: isize| {
         let interval = |access: &&Access| {
-            let (low, high) = reach(runs(access).filter(|run| run.stride % period != 0));
+            let (low, high) = reach(dims(access).filter(|dim| dim.stride % period != 0));
             let start = (access.offset.fixed + low).rem_euclid(period);
             (access.offset.moving.is_empty() && start + (high - low) < period).then_some((start, start + (high - low)))
         };
@@ -96,7 +97,7 @@ fn are_disjoint(stores: &[&Access]) -> bool {
         intervals.sort_unstable();
         intervals.windows(2).all(|pair| pair[0].1 < pair[1].0)
     };
-    let mut periods = runs(stores[0]).map(|run| run.stride.abs()).chain([isize::MAX]);
+    let mut periods = dims(stores[0]).map(|dim| dim.stride.abs()).chain([isize::MAX]);
     stores.iter().all(is_injective) && (stores.len() == 1 || periods.any(apart_modulo))
 }
 
@@ -108,23 +109,24 @@ struct Uses<'a> {
 }
 
 impl Uses<'_> {
-    /// The levels over which its contents matter.
-    fn life(&self, outlives: bool) -> (u32, u32) {
+    /// The first and the last level at which it is live.
+    fn lifetime(&self, outlives: bool) -> (u32, u32) {
         let last = self.writes.iter().chain(&self.reads).map(|(step, _)| step.level).max().unwrap_or(0);
         (self.writes.first().map_or(0, |(step, _)| step.level), if outlives { u32::MAX - 1 } else { last })
     }
 
-    /// Whether it takes over from `old` within one step, which reads each element just where it writes it.
+    /// Whether it overwrites `old` in place: its writer reads each element of `old` only at the position where it
+    /// stores.
     fn follows_in_place(&self, old: &Self) -> bool {
         let Some(&(writer, to)) = self.writes.first() else { return false };
         let same = |load: &Access| {
             let moving = |access: &Access| {
-                access.axes.iter().map(|walk| (!walk.is_constant()).then(|| walk.clone())).collect::<Vec<_>>()
+                access.axes.iter().map(|strides| (!strides.is_constant()).then(|| strides.clone())).collect::<Vec<_>>()
             };
             (&load.offset, load.dtype, moving(load)) == (&to.offset, to.dtype, moving(to))
         };
         let is_load = |load: &Access| {
-            writer.body.iter().any(|instr| matches!(&instr.kind, Kind::Load(access) if std::ptr::eq(access, load)))
+            writer.expr.iter().any(|instr| matches!(&instr.kind, Kind::Load(access) if std::ptr::eq(access, load)))
         };
         old.writes.iter().all(|(earlier, _)| earlier.level < writer.level)
             && old.reads.iter().all(|&(reader, load)| reader.level < writer.level || (is_load(load) && same(load)))
@@ -166,7 +168,7 @@ fn check_sharing(schedule: &Schedule, uses: &BTreeMap<BufferId, Uses<'_>>) -> Ch
     let mut events = Vec::new();
     for (&id, own) in uses.iter().filter(|(id, _)| schedule.buffer_bytes[id.0 as usize] != Some(0)) {
         let is_input = schedule.buffer_bytes[id.0 as usize].is_none();
-        let (first, last) = own.life(!is_input && is_output(schedule.plan.place(id).binding));
+        let (first, last) = own.lifetime(!is_input && is_output(schedule.plan.place(id).binding));
         if is_input || !own.writes.is_empty() {
             events.extend([(first, true, !is_input, id), (last + 1, false, false, id)]);
         }
@@ -203,9 +205,9 @@ pub fn check(schedule: &Schedule, inputs: usize) -> Checked<Vec<LaunchBound>> {
         return Err("its steps are not in the order of their levels".into());
     }
     for level in steps.chunk_by(|a, b| a.level == b.level) {
-        let any = |test: fn(&Kind) -> bool| level.iter().flat_map(|step| &step.body).any(|instr| test(&instr.kind));
+        let any = |test: fn(&Kind) -> bool| level.iter().flat_map(|step| &step.expr).any(|instr| test(&instr.kind));
         let has_custom = level.iter().any(|step| matches!(step.core, tefra_plan::KernelKind::Custom { .. }));
-        if any(|kind| *kind == Kind::Healthy) && (has_custom || any(|kind| matches!(kind, Kind::Check { .. }))) {
+        if any(|kind| *kind == Kind::NoFault) && (has_custom || any(|kind| matches!(kind, Kind::Check { .. }))) {
             return Err(format!("level {} both raises faults and looks for them", level[0].level));
         }
     }

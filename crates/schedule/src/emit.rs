@@ -6,48 +6,50 @@ use std::sync::Arc;
 use tefra_decisions::{Choice, Decision, Explanation, StepFacts, Topic};
 use tefra_plan::{Capabilities, KernelKind, Plan, Step, Strides};
 
-use crate::kernel::{Kernel, Work};
+use crate::kernel::{KernelIr, PendingKernel};
 use crate::layout::{Reorder, contiguous};
 use crate::memory::MemoryPlan;
 use crate::{Output, Request, Schedule, explain};
 
-/// What moving a byte, and starting a dispatch, count for against [`Capabilities::submission_flops`].
+/// The cost of moving a byte and of starting a dispatch, in the units of [`Capabilities::submission_flops`].
 const FLOPS_PER_BYTE: u64 = 20;
 const FLOPS_PER_DISPATCH: u64 = 1_000_000;
 
-fn step(kernel: &Kernel) -> Step {
+fn step(kernel: &PendingKernel) -> Step {
     // An element-wise kernel may visit its positions in any order; that of its first result's memory is the fastest.
     let in_memory_order = || {
         let stored = &kernel.stores[0].to.axes[0];
         let reorder = Reorder::between(&crate::layout::dense_like(stored), &contiguous(kernel.count()))?;
         kernel.reordered(&reorder, 1, &kernel.axes)
     };
-    let mut kernel = (kernel.core == KernelKind::Map).then(in_memory_order).flatten().unwrap_or_else(|| kernel.clone());
+    let mut kernel =
+        (kernel.core == KernelKind::Elementwise).then(in_memory_order).flatten().unwrap_or_else(|| kernel.clone());
     let axes = kernel.axes.clone();
     // The results of an attention have axes of their own already.
     let is_flat = !matches!(kernel.core, KernelKind::Attention(_));
-    for walks in kernel.walks_mut().filter(|_| is_flat) {
-        *walks = walks[0].split(&axes).expect("lowering and fusion keep every walk divisible at the axes");
+    for axis_strides in kernel.axis_strides_mut().filter(|_| is_flat) {
+        *axis_strides =
+            axis_strides[0].split(&axes).expect("lowering and fusion keep all strides divisible at the axes");
     }
     let mut sums_columns = false;
-    for store in kernel.stores.iter_mut().filter(|store| store.is_column_sum(&kernel.body.instrs)) {
+    for store in kernel.stores.iter_mut().filter(|store| store.is_column_sum(&kernel.expr.instrs)) {
         let rows = &mut store.to.axes[axes.len() - 2];
-        *rows = rows.dims().iter().copied().filter(|run| run.stride != 0).collect();
+        *rows = rows.dims().iter().copied().filter(|dim| dim.stride != 0).collect();
         sums_columns = true;
     }
-    if let KernelKind::Rows(rows) = &mut kernel.core {
+    if let KernelKind::Reduce(rows) = &mut kernel.core {
         for store in kernel.stores.iter_mut().filter(|store| store.per_row) {
             store.to.axes[1] = contiguous(axes[1].div_ceil(rows.chunk));
         }
-        let nearness = |walk: &Strides| walk.dims().last().map_or(0, |run| run.stride.unsigned_abs());
+        let nearness = |strides: &Strides| strides.dims().last().map_or(0, |dim| dim.stride.unsigned_abs());
         let per_element =
-            kernel.body.accesses().chain(kernel.stores.iter().filter(|store| !store.per_row).map(|store| &store.to));
+            kernel.expr.accesses().chain(kernel.stores.iter().filter(|store| !store.per_row).map(|store| &store.to));
         let strides = per_element.map(|access| [nearness(&access.axes[0]), nearness(&access.axes[1])]);
         let votes =
             strides.filter(|strides| !strides.contains(&0)).map(|[row, along]| if row < along { 1 } else { -1 });
         rows.across = !sums_columns && votes.sum::<i32>() > 0;
     }
-    Step { core: kernel.core, axes, body: kernel.body.instrs, stores: kernel.stores, level: kernel.level }
+    Step { core: kernel.core, axes, expr: kernel.expr.instrs, stores: kernel.stores, level: kernel.level }
 }
 
 fn batches(facts: &[StepFacts], capabilities: &Capabilities, choices: &mut Vec<Choice>) -> Vec<Range<usize>> {
@@ -69,14 +71,14 @@ fn batches(facts: &[StepFacts], capabilities: &Capabilities, choices: &mut Vec<C
     batches
 }
 
-pub fn emit(work: Work, memory: MemoryPlan, request: Request<'_>, capabilities: &Capabilities) -> Schedule {
-    let steps: Vec<_> = work.kernels.iter().map(step).collect();
+pub fn emit(ir: KernelIr, memory: MemoryPlan, request: Request<'_>, capabilities: &Capabilities) -> Schedule {
+    let steps: Vec<_> = ir.kernels.iter().map(step).collect();
     let mut choices: Vec<_> =
-        work.notes.iter().cloned().map(|(node, decision)| Choice { decision, step: None, node: Some(node) }).collect();
+        ir.notes.iter().cloned().map(|(node, decision)| Choice { decision, step: None, node: Some(node) }).collect();
     let mut facts = Vec::new();
-    for (number, (kernel, step)) in work.kernels.iter().zip(&steps).enumerate() {
-        facts.push(explain::facts(&work, kernel, step, request.graph));
-        let notes = explain::notes(&work, kernel, step, &facts[number], capabilities);
+    for (number, (kernel, step)) in ir.kernels.iter().zip(&steps).enumerate() {
+        facts.push(explain::facts(&ir, kernel, step, request.graph));
+        let notes = explain::notes(&ir, kernel, step, &facts[number], capabilities);
         choices.extend(notes.into_iter().map(|(node, decision)| Choice {
             decision,
             step: Some(number),
@@ -84,7 +86,7 @@ pub fn emit(work: Work, memory: MemoryPlan, request: Request<'_>, capabilities: 
         }));
     }
     let batches = batches(&facts, capabilities, &mut choices);
-    let outputs = work.outputs.iter().map(|access| Output {
+    let outputs = ir.outputs.iter().map(|access| Output {
         binding: memory.places[access.buffer.0 as usize].binding,
         offset: access.offset.clone(),
         walk: access.axes[0].clone(),
@@ -99,8 +101,8 @@ pub fn emit(work: Work, memory: MemoryPlan, request: Request<'_>, capabilities: 
         },
         allocations: memory.allocations,
         explanation: Arc::new(Explanation { choices, steps: facts, peak: memory.peak, forecast: None }),
-        buffer_bytes: work.buffers.iter().map(|buffer| buffer.input.is_none().then_some(buffer.bytes)).collect(),
-        extras: work.extras,
+        buffer_bytes: ir.buffers.iter().map(|buffer| buffer.input.is_none().then_some(buffer.bytes)).collect(),
+        extras: ir.extras,
         bounds: Vec::new(),
     }
 }

@@ -1,4 +1,5 @@
-//! Fused expressions while they are being built. Each of their accesses has one walk; see [`crate::layout`].
+//! Fused expressions while they are being built. Each of their accesses has one [`Strides`] over all positions; see
+//! [`crate::layout`].
 
 use tefra_graph::{Cost, NodeId};
 use tefra_plan::{Access, Instr, Kind, Offset, Reg, Strides, Ty};
@@ -8,14 +9,14 @@ pub const MAX_INSTRUCTIONS: usize = 128;
 /// The most loads and stores in one kernel.
 pub const MAX_ACCESSES: usize = 16;
 
-/// Instructions, none of them twice, and the nodes that they came from.
+/// Instructions without duplicates, and the nodes that they came from.
 #[derive(Clone, Default)]
-pub struct Body {
+pub struct FusedExpr {
     pub instrs: Vec<Instr>,
     pub nodes: Vec<NodeId>,
 }
 
-impl Body {
+impl FusedExpr {
     pub fn push(&mut self, ty: Ty, kind: Kind) -> Reg {
         let instr = Instr { ty, kind };
         let index = self.instrs.iter().position(|other| *other == instr).unwrap_or_else(|| {
@@ -25,7 +26,8 @@ impl Body {
         Reg(index as u32)
     }
 
-    /// Adds another body, and returns where each of its registers went. `known` may answer a load with a register.
+    /// Appends another expression, and returns where each of its registers went. `known` may replace a load by a
+    /// register.
     pub fn append(&mut self, other: &Self, known: impl Fn(&Access) -> Option<Reg>) -> Vec<Reg> {
         let mut moved = Vec::<Reg>::with_capacity(other.instrs.len());
         for Instr { ty, kind } in &other.instrs {
@@ -43,7 +45,7 @@ impl Body {
         moved
     }
 
-    /// Drops what the roots do not need, and renumbers them.
+    /// Removes dead instructions, and renumbers the roots.
     pub fn retain<'a>(&mut self, roots: impl IntoIterator<Item = &'a mut Reg>) {
         let mut roots: Vec<_> = roots.into_iter().collect();
         let mut needed = vec![false; self.instrs.len()];
@@ -66,11 +68,11 @@ impl Body {
         self.instrs.iter().filter_map(|instr| instr.kind.access())
     }
 
-    /// The offset and the walks of everything that depends on the position.
+    /// The offset and the strides of everything that depends on the position.
     pub fn positions_mut(&mut self) -> impl Iterator<Item = (&mut Offset, &mut Vec<Strides>)> {
         self.instrs.iter_mut().filter_map(|instr| match &mut instr.kind {
             Kind::Load(access) | Kind::Gather { from: access, .. } => Some((&mut access.offset, &mut access.axes)),
-            Kind::Position(offset, walks) => Some((offset, walks)),
+            Kind::Position(offset, axis_strides) => Some((offset, axis_strides)),
             _ => None,
         })
     }
@@ -84,13 +86,13 @@ impl Body {
     }
 
     pub fn commits(&self) -> bool {
-        self.has(|kind| *kind == Kind::Healthy)
+        self.has(|kind| *kind == Kind::NoFault)
     }
 
-    /// The number of instructions that compute, rather than fetch.
+    /// The number of instructions that compute, rather than load.
     pub fn arithmetic(&self) -> usize {
         let fetches = |kind: &Kind| {
-            matches!(kind, Kind::Core | Kind::Load(_) | Kind::Scalar(_) | Kind::Position(..) | Kind::Healthy)
+            matches!(kind, Kind::KernelOutput | Kind::Load(_) | Kind::Scalar(_) | Kind::Position(..) | Kind::NoFault)
         };
         self.instrs.iter().filter(|instr| !fetches(&instr.kind)).count()
     }
@@ -100,23 +102,23 @@ impl Body {
         let costly = self.has(|kind| match kind {
             Kind::Unary(op, _) => op.cost() > Cost::Trivial,
             Kind::Binary(op, ..) => op.cost() > Cost::Trivial,
-            Kind::Random(..) | Kind::Check { .. } | Kind::Healthy => true,
+            Kind::Random(..) | Kind::Check { .. } | Kind::NoFault => true,
             _ => false,
         });
         !costly && matches!((self.accesses().count(), self.arithmetic()), (0, 0..=10) | (1, 0..=3))
     }
 }
 
-/// A node's value at each of its positions, not yet in any kernel.
+/// A node's value as a fused expression that is not yet in any kernel.
 #[derive(Clone)]
 pub struct Term {
-    pub body: Body,
+    pub expr: FusedExpr,
     pub root: Reg,
 }
 
 impl Term {
     pub fn leaf(ty: Ty, kind: Kind) -> Self {
-        Self { body: Body { instrs: vec![Instr { ty, kind }], nodes: Vec::new() }, root: Reg(0) }
+        Self { expr: FusedExpr { instrs: vec![Instr { ty, kind }], nodes: Vec::new() }, root: Reg(0) }
     }
 
     pub fn load(access: Access) -> Self {
@@ -124,23 +126,23 @@ impl Term {
     }
 
     pub fn ty(&self) -> Ty {
-        self.body.instrs[self.root.index()].ty
+        self.expr.instrs[self.root.index()].ty
     }
 
-    /// Goes on from the root.
+    /// Appends an instruction that reads the root, and makes that the root.
     pub fn then(mut self, ty: Ty, kind: impl FnOnce(Reg) -> Kind) -> Self {
-        self.root = self.body.push(ty, kind(self.root));
+        self.root = self.expr.push(ty, kind(self.root));
         self
     }
 
-    /// Brings in another term, and returns its root.
+    /// Inlines another term, and returns its root.
     pub fn include(&mut self, other: &Self) -> Reg {
-        self.body.append(&other.body, |_| None)[other.root.index()]
+        self.expr.append(&other.expr, |_| None)[other.root.index()]
     }
 
     /// The memory that it reads, if that is all that it does.
     pub fn as_load(&self) -> Option<&Access> {
-        match &self.body.instrs[..] {
+        match &self.expr.instrs[..] {
             [Instr { kind: Kind::Load(access), .. }] => Some(access),
             _ => None,
         }

@@ -6,7 +6,7 @@
 //! sort that assigns the final levels confirms that there is no cycle.
 
 mod column_sums;
-mod siblings;
+mod horizontal;
 
 use std::cmp::Reverse;
 
@@ -21,19 +21,19 @@ use tefra_plan::{BufferId, GpuLimits, KernelKind};
 
 use crate::ScheduleError;
 use crate::expr::{MAX_ACCESSES, MAX_INSTRUCTIONS};
-use crate::kernel::{Kernel, Work};
+use crate::kernel::{KernelIr, PendingKernel};
 use crate::merge::merge;
 
-/// A refusal is explained for this many of a kernel's nearest writers; no more are tried.
+/// At most this many of a kernel's nearest producers are tried.
 const CANDIDATES: usize = 16;
 
-struct Refusal {
+struct NotFused {
     because: &'static str,
     /// Required, and available.
     figures: Option<(usize, usize)>,
 }
 
-impl From<&'static str> for Refusal {
+impl From<&'static str> for NotFused {
     fn from(because: &'static str) -> Self {
         Self { because, figures: None }
     }
@@ -45,9 +45,9 @@ new_key_type! {
 }
 
 struct Fusion<'a> {
-    work: &'a Work,
+    ir: &'a KernelIr,
     gpu: Option<&'a GpuLimits>,
-    kernels: SlotMap<KernelKey, Kernel>,
+    kernels: SlotMap<KernelKey, PendingKernel>,
     /// Each kernel's number before fusion, by which buffers and `after` refer to it.
     numbers: SecondaryMap<KernelKey, usize>,
     /// The sets of such numbers that have been fused.
@@ -66,7 +66,7 @@ impl Fusion<'_> {
     }
 
     /// Replaces two kernels by one, which keeps the key and the number of `kept`.
-    fn absorb(&mut self, kept: KernelKey, absorbed: KernelKey, both: Kernel) {
+    fn absorb(&mut self, kept: KernelKey, absorbed: KernelKey, both: PendingKernel) {
         self.kernels.remove(absorbed);
         self.kernels[kept] = both;
         self.fused.union(self.numbers[kept], self.numbers[absorbed]);
@@ -85,7 +85,7 @@ impl Fusion<'_> {
 
     fn dependencies(&self, key: KernelKey) -> Vec<KernelKey> {
         let kernel = &self.kernels[key];
-        let writers = kernel.reads().flat_map(|access| &self.work.buffer(access.buffer).writers);
+        let writers = kernel.reads().flat_map(|access| &self.ir.buffer(access.buffer).writers);
         let mut all: Vec<_> = writers.chain(&kernel.after).map(|&number| self.owner(number)).collect();
         all.sort_unstable_by_key(|&other| self.numbers[other]);
         all.dedup();
@@ -96,97 +96,105 @@ impl Fusion<'_> {
         self.readers[buffer.0 as usize].iter().map(|&number| self.owner(number))
     }
 
-    fn join(&self, writer: KernelKey, reader: KernelKey, dependencies: &[KernelKey]) -> Result<Kernel, Refusal> {
-        if self.kernels[reader].after.iter().any(|&other| self.owner(other) == writer) {
+    fn try_fuse(
+        &self,
+        producer: KernelKey,
+        consumer: KernelKey,
+        dependencies: &[KernelKey],
+    ) -> Result<PendingKernel, NotFused> {
+        if self.kernels[consumer].after.iter().any(|&other| self.owner(other) == producer) {
             return Err("it must wait for that kernel to finish".into());
         }
-        let is_private = |id: &BufferId| self.readers_of(*id).rev().all(|other| other == writer || other == reader);
+        let is_private = |id: &BufferId| self.readers_of(*id).rev().all(|other| other == producer || other == consumer);
         let has_no_earlier_reader = |id: &BufferId| {
-            self.readers_of(*id).all(|other| other == writer || self.numbers[other] >= self.numbers[reader])
+            self.readers_of(*id).all(|other| other == producer || self.numbers[other] >= self.numbers[consumer])
         };
-        let mut merged = merge(self.work, &self.kernels[writer], &self.kernels[reader])?;
+        let mut merged = merge(self.ir, &self.kernels[producer], &self.kernels[consumer])?;
 
-        let written: Vec<_> = self.kernels[writer].stores.iter().map(|store| store.to.buffer).collect();
+        let written: Vec<_> = self.kernels[producer].stores.iter().map(|store| store.to.buffer).collect();
         let private: Vec<_> = written.iter().copied().filter(is_private).collect();
         let earliest =
-            dependencies.iter().filter(|&&other| other != writer).map(|&other| self.kernels[other].level + 1).max();
-        let delay = earliest.unwrap_or(0).saturating_sub(self.kernels[writer].level);
-        // Readers that are still to come can make no cycle. Those of a commit's writer are as a rule the other commits of
-        // one update, which would wait just as long.
+            dependencies.iter().filter(|&&other| other != producer).map(|&other| self.kernels[other].level + 1).max();
+        let delay = earliest.unwrap_or(0).saturating_sub(self.kernels[producer].level);
+        // Later consumers cannot make a cycle. For a commit's producer they are usually the other commits of the same
+        // optimizer step, which would wait just as long.
         let may_wait = private.len() == written.len()
-            || (delay == 1 && self.kernels[reader].body.commits() && written.iter().all(has_no_earlier_reader));
-        if delay > 0 && (!may_wait || self.awaited.contains_key(writer)) {
+            || (delay == 1 && self.kernels[consumer].expr.commits() && written.iter().all(has_no_earlier_reader));
+        if delay > 0 && (!may_wait || self.awaited.contains_key(producer)) {
             return Err("it also needs a later result, and others wait for that kernel".into());
         }
-        if delay > 1 && self.kernels[writer].core != KernelKind::Map {
+        if delay > 1 && self.kernels[producer].core != KernelKind::Elementwise {
             return Err("it also needs a much later result, which would hold that kernel up".into());
         }
 
         merged.stores.retain(|store| {
-            let buffer = self.work.buffer(store.to.buffer);
+            let buffer = self.ir.buffer(store.to.buffer);
             buffer.is_output
                 || buffer.writers.len() > 1
                 || !private.contains(&store.to.buffer)
                 || self.readers[store.to.buffer.0 as usize].is_empty()
         });
-        merged.body.retain(merged.stores.iter_mut().map(|store| &mut store.value));
-        if !merged.core.implementation(self.gpu).accepts_epilogue(&merged.body.instrs, &merged.stores) {
+        merged.expr.retain(merged.stores.iter_mut().map(|store| &mut store.value));
+        if !merged.core.implementation(self.gpu).accepts_epilogue(&merged.expr.instrs, &merged.stores) {
             return Err(
                 "that is a PTX kernel, whose epilogue has only operations known to give their GLSL's bits".into()
             );
         }
-        let accesses = merged.body.accesses().count() + merged.stores.len();
+        let accesses = merged.expr.accesses().count() + merged.stores.len();
         for (because, required, available) in [
-            ("one kernel would have too many instructions", merged.body.instrs.len(), MAX_INSTRUCTIONS),
+            ("one kernel would have too many instructions", merged.expr.instrs.len(), MAX_INSTRUCTIONS),
             ("one kernel would have too many loads and stores", accesses, MAX_ACCESSES),
         ] {
             if required > available {
-                return Err(Refusal { because, figures: Some((required, available)) });
+                return Err(NotFused { because, figures: Some((required, available)) });
             }
         }
         Ok(merged)
     }
 
-    /// Lets a kernel take in one of its writers. Returns the refusals if none will do.
-    fn take_one(&mut self, reader: KernelKey) -> Result<(), Vec<(KernelKey, Refusal)>> {
-        let mut dependencies = self.dependencies(reader);
+    /// Fuses one producer into a kernel. If none can be, it returns the reason for each.
+    fn fuse_one(&mut self, consumer: KernelKey) -> Result<(), Vec<(KernelKey, NotFused)>> {
+        let mut dependencies = self.dependencies(consumer);
         let level = dependencies.iter().map(|&other| self.kernels[other].level + 1).max().unwrap_or(0);
-        self.kernels[reader].level = level;
-        // Element-wise writers come first: with them taken in, their own writers become candidates.
+        self.kernels[consumer].level = level;
+        // Element-wise producers come first: once they are fused, their own producers become candidates.
         dependencies.sort_by_key(|&other| {
-            (self.kernels[other].core != KernelKind::Map, Reverse((self.kernels[other].level, self.numbers[other])))
+            (
+                self.kernels[other].core != KernelKind::Elementwise,
+                Reverse((self.kernels[other].level, self.numbers[other])),
+            )
         });
-        let mut refusals = Vec::new();
-        for &writer in dependencies.iter().take(CANDIDATES) {
-            match self.join(writer, reader, &dependencies) {
+        let mut reasons = Vec::new();
+        for &producer in dependencies.iter().take(CANDIDATES) {
+            match self.try_fuse(producer, consumer, &dependencies) {
                 Ok(merged) => {
-                    self.absorb(reader, writer, merged);
+                    self.absorb(consumer, producer, merged);
                     return Ok(());
                 }
-                Err(refusal) => refusals.push((writer, refusal)),
+                Err(reason) => reasons.push((producer, reason)),
             }
         }
-        Err(refusals)
+        Err(reasons)
     }
 
-    /// Lets a kernel take in all that it can, and notes why it takes in no more.
-    fn grow(&mut self, reader: KernelKey, graph: &Graph) {
-        let refusals = loop {
-            if let Err(refusals) = self.take_one(reader) {
-                break refusals;
+    /// Fuses producers into a kernel until none is left that can be, and records why not.
+    fn fuse_producers(&mut self, consumer: KernelKey, graph: &Graph) {
+        let reasons = loop {
+            if let Err(reasons) = self.fuse_one(consumer) {
+                break reasons;
             }
         };
-        let note = |(writer, refusal): (KernelKey, Refusal)| {
-            let main = &graph[self.kernels[writer].main];
-            let instead_of = format!("joining the kernel of {} {}{:?}", main.op.name(), main.dtype, main.shape);
-            let decision = Decision::new(Topic::Fusion, "a kernel of its own", instead_of, refusal.because);
+        let note = |(producer, reason): (KernelKey, NotFused)| {
+            let main = &graph[self.kernels[producer].main];
+            let instead_of = format!("fusing with the kernel of {} {}{:?}", main.op.name(), main.dtype, main.shape);
+            let decision = Decision::new(Topic::Fusion, "a kernel of its own", instead_of, reason.because);
             (
-                self.kernels[reader].main,
-                refusal.figures.iter().fold(decision, |decision, &(a, b)| decision.with_figures(a, b)),
+                self.kernels[consumer].main,
+                reason.figures.iter().fold(decision, |decision, &(a, b)| decision.with_figures(a, b)),
             )
         };
-        let notes = refusals.into_iter().map(note).collect();
-        self.kernels[reader].notes = notes;
+        let notes = reasons.into_iter().map(note).collect();
+        self.kernels[consumer].notes = notes;
     }
 
     /// Gives each kernel the lowest level that it can have: fusion may have lowered a producer since its consumers got theirs.
@@ -206,18 +214,18 @@ impl Fusion<'_> {
     }
 }
 
-pub fn fuse(work: &mut Work, graph: &Graph, gpu: Option<&GpuLimits>) -> Result<(), ScheduleError> {
-    let (readers, mut kernels) = (work.readers(), SlotMap::with_key());
-    let keys: Vec<_> = work.kernels.drain(..).map(|kernel| kernels.insert(kernel)).collect();
+pub fn fuse(ir: &mut KernelIr, graph: &Graph, gpu: Option<&GpuLimits>) -> Result<(), ScheduleError> {
+    let (readers, mut kernels) = (ir.readers(), SlotMap::with_key());
+    let keys: Vec<_> = ir.kernels.drain(..).map(|kernel| kernels.insert(kernel)).collect();
     let awaited = kernels.values().flat_map(|kernel| &kernel.after).map(|&number| (keys[number], ())).collect();
     let (numbers, fused) = (keys.iter().copied().zip(0..).collect(), UnionFind::new(keys.len()));
-    let mut fusion = Fusion { work, gpu, kernels, numbers, fused, keys, readers, awaited };
-    fusion.remaining().into_iter().for_each(|reader| fusion.grow(reader, graph));
+    let mut fusion = Fusion { ir, gpu, kernels, numbers, fused, keys, readers, awaited };
+    fusion.remaining().into_iter().for_each(|consumer| fusion.fuse_producers(consumer, graph));
     fusion.assign_levels()?;
     if fusion.move_column_sums() {
         fusion.assign_levels()?;
     }
-    work.kernels = fusion.remaining().into_iter().filter_map(|key| fusion.kernels.remove(key)).collect();
-    siblings::join_siblings(work);
+    ir.kernels = fusion.remaining().into_iter().filter_map(|key| fusion.kernels.remove(key)).collect();
+    horizontal::fuse_horizontally(ir);
     Ok(())
 }

@@ -1,23 +1,23 @@
-//! Kernels and buffers, as the passes hand them on.
+//! The intermediate representation between lowering and the finished plan: kernels and buffers.
 
 use tefra_decisions::Decision;
 use tefra_graph::NodeId;
 use tefra_plan::{Access, BufferId, KernelKind, Store, Strides};
 
-use crate::expr::Body;
+use crate::expr::FusedExpr;
 use crate::layout::{self, Reorder};
-use crate::schedule::Extra;
+use crate::schedule::ExtraScalar;
 
 /// A decision, and the node that it concerns.
 pub type Note = (NodeId, Decision);
 
-/// A step to be. Its body's accesses and its stores each have one walk, over all its positions; that of a store per row
-/// repeats along the row.
+/// A future step. Each load and store has one [`Strides`] over all its positions; that of a store per row is broadcast
+/// along the row.
 #[derive(Clone)]
-pub struct Kernel {
+pub struct PendingKernel {
     pub core: KernelKind,
     pub axes: Vec<usize>,
-    pub body: Body,
+    pub expr: FusedExpr,
     pub stores: Vec<Store>,
     /// Kernels that must finish first, although it reads nothing of theirs.
     pub after: Vec<usize>,
@@ -29,46 +29,49 @@ pub struct Kernel {
     pub has_dependents: bool,
 }
 
-impl Kernel {
+impl PendingKernel {
     /// The number of positions.
     pub fn count(&self) -> usize {
         self.axes.iter().product()
     }
 
     pub fn reads(&self) -> impl Iterator<Item = &Access> {
-        self.core.accesses().into_iter().chain(self.body.accesses())
+        self.core.accesses().into_iter().chain(self.expr.accesses())
     }
 
-    /// Whether its results are parts of sums, which a later kernel adds up.
+    /// Whether its results are partial sums, which a later kernel adds up.
     pub fn is_split(&self) -> bool {
         match &self.core {
-            KernelKind::Rows(rows) => rows.chunk < self.axes[1],
-            KernelKind::Gemm(product) => product.chunk < product.k,
+            KernelKind::Reduce(rows) => rows.chunk < self.axes[1],
+            KernelKind::Gemm(gemm) => gemm.chunk < gemm.k,
             _ => false,
         }
     }
 
-    pub fn walks_mut(&mut self) -> impl Iterator<Item = &mut Vec<Strides>> {
-        self.body.positions_mut().map(|(_, walks)| walks).chain(self.stores.iter_mut().map(|store| &mut store.to.axes))
+    pub fn axis_strides_mut(&mut self) -> impl Iterator<Item = &mut Vec<Strides>> {
+        self.expr
+            .positions_mut()
+            .map(|(_, axis_strides)| axis_strides)
+            .chain(self.stores.iter_mut().map(|store| &mut store.to.axes))
     }
 
-    /// This element-wise kernel with its positions in another order, each then repeated, as `axes`.
+    /// This element-wise kernel with its positions reordered, each then repeated, over new axes.
     pub fn reordered(&self, reorder: &Reorder, repeats: usize, axes: &[usize]) -> Option<Self> {
         let mut kernel = Self { axes: axes.to_vec(), ..self.clone() };
-        for walks in kernel.walks_mut() {
-            walks[0] = layout::join(&[reorder.apply(&walks[0])?, layout::repeated(repeats)]);
-            walks[0].split(axes)?;
+        for axis_strides in kernel.axis_strides_mut() {
+            axis_strides[0] = layout::join(&[reorder.apply(&axis_strides[0])?, layout::repeated(repeats)]);
+            axis_strides[0].split(axes)?;
         }
         Some(kernel)
     }
 }
 
 /// Memory for one value.
-pub struct Buffer {
+pub struct BufferInfo {
     pub bytes: usize,
-    /// The node whose value, or part of whose work, it holds.
+    /// The node whose value, or whose intermediate result, it holds.
     pub node: NodeId,
-    /// The input that it is.
+    /// Its number, if it is an input.
     pub input: Option<usize>,
     /// Whether it outlives the flush.
     pub is_output: bool,
@@ -80,19 +83,19 @@ pub struct Buffer {
 
 /// What the passes work on.
 #[derive(Default)]
-pub struct Work {
+pub struct KernelIr {
     /// Until fusion, each comes after all that it depends on.
-    pub kernels: Vec<Kernel>,
-    pub buffers: Vec<Buffer>,
-    /// Where each wanted node lies.
+    pub kernels: Vec<PendingKernel>,
+    pub buffers: Vec<BufferInfo>,
+    /// Where each output lies.
     pub outputs: Vec<Access>,
-    pub extras: Vec<Extra>,
+    pub extras: Vec<ExtraScalar>,
     /// Decisions that belong to no kernel.
     pub notes: Vec<Note>,
 }
 
-impl Work {
-    pub fn buffer(&self, id: BufferId) -> &Buffer {
+impl KernelIr {
+    pub fn buffer(&self, id: BufferId) -> &BufferInfo {
         &self.buffers[id.0 as usize]
     }
 

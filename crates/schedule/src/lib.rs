@@ -1,5 +1,5 @@
-//! From a graph to a plan, by pure passes: simplify, lower to kernels, fuse, plan memory, batch, check. Around them stands
-//! the plan cache. This crate knows no back end and no profiler, and never looks at a scalar's value.
+//! From a graph to a plan, by pure passes: simplify, lower to kernels, fuse, plan memory, batch, check. The plan cache
+//! wraps them. This crate knows no back end and no profiler, and never looks at a scalar's value.
 
 mod cache;
 mod check;
@@ -27,7 +27,7 @@ pub use lower::DIVISOR_CHECK_SIZE;
 pub use machine_limits::{Refusal, narrowed};
 pub use pricing::Pricing;
 pub use request::{InputLayout, InputStart, Request};
-pub use retile::Winner;
+pub use retile::TunedTile;
 pub use schedule::{Output, Schedule, ScheduleError};
 use tefra_plan::Capabilities;
 pub use tiling::tile_candidates;
@@ -36,10 +36,10 @@ pub use tiling::tile_candidates;
 pub fn schedule(request: Request<'_>, capabilities: &Capabilities) -> Result<Schedule, ScheduleError> {
     request.graph.validate().map_err(ScheduleError::Invalid)?;
     let simplified = simplify::simplify(request);
-    let mut work = lower::lower(request, &simplified, capabilities)?;
-    fuse::fuse(&mut work, request.graph, capabilities.gpu.as_ref())?;
-    let memory = memory::plan(&mut work, request, capabilities);
-    let mut schedule = emit::emit(work, memory, request, capabilities);
+    let mut ir = lower::lower(request, &simplified, capabilities)?;
+    fuse::fuse(&mut ir, request.graph, capabilities.gpu.as_ref())?;
+    let memory = memory::plan(&mut ir, request, capabilities);
+    let mut schedule = emit::emit(ir, memory, request, capabilities);
     schedule.bounds = check::check(&schedule, request.inputs.len()).map_err(ScheduleError::Unsound)?;
     Ok(schedule)
 }

@@ -1,4 +1,4 @@
-//! Holding a plan against a machine: its dtypes, its kernels' shared memory, its tiles and its submissions.
+//! Applies a machine file's limits to a plan: its dtypes, its kernels' shared memory, its tiles and its submissions.
 //!
 //! This comes after all that sets the order of a sum, so a machine file cannot reach a result's bits.
 
@@ -10,7 +10,7 @@ use tefra_graph::{Graph, NodeId};
 use tefra_machine::{Bytes, Machine, Picoseconds, Space};
 use tefra_plan::{Capabilities, GpuLimits, Implementation, KernelKind};
 
-use crate::explain::choice_of_int8_path;
+use crate::explain::int8_decision;
 use crate::{Pricing, Schedule, tiling};
 
 /// Desktop drivers reset a GPU after about two seconds in one submission, and a prediction may be far too low.
@@ -73,13 +73,14 @@ impl Schedule {
         explanation.choices.push(Choice { decision, step, node });
     }
 
-    /// Fits the plan to a declared machine, and returns its predicted times. `written` is as for [`Self::admit`].
+    /// Fits the plan to a declared machine, and returns its predicted times. `custom_shared_bytes` is as for
+    /// [`Self::admit`].
     pub fn tailor(
         &mut self,
         graph: &Graph,
         capabilities: &Capabilities,
         machine: &Machine,
-        written: &[u64],
+        custom_shared_bytes: &[u64],
     ) -> Result<Pricing, Refusal> {
         if let Some(node) = graph.nodes().iter().position(|node| !machine.allows(node.dtype.name())) {
             let reason = format!("{} does not list {} in its `dtypes`", machine.name(), graph.nodes()[node].dtype);
@@ -90,21 +91,21 @@ impl Schedule {
         if capabilities.gpu.is_some() {
             self.split(machine, &pricing);
         }
-        self.admit(capabilities, machine, written)?;
+        self.admit(capabilities, machine, custom_shared_bytes)?;
         Arc::make_mut(&mut self.explanation).forecast = Some(pricing.forecast(machine));
         Ok(pricing)
     }
 
-    /// Gives each product the cheapest of the tiles that fit, and give its bits.
+    /// Gives each GEMM the cheapest of the tiles that fit and that leave its bits unchanged.
     fn rank_tiles(&mut self, narrowed: &Capabilities, machine: &Machine, pricing: &Pricing) {
         let Some(gpu) = &narrowed.gpu else { return };
         let choices = Arc::make_mut(&mut self.explanation).choices.iter_mut();
         for choice in choices.filter(|choice| choice.decision.topic == Topic::Kernel) {
             let Some(number) = choice.step else { continue };
             let step = &mut self.plan.steps[number];
-            if let KernelKind::Int8Product(product) = &mut step.core {
-                product.tile = tiling::int8_tile(gpu, product, [0, 1, 2].map(|axis| step.axes[axis]));
-                choice.decision = choice_of_int8_path(product, &step.axes, narrowed);
+            if let KernelKind::Int8Gemm(gemm) = &mut step.core {
+                gemm.tile = tiling::int8_tile(gpu, gemm, [0, 1, 2].map(|axis| step.axes[axis]));
+                choice.decision = int8_decision(gemm, &step.axes, narrowed);
                 continue;
             }
             // A machine file describes the shared memory of SPIR-V kernels, and does not bound these.
@@ -112,8 +113,8 @@ impl Schedule {
                 continue;
             }
             let tiles = tiling::alternatives(gpu, step);
-            let (Some(&(tile, cycles)), KernelKind::Gemm(product)) = (tiles.first(), &mut step.core) else { continue };
-            let chosen = match product.tile.replace(tile) == Some(tile) {
+            let (Some(&(tile, cycles)), KernelKind::Gemm(gemm)) = (tiles.first(), &mut step.core) else { continue };
+            let chosen = match gemm.tile.replace(tile) == Some(tile) {
                 true => choice.decision.chosen.clone(),
                 false => format!("{} on {tile}, with its sums split as for the device", step.kernel_name()),
             };
@@ -167,9 +168,14 @@ impl Schedule {
     }
 
     /// Admits each kernel's shared memory, and notes what the plan asks of the main space. That is admitted at each
-    /// launch, together with whatever else is alive then. `written` has the shared memory that users' code
-    /// declares in each step, or is empty.
-    pub fn admit(&mut self, capabilities: &Capabilities, machine: &Machine, written: &[u64]) -> Result<(), Refusal> {
+    /// launch, together with whatever else is alive then. `custom_shared_bytes` has the shared memory that a custom
+    /// kernel declares in each step, or is empty.
+    pub fn admit(
+        &mut self,
+        capabilities: &Capabilities,
+        machine: &Machine,
+        custom_shared_bytes: &[u64],
+    ) -> Result<(), Refusal> {
         let footprint = |space: &Space, bytes: u64| space.footprint(Bytes(bytes)).map_or(u64::MAX, |size| size.0);
         let decision = |space: &Space, what: &str, required: u64| {
             let because = format!("{} says how many bytes it has", machine.name());
@@ -179,8 +185,9 @@ impl Schedule {
             Some(decision)
         };
         let needs = capabilities.gpu.iter().flat_map(|gpu| self.plan.steps.iter().map(|step| step.shared_bytes(gpu)));
-        let needs =
-            needs.enumerate().map(|(step, own)| (written.get(step).map_or(0, |&bytes| bytes).max(own as u64), step));
+        let needs = needs
+            .enumerate()
+            .map(|(step, own)| (custom_shared_bytes.get(step).map_or(0, |&bytes| bytes).max(own as u64), step));
         let neediest = needs.max().filter(|(bytes, _)| *bytes > 0);
         if let Some((space, (bytes, step))) = machine.shared_memory().zip(neediest) {
             let admission = space.admit_total(Bytes(footprint(space, bytes)));

@@ -1,115 +1,126 @@
-//! Joins a kernel with one that reads its results. That works when each position of the reader needs only what the same
-//! position of the writer has in its registers, once the element-wise one of the two has taken the other's order.
+//! Producer-consumer fusion of two kernels. It applies when each position of the consumer needs only what the same
+//! position of the producer has in registers, once the element-wise one of the two has taken on the other's iteration
+//! order.
 
 use tefra_plan::{Access, Instr, KernelKind, Kind, Store, Strides};
 
-use crate::kernel::{Kernel, Work};
+use crate::kernel::{KernelIr, PendingKernel};
 use crate::layout::{Reorder, join};
 
 const ELSEWHERE: &str = "it reads other positions than the one that it computes";
 
-/// The store of `writer` that an access reads.
-fn source<'a>(writer: &'a Kernel, access: &Access) -> Option<&'a Store> {
-    writer.stores.iter().find(|store| store.to.buffer == access.buffer)
+/// The store of `producer` that an access reads.
+fn source<'a>(producer: &'a PendingKernel, access: &Access) -> Option<&'a Store> {
+    producer.stores.iter().find(|store| store.to.buffer == access.buffer)
 }
 
-/// The reader's loads of the writer's results, those per element first.
-fn links<'a>(writer: &'a Kernel, reader: &'a Kernel) -> Vec<(&'a Access, &'a Store)> {
-    let mut links: Vec<_> = reader.body.accesses().filter_map(|load| Some((load, source(writer, load)?))).collect();
-    links.sort_by_key(|(_, store)| store.per_row);
-    links
+/// The consumer's loads of the producer's results, those per element first.
+fn fused_loads<'a>(producer: &'a PendingKernel, consumer: &'a PendingKernel) -> Vec<(&'a Access, &'a Store)> {
+    let mut fused_loads: Vec<_> =
+        consumer.expr.accesses().filter_map(|load| Some((load, source(producer, load)?))).collect();
+    fused_loads.sort_by_key(|(_, store)| store.per_row);
+    fused_loads
 }
 
-/// An element-wise reader in the writer's order.
-fn follow_writer(writer: &Kernel, reader: &Kernel, read: &Strides, store: &Store) -> Option<Kernel> {
-    if reader.count() == writer.count() {
-        return reader.reordered(&Reorder::between(read, &store.to.axes[0])?, 1, &writer.axes);
+/// An element-wise consumer in the producer's order.
+fn in_producer_order(
+    producer: &PendingKernel,
+    consumer: &PendingKernel,
+    read: &Strides,
+    store: &Store,
+) -> Option<PendingKernel> {
+    if consumer.count() == producer.count() {
+        return consumer.reordered(&Reorder::between(read, &store.to.axes[0])?, 1, &producer.axes);
     }
-    if !store.per_row || reader.count() != writer.axes[0] {
+    if !store.per_row || consumer.count() != producer.axes[0] {
         return None;
     }
-    let per_row = &store.to.axes[0].split(&writer.axes)?[0];
-    let mut reader = reader.reordered(&Reorder::between(read, per_row)?, writer.axes[1], &writer.axes)?;
-    reader.stores.iter_mut().for_each(|store| store.per_row = true);
-    Some(reader)
+    let per_row = &store.to.axes[0].split(&producer.axes)?[0];
+    let mut consumer = consumer.reordered(&Reorder::between(read, per_row)?, producer.axes[1], &producer.axes)?;
+    consumer.stores.iter_mut().for_each(|store| store.per_row = true);
+    Some(consumer)
 }
 
 /// Both kernels over the same positions, in the same order.
-fn align(writer: &Kernel, reader: &Kernel) -> Result<(Kernel, Kernel), &'static str> {
-    let links = links(writer, reader);
-    let &(load, store) = links.first().ok_or("it must wait for that kernel to finish")?;
-    match (&writer.core, &reader.core) {
-        (_, KernelKind::Map) => {
-            Ok((writer.clone(), follow_writer(writer, reader, &load.axes[0], store).ok_or(ELSEWHERE)?))
+fn align(producer: &PendingKernel, consumer: &PendingKernel) -> Result<(PendingKernel, PendingKernel), &'static str> {
+    let fused_loads = fused_loads(producer, consumer);
+    let &(load, store) = fused_loads.first().ok_or("it must wait for that kernel to finish")?;
+    match (&producer.core, &consumer.core) {
+        (_, KernelKind::Elementwise) => {
+            Ok((producer.clone(), in_producer_order(producer, consumer, &load.axes[0], store).ok_or(ELSEWHERE)?))
         }
-        (KernelKind::Map, _) if writer.count() == reader.count() => {
+        (KernelKind::Elementwise, _) if producer.count() == consumer.count() => {
             let reorder = Reorder::between(&store.to.axes[0], &load.axes[0]).ok_or(ELSEWHERE)?;
-            Ok((writer.reordered(&reorder, 1, &reader.axes).ok_or(ELSEWHERE)?, reader.clone()))
+            Ok((producer.reordered(&reorder, 1, &consumer.axes).ok_or(ELSEWHERE)?, consumer.clone()))
         }
-        (KernelKind::Rows(first), KernelKind::Rows(second)) if first == second && writer.axes == reader.axes => {
-            Ok((writer.clone(), reader.clone()))
+        (KernelKind::Reduce(first), KernelKind::Reduce(second))
+            if first == second && producer.axes == consumer.axes =>
+        {
+            Ok((producer.clone(), consumer.clone()))
         }
-        (KernelKind::Map, _) | (KernelKind::Rows(_), KernelKind::Rows(_)) => Err(ELSEWHERE),
+        (KernelKind::Elementwise, _) | (KernelKind::Reduce(_), KernelKind::Reduce(_)) => Err(ELSEWHERE),
         _ => Err("each of the two has a tiling of its own"),
     }
 }
 
-/// An attention that also stores one of its results where `reader` would copy it. So the gradients of queries, keys and
-/// values that were cut from one projection go straight into the gradient of that.
-fn redirect(writer: &Kernel, reader: &Kernel) -> Option<Kernel> {
-    let (KernelKind::Map, [Instr { kind: Kind::Load(load), .. }], [copy]) =
-        (&reader.core, &reader.body.instrs[..], &reader.stores[..])
+/// An attention that also stores one of its results where `consumer` would copy it. So the gradients of queries, keys
+/// and values that were sliced from one projection go straight into the gradient of that.
+fn fuse_copy_into_attention(producer: &PendingKernel, consumer: &PendingKernel) -> Option<PendingKernel> {
+    let (KernelKind::Elementwise, [Instr { kind: Kind::Load(load), .. }], [copy]) =
+        (&consumer.core, &consumer.expr.instrs[..], &consumer.stores[..])
     else {
         return None;
     };
     let result =
-        source(writer, load).filter(|result| result.to.offset == load.offset && load.dtype == copy.to.dtype)?;
-    let walk = Reorder::between(&load.axes[0], &join(&result.to.axes))?.apply(&copy.to.axes[0])?;
-    let axes = walk.split(&result.to.axes.iter().map(Strides::count).collect::<Vec<_>>())?;
-    let mut merged = writer.clone();
+        source(producer, load).filter(|result| result.to.offset == load.offset && load.dtype == copy.to.dtype)?;
+    let strides = Reorder::between(&load.axes[0], &join(&result.to.axes))?.apply(&copy.to.axes[0])?;
+    let axes = strides.split(&result.to.axes.iter().map(Strides::count).collect::<Vec<_>>())?;
+    let mut merged = producer.clone();
     merged.stores.push(Store { to: Access { axes, ..copy.to.clone() }, ..*result });
-    merged.after.extend(&reader.after);
-    merged.body.nodes.extend(&reader.body.nodes);
+    merged.after.extend(&consumer.after);
+    merged.expr.nodes.extend(&consumer.expr.nodes);
     Some(merged)
 }
 
 /// One kernel that does the work of both, and still has all their stores; or else why there is none.
-pub fn merge(work: &Work, writer: &Kernel, reader: &Kernel) -> Result<Kernel, &'static str> {
-    let gathered = reader
-        .body
+pub fn merge(ir: &KernelIr, producer: &PendingKernel, consumer: &PendingKernel) -> Result<PendingKernel, &'static str> {
+    let gathered = consumer
+        .expr
         .instrs
         .iter()
         .filter_map(|instr| if let Kind::Gather { from, .. } = &instr.kind { Some(from) } else { None });
-    if reader.core.accesses().into_iter().chain(gathered).any(|access| source(writer, access).is_some()) {
+    if consumer.core.accesses().into_iter().chain(gathered).any(|access| source(producer, access).is_some()) {
         return Err(ELSEWHERE);
     }
-    if [writer, reader].iter().any(|kernel| matches!(kernel.core, KernelKind::Custom { .. })) {
+    if [producer, consumer].iter().any(|kernel| matches!(kernel.core, KernelKind::Custom { .. })) {
         return Err("nothing is fused into a custom kernel");
     }
-    if writer.is_split() || reader.is_split() {
-        return Err("a sum is split among workers, whose parts meet in memory");
+    if producer.is_split() || consumer.is_split() {
+        return Err("a sum is split among workers, whose partial sums pass through memory");
     }
-    if links(writer, reader).iter().any(|(load, _)| work.buffer(load.buffer).writers.len() > 1) {
+    if fused_loads(producer, consumer).iter().any(|(load, _)| ir.buffer(load.buffer).writers.len() > 1) {
         return Err("several kernels write what it reads");
     }
-    if matches!(writer.core, KernelKind::Attention(_)) {
-        return redirect(writer, reader).ok_or("attention has no epilogue, and can take in only a copy");
+    if matches!(producer.core, KernelKind::Attention(_)) {
+        return fuse_copy_into_attention(producer, consumer)
+            .ok_or("attention has no epilogue, and can absorb only a copy");
     }
-    let (mut merged, reader) = align(writer, reader)?;
-    if links(&merged, &reader).iter().any(|(load, store)| **load != store.to) {
+    let (mut merged, consumer) = align(producer, consumer)?;
+    if fused_loads(&merged, &consumer).iter().any(|(load, store)| **load != store.to) {
         return Err(ELSEWHERE);
     }
 
-    let leads = reader.core != KernelKind::Map
-        || (merged.core == KernelKind::Map && reader.body.arithmetic() > merged.body.arithmetic());
+    let leads = consumer.core != KernelKind::Elementwise
+        || (merged.core == KernelKind::Elementwise && consumer.expr.arithmetic() > merged.expr.arithmetic());
     let stores = &merged.stores;
-    let moved =
-        merged.body.append(&reader.body, |load| stores.iter().find(|store| store.to == *load).map(|store| store.value));
-    merged.stores.extend(reader.stores.into_iter().map(|store| Store { value: moved[store.value.index()], ..store }));
-    merged.after.extend(reader.after);
-    merged.notes.extend(reader.notes);
+    let moved = merged
+        .expr
+        .append(&consumer.expr, |load| stores.iter().find(|store| store.to == *load).map(|store| store.value));
+    merged.stores.extend(consumer.stores.into_iter().map(|store| Store { value: moved[store.value.index()], ..store }));
+    merged.after.extend(consumer.after);
+    merged.notes.extend(consumer.notes);
     if leads {
-        (merged.core, merged.main) = (reader.core, reader.main);
+        (merged.core, merged.main) = (consumer.core, consumer.main);
     }
     Ok(merged)
 }

@@ -18,7 +18,7 @@ pub struct Pricing {
 }
 
 fn work(graph: &Graph, step: &StepFacts) -> Work {
-    // A copy or a sum of parts has a product for its main operation too, so the label must say which kernel this is.
+    // A copy or a split-K reduction has a matmul as its main operation too, so the label must say which kernel this is.
     let name = step.label.split(['+', ' ']).next().unwrap_or_default();
     let kernel = match name {
         _ if name.contains("conv") => Kernel::Convolution,

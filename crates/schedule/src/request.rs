@@ -26,7 +26,7 @@ impl InputStart {
 /// How an input lies in memory.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct InputLayout {
-    /// From its row-major positions to its elements.
+    /// Maps its row-major positions to element offsets.
     pub walk: Strides,
     /// Where it begins.
     pub start: InputStart,
@@ -34,7 +34,7 @@ pub struct InputLayout {
     pub donated: bool,
 }
 
-/// A graph, its inputs' layouts and the nodes that are wanted. With the device's capabilities, all that a plan depends on.
+/// A graph, its inputs' layouts and its outputs. With the device's capabilities, all that a plan depends on.
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
     /// The operations.

@@ -1,4 +1,4 @@
-//! Taking in a tuner's winners. The scheduler measures nothing, and admits only tiles that leave the bits alone.
+//! Applies the autotuner's tiles. The scheduler measures nothing, and accepts only tiles that leave the bits unchanged.
 
 use std::sync::Arc;
 
@@ -9,28 +9,28 @@ use crate::{Schedule, ScheduleError, explain, tile_candidates};
 
 /// The tile that a step is to have, with the words of its decision.
 #[derive(Clone, Debug)]
-pub struct Winner {
+pub struct TunedTile {
     /// One of the step's [`tile_candidates`].
     pub tile: Tile,
     /// The other candidates.
     pub instead_of: String,
-    /// How it won.
+    /// Why it was chosen.
     pub because: String,
 }
 
 impl Schedule {
     /// The same plan, with these tiles in these steps.
-    pub fn retiled(&self, capabilities: &Capabilities, winners: &[(usize, Winner)]) -> Result<Self, ScheduleError> {
+    pub fn retiled(&self, capabilities: &Capabilities, winners: &[(usize, TunedTile)]) -> Result<Self, ScheduleError> {
         let mut schedule = self.clone();
         let choices = &mut Arc::make_mut(&mut schedule.explanation).choices;
-        for (number, Winner { tile, instead_of, because }) in winners {
+        for (number, TunedTile { tile, instead_of, because }) in winners {
             let step = &mut schedule.plan.steps[*number];
             let admitted = capabilities.gpu.as_ref().is_some_and(|gpu| tile_candidates(gpu, step).contains(tile));
             match &mut step.core {
-                KernelKind::Gemm(product) if admitted => product.tile = Some(*tile),
+                KernelKind::Gemm(gemm) if admitted => gemm.tile = Some(*tile),
                 _ => return Err(ScheduleError::Unsound(format!("step {number} was to get {tile}, not meant for it"))),
             }
-            let chosen = explain::choice_of_kernel(step, capabilities).chosen;
+            let chosen = explain::kernel_decision(step, capabilities).chosen;
             let old = choices.iter_mut().find(|old| old.step == Some(*number) && old.decision.topic == Topic::Kernel);
             old.expect("every step has its choice of kernel").decision =
                 Decision::new(Topic::Kernel, chosen, instead_of, because);

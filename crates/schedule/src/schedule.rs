@@ -9,7 +9,7 @@ use tefra_plan::{Offset, Plan, Strides};
 
 /// A scalar that a plan needs beyond its graph's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Extra {
+pub(crate) enum ExtraScalar {
     /// Constants reach kernels as scalars too, so that no shader compiler folds one with other rounding.
     Constant(u64),
     /// The tag of a node's site, for its faults.
@@ -18,14 +18,14 @@ pub(crate) enum Extra {
     Start { input: usize, unit: usize },
 }
 
-/// Where a wanted node's value lies after a launch.
+/// Where an output lies after a launch.
 #[derive(Clone, Debug)]
 pub struct Output {
     /// The binding that holds it.
     pub binding: usize,
     /// Its first element.
     pub offset: Offset,
-    /// From its row-major positions to its elements.
+    /// Maps its row-major positions to element offsets.
     pub walk: Strides,
 }
 
@@ -58,11 +58,11 @@ pub struct Schedule {
     pub plan: Plan,
     /// The size of each buffer that a launch must allocate: outputs, and scratch memory.
     pub allocations: Vec<usize>,
-    /// One for each wanted node.
+    /// One for each requested output.
     pub outputs: Vec<Output>,
     /// Why the plan is as it is.
     pub explanation: Arc<Explanation>,
-    pub(crate) extras: Vec<Extra>,
+    pub(crate) extras: Vec<ExtraScalar>,
     /// The size of each buffer of the plan; `None` for an input's, which only a launch knows.
     pub(crate) buffer_bytes: Vec<Option<usize>>,
     pub(crate) bounds: Vec<LaunchBound>,
@@ -72,9 +72,9 @@ impl Schedule {
     /// The scalars of a launch, given the offset in elements of each input.
     pub fn scalars(&self, graph: &Graph, input_offset: impl Fn(usize) -> usize) -> Vec<u64> {
         let extras = self.extras.iter().map(|extra| match *extra {
-            Extra::Constant(bits) => bits,
-            Extra::Site(node) => graph.sites()[node.index()].tag().into(),
-            Extra::Start { input, unit } => (input_offset(input) / unit) as u64,
+            ExtraScalar::Constant(bits) => bits,
+            ExtraScalar::Site(node) => graph.sites()[node.index()].tag().into(),
+            ExtraScalar::Start { input, unit } => (input_offset(input) / unit) as u64,
         });
         graph.scalars().iter().copied().chain(extras).collect()
     }

@@ -1,4 +1,4 @@
-//! Removes repeated and unused operations. There is no algebra: rewriting a formula would change its rounding.
+//! Common-subexpression and dead-code elimination. There is no algebra: rewriting a formula would change its rounding.
 
 use rustc_hash::FxHashMap;
 use tefra_decisions::{Decision, Topic};

@@ -76,7 +76,7 @@ fn reasons(schedule: &Schedule, topic: Topic) -> Vec<&str> {
     decisions.filter(|decision| decision.topic == topic).map(|decision| decision.because.as_str()).collect()
 }
 
-/// `count` products, each of the one before.
+/// `count` matmuls, each of the one before.
 fn chain(count: usize, side: usize) -> (Script, NodeId) {
     let mut script = Script::default();
     let weight = script.input(&[side, side], false);
@@ -110,7 +110,7 @@ fn views_cost_no_dispatch_and_no_memory() {
 }
 
 #[test]
-fn an_epilogue_joins_its_product_through_a_transpose() {
+fn an_epilogue_joins_its_gemm_through_a_transpose() {
     let mut script = Script::default();
     let (x, bias) = (script.input(&[16, 16], false), script.input(&[16], false));
     let product = script.like(Op::Matmul, &[x, x]);
@@ -123,7 +123,7 @@ fn an_epilogue_joins_its_product_through_a_transpose() {
 }
 
 #[test]
-fn a_softmax_is_one_row_kernel_with_one_store() {
+fn a_softmax_is_one_reduction_kernel_with_one_store() {
     let mut script = Script::default();
     let x = script.input(&[5, 100], false);
     let largest = script.op(Op::Reduce(Reduction::Max, AxisSet(2)), &[x], &[5, 1]);
@@ -132,8 +132,8 @@ fn a_softmax_is_one_row_kernel_with_one_store() {
     let total = script.op(Op::Reduce(Reduction::Sum, AxisSet(2)), &[raised], &[5, 1]);
     let result = script.like(Op::Binary(Binary::Div), &[raised, total]);
     let [step] = &script.schedule(&[result]).plan.steps[..] else { panic!("expected one step") };
-    assert_eq!(step.body.iter().filter(|instr| matches!(instr.kind, Kind::Reduce(..))).count(), 2);
-    assert!(matches!(step.core, KernelKind::Rows(_)) && step.stores.len() == 1 && step.reads().count() == 1);
+    assert_eq!(step.expr.iter().filter(|instr| matches!(instr.kind, Kind::Reduce(..))).count(), 2);
+    assert!(matches!(step.core, KernelKind::Reduce(_)) && step.stores.len() == 1 && step.reads().count() == 1);
 }
 
 #[test]

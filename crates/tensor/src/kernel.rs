@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use tefra_graph::{CustomKernel, DType, Op, Shape, Written};
+use tefra_graph::{CustomKernel, DType, KernelSource, Op, Shape};
 
 use crate::args::resolve_shape;
 use crate::autograd::Needs;
@@ -13,7 +13,7 @@ use crate::{Error, Result, Sizes, Tensor, custom_gradient};
 
 /// GLSL, with the file and the line that its compile errors should name.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Glsl(Written);
+pub struct Glsl(KernelSource);
 
 impl Glsl {
     /// Text that errors call `name`, and count from line 1: for `include_str!`, or for code that a program makes.
@@ -34,7 +34,7 @@ impl Glsl {
     #[doc(hidden)]
     pub fn at(file: &str, line: u32, text: &str) -> Self {
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-        Self(Written { text: text.into(), file: file.into(), line })
+        Self(KernelSource { text: text.into(), file: file.into(), line })
     }
 }
 

@@ -20,9 +20,9 @@ fn step(index: usize, level: usize, elements: usize) -> Step {
     let access = Access { buffer, dtype: DType::F32, offset: Offset::default(), axes };
     let sums = (0..=index as u32 % 5).map(|sum| Kind::Binary(Binary::Add, Reg(sum + 1), Reg(0)));
     let kinds = [Kind::Scalar(Slot(0)), Kind::Load(access.clone())].into_iter().chain(sums);
-    let body: Vec<_> = kinds.map(|kind| Instr { ty: Ty::F32, kind }).collect();
-    let stores = vec![Store { value: Reg(body.len() as u32 - 1), to: access, per_row: false }];
-    Step { core: KernelKind::Map, axes: vec![elements], body, stores, level: level as u32 }
+    let expr: Vec<_> = kinds.map(|kind| Instr { ty: Ty::F32, kind }).collect();
+    let stores = vec![Store { value: Reg(expr.len() as u32 - 1), to: access, per_row: false }];
+    Step { core: KernelKind::Elementwise, axes: vec![elements], expr, stores, level: level as u32 }
 }
 
 struct Job<'a> {

@@ -1,11 +1,12 @@
-//! Checks and times products under many tiles and splits: the measurements to which the scheduler's cost models are fitted.
+//! Checks and times GEMMs under many tiles and splits: the measurements to which the scheduler's cost models are
+//! fitted.
 //!
-//! Each argument is a product: `matmul,M,N,K,AB`, where `A` and `B` are `n` or `t` (transposed), or
+//! Each argument is a GEMM: `matmul,M,N,K,AB`, where `A` and `B` are `n` or `t` (transposed), or
 //! `PASS,IMAGES,SIDE,IN,OUT[,STRIDE]` for a pass (`forward`, `input` or `weight`) of a padded 3 x 3 convolution. With
-//! `f16:` or `bf16:` before it, it runs on every tile of the tensor cores, after one plain tile: in PTX where the
-//! device and the product allow, unless `TEFRA_NATIVE=0`. Without arguments it takes a set that reaches every variant of
-//! the kernels. It prints a line of CSV for each candidate, and fails at the
-//! end if two tiles gave different bits, or one strayed from the first.
+//! `f16:` or `bf16:` before it, it runs on every tile of the tensor cores, after one SIMT tile: in PTX where the device
+//! and the GEMM allow, unless `TEFRA_NATIVE=0`. Without arguments it takes a set that reaches every variant of the
+//! kernels. It prints a line of CSV for each candidate, and fails at the end if two tiles gave different bits, or one
+//! strayed from the first.
 
 use std::collections::HashMap;
 use std::error::Error;
@@ -15,10 +16,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use half::{bf16, f16};
-use tefra_graph::{Conv, ConvPass, DType, DispatchIds, Reduction, Sliding, random};
+use tefra_graph::{Conv, ConvPass, DType, DispatchIds, Reduction, SlidingWindow, random};
 use tefra_plan::{
     Access, Backend, BackendError, Buffer, BufferId, ConvShape, Gemm, GpuLimits, Instr, KernelKind, Kind, Launch,
-    MatrixTile, Multiplier, Offset, Place, Plan, Program, Reg, Rows, Sizes, Step, Store, Strides, Tile, Ty, hopper,
+    MatrixTile, MmaKind, Offset, Place, Plan, Program, Reg, RowReduction, Sizes, Step, Store, Strides, Tile, Ty,
+    hopper,
 };
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -49,7 +51,7 @@ const USUAL: &[&str] = &[
 const RESULT: u32 = 2;
 const PARTIAL: u32 = 3;
 
-/// `[m, n, k]`, then the rows and columns of each invocation.
+/// `[m, n, k]`, then the rows and columns of each thread.
 const TILES: &[[usize; 5]] = &[
     [256, 128, 8, 16, 8],
     [128, 128, 8, 8, 16],
@@ -73,10 +75,10 @@ const TILES: &[[usize; 5]] = &[
     [4, 32, 64, 1, 1],
 ];
 
-/// A product without its tile and split.
+/// A GEMM without its tile and split.
 struct Case {
     name: String,
-    product: Gemm,
+    gemm: Gemm,
     m: usize,
     n: usize,
 }
@@ -115,53 +117,48 @@ fn parse(text: &str) -> Result<Case> {
                 "input" => (ConvPass::InputGrad, y, w),
                 _ => (ConvPass::WeightGrad, y, x),
             };
-            let sliding = Sliding { kernel: [3, 3], stride: [stride as u32; 2], padding: [1, 1], dilation: [1, 1] };
+            let sliding =
+                SlidingWindow { kernel: [3, 3], stride: [stride as u32; 2], padding: [1, 1], dilation: [1, 1] };
             let conv = Conv { pass, sliding, groups: 1 };
             let shape = ConvShape { conv, images, input: [side, side, inputs], output: [out, out, outputs] };
-            (access(0, &[(a, 1)]), access(1, &[(b, 1)]), shape.product(), Some(shape))
+            (access(0, &[(a, 1)]), access(1, &[(b, 1)]), shape.gemm_sizes(), Some(shape))
         }
         _ => return Err(format!("expected `matmul,M,N,K,nt` or `forward,IMAGES,SIDE,IN,OUT`, but got `{text}`").into()),
     };
     let [a, b] = [a, b].map(|operand| Access { dtype, ..operand });
-    Ok(Case { name: text.into(), product: Gemm { a, b, batch: 1, k, chunk: k, tile: None, conv }, m, n })
+    Ok(Case { name: text.into(), gemm: Gemm { a, b, batch: 1, k, chunk: k, tile: None, conv }, m, n })
 }
 
 impl Case {
     fn flops(&self) -> f64 {
-        2.0 * (self.m * self.n * self.product.k) as f64
+        2.0 * (self.m * self.n * self.gemm.k) as f64
     }
 
-    /// A plain tile, and then each tile of the tensor cores, whole and in the splits that would fill the device.
+    /// A SIMT tile, and then each tile of the tensor cores, whole and in the splits that would fill the device.
     fn on_tensor_cores(&self, limits: &GpuLimits) -> Option<Vec<(Tile, usize)>> {
-        let (shape, k) = (limits.matrices.get(self.product.a.dtype)?, self.product.k);
-        let plain = Tile { m: 64, n: 64, k: 16, per_thread: [8, 4], multiplier: Multiplier::Fma };
-        let multiplier = Multiplier::Matrices(MatrixTile { shape, subgroup: limits.subgroup_width?, stages: 1 });
-        let like = |multiplier| {
-            tefra_schedule::tile_candidates(limits, &self.plan(Tile { multiplier, ..plain }, k, 1).steps[0])
-        };
-        let (sizes, conv) = ([1, self.m, self.n, k], self.product.conv.as_ref());
-        let is_native = hopper::takes_gemm(limits, sizes, shape.operands, conv).is_ok();
-        let tiles = like(if is_native { Multiplier::Wgmma } else { multiplier });
-        let splits = |tile: Tile| {
+        let (shape, k) = (limits.matrices.get(self.gemm.a.dtype)?, self.gemm.k);
+        let plain = Tile { m: 64, n: 64, k: 16, subtile: [8, 4], mma: MmaKind::Fma };
+        let mma = MmaKind::Matrices(MatrixTile { shape, subgroup: limits.subgroup_width?, stages: 1 });
+        let like = |mma| tefra_schedule::tile_candidates(limits, &self.plan(Tile { mma, ..plain }, k, 1).steps[0]);
+        let (sizes, conv) = ([1, self.m, self.n, k], self.gemm.conv.as_ref());
+        let is_native = hopper::supports_gemm(limits, sizes, shape.operands, conv).is_ok();
+        let tiles = like(if is_native { MmaKind::Wgmma } else { mma });
+        let with_splits = |tile: Tile| {
             let count = self.m.div_ceil(tile.m) * self.n.div_ceil(tile.n);
-            let parts = |waves: usize| (waves * limits.compute_units / count).max(k.div_ceil(32_768));
-            [0, 1, 2, 4, 6].map(|waves| (tile, k.div_ceil(parts(waves)).next_multiple_of(tile.k).min(k)))
+            let splits = |waves: usize| (waves * limits.compute_units / count).max(k.div_ceil(32_768));
+            [0, 1, 2, 4, 6].map(|waves| (tile, k.div_ceil(splits(waves)).next_multiple_of(tile.k).min(k)))
         };
-        let mut candidates: Vec<_> = [splits(plain)[1]].into_iter().chain(tiles.into_iter().flat_map(splits)).collect();
+        let mut candidates: Vec<_> =
+            [with_splits(plain)[1]].into_iter().chain(tiles.into_iter().flat_map(with_splits)).collect();
         candidates.dedup();
         Some(candidates)
     }
 
-    /// Tiles and depths of parts that could plausibly win.
+    /// Tiles and split-K partition sizes that could plausibly win.
     fn candidates(&self, limits: &GpuLimits) -> Vec<(Tile, usize)> {
-        let (k, units) = (self.product.k, limits.compute_units);
-        let tiles = TILES.iter().map(|&[m, n, k, down, along]| Tile {
-            m,
-            n,
-            k,
-            per_thread: [down, along],
-            multiplier: Multiplier::Fma,
-        });
+        let (k, units) = (self.gemm.k, limits.compute_units);
+        let tiles =
+            TILES.iter().map(|&[m, n, k, down, along]| Tile { m, n, k, subtile: [down, along], mma: MmaKind::Fma });
         let snug = |tile: &Tile| tile.m < 2 * self.m.max(4) && tile.n < 2 * self.n.max(16) && tile.k <= 2 * k.max(16);
         let mut candidates = Vec::new();
         for tile in tiles.filter(snug).filter(|tile| tile.fits(limits)) {
@@ -179,33 +176,33 @@ impl Case {
         candidates
     }
 
-    /// The product and the sum of its parts, many times over, each waiting for the last.
+    /// The GEMM and its split-K reduction, many times over, each waiting for the last.
     fn plan(&self, tile: Tile, chunk: usize, repeats: usize) -> Plan {
-        let (m, n, parts) = (self.m, self.n, self.product.k.div_ceil(chunk));
+        let (m, n, splits) = (self.m, self.n, self.gemm.k.div_ceil(chunk));
         let float = |kind| Instr { ty: Ty::F32, kind };
-        let to = access(if parts > 1 { PARTIAL } else { RESULT }, &[(parts, m * n), (m, n), (n, 1)]);
-        let product = Step {
-            core: KernelKind::Gemm(Gemm { chunk, tile: Some(tile), ..self.product.clone() }),
-            axes: vec![parts, m, n],
-            body: vec![float(Kind::Core)],
+        let to = access(if splits > 1 { PARTIAL } else { RESULT }, &[(splits, m * n), (m, n), (n, 1)]);
+        let gemm = Step {
+            core: KernelKind::Gemm(Gemm { chunk, tile: Some(tile), ..self.gemm.clone() }),
+            axes: vec![splits, m, n],
+            expr: vec![float(Kind::KernelOutput)],
             stores: vec![Store { value: Reg(0), to, per_row: false }],
             level: 0,
         };
-        let sum = (parts > 1).then(|| Step {
-            core: KernelKind::Rows(Rows {
-                lanes: (parts / 2).next_power_of_two().clamp(4, 64),
-                chunk: parts,
+        let sum = (splits > 1).then(|| Step {
+            core: KernelKind::Reduce(RowReduction {
+                partials: (splits / 2).next_power_of_two().clamp(4, 64),
+                chunk: splits,
                 across: true,
             }),
-            axes: vec![m * n, parts],
-            body: vec![
-                float(Kind::Load(access(PARTIAL, &[(m * n, 1), (parts, m * n)]))),
+            axes: vec![m * n, splits],
+            expr: vec![
+                float(Kind::Load(access(PARTIAL, &[(m * n, 1), (splits, m * n)]))),
                 float(Kind::Reduce(Reduction::Sum, Reg(0))),
             ],
             stores: vec![Store { value: Reg(1), to: access(RESULT, &[(m * n, 1), (1, 0)]), per_row: true }],
             level: 0,
         });
-        let once = || std::iter::once(&product).chain(&sum);
+        let once = || std::iter::once(&gemm).chain(&sum);
         let steps = (0..repeats).flat_map(|_| once()).zip(0..).map(|(step, level)| Step { level, ..step.clone() });
         let steps: Vec<_> = steps.collect();
         Plan {
@@ -231,7 +228,7 @@ fn random_operand(backend: &dyn Backend, access: &Access) -> Result<Buffer> {
     })?)
 }
 
-/// The greatest difference between two results, in units of a typical sum of this depth. It is NaN if any element is.
+/// The greatest difference between two results, in units of a typical sum of this length. It is NaN if any element is.
 fn distance(got: &[u8], wanted: &[u8], depth: usize) -> f32 {
     let pairs = got.as_chunks().0.iter().zip(wanted.as_chunks().0);
     let differences = pairs.map(|(&got, &wanted)| (f32::from_le_bytes(got) - f32::from_le_bytes(wanted)).abs());
@@ -256,7 +253,7 @@ fn prepare_all(backend: &dyn Backend, plans: &[Plan]) -> Result<Vec<Program>> {
 }
 
 fn sweep(backend: &dyn Backend, limits: &GpuLimits, case: &Case) -> Result<()> {
-    let (name, dtype) = (&case.name, case.product.a.dtype);
+    let (name, dtype) = (&case.name, case.gemm.a.dtype);
     let candidates = if dtype == DType::F32 { Some(case.candidates(limits)) } else { case.on_tensor_cores(limits) };
     let Some(candidates) = candidates else {
         eprintln!("{name}: skipped, as the device has no tensor cores for {dtype}");
@@ -272,9 +269,9 @@ fn sweep(backend: &dyn Backend, limits: &GpuLimits, case: &Case) -> Result<()> {
     }
 
     let bytes = 4 * case.m * case.n;
-    let most_parts = plans.iter().map(|plan| plan.steps[0].axes[0]).max().unwrap_or(1);
-    let [a, b] = [random_operand(backend, &case.product.a)?, random_operand(backend, &case.product.b)?];
-    let (partial, faults) = (backend.allocate(most_parts * bytes)?, backend.fault_cell()?);
+    let max_splits = plans.iter().map(|plan| plan.steps[0].axes[0]).max().unwrap_or(1);
+    let [a, b] = [random_operand(backend, &case.gemm.a)?, random_operand(backend, &case.gemm.b)?];
+    let (partial, faults) = (backend.allocate(max_splits * bytes)?, backend.fault_cell()?);
     let (mut digests, mut output, poison) = (HashMap::new(), vec![0; bytes], vec![0xff; bytes]);
     let (started, mut first, mut faulty) = (Instant::now(), None, 0);
     for ((&(tile, chunk), plan), program) in candidates.iter().zip(&plans).zip(&programs) {
@@ -297,13 +294,13 @@ fn sweep(backend: &dyn Backend, limits: &GpuLimits, case: &Case) -> Result<()> {
 
         backend.download(&*result, 0, &mut output)?;
         let digest = xxhash_rust::xxh3::xxh3_64(&output);
-        let same_bits = *digests.entry((tile.multiplier == Multiplier::Fma, chunk)).or_insert(digest) == digest;
-        let error = distance(&output, first.get_or_insert_with(|| output.clone()), case.product.k);
+        let same_bits = *digests.entry((tile.mma == MmaKind::Fma, chunk)).or_insert(digest) == digest;
+        let error = distance(&output, first.get_or_insert_with(|| output.clone()), case.gemm.k);
         let sound = same_bits && error < 1e-3;
         faulty += usize::from(!sound);
-        let (Tile { m, n, k, per_thread: [down, along], multiplier }, rate) = (tile, case.flops() / seconds / 1e12);
-        let sizes = format!("{},{},{}", case.m, case.n, case.product.k);
-        let stages = if let Multiplier::Matrices(matrix) = multiplier { matrix.stages } else { 0 };
+        let (Tile { m, n, k, subtile: [down, along], mma }, rate) = (tile, case.flops() / seconds / 1e12);
+        let sizes = format!("{},{},{}", case.m, case.n, case.gemm.k);
+        let stages = if let MmaKind::Matrices(matrix) = mma { matrix.stages } else { 0 };
         let time = seconds * 1e6;
         println!(
             "\"{name}\",{sizes},{m},{n},{k},{down},{along},{stages},{chunk},{time:.2},{rate:.2},{error:.1e},{sound}"

@@ -1,26 +1,26 @@
-//! A check of tensor-core products against the plain kernel, before the first use of each tile.
+//! A check of tensor-core GEMMs against the SIMT kernel, before the first use of each tile.
 //!
 //! A driver that lays out or loads cooperative matrices otherwise than the kernel expects gives wrong numbers and no
 //! error. Small whole numbers make every order of summing exact, so here the two kernels must agree in every bit.
 
 use tefra_graph::{DType, DispatchIds, random};
 use tefra_plan::{
-    Access, Backend, BackendError, BufferId, Gemm, GpuLimits, KernelKind, Kind, Launch, MatrixShape, Multiplier,
-    Offset, Plan, Sizes, Step, Strides, Tile, Ty,
+    Access, Backend, BackendError, BufferId, Gemm, GpuLimits, KernelKind, Kind, Launch, MatrixShape, MmaKind, Offset,
+    Plan, Sizes, Step, Strides, Tile, Ty,
 };
 
 use crate::Result;
 use crate::backend::Vulkan;
 
 /// The tile that tensor cores are checked against.
-pub const PLAIN: Tile = Tile { m: 32, n: 32, k: 8, per_thread: [2, 4], multiplier: Multiplier::Fma };
+pub const SIMT_TILE: Tile = Tile { m: 32, n: 32, k: 8, subtile: [2, 4], mma: MmaKind::Fma };
 
 /// The bits of 1, 2, 3 and 5.
 const F16: [u16; 4] = [0x3c00, 0x4000, 0x4200, 0x4500];
 const BF16: [u16; 4] = [0x3f80, 0x4000, 0x4040, 0x40a0];
 
 /// Reads the buffer `from` and the next, both by rows or both by columns, and fills the buffer `to`.
-fn product(dtype: DType, [m, n, k]: [usize; 3], tile: Tile, transposed: bool, [from, to]: [usize; 2]) -> Step {
+fn gemm(dtype: DType, [m, n, k]: [usize; 3], tile: Tile, transposed: bool, [from, to]: [usize; 2]) -> Step {
     let matrix = |buffer: usize, dtype, [rows, columns]: [usize; 2], transposed| {
         let strides = if transposed { [1, rows] } else { [columns, 1] }.map(|stride| stride as isize);
         let axes = vec![Strides::default(), Strides::strided(rows, strides[0]), Strides::strided(columns, strides[1])];
@@ -28,7 +28,7 @@ fn product(dtype: DType, [m, n, k]: [usize; 3], tile: Tile, transposed: bool, [f
     };
     let (a, b) = (matrix(from, dtype, [m, k], transposed), matrix(from + 1, dtype, [k, n], transposed));
     let core = KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv: None });
-    Step::new(core, &[1, m, n], [(Ty::F32, Kind::Core)], matrix(to, DType::F32, [m, n], false))
+    Step::new(core, &[1, m, n], [(Ty::F32, Kind::KernelOutput)], matrix(to, DType::F32, [m, n], false))
 }
 
 fn operand(dtype: DType, seed: u64, count: usize) -> Vec<u8> {
@@ -45,10 +45,8 @@ impl Vulkan {
     pub fn check_matrices(&self, plan: &Plan, limits: &GpuLimits, width: Option<usize>) -> Result<()> {
         let mut tiles = Vec::new();
         for step in &plan.steps {
-            if let KernelKind::Gemm(Gemm {
-                tile: Some(tile @ Tile { multiplier: Multiplier::Matrices(matrix), .. }),
-                ..
-            }) = step.core
+            if let KernelKind::Gemm(Gemm { tile: Some(tile @ Tile { mma: MmaKind::Matrices(matrix), .. }), .. }) =
+                step.core
                 && !tiles.contains(&(tile, matrix.shape))
                 && !self.sound_tiles.lock().contains(&tile)
             {
@@ -57,14 +55,14 @@ impl Vulkan {
         }
         if !tiles.is_empty() {
             let print = |step: &Step| tefra_kernels::shader(step, limits, Sizes::RunTime);
-            self.compare_with_plain(&tiles, print, width)?;
+            self.compare_with_simt(&tiles, print, width)?;
             self.sound_tiles.lock().extend(tiles.iter().map(|(tile, _)| tile));
         }
         Ok(())
     }
 
-    /// Runs each tile on a product with ragged edges and several rounds, with each operand lying each way.
-    pub fn compare_with_plain(
+    /// Runs each tile on a GEMM with ragged edges and several K steps, with both operands in both layouts.
+    pub fn compare_with_simt(
         &self,
         tiles: &[(Tile, MatrixShape)],
         print: impl Fn(&Step) -> Result<tefra_kernels::Shader>,
@@ -75,8 +73,8 @@ impl Vulkan {
         for (tile, shape) in tiles {
             let ([m, n, k], dtype, first) = (sizes(tile), shape.operands, buffers.len());
             buffers.extend([self.upload(&operand(dtype, 0, m * k))?, self.upload(&operand(dtype, 1, k * n))?]);
-            for (transposed, tile) in [(false, PLAIN), (false, *tile), (true, PLAIN), (true, *tile)] {
-                steps.push(product(dtype, [m, n, k], tile, transposed, [first, buffers.len()]));
+            for (transposed, tile) in [(false, SIMT_TILE), (false, *tile), (true, SIMT_TILE), (true, *tile)] {
+                steps.push(gemm(dtype, [m, n, k], tile, transposed, [first, buffers.len()]));
                 buffers.push(self.upload(&vec![0xff; 4 * m * n])?);
             }
         }
@@ -100,7 +98,7 @@ impl Vulkan {
                 let ([m, n, k], [wanted, got]) = (sizes(tile), [wanted[at], got[at]].map(f32::from_le_bytes));
                 return Err(advised(BackendError::Driver(format!(
                     "the tensor cores of {} failed their check: with {shape} in {tile}, element [{}, {}] of a \
-                     {m}x{n}x{k} product is {got}, where the plain kernel gives {wanted}",
+                     {m}x{n}x{k} GEMM is {got}, where the SIMT kernel gives {wanted}",
                     self.device.physical.name(),
                     at / n,
                     at % n,

@@ -117,7 +117,7 @@ fn block_bytes(shader: &Shader) -> usize {
     shader.parameters.iter().map(Parameter::bytes).sum()
 }
 
-/// Refuses a shader that a driver would run wrongly without a word.
+/// Refuses a shader that a driver would silently run wrongly.
 fn admit(kernel: &str, shader: &Shader, limits: &GpuLimits) -> Result<()> {
     let need = if !shader.in_table && block_bytes(shader) > limits.push_constant_bytes {
         format!("{} bytes of push constants, and the device has {}", block_bytes(shader), limits.push_constant_bytes)

@@ -1,5 +1,5 @@
-//! The SPIR-V of a kernel that a user wrote. It may hold what Tefra's own kernels never do, and a driver need not
-//! survive that.
+//! Checks on the SPIR-V of a custom kernel. It may use what Tefra's own kernels never do, and a driver need not survive
+//! that.
 
 use rustc_hash::FxHashMap;
 use tefra_plan::{GpuLimits, KernelKind, Sizes, Step};

@@ -1,23 +1,23 @@
-// Attention for a single query in each head, which is bound by reading the keys and the values once.
+// Flash-decoding: attention for a single query in each head, which is bound by reading K and V once.
 //
-// Tiling: a workgroup takes one part of one head's keys, INVOCATIONS in a round, and stops at the last valid one. First
-// each invocation scores a key of its own. Then teams of LANES share the values out, and each lane sums four columns. A
+// Tiling: a workgroup takes one split of one head's keys, in blocks of INVOCATIONS, and stops at the last valid one.
+// First each thread scores one key. Then ROW_THREADS threads share each row of V, and each accumulates four columns. A
 // wider result is cut into SLICES.
-// Contract: a dot product is the same chain of `fma` as in `tiles.comp`.
+// Contract: a dot product is the same chain of `fma` as in `simt.comp`.
 
-#define TEAMS (INVOCATIONS / LANES)
+#define VALUE_ROWS (INVOCATIONS / ROW_THREADS)
 
-shared float numbers[INVOCATIONS];
+shared float scratch[INVOCATIONS];
 shared float partial[INVOCATIONS / 16u];
-shared vec4 team_sums[INVOCATIONS];
+shared vec4 partial_sums[INVOCATIONS];
 
-// The greatest, or the sum, of the numbers of all invocations. It leaves `numbers` free.
-float over_all(float number, const bool adds) {
-    numbers[invocation()] = number;
+// The max, or the sum, of one number from every thread. It leaves `scratch` free.
+float block_reduce(float number, const bool adds) {
+    scratch[invocation()] = number;
     barrier();
     if (invocation() < INVOCATIONS / 16u) {
         LOOP(i, 15u) {
-            float next = numbers[invocation() + (i + 1u) * (INVOCATIONS / 16u)];
+            float next = scratch[invocation() + (i + 1u) * (INVOCATIONS / 16u)];
             number = adds ? add_f32(number, next) : max(number, next);
         }
         partial[invocation()] = number;
@@ -28,57 +28,57 @@ float over_all(float number, const bool adds) {
     return number;
 }
 
-float dot_with(uint head, uint key, bool seen) {
+float dot_with(uint head, uint key, bool is_visible) {
     float sum = hidden_zero();
-    ROLLED(chunk, (KEY_WIDTH + 31u) / 32u) LOOP(quad, 8u) {
-        uint column = chunk * 32u + quad * 4u;
-        vec4 asked = query_quad(head, 0u, column, true), offered = key_quad(head / GROUP, key, column, seen);
-        UNROLLED(d, 4u) sum = fma(asked[d], offered[d], sum);
+    ROLLED(chunk, (HEAD_DIM_QK + 31u) / 32u) LOOP(vector, 8u) {
+        uint column = chunk * 32u + vector * 4u;
+        vec4 q = query_vec4(head, 0u, column, true), k = key_vec4(head / GROUP, key, column, is_visible);
+        UNROLLED(d, 4u) sum = fma(q[d], k[d], sum);
     }
     return sum;
 }
 
 void main() {
     if (workgroup() >= WORKGROUPS) return;
-    uint layer = workgroup() / SLICES, head = layer % HEADS;
-    uint begin = layer / HEADS * CHUNK, end = max(begin, min(begin + CHUNK, keys_seen_by(0u)));
-    uint team = invocation() / LANES, column = (workgroup() % SLICES * LANES + invocation() % LANES) * 4u;
-    uint seed = query_facts(head, 0u).w;
-    float peak = LOWEST, total = hidden_zero();
+    uint split_head = workgroup() / SLICES, head = split_head % HEADS;
+    uint begin = split_head / HEADS * CHUNK, end = max(begin, min(begin + CHUNK, visible_keys(0u)));
+    uint value_row = invocation() / ROW_THREADS, column = (workgroup() % SLICES * ROW_THREADS + invocation() % ROW_THREADS) * 4u;
+    uint seed = query_stats(head, 0u).w;
+    float row_max = LOWEST, row_sum = hidden_zero();
     vec4 sums = vec4(hidden_zero());
 
-    ROLLED(round, (end - begin + INVOCATIONS - 1u) / INVOCATIONS) {
-        uint first = begin + round * INVOCATIONS, key = first + invocation();
+    ROLLED(n_block, (end - begin + INVOCATIONS - 1u) / INVOCATIONS) {
+        uint first = begin + n_block * INVOCATIONS, key = first + invocation();
         TIMER_START(multiply);
         float score = masked(mul_f32(dot_with(head, key, key < end), SCALE), key < end, uvec3(head, 0u, key));
         TIMER_STOP(multiply);
 
         TIMER_START(softmax);
-        float higher = over_all(max(peak, score), false), shrink = power(peak, higher), share = power(score, higher);
-        peak = higher;
-        total = fma(total, shrink, share);
-        sums = times(sums, shrink);
-        numbers[invocation()] = kept(share, seed, key_facts(0u, key).w);
+        float new_max = block_reduce(max(row_max, score), false), rescale = exp_shifted(row_max, new_max), prob = exp_shifted(score, new_max);
+        row_max = new_max;
+        row_sum = fma(row_sum, rescale, prob);
+        sums = times(sums, rescale);
+        scratch[invocation()] = apply_dropout(prob, seed, key_stats(0u, key).w);
         barrier();
         TIMER_STOP(softmax);
 
         TIMER_START(multiply);
-        ROLLED(batch, LANES / 8u) LOOP(i, 8u) {
-            uint place = (batch * 8u + i) * TEAMS + team;
-            sums = fma(vec4(numbers[place]), value_quad(head / GROUP, first + place, column, first + place < end), sums);
+        ROLLED(batch, ROW_THREADS / 8u) LOOP(i, 8u) {
+            uint key_index = (batch * 8u + i) * VALUE_ROWS + value_row;
+            sums = fma(vec4(scratch[key_index]), value_vec4(head / GROUP, first + key_index, column, first + key_index < end), sums);
         }
         barrier();
         TIMER_STOP(multiply);
     }
 
     TIMER_START(epilogue);
-    team_sums[invocation()] = sums;
-    total = over_all(total, true);
-    if (team == 0u) {
-        precise vec4 all_teams = sums;
-        LOOP(other, TEAMS - 1u) all_teams += team_sums[invocation() + (other + 1u) * LANES];
-        store_value_side(layer, 0u, column, times(all_teams, mul_f32(reciprocal(total), BOOST)));
-        if (column == 0u) store_found(layer, peak, total);
+    partial_sums[invocation()] = sums;
+    row_sum = block_reduce(row_sum, true);
+    if (value_row == 0u) {
+        precise vec4 total = sums;
+        LOOP(other, VALUE_ROWS - 1u) total += partial_sums[invocation() + (other + 1u) * ROW_THREADS];
+        store_vo(split_head, 0u, column, times(total, mul_f32(reciprocal(row_sum), KEEP_SCALE)));
+        if (column == 0u) store_row_stats(split_head, row_max, row_sum);
     }
     TIMER_STOP(epilogue);
 }

@@ -13,8 +13,8 @@ bool is_infinite(float x) { return magnitude_bits(x) == 0x7f800000u; }
 bool has_sign(float x) { return floatBitsToUint(x) >= SIGN; }
 float power_of_two(int exponent) { return intBitsToFloat(exponent + 127 << 23); }
 
-// By a product, not by merging bits: on AVX-512, LLVM can swap the operands of a merge that a selection follows, which
-// makes lavapipe wrong.
+// By a multiplication, not by merging bits: on AVX-512, LLVM can swap the operands of a merge that a selection follows,
+// which makes lavapipe wrong.
 precise float with_sign(float magnitude, float of) {
     return abs(magnitude) * uintBitsToFloat(floatBitsToUint(of) & SIGN | 0x3f800000u);
 }

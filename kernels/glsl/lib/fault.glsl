@@ -1,4 +1,4 @@
-// Faults. The first invocation to raise one fills the cell's mirror, which the host can read without waiting.
+// Faults. The first thread to raise one fills the cell's mirror, which the host can read without waiting.
 //
 // No fence orders the mirror's words, because lavapipe takes one for a `barrier`, which must not diverge. Instead the
 // first word counts those that are not zero, so the host can tell when all have come.

@@ -19,7 +19,7 @@ uvec4 load4x16(uvec2 address, uint index) {
 }
 uvec4 load4x32(uvec2 address, uint index) { return Quads(address).at[index / 4u]; }
 
-// The rest of the word may belong to another invocation, or to another step.
+// The rest of the word may belong to another thread, or to another step.
 void store_part(uvec2 address, uint word, uint shift, uint mask, uint bits) {
     atomicAnd(Words(address).at[word], ~(mask << shift));
     atomicOr(Words(address).at[word], bits << shift);

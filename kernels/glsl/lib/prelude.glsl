@@ -43,7 +43,7 @@ uint workgroup() {
     return (gl_WorkGroupID.z * gl_NumWorkGroups.y + gl_WorkGroupID.y) * gl_NumWorkGroups.x + gl_WorkGroupID.x;
 }
 
-// The invocation's number in its workgroup. Where kernels shuffle, each SUBGROUP consecutive numbers are one subgroup.
+// The thread's number in its workgroup. Where kernels shuffle, each SUBGROUP consecutive numbers are one subgroup.
 uint invocation() {
 #if SUBGROUP > 1
     return gl_SubgroupID * SUBGROUP + gl_SubgroupInvocationID;

@@ -1,10 +1,10 @@
 // In-kernel timers, for a kernel that runs with its marks on.
 //
-// Each invocation keeps its sums in registers, and adds them to its workgroup's record as it ends. A record starts as
-// zeros. Its first 4 words are the device's clock when invocation 0 began (low, high), and the low word at the last
-// invocation's end, as it is and with its top bit flipped, so that one of the two is clear of a wrap. Each region then
-// has 9: the count (2), the total (2), the complement of the least, the most, and the sum of squares (3). Wide sums
-// carry by hand, since 64-bit atomics are optional.
+// Each thread keeps its sums in registers, and adds them to its workgroup's record as it ends. A record starts as
+// zeros. Its first 4 words are the device's clock when thread 0 began (low, high), and the low word at the last
+// thread's end, as it is and with its top bit flipped, so that one of the two is clear of a wrap. Each region then has
+// 9: the count (2), the total (2), the complement of the least, the most, and the sum of squares (3). Wide sums carry
+// by hand, since 64-bit atomics are optional.
 
 #if TIMER_SUBGROUP_CLOCK
 #extension GL_ARB_shader_clock : require

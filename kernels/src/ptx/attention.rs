@@ -1,25 +1,25 @@
 //! The hooks of `attention.ptx`.
 
 use minijinja::{Value, context};
-use tefra_plan::hopper::{FlashTile, PANEL, VECTOR, WARPGROUP, WGMMA_ROWS};
-use tefra_plan::{Access, Attention, AttentionKernel, AttentionPass, BackendError, Setting, Sizes, Step};
+use tefra_plan::hopper::{ATOM, FlashTile, VECTOR, WARPGROUP, WGMMA_ROWS};
+use tefra_plan::{Access, Attention, AttentionKernel, AttentionPass, BackendError, ScalarOperand, Sizes, Step};
 
 use super::{BARRIER_BYTES, Hooks, KernelSpec, TensorMap, unsupported};
 use crate::Parameter;
 
-/// The facts of each other row that go through shared memory; see `attention/scores.ptx`.
-const FACTS: usize = 5;
+/// The statistics of each streamed row that go through shared memory; see `attention/scores.ptx`.
+const STATS: usize = 5;
 
-/// The bytes of others that a band of heads sweeps over, which should stay in the L2 cache.
-const BAND_BYTES: usize = 12 << 20;
+/// The bytes that a group of heads streams, which should stay in the L2 cache.
+const HEAD_GROUP_BYTES: usize = 12 << 20;
 
-/// The most columns of each gradient that a block which owns keys has registers for.
+/// The most columns of each gradient that a block with resident keys has registers for.
 const WIDEST_SLICE: usize = 128;
 
-fn setting(hooks: &mut Hooks, setting: &Setting) -> Value {
-    match setting {
-        Setting::Scalar(slot) => context! { scalar => hooks.parameter(Parameter::Scalar32(*slot)) },
-        Setting::Memory(access) => context! { scalar => (), access => hooks.access(access, 1) },
+fn scalar_operand(hooks: &mut Hooks, scalar_operand: &ScalarOperand) -> Value {
+    match scalar_operand {
+        ScalarOperand::Scalar(slot) => context! { scalar => hooks.parameter(Parameter::Scalar32(*slot)) },
+        ScalarOperand::Memory(access) => context! { scalar => (), access => hooks.access(access, 1) },
     }
 }
 
@@ -38,79 +38,87 @@ fn results(hooks: &mut Hooks, step: &Step) -> Value {
         let columns = stores.first().and_then(|store| store.to.axes.get(2));
         let width = if columns.is_some() { VECTOR } else { 1 };
         context! {
-            width => columns.map_or(0, |columns| columns.count()),
+            head_dim => columns.map_or(0, |columns| columns.count()),
             stores => stores.iter().map(|store| hooks.access(&store.to, width)).collect::<Value>(),
         }
     };
     (0..3).map(result).collect()
 }
 
-/// Where things lie in shared memory: the own operands, the ring of stages, the others' facts, and the barriers.
-fn shared_memory(tile: FlashTile, panels: usize, own_operands: usize) -> (Value, usize) {
-    let [own_bytes, other_bytes] = [WGMMA_ROWS, tile.other].map(|rows| 2 * PANEL * panels * rows);
-    let ring = tile.warpgroups * own_operands * own_bytes;
-    let (fact_start, fact_bytes) = (ring + tile.stages * 2 * other_bytes, FACTS * tile.other * size_of::<f32>());
-    let full = fact_start + tile.warpgroups * 2 * fact_bytes;
+/// The layout of shared memory: the resident operands, the pipeline's stages, the streamed rows' statistics, and the
+/// barriers.
+fn shared_memory(tile: FlashTile, atoms: usize, resident_operands: usize) -> (Value, usize) {
+    let [resident_bytes, streamed_bytes] = [WGMMA_ROWS, tile.n].map(|rows| 2 * ATOM * atoms * rows);
+    let ring = tile.warpgroups * resident_operands * resident_bytes;
+    let (stats_start, stats_bytes) = (ring + tile.stages * 2 * streamed_bytes, STATS * tile.n * size_of::<f32>());
+    let full = stats_start + tile.warpgroups * 2 * stats_bytes;
     let [empty, arrived] = [1, 2].map(|rings| full + rings * tile.stages * BARRIER_BYTES);
-    (context! { own_bytes, other_bytes, ring, fact_start, fact_bytes, full, empty, arrived }, arrived + BARRIER_BYTES)
+    (
+        context! { resident_bytes, streamed_bytes, ring, stats_start, stats_bytes, full, empty, arrived },
+        arrived + BARRIER_BYTES,
+    )
 }
 
-pub(super) fn attention(hooks: &mut Hooks, step: &Step, core: &Attention) -> Result<KernelSpec, BackendError> {
-    let AttentionKernel::Wgmma(tile) = core.kernel else { unreachable!("{:?} is not in PTX", core.kernel) };
-    let (sizes, owns_keys) = (core.sizes, core.pass == AttentionPass::KeyValueGrad);
-    let of_queries: Vec<_> = [&core.query].into_iter().chain(core.backward.iter().map(|back| &back.gradient)).collect();
-    let of_keys = vec![&core.key, &core.value];
-    let (own, others, swept) =
-        if owns_keys { (of_keys, of_queries, sizes.group * sizes.queries) } else { (of_queries, of_keys, sizes.keys) };
+pub(super) fn attention(hooks: &mut Hooks, step: &Step, attention: &Attention) -> Result<KernelSpec, BackendError> {
+    let AttentionKernel::Wgmma(tile) = attention.kernel else { unreachable!("{:?} is not in PTX", attention.kernel) };
+    let (sizes, keys_resident) = (attention.sizes, attention.pass == AttentionPass::KeyValueGrad);
+    let of_queries: Vec<_> =
+        [&attention.query].into_iter().chain(attention.backward.iter().map(|back| &back.gradient)).collect();
+    let of_keys = vec![&attention.key, &attention.value];
+    let (resident, streamed, streamed_rows) = if keys_resident {
+        (of_keys, of_queries, sizes.group * sizes.queries)
+    } else {
+        (of_queries, of_keys, sizes.keys)
+    };
     let unaddressable = || unsupported(step, "an operand that TMA cannot address");
 
-    let (panels, width) = (FlashTile::panels(&sizes), sizes.widest().next_multiple_of(16));
-    let columns = if owns_keys { width.min(WIDEST_SLICE) } else { width };
-    let (layout, shared_bytes) = shared_memory(tile, panels, own.len());
-    let [own_heads, own_rows] = sizes.owners(core.pass);
-    let (blocks, slices) = (own_rows.div_ceil(tile.own()), width.div_ceil(columns));
-    let bands = (own_heads * 4 * swept * width).div_ceil(BAND_BYTES);
-    let band = own_heads.div_ceil(bands);
+    let (atoms, head_dim) = (FlashTile::atoms(&sizes), sizes.max_head_dim().next_multiple_of(16));
+    let columns = if keys_resident { head_dim.min(WIDEST_SLICE) } else { head_dim };
+    let (layout, shared_bytes) = shared_memory(tile, atoms, resident.len());
+    let [resident_heads, resident_rows] = sizes.resident_rows(attention.pass);
+    let (blocks, slices) = (resident_rows.div_ceil(tile.m()), head_dim.div_ceil(columns));
+    let head_groups = (resident_heads * 4 * streamed_rows * head_dim).div_ceil(HEAD_GROUP_BYTES);
+    let head_group = resident_heads.div_ceil(head_groups);
     let filled = context! {
-        dtype => core.query.dtype.name(),
+        dtype => attention.query.dtype.name(),
         warpgroups => tile.warpgroups,
-        other => tile.other,
+        block_n => tile.n,
         stages => tile.stages,
         // Sizes that are not compiled in take a few more registers.
-        resident => tile.resident - usize::from(hooks.sizes == Sizes::RunTime && tile.resident > 3),
-        owns_keys,
-        panels,
-        width,
+        blocks_per_sm => tile.blocks_per_sm - usize::from(hooks.sizes == Sizes::RunTime && tile.blocks_per_sm > 3),
+        keys_resident,
+        atoms,
+        head_dim,
         columns,
         slices,
-        causal => core.causal,
+        causal => attention.causal,
         grouped => sizes.group > 1,
         group => hooks.divisor(sizes.group),
         heads => hooks.size(sizes.heads),
         queries => hooks.size(sizes.queries),
         keys => hooks.size(sizes.keys),
-        own_heads => hooks.size(own_heads),
+        resident_heads => hooks.size(resident_heads),
         last_block => hooks.size(blocks - 1),
-        band => hooks.size(band),
-        band_blocks => hooks.divisor(band * blocks),
-        own_operands => operands(hooks, &own, WGMMA_ROWS).ok_or_else(unaddressable)?,
-        other_operands => operands(hooks, &others, tile.other).ok_or_else(unaddressable)?,
-        scale => setting(hooks, &core.scale),
-        counted => core.valid.as_ref().map(|valid| setting(hooks, valid)),
-        mask => core.mask.as_ref().map(|mask| hooks.access(mask, 1)),
-        dropout => core.dropout.as_ref().map(|dropout| context! {
+        head_group => hooks.size(head_group),
+        group_blocks => hooks.divisor(head_group * blocks),
+        resident_operands => operands(hooks, &resident, WGMMA_ROWS).ok_or_else(unaddressable)?,
+        streamed_operands => operands(hooks, &streamed, tile.n).ok_or_else(unaddressable)?,
+        scale => scalar_operand(hooks, &attention.scale),
+        valid_keys => attention.valid.as_ref().map(|valid| scalar_operand(hooks, valid)),
+        mask => attention.mask.as_ref().map(|mask| hooks.access(mask, 1)),
+        dropout => attention.dropout.as_ref().map(|dropout| context! {
             seeds => hooks.access(&dropout.seeds, 1),
-            threshold => setting(hooks, &dropout.threshold),
-            boost => setting(hooks, &dropout.boost),
+            threshold => scalar_operand(hooks, &dropout.threshold),
+            keep_scale => scalar_operand(hooks, &dropout.keep_scale),
         }),
-        backward => core.backward.as_ref().map(|back| context! {
-            peak => hooks.access(&back.peaks, 1),
-            total => hooks.access(&back.totals, 1),
+        backward => attention.backward.as_ref().map(|back| context! {
+            row_max => hooks.access(&back.row_maxes, 1),
+            row_sum => hooks.access(&back.row_sums, 1),
             delta => hooks.access(&back.deltas, 1),
         }),
         results => results(hooks, step),
         ..layout
     };
-    let (blocks, threads) = (own_heads * blocks * slices, tile.warpgroups * WARPGROUP);
+    let (blocks, threads) = (resident_heads * blocks * slices, tile.warpgroups * WARPGROUP);
     Ok(KernelSpec { file: "attention.ptx", hooks: filled, blocks, threads, shared_bytes })
 }

@@ -2,10 +2,10 @@
 
 use minijinja::{Value, context};
 use tefra_graph::ConvPass;
-use tefra_plan::hopper::{PANEL, VECTOR};
+use tefra_plan::hopper::{ATOM, VECTOR};
 use tefra_plan::{Access, ConvShape, Gemm, Strides, Tile};
 
-use super::operand::{Operand, stack, strided, widest_unit};
+use super::operand::{Operand, stack, strided, widest_copy};
 use super::{Hooks, TensorMap};
 
 /// The pixels of a grid, each of which stands for the corner of a window.
@@ -28,17 +28,26 @@ fn taps(hooks: &mut Hooks, shape: &ConvShape, channels: usize, step: [isize; 2])
     }
 }
 
-/// An operand that is gathered by whole vectors of channels, given the distance between groups.
-fn gathered(access: &Access, groups: Strides, lines: usize, k_major: bool, sides: [Value; 2]) -> Operand {
-    let unit = widest_unit(|unit| access.offset.is_multiple_of(unit as isize));
-    Operand { lines, k_major, map: None, stack: stack(access, groups), sides, image: None, unit, inner_stride: 1 }
+/// An operand that is gathered by whole vectors of channels, given the stride between groups.
+fn gathered(access: &Access, groups: Strides, tile_mn: usize, k_major: bool, sides: [Value; 2]) -> Operand {
+    let copy_width = widest_copy(|copy_width| access.offset.is_multiple_of(copy_width as isize));
+    Operand {
+        tile_mn,
+        k_major,
+        map: None,
+        stack: stack(access, groups),
+        sides,
+        image: None,
+        copy_width,
+        inner_stride: 1,
+    }
 }
 
 /// The weights by input channel, and by tap and output channel.
-fn transposed_filter(hooks: &mut Hooks, shape: &ConvShape, weights: &Access, lines: usize) -> Operand {
+fn transposed_filter(hooks: &mut Hooks, shape: &ConvShape, weights: &Access, tile_mn: usize) -> Operand {
     let (groups, [rows, columns]) = (shape.conv.groups as usize, shape.conv.sliding.kernel);
     let (inputs, outputs, count) = (shape.input[2] / groups, shape.output[2] / groups, (rows * columns) as usize);
-    let depth = context! {
+    let k_index = context! {
         kind => "filter",
         channels => hooks.divisor(outputs),
         across => hooks.divisor(columns as usize),
@@ -46,26 +55,26 @@ fn transposed_filter(hooks: &mut Hooks, shape: &ConvShape, weights: &Access, lin
         stride => hooks.size(inputs),
     };
     // A box must lie within one tap.
-    let by_tma = outputs.is_multiple_of(PANEL) && weights.offset.is_multiple_of(VECTOR as isize);
+    let by_tma = outputs.is_multiple_of(ATOM) && weights.offset.is_multiple_of(VECTOR as isize);
     let map = by_tma.then(|| TensorMap {
         buffer: weights.buffer,
         offset: weights.offset.clone(),
         sizes: [inputs, outputs, count, groups],
         strides: [count * inputs, inputs, outputs * count * inputs],
-        rows: PANEL,
+        rows: ATOM,
     });
     let by_group = Strides::strided(groups, (outputs * count * inputs) as isize);
-    Operand { map, ..gathered(weights, by_group, lines, false, [strided(hooks, 1), depth]) }
+    Operand { map, ..gathered(weights, by_group, tile_mn, false, [strided(hooks, 1), k_index]) }
 }
 
-pub(super) fn operands(hooks: &mut Hooks, product: &Gemm, shape: &ConvShape, tile: Tile) -> [Operand; 2] {
-    let (sliding, groups, [m, n, k]) = (shape.conv.sliding, shape.conv.groups as usize, shape.product());
+pub(super) fn operands(hooks: &mut Hooks, gemm: &Gemm, shape: &ConvShape, tile: Tile) -> [Operand; 2] {
+    let (sliding, groups, [m, n, k]) = (shape.conv.sliding, shape.conv.groups as usize, shape.gemm_sizes());
     let [stride, padding, dilation] =
         [sliding.stride, sliding.padding, sliding.dilation].map(|pair| pair.map(|size| size as isize));
     let negated = |pair: [isize; 2]| pair.map(|size| -size);
-    let image = |access, sizes: [usize; 3], lines, k_major, sides| {
+    let image = |access, sizes: [usize; 3], tile_mn, k_major, sides| {
         let by_group = Strides::strided(groups, (sizes[2] / groups) as isize);
-        Operand { image: Some(sizes), ..gathered(access, by_group, lines, k_major, sides) }
+        Operand { image: Some(sizes), ..gathered(access, by_group, tile_mn, k_major, sides) }
     };
     let matrices = |access: &Access, axes: [(usize, usize); 3]| Access {
         axes: axes.map(|(size, stride)| Strides::strided(size, stride as isize)).into(),
@@ -77,22 +86,22 @@ pub(super) fn operands(hooks: &mut Hooks, product: &Gemm, shape: &ConvShape, til
     };
     match shape.conv.pass {
         ConvPass::Forward => [
-            image(&product.a, shape.input, tile.m, true, windows(hooks)),
-            Operand::matrices(hooks, &matrices(&product.b, [(groups, n * k), (n, k), (k, 1)]), [1, 2], tile.n),
+            image(&gemm.a, shape.input, tile.m, true, windows(hooks)),
+            Operand::matrices(hooks, &matrices(&gemm.b, [(groups, n * k), (n, k), (k, 1)]), [1, 2], tile.n),
         ],
         ConvPass::WeightGrad => {
             let [corners, taps] = windows(hooks);
             [
-                Operand::matrices(hooks, &matrices(&product.a, [(groups, m), (m, 1), (k, groups * m)]), [1, 2], tile.m),
-                image(&product.b, shape.input, tile.n, false, [taps, corners]),
+                Operand::matrices(hooks, &matrices(&gemm.a, [(groups, m), (m, 1), (k, groups * m)]), [1, 2], tile.m),
+                image(&gemm.b, shape.input, tile.n, false, [taps, corners]),
             ]
         }
         ConvPass::InputGrad => {
             let corners = pixels(hooks, cells(shape), [1, 1], padding);
             let taps = taps(hooks, shape, shape.output[2] / groups, negated(dilation));
             [
-                image(&product.a, shape.output, tile.m, true, [corners, taps]),
-                transposed_filter(hooks, shape, &product.b, tile.n),
+                image(&gemm.a, shape.output, tile.m, true, [corners, taps]),
+                transposed_filter(hooks, shape, &gemm.b, tile.n),
             ]
         }
     }
@@ -103,7 +112,7 @@ fn cells(shape: &ConvShape) -> [usize; 2] {
     [0, 1].map(|axis| shape.input[axis].div_ceil(shape.conv.sliding.stride[axis] as usize))
 }
 
-/// What `gemm/tiles.ptx` needs in order to go by phases.
+/// What `gemm/scheduler.ptx` needs in order to go by phases.
 pub(super) fn phases(hooks: &mut Hooks, shape: &ConvShape) -> Value {
     let sliding = shape.conv.sliding;
     context! {

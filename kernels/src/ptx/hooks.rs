@@ -46,17 +46,17 @@ impl Hooks {
         context! { size => self.size(size), magic => self.size(magic), shift => self.size(shift) }
     }
 
-    pub fn axis(&mut self, walk: &Strides) -> Value {
-        let outermost = walk.dims().len().saturating_sub(1);
-        let dimension = |(place, run): (usize, &tefra_plan::Run)| {
-            let stride = match run.stride {
+    pub fn axis(&mut self, strides: &Strides) -> Value {
+        let outermost = strides.dims().len().saturating_sub(1);
+        let dimension = |(place, dim): (usize, &tefra_plan::Dim)| {
+            let stride = match dim.stride {
                 0 => None,
                 1 => Some("1".into()),
                 stride => Some(self.word(stride)),
             };
-            context! { stride, size => (place < outermost).then(|| self.divisor(run.size)) }
+            context! { stride, size => (place < outermost).then(|| self.divisor(dim.size)) }
         };
-        walk.dims().iter().rev().enumerate().map(dimension).collect()
+        strides.dims().iter().rev().enumerate().map(dimension).collect()
     }
 
     /// A map from positions to indices.
@@ -66,7 +66,7 @@ impl Hooks {
             (fixed, true) => self.word(fixed),
             _ => self.parameter(Parameter::Offset(offset.clone())),
         };
-        context! { offset, axes => axes.iter().map(|walk| self.axis(walk)).collect::<Value>() }
+        context! { offset, axes => axes.iter().map(|strides| self.axis(strides)).collect::<Value>() }
     }
 
     /// An access of `width` neighbours along its last axis, as `lib/memory.ptx` takes it.

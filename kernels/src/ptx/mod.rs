@@ -64,13 +64,13 @@ const FILES: &[(&str, &str)] = &files![
     "attention.ptx",
     "attention/backward.ptx",
     "attention/forward.ptx",
-    "attention/matrices.ptx",
+    "attention/mma.ptx",
     "attention/scores.ptx",
-    "attention/sweep.ptx",
+    "attention/mainloop.ptx",
     "gemm.ptx",
     "gemm/epilogue.ptx",
     "gemm/producer.ptx",
-    "gemm/tiles.ptx",
+    "gemm/scheduler.ptx",
     "lib/common.ptx",
     "lib/memory.ptx",
     "lib/operations.ptx",
@@ -102,7 +102,7 @@ impl Printer {
     pub fn step(&mut self, step: &Step, limits: &GpuLimits, sizes: Sizes) -> Result<Ptx, BackendError> {
         let mut hooks = Hooks::new(sizes);
         let spec = match &step.core {
-            KernelKind::Gemm(product) => gemm::gemm(&mut hooks, step, product, limits)?,
+            KernelKind::Gemm(gemm) => gemm::gemm(&mut hooks, step, gemm, limits)?,
             KernelKind::Attention(attention) => attention::attention(&mut hooks, step, attention)?,
             _ => unreachable!("no PTX kernel runs {}", step.kernel_name()),
         };

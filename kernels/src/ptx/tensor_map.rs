@@ -1,4 +1,4 @@
-//! What TMA is told about a tensor.
+//! TMA's descriptors, or tensor maps.
 
 use tefra_plan::{Access, BufferId, Offset, Strides, hopper};
 
@@ -23,15 +23,16 @@ impl TensorMap {
     /// Where the description starts.
     pub const DESCRIPTION: usize = 128;
 
-    /// That of a stack of matrices, given which axes of the access are their rows and columns, if TMA can address it.
+    /// The map of a batch of matrices, given which axes of the access are their rows and columns, if TMA can address
+    /// it.
     pub(super) fn of(access: &Access, [rows, columns]: [usize; 2], box_rows: usize) -> Option<Self> {
         let axes @ [stack, rows, columns] = [0, rows, columns].map(|axis| &access.axes[axis]);
-        if !hopper::tma_addresses(axes) || !access.offset.is_multiple_of(hopper::VECTOR as isize) {
+        if !hopper::tma_can_address(axes) || !access.offset.is_multiple_of(hopper::VECTOR as isize) {
             return None;
         }
         let pitch = rows.stride()? as usize;
         let outer = |place: usize| match stack.dims().iter().rev().nth(place) {
-            Some(run) if run.stride > 0 => (run.size, run.stride as usize),
+            Some(dim) if dim.stride > 0 => (dim.size, dim.stride as usize),
             _ => (1, pitch),
         };
         Some(Self {

@@ -3,7 +3,7 @@
 use tefra_graph::{DType, Slot};
 use tefra_plan::{
     Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, GpuLimits, Instr,
-    KernelKind, Kind, MatrixShape, MatrixShapes, Reg, ScoreTile, Scores, Setting, Sizes, Step, Store, Ty,
+    KernelKind, Kind, MatrixShape, MatrixShapes, Reg, ScalarOperand, ScoreTile, Sizes, SoftmaxLayout, Step, Store, Ty,
 };
 
 use super::validity::valid_code;
@@ -13,22 +13,23 @@ use crate::shader;
 const PASSES: [AttentionPass; 3] = [AttentionPass::Forward, AttentionPass::QueryGrad, AttentionPass::KeyValueGrad];
 
 /// Causal attention of two heads, with dropout and a mask.
-fn step(pass: AttentionPass, kernel: AttentionKernel, dtype: DType, [length, width]: [usize; 2]) -> Step {
-    let (axes, scalar) = ([2, length, width], |slot| Setting::Scalar(Slot(slot)));
+fn step(pass: AttentionPass, kernel: AttentionKernel, dtype: DType, [length, head_dim]: [usize; 2]) -> Step {
+    let (axes, scalar) = ([2, length, head_dim], |slot| ScalarOperand::Scalar(Slot(slot)));
     let (matrices, list) = (|buffer| dense(buffer, dtype, &axes), |buffer| dense(buffer, DType::F32, &[2 * length]));
-    let backward = AttentionBackward { gradient: matrices(8), peaks: list(9), totals: list(10), deltas: list(11) };
+    let backward =
+        AttentionBackward { gradient: matrices(8), row_maxes: list(9), row_sums: list(10), deltas: list(11) };
     let seeds = dense(6, DType::I32, &[3 * length]);
-    let core = Attention {
+    let attention = Attention {
         pass,
         kernel,
-        sizes: AttentionSizes { heads: 2, group: 1, queries: length, keys: length, width, value_width: width },
+        sizes: AttentionSizes { heads: 2, group: 1, queries: length, keys: length, head_dim, value_dim: head_dim },
         query: matrices(3),
         key: matrices(4),
         value: matrices(5),
         scale: scalar(0),
         causal: true,
-        valid: Some(Setting::Memory(dense(12, DType::I32, &[1]))),
-        dropout: Some(AttentionDropout { seeds, threshold: scalar(1), boost: scalar(2) }),
+        valid: Some(ScalarOperand::Memory(dense(12, DType::I32, &[1]))),
+        dropout: Some(AttentionDropout { seeds, threshold: scalar(1), keep_scale: scalar(2) }),
         mask: Some(dense(7, DType::Bool, &[2, length, length])),
         backward: (pass != AttentionPass::Forward).then_some(backward),
     };
@@ -37,9 +38,15 @@ fn step(pass: AttentionPass, kernel: AttentionKernel, dtype: DType, [length, wid
         AttentionPass::QueryGrad => vec![matrices(0)],
         _ => vec![matrices(0), matrices(1)],
     };
-    let body = vec![Instr { ty: Ty::F32, kind: Kind::Core }; results.len()];
+    let expr = vec![Instr { ty: Ty::F32, kind: Kind::KernelOutput }; results.len()];
     let stores = results.into_iter().zip(0..).map(|(to, result)| Store { value: Reg(result), to, per_row: false });
-    Step { core: KernelKind::Attention(Box::new(core)), axes: axes.into(), body, stores: stores.collect(), level: 0 }
+    Step {
+        core: KernelKind::Attention(Box::new(attention)),
+        axes: axes.into(),
+        expr,
+        stores: stores.collect(),
+        level: 0,
+    }
 }
 
 #[test]
@@ -58,7 +65,7 @@ fn attention_compiles_to_valid_code_for_the_matrices_of_each_vendor() {
             ..GENEROUS
         };
         let kernel =
-            AttentionKernel::Matrices(ScoreTile { own: 4 * shape.m, other: 64 }, shape, Scores::best(&limits, shape));
+            AttentionKernel::Matrices(ScoreTile { m: 4 * shape.m, n: 64 }, shape, SoftmaxLayout::best(&limits, shape));
         for pass in PASSES {
             valid_code(&step(pass, kernel, dtype, [1024, 64]), &limits, Sizes::Specialized);
             let error = shader(&step(pass, kernel, dtype, [1024, 64]), &GENEROUS, Sizes::RunTime).unwrap_err();
@@ -69,8 +76,8 @@ fn attention_compiles_to_valid_code_for_the_matrices_of_each_vendor() {
 
 #[test]
 fn plain_attention_leaves_nothing_open_to_contraction_and_has_one_source_for_all_lengths() {
-    let tiles = PASSES.map(|pass| (pass, AttentionKernel::Tiles(ScoreTile { own: 32, other: 32 })));
-    let decode = (AttentionPass::Forward, AttentionKernel::Decode { invocations: 128, chunk: 128 });
+    let tiles = PASSES.map(|pass| (pass, AttentionKernel::Tiles(ScoreTile { m: 32, n: 32 })));
+    let decode = (AttentionPass::Forward, AttentionKernel::Decode { threads: 128, chunk: 128 });
     for (pass, kernel) in tiles.into_iter().chain([decode]) {
         let source = |length| {
             shader(&step(pass, kernel, DType::F32, [length, 64]), &GpuLimits::MINIMUM, Sizes::RunTime).unwrap().source

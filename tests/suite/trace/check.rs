@@ -28,8 +28,8 @@ fn train_cnn(device: &Device, steps: usize) {
     }
 }
 
-fn is_product(step: &Step, kind: &Kind) -> bool {
-    matches!((&step.core, kind), (KernelKind::Gemm(_), Kind::Core))
+fn is_gemm(step: &Step, kind: &Kind) -> bool {
+    matches!((&step.core, kind), (KernelKind::Gemm(_), Kind::KernelOutput))
 }
 
 fn applies(kind: &Kind, function: Unary) -> bool {
@@ -46,8 +46,7 @@ fn mismatch(file: &Scratch, device: &Device) -> Mismatch {
 fn a_cnn_passes_between_the_cpu_and_the_device_both_ways() {
     alone(&[], || {
         let cpu = Device::cpu().unwrap();
-        let other =
-            if device() == cpu { wrong_device(Some("another"), 1.0 + f32::EPSILON, is_product) } else { device() };
+        let other = if device() == cpu { wrong_device(Some("another"), 1.0 + f32::EPSILON, is_gemm) } else { device() };
         let checked = record(|| train_cnn(&cpu, 2)).open().check(&other).unwrap();
         assert!(checked.passed && checked.steps == 2 && checked.compared_with_cpu == checked.flushes, "{checked}");
 
@@ -76,8 +75,7 @@ fn attention_passes_on_another_device_unless_its_scale_is_off_by_one_percent() {
 
         let found = mismatch(&file, &wrong_device(Some("another"), 1.01, is_attention));
         assert_eq!(&*found.operation.name, "attention");
-        let is_backward =
-            |step: &Step, _: &Kind| matches!(&step.core, KernelKind::Attention(core) if core.backward.is_some());
+        let is_backward = |step: &Step, _: &Kind| matches!(&step.core, KernelKind::Attention(attention) if attention.backward.is_some());
         let found = mismatch(&file, &wrong_device(Some("another"), 1.01, is_backward));
         assert_eq!(&*found.operation.name, "attention_query_grad");
     });
@@ -98,7 +96,7 @@ fn a_kernel_that_is_wrong_by_one_percent_is_caught_at_its_operation() {
             assert_eq!((&*found.operation.file, found.operation.line), (file!(), line.get()));
             assert!((found.error - 0.01).abs() < 1e-5, "{found}");
 
-            let found = mismatch(&file, &wrong_device(name, 1.01, is_product));
+            let found = mismatch(&file, &wrong_device(name, 1.01, is_gemm));
             assert_eq!(
                 (found.step, &*found.operation.name, found.operation.module.as_deref()),
                 (1, "matmul", Some("hidden"))
@@ -116,7 +114,7 @@ fn one_percent_is_caught_in_a_long_sum_that_cancels_and_in_a_tiny_result() {
             Tensor::randn([4, 65536], &cpu).matmul(&Tensor::randn([65536, 4], &cpu)).to_bytes().unwrap();
             Tensor::from_slice(&[1e-30_f32], 1, &cpu).tanh().to_bytes().unwrap();
         });
-        assert_eq!(mismatch(&file, &wrong_device(Some("another"), 1.01, is_product)).operation.name, "matmul");
+        assert_eq!(mismatch(&file, &wrong_device(Some("another"), 1.01, is_gemm)).operation.name, "matmul");
         assert_eq!(mismatch(&file, &wrong_device(Some("another"), 1.01, |_, kind| applies(kind, Unary::Tanh))).step, 2);
     });
 }
@@ -132,7 +130,7 @@ fn a_fault_that_shows_only_when_fused_is_reported_with_its_kernel() {
             result.to_bytes().unwrap();
         });
         let after_sin = |step: &Step, kind: &Kind| {
-            applies(kind, Unary::Tanh) && step.body.iter().any(|instr| applies(&instr.kind, Unary::Sin))
+            applies(kind, Unary::Tanh) && step.expr.iter().any(|instr| applies(&instr.kind, Unary::Sin))
         };
         let found = mismatch(&file, &wrong_device(Some("another"), 1.01, after_sin));
         let kernel: Vec<_> = found.kernel.iter().map(|operation| &*operation.name).collect();
@@ -150,7 +148,7 @@ fn a_fault_that_shows_only_when_fused_is_reported_with_its_kernel() {
 fn the_same_device_must_give_identical_bits() {
     on_cpu(|cpu| {
         let file = record(|| Run::new(&cpu).train(2));
-        let found = mismatch(&file, &wrong_device(None, 1.0 + f32::EPSILON, is_product));
+        let found = mismatch(&file, &wrong_device(None, 1.0 + f32::EPSILON, is_gemm));
         assert_eq!((found.step, found.kind), (1, MismatchKind::Checksum));
     });
 }
@@ -158,7 +156,7 @@ fn the_same_device_must_give_identical_bits() {
 #[test]
 fn a_recording_from_a_wrong_device_fails_on_the_cpu() {
     on_cpu(|cpu| {
-        let file = record(|| Run::new(&wrong_device(Some("another"), 1.01, is_product)).train(2));
+        let file = record(|| Run::new(&wrong_device(Some("another"), 1.01, is_gemm)).train(2));
         let found = mismatch(&file, &cpu);
         assert_eq!((found.step, found.kind), (1, MismatchKind::StoredValues));
     });
@@ -167,7 +165,7 @@ fn a_recording_from_a_wrong_device_fails_on_the_cpu() {
 #[test]
 fn a_flipped_relu_in_stored_values_is_no_mismatch() {
     on_cpu(|cpu| {
-        let other = wrong_device(Some("another"), 1.0 + f32::EPSILON, is_product);
+        let other = wrong_device(Some("another"), 1.0 + f32::EPSILON, is_gemm);
         let file = record(|| {
             let x = Tensor::from_slice(&[1.0_f32], [1, 1], &other).with_grad();
             let edge = x.matmul(&Tensor::from_slice(&[3.0_f32], [1, 1], &other)) - 3.0;
@@ -183,7 +181,7 @@ fn a_flipped_relu_in_stored_values_is_no_mismatch() {
 #[test]
 fn steps_with_nothing_to_compare_are_counted_apart() {
     on_cpu(|cpu| {
-        let other = wrong_device(Some("another"), 1.0 + 8.0 * f32::EPSILON, is_product);
+        let other = wrong_device(Some("another"), 1.0 + 8.0 * f32::EPSILON, is_gemm);
         let file = record_with(|recorder: Recorder| recorder.value_budget(0), || Run::new(&other).train(17));
         let checked = file.open().check(&cpu).unwrap();
         assert_eq!((file.open().summary().stored_steps, checked.compared_with_stored, checked.unchecked), (2, 2, 15));

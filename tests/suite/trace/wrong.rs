@@ -4,7 +4,7 @@ use tefra::Device;
 use tefra_graph::{Binary, Slot};
 use tefra_plan::{
     Backend, BackendError, Buffer, Capabilities, DeviceReport, FaultCell, Instr, KernelKind, Kind, Launch, Memory,
-    Plan, Program, Reg, Setting, Sizes, Step, Ty,
+    Plan, Program, Reg, ScalarOperand, Sizes, Step, Ty,
 };
 
 /// Says which instruction of a step goes wrong.
@@ -29,22 +29,22 @@ pub fn wrong_device(name: Option<&'static str>, factor: f32, choice: Choice) -> 
 /// speak of, and gets the scalar as its scale.
 fn scale(step: &mut Step, at: usize, factor: Slot) {
     if let KernelKind::Attention(attention) = &mut step.core {
-        attention.scale = Setting::Scalar(factor);
+        attention.scale = ScalarOperand::Scalar(factor);
         return;
     }
-    let later = step.body[at + 1..].iter_mut().flat_map(|instr| instr.kind.operands_mut());
+    let later = step.expr[at + 1..].iter_mut().flat_map(|instr| instr.kind.operands_mut());
     for reg in later.chain(step.stores.iter_mut().map(|store| &mut store.value)).filter(|reg| reg.index() >= at) {
         reg.0 += 2;
     }
     let kinds = [Kind::Scalar(factor), Kind::Binary(Binary::Mul, Reg(at as u32), Reg(at as u32 + 1))];
-    step.body.splice(at + 1..at + 1, kinds.map(|kind| Instr { ty: Ty::F32, kind }));
+    step.expr.splice(at + 1..at + 1, kinds.map(|kind| Instr { ty: Ty::F32, kind }));
 }
 
 impl Backend for Wrong {
     fn launch(&self, launch: &Launch<'_>) -> Result<(), BackendError> {
         let mut plan = launch.plan.clone();
         for step in &mut plan.steps {
-            if let Some(at) = step.body.iter().position(|instr| (self.choice)(step, &instr.kind)) {
+            if let Some(at) = step.expr.iter().position(|instr| (self.choice)(step, &instr.kind)) {
                 scale(step, at, Slot(launch.scalars.len() as u32));
             }
         }

@@ -6,31 +6,32 @@ use smallvec::SmallVec;
 use tefra_graph::Cost;
 use tefra_plan::{Kind, Reg, Step, Store, Strides, Ty};
 
-use super::{Action, Code, Extent, Input, Op, Pass, Reducing};
+use super::{CompiledExpr, Input, Op, Opcode, Pass, ReduceSpec, Variation};
 use crate::memory::LINE;
 use crate::transfer::width;
-use crate::view::{Grid, View};
+use crate::view::{MatrixStrides, View};
 
 /// Lays a step's axes out as a matrix.
-pub type Layout<'a> = &'a dyn Fn(&[Strides]) -> Grid;
+pub type Layout<'a> = &'a dyn Fn(&[Strides]) -> MatrixStrides;
 
 struct Compiler<'a> {
     step: &'a Step,
     layout: Layout<'a>,
-    /// The extent of a value that is the same along each of the step's rows.
-    per_row: Extent,
-    extents: Vec<Extent>,
+    /// The variation of a value that is the same along each of the step's rows.
+    per_row: Variation,
+    variations: Vec<Variation>,
     ops: Vec<Op>,
     /// The operation that holds each instruction's value, where one does.
     values: Vec<Option<usize>>,
-    spreads: HashMap<(usize, Extent), usize>,
+    broadcasts: HashMap<(usize, Variation), usize>,
 }
 
-impl Code {
-    /// Compiles a body for blocks of at most this size. Along a reduced axis, a block holds a whole part or a multiple
-    /// of the lanes; and if that axis is the columns and a part takes several blocks, a block has one row.
-    pub fn new(step: &Step, layout: Layout<'_>, block: [usize; 2], reducing: Option<Reducing>) -> Self {
-        let per_row = Extent([0, 1].map(|axis| reducing.is_none_or(|reducing| reducing.axis != axis)));
+impl CompiledExpr {
+    /// Compiles an expression for blocks of at most this size. Along a reduced axis, a block holds a whole chunk or a
+    /// multiple of the partial sums; and if that axis is the columns and a chunk takes several blocks, a block has one
+    /// row.
+    pub fn new(step: &Step, layout: Layout<'_>, block: [usize; 2], reducing: Option<ReduceSpec>) -> Self {
+        let per_row = Variation([0, 1].map(|axis| reducing.is_none_or(|reducing| reducing.axis != axis)));
         let mut compiler = Compiler::new(step, layout, per_row);
         let columns = layout(&Vec::from_iter(step.axes.iter().map(|&size| Strides::strided(size, 0)))).columns();
         compiler.emit_setup(block[0] > 1 && block[1] == columns);
@@ -38,16 +39,16 @@ impl Code {
         let streams = reducing.is_some_and(|reducing| reducing.chunk > block[reducing.axis]);
         let mut passes = if streams { compiler.emit_reducing_passes(setup) } else { Vec::new() };
         passes.push(compiler.emit_stores(streams));
-        let mut code = Self { ops: compiler.ops, setup, passes, reducing, block, bytes: 0 };
-        code.assign_registers(streams);
-        code
+        let mut compiled = Self { ops: compiler.ops, setup, passes, reducing, block, bytes: 0 };
+        compiled.assign_registers(streams);
+        compiled
     }
 
     /// A result never shares a register with an operand.
     fn assign_registers(&mut self, streams: bool) {
         let accumulators = match self.reducing {
-            Some(Reducing { axis: 0, lanes, .. }) => lanes * self.block[1],
-            Some(Reducing { lanes, .. }) => self.block[0] + lanes,
+            Some(ReduceSpec { axis: 0, partials, .. }) => partials * self.block[1],
+            Some(ReduceSpec { partials, .. }) => self.block[0] + partials,
             None => 0,
         };
         let widest = self.ops.iter().map(|op| width(op.ty)).max().unwrap_or(0);
@@ -55,24 +56,24 @@ impl Code {
         let register = (accumulators.max(self.block[0] * self.block[1]) * widest).next_multiple_of(LINE) + LINE;
         let mut last_use = vec![0; self.ops.len()];
         for (index, op) in self.ops.iter().enumerate().rev() {
-            // A choice passes on an operand's register, which must then last as long as its own.
-            let until = if op.is_choice() { last_use[index].max(index) } else { index };
+            // A uniform select passes on an operand's register, which must then last as long as its own.
+            let until = if op.is_uniform_select() { last_use[index].max(index) } else { index };
             op.inputs.iter().for_each(|input| last_use[input.op] = until.max(last_use[input.op]));
         }
         let mut freed_after = vec![Vec::new(); self.ops.len()];
         let mut free = Vec::new();
         for (index, op) in self.ops.iter_mut().enumerate() {
-            let is_store = matches!(op.action, Action::Store { .. });
-            let lasts = index < self.setup || (streams && matches!(op.action, Action::Reduce(_)));
+            let is_store = matches!(op.opcode, Opcode::Store { .. });
+            let lasts = index < self.setup || (streams && matches!(op.opcode, Opcode::Reduce(_)));
             if !is_store {
-                op.home = if lasts { None } else { free.pop() }.unwrap_or_else(|| {
-                    let home = self.bytes;
-                    self.bytes += if lasts && op.extent == Extent::UNIFORM { LINE } else { register };
-                    home
+                op.offset = if lasts { None } else { free.pop() }.unwrap_or_else(|| {
+                    let offset = self.bytes;
+                    self.bytes += if lasts && op.variation == Variation::UNIFORM { LINE } else { register };
+                    offset
                 });
             }
             if !is_store && !lasts {
-                freed_after[last_use[index].max(index)].push(op.home);
+                freed_after[last_use[index].max(index)].push(op.offset);
             }
             free.append(&mut freed_after[index]);
         }
@@ -80,34 +81,37 @@ impl Code {
 }
 
 impl<'a> Compiler<'a> {
-    fn new(step: &'a Step, layout: Layout<'a>, per_row: Extent) -> Self {
-        let mut extents: Vec<Extent> = Vec::with_capacity(step.body.len());
-        for instr in &step.body {
-            let own = instr.kind.walks().map_or(Extent::UNIFORM, |walks| Extent(layout(walks).varies()));
-            extents.push(match instr.kind {
-                Kind::Core => Extent::FULL,
+    fn new(step: &'a Step, layout: Layout<'a>, per_row: Variation) -> Self {
+        let mut variations: Vec<Variation> = Vec::with_capacity(step.expr.len());
+        for instr in &step.expr {
+            let own = instr
+                .kind
+                .axis_strides()
+                .map_or(Variation::UNIFORM, |axis_strides| Variation(layout(axis_strides).varies()));
+            variations.push(match instr.kind {
+                Kind::KernelOutput => Variation::FULL,
                 Kind::Reduce(..) => per_row,
-                _ => instr.kind.operands().iter().fold(own, |extent, reg| extent.union(extents[reg.index()])),
+                _ => instr.kind.operands().iter().fold(own, |variation, reg| variation.union(variations[reg.index()])),
             });
         }
         Self {
             step,
             layout,
             per_row,
-            extents,
+            variations,
             ops: Vec::new(),
-            values: vec![None; step.body.len()],
-            spreads: HashMap::new(),
+            values: vec![None; step.expr.len()],
+            broadcasts: HashMap::new(),
         }
     }
 
-    /// The values that are the same in every block, spread as their users need them. If every block spans all the
+    /// The values that are the same in every block, broadcast as their users need them. If every block spans all the
     /// columns, those include what varies only from column to column, such as a bias.
     fn emit_setup(&mut self, spans_columns: bool) {
         let step = self.step;
-        for (index, instr) in step.body.iter().enumerate() {
+        for (index, instr) in step.expr.iter().enumerate() {
             let operands = instr.kind.operands();
-            let Extent([rows, columns]) = self.extents[index];
+            let Variation([rows, columns]) = self.variations[index];
             let is_fixed = !rows && (!columns || spans_columns) && !matches!(instr.kind, Kind::Reduce(..));
             if is_fixed && operands.iter().all(|reg| self.values[reg.index()].is_some()) {
                 self.emit(index);
@@ -121,28 +125,28 @@ impl<'a> Compiler<'a> {
         }
         for store in &step.stores {
             if self.values[store.value.index()].is_some() {
-                self.spread(store.value, self.stored_extent(store));
+                self.broadcast(store.value, self.stored_variation(store));
             }
         }
     }
 
-    fn stored_extent(&self, store: &Store) -> Extent {
-        if store.per_row { self.per_row } else { Extent::FULL }
+    fn stored_variation(&self, store: &Store) -> Variation {
+        if store.per_row { self.per_row } else { Variation::FULL }
     }
 
     /// One pass for each generation of reductions. Only their results outlast it: the rest is computed again.
     fn emit_reducing_passes(&mut self, setup: usize) -> Vec<Pass> {
-        let body = &self.step.body;
-        let is_reduce = |index: usize| matches!(body[index].kind, Kind::Reduce(..));
+        let expr = &self.step.expr;
+        let is_reduce = |index: usize| matches!(expr[index].kind, Kind::Reduce(..));
         let generations = self.step.passes_before();
         let passes = (1..=generations.iter().copied().max().unwrap_or(0)).map(|generation| {
             let start = self.ops.len();
-            self.emit_needed((0..body.len()).filter(|&index| is_reduce(index) && generations[index] == generation));
+            self.emit_needed((0..expr.len()).filter(|&index| is_reduce(index) && generations[index] == generation));
             for (index, value) in self.values.iter_mut().enumerate() {
                 value.take_if(|op| *op >= setup && !is_reduce(index));
             }
-            self.spreads.retain(|_, op| *op < setup);
-            Pass { ops: start..self.ops.len(), sweeps: true }
+            self.broadcasts.retain(|_, op| *op < setup);
+            Pass { ops: start..self.ops.len(), visits_all_blocks: true }
         });
         passes.collect()
     }
@@ -151,88 +155,90 @@ impl<'a> Compiler<'a> {
         let (start, stores) = (self.ops.len(), &self.step.stores);
         self.emit_needed(stores.iter().map(|store| store.value.index()));
         // Every value is ready before the first store, which may overwrite what a load borrowed.
-        let values: Vec<_> = stores.iter().map(|store| self.spread(store.value, self.stored_extent(store))).collect();
+        let values: Vec<_> =
+            stores.iter().map(|store| self.broadcast(store.value, self.stored_variation(store))).collect();
         for (store, value) in stores.iter().zip(values) {
-            let (to, extent) = (View::new(&store.to, (self.layout)(&store.to.axes)), self.stored_extent(store));
-            self.push(Action::Store { to, per_row: store.per_row }, self.ops[value].ty, extent, &[value]);
+            let (to, variation) = (View::new(&store.to, (self.layout)(&store.to.axes)), self.stored_variation(store));
+            self.push(Opcode::Store { to, per_row: store.per_row }, self.ops[value].ty, variation, &[value]);
         }
-        Pass { ops: start..self.ops.len(), sweeps: !streams || stores.iter().any(|store| !store.per_row) }
+        Pass { ops: start..self.ops.len(), visits_all_blocks: !streams || stores.iter().any(|store| !store.per_row) }
     }
 
-    /// Emits these instructions, and whatever they need that is not at hand.
+    /// Emits these instructions, and whatever they need that has not been computed.
     fn emit_needed(&mut self, roots: impl Iterator<Item = usize>) {
         self.step.needed_by(roots, |index| self.values[index].is_some()).into_iter().for_each(|index| self.emit(index));
     }
 
     /// The operation that holds an instruction's operand as its loop takes it.
     fn operand(&mut self, index: usize, place: usize, reg: Reg) -> usize {
-        let kind = &self.step.body[index].kind;
-        let takes_single = match kind {
+        let kind = &self.step.expr[index].kind;
+        let takes_scalar = match kind {
             Kind::Binary(op, ..) if op.cost() == Cost::Scalar => false,
-            Kind::Binary(..) | Kind::Compare(..) => self.step.body[reg.index()].ty == Ty::F32,
+            Kind::Binary(..) | Kind::Compare(..) => self.step.expr[reg.index()].ty == Ty::F32,
             Kind::Select(..) => place == 0,
             _ => false,
         };
-        let extent = match kind {
-            Kind::Reduce(..) => Extent::FULL,
-            _ if takes_single && self.extents[reg.index()] == Extent::UNIFORM => Extent::UNIFORM,
-            _ => self.extents[index],
+        let variation = match kind {
+            Kind::Reduce(..) => Variation::FULL,
+            _ if takes_scalar && self.variations[reg.index()] == Variation::UNIFORM => Variation::UNIFORM,
+            _ => self.variations[index],
         };
-        self.spread(reg, extent)
+        self.broadcast(reg, variation)
     }
 
     fn emit(&mut self, index: usize) {
-        let (instr, extent) = (&self.step.body[index], self.extents[index]);
+        let (instr, variation) = (&self.step.expr[index], self.variations[index]);
         let view = |access: &tefra_plan::Access| View::new(access, (self.layout)(&access.axes));
-        let action = match &instr.kind {
-            Kind::Core => Action::Core,
+        let opcode = match &instr.kind {
+            Kind::KernelOutput => Opcode::KernelOutput,
             Kind::Load(access) => {
                 let stored_late = self.step.stores[1..].iter().any(|store| store.value.index() == index);
-                Action::Load { from: view(access), may_borrow: !stored_late }
+                Opcode::Load { from: view(access), may_borrow: !stored_late }
             }
-            Kind::Scalar(slot) => Action::Scalar(*slot),
-            Kind::Position(offset, walks) => Action::Position(offset.clone(), (self.layout)(walks)),
-            Kind::Random(slot, _) => Action::Random(*slot),
-            Kind::Healthy => Action::Healthy,
-            Kind::Unary(op, _) => Action::Unary(*op),
-            Kind::Binary(op, ..) => Action::Binary(*op),
-            Kind::Compare(op, ..) => Action::Compare(*op),
-            Kind::Select(..) => Action::Select,
-            Kind::Convert(_) => Action::Convert,
-            Kind::Narrow(dtype, _) => Action::Narrow(*dtype),
-            Kind::Check { size, tag, .. } => Action::Check { size: *size, tag: *tag },
-            Kind::Gather { from, stride, .. } => Action::Gather { from: view(from), stride: *stride },
-            Kind::Reduce(op, _) => Action::Reduce(*op),
+            Kind::Scalar(slot) => Opcode::Scalar(*slot),
+            Kind::Position(offset, axis_strides) => Opcode::Position(offset.clone(), (self.layout)(axis_strides)),
+            Kind::Random(slot, _) => Opcode::Random(*slot),
+            Kind::NoFault => Opcode::NoFault,
+            Kind::Unary(op, _) => Opcode::Unary(*op),
+            Kind::Binary(op, ..) => Opcode::Binary(*op),
+            Kind::Compare(op, ..) => Opcode::Compare(*op),
+            Kind::Select(..) => Opcode::Select,
+            Kind::Convert(_) => Opcode::Convert,
+            Kind::Narrow(dtype, _) => Opcode::Narrow(*dtype),
+            Kind::Check { size, tag, .. } => Opcode::Check { size: *size, tag: *tag },
+            Kind::Gather { from, stride, .. } => Opcode::Gather { from: view(from), stride: *stride },
+            Kind::Reduce(op, _) => Opcode::Reduce(*op),
             Kind::ColumnSum(_) => unreachable!("only a GPU's kernels sum columns"),
         };
         let operands =
             instr.kind.operands().into_iter().enumerate().map(|(place, reg)| self.operand(index, place, reg));
         let operands: SmallVec<[usize; 3]> = operands.collect();
-        self.values[index] = Some(self.push(action, instr.ty, extent, &operands));
+        self.values[index] = Some(self.push(opcode, instr.ty, variation, &operands));
     }
 
-    /// The operation that holds an instruction's value at an extent. A full block of one number serves every extent.
-    fn spread(&mut self, reg: Reg, extent: Extent) -> usize {
+    /// The operation that holds an instruction's value, broadcast to a variation. A full block of one number serves for
+    /// every variation.
+    fn broadcast(&mut self, reg: Reg, variation: Variation) -> usize {
         let value = self.values[reg.index()].expect("an operand comes before its users");
-        let extent = match self.ops[value].extent {
-            own if own == extent => return value,
-            Extent::UNIFORM => Extent::FULL,
-            _ => extent,
+        let variation = match self.ops[value].variation {
+            own if own == variation => return value,
+            Variation::UNIFORM => Variation::FULL,
+            _ => variation,
         };
-        if let Some(&spread) = self.spreads.get(&(value, extent)) {
-            return spread;
+        if let Some(&broadcast) = self.broadcasts.get(&(value, variation)) {
+            return broadcast;
         }
-        let spread = self.push(Action::Spread, self.ops[value].ty, extent, &[value]);
-        self.spreads.insert((value, extent), spread);
-        spread
+        let broadcast = self.push(Opcode::Broadcast, self.ops[value].ty, variation, &[value]);
+        self.broadcasts.insert((value, variation), broadcast);
+        broadcast
     }
 
-    fn push(&mut self, action: Action, ty: Ty, extent: Extent, operands: &[usize]) -> usize {
+    fn push(&mut self, opcode: Opcode, ty: Ty, variation: Variation, operands: &[usize]) -> usize {
         let inputs = operands.iter().map(|&op| {
-            let single = self.ops[op].extent == Extent::UNIFORM && extent != Extent::UNIFORM;
-            Input { op, ty: self.ops[op].ty, single }
+            let is_scalar = self.ops[op].variation == Variation::UNIFORM && variation != Variation::UNIFORM;
+            Input { op, ty: self.ops[op].ty, is_scalar }
         });
-        self.ops.push(Op { action, ty, extent, inputs: inputs.collect(), home: 0 });
+        self.ops.push(Op { opcode, ty, variation, inputs: inputs.collect(), offset: 0 });
         self.ops.len() - 1
     }
 }

@@ -4,22 +4,28 @@ use tefra_graph::Slot;
 use tefra_plan::{Offset, Ty};
 
 use super::loops::Operand;
+use crate::context::LaunchContext;
 use crate::element::{Element, with_element, with_type};
-use crate::frame::Frame;
 use crate::isa::vectorized;
 use crate::tile::Tile;
-use crate::transfer::Strided;
-use crate::view::{Grid, View};
+use crate::transfer::RawMatrix;
+use crate::view::{MatrixStrides, View};
 
 /// # Safety
 /// `out` must have room for the tile in `i32`, with neighbouring columns.
-pub unsafe fn positions(frame: &Frame<'_>, offset: &Offset, grid: &Grid, tile: Tile, out: Strided) {
-    let offset = frame.resolve(offset);
+pub unsafe fn positions(
+    context: &LaunchContext<'_>,
+    offset: &Offset,
+    grid: &MatrixStrides,
+    tile: Tile,
+    out: RawMatrix,
+) {
+    let offset = context.resolve(offset);
     grid.patches(tile, &mut |patch| {
         let out = patch.within(out, size_of::<i32>());
-        vectorized!(frame.isa, {
+        vectorized!(context.isa, {
             for row in 0..patch.size[0] {
-                let first = (offset + patch.distance + row as isize * patch.strides[0]) as i32;
+                let first = (offset + patch.element_offset + row as isize * patch.strides[0]) as i32;
                 // SAFETY: the patch is within the tile.
                 let line = unsafe { std::slice::from_raw_parts_mut(out.at::<i32>(row, 0), patch.size[1]) };
                 for (column, position) in line.iter_mut().enumerate() {
@@ -32,15 +38,15 @@ pub unsafe fn positions(frame: &Frame<'_>, offset: &Offset, grid: &Grid, tile: T
 
 /// # Safety
 /// `indices` must hold the tile, and `out` must have room for it elsewhere.
-pub unsafe fn check(frame: &Frame<'_>, tile: Tile, indices: Operand, size: usize, tag: Slot, out: *mut i32) {
-    // SAFETY: the caller vouches for the room.
+pub unsafe fn check(context: &LaunchContext<'_>, tile: Tile, indices: Operand, size: usize, tag: Slot, out: *mut i32) {
+    // SAFETY: the caller guarantees the room.
     let out = unsafe { std::slice::from_raw_parts_mut(out, tile.count()) };
     let bad = with_type!(Ty, indices.ty, [I32: i32, I64: i64], T => {
-        // SAFETY: the caller vouches for the indices.
+        // SAFETY: the caller guarantees the indices.
         keep_valid(unsafe { std::slice::from_raw_parts(indices.start.cast::<T>(), tile.count()) }, size, out)
     });
     if let Some((at, index)) = bad {
-        frame.raise([tile.start[0] + at / tile.size[1], tile.start[1] + at % tile.size[1]], tag, index, size);
+        context.raise([tile.start[0] + at / tile.size[1], tile.start[1] + at % tile.size[1]], tag, index, size);
     }
 }
 
@@ -57,15 +63,22 @@ fn keep_valid<T: Copy + Into<i64>>(indices: &[T], size: usize, out: &mut [i32]) 
 
 /// # Safety
 /// `indices` must hold the tile in `i32`, and `out` must have room for it in the type of the view's register.
-pub unsafe fn gather(frame: &Frame<'_>, from: &View, stride: isize, tile: Tile, indices: Operand, out: *mut u8) {
-    let (buffer, offset) = (frame.buffer(from.buffer), frame.resolve(&from.offset));
-    let [indices, out] = [indices.start, out].map(|start| Strided::rows(start, tile.size[1]));
+pub unsafe fn gather(
+    context: &LaunchContext<'_>,
+    from: &View,
+    stride: isize,
+    tile: Tile,
+    indices: Operand,
+    out: *mut u8,
+) {
+    let (buffer, offset) = (context.buffer(from.buffer), context.resolve(&from.offset));
+    let [indices, out] = [indices.start, out].map(|start| RawMatrix::rows(start, tile.size[1]));
     with_element!(from.dtype, T => from.grid.patches(tile, &mut |patch| {
         type Wide = <T as Element>::Wide;
         let (indices, out) = (patch.within(indices, size_of::<i32>()), patch.within(out, size_of::<Wide>()));
         let (elements, available) = (buffer.start.cast::<T>(), buffer.bytes / size_of::<T>());
         for row in 0..patch.size[0] {
-            let first = offset + patch.distance + row as isize * patch.strides[0];
+            let first = offset + patch.element_offset + row as isize * patch.strides[0];
             let (indices, out) = (indices.at::<i32>(row, 0), out.at::<Wide>(row, 0));
             for column in 0..patch.size[1] {
                 // SAFETY: the patch is within the tile, and the element is checked to be within its binding.

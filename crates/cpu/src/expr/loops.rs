@@ -1,8 +1,8 @@
 //! The element-wise loops: one for each function, type and instruction set.
 //!
 //! # Safety
-//! For every function here, each operand must hold the loop's count of its type, or one if it is single, and the output
-//! must have room for that count, apart from the operands.
+//! For every function here, each operand must hold the loop's count of its type, or one if it is a scalar, and the
+//! output must have room for that count, apart from the operands.
 
 use half::{bf16, f16};
 use tefra_graph::{Binary, Compare, DType, Unary, random};
@@ -17,7 +17,7 @@ pub struct Operand {
     pub start: *mut u8,
     pub ty: Ty,
     /// Whether it is one number for the whole loop.
-    pub single: bool,
+    pub is_scalar: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -67,15 +67,15 @@ impl Loop {
         unsafe { self.each(inline!(move |index| function(*a.add(index), *b.add(index)))) }
     }
 
-    /// As `zip`, where either operand may be single.
+    /// As `zip`, where either operand may be a scalar.
     #[inline(always)]
     unsafe fn zip_floats<R>(self, a: Operand, b: Operand, function: impl Fn(f32, f32) -> R) {
         // SAFETY: see the module.
         unsafe {
             let (first, second) = (*a.start.cast::<f32>(), *b.start.cast::<f32>());
-            if a.single {
+            if a.is_scalar {
                 self.map(b, inline!(move |b| function(first, b)))
-            } else if b.single {
+            } else if b.is_scalar {
                 self.map(a, inline!(move |a| function(a, second)))
             } else {
                 self.zip(a, b, function)

@@ -1,69 +1,70 @@
-//! Reductions in the order that [`tefra_plan::Rows`] lays down, with the rows along either axis of a block.
+//! Reductions in the order that [`tefra_plan::RowReduction`] specifies, with the rows along either axis of a block.
 
 use tefra_graph::{DType, Reduction};
 use tefra_plan::Ty;
 
-use super::Reducing;
+use super::ReduceSpec;
 use super::loops::Operand;
 use crate::element::{Number, with_number, with_reduction};
 use crate::isa::{Isa, vectorized};
 
-/// The number of lanes that are kept in the processor's registers.
+/// The number of partial sums that are kept in the processor's registers.
 const VECTOR: usize = 16;
 
-/// One block of the parts being reduced.
+/// One block of the chunks being reduced.
 #[derive(Clone, Copy)]
-pub struct Stretch {
-    pub reducing: Reducing,
+pub struct ReduceBlock {
+    pub reducing: ReduceSpec,
     pub size: [usize; 2],
-    /// Whether it begins its parts.
+    /// Whether it begins its chunks.
     pub first: bool,
     /// Whether it ends them.
     pub last: bool,
 }
 
-impl Stretch {
-    /// Takes in a block. After the last, the state begins with one result for each row of the step.
+impl ReduceBlock {
+    /// Accumulates a block. After the last, the state begins with one result for each row of the step.
     ///
     /// # Safety
-    /// `values` must hold the block. `state` must lie elsewhere, with room for the lanes of every column if the
-    /// reduced axis is 0, and else for the block's rows and the lanes.
+    /// `values` must hold the block. `state` must lie elsewhere, with room for the partial sums of every column if the
+    /// reduced axis is 0, and else for the block's rows and the partial sums.
     pub unsafe fn reduce(&self, isa: Isa, reduction: Reduction, values: Operand, state: *mut u8) {
-        let (Reducing { axis, lanes, .. }, [rows, columns]) = (self.reducing, self.size);
+        let (ReduceSpec { axis, partials, .. }, [rows, columns]) = (self.reducing, self.size);
         let identity = reduction.identity(match values.ty {
             Ty::F32 => DType::F32,
             Ty::I32 => DType::I32,
             _ => DType::I64,
         });
         with_number!(values.ty, T => {
-            let room = if axis == 0 { lanes * columns } else { rows + lanes };
-            // SAFETY: the caller vouches for both.
+            let room = if axis == 0 { partials * columns } else { rows + partials };
+            // SAFETY: the caller guarantees both.
             let (values, state) = unsafe {
                 let values = std::slice::from_raw_parts(values.start.cast::<T>(), rows * columns);
                 (values, std::slice::from_raw_parts_mut(state.cast::<T>(), room))
             };
             let identity = T::decode(identity);
-            with_reduction!(reduction, T, combine => vectorized!(isa, self.take_in(values, state, identity, combine)))
+            with_reduction!(reduction, T, combine => vectorized!(isa, self.accumulate(values, state, identity, combine)))
         })
     }
 
     #[inline(always)]
-    fn take_in<T: Copy>(&self, values: &[T], state: &mut [T], identity: T, combine: impl Fn(T, T) -> T + Copy) {
-        let (Reducing { axis, lanes, .. }, [rows, columns]) = (self.reducing, self.size);
-        if axis == 1 && self.first && self.last && lanes == VECTOR {
+    fn accumulate<T: Copy>(&self, values: &[T], state: &mut [T], identity: T, combine: impl Fn(T, T) -> T + Copy) {
+        let (ReduceSpec { axis, partials, .. }, [rows, columns]) = (self.reducing, self.size);
+        if axis == 1 && self.first && self.last && partials == VECTOR {
             for (result, row) in state.iter_mut().zip(values.chunks_exact(columns)) {
                 *result = fold_vector(sweep_vector([identity; VECTOR], row, identity, combine), combine);
             }
-        } else if axis == 1 && self.first && self.last && lanes == 1 {
+        } else if axis == 1 && self.first && self.last && partials == 1 {
             for (result, row) in state.iter_mut().zip(values.chunks_exact(columns)) {
                 *result = row.iter().fold(identity, |sum, &value| combine(sum, value));
             }
         } else {
-            // Down the columns, the lanes of all columns lie side by side, and the block is one long row for them.
-            // Along the rows, each row's lanes start where its result belongs, and the next row's overwrite the rest.
+            // Down the columns, the partial sums of all columns lie side by side, and the block is one long row for
+            // them. Along the rows, each row's partial sums start where its result belongs, and the next row's
+            // overwrite the rest.
             let (width, length) = if axis == 0 { (columns, rows * columns) } else { (1, columns) };
             for (row, values) in values.chunks_exact(length).enumerate() {
-                let sums = &mut state[row..row + lanes * width];
+                let sums = &mut state[row..row + partials * width];
                 if self.first {
                     sums.fill(identity);
                 }
@@ -117,10 +118,10 @@ fn sweep_vector<T: Copy>(
         combine_into(&mut sums, vector, combine);
     }
     if !rest.is_empty() {
-        // Taking in the identity changes no bit of a lane that began as the identity.
+        // Combining with the identity changes no bit of a partial sum that began as the identity.
         let mut padded = [identity; VECTOR];
-        for (lane, padded) in padded.iter_mut().enumerate() {
-            if let Some(&value) = rest.get(lane) {
+        for (partial, padded) in padded.iter_mut().enumerate() {
+            if let Some(&value) = rest.get(partial) {
                 *padded = value;
             }
         }

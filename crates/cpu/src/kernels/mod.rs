@@ -1,4 +1,4 @@
-//! A kernel for each kind of core: it cuts a step into tasks, and feeds their tiles to the body.
+//! A kernel for each [`KernelKind`]. It cuts a step into tasks, and runs the epilogue on their tiles.
 
 mod attention;
 mod elementwise;
@@ -13,38 +13,38 @@ mod sort;
 use tefra_plan::{Gemm, KernelKind, Step};
 
 use self::attention::AttentionKernel;
-use self::gemm::{Depthwise, ProductKernel};
-use crate::expr::{Code, Machine};
-use crate::frame::Frame;
+use self::gemm::{Depthwise, GemmKernel};
+use crate::context::LaunchContext;
+use crate::expr::{CompiledExpr, Interpreter};
 use crate::isa::Isa;
-use crate::kernel::{Demand, Kernel, Worker, workers_for};
+use crate::kernel::{Kernel, Requirements, Worker, workers_for};
 use crate::memory::Allocation;
 use crate::threads::Threads;
 
 /// A step, ready to run.
 pub struct Dispatch {
     kernel: Box<dyn Kernel>,
-    body: Code,
-    pub demand: Demand,
+    expr: CompiledExpr,
+    pub requirements: Requirements,
     pub workers: usize,
 }
 
 impl Dispatch {
     pub fn new(step: &Step, isa: Isa, threads: usize) -> Self {
-        fn boxed((kernel, body): (impl Kernel + 'static, Code)) -> (Box<dyn Kernel>, Code) {
-            (Box::new(kernel), body)
+        fn boxed((kernel, expr): (impl Kernel + 'static, CompiledExpr)) -> (Box<dyn Kernel>, CompiledExpr) {
+            (Box::new(kernel), expr)
         }
-        let (kernel, body) = match &step.core {
-            KernelKind::Map => boxed(elementwise::Map::new(step)),
-            KernelKind::Rows(rows) => boxed(reduce::RowsKernel::new(step, rows)),
-            KernelKind::Gemm(product @ Gemm { conv: Some(shape), .. }) if Depthwise::suits(shape) => {
-                boxed(Depthwise::new(step, product, shape))
+        let (kernel, expr) = match &step.core {
+            KernelKind::Elementwise => boxed(elementwise::Elementwise::new(step)),
+            KernelKind::Reduce(rows) => boxed(reduce::ReduceKernel::new(step, rows)),
+            KernelKind::Gemm(gemm @ Gemm { conv: Some(shape), .. }) if Depthwise::suits(shape) => {
+                boxed(Depthwise::new(step, gemm, shape))
             }
-            KernelKind::Gemm(product) => boxed(ProductKernel::new(step, product, isa, threads)),
-            KernelKind::Int8Product(product) => boxed(int8::Int8Kernel::new(step, product)),
+            KernelKind::Gemm(gemm) => boxed(GemmKernel::new(step, gemm, isa, threads)),
+            KernelKind::Int8Gemm(gemm) => boxed(int8::Int8Kernel::new(step, gemm)),
             KernelKind::Attention(attention) => boxed(AttentionKernel::new(step, attention, threads)),
-            KernelKind::MaxPool(pool) => boxed(pool::Pooling::new(step, pool, false)),
-            KernelKind::MaxPoolGrad(pool) => boxed(pool::Pooling::new(step, pool, true)),
+            KernelKind::MaxPool(pool) => boxed(pool::PoolKernel::new(step, pool, false)),
+            KernelKind::MaxPoolGrad(pool) => boxed(pool::PoolKernel::new(step, pool, true)),
             KernelKind::Scan { source, chunk, carry } => boxed(scan::Scan::new(step, source, *chunk, carry.as_ref())),
             // Sorted halves would only save time: sorting the keys anew gives the same indices.
             KernelKind::Sort { keys, descending, run, halves: _ } => {
@@ -55,25 +55,25 @@ impl Dispatch {
                 boxed(scatter::Scatter::new(step, *op, index, order, source))
             }
         };
-        let demand = kernel.demand();
-        let cycles = demand.cycles.saturating_add(body.cycles(step.axes.iter().product()));
-        Self { workers: workers_for(cycles, threads).min(demand.tasks), kernel, body, demand }
+        let requirements = kernel.requirements();
+        let cycles = requirements.cycles.saturating_add(expr.cycles(step.axes.iter().product()));
+        Self { workers: workers_for(cycles, threads).min(requirements.tasks), kernel, expr, requirements }
     }
 
     /// The bytes that each of its workers needs.
     pub fn scratch_bytes(&self) -> usize {
-        self.body.bytes + self.demand.scratch
+        self.expr.bytes + self.requirements.scratch
     }
 
     /// # Safety
-    /// The frame must have passed the plan's bounds check, and each worker's scratch memory must be large enough.
-    pub unsafe fn run(&self, frame: &Frame<'_>, threads: &mut Threads, scratch: &[Allocation]) {
-        threads.run(self.workers, self.demand.tasks, |worker, tasks| {
+    /// The context must have passed the plan's bounds check, and each worker's scratch memory must be large enough.
+    pub unsafe fn run(&self, context: &LaunchContext<'_>, threads: &mut Threads, scratch: &[Allocation]) {
+        threads.run(self.workers, self.requirements.tasks, |worker, tasks| {
             let memory = scratch[worker].start();
-            // SAFETY: the caller vouches for the frame and the memory, which no other worker uses.
+            // SAFETY: the caller guarantees the context and the memory, which no other worker uses.
             unsafe {
-                let body = Machine::new(&self.body, frame, memory);
-                self.kernel.run(Worker { frame, body, scratch: memory.add(self.body.bytes), tasks });
+                let expr = Interpreter::new(&self.expr, context, memory);
+                self.kernel.run(Worker { context, expr, scratch: memory.add(self.expr.bytes), tasks });
             }
         });
     }

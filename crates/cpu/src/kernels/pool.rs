@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-use tefra_graph::Sliding;
-use tefra_plan::{Pool, Step};
+use tefra_graph::SlidingWindow;
+use tefra_plan::{Pooling, Step};
 
 use crate::element::{Element, with_float};
-use crate::expr::Code;
+use crate::expr::CompiledExpr;
 use crate::isa::{prefetch, vectorized};
-use crate::kernel::{Demand, Kernel, TASK, Worker, epilogue};
+use crate::kernel::{Kernel, Requirements, TASK, Worker, epilogue};
 use crate::tile::Tile;
-use crate::transfer::Strided;
+use crate::transfer::RawMatrix;
 use crate::view::View;
 
 /// The channels that are taken at once.
@@ -53,7 +53,7 @@ impl Axis {
     }
 }
 
-pub struct Pooling {
+pub struct PoolKernel {
     x: View,
     values: View,
     geometry: Geometry,
@@ -81,9 +81,9 @@ struct Band<T> {
     out: *mut f32,
 }
 
-impl Pooling {
-    pub fn new(step: &Step, pool: &Pool, gradient: bool) -> (Self, Code) {
-        let Sliding { kernel, stride, padding, dilation } = pool.sliding;
+impl PoolKernel {
+    pub fn new(step: &Step, pool: &Pooling, gradient: bool) -> (Self, CompiledExpr) {
+        let SlidingWindow { kernel, stride, padding, dilation } = pool.sliding;
         let axes = [0, 1].map(|axis| {
             let [kernel, stride, padding, dilation] = [kernel, stride, padding, dilation].map(|v| v[axis] as usize);
             Axis { input: pool.input[axis], output: pool.output[axis], kernel, stride, padding, dilation }
@@ -101,25 +101,25 @@ impl Pooling {
         let Geometry { axes: [height, width], channels } = self.geometry;
         let [input, output] =
             [height.input * width.input, height.output * width.output].map(|pixels| pixels * channels);
-        let at = |view: &View, size: usize| view.bind(worker.frame).origin.cast::<T>().wrapping_add(image * size);
+        let at = |view: &View, size: usize| view.bind(worker.context).origin.cast::<T>().wrapping_add(image * size);
         let (x, values) = (at(&self.x, input), at(&self.values, if self.gradient { output } else { input }));
         let band = &Band { geometry: self.geometry, lines, x, values, out: worker.scratch.cast() };
-        // SAFETY: the frame has checked both operands' bounds, and the scratch memory holds a band.
+        // SAFETY: the context has checked both operands' bounds, and the scratch memory holds a band.
         unsafe {
             if self.gradient {
-                vectorized!(worker.frame.isa, band.clone().backward())
+                vectorized!(worker.context.isa, band.clone().backward())
             } else {
-                vectorized!(worker.frame.isa, band.clone().forward())
+                vectorized!(worker.context.isa, band.clone().forward())
             }
         }
     }
 }
 
-impl Kernel for Pooling {
-    fn demand(&self) -> Demand {
+impl Kernel for PoolKernel {
+    fn requirements(&self) -> Requirements {
         let Geometry { axes: [height, width], channels } = self.geometry;
         let taps = self.images * height.output * width.output * height.kernel * width.kernel;
-        Demand {
+        Requirements {
             tasks: self.images * self.result[0].div_ceil(self.band),
             cycles: 6 * taps * channels.div_ceil(VECTOR),
             scratch: self.band * self.result[1] * channels * size_of::<f32>(),
@@ -133,10 +133,10 @@ impl Kernel for Pooling {
             let (image, first) = (task / bands, task % bands * self.band);
             let lines = first..height.min(first + self.band);
             let tile = Tile { start: [(image * height + first) * width, 0], size: [lines.len() * width, channels] };
-            // SAFETY: the caller vouches for the worker, and the bands partition the step.
+            // SAFETY: the caller guarantees the worker, and the bands partition the step.
             unsafe {
                 with_float!(self.x.dtype, T => self.pool::<T>(&worker, image, lines));
-                worker.body.run(tile, Some(Strided::rows(worker.scratch, channels)));
+                worker.expr.run(tile, Some(RawMatrix::rows(worker.scratch, channels)));
             }
         }
     }
@@ -162,7 +162,7 @@ macro_rules! by_channels {
 unsafe fn load<T: Element<Wide = f32>, const N: usize>(from: *const T) -> [f32; N] {
     let mut wide = [0.0; N];
     for (lane, wide) in wide.iter_mut().enumerate() {
-        // SAFETY: the caller vouches for `N` elements.
+        // SAFETY: the caller guarantees `N` elements.
         *wide = unsafe { *from.add(lane) }.widen();
     }
     wide
@@ -190,7 +190,7 @@ impl<T: Element<Wide = f32>> Band<T> {
         for row in 0..taps[0].count {
             for column in 0..taps[1].count {
                 let offset = self.offset(taps, row, column) + channel;
-                // SAFETY: the tap is within the image, and the caller vouches for the channels.
+                // SAFETY: the tap is within the image, and the caller guarantees the channels.
                 let x = unsafe { load::<T, N>(self.x.add(offset)) };
                 prefetch(next_line.wrapping_add(offset));
                 let label = label(offset, (row * taps[1].count + column) as u32);
@@ -255,7 +255,7 @@ impl<T: Element<Wide = f32>> Band<T> {
     unsafe fn pass_back<const N: usize>(&self, taps: [Taps; 2], channel: usize, gradient: *const T) {
         let Geometry { axes: [height, width], channels } = self.geometry;
         let band_start = self.lines.start * width.input * channels;
-        // SAFETY: the caller vouches for the channels, and only taps within the band are written.
+        // SAFETY: the caller guarantees the channels, and only taps within the band are written.
         unsafe {
             let (chosen, gradient) =
                 (self.choose(taps, channel, |_, tap| [tap; N]), load::<T, N>(gradient.add(channel)));

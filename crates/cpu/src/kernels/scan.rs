@@ -1,19 +1,19 @@
-//! Running sums. Each part is summed from its start in order, floats in `f64`.
+//! Running sums. Each chunk is summed from its start in order, floats in `f64`.
 
 use tefra_plan::{Access, Step, Ty};
 
 use crate::element::{Number, with_number};
-use crate::expr::{BLOCK, Code};
-use crate::kernel::{Demand, Kernel, Worker, epilogue};
-use crate::tile::{Tile, Tiling};
-use crate::transfer::Strided;
+use crate::expr::{BLOCK, CompiledExpr};
+use crate::kernel::{Kernel, Requirements, Worker, epilogue};
+use crate::tile::{Tile, TileGrid};
+use crate::transfer::RawMatrix;
 use crate::view::View;
 
 pub struct Scan {
     source: View,
     carry: Option<View>,
-    /// A tile is one part of as many rows as fit a block.
-    tiling: Tiling,
+    /// A tile is one chunk of as many rows as fit a block.
+    tiling: TileGrid,
 }
 
 trait Summand: Number {
@@ -50,27 +50,27 @@ impl Summand for i32 {
 }
 
 impl Scan {
-    pub fn new(step: &Step, source: &Access, chunk: usize, carry: Option<&Access>) -> (Self, Code) {
+    pub fn new(step: &Step, source: &Access, chunk: usize, carry: Option<&Access>) -> (Self, CompiledExpr) {
         let whole = [step.axes[0], step.axes[1]];
         let chunk = chunk.min(whole[1]);
-        let tiling = Tiling { whole, tile: [(BLOCK / chunk).clamp(1, whole[0]), chunk] };
+        let tiling = TileGrid { whole, tile: [(BLOCK / chunk).clamp(1, whole[0]), chunk] };
         (Self { source: View::of(source), carry: carry.map(View::of), tiling }, epilogue(step, tiling.tile))
     }
 
     unsafe fn scan<T: Summand>(&self, worker: &mut Worker<'_>, tile: Tile) {
         let (values, carries) = (worker.scratch.cast::<T>(), worker.scratch.cast::<T>().wrapping_add(BLOCK));
-        let part = tile.start[1] / self.tiling.tile[1];
-        let carry = self.carry.as_ref().filter(|_| part > 0);
-        // A part takes several blocks only if the tile has one row.
+        let chunk_index = tile.start[1] / self.tiling.tile[1];
+        let carry = self.carry.as_ref().filter(|_| chunk_index > 0);
+        // A chunk takes several blocks only if the tile has one row.
         let mut sum = T::Sum::default();
         // SAFETY: the tiles partition the step, and the scratch memory holds a block of values and one of carries.
         unsafe {
             if let Some(carry) = carry {
-                carry.bind(worker.frame).read(tile.with(1, part - 1, 1), Strided::rows(carries, 1));
+                carry.bind(worker.context).read(tile.with(1, chunk_index - 1, 1), RawMatrix::rows(carries, 1));
             }
             for block in tile.pieces(1, BLOCK) {
-                let dense = Strided::rows(values, block.size[1]);
-                self.source.bind(worker.frame).read(block, dense);
+                let dense = RawMatrix::rows(values, block.size[1]);
+                self.source.bind(worker.context).read(block, dense);
                 let lines = std::slice::from_raw_parts_mut(values, block.count()).chunks_exact_mut(block.size[1]);
                 for (row, line) in lines.enumerate() {
                     if block.start[1] == tile.start[1] {
@@ -82,21 +82,21 @@ impl Scan {
                         line.iter_mut().for_each(|value| *value = value.add(before));
                     }
                 }
-                worker.body.run(block, Some(dense));
+                worker.expr.run(block, Some(dense));
             }
         }
     }
 }
 
 impl Kernel for Scan {
-    fn demand(&self) -> Demand {
+    fn requirements(&self) -> Requirements {
         let [rows, length] = self.tiling.whole;
-        Demand { tasks: self.tiling.count(), cycles: 3 * rows * length, scratch: 2 * BLOCK * size_of::<i64>() }
+        Requirements { tasks: self.tiling.count(), cycles: 3 * rows * length, scratch: 2 * BLOCK * size_of::<i64>() }
     }
 
     unsafe fn run(&self, mut worker: Worker<'_>) {
         while let Some(task) = worker.tasks.next() {
-            // SAFETY: the caller vouches for the worker, and the type is that of the source's register.
+            // SAFETY: the caller guarantees the worker, and the type is that of the source's register.
             unsafe {
                 with_number!(Ty::from(self.source.dtype), T => self.scan::<T>(&mut worker, self.tiling.get(task)))
             }

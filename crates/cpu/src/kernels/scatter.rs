@@ -3,33 +3,33 @@
 use tefra_graph::Reduction;
 use tefra_plan::{Access, Step, Strides, Ty};
 
+use crate::context::LaunchContext;
 use crate::element::{Number, with_number, with_reduction};
-use crate::expr::{BLOCK, Code};
-use crate::frame::Frame;
+use crate::expr::{BLOCK, CompiledExpr};
 use crate::isa::vectorized;
-use crate::kernel::{Demand, Kernel, Worker, block_for, epilogue};
-use crate::tile::{Tile, Tiling};
-use crate::transfer::Strided;
+use crate::kernel::{Kernel, Requirements, Worker, block_for, epilogue};
+use crate::tile::{Tile, TileGrid};
+use crate::transfer::RawMatrix;
 use crate::view::View;
 
 /// A list of `i32`.
 struct List {
     view: View,
-    walk: Strides,
+    strides: Strides,
 }
 
 impl List {
     fn new(access: &Access) -> Self {
-        Self { view: View::of(access), walk: access.axes[0].clone() }
+        Self { view: View::of(access), strides: access.axes[0].clone() }
     }
 
-    fn reader<'a>(&'a self, frame: &Frame<'_>) -> impl Fn(usize) -> i32 + 'a {
+    fn reader<'a>(&'a self, context: &LaunchContext<'_>) -> impl Fn(usize) -> i32 + 'a {
         let (origin, count, stride) =
-            (self.view.bind(frame).origin.cast::<i32>(), self.walk.count(), self.walk.stride());
+            (self.view.bind(context).origin.cast::<i32>(), self.strides.count(), self.strides.stride());
         move |at| {
             assert!(at < count, "a scatter's order is not a permutation; this is a bug in Tefra");
-            // SAFETY: the position is within the access, whose bounds the frame has checked.
-            unsafe { *origin.offset(stride.map_or_else(|| self.walk.at(at), |stride| at as isize * stride)) }
+            // SAFETY: the position is within the access, whose bounds the context has checked.
+            unsafe { *origin.offset(stride.map_or_else(|| self.strides.at(at), |stride| at as isize * stride)) }
         }
     }
 }
@@ -39,20 +39,21 @@ pub struct Scatter {
     index: List,
     order: List,
     source: View,
-    tiling: Tiling,
+    tiling: TileGrid,
 }
 
 impl Scatter {
-    pub fn new(step: &Step, op: Reduction, index: &Access, order: &Access, source: &Access) -> (Self, Code) {
+    pub fn new(step: &Step, op: Reduction, index: &Access, order: &Access, source: &Access) -> (Self, CompiledExpr) {
         let whole = [step.axes[0], step.axes[1]];
-        let tiling = Tiling { whole, tile: block_for(whole, false) };
+        let tiling = TileGrid { whole, tile: block_for(whole, false) };
         let kernel = Self { op, index: List::new(index), order: List::new(order), source: View::of(source), tiling };
         (kernel, epilogue(step, tiling.tile))
     }
 
     unsafe fn scatter<T: Number>(&self, worker: &mut Worker<'_>, tile: Tile) {
-        let (frame, width) = (worker.frame, tile.size[1]);
-        let (index, order, count) = (self.index.reader(frame), self.order.reader(frame), self.index.walk.count());
+        let (context, width) = (worker.context, tile.size[1]);
+        let (index, order, count) =
+            (self.index.reader(context), self.order.reader(context), self.index.strides.count());
         let (mut low, mut high) = (0, count);
         while low < high {
             let middle = low.midpoint(high);
@@ -62,7 +63,7 @@ impl Scatter {
                 high = middle;
             }
         }
-        let (source, staging) = (self.source.bind(frame), worker.scratch.cast::<T>().wrapping_add(BLOCK));
+        let (source, staging) = (self.source.bind(context), worker.scratch.cast::<T>().wrapping_add(BLOCK));
         // SAFETY: the tiles partition the step; the scratch memory holds two blocks; and `index` has checked that the
         // source has the row.
         unsafe {
@@ -77,33 +78,33 @@ impl Scatter {
                 let values = match source.in_place(line) {
                     Some(place) if place.is_dense(line.size) => place.start.cast(),
                     _ => {
-                        source.read(line, Strided::rows(staging, width));
+                        source.read(line, RawMatrix::rows(staging, width));
                         staging
                     }
                 };
                 let values = std::slice::from_raw_parts(values, width);
                 let sums = &mut sums[(destination - tile.start[0]) * width..][..width];
-                with_reduction!(self.op, T, combine => vectorized!(frame.isa, {
+                with_reduction!(self.op, T, combine => vectorized!(context.isa, {
                     for (sum, &value) in sums.iter_mut().zip(values) {
                         *sum = combine(*sum, value);
                     }
                 }));
             }
-            worker.body.run(tile, Some(Strided::rows(worker.scratch, width)));
+            worker.expr.run(tile, Some(RawMatrix::rows(worker.scratch, width)));
         }
     }
 }
 
 impl Kernel for Scatter {
-    fn demand(&self) -> Demand {
-        let cycles = self.index.walk.count() * (30 + self.tiling.whole[1] / 4);
-        Demand { tasks: self.tiling.count(), cycles, scratch: 2 * BLOCK * size_of::<i64>() }
+    fn requirements(&self) -> Requirements {
+        let cycles = self.index.strides.count() * (30 + self.tiling.whole[1] / 4);
+        Requirements { tasks: self.tiling.count(), cycles, scratch: 2 * BLOCK * size_of::<i64>() }
     }
 
     unsafe fn run(&self, mut worker: Worker<'_>) {
         while let Some(task) = worker.tasks.next() {
             let tile = self.tiling.get(task);
-            // SAFETY: the caller vouches for the worker, and the type is that of the source's register.
+            // SAFETY: the caller guarantees the worker, and the type is that of the source's register.
             unsafe { with_number!(Ty::from(self.source.dtype), T => self.scatter::<T>(&mut worker, tile)) }
         }
     }

@@ -4,17 +4,17 @@
 use tefra_plan::{Access, Step, Ty};
 
 use crate::element::with_register;
-use crate::expr::{BLOCK, Code};
-use crate::kernel::{Demand, Kernel, Worker, epilogue};
-use crate::tile::{Tile, Tiling};
-use crate::transfer::Strided;
+use crate::expr::{BLOCK, CompiledExpr};
+use crate::kernel::{Kernel, Requirements, Worker, epilogue};
+use crate::tile::{Tile, TileGrid};
+use crate::transfer::RawMatrix;
 use crate::view::View;
 
 pub struct Sort {
     keys: View,
     descending: bool,
     /// A tile is one run of as many rows as fit a block.
-    tiling: Tiling,
+    tiling: TileGrid,
 }
 
 trait Key: Copy {
@@ -56,10 +56,10 @@ fn float_rank(key: f32) -> u32 {
 }
 
 impl Sort {
-    pub fn new(step: &Step, keys: &Access, descending: bool, run: usize) -> (Self, Code) {
+    pub fn new(step: &Step, keys: &Access, descending: bool, run: usize) -> (Self, CompiledExpr) {
         let whole = [step.axes[0], step.axes[1]];
         let run = run.min(whole[1]);
-        let tiling = Tiling { whole, tile: [(BLOCK / run).clamp(1, whole[0]), run] };
+        let tiling = TileGrid { whole, tile: [(BLOCK / run).clamp(1, whole[0]), run] };
         (Self { keys: View::of(keys), descending, tiling }, epilogue(step, tiling.tile))
     }
 
@@ -72,7 +72,7 @@ impl Sort {
             let entries = staging.add(BLOCK * size_of::<i64>()).cast::<K::Entry>();
             let entries = std::slice::from_raw_parts_mut(entries, tile.count());
             for (block, entries) in blocks().zip(entries.chunks_mut(BLOCK)) {
-                self.keys.bind(worker.frame).read(block, Strided::rows(staging, block.size[1]));
+                self.keys.bind(worker.context).read(block, RawMatrix::rows(staging, block.size[1]));
                 let keys = std::slice::from_raw_parts(staging.cast::<K>(), block.count());
                 let indices = (block.start[1] as u32..block.end(1) as u32).cycle();
                 for ((entry, key), index) in entries.iter_mut().zip(keys).zip(indices) {
@@ -84,23 +84,27 @@ impl Sort {
                 for (at, &entry) in entries.iter().enumerate() {
                     *staging.cast::<i32>().add(at) = K::index(entry);
                 }
-                worker.body.run(block, Some(Strided::rows(staging, block.size[1])));
+                worker.expr.run(block, Some(RawMatrix::rows(staging, block.size[1])));
             }
         }
     }
 }
 
 impl Kernel for Sort {
-    fn demand(&self) -> Demand {
-        let Tiling { whole, tile } = self.tiling;
+    fn requirements(&self) -> Requirements {
+        let TileGrid { whole, tile } = self.tiling;
         let entry = with_register!(Ty::from(self.keys.dtype), K => size_of::<<K as Key>::Entry>());
         let cycles = 4 * whole[0] * whole[1] * (tile[1].ilog2() as usize + 1);
-        Demand { tasks: self.tiling.count(), cycles, scratch: BLOCK * size_of::<i64>() + tile[0] * tile[1] * entry }
+        Requirements {
+            tasks: self.tiling.count(),
+            cycles,
+            scratch: BLOCK * size_of::<i64>() + tile[0] * tile[1] * entry,
+        }
     }
 
     unsafe fn run(&self, mut worker: Worker<'_>) {
         while let Some(task) = worker.tasks.next() {
-            // SAFETY: the caller vouches for the worker, and the type is that of the keys' register.
+            // SAFETY: the caller guarantees the worker, and the type is that of the keys' register.
             unsafe {
                 with_register!(Ty::from(self.keys.dtype), K => self.sort::<K>(&mut worker, self.tiling.get(task)))
             }

@@ -1,7 +1,7 @@
-//! The fused expression: its functions, its walks through memory, and its reductions.
+//! The fused expression: its functions, its strided accesses, and its reductions.
 
 use tefra_graph::{Binary, Compare, Reduction, Unary};
-use tefra_plan::Rows;
+use tefra_plan::RowReduction;
 
 use super::*;
 
@@ -16,24 +16,24 @@ fn layouts(may_broadcast: bool) -> impl Strategy<Value = Layout> {
 fn laid_out(sizes: &[usize], ([first, second], directions): Layout) -> (Vec<(usize, isize)>, usize) {
     let mut order: Vec<usize> = (0..sizes.len()).rev().collect();
     order.swap(first % sizes.len(), second % sizes.len());
-    let (mut runs, mut count) = (vec![(0, 0); sizes.len()], 1);
+    let (mut dims, mut count) = (vec![(0, 0); sizes.len()], 1);
     for axis in order {
-        runs[axis] = (sizes[axis], directions[axis] * count as isize);
+        dims[axis] = (sizes[axis], directions[axis] * count as isize);
         count *= if directions[axis] == 0 { 1 } else { sizes[axis] };
     }
-    (runs, count)
+    (dims, count)
 }
 
 fn check_strides(sizes: &[usize], cut: usize, layouts: [Layout; 3], across: bool) {
     let count = sizes.iter().product::<usize>();
-    let axes = |runs: &[(usize, isize)]| match cut {
-        0 => vec![walk(runs)],
-        _ => vec![walk(&runs[..cut]), walk(&runs[cut..])],
+    let axes = |dims: &[(usize, isize)]| match cut {
+        0 => vec![strides_of(dims)],
+        _ => vec![strides_of(&dims[..cut]), strides_of(&dims[cut..])],
     };
     let [(a, a_count), (b, b_count), (out, _)] = layouts.map(|layout| laid_out(sizes, layout));
     let mut case = Case::new(&Vec::from_iter(axes(&a).iter().map(Strides::count)));
     if cut > 0 {
-        case.step.core = KernelKind::Rows(Rows { lanes: 1, chunk: case.step.axes[1], across });
+        case.step.core = KernelKind::Reduce(RowReduction { partials: 1, chunk: case.step.axes[1], across });
     }
     let (wide, narrow) = (Vec::from_iter(0..a_count as i32), Vec::from_iter((0..b_count).map(|at| at as i8)));
     let (first, second) = (case.load(DType::I32, &wide, axes(&a)), case.load(DType::I8, &narrow, axes(&b)));
@@ -43,9 +43,9 @@ fn check_strides(sizes: &[usize], cut: usize, layouts: [Layout; 3], across: bool
     let stored = case.store_at(sum, DType::I32, axes(&out), false);
 
     let got: Vec<i32> = case.run().get(&stored);
-    let [a, b, out] = [a, b, out].map(|runs| walk(&runs));
+    let [a, b, out] = [a, b, out].map(|dims| strides_of(&dims));
     for index in 0..count {
-        let at = |walk: &Strides| (walk.at(index) - walk.extent().0) as usize;
+        let at = |strides: &Strides| (strides.at(index) - strides.extent().0) as usize;
         let expected = wide[at(&a)] + i32::from(narrow[at(&b)]) * (3 + b.at(index) as i32);
         assert_eq!(got[at(&out)], expected, "at {index} of {:?}", case.step);
     }
@@ -159,20 +159,20 @@ fn a_bad_index_gathers_zero_and_the_one_at_the_least_position_is_reported() {
     assert_eq!(outcome.fault, Some(Fault { tag: 77, serial: 5, index: 1 << 32, size: 3 }));
 }
 
-fn canonical_sum(values: impl Iterator<Item = f32>, lanes: usize) -> f32 {
-    let mut sums = vec![0.0; lanes];
-    values.enumerate().for_each(|(at, value)| sums[at % lanes] += value);
+fn canonical_sum(values: impl Iterator<Item = f32>, partials: usize) -> f32 {
+    let mut sums = vec![0.0; partials];
+    values.enumerate().for_each(|(at, value)| sums[at % partials] += value);
     while sums.len() > 1 {
         let half = sums.len() / 2;
-        sums = (0..half).map(|lane| sums[lane] + sums[lane + half]).collect();
+        sums = (0..half).map(|partial| sums[partial] + sums[partial + half]).collect();
     }
     sums[0]
 }
 
 /// A step over rows whose first instruction loads `x`, given in row-major order but laid out either way.
-fn over_rows(x: &[f32], [rows, length]: [usize; 2], settings: Rows, transposed: bool) -> (Case, Reg) {
+fn over_rows(x: &[f32], [rows, length]: [usize; 2], settings: RowReduction, transposed: bool) -> (Case, Reg) {
     let mut case = Case::new(&[rows, length]);
-    case.step.core = KernelKind::Rows(settings);
+    case.step.core = KernelKind::Reduce(settings);
     let loaded = if transposed {
         let columns: Vec<f32> = (0..x.len()).map(|at| x[at % rows * length + at / rows]).collect();
         case.load(DType::F32, &columns, dense(&[length, rows]).into_iter().rev().collect())
@@ -185,13 +185,17 @@ fn over_rows(x: &[f32], [rows, length]: [usize; 2], settings: Rows, transposed: 
 const ROW_SHAPES: [[usize; 2]; 9] =
     [[1, 1], [700, 2], [130, 10], [67, 16], [70, 65], [9, 1000], [1, 9001], [33, 4100], [3, 128]];
 
-fn check_row_sums(shape @ [rows, length]: [usize; 2], settings @ Rows { lanes, chunk, .. }: Rows, transposed: bool) {
+fn check_row_sums(
+    shape @ [rows, length]: [usize; 2],
+    settings @ RowReduction { partials, chunk, .. }: RowReduction,
+    transposed: bool,
+) {
     let x = noise(0, rows * length);
     let (mut case, loaded) = over_rows(&x, shape, settings, transposed);
     let sum = case.push(Ty::F32, Kind::Reduce(Reduction::Sum, loaded));
     let out = case.store_at(sum, DType::F32, dense(&[rows, length.div_ceil(chunk)]), true);
-    let parts = x.chunks(length).flat_map(|row| row.chunks(chunk));
-    let expected: Vec<f32> = parts.map(|part| canonical_sum(part.iter().copied(), lanes)).collect();
+    let splits = x.chunks(length).flat_map(|row| row.chunks(chunk));
+    let expected: Vec<f32> = splits.map(|split| canonical_sum(split.iter().copied(), partials)).collect();
     assert_same(&case.run().get(&out), &expected, (shape, settings));
 }
 
@@ -201,11 +205,11 @@ proptest! {
     #[test]
     fn chunks_of_rows_are_summed_in_the_canonical_order_in_both_orientations(
         shape in select(&ROW_SHAPES[..]),
-        lanes in select(&[1, 4, 16, 16, 256][..]),
+        partials in select(&[1, 4, 16, 16, 256][..]),
         (cut, across, transposed) in (0..3_usize, any::<bool>(), any::<bool>()),
     ) {
         let chunk = [shape[1], shape[1].div_ceil(2), 7][cut];
-        check_row_sums(shape, Rows { lanes, chunk, across }, transposed);
+        check_row_sums(shape, RowReduction { partials, chunk, across }, transposed);
     }
 }
 
@@ -213,7 +217,7 @@ proptest! {
 fn a_softmax_has_the_same_bits_whether_its_rows_are_held_or_streamed() {
     for (shape @ [rows, length], across) in ROW_SHAPES.into_iter().flat_map(|shape| [(shape, false), (shape, true)]) {
         let x = noise(0, rows * length);
-        let (mut case, loaded) = over_rows(&x, shape, Rows { lanes: 16, chunk: length, across }, across);
+        let (mut case, loaded) = over_rows(&x, shape, RowReduction { partials: 16, chunk: length, across }, across);
         let largest = case.push(Ty::F32, Kind::Reduce(Reduction::Max, loaded));
         let shifted = case.push(Ty::F32, Kind::Binary(Binary::Sub, loaded, largest));
         let weight = case.push(Ty::F32, Kind::Unary(Unary::Exp, shifted));

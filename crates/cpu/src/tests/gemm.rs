@@ -1,6 +1,6 @@
-//! Products and convolutions against one chain of fused multiply-adds for each element.
+//! GEMMs and convolutions against one chain of fused multiply-adds for each element.
 
-use tefra_graph::{Binary, Conv, ConvPass, Sliding};
+use tefra_graph::{Binary, Conv, ConvPass, SlidingWindow};
 use tefra_plan::{ConvShape, Gemm};
 
 use super::*;
@@ -10,18 +10,18 @@ fn operand(seed: u64, dtype: DType, count: usize) -> Vec<f32> {
     noise(seed, count).iter().map(|&x| f32::from_bits(dtype.encode_float(x.into()) as u32)).collect()
 }
 
-/// `[parts * batch, m, n]`, from the terms at `(product, row, column, depth)`.
+/// `[splits * batch, m, n]`, from the terms at `(gemm, row, column, depth)`.
 fn chains([batch, m, n, k]: [usize; 4], chunk: usize, term: impl Fn([usize; 4]) -> (f32, f32)) -> Vec<f32> {
     let element = |at: usize| {
-        let (layer, row, column) = (at / (m * n), at / n % m, at % n);
-        let first = layer / batch * chunk;
-        let terms = (first..k.min(first + chunk)).map(|depth| term([layer % batch, row, column, depth]));
+        let (batch_split, row, column) = (at / (m * n), at / n % m, at % n);
+        let first = batch_split / batch * chunk;
+        let terms = (first..k.min(first + chunk)).map(|depth| term([batch_split % batch, row, column, depth]));
         terms.fold(0.0, |sum, (a, b)| a.mul_add(b, sum))
     };
     (0..k.div_ceil(chunk) * batch * m * n).map(element).collect()
 }
 
-/// Walks for `[batch, rows, columns]`, perhaps transposed in memory, and perhaps shared by the batch.
+/// Strides for `[batch, rows, columns]`, perhaps transposed in memory, and perhaps shared by the batch.
 fn layout([batch, rows, columns]: [usize; 3], [transposed, shared]: [bool; 2]) -> Vec<Strides> {
     let mut axes = dense(&[batch, rows, columns]);
     if transposed {
@@ -34,8 +34,8 @@ fn layout([batch, rows, columns]: [usize; 3], [transposed, shared]: [bool; 2]) -
     axes
 }
 
-fn distance(axes: &[Strides], position: [usize; 3]) -> usize {
-    axes.iter().zip(position).map(|(walk, at)| walk.at(at)).sum::<isize>() as usize
+fn offset_at(axes: &[Strides], position: [usize; 3]) -> usize {
+    axes.iter().zip(position).map(|(strides, at)| strides.at(at)).sum::<isize>() as usize
 }
 
 const SHAPES: &[[usize; 4]] = &[
@@ -52,23 +52,27 @@ const SHAPES: &[[usize; 4]] = &[
 ];
 
 fn check_gemm(shape @ [batch, m, n, k]: [usize; 4], dtype: DType, chunk: usize, layouts: [[bool; 2]; 3]) {
-    let layers = k.div_ceil(chunk) * batch;
+    let batch_splits = k.div_ceil(chunk) * batch;
     let (x, y, bias) = (operand(0, dtype, batch * m * k), operand(1, dtype, batch * k * n), noise(2, n));
-    let mut case = Case::new(&[layers, m, n]);
+    let mut case = Case::new(&[batch_splits, m, n]);
     let a = case.floats(dtype, &x, layout([batch, m, k], layouts[0]));
     let b = case.floats(dtype, &y, layout([batch, k, n], layouts[1]));
-    let sums = chains(shape, chunk, |[product, row, column, depth]| {
-        (x[distance(&a.axes, [product, row, depth])], y[distance(&b.axes, [product, depth, column])])
+    let sums = chains(shape, chunk, |[batch_index, row, column, depth]| {
+        (x[offset_at(&a.axes, [batch_index, row, depth])], y[offset_at(&b.axes, [batch_index, depth, column])])
     });
     case.step.core = KernelKind::Gemm(Gemm { a, b, batch, k, chunk, tile: None, conv: None });
-    let sum = case.push(Ty::F32, Kind::Core);
-    let loaded = case.load(DType::F32, &bias, vec![walk(&[(layers, 0)]), walk(&[(m, 0)]), walk(&[(n, 1)])]);
+    let sum = case.push(Ty::F32, Kind::KernelOutput);
+    let loaded = case.load(
+        DType::F32,
+        &bias,
+        vec![strides_of(&[(batch_splits, 0)]), strides_of(&[(m, 0)]), strides_of(&[(n, 1)])],
+    );
     let biased = case.push(Ty::F32, Kind::Binary(Binary::Add, sum, loaded));
-    let out = case.store_at(biased, DType::F32, layout([layers, m, n], layouts[2]), false);
+    let out = case.store_at(biased, DType::F32, layout([batch_splits, m, n], layouts[2]), false);
 
     let mut expected = vec![0.0; sums.len()];
     for (at, sum) in sums.iter().enumerate() {
-        expected[distance(&out.axes, [at / (m * n), at / n % m, at % n])] = sum + bias[at % n];
+        expected[offset_at(&out.axes, [at / (m * n), at / n % m, at % n])] = sum + bias[at % n];
     }
     assert_same(&case.run().get(&out), &expected, &case.step);
 }
@@ -85,9 +89,9 @@ proptest! {
     }
 }
 
-/// The term of a convolution's product, from the tensors `x`, `w` and `y`.
+/// The term of a convolution's GEMM, from the tensors `x`, `w` and `y`.
 fn conv_term(shape: &ConvShape, [x, w, y]: &[Vec<f32>; 3], [group, row, column, depth]: [usize; 4]) -> (f32, f32) {
-    let Sliding { kernel, stride, padding, dilation } = shape.conv.sliding;
+    let SlidingWindow { kernel, stride, padding, dilation } = shape.conv.sliding;
     let ([h, wd, c], [oh, ow, o], groups) = (shape.input, shape.output, shape.conv.groups as usize);
     let (cg, og, taps) = (c / groups, o / groups, (kernel[0] * kernel[1]) as usize);
     let reach = |axis: usize, tap: usize| {
@@ -118,7 +122,7 @@ fn conv_term(shape: &ConvShape, [x, w, y]: &[Vec<f32>; 3], [group, row, column, 
 
 fn check_convolution(conv: Conv, images: usize, size: [u32; 2], [c, o]: [usize; 2], dtype: DType, splits: usize) {
     let (Conv { pass, sliding, .. }, groups) = (conv, conv.groups as usize);
-    let Sliding { kernel, stride, .. } = sliding;
+    let SlidingWindow { kernel, stride, .. } = sliding;
     let [oh, ow] = [0, 1].map(|axis| {
         let span = (kernel[axis] - 1) * sliding.dilation[axis] + 1;
         ((size[axis] + 2 * sliding.padding[axis] - span) / stride[axis] + 1) as usize
@@ -128,14 +132,14 @@ fn check_convolution(conv: Conv, images: usize, size: [u32; 2], [c, o]: [usize; 
     let weights = o * (kernel[0] * kernel[1]) as usize * c / groups;
     let counts = [images * shape.input.iter().product::<usize>(), weights, images * oh * ow * o];
     let tensors = [0, 1, 2].map(|role| operand(role as u64, dtype, counts[role]));
-    let [m, n, k] = shape.product();
+    let [m, n, k] = shape.gemm_sizes();
     let chunk = k.div_ceil(splits);
     let mut case = Case::new(&[k.div_ceil(chunk) * groups, m, n]);
     let operands = [[0, 1], [2, 1], [2, 0]][pass as usize];
     let [a, b] = operands.map(|role| case.floats(dtype, &tensors[role], dense(&[counts[role]])));
     let core = KernelKind::Gemm(Gemm { a, b, batch: groups, k, chunk, tile: None, conv: Some(shape) });
     let expected = chains([groups, m, n, k], chunk, |at| conv_term(&shape, &tensors, at));
-    assert_same(&case.run_core(core, DType::F32), &expected, (shape, chunk, dtype));
+    assert_same(&case.run_kernel(core, DType::F32), &expected, (shape, chunk, dtype));
 }
 
 proptest! {
@@ -151,7 +155,7 @@ proptest! {
         (groups, depthwise) in (select(&[1, 1, 1, 3][..]), prop::bool::weighted(0.25)),
     ) {
         let (groups, channels) = if depthwise { (groups * c, [groups * c; 2]) } else { (groups, [groups * c, groups * o]) };
-        let conv = Conv { pass, sliding: Sliding { kernel, stride, padding, dilation }, groups: groups as u32 };
+        let conv = Conv { pass, sliding: SlidingWindow { kernel, stride, padding, dilation }, groups: groups as u32 };
         check_convolution(conv, images, size, channels, dtype, splits);
     }
 }

@@ -40,7 +40,7 @@ fn a_moving_offset_beyond_its_buffer_is_refused() {
     let (mut case, out) = negation(&[1.0, 2.0]);
     case.memory[0].extend(3.0f32.to_ne_bytes());
     let slot = case.slot(1);
-    let Kind::Load(access) = &mut case.step.body[0].kind else { unreachable!() };
+    let Kind::Load(access) = &mut case.step.expr[0].kind else { unreachable!() };
     access.offset.moving.push((slot, 1));
     assert_eq!(case.run().get::<f32>(&out), [-2.0, -3.0]);
 

@@ -14,7 +14,7 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use tefra_graph::{DType, DispatchIds, Slot, random};
 use tefra_plan::{
-    Access, Backend, BackendError, BufferId, Fault, Instr, KernelKind, Kind, Launch, Offset, Plan, Reg, Run, Sizes,
+    Access, Backend, BackendError, BufferId, Dim, Fault, Instr, KernelKind, Kind, Launch, Offset, Plan, Reg, Sizes,
     Step, Store, Strides, Ty,
 };
 
@@ -42,11 +42,11 @@ fn integers(seed: u64, count: usize, limit: usize) -> impl Iterator<Item = usize
     (0..count as u32).map(move |position| random::bits(seed, position) as usize % limit)
 }
 
-fn walk(runs: &[(usize, isize)]) -> Strides {
-    runs.iter().map(|&(size, stride)| Run { size, stride }).collect()
+fn strides_of(dims: &[(usize, isize)]) -> Strides {
+    dims.iter().map(|&(size, stride)| Dim { size, stride }).collect()
 }
 
-/// Row-major walks for these sizes.
+/// Row-major strides for these sizes.
 fn dense(sizes: &[usize]) -> Vec<Strides> {
     Access::contiguous(0, DType::F32, sizes).axes
 }
@@ -84,14 +84,16 @@ impl Outcome {
 
 impl Case {
     fn new(axes: &[usize]) -> Self {
-        let step = Step { core: KernelKind::Map, axes: axes.into(), body: Vec::new(), stores: Vec::new(), level: 0 };
+        let step =
+            Step { core: KernelKind::Elementwise, axes: axes.into(), expr: Vec::new(), stores: Vec::new(), level: 0 };
         Self { step, memory: Vec::new(), scalars: Vec::new() }
     }
 
-    /// A new buffer, seen through walks whose least distance is its first element.
+    /// A new buffer, seen through strides whose least offset is its first element.
     fn buffer<T: Pod>(&mut self, dtype: DType, values: &[T], axes: Vec<Strides>) -> Access {
         self.memory.push(bytemuck::cast_slice(values).to_vec());
-        let offset = Offset { fixed: -axes.iter().map(|walk| walk.extent().0).sum::<isize>(), ..Offset::default() };
+        let offset =
+            Offset { fixed: -axes.iter().map(|strides| strides.extent().0).sum::<isize>(), ..Offset::default() };
         Access { buffer: BufferId(self.memory.len() as u32 - 1), dtype, offset, axes }
     }
 
@@ -105,8 +107,8 @@ impl Case {
     }
 
     fn push(&mut self, ty: Ty, kind: Kind) -> Reg {
-        self.step.body.push(Instr { ty, kind });
-        Reg(self.step.body.len() as u32 - 1)
+        self.step.expr.push(Instr { ty, kind });
+        Reg(self.step.expr.len() as u32 - 1)
     }
 
     fn load<T: Pod>(&mut self, dtype: DType, values: &[T], axes: Vec<Strides>) -> Reg {
@@ -130,10 +132,10 @@ impl Case {
         self.store_at(value, dtype, dense(&self.step.axes), false)
     }
 
-    /// The values of a core.
-    fn run_core<T: Pod>(mut self, core: KernelKind, dtype: DType) -> Vec<T> {
+    /// The outputs of a kernel.
+    fn run_kernel<T: Pod>(mut self, core: KernelKind, dtype: DType) -> Vec<T> {
         self.step.core = core;
-        let value = self.push(dtype.into(), Kind::Core);
+        let value = self.push(dtype.into(), Kind::KernelOutput);
         let out = self.store(value, dtype);
         self.run().get(&out)
     }

@@ -1,12 +1,18 @@
 //! Pooling, scans, sorts and scatters.
 
-use tefra_graph::{Reduction, Sliding};
-use tefra_plan::Pool;
+use tefra_graph::{Reduction, SlidingWindow};
+use tefra_plan::Pooling;
 
 use super::*;
 
 /// The element of `x` that an output chooses.
-fn choice(x: &[f32], sliding: Sliding, [input, output]: [[usize; 2]; 2], channels: usize, at: usize) -> Option<usize> {
+fn choice(
+    x: &[f32],
+    sliding: SlidingWindow,
+    [input, output]: [[usize; 2]; 2],
+    channels: usize,
+    at: usize,
+) -> Option<usize> {
     let (pixel, channel) = (at / channels, at % channels);
     let taps = |axis: usize, output: usize| {
         let tap = move |tap: u32| {
@@ -20,15 +26,15 @@ fn choice(x: &[f32], sliding: Sliding, [input, output]: [[usize; 2]; 2], channel
     under.reduce(|best, next| if x[next] > x[best] || x[next].is_nan() { next } else { best })
 }
 
-fn check_pooling(sliding: Sliding, [input, output]: [[usize; 2]; 2], channels: usize, dtype: DType) {
+fn check_pooling(sliding: SlidingWindow, [input, output]: [[usize; 2]; 2], channels: usize, dtype: DType) {
     let [inputs, outputs] = [input, output].map(|[height, width]| 2 * height * width * channels);
     let x: Vec<f32> =
         integers(0, inputs, 7).map(|at| [0.0, 1.0, 1.0, -2.0, 3.0, f32::NEG_INFINITY, f32::NAN][at]).collect();
     let choices: Vec<_> = (0..outputs).map(|at| choice(&x, sliding, [input, output], channels, at)).collect();
-    let run = |core: fn(Pool) -> KernelKind, values: &[f32], results: usize| {
+    let run = |core: fn(Pooling) -> KernelKind, values: &[f32], results: usize| {
         let mut case = Case::new(&[results / channels, channels]);
         let [x, values] = [&x[..], values].map(|floats| case.floats(dtype, floats, dense(&[floats.len()])));
-        case.run_core::<f32>(core(Pool { x, values, sliding, input, output }), DType::F32)
+        case.run_kernel::<f32>(core(Pooling { x, values, sliding, input, output }), DType::F32)
     };
 
     let values: Vec<f32> = integers(1, inputs, 200).map(|value| value as f32).collect();
@@ -54,22 +60,22 @@ proptest! {
         (channels, dtype) in (select(&[1, 3, 16, 100][..]), select(FLOATS)),
     ) {
         let output = [0, 1].map(|axis| (input[axis] / stride[axis] as usize).max(1) + extra[axis]);
-        check_pooling(Sliding { kernel, stride, padding, dilation }, [input, output], channels, dtype);
+        check_pooling(SlidingWindow { kernel, stride, padding, dilation }, [input, output], channels, dtype);
     }
 }
 
 #[test]
-fn a_scan_starts_anew_with_each_part_and_adds_its_carry() {
+fn a_scan_starts_anew_with_each_chunk_and_adds_its_carry() {
     for [rows, length, chunk] in [[1, 1, 1], [300, 7, 7], [5, 100, 30], [3, 9000, 2500]] {
         let x: Vec<i64> = (0..rows * length).map(|at| (at as i64 % 11 - 4) << 33).collect();
         let sums =
             |row: &[i64]| Vec::from_iter(row.iter().scan(0, |sum, x| Some(*sum + x).inspect(|next| *sum = *next)));
         let expected: Vec<i64> = x.chunks(length).flat_map(sums).collect();
-        let ends = expected.chunks(length).flat_map(|row| row.chunks(chunk).map(|part| part[part.len() - 1]));
+        let ends = expected.chunks(length).flat_map(|row| row.chunks(chunk).map(|split| split[split.len() - 1]));
         let mut case = Case::new(&[rows, length]);
         let source = case.buffer(DType::I64, &x, dense(&[rows, length]));
         let carry = Some(case.buffer(DType::I64, &Vec::from_iter(ends), dense(&[rows, length.div_ceil(chunk)])));
-        assert_eq!(case.run_core::<i64>(KernelKind::Scan { source, chunk, carry }, DType::I64), expected);
+        assert_eq!(case.run_kernel::<i64>(KernelKind::Scan { source, chunk, carry }, DType::I64), expected);
     }
 }
 
@@ -92,7 +98,7 @@ fn a_sort_is_stable_in_both_directions_with_equal_zeros_and_nan_largest() {
                 order
             });
             let core = KernelKind::Sort { keys, descending, run: length, halves: None };
-            assert_eq!(case.run_core::<i32>(core, DType::I32), Vec::from_iter(expected));
+            assert_eq!(case.run_kernel::<i32>(core, DType::I32), Vec::from_iter(expected));
         }
     }
 }
@@ -116,6 +122,6 @@ fn a_scatter_adds_rows_in_their_order_and_skips_those_with_no_destination() {
             order,
             source: case.buffer(DType::F32, &x, dense(&[m, k])),
         };
-        assert_same(&case.run_core(core, DType::F32), &expected, [m, n, k]);
+        assert_same(&case.run_kernel(core, DType::F32), &expected, [m, n, k]);
     }
 }

@@ -1,4 +1,4 @@
-//! The autotuner. It times the tiles that could run a recurring plan's products, and hands the scheduler the winners.
+//! The autotuner. It times the tiles that could run a recurring plan's GEMMs, and hands the scheduler the fastest.
 //!
 //! Every candidate must give the planned tile's bits, so what the tuner finds, and whether it runs at all, changes only
 //! a plan's speed.
@@ -12,32 +12,32 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use tefra_graph::Site;
-use tefra_plan::{Capabilities, DeviceType, Multiplier, Tile, settings};
+use tefra_plan::{Capabilities, DeviceType, MmaKind, Tile, settings};
 use tefra_profiler::HostActivity;
-use tefra_schedule::{Schedule, Winner};
+use tefra_schedule::{Schedule, TunedTile};
 
-use self::store::{Store, Verdict};
-use self::trial::Problem;
+use self::store::{Outcome, TuningCache};
+use self::trial::GemmProblem;
 use crate::{Device, Error, ErrorKind, Result};
 
 /// The budget where none is set.
-const USUAL_BUDGET: Duration = Duration::from_secs(15);
+const DEFAULT_BUDGET: Duration = Duration::from_secs(15);
 
-/// Where no budget is set, the least work in one run of a plan that earns a product a trial.
-const LEAST_FLOPS: u64 = 1 << 30;
+/// Where no budget is set, the least work in one run of a plan for which a GEMM is tuned.
+const MIN_FLOPS: u64 = 1 << 30;
 
 /// One device's tuner.
 pub(crate) struct Tuner {
-    /// The time for all trials of this process. If it is set, every product is tuned; if not, large ones on a GPU's
-    /// tensor cores.
+    /// The time for all trials of this process. If it is set, every GEMM is tuned; if not, large ones on a GPU's tensor
+    /// cores.
     budget: Option<Duration>,
     spent: Duration,
-    store: Store,
+    store: TuningCache,
 }
 
 /// The steps of a plan that are one problem, and their work together.
 struct Group {
-    problem: Problem,
+    problem: GemmProblem,
     steps: Vec<usize>,
     flops: u64,
 }
@@ -49,11 +49,11 @@ fn parse_budget(text: &str) -> Result<Duration> {
     })
 }
 
-/// The plan's products, those with the most work first.
+/// The plan's GEMMs, those with the most work first.
 fn groups(schedule: &Schedule, capabilities: &Capabilities) -> Vec<Group> {
     let mut groups = Vec::<Group>::new();
     for (number, (step, facts)) in schedule.plan.steps.iter().zip(&schedule.explanation.steps).enumerate() {
-        let Some(problem) = capabilities.gpu.as_ref().and_then(|gpu| Problem::of(step, gpu)) else { continue };
+        let Some(problem) = capabilities.gpu.as_ref().and_then(|gpu| GemmProblem::of(step, gpu)) else { continue };
         match groups.iter_mut().find(|group| group.problem == problem) {
             Some(group) => {
                 group.steps.push(number);
@@ -72,7 +72,7 @@ fn list(tiles: impl Iterator<Item = Tile>) -> String {
 
 impl Tuner {
     pub fn new(budget: Option<Duration>, folder: Option<PathBuf>) -> Self {
-        Self { budget, spent: Duration::ZERO, store: Store::new(folder) }
+        Self { budget, spent: Duration::ZERO, store: TuningCache::new(folder) }
     }
 
     pub fn from_environment() -> Result<Self> {
@@ -80,7 +80,7 @@ impl Tuner {
         Ok(Self::new(budget, settings::cache_dir().map(|folder| folder.join("tuning"))))
     }
 
-    /// The plan with its products' winners, or `None` if it has none to tune. `sites` are those of its nodes.
+    /// The plan with its GEMMs' winners, or `None` if it has none to tune. `sites` are those of its nodes.
     pub fn tune(&mut self, device: Device, schedule: &Schedule, sites: &[Site]) -> Result<Option<Schedule>> {
         if self.budget == Some(Duration::ZERO) || device.is_dry() {
             return Ok(None);
@@ -88,7 +88,7 @@ impl Tuner {
         let (capabilities, spent) = (device.tile_limits(), self.spent);
         let mut groups = groups(schedule, &capabilities);
         if self.budget.is_none() {
-            groups.retain(|group| group.flops >= LEAST_FLOPS && group.problem.tiles[0].multiplier != Multiplier::Fma);
+            groups.retain(|group| group.flops >= MIN_FLOPS && group.problem.tiles[0].mma != MmaKind::Fma);
         }
         if groups.is_empty() || self.budget.is_none() && device.report().device_type == DeviceType::Software {
             return Ok(None);
@@ -105,24 +105,25 @@ impl Tuner {
         schedule.retiled(&capabilities, &winners).map(Some).map_err(|error| Error::new(ErrorKind::Internal, error))
     }
 
-    fn winner(&mut self, device: Device, problem: &Problem, site: Site) -> Result<Winner> {
-        let (budget, tiles) = (self.budget.unwrap_or(USUAL_BUDGET), &problem.tiles);
-        let key = Store::key(&device.report(), problem);
+    fn winner(&mut self, device: Device, problem: &GemmProblem, site: Site) -> Result<TunedTile> {
+        let (budget, tiles) = (self.budget.unwrap_or(DEFAULT_BUDGET), &problem.tiles);
+        let key = TuningCache::key(&device.report(), problem);
         let planned =
-            |because: String| Winner { tile: tiles[0], instead_of: list(tiles[1..].iter().copied()), because };
-        // What one budget left over stays so under the same budget, or each process would pay it anew.
+            |because: String| TunedTile { tile: tiles[0], instead_of: list(tiles[1..].iter().copied()), because };
+        // A GEMM that one budget did not reach stays untuned under the same budget, or every process would spend it
+        // again.
         let known = self.store.load(key, tiles.len());
-        let known = known.filter(|verdict| !matches!(verdict, Verdict::Untried { under } if *under < budget));
-        let verdict = match known.clone() {
-            Some(verdict) => verdict,
-            None if self.spent >= budget => Verdict::Untried { under: budget },
+        let known = known.filter(|outcome| !matches!(outcome, Outcome::OutOfBudget { under } if *under < budget));
+        let outcome = match known.clone() {
+            Some(outcome) => outcome,
+            None if self.spent >= budget => Outcome::OutOfBudget { under: budget },
             None => {
                 let started = Instant::now();
-                let trial = || problem.hold_trial(&problem.plan(), device, site, budget - self.spent);
-                let outcome = device.profiler().host(HostActivity::Compile, site, trial);
+                let trial = || problem.benchmark(&problem.plan(), device, site, budget - self.spent);
+                let result = device.profiler().host(HostActivity::Compile, site, trial);
                 self.spent += started.elapsed();
-                match outcome {
-                    Ok(verdict) => verdict,
+                match result {
+                    Ok(outcome) => outcome,
                     Err(error) if error.kind() == ErrorKind::DeviceLost => return Err(error),
                     Err(error) => {
                         tracing::warn!("{} at {site} was not tuned: {error}", problem.label());
@@ -132,9 +133,9 @@ impl Tuner {
             }
         };
         if known.is_none() {
-            self.store.keep(key, &verdict);
+            self.store.keep(key, &outcome);
         }
-        let Verdict::Won { winner, refused } = verdict else {
+        let Outcome::Won { winner, refused } = outcome else {
             let budget = budget.as_secs_f64();
             return Ok(planned(format!("it was planned, and the tuner's {budget} s ran out; see TEFRA_TUNE_SECONDS")));
         };
@@ -147,6 +148,6 @@ impl Tuner {
             because += &format!("; it refused {}, for giving other bits", list(refused.iter().map(|&at| tiles[at])));
         }
         let others = tiles.iter().copied().filter(|&tile| tile != tiles[winner]);
-        Ok(Winner { tile: tiles[winner], instead_of: list(others), because })
+        Ok(TunedTile { tile: tiles[winner], instead_of: list(others), because })
     }
 }

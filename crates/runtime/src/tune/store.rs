@@ -1,4 +1,4 @@
-//! What the tuner has found, in memory and on disk.
+//! The autotuner's cache, in memory and on disk.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -7,35 +7,35 @@ use std::time::Duration;
 use tefra_plan::DeviceReport;
 use tefra_vulkan::Disk;
 
-use super::trial::Problem;
+use super::trial::GemmProblem;
 
-/// The end of a problem's tuning. Numbers are places among its tiles.
+/// The outcome of tuning a problem. Numbers are indices into its tiles.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Outcome {
     Won {
         winner: usize,
         refused: Vec<usize>,
     },
-    /// This budget had run out.
-    Untried {
+    /// This budget ran out before its turn.
+    OutOfBudget {
         under: Duration,
     },
 }
 
-impl Verdict {
+impl Outcome {
     fn print(&self) -> String {
         match self {
             Self::Won { winner, refused } => {
                 refused.iter().fold(format!("won {winner}"), |text, refused| format!("{text} {refused}"))
             }
-            Self::Untried { under } => format!("untried {}", under.as_nanos()),
+            Self::OutOfBudget { under } => format!("untried {}", under.as_nanos()),
         }
     }
 
     fn parse(text: &str, tiles: usize) -> Option<Self> {
         let (kind, numbers) = text.split_once(' ')?;
         if kind == "untried" {
-            return Some(Self::Untried { under: Duration::from_nanos(numbers.parse().ok()?) });
+            return Some(Self::OutOfBudget { under: Duration::from_nanos(numbers.parse().ok()?) });
         }
         let places = numbers.split(' ').map(|number| number.parse().ok().filter(|&place| place < tiles));
         let places: Vec<usize> = places.collect::<Option<_>>()?;
@@ -44,35 +44,35 @@ impl Verdict {
     }
 }
 
-pub struct Store {
-    /// This serves where the disk cannot be written.
-    recent: HashMap<u128, Verdict>,
+pub struct TuningCache {
+    /// Used where the disk cannot be written.
+    recent: HashMap<u128, Outcome>,
     disk: Disk,
 }
 
-impl Store {
+impl TuningCache {
     pub fn new(folder: Option<PathBuf>) -> Self {
         Self { recent: HashMap::new(), disk: Disk::new(folder) }
     }
 
     /// Another release, device, driver or list of candidates gives another key.
-    pub fn key(device: &DeviceReport, problem: &Problem) -> u128 {
+    pub fn key(device: &DeviceReport, problem: &GemmProblem) -> u128 {
         Disk::key(&format!("tuning by {}: {:?}", env!("CARGO_PKG_VERSION"), (&device.name, &device.driver, problem)))
     }
 
-    /// The verdict on a problem with so many tiles. A damaged file is none.
-    pub fn load(&self, key: u128, tiles: usize) -> Option<Verdict> {
-        let from_disk = || Verdict::parse(str::from_utf8(&self.disk.load(key)?).ok()?, tiles);
+    /// The outcome for a problem with so many tiles. A damaged file is none.
+    pub fn load(&self, key: u128, tiles: usize) -> Option<Outcome> {
+        let from_disk = || Outcome::parse(str::from_utf8(&self.disk.load(key)?).ok()?, tiles);
         self.recent.get(&key).cloned().or_else(from_disk)
     }
 
-    pub fn keep(&mut self, key: u128, verdict: &Verdict) {
-        const MOST_RECENT: usize = 4096;
-        if self.recent.len() == MOST_RECENT {
+    pub fn keep(&mut self, key: u128, outcome: &Outcome) {
+        const MAX_RECENT: usize = 4096;
+        if self.recent.len() == MAX_RECENT {
             self.recent.clear();
         }
-        self.recent.insert(key, verdict.clone());
-        self.disk.store(key, verdict.print().as_bytes());
+        self.recent.insert(key, outcome.clone());
+        self.disk.store(key, outcome.print().as_bytes());
     }
 }
 
@@ -81,13 +81,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_verdict_is_read_as_it_was_written_and_one_that_makes_no_sense_is_not() {
-        let untried = Verdict::Untried { under: Duration::from_millis(1500) };
-        for verdict in [untried, Verdict::Won { winner: 2, refused: vec![1, 3] }] {
-            assert_eq!(Verdict::parse(&verdict.print(), 4), Some(verdict));
+    fn an_outcome_is_read_as_it_was_written_and_one_that_makes_no_sense_is_not() {
+        let untried = Outcome::OutOfBudget { under: Duration::from_millis(1500) };
+        for outcome in [untried, Outcome::Won { winner: 2, refused: vec![1, 3] }] {
+            assert_eq!(Outcome::parse(&outcome.print(), 4), Some(outcome));
         }
         for bad in ["", "won", "won ", "won 4", "won 1 1", "won -1", "lost 1", "untried soon"] {
-            assert_eq!(Verdict::parse(bad, 4), None, "{bad}");
+            assert_eq!(Outcome::parse(bad, 4), None, "{bad}");
         }
     }
 }

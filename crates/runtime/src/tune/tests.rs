@@ -1,4 +1,4 @@
-//! The tuner on a Vulkan device. Which tile wins hangs on timing, so nothing here expects one.
+//! The tuner on a Vulkan device. Which tile wins depends on timing, so nothing here expects one.
 
 use std::time::Duration;
 
@@ -7,14 +7,14 @@ use tefra_graph::{DType, Graph, Node, Op, Site};
 use tefra_plan::{KernelKind, Strides, settings};
 use tefra_schedule::{InputLayout, InputStart, Request, Schedule};
 
-use super::store::Verdict;
-use super::trial::{judge, product_step};
+use super::store::Outcome;
+use super::trial::{gemm_step, pick_winner};
 use super::{Tuner, groups, parse_budget};
 use crate::Device;
 
 const AMPLE: Option<Duration> = Some(Duration::from_secs(3600));
 
-/// A device of its own, with a plan for one product of these columns.
+/// A device of its own, with a plan for one GEMM of these columns.
 fn planned(columns: usize) -> Option<(Device, Graph, Schedule)> {
     let Some(index) = tefra_vulkan::reports().iter().find(|report| report.unusable.is_none()).and_then(|r| r.index)
     else {
@@ -36,7 +36,7 @@ fn planned(columns: usize) -> Option<(Device, Graph, Schedule)> {
 }
 
 #[test]
-fn verdicts_outlive_the_tuner_and_only_a_larger_budget_or_a_damaged_file_brings_a_new_trial() {
+fn outcomes_outlive_the_tuner_and_only_a_larger_budget_or_a_damaged_file_brings_a_new_trial() {
     let Some((device, graph, schedule)) = planned(8) else { return };
     let folder = tempfile::tempdir().unwrap();
     // The reason for the tile, and whether anything ran.
@@ -73,17 +73,17 @@ fn a_tile_that_gives_other_bits_is_refused() {
     let mut problem = groups(&schedule, &device.0.backend.capabilities()).remove(0).problem;
     problem.tiles.truncate(3);
     let mut plan = problem.plan();
-    let KernelKind::Gemm(product) = &mut plan.steps[product_step(1)].core else { panic!("it is no product") };
-    (product.k, product.chunk) = (4, 4);
-    let verdict = problem.hold_trial(&plan, device, Site::here(), Duration::ZERO).unwrap();
-    assert!(matches!(&verdict, Verdict::Won { winner: 0 | 2, refused } if *refused == [1]), "{verdict:?}");
+    let KernelKind::Gemm(gemm) = &mut plan.steps[gemm_step(1)].core else { panic!("it is not a GEMM") };
+    (gemm.k, gemm.chunk) = (4, 4);
+    let outcome = problem.benchmark(&plan, device, Site::here(), Duration::ZERO).unwrap();
+    assert!(matches!(&outcome, Outcome::Won { winner: 0 | 2, refused } if *refused == [1]), "{outcome:?}");
 }
 
 #[test]
-fn a_rival_must_win_clearly() {
-    let verdict = |times: [Option<u64>; 3]| judge(&times.map(|time| time.map(Duration::from_micros)));
-    assert_eq!(verdict([Some(100), Some(98), None]), Verdict::Won { winner: 0, refused: vec![2] });
-    assert_eq!(verdict([Some(100), Some(96), Some(90)]), Verdict::Won { winner: 2, refused: vec![] });
+fn an_alternative_must_win_clearly() {
+    let outcome = |times: [Option<u64>; 3]| pick_winner(&times.map(|time| time.map(Duration::from_micros)));
+    assert_eq!(outcome([Some(100), Some(98), None]), Outcome::Won { winner: 0, refused: vec![2] });
+    assert_eq!(outcome([Some(100), Some(96), Some(90)]), Outcome::Won { winner: 2, refused: vec![] });
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! One trial: a product under each candidate tile, on made-up operands. No tensor of the script's is touched.
+//! One trial: a GEMM under each candidate tile, on synthetic operands. No tensor of the script's is touched.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,23 +7,23 @@ use parking_lot::Mutex;
 use tefra_decisions::{Decision, Entry, Topic};
 use tefra_graph::{Binary, DType, DispatchId, DispatchIds, Reduction, Site, Slot};
 use tefra_plan::{
-    Access, BufferId, Gemm, GpuLimits, KernelKind, Kind, Launch, Multiplier, Offset, Place, Plan, Reg, Rows, Sizes,
-    Step, Tile, Ty,
+    Access, BufferId, Gemm, GpuLimits, KernelKind, Kind, Launch, MmaKind, Offset, Place, Plan, Reg, RowReduction,
+    Sizes, Step, Tile, Ty,
 };
 use tefra_profiler::{Profile, Profiler, Tap, Timing};
 
-use super::store::Verdict;
+use super::store::Outcome;
 use crate::value::Storage;
 use crate::{Device, Error, ErrorKind, Result};
 
 /// The planned tile, and this many more.
-const RIVALS: usize = 5;
+const MAX_ALTERNATIVES: usize = 5;
 
 /// Each runs this often, in turn with the others, and its least time counts. The first round is never the last: in it a
 /// GPU may be waking, and a driver may still be compiling.
 const ROUNDS: usize = 5;
 
-/// A rival must take at most this share of the planned tile's time, so that noise seldom picks the winner.
+/// An alternative must take at most this share of the planned tile's time, so that noise seldom picks the winner.
 const MARGIN: f64 = 0.97;
 
 /// The buffers after the two operands.
@@ -33,10 +33,10 @@ const DIGESTS: u32 = 3;
 /// Keys of random numbers for each operand and for digests, and then the bits of one half.
 const SCALARS: [u64; 4] = [1, 2, 3, 0.5_f32.to_bits() as u64];
 
-/// A product without its epilogue and its place in memory: all that a choice of tile is taken to depend on.
+/// A GEMM without its epilogue and its addresses: all that a choice of tile is taken to depend on.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Problem {
-    product: Gemm,
+pub struct GemmProblem {
+    gemm: Gemm,
     axes: Vec<usize>,
     /// The planned one is first.
     pub tiles: Vec<Tile>,
@@ -59,8 +59,8 @@ fn fill(operand: &Access) -> Step {
     let centered =
         [Kind::Random(Slot(buffer), Reg(0)), Kind::Scalar(Slot(3)), Kind::Binary(Binary::Sub, Reg(1), Reg(2))];
     let narrowed = (operand.dtype != DType::F32).then_some(Kind::Narrow(operand.dtype, Reg(3)));
-    let body = [position(&count)].into_iter().chain(centered.into_iter().chain(narrowed).map(|kind| (Ty::F32, kind)));
-    Step::new(KernelKind::Map, &count, body, Access::contiguous(buffer, operand.dtype, &count))
+    let expr = [position(&count)].into_iter().chain(centered.into_iter().chain(narrowed).map(|kind| (Ty::F32, kind)));
+    Step::new(KernelKind::Elementwise, &count, expr, Access::contiguous(buffer, operand.dtype, &count))
 }
 
 /// Holds timing on, and gathers the times of dispatches.
@@ -102,55 +102,60 @@ impl Drop for Stopwatch<'_> {
 }
 
 /// The step of a trial's plan in which a candidate multiplies.
-pub fn product_step(candidate: usize) -> usize {
+pub fn gemm_step(candidate: usize) -> usize {
     2 + 3 * candidate + 1
 }
 
-impl Problem {
-    /// That of a step, if it is a product of floats with a choice of tiles.
+impl GemmProblem {
+    /// That of a step, if it is a GEMM of floats with a choice of tiles.
     pub fn of(step: &Step, gpu: &GpuLimits) -> Option<Self> {
-        let KernelKind::Gemm(product @ Gemm { a, b, tile: Some(planned), .. }) = &step.core else { return None };
-        let rivals = tefra_schedule::tile_candidates(gpu, step).into_iter().filter(|tile| tile != planned);
-        let tiles: Vec<_> = [*planned].into_iter().chain(rivals.take(RIVALS)).collect();
-        let product = Gemm { a: moved(a, 0), b: moved(b, 1), ..product.clone() };
+        let KernelKind::Gemm(gemm @ Gemm { a, b, tile: Some(planned), .. }) = &step.core else { return None };
+        let alternatives = tefra_schedule::tile_candidates(gpu, step).into_iter().filter(|tile| tile != planned);
+        let tiles: Vec<_> = [*planned].into_iter().chain(alternatives.take(MAX_ALTERNATIVES)).collect();
+        let gemm = Gemm { a: moved(a, 0), b: moved(b, 1), ..gemm.clone() };
         (tiles.len() > 1 && a.dtype.is_float() && b.dtype.is_float()).then(|| Self {
-            product,
+            gemm,
             axes: step.axes.clone(),
             tiles,
         })
     }
 
     fn multiply(&self, tile: Tile) -> Step {
-        let core = KernelKind::Gemm(Gemm { tile: Some(tile), ..self.product.clone() });
+        let core = KernelKind::Gemm(Gemm { tile: Some(tile), ..self.gemm.clone() });
         let dtype = self.result_dtype();
         let rounded = (dtype != DType::F32).then_some(Kind::Narrow(dtype, Reg(0)));
-        let body = [Kind::Core].into_iter().chain(rounded).map(|kind| (Ty::F32, kind));
-        Step::new(core, &self.axes, body, Access::contiguous(RESULT, dtype, &self.axes))
+        let expr = [Kind::KernelOutput].into_iter().chain(rounded).map(|kind| (Ty::F32, kind));
+        Step::new(core, &self.axes, expr, Access::contiguous(RESULT, dtype, &self.axes))
     }
 
-    /// A PTX kernel hands whole sums to its epilogue in another way than rounded ones, and must be timed as it will run.
+    /// A PTX kernel stages `f32` accumulators for its epilogue differently from rounded ones, and must be timed as it
+    /// will run.
     fn result_dtype(&self) -> DType {
-        let Gemm { a, k, chunk, .. } = &self.product;
-        if self.tiles[0].multiplier == Multiplier::Wgmma && chunk >= k { a.dtype } else { DType::F32 }
+        let Gemm { a, k, chunk, .. } = &self.gemm;
+        if self.tiles[0].mma == MmaKind::Wgmma && chunk >= k { a.dtype } else { DType::F32 }
     }
 
     pub fn label(&self) -> String {
-        let Gemm { batch, k, .. } = self.product;
+        let Gemm { batch, k, .. } = self.gemm;
         let batch = if batch > 1 { format!("{batch}x") } else { String::new() };
         format!("{} {batch}{}x{}x{k}", self.multiply(self.tiles[0]).kernel_name(), self.axes[1], self.axes[2])
     }
 
-    /// Fills both operands. Then for each tile it spoils the last one's results, multiplies, and sums a hash of each
-    /// row's bits, so that little has to be read back.
+    /// Fills both operands. Then for each tile it poisons the result buffer, multiplies, and sums a hash of each row's
+    /// bits, so that little has to be read back.
     pub fn plan(&self) -> Plan {
         let ([rows, length], label) = ([self.axes[0] * self.axes[1], self.axes[2]], self.label());
         let beside: Arc<str> = format!("tuning {label}: operands and checks").into();
         let bits = if self.result_dtype() == DType::F32 { DType::I32 } else { DType::U16 };
-        let mut steps = vec![(fill(&self.product.a), beside.clone()), (fill(&self.product.b), beside.clone())];
+        let mut steps = vec![(fill(&self.gemm.a), beside.clone()), (fill(&self.gemm.b), beside.clone())];
         for (number, &tile) in self.tiles.iter().enumerate() {
             let all = [rows * length];
-            let spoil =
-                Step::new(KernelKind::Map, &all, [position(&all)], Access::contiguous(RESULT, DType::I32, &all));
+            let poison = Step::new(
+                KernelKind::Elementwise,
+                &all,
+                [position(&all)],
+                Access::contiguous(RESULT, DType::I32, &all),
+            );
             let hashed = [
                 Kind::Load(Access::contiguous(RESULT, bits, &[rows, length])),
                 position(&[rows, length]).1,
@@ -160,24 +165,28 @@ impl Problem {
             ];
             let mut to = Access::contiguous(DIGESTS, DType::I32, &[rows, 1]);
             to.offset.fixed = (number * rows) as isize;
-            let core = KernelKind::Rows(Rows { lanes: if length > 32 { 32 } else { 4 }, chunk: length, across: false });
+            let core = KernelKind::Reduce(RowReduction {
+                partials: if length > 32 { 32 } else { 4 },
+                chunk: length,
+                across: false,
+            });
             let digest = Step::new(core, &[rows, length], hashed.map(|kind| (Ty::I32, kind)), to);
             let timed = (self.multiply(tile), format!("tuning {label}: {tile}").into());
-            steps.extend([(spoil, beside.clone()), timed, (digest, beside.clone())]);
+            steps.extend([(poison, beside.clone()), timed, (digest, beside.clone())]);
         }
         let alone = |((step, label), level)| (Step { level, ..step }, label);
         let (steps, labels) = steps.into_iter().zip(0..).map(alone).unzip();
-        let each = (0..self.tiles.len()).map(|candidate| product_step(candidate) - 1..product_step(candidate) + 2);
+        let each = (0..self.tiles.len()).map(|candidate| gemm_step(candidate) - 1..gemm_step(candidate) + 2);
         let buffers = (0..=DIGESTS as usize).map(|binding| Place { binding, offset: 0 }).collect();
         Plan { steps, labels, batches: std::iter::once(0..2).chain(each).collect(), buffers }
     }
 
     fn announce(&self, device: Device, site: Site, ids: DispatchIds) {
         for (step, id) in ids.iter().enumerate() {
-            let mut decision = match (0..self.tiles.len()).find(|&candidate| product_step(candidate) == step) {
+            let mut decision = match (0..self.tiles.len()).find(|&candidate| gemm_step(candidate) == step) {
                 Some(candidate) => {
                     let chosen = format!("time {} in {}", self.label(), self.tiles[candidate]);
-                    Decision::new(Topic::Kernel, chosen, "trusting the cost model", "the product keeps recurring")
+                    Decision::new(Topic::Kernel, chosen, "trusting the cost model", "the GEMM keeps recurring")
                 }
                 None => {
                     let chosen = format!("make up operands for {}, and compare its results", self.label());
@@ -192,7 +201,7 @@ impl Problem {
 
     /// Finds, by running [`Self::plan`], the fastest tile that gives the planned one's bits. Once the time is up it
     /// starts no round after the second.
-    pub fn hold_trial(&self, plan: &Plan, device: Device, site: Site, time: Duration) -> Result<Verdict> {
+    pub fn benchmark(&self, plan: &Plan, device: Device, site: Site, time: Duration) -> Result<Outcome> {
         let (started, backend) = (Instant::now(), &device.0.backend);
         let rows = self.axes[0] * self.axes[1];
         let mut digests = vec![0; self.tiles.len() * rows * size_of::<i32>()];
@@ -223,23 +232,23 @@ impl Problem {
             for (candidate, (least, digest)) in
                 least.iter_mut().zip(digests.chunks(rows * size_of::<i32>())).enumerate()
             {
-                let time = stopwatch.time(ids.get(product_step(candidate)))?;
+                let time = stopwatch.time(ids.get(gemm_step(candidate)))?;
                 *least = least.filter(|_| digests.starts_with(digest)).map(|least| least.min(time));
             }
             if round > 0 && started.elapsed() >= time {
                 break;
             }
         }
-        let verdict = judge(&least);
+        let outcome = pick_winner(&least);
         tracing::debug!("tuned {} at {site}: {least:?} for {}", self.label(), super::list(self.tiles.iter().copied()));
-        Ok(verdict)
+        Ok(outcome)
     }
 }
 
-/// The verdict on each tile's least time, which is `None` if it gave other bits than the first.
-pub fn judge(least: &[Option<Duration>]) -> Verdict {
+/// Picks the winner, given each tile's least time, which is `None` if its bits differed from the first's.
+pub fn pick_winner(least: &[Option<Duration>]) -> Outcome {
     let score = |at: usize| Some((least[at]?.as_secs_f64() * if at == 0 { MARGIN } else { 1.0 }, at));
     let best = (0..least.len()).filter_map(score).min_by(|a, b| a.0.total_cmp(&b.0));
     let refused = (0..least.len()).filter(|&at| least[at].is_none()).collect();
-    Verdict::Won { winner: best.map_or(0, |(_, at)| at), refused }
+    Outcome::Won { winner: best.map_or(0, |(_, at)| at), refused }
 }

@@ -3,36 +3,36 @@
 
 use tefra_decisions::{Decision, Topic};
 use tefra_graph::Reduction;
-use tefra_plan::{Access, GpuLimits, KernelKind, Kind, ROW_GROUP, Rows, Store};
+use tefra_plan::{Access, GpuLimits, KernelKind, Kind, ROW_GROUP, RowReduction, Store};
 
-use super::siblings::full_loads;
+use super::horizontal::full_loads;
 use super::{Fusion, KernelKey};
 use crate::expr::{MAX_ACCESSES, MAX_INSTRUCTIONS};
-use crate::kernel::Kernel;
+use crate::kernel::PendingKernel;
 use crate::layout::Reorder;
 
 /// Whether a kernel only sums element-wise terms over groups of rows.
-fn sums_row_groups(kernel: &Kernel) -> bool {
-    let instrs = &kernel.body.instrs;
+fn sums_row_groups(kernel: &PendingKernel) -> bool {
+    let instrs = &kernel.expr.instrs;
     let is_sum = |reg: tefra_plan::Reg| matches!(instrs[reg.index()].kind, Kind::Reduce(Reduction::Sum, _));
-    matches!(kernel.core, KernelKind::Rows(Rows { lanes: 1, chunk: ROW_GROUP, .. }))
+    matches!(kernel.core, KernelKind::Reduce(RowReduction { partials: 1, chunk: ROW_GROUP, .. }))
         && kernel.axes[1] == ROW_GROUP
         && kernel.stores.iter().all(|store| is_sum(store.value))
-        && !kernel.body.has(|kind| kind.operands().into_iter().any(is_sum))
+        && !kernel.expr.has(|kind| kind.operands().into_iter().any(is_sum))
         && kernel.after.is_empty()
-        && !kernel.body.can_fault()
-        && !kernel.body.commits()
+        && !kernel.expr.can_fault()
+        && !kernel.expr.commits()
 }
 
-/// The sums as part of a body over the host's positions.
-fn over_positions_of(host: &Kernel, sums: &Kernel) -> Option<Kernel> {
+/// The sums as a fused expression over the host's positions.
+fn over_positions_of(host: &PendingKernel, sums: &PendingKernel) -> Option<PendingKernel> {
     let columns = *host.axes.last()?;
     if host.count() != sums.count() || !sums.axes[0].is_multiple_of(columns) {
         return None;
     }
     let by_rows = Reorder { shape: vec![sums.axes[0] / columns, columns, ROW_GROUP], order: vec![0, 2, 1] };
     let mut sums = sums.reordered(&by_rows, 1, &host.axes)?;
-    for instr in &mut sums.body.instrs {
+    for instr in &mut sums.expr.instrs {
         if let Kind::Reduce(_, terms) = instr.kind {
             instr.kind = Kind::ColumnSum(terms);
         }
@@ -40,38 +40,38 @@ fn over_positions_of(host: &Kernel, sums: &Kernel) -> Option<Kernel> {
     Some(sums)
 }
 
-/// The host with the sums, if it has some of their terms at each position, in columns that are neighbours in memory.
-fn hosting(host: &Kernel, sums: &Kernel, gpu: &GpuLimits) -> Option<Kernel> {
+/// The host with the sums fused in, if it already loads or stores some of their terms, contiguously along its rows.
+fn hosting(host: &PendingKernel, sums: &PendingKernel, gpu: &GpuLimits) -> Option<PendingKernel> {
     let sums = over_positions_of(host, sums)?;
     let is_written = |load: &Access| host.stores.iter().any(|store| store.to.buffer == load.buffer);
     let stored = |load: &Access| {
-        let is_by_element = |store: &&Store| store.is_by_element(&host.body.instrs);
+        let is_by_element = |store: &&Store| store.is_by_element(&host.expr.instrs);
         host.stores.iter().filter(is_by_element).find(|store| store.to == *load).map(|store| store.value)
     };
-    let is_at_hand = |load: &Access| stored(load).is_some() || host.body.accesses().any(|other| other == load);
-    let is_along_rows = |load: &Access| load.axes[0].dims().last().is_some_and(|run| run.stride == 1);
-    if sums.body.accesses().any(|load| is_written(load) && stored(load).is_none())
+    let is_at_hand = |load: &Access| stored(load).is_some() || host.expr.accesses().any(|other| other == load);
+    let is_along_rows = |load: &Access| load.axes[0].dims().last().is_some_and(|dim| dim.stride == 1);
+    if sums.expr.accesses().any(|load| is_written(load) && stored(load).is_none())
         || !full_loads(&sums).any(|load| is_at_hand(load) && is_along_rows(load))
     {
         return None;
     }
     let mut both = host.clone();
-    let moved = both.body.append(&sums.body, stored);
+    let moved = both.expr.append(&sums.expr, stored);
     let store = |store: Store| Store { value: moved[store.value.index()], per_row: false, ..store };
     both.stores.extend(sums.stores.into_iter().map(store));
     let chosen = format!("sum columns over each {ROW_GROUP} rows in a neighbouring kernel");
     let because = "that has the terms in registers";
     both.notes.push((sums.main, Decision::new(Topic::Fusion, chosen, "reading them again", because)));
-    let fits = both.body.instrs.len() <= MAX_INSTRUCTIONS
-        && both.body.accesses().count() + both.stores.len() <= MAX_ACCESSES
-        && both.core.sums_columns(&both.axes, &both.body.instrs, gpu)
-        && both.core.implementation(Some(gpu)).accepts_epilogue(&both.body.instrs, &both.stores);
+    let fits = both.expr.instrs.len() <= MAX_INSTRUCTIONS
+        && both.expr.accesses().count() + both.stores.len() <= MAX_ACCESSES
+        && both.core.sums_columns(&both.axes, &both.expr.instrs, gpu)
+        && both.core.implementation(Some(gpu)).accepts_epilogue(&both.expr.instrs, &both.stores);
     fits.then_some(both)
 }
 
 impl Fusion<'_> {
-    /// The kernels that might host another's sums without waiting longer: those of its own level that read what it reads,
-    /// which need load nothing more, and then the last that it waits for.
+    /// The kernels that might host another's sums without waiting longer: those of its own level that read what it
+    /// reads, which need load nothing more, and then its latest dependency.
     fn neighbours(&self, key: KernelKey) -> Vec<KernelKey> {
         let (awaited, level) = (self.dependencies(key), self.kernels[key].level);
         let readers = full_loads(&self.kernels[key]).flat_map(|load| self.readers_of(load.buffer));

@@ -8,7 +8,7 @@ use tefra_plan::{KernelKind, Kind};
 use super::Lowering;
 use crate::expr::Term;
 use crate::layout::contiguous;
-use crate::schedule::Extra;
+use crate::schedule::ExtraScalar;
 
 impl Lowering<'_> {
     pub(super) fn custom(&mut self, id: NodeId, node: &Node, kernel: &Arc<CustomKernel>) -> Term {
@@ -16,18 +16,19 @@ impl Lowering<'_> {
         for &operand in &node.inputs {
             let count = self.node(operand).count();
             let because = "a custom kernel reads it from memory, in row-major order";
-            inputs.push((count > 0).then(|| self.in_order(operand, contiguous(count), because)));
+            inputs.push((count > 0).then(|| self.materialize_as(operand, contiguous(count), because)));
         }
         let tensors = node.inputs.iter().map(|&operand| self.node(operand)).chain([node]);
         let tensors = tensors.map(|tensor| (tensor.dtype, tensor.shape.clone())).collect();
-        let core = KernelKind::Custom { kernel: kernel.clone(), inputs, tensors, tag: self.slot(Extra::Site(id)) };
+        let core =
+            KernelKind::Custom { kernel: kernel.clone(), inputs, tensors, tag: self.slot(ExtraScalar::Site(id)) };
         let to = self.allocate(id, node.dtype, contiguous(node.count()));
 
         // Its accesses are checked, so it is ordered against commits as any check is.
-        let committers = self.committers.clone();
-        self.checkers.push(self.work.kernels.len());
-        let term = Term::leaf(node.dtype.into(), Kind::Core);
-        self.add_kernel(id, core, vec![node.count()], term, to.clone()).after.extend(committers);
+        let commit_kernels = self.commit_kernels.clone();
+        self.fault_raisers.push(self.ir.kernels.len());
+        let term = Term::leaf(node.dtype.into(), Kind::KernelOutput);
+        self.add_kernel(id, core, vec![node.count()], term, to.clone()).after.extend(commit_kernels);
         Term::load(to)
     }
 }

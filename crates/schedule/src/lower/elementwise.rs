@@ -6,7 +6,7 @@ use tefra_plan::{Access, Kind, Offset, Strides, Ty};
 use super::Lowering;
 use crate::expr::{MAX_ACCESSES, MAX_INSTRUCTIONS, Term};
 use crate::layout::{contiguous, join, repeated};
-use crate::schedule::Extra;
+use crate::schedule::ExtraScalar;
 
 /// A zero divisor is reported as the index `i32::MIN`, out of range for this size.
 pub const DIVISOR_CHECK_SIZE: u32 = 1;
@@ -30,32 +30,32 @@ fn converted(term: Term, ty: Ty) -> Term {
 
 impl Lowering<'_> {
     pub(super) fn elementwise(&mut self, id: NodeId, node: &Node) -> Term {
-        self.make_room(node);
+        self.split_large_operands(node);
         let mut term = self.instructions(id, node);
-        term.body.nodes.push(id);
+        term.expr.nodes.push(id);
         term
     }
 
-    /// Stores the largest operands until the node fits into one kernel with the rest.
-    fn make_room(&mut self, node: &Node) {
+    /// Materializes the largest operands until the node and the rest fit into one kernel.
+    fn split_large_operands(&mut self, node: &Node) {
         let mut operands = node.inputs.clone();
-        operands.sort_by_key(|&operand| self.term(operand).body.instrs.len());
+        operands.sort_by_key(|&operand| self.term(operand).expr.instrs.len());
         for &largest in operands.iter().rev() {
-            let bodies = || operands.iter().map(|&operand| &self.term(operand).body);
-            let instructions = bodies().map(|body| body.instrs.len()).sum::<usize>() + INSTRUCTIONS_PER_NODE;
-            let accesses = bodies().map(|body| body.accesses().count()).sum::<usize>() + 2;
-            let body = &self.term(largest).body;
+            let exprs = || operands.iter().map(|&operand| &self.term(operand).expr);
+            let instructions = exprs().map(|expr| expr.instrs.len()).sum::<usize>() + INSTRUCTIONS_PER_NODE;
+            let accesses = exprs().map(|expr| expr.accesses().count()).sum::<usize>() + 2;
+            let expr = &self.term(largest).expr;
             if instructions > MAX_INSTRUCTIONS || accesses > MAX_ACCESSES {
-                self.in_memory(largest, "a kernel would otherwise grow too long");
-            } else if node.op == Op::Commit && body.can_fault() {
-                self.in_memory(largest, "its indices must be checked before state changes");
+                self.materialize(largest, "a kernel would otherwise grow too long");
+            } else if node.op == Op::Commit && expr.can_fault() {
+                self.materialize(largest, "its indices must be checked before state changes");
             }
         }
     }
 
-    /// Goes on from a node's integers to the same as checked `I32`.
+    /// Appends a bounds check, which gives the indices as `I32`.
     pub(super) fn checked(&mut self, id: NodeId, index: Term, size: usize) -> Term {
-        let tag = self.slot(Extra::Site(id));
+        let tag = self.slot(ExtraScalar::Site(id));
         index.then(Ty::I32, |index| Kind::Check { index, size, tag })
     }
 
@@ -68,9 +68,9 @@ impl Lowering<'_> {
             Op::Gather(axis) => return self.gather(id, node, axis),
             _ => {}
         }
-        let mut term = self.stretched(node.inputs[0], &node.shape);
+        let mut term = self.broadcast(node.inputs[0], &node.shape);
         let others: Vec<_> =
-            node.inputs[1..].iter().map(|&operand| term.include(&self.stretched(operand, &node.shape))).collect();
+            node.inputs[1..].iter().map(|&operand| term.include(&self.broadcast(operand, &node.shape))).collect();
         match node.op {
             Op::Unary(op) => narrowed(term.then(ty, |x| Kind::Unary(op, x)), node.dtype),
             Op::Binary(op @ (Binary::Max | Binary::Min)) => term.then(ty, |a| Kind::Binary(op, a, others[0])),
@@ -81,9 +81,9 @@ impl Lowering<'_> {
             Op::CheckIndex(size) => self.checked(id, term, size),
             Op::CheckDivisor => self.checked_divisor(id, term),
             Op::Commit => {
-                let healthy = term.body.push(Ty::Bool, Kind::Healthy);
+                let no_fault = term.expr.push(Ty::Bool, Kind::NoFault);
                 // If `old` is not in memory, it is computed here as well, so there is always something to fall back on.
-                term.then(ty, |new| Kind::Select(healthy, new, others[0]))
+                term.then(ty, |new| Kind::Select(no_fault, new, others[0]))
             }
             _ => unreachable!("{} is not element-wise", node.op.name()),
         }
@@ -115,12 +115,12 @@ impl Lowering<'_> {
                 stride: 0,
             });
         }
-        let straight = |walk: &Strides| walk.split(&source.shape).filter(|axes| axes[axis].stride().is_some());
-        let mut from = self.arranged(node.inputs[0], "a gather reads it at any index", straight);
+        let straight = |strides: &Strides| strides.split(&source.shape).filter(|axes| axes[axis].stride().is_some());
+        let mut from = self.materialize_with(node.inputs[0], "a gather reads it at any index", straight);
         let stride = from.axes[axis].stride().expect("it was arranged so");
-        for (other, walk) in from.axes.iter_mut().enumerate() {
+        for (other, strides) in from.axes.iter_mut().enumerate() {
             if other == axis || source.shape[other] == 1 {
-                *walk = repeated(node.shape[other]);
+                *strides = repeated(node.shape[other]);
             }
         }
         from.axes = vec![join(&from.axes)];

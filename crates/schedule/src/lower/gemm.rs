@@ -1,38 +1,39 @@
-//! Matrix products and convolutions.
+//! Matmuls and convolutions, as GEMMs.
 
 use tefra_graph::{Conv, ConvPass, DType, Node, NodeId, Reduction};
 use tefra_plan::{Access, ConvShape, Gemm, KernelKind, Kind, Strides, Ty};
 
 use super::Lowering;
 use super::elementwise::narrowed;
-use super::views::stretch;
+use super::views::broadcast_strides;
 use crate::expr::Term;
 use crate::layout::{channels_last, contiguous, join};
 use crate::tiling;
 
 impl Lowering<'_> {
-    /// Runs a product with results `[batch, m, n]`, and stores them along a dense walk.
-    fn product(
+    /// Adds a GEMM with results `[batch, m, n]`, and the reduction of its split-K partitions. They are stored densely,
+    /// with these strides.
+    fn gemm(
         &mut self,
         id: NodeId,
         [a, b]: [Access; 2],
         sizes: [usize; 4],
         conv: Option<ConvShape>,
-        walk: Strides,
+        strides: Strides,
     ) -> Access {
         let ([batch, m, n, k], dtype) = (sizes, self.node(id).dtype);
-        let (tile, chunk) = tiling::product(self.capabilities, sizes, a.dtype, conv.as_ref());
+        let (tile, chunk) = tiling::gemm(self.capabilities, sizes, a.dtype, conv.as_ref());
         let core = KernelKind::Gemm(Gemm { a, b, batch, k, chunk, tile, conv });
-        let (parts, count, value) = (k.div_ceil(chunk), batch * m * n, Term::leaf(Ty::F32, Kind::Core));
-        let to = self.allocate(id, dtype, walk);
-        if parts == 1 {
+        let (splits, count, value) = (k.div_ceil(chunk), batch * m * n, Term::leaf(Ty::F32, Kind::KernelOutput));
+        let to = self.allocate(id, dtype, strides);
+        if splits == 1 {
             self.add_kernel(id, core, vec![batch, m, n], narrowed(value, dtype), to.clone());
         } else {
-            let partial = self.allocate(id, DType::F32, contiguous(parts * count));
-            self.add_kernel(id, core, vec![parts * batch, m, n], value, partial.clone());
+            let partial = self.allocate(id, DType::F32, contiguous(splits * count));
+            self.add_kernel(id, core, vec![splits * batch, m, n], value, partial.clone());
             let by_result =
-                Access { axes: vec![join(&[contiguous(count), Strides::strided(parts, count as isize)])], ..partial };
-            let total = self.reduce_rows(id, Term::load(by_result), Reduction::Sum, [count, parts], DType::F32);
+                Access { axes: vec![join(&[contiguous(count), Strides::strided(splits, count as isize)])], ..partial };
+            let total = self.reduce_rows(id, Term::load(by_result), Reduction::Sum, [count, splits], DType::F32);
             self.write(id, narrowed(total, dtype), to.clone());
         }
         to
@@ -42,9 +43,9 @@ impl Lowering<'_> {
     fn matrices(&mut self, id: NodeId, batch: &[usize]) -> Access {
         let shape = &self.node(id).shape;
         let (own_batch, matrix) = shape.split_at(shape.len() - 2);
-        self.arranged(id, "a product reads memory, with one stride along rows and one along columns", |walk| {
-            let mut axes = walk.split(&[own_batch.iter().product(), matrix[0], matrix[1]])?;
-            axes[0] = stretch(&axes[0], own_batch, batch)?;
+        self.materialize_with(id, "a GEMM reads memory, with one stride along rows and one along columns", |strides| {
+            let mut axes = strides.split(&[own_batch.iter().product(), matrix[0], matrix[1]])?;
+            axes[0] = broadcast_strides(&axes[0], own_batch, batch)?;
             axes[1..].iter().all(|axis| axis.stride().is_some()).then_some(axes)
         })
     }
@@ -57,7 +58,7 @@ impl Lowering<'_> {
         }
         let operands = [0, 1].map(|operand| self.matrices(node.inputs[operand], batch));
         let sizes = [batch.iter().product(), matrix[0], matrix[1], k];
-        Term::load(self.product(id, operands, sizes, None, contiguous(node.count())))
+        Term::load(self.gemm(id, operands, sizes, None, contiguous(node.count())))
     }
 
     pub(super) fn convolution(&mut self, id: NodeId, node: &Node, conv: Conv) -> Term {
@@ -67,15 +68,15 @@ impl Lowering<'_> {
         }
         let [x, _, y] = conv.pass.roles(&first.shape, &second.shape, &node.shape);
         let shape = ConvShape { conv, images: x[0], input: [x[2], x[3], x[1]], output: [y[2], y[3], y[1]] };
-        let ([m, n, k], groups) = (shape.product(), conv.groups as usize);
-        let walk = match conv.pass {
+        let ([m, n, k], groups) = (shape.gemm_sizes(), conv.groups as usize);
+        let strides = match conv.pass {
             ConvPass::WeightGrad => contiguous(node.count()),
             _ => {
                 join(&[Strides::strided(groups, n as isize), Strides::strided(m, (groups * n) as isize), contiguous(n)])
             }
         };
         let operands = [0, 1].map(|operand| self.image(node.inputs[operand]));
-        let result = self.product(id, operands, [groups, m, n, k], Some(shape), walk);
+        let result = self.gemm(id, operands, [groups, m, n, k], Some(shape), strides);
         Term::load(Access { axes: vec![channels_last(&node.shape)], ..result })
     }
 }

@@ -1,10 +1,10 @@
-//! Products of 8-bit integers, and the choice of instructions for them.
+//! Int8 matmuls.
 
 use tefra_graph::{Node, NodeId};
-use tefra_plan::{Access, Int8Product, KernelKind, Kind};
+use tefra_plan::{Access, Int8Gemm, KernelKind, Kind};
 
 use super::Lowering;
-use super::views::stretch;
+use super::views::broadcast_strides;
 use crate::expr::Term;
 use crate::layout::contiguous;
 use crate::tiling::{int8_path, int8_tile};
@@ -14,9 +14,9 @@ impl Lowering<'_> {
     fn int8_operand(&mut self, id: NodeId, batch: &[usize]) -> Access {
         let node = self.node(id);
         let (own_batch, matrix) = node.shape.split_at(node.shape.len() - 2);
-        self.arranged(id, "a product reads memory", |walk| {
-            let mut axes = walk.split(&[own_batch.iter().product(), matrix[0], matrix[1]])?;
-            axes[0] = stretch(&axes[0], own_batch, batch)?;
+        self.materialize_with(id, "a GEMM reads memory", |strides| {
+            let mut axes = strides.split(&[own_batch.iter().product(), matrix[0], matrix[1]])?;
+            axes[0] = broadcast_strides(&axes[0], own_batch, batch)?;
             (node.dtype.is_integer() || axes[1..].iter().all(|axis| axis.stride().is_some())).then_some(axes)
         })
     }
@@ -31,11 +31,11 @@ impl Lowering<'_> {
         let scales = (node.inputs.len() == 4).then(|| [2, 3].map(|at| self.int8_operand(node.inputs[at], batch)));
         let (path, _) = int8_path(self.capabilities, [a.dtype, b.dtype], [matrix[0], matrix[1]]);
         let sizes = [batch.iter().product(), matrix[0], matrix[1]];
-        let mut product = Int8Product { a, b, k, scales, path, tile: None };
-        product.tile = self.capabilities.gpu.as_ref().and_then(|gpu| int8_tile(gpu, &product, sizes));
+        let mut gemm = Int8Gemm { a, b, k, scales, path, tile: None };
+        gemm.tile = self.capabilities.gpu.as_ref().and_then(|gpu| int8_tile(gpu, &gemm, sizes));
         let to = self.allocate(id, node.dtype, contiguous(node.count()));
-        let body = Term::leaf(node.dtype.into(), Kind::Core);
-        self.add_kernel(id, KernelKind::Int8Product(product), sizes.into(), body, to.clone());
+        let expr = Term::leaf(node.dtype.into(), Kind::KernelOutput);
+        self.add_kernel(id, KernelKind::Int8Gemm(gemm), sizes.into(), expr, to.clone());
         Term::load(to)
     }
 }

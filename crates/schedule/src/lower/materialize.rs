@@ -1,4 +1,4 @@
-//! Putting terms into memory, and choosing their order there.
+//! Materializing terms, and choosing their layouts.
 
 use tefra_decisions::{Decision, Topic};
 use tefra_graph::{DType, NodeId};
@@ -6,20 +6,20 @@ use tefra_plan::{Access, BufferId, KernelKind, Kind, Offset, Store, Strides};
 
 use super::Lowering;
 use crate::expr::Term;
-use crate::kernel::{Buffer, Kernel};
+use crate::kernel::{BufferInfo, PendingKernel};
 use crate::layout;
 
 impl Lowering<'_> {
-    /// A new buffer, just large enough for a walk.
-    pub(super) fn allocate(&mut self, node: NodeId, dtype: DType, walk: Strides) -> Access {
-        let (low, high) = walk.extent();
-        let bytes = if walk.count() == 0 { 0 } else { (high - low + 1) as usize * dtype.size() };
-        self.work.buffers.push(Buffer { bytes, node, input: None, is_output: false, writers: Vec::new(), why: None });
+    /// A new buffer, just large enough for these strides.
+    pub(super) fn allocate(&mut self, node: NodeId, dtype: DType, strides: Strides) -> Access {
+        let (low, high) = strides.extent();
+        let bytes = if strides.count() == 0 { 0 } else { (high - low + 1) as usize * dtype.size() };
+        self.ir.buffers.push(BufferInfo { bytes, node, input: None, is_output: false, writers: Vec::new(), why: None });
         Access {
-            buffer: BufferId(self.work.buffers.len() as u32 - 1),
+            buffer: BufferId(self.ir.buffers.len() as u32 - 1),
             dtype,
             offset: Offset::default(),
-            axes: vec![walk],
+            axes: vec![strides],
         }
     }
 
@@ -31,27 +31,27 @@ impl Lowering<'_> {
         axes: Vec<usize>,
         term: Term,
         to: Access,
-    ) -> &mut Kernel {
-        let number = self.work.kernels.len();
+    ) -> &mut PendingKernel {
+        let number = self.ir.kernels.len();
         // A commit must see the faults of all that came before it, and must not race with those that come after.
         let mut after = Vec::new();
-        if term.body.commits() {
-            after.extend(&self.checkers);
-            self.committers.push(number);
-        } else if term.body.can_fault() {
-            after.extend(&self.committers);
-            self.checkers.push(number);
+        if term.expr.commits() {
+            after.extend(&self.fault_raisers);
+            self.commit_kernels.push(number);
+        } else if term.expr.can_fault() {
+            after.extend(&self.commit_kernels);
+            self.fault_raisers.push(number);
         }
-        self.work.buffers[to.buffer.0 as usize].writers.push(number);
-        let stores = vec![Store { value: term.root, to, per_row: matches!(core, KernelKind::Rows(_)) }];
-        let mut body = term.body;
-        if !body.nodes.contains(&main) && core != KernelKind::Map {
-            body.nodes.push(main);
+        self.ir.buffers[to.buffer.0 as usize].writers.push(number);
+        let stores = vec![Store { value: term.root, to, per_row: matches!(core, KernelKind::Reduce(_)) }];
+        let mut expr = term.expr;
+        if !expr.nodes.contains(&main) && core != KernelKind::Elementwise {
+            expr.nodes.push(main);
         }
-        self.work.kernels.push(Kernel {
+        self.ir.kernels.push(PendingKernel {
             core,
             axes,
-            body,
+            expr,
             stores,
             after,
             main,
@@ -59,13 +59,13 @@ impl Lowering<'_> {
             level: 0,
             has_dependents: false,
         });
-        &mut self.work.kernels[number]
+        &mut self.ir.kernels[number]
     }
 
     /// Adds an element-wise kernel that stores a term, or copies it.
-    pub(super) fn write(&mut self, id: NodeId, term: Term, to: Access) -> &mut Kernel {
-        let main = term.body.nodes.last().copied().unwrap_or(id);
-        self.add_kernel(main, KernelKind::Map, vec![to.axes[0].count()], term, to)
+    pub(super) fn write(&mut self, id: NodeId, term: Term, to: Access) -> &mut PendingKernel {
+        let main = term.expr.nodes.last().copied().unwrap_or(id);
+        self.add_kernel(main, KernelKind::Elementwise, vec![to.axes[0].count()], term, to)
     }
 
     /// The node's memory, if it is nothing but a view of some.
@@ -73,23 +73,23 @@ impl Lowering<'_> {
         self.term(id).as_load().filter(|access| access.dtype == self.node(id).dtype)
     }
 
-    /// The order of the last full-sized operand that this flush computes, or else of an input. So an element-wise result
-    /// follows a convolution's, and a parameter comes to lie as its gradient does.
+    /// The layout of the last full-sized operand that this flush computes, or else of an input. So an element-wise
+    /// result keeps a convolution's layout, and a parameter takes on its gradient's.
     pub(super) fn natural_order(&self, id: NodeId) -> Strides {
         let loads = self
             .term(id)
-            .body
+            .expr
             .instrs
             .iter()
             .filter_map(|instr| if let Kind::Load(access) = &instr.kind { Some(access) } else { None });
-        let full = loads.filter(|access| access.axes[0].dims().iter().all(|run| run.stride != 0));
-        let leader = full.max_by_key(|access| (self.work.buffer(access.buffer).input.is_none(), access.buffer));
+        let full = loads.filter(|access| access.axes[0].dims().iter().all(|dim| dim.stride != 0));
+        let leader = full.max_by_key(|access| (self.ir.buffer(access.buffer).input.is_none(), access.buffer));
         leader.map_or_else(|| layout::contiguous(self.node(id).count()), |access| layout::dense_like(&access.axes[0]))
     }
 
-    fn store(&mut self, id: NodeId, walk: Strides, why: Decision) -> Access {
-        let to = self.allocate(id, self.node(id).dtype, walk);
-        self.work.buffers[to.buffer.0 as usize].why = Some(why);
+    fn store(&mut self, id: NodeId, strides: Strides, why: Decision) -> Access {
+        let to = self.allocate(id, self.node(id).dtype, strides);
+        self.ir.buffers[to.buffer.0 as usize].why = Some(why);
         self.write(id, self.term(id).clone(), to.clone());
         if self.view_of(id).is_none() {
             self.terms[id.index()] = Some(Term::load(to.clone()));
@@ -103,53 +103,54 @@ impl Lowering<'_> {
         Decision::new(Topic::Fusion, chosen, "keeping it in registers", because)
     }
 
-    /// The node in memory, in any order.
-    pub(super) fn in_memory(&mut self, id: NodeId, because: &str) -> Access {
+    /// The node in memory, in any layout.
+    pub(super) fn materialize(&mut self, id: NodeId, because: &str) -> Access {
         match self.view_of(id) {
             Some(access) => access.clone(),
             None => self.store(id, self.natural_order(id), self.why_stored(id, because)),
         }
     }
 
-    /// The node in memory, in one dense order.
-    pub(super) fn in_order(&mut self, id: NodeId, walk: Strides, because: &str) -> Access {
-        match self.view_of(id).filter(|access| access.axes[0] == walk) {
+    /// The node in memory, in a given dense layout.
+    pub(super) fn materialize_as(&mut self, id: NodeId, strides: Strides, because: &str) -> Access {
+        match self.view_of(id).filter(|access| access.axes[0] == strides) {
             Some(access) => access.clone(),
-            None => self.copied(id, walk, because),
+            None => self.materialize_copy(id, strides, because),
         }
     }
 
-    /// The node in one dense order, from the start of a buffer of its own.
-    pub(super) fn copied(&mut self, id: NodeId, walk: Strides, because: &str) -> Access {
-        if let Some(access) = self.copies.get(&(id, walk.clone())) {
+    /// The node in a given dense layout, from the start of a buffer of its own.
+    pub(super) fn materialize_copy(&mut self, id: NodeId, strides: Strides, because: &str) -> Access {
+        if let Some(access) = self.copies.get(&(id, strides.clone())) {
             return access.clone();
         }
         let node = self.node(id);
         let why = match self.view_of(id) {
             Some(_) => Decision::new(
                 Topic::Layout,
-                format!("copy {}{:?} into another order", node.dtype, node.shape),
+                format!("copy {}{:?} into another layout", node.dtype, node.shape),
                 "a view",
                 because,
             ),
             None => self.why_stored(id, because),
         };
-        let copy = self.store(id, walk.clone(), why);
-        self.copies.insert((id, walk), copy.clone());
+        let copy = self.store(id, strides.clone(), why);
+        self.copies.insert((id, strides), copy.clone());
         copy
     }
 
-    /// The node in memory, as `arrange` makes it from its walk; row-major if that fails for the order that it has.
-    pub(super) fn arranged(
+    /// The node in memory, with the axes that `arrange` makes of its strides. If that fails for its present layout, it
+    /// is made row-major first.
+    pub(super) fn materialize_with(
         &mut self,
         id: NodeId,
         because: &str,
         arrange: impl Fn(&Strides) -> Option<Vec<Strides>>,
     ) -> Access {
-        let walk = self.view_of(id).map_or_else(|| self.natural_order(id), |access| access.axes[0].clone());
-        let access = match arrange(&walk) {
-            Some(_) => self.in_memory(id, because),
-            None => self.in_order(id, layout::contiguous(walk.count()), because),
+        let strides = self.view_of(id).map_or_else(|| self.natural_order(id), |access| access.axes[0].clone());
+        let access = match arrange(&strides) {
+            Some(_) => self.materialize(id, because),
+            None => self.materialize_as(id, layout::contiguous(strides.count()), because),
         };
         Access { axes: arrange(&access.axes[0]).expect("row-major memory can be arranged in every way"), ..access }
     }

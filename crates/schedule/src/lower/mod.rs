@@ -1,5 +1,6 @@
-//! From nodes to kernels. Each node becomes a [`Term`], which its readers take in whole, until something needs it in
-//! memory; then a kernel stores it, and the term becomes a load. [`crate::fuse`] later joins kernels and drops such stores.
+//! From nodes to kernels. Each node becomes a [`Term`], which its consumers inline, until something needs it in memory.
+//! Then it is materialized: a kernel stores it, and the term becomes a load. [`crate::fuse`] later fuses kernels and
+//! drops such stores.
 
 mod attention;
 mod custom;
@@ -18,8 +19,8 @@ use tefra_graph::{Node, NodeId, Op, Slot};
 use tefra_plan::{Access, Capabilities, Kind, Offset, Strides, Ty};
 
 use crate::expr::Term;
-use crate::kernel::Work;
-use crate::schedule::Extra;
+use crate::kernel::KernelIr;
+use crate::schedule::ExtraScalar;
 use crate::simplify::Simplified;
 use crate::{InputStart, Request, ScheduleError};
 
@@ -27,31 +28,31 @@ struct Lowering<'a> {
     request: Request<'a>,
     graph: &'a Simplified,
     capabilities: &'a Capabilities,
-    work: Work,
+    ir: KernelIr,
     /// `None` once nothing more will read it.
     terms: Vec<Option<Term>>,
-    /// Copies of a node in an order that some kernel demands.
+    /// Copies of a node in a layout that some kernel demands.
     copies: FxHashMap<(NodeId, Strides), Access>,
     /// The kernel of each pass of an attention.
-    attentions: FxHashMap<attention::SharedKernel, usize>,
-    slots: FxHashMap<Extra, Slot>,
-    /// The kernels so far that can raise a fault, and those that look for one.
-    checkers: Vec<usize>,
-    committers: Vec<usize>,
+    attentions: FxHashMap<attention::PassKey, usize>,
+    slots: FxHashMap<ExtraScalar, Slot>,
+    /// The kernels so far that can raise a fault, and the commits, which test for one.
+    fault_raisers: Vec<usize>,
+    commit_kernels: Vec<usize>,
 }
 
-pub fn lower(request: Request<'_>, graph: &Simplified, capabilities: &Capabilities) -> Result<Work, ScheduleError> {
+pub fn lower(request: Request<'_>, graph: &Simplified, capabilities: &Capabilities) -> Result<KernelIr, ScheduleError> {
     let mut lowering = Lowering {
         request,
         graph,
         capabilities,
-        work: Work { notes: graph.notes.clone(), ..Work::default() },
+        ir: KernelIr { notes: graph.notes.clone(), ..KernelIr::default() },
         terms: vec![None; graph.nodes.len()],
         copies: FxHashMap::default(),
         attentions: FxHashMap::default(),
         slots: FxHashMap::default(),
-        checkers: Vec::new(),
-        committers: Vec::new(),
+        fault_raisers: Vec::new(),
+        commit_kernels: Vec::new(),
     };
     for (index, node) in graph.nodes.iter().enumerate() {
         if let Some(node) = node {
@@ -59,12 +60,12 @@ pub fn lower(request: Request<'_>, graph: &Simplified, capabilities: &Capabiliti
         }
     }
     for &output in &graph.outputs {
-        let access = lowering.in_memory(output, KEPT);
-        lowering.work.buffers[access.buffer.0 as usize].is_output = true;
-        lowering.work.outputs.push(access);
+        let access = lowering.materialize(output, KEPT);
+        lowering.ir.buffers[access.buffer.0 as usize].is_output = true;
+        lowering.ir.outputs.push(access);
     }
     lowering.check_limits()?;
-    Ok(lowering.work)
+    Ok(lowering.ir)
 }
 
 const KEPT: &str = "the script, or a gradient still to come, holds it";
@@ -78,28 +79,28 @@ impl<'a> Lowering<'a> {
         self.terms[id.index()].as_ref().expect("a term lasts until its last reader")
     }
 
-    fn slot(&mut self, extra: Extra) -> Slot {
+    fn slot(&mut self, extra: ExtraScalar) -> Slot {
         *self.slots.entry(extra).or_insert_with(|| {
-            self.work.extras.push(extra);
-            Slot((self.request.graph.scalars().len() + self.work.extras.len() - 1) as u32)
+            self.ir.extras.push(extra);
+            Slot((self.request.graph.scalars().len() + self.ir.extras.len() - 1) as u32)
         })
     }
 
     fn constant(&mut self, ty: Ty, bits: u64) -> Term {
-        Term::leaf(ty, Kind::Scalar(self.slot(Extra::Constant(bits))))
+        Term::leaf(ty, Kind::Scalar(self.slot(ExtraScalar::Constant(bits))))
     }
 
     fn lower_node(&mut self, id: NodeId, node: &Node) {
         self.terms[id.index()] = Some(self.term_for(id, node));
         let usage = self.graph.usage[id.index()];
         if usage.kept {
-            self.in_memory(id, KEPT);
+            self.materialize(id, KEPT);
         } else if node.op == Op::Commit {
-            self.in_memory(id, "it looks for faults, which its readers may raise");
-        } else if usage.readers > 1 && !node.op.is_view() && !self.term(id).body.is_cheap() {
+            self.materialize(id, "it looks for faults, which its readers may raise");
+        } else if usage.readers > 1 && !node.op.is_view() && !self.term(id).expr.is_cheap() {
             // Each reader can widen a value for itself, and then reads fewer bytes.
             let widens = node.op == Op::Cast && self.node(node.inputs[0]).dtype.size() < node.dtype.size();
-            self.in_memory(if widens { node.inputs[0] } else { id }, "several kernels read it");
+            self.materialize(if widens { node.inputs[0] } else { id }, "several kernels read it");
             if widens {
                 self.terms[id.index()] = Some(self.term_for(id, node));
             }
@@ -113,10 +114,10 @@ impl<'a> Lowering<'a> {
         let given = &self.request.inputs[input];
         let mut offset = Offset::default();
         if let InputStart::MultipleOf(unit) = given.start {
-            offset.moving.push((self.slot(Extra::Start { input, unit }), unit as isize));
+            offset.moving.push((self.slot(ExtraScalar::Start { input, unit }), unit as isize));
         }
         let access = Access { offset, ..self.allocate(id, node.dtype, given.walk.clone()) };
-        self.work.buffers[access.buffer.0 as usize].input = Some(input);
+        self.ir.buffers[access.buffer.0 as usize].input = Some(input);
         Term::load(access)
     }
 
@@ -129,10 +130,10 @@ impl<'a> Lowering<'a> {
                 Err(ScheduleError::TooLarge { node, unit, required, available })
             }
         };
-        for kernel in &self.work.kernels {
+        for kernel in &self.ir.kernels {
             kernel.axes.iter().try_for_each(|&size| within(kernel.main, "elements", size, max_elements))?;
             for store in &kernel.stores {
-                let bytes = self.work.buffer(store.to.buffer).bytes;
+                let bytes = self.ir.buffer(store.to.buffer).bytes;
                 within(kernel.main, "bytes in one buffer", bytes, max_buffer_bytes)?;
                 within(kernel.main, "elements in one buffer", bytes / store.to.dtype.size(), max_elements)?;
             }

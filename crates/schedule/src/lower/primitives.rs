@@ -1,7 +1,7 @@
 //! The lowering of each primitive starts here. Those with small kernels (scans, sorts, scatters and pooling) end here too.
 
-use tefra_graph::{DType, Node, NodeId, Op, Reduction, Sliding};
-use tefra_plan::{Access, KernelKind, Kind, Pool, Ty};
+use tefra_graph::{DType, Node, NodeId, Op, Reduction, SlidingWindow};
+use tefra_plan::{Access, KernelKind, Kind, Pooling, Ty};
 
 use super::Lowering;
 use crate::expr::Term;
@@ -46,10 +46,10 @@ impl Lowering<'_> {
         }
     }
 
-    /// Adds a kernel that stores what its core yields, in the order of its positions.
-    fn store_core(&mut self, id: NodeId, core: KernelKind, axes: [usize; 2], dtype: DType) -> Access {
+    /// Adds a kernel that stores its output, in the order of its positions.
+    fn store_output(&mut self, id: NodeId, core: KernelKind, axes: [usize; 2], dtype: DType) -> Access {
         let to = self.allocate(id, dtype, contiguous(axes[0] * axes[1]));
-        self.add_kernel(id, core, axes.to_vec(), Term::leaf(dtype.into(), Kind::Core), to.clone());
+        self.add_kernel(id, core, axes.to_vec(), Term::leaf(dtype.into(), Kind::KernelOutput), to.clone());
         to
     }
 
@@ -58,7 +58,7 @@ impl Lowering<'_> {
         let node = self.node(id);
         let length = node.shape[node.shape.len() - 1];
         let sizes = [node.count() / length, length];
-        (self.arranged(id, because, |walk| walk.split(&sizes)), sizes)
+        (self.materialize_with(id, because, |strides| strides.split(&sizes)), sizes)
     }
 
     fn scan(&mut self, id: NodeId, source: Access, [rows, length]: [usize; 2]) -> Access {
@@ -66,10 +66,10 @@ impl Lowering<'_> {
         let sizes = [rows, length.div_ceil(chunk)];
         let carry = (sizes[1] > 1).then(|| {
             let term = Term::load(Access { axes: vec![join(&source.axes)], ..source.clone() });
-            let totals = self.reduce_parts(id, term, Reduction::Sum, [rows, length], chunk, dtype);
+            let totals = self.reduce_chunks(id, term, Reduction::Sum, [rows, length], chunk, dtype);
             with_axes(self.scan(id, with_axes(totals, &sizes), sizes), &sizes)
         });
-        self.store_core(id, KernelKind::Scan { source, chunk, carry }, [rows, length], dtype)
+        self.store_output(id, KernelKind::Scan { source, chunk, carry }, [rows, length], dtype)
     }
 
     fn cumsum(&mut self, id: NodeId, node: &Node) -> Term {
@@ -81,7 +81,7 @@ impl Lowering<'_> {
         let mut run = self.capabilities.gpu.as_ref().map_or(sizes[1], |gpu| gpu.sort_run().min(sizes[1]));
         let mut halves = None;
         loop {
-            let order = self.store_core(
+            let order = self.store_output(
                 id,
                 KernelKind::Sort { keys: keys.clone(), descending, run, halves },
                 sizes,
@@ -99,7 +99,7 @@ impl Lowering<'_> {
         Term::load(self.sort(id, keys, sizes, descending))
     }
 
-    /// Sorting the indices gives each result its rows in order, so no two invocations add into one element.
+    /// Sorting the indices gives each output row its sources in order, so no two threads add into one element.
     fn scatter(&mut self, id: NodeId, node: &Node, op: Reduction) -> Term {
         let (count, [rows, width]) = (self.node(node.inputs[0]).count(), [node.shape[0], node.shape[1]]);
         if count == 0 {
@@ -107,22 +107,26 @@ impl Lowering<'_> {
         }
         let checked = self.checked(id, self.term(node.inputs[0]).clone(), rows);
         let index = self.allocate(id, DType::I32, contiguous(count));
-        self.add_kernel(id, KernelKind::Map, vec![count], checked, index.clone());
+        self.add_kernel(id, KernelKind::Elementwise, vec![count], checked, index.clone());
         let order = self.sort(id, with_axes(index.clone(), &[1, count]), [1, count], false);
-        let source =
-            self.arranged(node.inputs[1], "a scatter reads it from memory", |walk| walk.split(&[count, width]));
-        Term::load(self.store_core(id, KernelKind::Scatter { op, index, order, source }, [rows, width], node.dtype))
+        let source = self.materialize_with(node.inputs[1], "a scatter reads it from memory", |strides| {
+            strides.split(&[count, width])
+        });
+        Term::load(self.store_output(id, KernelKind::Scatter { op, index, order, source }, [rows, width], node.dtype))
     }
 
     /// An image in memory with its channels last, as one axis.
     pub(super) fn image(&mut self, id: NodeId) -> Access {
         let node = self.node(id);
-        let access =
-            self.in_order(id, channels_last(&node.shape), "convolutions and pooling read memory, with channels last");
+        let access = self.materialize_as(
+            id,
+            channels_last(&node.shape),
+            "convolutions and pooling read memory, with channels last",
+        );
         Access { axes: vec![contiguous(node.count())], ..access }
     }
 
-    fn pool(&mut self, id: NodeId, node: &Node, sliding: Sliding) -> Term {
+    fn pool(&mut self, id: NodeId, node: &Node, sliding: SlidingWindow) -> Term {
         let [x, values] = [0, 1].map(|operand| self.node(node.inputs[operand]));
         if values.count() == 0 {
             return self.constant(Ty::F32, 0);
@@ -130,10 +134,11 @@ impl Lowering<'_> {
         let forward = matches!(node.op, Op::MaxPool(_));
         let pooled = if forward { node } else { values };
         let (input, output) = ([x.shape[2], x.shape[3]], [pooled.shape[2], pooled.shape[3]]);
-        let pool = Pool { x: self.image(node.inputs[0]), values: self.image(node.inputs[1]), sliding, input, output };
+        let pool =
+            Pooling { x: self.image(node.inputs[0]), values: self.image(node.inputs[1]), sliding, input, output };
         let core = if forward { KernelKind::MaxPool(pool) } else { KernelKind::MaxPoolGrad(pool) };
         let to = self.allocate(id, node.dtype, contiguous(node.count()));
-        let term = super::elementwise::narrowed(Term::leaf(Ty::F32, Kind::Core), node.dtype);
+        let term = super::elementwise::narrowed(Term::leaf(Ty::F32, Kind::KernelOutput), node.dtype);
         self.add_kernel(id, core, vec![node.count() / node.shape[1], node.shape[1]], term, to.clone());
         Term::load(Access { axes: vec![channels_last(&node.shape)], ..to })
     }

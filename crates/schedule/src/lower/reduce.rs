@@ -1,7 +1,7 @@
 //! Reductions, in as many stages as their lengths need.
 
 use tefra_graph::{AxisSet, DType, Node, NodeId, Reduction};
-use tefra_plan::{Access, KernelKind, Kind, ROW_GROUP, Rows, Strides, Ty};
+use tefra_plan::{Access, KernelKind, Kind, ROW_GROUP, RowReduction, Strides, Ty};
 
 use super::Lowering;
 use crate::expr::Term;
@@ -9,8 +9,8 @@ use crate::layout::{Reorder, contiguous, join, repeated};
 use crate::tiling;
 
 impl Lowering<'_> {
-    /// Reduces each `chunk` of each row of a term, into memory `[rows, parts]`.
-    pub(super) fn reduce_parts(
+    /// Reduces each `chunk` of each row of a term, into memory `[rows, chunks]`.
+    pub(super) fn reduce_chunks(
         &mut self,
         id: NodeId,
         term: Term,
@@ -19,16 +19,16 @@ impl Lowering<'_> {
         chunk: usize,
         dtype: DType,
     ) -> Access {
-        let parts = length.div_ceil(chunk);
-        let totals = self.allocate(id, dtype, contiguous(rows * parts));
+        let chunks = length.div_ceil(chunk);
+        let totals = self.allocate(id, dtype, contiguous(rows * chunks));
         let to =
-            Access { axes: vec![join(&[Strides::strided(rows, parts as isize), repeated(length)])], ..totals.clone() };
-        let core = KernelKind::Rows(tiling::rows(self.capabilities, rows, length, Some(chunk)));
+            Access { axes: vec![join(&[Strides::strided(rows, chunks as isize), repeated(length)])], ..totals.clone() };
+        let core = KernelKind::Reduce(tiling::rows(self.capabilities, rows, length, Some(chunk)));
         self.add_kernel(id, core, vec![rows, length], term.then(dtype.into(), |x| Kind::Reduce(op, x)), to);
         totals
     }
 
-    /// Reduces each row of a term whose walks split at `[rows, length]`, in as many rounds as its length needs.
+    /// Reduces each row of a term whose strides split at `[rows, length]`, in as many stages as its length needs.
     pub(super) fn reduce_rows(
         &mut self,
         id: NodeId,
@@ -39,7 +39,7 @@ impl Lowering<'_> {
     ) -> Term {
         while length > 1 {
             let chunk = tiling::rows(self.capabilities, rows, length, None).chunk;
-            term = Term::load(self.reduce_parts(id, term, op, [rows, length], chunk, dtype));
+            term = Term::load(self.reduce_chunks(id, term, op, [rows, length], chunk, dtype));
             length = length.div_ceil(chunk);
         }
         term
@@ -58,25 +58,27 @@ impl Lowering<'_> {
         let (of_columns, columns_are_last) = (!is_reduced.is_sorted(), is_reduced.iter().rev().is_sorted());
 
         let by_groups = Reorder { shape: vec![sizes[0], sizes[1] / ROW_GROUP, ROW_GROUP], order: vec![1, 0, 2] };
-        let grouped = |walk: &Strides| {
-            let walk = reorder.apply(walk)?;
-            walk.split(&by_groups.shape).and_then(|_| by_groups.apply(&walk))
+        let grouped = |strides: &Strides| {
+            let strides = reorder.apply(strides)?;
+            strides.split(&by_groups.shape).and_then(|_| by_groups.apply(&strides))
         };
         if of_columns
             && (op, node.dtype) == (Reduction::Sum, DType::F32)
             && tiling::sums_row_groups(self.capabilities, sizes, columns_are_last)
             && grouped(&contiguous(source.count())).is_some()
         {
-            let term = self.rearranged(operand, |_, walk| grouped(walk));
+            let term = self.with_strides(operand, |_, strides| grouped(strides));
             return self.sum_by_row_groups(id, term, sizes);
         }
-        let term = self.rearranged(operand, |_, walk| reorder.apply(walk).filter(|walk| walk.split(&sizes).is_some()));
+        let term = self.with_strides(operand, |_, strides| {
+            reorder.apply(strides).filter(|strides| strides.split(&sizes).is_some())
+        });
         let chunk = tiling::column_chunk(self.capabilities, sizes[1]).filter(|_| of_columns);
-        self.reduce_from_parts(id, term, op, sizes, chunk)
+        self.reduce_from_chunks(id, term, op, sizes, chunk)
     }
 
-    /// As [`Self::reduce_rows`], starting with parts of a given length, if one is.
-    fn reduce_from_parts(
+    /// As [`Self::reduce_rows`], with chunks of a given length in the first stage, if one is given.
+    fn reduce_from_chunks(
         &mut self,
         id: NodeId,
         term: Term,
@@ -86,22 +88,22 @@ impl Lowering<'_> {
     ) -> Term {
         let dtype = self.node(id).dtype;
         let Some(chunk) = chunk else { return self.reduce_rows(id, term, op, sizes, dtype) };
-        let parts = Term::load(self.reduce_parts(id, term, op, sizes, chunk, dtype));
-        self.reduce_rows(id, parts, op, [sizes[0], sizes[1].div_ceil(chunk)], dtype)
+        let chunks = Term::load(self.reduce_chunks(id, term, op, sizes, chunk, dtype));
+        self.reduce_rows(id, chunks, op, [sizes[0], sizes[1].div_ceil(chunk)], dtype)
     }
 
-    /// The sums of columns, from a term over `[groups, columns, ROW_GROUP]`. One lane adds up each group, which is the
-    /// order of a [`Kind::ColumnSum`].
+    /// The sums of columns, from a term over `[groups, columns, ROW_GROUP]`. One accumulator adds up each group, which
+    /// is the order of a [`Kind::ColumnSum`].
     fn sum_by_row_groups(&mut self, id: NodeId, term: Term, [columns, rows]: [usize; 2]) -> Term {
-        const PART: usize = 256;
+        const CHUNK: usize = 256;
         let groups = rows / ROW_GROUP;
         let sums = self.allocate(id, DType::F32, contiguous(groups * columns));
         let to = Access { axes: vec![join(&[contiguous(groups * columns), repeated(ROW_GROUP)])], ..sums.clone() };
-        let core = KernelKind::Rows(Rows { lanes: 1, chunk: ROW_GROUP, across: false });
+        let core = KernelKind::Reduce(RowReduction { partials: 1, chunk: ROW_GROUP, across: false });
         let summed = term.then(Ty::F32, |terms| Kind::Reduce(Reduction::Sum, terms));
         self.add_kernel(id, core, vec![groups * columns, ROW_GROUP], summed, to);
         let by_column = vec![join(&[contiguous(columns), Strides::strided(groups, columns as isize)])];
         let term = Term::load(Access { axes: by_column, ..sums });
-        self.reduce_from_parts(id, term, Reduction::Sum, [columns, groups], (groups > 4 * PART).then_some(PART))
+        self.reduce_from_chunks(id, term, Reduction::Sum, [columns, groups], (groups > 4 * CHUNK).then_some(CHUNK))
     }
 }

@@ -1,4 +1,4 @@
-//! Views, which change the walks of a term, and the operations that write through one.
+//! Views, which change the strides of a term, and the operations that write through one.
 
 use tefra_graph::{Node, NodeId, Op, Start, Window};
 use tefra_plan::{Access, Offset, Strides};
@@ -7,9 +7,9 @@ use super::Lowering;
 use crate::expr::Term;
 use crate::layout::{self, join, repeated};
 
-/// Narrows a walk over `shape` to `count` indices of a window.
-fn slice(offset: &mut Offset, walk: &Strides, shape: &[usize], window: Window, count: usize) -> Option<Strides> {
-    let mut axes = walk.split(shape)?;
+/// Narrows strides over `shape` to `count` indices of a window.
+fn slice(offset: &mut Offset, strides: &Strides, shape: &[usize], window: Window, count: usize) -> Option<Strides> {
+    let mut axes = strides.split(shape)?;
     let stride = axes[window.axis].stride()?;
     match window.start {
         Start::Fixed(start) => offset.fixed += start as isize * stride,
@@ -20,13 +20,13 @@ fn slice(offset: &mut Offset, walk: &Strides, shape: &[usize], window: Window, c
     Some(join(&axes))
 }
 
-/// Broadcasts a walk.
-pub(super) fn stretch(walk: &Strides, from: &[usize], to: &[usize]) -> Option<Strides> {
+/// Broadcasts strides from one shape to another.
+pub(super) fn broadcast_strides(strides: &Strides, from: &[usize], to: &[usize]) -> Option<Strides> {
     let added = to.len() - from.len();
     if from == &to[added..] {
-        return Some(join([&repeated(to[..added].iter().product()), walk]));
+        return Some(join([&repeated(to[..added].iter().product()), strides]));
     }
-    let axes = walk.split(from)?;
+    let axes = strides.split(from)?;
     let axis = |(axis, &size): (usize, &usize)| match axis.checked_sub(added) {
         Some(own) if from[own] == size => axes[own].clone(),
         _ => repeated(size),
@@ -35,44 +35,49 @@ pub(super) fn stretch(walk: &Strides, from: &[usize], to: &[usize]) -> Option<St
 }
 
 impl Lowering<'_> {
-    /// A node's term with each walk changed. If one cannot be, the node goes through row-major memory first.
-    pub(super) fn rearranged(&mut self, id: NodeId, change: impl Fn(&mut Offset, &Strides) -> Option<Strides>) -> Term {
+    /// A node's term with the strides of each access changed. If some cannot be, the node goes through row-major memory
+    /// first.
+    pub(super) fn with_strides(
+        &mut self,
+        id: NodeId,
+        change: impl Fn(&mut Offset, &Strides) -> Option<Strides>,
+    ) -> Term {
         let attempt = |mut term: Term| {
-            for (offset, walks) in term.body.positions_mut() {
-                walks[0] = change(offset, &walks[0])?;
+            for (offset, axis_strides) in term.expr.positions_mut() {
+                axis_strides[0] = change(offset, &axis_strides[0])?;
             }
             Some(term)
         };
         attempt(self.term(id).clone()).unwrap_or_else(|| {
-            let copy = self.in_order(
+            let copy = self.materialize_as(
                 id,
                 layout::contiguous(self.node(id).count()),
-                "a view cuts across the order that it has",
+                "its layout cannot be viewed in that way",
             );
             attempt(Term::load(copy)).expect("row-major memory can be viewed in every way")
         })
     }
 
-    fn before_repeating(&mut self, id: NodeId) {
-        if !self.term(id).body.is_cheap() {
-            self.in_memory(id, "each element is read many times");
+    fn before_broadcast(&mut self, id: NodeId) {
+        if !self.term(id).expr.is_cheap() {
+            self.materialize(id, "each element is read many times");
         }
     }
 
     /// A node's term, broadcast.
-    pub(super) fn stretched(&mut self, id: NodeId, to: &[usize]) -> Term {
+    pub(super) fn broadcast(&mut self, id: NodeId, to: &[usize]) -> Term {
         let from = self.node(id);
         if from.count() == to.iter().product() {
             return self.term(id).clone();
         }
-        self.before_repeating(id);
-        self.rearranged(id, |_, walk| stretch(walk, &from.shape, to))
+        self.before_broadcast(id);
+        self.with_strides(id, |_, strides| broadcast_strides(strides, &from.shape, to))
     }
 
     /// A node's term with its axes in another order.
     pub(super) fn permuted(&mut self, id: NodeId, order: Vec<usize>) -> Term {
         let reorder = layout::Reorder { shape: self.node(id).shape.to_vec(), order };
-        self.rearranged(id, |_, walk| reorder.apply(walk))
+        self.with_strides(id, |_, strides| reorder.apply(strides))
     }
 
     pub(super) fn view(&mut self, node: &Node) -> Term {
@@ -80,18 +85,20 @@ impl Lowering<'_> {
         let from = &self.node(operand).shape;
         match node.op {
             Op::Permute(ref order) => self.permuted(operand, order.iter().map(|&axis| axis.into()).collect()),
-            Op::Expand => self.stretched(operand, &node.shape),
+            Op::Expand => self.broadcast(operand, &node.shape),
             Op::Slice(window) => {
-                // A check belongs to all its indices, not only to those that are looked at.
-                if self.term(operand).body.can_fault() {
-                    self.in_memory(operand, "every index must be checked");
+                // Every index must be checked, not only those within the slice.
+                if self.term(operand).expr.can_fault() {
+                    self.materialize(operand, "every index must be checked");
                 }
-                self.rearranged(operand, |offset, walk| slice(offset, walk, from, window, node.shape[window.axis]))
+                self.with_strides(operand, |offset, strides| {
+                    slice(offset, strides, from, window, node.shape[window.axis])
+                })
             }
             Op::Unfold { axis, step } => {
-                self.before_repeating(operand);
-                self.rearranged(operand, |_, walk| {
-                    let mut axes = walk.split(from)?;
+                self.before_broadcast(operand);
+                self.with_strides(operand, |_, strides| {
+                    let mut axes = strides.split(from)?;
                     let stride = axes[axis].stride()?;
                     axes[axis] = Strides::strided(node.shape[axis], stride * step.min(from[axis]) as isize);
                     axes.push(Strides::strided(node.shape[from.len()], stride));
@@ -104,44 +111,44 @@ impl Lowering<'_> {
 
     pub(super) fn opaque(&mut self, id: NodeId, node: &Node) -> Term {
         let &[operand, after] = &node.inputs[..] else { return self.term(node.inputs[0]).clone() };
-        let awaited = self.in_memory(after, "a recomputation waits for it").buffer;
-        let writers = self.work.buffer(awaited).writers.clone();
+        let awaited = self.materialize(after, "a recomputation waits for it").buffer;
+        let writers = self.ir.buffer(awaited).writers.clone();
         let to = self.allocate(id, node.dtype, self.natural_order(operand));
         self.write(id, self.term(operand).clone(), to.clone()).after.extend(writers);
         Term::load(to)
     }
 
     /// Writes a node into a window of memory that holds `whole`, once the kernels `after` have finished.
-    fn write_window(&mut self, id: NodeId, whole: &Access, window: Window, part: NodeId, after: Vec<usize>) {
-        let count = self.node(part).shape[window.axis];
+    fn write_window(&mut self, id: NodeId, whole: &Access, window: Window, update: NodeId, after: Vec<usize>) {
+        let count = self.node(update).shape[window.axis];
         if count > 0 {
             let mut to = whole.clone();
             to.axes[0] = slice(&mut to.offset, &whole.axes[0], &self.node(id).shape, window, count)
                 .expect("the memory was made for it");
-            self.write(id, self.term(part).clone(), to).after.extend(after);
+            self.write(id, self.term(update).clone(), to).after.extend(after);
         }
     }
 
     pub(super) fn concat(&mut self, id: NodeId, node: &Node, axis: usize) -> Term {
         let whole = self.allocate(id, node.dtype, layout::contiguous(node.count()));
         let mut start = 0;
-        for &part in &node.inputs {
-            self.write_window(id, &whole, Window { axis, start: Start::Fixed(start), step: 1 }, part, Vec::new());
-            start += self.node(part).shape[axis];
+        for &update in &node.inputs {
+            self.write_window(id, &whole, Window { axis, start: Start::Fixed(start), step: 1 }, update, Vec::new());
+            start += self.node(update).shape[axis];
         }
         Term::load(whole)
     }
 
     pub(super) fn overwrite(&mut self, id: NodeId, node: &Node, window: Window) -> Term {
         let base = node.inputs[0];
-        // A chain of overwrites goes on in one buffer. The copy of a donated input is removed when memory is planned.
+        // A chain of overwrites shares one buffer. The copy of a donated input is removed when memory is planned.
         let goes_on = matches!(self.node(base).op, Op::Overwrite(_)) && self.graph.usage[base.index()].readers == 1;
         let whole = self.view_of(base).filter(|_| goes_on).cloned().unwrap_or_else(|| {
             let whole = self.allocate(id, node.dtype, layout::contiguous(node.count()));
             self.write(id, self.term(base).clone(), whole.clone());
             whole
         });
-        let after = self.work.buffer(whole.buffer).writers.last().copied().into_iter().collect();
+        let after = self.ir.buffer(whole.buffer).writers.last().copied().into_iter().collect();
         self.write_window(id, &whole, window, node.inputs[1], after);
         Term::load(whole)
     }

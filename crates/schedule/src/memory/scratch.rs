@@ -4,13 +4,13 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-/// Packing by size compares every pair, so it is tried only for so many temporaries, and only to win back this much.
-const MOST_COMPARED: usize = 4096;
-const LEAST_WASTE: usize = 1 << 20;
+/// Packing by size compares every pair, so it is tried only for so many temporaries, and only if this much is wasted.
+const MAX_COMPARED: usize = 4096;
+const MIN_WASTE: usize = 1 << 20;
 
 /// The levels from a temporary's first write to its last use, and its aligned size.
 #[derive(Clone, Copy, Debug)]
-pub struct Life {
+pub struct Lifetime {
     pub first: u32,
     pub last: u32,
     pub bytes: usize,
@@ -18,7 +18,7 @@ pub struct Life {
 
 /// Where a temporary lies.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Spot {
+pub struct Placement {
     pub slab: usize,
     pub offset: usize,
     /// How many of its bytes served an earlier level.
@@ -26,7 +26,7 @@ pub struct Spot {
 }
 
 pub struct Packing {
-    pub spots: Vec<Spot>,
+    pub placements: Vec<Placement>,
     /// The size of each.
     pub slabs: Vec<usize>,
     /// The level at which most bytes are alive.
@@ -58,7 +58,7 @@ impl Slab {
         Some(offset)
     }
 
-    fn give_back(&mut self, offset: usize, bytes: usize) {
+    fn release(&mut self, offset: usize, bytes: usize) {
         let bytes = bytes + self.free.remove(&(offset + bytes)).unwrap_or(0);
         match self.free.range_mut(..offset).next_back() {
             Some((start, size)) if start + *size == offset => *size += bytes,
@@ -68,16 +68,19 @@ impl Slab {
 }
 
 /// Places each temporary as its level comes, as an allocator would. Also returns the most bytes that are alive at once.
-fn by_level(lives: &[Life], limit: usize) -> (Packing, usize) {
-    let mut events: Vec<_> =
-        lives.iter().zip(0..).flat_map(|(life, id)| [(life.first, true, id), (life.last + 1, false, id)]).collect();
-    events.sort_by_key(|&(level, begins, id): &(u32, bool, usize)| (level, begins, Reverse(lives[id].bytes)));
-    let mut spots = vec![Spot::default(); lives.len()];
+fn by_level(lifetimes: &[Lifetime], limit: usize) -> (Packing, usize) {
+    let mut events: Vec<_> = lifetimes
+        .iter()
+        .zip(0..)
+        .flat_map(|(lifetime, id)| [(lifetime.first, true, id), (lifetime.last + 1, false, id)])
+        .collect();
+    events.sort_by_key(|&(level, begins, id): &(u32, bool, usize)| (level, begins, Reverse(lifetimes[id].bytes)));
+    let mut placements = vec![Placement::default(); lifetimes.len()];
     let (mut slabs, mut live, mut fullest) = (Vec::<Slab>::new(), 0, (0, 0));
     for (level, begins, id) in events {
-        let (bytes, spot) = (lives[id].bytes, &mut spots[id]);
+        let (bytes, placement) = (lifetimes[id].bytes, &mut placements[id]);
         if !begins {
-            slabs[spot.slab].give_back(spot.offset, bytes);
+            slabs[placement.slab].release(placement.offset, bytes);
             live -= bytes;
             continue;
         }
@@ -87,55 +90,65 @@ fn by_level(lives: &[Life], limit: usize) -> (Packing, usize) {
             slabs.push(Slab { bytes, ..Slab::default() });
             (slabs.len() - 1, 0)
         });
-        *spot = Spot { slab, offset, reused: bytes - (slabs.iter().map(|slab| slab.bytes).sum::<usize>() - before) };
+        *placement =
+            Placement { slab, offset, reused: bytes - (slabs.iter().map(|slab| slab.bytes).sum::<usize>() - before) };
         live += bytes;
         fullest = fullest.max((live, level));
     }
-    (Packing { spots, slabs: slabs.iter().map(|slab| slab.bytes).collect(), fullest: fullest.1 }, fullest.0)
+    (Packing { placements, slabs: slabs.iter().map(|slab| slab.bytes).collect(), fullest: fullest.1 }, fullest.0)
 }
 
-/// Places the temporaries in one slab, in this order, each as low as those beside it in time allow.
-fn in_order<Key: Ord>(lives: &[Life], key: impl Fn(&Life) -> Key) -> (Vec<Spot>, usize) {
-    let mut order: Vec<_> = (0..lives.len()).collect();
-    order.sort_by_key(|&id| key(&lives[id]));
-    let (mut spots, mut lowest_first) = (vec![Spot::default(); lives.len()], Vec::<usize>::new());
+/// Places the temporaries in one slab, in this order, each as low as those with overlapping lifetimes allow.
+fn place_in_order<Key: Ord>(lifetimes: &[Lifetime], key: impl Fn(&Lifetime) -> Key) -> (Vec<Placement>, usize) {
+    let mut order: Vec<_> = (0..lifetimes.len()).collect();
+    order.sort_by_key(|&id| key(&lifetimes[id]));
+    let (mut placements, mut lowest_first) = (vec![Placement::default(); lifetimes.len()], Vec::<usize>::new());
     for id in order {
-        let (life, mut offset) = (lives[id], 0);
-        for &other in
-            lowest_first.iter().filter(|&&other| lives[other].first <= life.last && life.first <= lives[other].last)
+        let (lifetime, mut offset) = (lifetimes[id], 0);
+        for &other in lowest_first
+            .iter()
+            .filter(|&&other| lifetimes[other].first <= lifetime.last && lifetime.first <= lifetimes[other].last)
         {
-            if offset + life.bytes <= spots[other].offset {
+            if offset + lifetime.bytes <= placements[other].offset {
                 break;
             }
-            offset = offset.max(spots[other].offset + lives[other].bytes);
+            offset = offset.max(placements[other].offset + lifetimes[other].bytes);
         }
-        spots[id].offset = offset;
-        lowest_first.insert(lowest_first.partition_point(|&other| spots[other].offset <= offset), id);
+        placements[id].offset = offset;
+        lowest_first.insert(lowest_first.partition_point(|&other| placements[other].offset <= offset), id);
     }
-    for (id, life) in lives.iter().enumerate() {
-        let (mut reached, end) = (spots[id].offset, spots[id].offset + life.bytes);
-        for &earlier in lowest_first.iter().filter(|&&other| lives[other].last < life.first) {
-            let (from, to) = (spots[earlier].offset, end.min(spots[earlier].offset + lives[earlier].bytes));
-            spots[id].reused += to.saturating_sub(reached.max(from));
+    for (id, lifetime) in lifetimes.iter().enumerate() {
+        let (mut reached, end) = (placements[id].offset, placements[id].offset + lifetime.bytes);
+        for &earlier in lowest_first.iter().filter(|&&other| lifetimes[other].last < lifetime.first) {
+            let (from, to) =
+                (placements[earlier].offset, end.min(placements[earlier].offset + lifetimes[earlier].bytes));
+            placements[id].reused += to.saturating_sub(reached.max(from));
             reached = reached.max(to);
         }
     }
-    let bytes = spots.iter().zip(lives).map(|(spot, life)| spot.offset + life.bytes).max().unwrap_or(0);
-    (spots, bytes)
+    let bytes = placements
+        .iter()
+        .zip(lifetimes)
+        .map(|(placement, lifetime)| placement.offset + lifetime.bytes)
+        .max()
+        .unwrap_or(0);
+    (placements, bytes)
 }
 
 /// The tightest of a few packings, in slabs of at most `limit` bytes unless one temporary is larger.
-pub fn pack(lives: &[Life], limit: usize) -> Packing {
-    let (mut packing, least) = by_level(lives, limit);
+pub fn pack(lifetimes: &[Lifetime], limit: usize) -> Packing {
+    let (mut packing, least) = by_level(lifetimes, limit);
     for by_length in [true, false] {
         let total: usize = packing.slabs.iter().sum();
-        if lives.len() > MOST_COMPARED || total < least + LEAST_WASTE {
+        if lifetimes.len() > MAX_COMPARED || total < least + MIN_WASTE {
             break;
         }
-        // What the backward pass needs nests like a stack, which the longest lives first fill without a hole.
-        let (spots, bytes) = in_order(lives, |life| Reverse((by_length.then_some(life.last - life.first), life.bytes)));
+        // Saved activations nest like a stack, which placing the longest lifetimes first fills without a hole.
+        let (placements, bytes) = place_in_order(lifetimes, |lifetime| {
+            Reverse((by_length.then_some(lifetime.last - lifetime.first), lifetime.bytes))
+        });
         if bytes < total && bytes <= limit {
-            (packing.spots, packing.slabs) = (spots, vec![bytes]);
+            (packing.placements, packing.slabs) = (placements, vec![bytes]);
         }
     }
     packing
@@ -147,17 +160,17 @@ mod tests {
 
     use super::*;
 
-    fn lives(list: &[(u32, u32, usize)]) -> Vec<Life> {
-        list.iter().map(|&(first, last, mib)| Life { first, last, bytes: mib << 20 }).collect()
+    fn lifetimes(list: &[(u32, u32, usize)]) -> Vec<Lifetime> {
+        list.iter().map(|&(first, last, mib)| Lifetime { first, last, bytes: mib << 20 }).collect()
     }
 
     #[test]
     fn a_hole_that_is_too_small_for_what_comes_later_is_avoided() {
-        let lives = lives(&[(0, 1, 4), (1, 3, 2), (2, 3, 6)]);
-        assert_eq!(by_level(&lives, usize::MAX).0.slabs, [12 << 20]);
-        let packing = pack(&lives, usize::MAX);
+        let lifetimes = lifetimes(&[(0, 1, 4), (1, 3, 2), (2, 3, 6)]);
+        assert_eq!(by_level(&lifetimes, usize::MAX).0.slabs, [12 << 20]);
+        let packing = pack(&lifetimes, usize::MAX);
         assert_eq!(packing.slabs, [8 << 20]);
-        assert_eq!(packing.spots.iter().map(|spot| spot.reused >> 20).collect::<Vec<_>>(), [0, 0, 4]);
+        assert_eq!(packing.placements.iter().map(|placement| placement.reused >> 20).collect::<Vec<_>>(), [0, 0, 4]);
     }
 
     proptest! {
@@ -168,15 +181,15 @@ mod tests {
             drawn in prop::collection::vec((0..20_u32, 0..8_u32, 1..10_usize), 1..40),
             limit in prop::sample::select(&[40 << 20, usize::MAX][..]),
         ) {
-            let lives = lives(&Vec::from_iter(drawn.iter().map(|&(first, length, mib)| (first, first + length, mib))));
-            let Packing { spots, slabs, .. } = pack(&lives, limit);
+            let lifetimes = lifetimes(&Vec::from_iter(drawn.iter().map(|&(first, length, mib)| (first, first + length, mib))));
+            let Packing { placements, slabs, .. } = pack(&lifetimes, limit);
             assert!(slabs.iter().all(|&bytes| bytes <= limit));
-            for (id, (life, spot)) in lives.iter().zip(&spots).enumerate() {
-                assert!(spot.offset + life.bytes <= slabs[spot.slab]);
-                for (other, its) in lives.iter().zip(&spots).take(id) {
-                    let in_time = life.first <= other.last && other.first <= life.last;
-                    let in_place = spot.offset < its.offset + other.bytes && its.offset < spot.offset + life.bytes;
-                    assert!(!(in_time && in_place && spot.slab == its.slab), "{life:?} and {other:?}");
+            for (id, (lifetime, placement)) in lifetimes.iter().zip(&placements).enumerate() {
+                assert!(placement.offset + lifetime.bytes <= slabs[placement.slab]);
+                for (other, its) in lifetimes.iter().zip(&placements).take(id) {
+                    let in_time = lifetime.first <= other.last && other.first <= lifetime.last;
+                    let in_place = placement.offset < its.offset + other.bytes && its.offset < placement.offset + lifetime.bytes;
+                    assert!(!(in_time && in_place && placement.slab == its.slab), "{lifetime:?} and {other:?}");
                 }
             }
         }

@@ -34,8 +34,8 @@ fn implementations(schedule: &Schedule) -> Vec<Implementation> {
 #[test]
 fn an_epilogue_ends_before_an_operation_that_has_no_ptx_and_says_so() {
     let mut script = Script::default();
-    let product = script.gemm([512; 3]);
-    let grown = script.half(EXP, &[product], &[512; 2]);
+    let gemm = script.gemm([512; 3]);
+    let grown = script.half(EXP, &[gemm], &[512; 2]);
     assert_eq!(implementations(&script.schedule_for(Native::Hopper, &[grown])), [Implementation::Hopper]);
 
     let waved = script.half(Op::Unary(Unary::Sin), &[grown], &[512; 2]);
@@ -47,9 +47,9 @@ fn an_epilogue_ends_before_an_operation_that_has_no_ptx_and_says_so() {
 #[test]
 fn where_the_driver_runs_no_ptx_a_gemm_is_in_spirv_and_its_decision_says_why() {
     let mut script = Script::default();
-    let product = script.gemm([512; 3]);
+    let gemm = script.gemm([512; 3]);
     for native in [Native::TurnedOff, Native::NoExtension, Native::NoCompiler, Native::Refused] {
-        let schedule = script.schedule_for(native, &[product]);
+        let schedule = script.schedule_for(native, &[gemm]);
         assert_eq!(implementations(&schedule), [Implementation::CooperativeMatrices]);
         assert!(reasons(&schedule, Topic::Kernel)[0].ends_with(&native.to_string()), "{native:?}");
     }
@@ -74,10 +74,10 @@ fn attention_copies_an_operand_that_tma_cannot_address_and_keeps_its_kernel() {
 fn a_gemm_sums_the_columns_of_its_result_unless_that_is_split() {
     for (sizes @ [m, n, _], sums) in [([4096, 512, 256], 1), ([2048, 1024, 100_000], 0)] {
         let mut script = Script::default();
-        let product = script.gemm(sizes);
-        let wide = script.like(Op::Cast, &[product]);
+        let gemm = script.gemm(sizes);
+        let wide = script.like(Op::Cast, &[gemm]);
         let total = script.op(Op::Reduce(Reduction::Sum, AxisSet(1)), &[wide], &[n]);
-        let schedule = script.schedule_for(Native::Hopper, &[product, total]);
+        let schedule = script.schedule_for(Native::Hopper, &[gemm, total]);
         assert_eq!(schedule.plan.steps[0].column_sums(), sums, "{m}x{n}");
         assert!(sums == 0 || levels(&schedule) == [0, 1], "{:?}", schedule.plan.labels);
     }

@@ -2,10 +2,10 @@
 
 use tefra_graph::DType;
 use tefra_plan::hopper::{self, FlashTile};
-use tefra_plan::{AttentionKernel, AttentionPass, AttentionSizes, Capabilities, GpuLimits, ScoreTile, Scores};
+use tefra_plan::{AttentionKernel, AttentionPass, AttentionSizes, Capabilities, GpuLimits, ScoreTile, SoftmaxLayout};
 
 /// The most keys that one workgroup takes for a single query. A bound on the length is also one on the rounding error.
-const LONGEST_PART: usize = 8192;
+const MAX_CHUNK: usize = 8192;
 
 pub fn attention(
     capabilities: &Capabilities,
@@ -17,51 +17,51 @@ pub fn attention(
     match &capabilities.gpu {
         None => AttentionKernel::Blocked,
         Some(gpu) if sizes.queries == 1 && pass == AttentionPass::Forward => decode(gpu, sizes),
-        Some(gpu) if hopper::takes_attention(gpu, sizes, dtype).is_ok() => {
+        Some(gpu) if hopper::supports_attention(gpu, sizes, dtype).is_ok() => {
             AttentionKernel::Wgmma(FlashTile::of(pass, sizes, op))
         }
         Some(gpu) => {
-            matrices(gpu, pass, sizes, dtype).unwrap_or_else(|| AttentionKernel::Tiles(tile(gpu, pass, sizes)))
+            cooperative(gpu, pass, sizes, dtype).unwrap_or_else(|| AttentionKernel::Tiles(tile(gpu, pass, sizes)))
         }
     }
 }
 
-/// The keys are cut into parts only if the heads are too few to fill the device, and so long that a second kernel pays.
+/// The keys are split only if the heads are too few to fill the device, and so long that a second kernel pays.
 fn decode(gpu: &GpuLimits, sizes: &AttentionSizes) -> AttentionKernel {
-    let invocations = if gpu.workgroup_invocations >= 256 { 256 } else { 128 };
-    let parts = if sizes.keys <= 2 * invocations { 1 } else { (2 * gpu.compute_units).div_ceil(sizes.heads) };
-    let chunk = sizes.keys.div_ceil(parts).next_multiple_of(invocations).min(LONGEST_PART).min(sizes.keys);
-    AttentionKernel::Decode { invocations, chunk }
+    let threads = if gpu.workgroup_invocations >= 256 { 256 } else { 128 };
+    let splits = if sizes.keys <= 2 * threads { 1 } else { (2 * gpu.compute_units).div_ceil(sizes.heads) };
+    let chunk = sizes.keys.div_ceil(splits).next_multiple_of(threads).min(MAX_CHUNK).min(sizes.keys);
+    AttentionKernel::Decode { threads, chunk }
 }
 
-/// The largest tile that still gives each multiprocessor two workgroups, and whose sums fit in registers.
+/// The largest tile that still gives each multiprocessor two workgroups, and whose accumulators fit in registers.
 fn tile(gpu: &GpuLimits, pass: AttentionPass, sizes: &AttentionSizes) -> ScoreTile {
-    const SMALLEST: ScoreTile = ScoreTile { own: 16, other: 32 };
+    const SMALLEST: ScoreTile = ScoreTile { m: 16, n: 32 };
     // Less work than this does not repay compiling a large tile, on any device.
     const FEW_WORKGROUPS: usize = 128;
-    const MOST_SUMS: usize = 64 * ScoreTile::INVOCATIONS;
-    let [heads, rows] = sizes.owners(pass);
-    let (results, others) = if pass == AttentionPass::KeyValueGrad { (2, sizes.queries) } else { (1, sizes.keys) };
-    let columns = results * sizes.widest().min(ScoreTile::WIDEST);
+    const MAX_SUMS: usize = 64 * ScoreTile::THREADS;
+    let [heads, rows] = sizes.resident_rows(pass);
+    let (results, streamed) = if pass == AttentionPass::KeyValueGrad { (2, sizes.queries) } else { (1, sizes.keys) };
+    let columns = results * sizes.max_head_dim().min(ScoreTile::MAX_SLICE);
     let suits = |tile: &ScoreTile| {
-        let fills =
-            rows > tile.own / 2 && heads * rows.div_ceil(tile.own) >= (2 * gpu.compute_units).max(FEW_WORKGROUPS);
-        let is_used = others > tile.other / 2 && (fills || tile.own == SMALLEST.own);
-        is_used && tile.fits(gpu) && tile.own * columns <= MOST_SUMS
+        let fills = rows > tile.m / 2 && heads * rows.div_ceil(tile.m) >= (2 * gpu.compute_units).max(FEW_WORKGROUPS);
+        let is_used = streamed > tile.n / 2 && (fills || tile.m == SMALLEST.m);
+        is_used && tile.fits(gpu) && tile.m * columns <= MAX_SUMS
     };
-    let tiles = [(64, 64), (32, 64), (32, 32), (16, 64)].map(|(own, other)| ScoreTile { own, other });
+    let tiles = [(64, 64), (32, 64), (32, 32), (16, 64)].map(|(m, n)| ScoreTile { m, n });
     tiles.into_iter().find(suits).unwrap_or(SMALLEST)
 }
 
-/// Four subgroups to a workgroup, and as many others in a round as registers and shared memory allow.
-fn matrices(gpu: &GpuLimits, pass: AttentionPass, sizes: &AttentionSizes, dtype: DType) -> Option<AttentionKernel> {
-    // Gradients must find the scores of the forward pass again, which for a single query has no matrices.
+/// Four subgroups to a workgroup, and as many streamed rows in a block as registers and shared memory allow.
+fn cooperative(gpu: &GpuLimits, pass: AttentionPass, sizes: &AttentionSizes, dtype: DType) -> Option<AttentionKernel> {
+    // Gradients must recompute the scores of the forward pass, which for a single query has no matrices.
     let shape = gpu.matrices.get(dtype).filter(|_| sizes.queries > 1)?;
-    let scores = Scores::best(gpu, shape);
-    let is_crowded = pass == AttentionPass::KeyValueGrad && scores == Scores::Seated || sizes.widest() > 64;
+    let scores = SoftmaxLayout::best(gpu, shape);
+    let is_crowded =
+        pass == AttentionPass::KeyValueGrad && scores == SoftmaxLayout::PerThread || sizes.max_head_dim() > 64;
     let most = if is_crowded { 2 } else { 4 };
     let tiles = [4, 2].into_iter().filter(|&count| count <= most);
-    let mut tiles = tiles.map(|count| ScoreTile { own: 4 * shape.m, other: count * shape.n });
+    let mut tiles = tiles.map(|count| ScoreTile { m: 4 * shape.m, n: count * shape.n });
     let tile = tiles.find(|tile| tile.fits_matrices(gpu, shape, sizes))?;
     Some(AttentionKernel::Matrices(tile, shape, scores))
 }
@@ -73,26 +73,26 @@ mod tests {
 
     const PASSES: [AttentionPass; 3] = [AttentionPass::Forward, AttentionPass::QueryGrad, AttentionPass::KeyValueGrad];
 
-    fn sizes(heads: usize, queries: usize, keys: usize, width: usize) -> AttentionSizes {
-        AttentionSizes { heads, group: 1, queries, keys, width, value_width: width }
+    fn sizes(heads: usize, queries: usize, keys: usize, head_dim: usize) -> AttentionSizes {
+        AttentionSizes { heads, group: 1, queries, keys, head_dim, value_dim: head_dim }
     }
 
     #[test]
-    fn all_passes_use_tensor_cores_up_to_a_width_of_128_and_only_in_their_dtype() {
+    fn all_passes_use_tensor_cores_up_to_a_head_dim_of_128_and_only_in_their_dtype() {
         for pass in PASSES {
-            for width in 1..=130 {
-                let kernel = matrices(&LARGE, pass, &sizes(96, 1024, 1024, width), DType::BF16);
-                assert_eq!(kernel.is_some(), width <= 128, "{pass:?} at width {width}");
+            for head_dim in 1..=130 {
+                let kernel = cooperative(&LARGE, pass, &sizes(96, 1024, 1024, head_dim), DType::BF16);
+                assert_eq!(kernel.is_some(), head_dim <= 128, "{pass:?} at width {head_dim}");
             }
-            assert_eq!(matrices(&LARGE, pass, &sizes(96, 1024, 1024, 64), DType::F32), None);
+            assert_eq!(cooperative(&LARGE, pass, &sizes(96, 1024, 1024, 64), DType::F32), None);
         }
     }
 
     #[test]
     fn a_small_attention_gets_small_tiles_and_every_tile_fits_the_minimum_limits() {
         for pass in PASSES {
-            assert_eq!(tile(&LARGE, pass, &sizes(48, 64, 64, 32)), ScoreTile { own: 16, other: 64 });
-            assert_eq!(tile(&LARGE, pass, &sizes(96, 1024, 1024, 64)), ScoreTile { own: 64, other: 64 });
+            assert_eq!(tile(&LARGE, pass, &sizes(48, 64, 64, 32)), ScoreTile { m: 16, n: 64 });
+            assert_eq!(tile(&LARGE, pass, &sizes(96, 1024, 1024, 64)), ScoreTile { m: 64, n: 64 });
             for sizes in [sizes(1, 2, 2, 1), sizes(96, 1024, 1024, 64), sizes(4, 4096, 4096, 512)] {
                 assert!(tile(&GpuLimits::MINIMUM, pass, &sizes).fits(&GpuLimits::MINIMUM));
             }
@@ -101,7 +101,7 @@ mod tests {
 
     #[test]
     fn a_long_cache_is_split_only_among_few_heads() {
-        let chunked = |chunk| AttentionKernel::Decode { invocations: 256, chunk };
+        let chunked = |chunk| AttentionKernel::Decode { threads: 256, chunk };
         assert_eq!(decode(&LARGE, &sizes(12, 1, 512, 64)), chunked(512));
         assert_eq!(decode(&LARGE, &sizes(12, 1, 4096, 64)), chunked(256));
         assert_eq!(decode(&LARGE, &sizes(768, 1, 4096, 64)), chunked(4096));

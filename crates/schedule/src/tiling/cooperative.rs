@@ -1,16 +1,16 @@
-//! A GPU's choices for products on cooperative matrices.
+//! The tiles and splits of GEMMs on cooperative matrices.
 
 use tefra_graph::DType;
-use tefra_plan::{ConvShape, GpuLimits, MatrixShape, MatrixTile, Multiplier, Tile};
+use tefra_plan::{ConvShape, GpuLimits, MatrixShape, MatrixTile, MmaKind, Tile};
 
 use super::by_phases;
 use super::gpu::{split, tiles};
 
-/// A tile's `[m, n, k]` and a subgroup's rows and columns, all counted in matrices; then its stages.
-type Plot = ([usize; 3], [usize; 2], usize);
+/// A tile's `[m, n, k]` and its warp tile, all counted in matrices; then its stages.
+type TileSpec = ([usize; 3], [usize; 2], usize);
 
 /// With matrices of 16 x 16 x 16, the first is 128 x 128 x 64.
-const TILES: [Plot; 10] = [
+const TILES: [TileSpec; 10] = [
     ([8, 8, 4], [4, 4], 1),
     ([8, 8, 4], [4, 2], 1),
     ([8, 4, 4], [4, 2], 1),
@@ -23,8 +23,9 @@ const TILES: [Plot; 10] = [
     ([1, 1, 2], [1, 1], 2),
 ];
 
-/// These are taken only where the tuner finds them faster: their speed hangs on how many registers a driver gives them.
-const TUNED_TILES: [Plot; 6] = [
+/// These are used only where the autotuner finds them faster: their speed depends on how many registers a driver gives
+/// them.
+const TUNED_TILES: [TileSpec; 6] = [
     ([8, 8, 2], [4, 4], 2),
     ([8, 8, 2], [4, 2], 2),
     ([16, 8, 2], [4, 4], 1),
@@ -33,17 +34,17 @@ const TUNED_TILES: [Plot; 6] = [
     ([8, 4, 4], [2, 2], 1),
 ];
 
-fn fitting<'a>(gpu: &'a GpuLimits, shape: MatrixShape, plots: &'a [Plot]) -> impl Iterator<Item = Tile> + 'a {
-    let tile = move |&([m, n, k], [down, along], stages): &Plot| {
-        let multiplier = Multiplier::Matrices(MatrixTile { shape, subgroup: gpu.subgroup_width?, stages });
-        let per_thread = [down * shape.m, along * shape.n];
-        Some(Tile { m: m * shape.m, n: n * shape.n, k: k * shape.k, per_thread, multiplier })
+fn fitting<'a>(gpu: &'a GpuLimits, shape: MatrixShape, specs: &'a [TileSpec]) -> impl Iterator<Item = Tile> + 'a {
+    let tile = move |&([m, n, k], [subtile_m, subtile_n], stages): &TileSpec| {
+        let mma = MmaKind::Matrices(MatrixTile { shape, subgroup: gpu.subgroup_width?, stages });
+        let subtile = [subtile_m * shape.m, subtile_n * shape.n];
+        Some(Tile { m: m * shape.m, n: n * shape.n, k: k * shape.k, subtile, mma })
     };
-    plots.iter().filter_map(tile).filter(|tile| tile.fits(gpu))
+    specs.iter().filter_map(tile).filter(|tile| tile.fits(gpu))
 }
 
-/// The cycles that a product is expected to take. The rates are an H100's: that of its matrix instruction alone, and
-/// that of its shared memory. The other constants are estimates, which `tile_sweep` bears out.
+/// The cycles that a GEMM is expected to take. The rates are an H100's: that of its matrix instruction alone, and that
+/// of its shared memory. The other constants are estimates, which `tile_sweep` bears out.
 fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) -> f64 {
     const MULTIPLICATIONS_PER_CYCLE: f64 = 1270.0;
     const SHARED_ELEMENTS_PER_CYCLE: f64 = 64.0;
@@ -53,23 +54,22 @@ fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) 
     const SECOND_KERNEL: f64 = 9000.0;
     const PER_PARTIAL_SUM: f64 = 0.5;
 
-    let (parts, rounds) = (k.div_ceil(chunk), chunk.min(k).div_ceil(tile.k) as f64);
-    let moved = (tile.m + tile.n + tile.sharers() * (tile.per_thread[0] + tile.per_thread[1])) * tile.k;
-    let barriers =
-        if matches!(tile.multiplier, Multiplier::Matrices(MatrixTile { stages: 1, .. })) { 2.0 } else { 1.0 };
-    let round = (tile.m * tile.n * tile.k) as f64 / MULTIPLICATIONS_PER_CYCLE
+    let (splits, k_steps) = (k.div_ceil(chunk), chunk.min(k).div_ceil(tile.k) as f64);
+    let moved = (tile.m + tile.n + tile.subtiles() * (tile.subtile[0] + tile.subtile[1])) * tile.k;
+    let barriers = if matches!(tile.mma, MmaKind::Matrices(MatrixTile { stages: 1, .. })) { 2.0 } else { 1.0 };
+    let k_step = (tile.m * tile.n * tile.k) as f64 / MULTIPLICATIONS_PER_CYCLE
         + moved as f64 / SHARED_ELEMENTS_PER_CYCLE
         + barriers * PER_BARRIER;
-    let workgroups = (tiles(tile, [batch, m, n]) * parts).div_ceil(units) as f64;
-    let busiest_unit = workgroups * (rounds * round + PER_RESULT * (tile.m * tile.n) as f64);
-    let summing = SECOND_KERNEL + PER_PARTIAL_SUM * (parts * batch * m * n) as f64 / units as f64;
+    let workgroups = (tiles(tile, [batch, m, n]) * splits).div_ceil(units) as f64;
+    let busiest_unit = workgroups * (k_steps * k_step + PER_RESULT * (tile.m * tile.n) as f64);
+    let summing = SECOND_KERNEL + PER_PARTIAL_SUM * (splits * batch * m * n) as f64 / units as f64;
     // A lone workgroup waits for its own loads; many hide each other's waits.
-    (busiest_unit.powi(2) + (rounds * LOAD_LATENCY).powi(2)).sqrt() + if parts > 1 { summing } else { 0.0 }
+    (busiest_unit.powi(2) + (k_steps * LOAD_LATENCY).powi(2)).sqrt() + if splits > 1 { summing } else { 0.0 }
 }
 
-/// The cheapest tile and depth of parts, unless the device has no matrices of the dtype, or the product would leave
-/// more than half of one empty along some axis.
-pub fn product(
+/// The cheapest tile and split-K partition size, unless the device has no matrices of the dtype, or the GEMM would
+/// leave more than half of one empty along some axis.
+pub fn gemm(
     gpu: &GpuLimits,
     sizes @ [_, m, n, k]: [usize; 4],
     dtype: DType,
@@ -77,14 +77,14 @@ pub fn product(
 ) -> Option<(Tile, usize)> {
     let shape = gpu.matrices.get(dtype).filter(|shape| 2 * m >= shape.m && 2 * n >= shape.n && 2 * k >= shape.k)?;
     let phased = by_phases(sizes, conv);
-    // Phases differ in depth, so parts would leave workgroups without work.
+    // Phases differ in K, so split-K would leave workgroups without work.
     let waves = if phased.is_some() { &[0][..] } else { &[0, 1, 2, 4, 6] };
     let splits = |tile: Tile| waves.iter().map(move |&waves| (tile, split(gpu, sizes, tile, waves)));
     let cost = |&(tile, chunk): &(Tile, usize)| cycles(gpu.compute_units, phased.unwrap_or(sizes), tile, chunk);
     fitting(gpu, shape, &TILES).flat_map(splits).min_by(|a, b| cost(a).total_cmp(&cost(b)))
 }
 
-/// Every tile that fits, with its cycles in parts of this depth.
+/// Every tile that fits, with its cycles in split-K partitions of this size.
 pub fn costs(
     gpu: &GpuLimits,
     sizes: [usize; 4],
@@ -103,28 +103,28 @@ mod tests {
     use crate::tiling::large::{LARGE, SHAPE};
 
     #[test]
-    fn a_large_product_gets_the_largest_tile_and_every_tile_fits_its_device() {
-        let (tile, chunk) = product(&LARGE, [1, 4096, 4096, 4096], DType::BF16, None).unwrap();
-        assert_eq!(([tile.m, tile.n, tile.k], tile.invocations(), chunk), ([128, 128, 64], 128, 4096));
+    fn a_large_gemm_gets_the_largest_tile_and_every_tile_fits_its_device() {
+        let (tile, chunk) = gemm(&LARGE, [1, 4096, 4096, 4096], DType::BF16, None).unwrap();
+        assert_eq!(([tile.m, tile.n, tile.k], tile.threads(), chunk), ([128, 128, 64], 128, 4096));
         assert_eq!(costs(&LARGE, [1, 64, 64, 64], SHAPE, None, 64).len(), TILES.len() + TUNED_TILES.len());
     }
 
     #[test]
-    fn thin_products_and_other_dtypes_stay_off_the_tensor_cores() {
-        assert_eq!(product(&LARGE, [1, 1, 50_000, 768], DType::BF16, None), None);
+    fn thin_gemms_and_other_dtypes_stay_off_the_tensor_cores() {
+        assert_eq!(gemm(&LARGE, [1, 1, 50_000, 768], DType::BF16, None), None);
         for dtype in [DType::F32, DType::F16] {
-            assert_eq!(product(&LARGE, [1, 512, 512, 512], dtype, None), None);
+            assert_eq!(gemm(&LARGE, [1, 512, 512, 512], dtype, None), None);
         }
     }
 
     #[test]
-    fn a_product_with_a_few_more_tiles_than_multiprocessors_is_split() {
-        assert!(product(&LARGE, [1, 768, 3072, 8192], DType::BF16, None).unwrap().1 <= 8192 / 3 + 64);
+    fn a_gemm_with_a_few_more_tiles_than_multiprocessors_is_split() {
+        assert!(gemm(&LARGE, [1, 768, 3072, 8192], DType::BF16, None).unwrap().1 <= 8192 / 3 + 64);
     }
 
     #[test]
-    fn a_deep_product_with_few_results_is_split_at_whole_matrices() {
-        let (tile, chunk) = product(&LARGE, [1, 64, 576, 200_704], DType::BF16, None).unwrap();
+    fn a_gemm_with_a_large_k_and_few_results_is_split_at_whole_matrices() {
+        let (tile, chunk) = gemm(&LARGE, [1, 64, 576, 200_704], DType::BF16, None).unwrap();
         assert!(tiles(tile, [1, 64, 576]) * 200_704_usize.div_ceil(chunk) > LARGE.compute_units * 9 / 10);
         assert!(chunk.is_multiple_of(SHAPE.k));
     }

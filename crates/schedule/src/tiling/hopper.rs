@@ -7,10 +7,10 @@ use super::by_phases;
 use super::gpu::tiles;
 
 /// The longest sum that is left in one piece. A bound on the length is also one on the rounding error.
-const DEEPEST_PART: usize = 65_536;
+const MAX_SPLIT_K: usize = 65_536;
 
-/// The cycles that a product is expected to take. The rates are an H100's; the other constants are fitted to timings
-/// on an H200.
+/// The cycles that a GEMM is expected to take. The rates are an H100's; the other constants are fitted to timings on an
+/// H200.
 fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) -> f64 {
     const MULTIPLICATIONS_PER_CYCLE: f64 = 2048.0;
     const LOADED_ELEMENTS_PER_CYCLE: f64 = 26.0;
@@ -21,40 +21,40 @@ fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) 
     const SECOND_KERNEL: f64 = 6000.0;
     const PER_PARTIAL_SUM: f64 = 0.45;
 
-    let (parts, results) = (k.div_ceil(chunk), (tile.m * tile.n) as f64);
+    let (splits, results) = (k.div_ceil(chunk), (tile.m * tile.n) as f64);
     let multiplying = results * tile.k as f64 / MULTIPLICATIONS_PER_CYCLE;
     let loading = ((tile.m + tile.n) * tile.k) as f64 / LOADED_ELEMENTS_PER_CYCLE;
     let one_tile = chunk.min(k).div_ceil(tile.k) as f64 * (multiplying.max(loading) + PER_K_STEP);
-    let waves = (tiles(tile, [batch, m, n]) * parts).div_ceil(units) as f64;
-    let summing = SECOND_KERNEL + PER_PARTIAL_SUM * (parts * batch * m * n) as f64 / units as f64;
+    let waves = (tiles(tile, [batch, m, n]) * splits).div_ceil(units) as f64;
+    let summing = SECOND_KERNEL + PER_PARTIAL_SUM * (splits * batch * m * n) as f64 / units as f64;
     // Each epilogue but the last runs beside the next tile.
     waves * (one_tile + PER_TILE + PER_RESULT * results)
         + PER_LAST_RESULT * results
-        + if parts > 1 { summing } else { 0.0 }
+        + if splits > 1 { summing } else { 0.0 }
 }
 
-/// The cheapest tile and depth of parts, if these kernels take the product.
-pub fn product(
+/// The cheapest tile and split-K partition size, if these kernels support the GEMM.
+pub fn gemm(
     gpu: &GpuLimits,
     sizes @ [batch, m, n, k]: [usize; 4],
     dtype: DType,
     conv: Option<&ConvShape>,
 ) -> Option<(Tile, usize)> {
-    hopper::takes_gemm(gpu, sizes, dtype, conv).ok()?;
+    hopper::supports_gemm(gpu, sizes, dtype, conv).ok()?;
     let phased = by_phases(sizes, conv);
-    // Phases differ in depth, so parts would leave blocks without work.
+    // Phases differ in K, so split-K would leave blocks without work.
     let most_waves = if phased.is_some() { 0 } else { 3 };
-    let splits = |tile: Tile| {
+    let with_splits = |tile: Tile| {
         (0..=most_waves).map(move |waves| {
-            let parts = (waves * gpu.compute_units / tiles(tile, [batch, m, n])).max(k.div_ceil(DEEPEST_PART));
-            (tile, k.div_ceil(parts).next_multiple_of(tile.k).min(k))
+            let splits = (waves * gpu.compute_units / tiles(tile, [batch, m, n])).max(k.div_ceil(MAX_SPLIT_K));
+            (tile, k.div_ceil(splits).next_multiple_of(tile.k).min(k))
         })
     };
     let cost = |&(tile, chunk): &(Tile, usize)| cycles(gpu.compute_units, phased.unwrap_or(sizes), tile, chunk);
-    hopper::gemm_tiles().flat_map(splits).min_by(|a, b| cost(a).total_cmp(&cost(b)))
+    hopper::gemm_tiles().flat_map(with_splits).min_by(|a, b| cost(a).total_cmp(&cost(b)))
 }
 
-/// Every tile, with its cycles in parts of this depth.
+/// Every tile, with its cycles in split-K partitions of this size.
 pub fn costs(gpu: &GpuLimits, sizes: [usize; 4], conv: Option<&ConvShape>, chunk: usize) -> Vec<(Tile, f64)> {
     let sizes = by_phases(sizes, conv).unwrap_or(sizes);
     hopper::gemm_tiles().map(|tile| (tile, cycles(gpu.compute_units, sizes, tile, chunk))).collect()
@@ -66,27 +66,27 @@ mod tests {
     use crate::tiling::large::{HOPPER, LARGE};
 
     #[test]
-    fn a_large_product_gets_a_largest_tile_and_no_split() {
-        let (tile, chunk) = product(&HOPPER, [1, 4096, 4096, 4096], DType::BF16, None).unwrap();
+    fn a_large_gemm_gets_a_largest_tile_and_no_split() {
+        let (tile, chunk) = gemm(&HOPPER, [1, 4096, 4096, 4096], DType::BF16, None).unwrap();
         assert_eq!((tile.m * tile.n, chunk), (128 * 256, 4096));
     }
 
     #[test]
-    fn a_deep_product_with_few_results_is_split_at_whole_k_steps_until_the_device_is_full() {
-        let (tile, chunk) = product(&HOPPER, [1, 384, 384, 16_385], DType::F16, None).unwrap();
+    fn a_gemm_with_a_large_k_and_few_results_is_split_at_whole_k_steps_until_the_device_is_full() {
+        let (tile, chunk) = gemm(&HOPPER, [1, 384, 384, 16_385], DType::F16, None).unwrap();
         assert!(tiles(tile, [1, 384, 384]) * 16_385_usize.div_ceil(chunk) > HOPPER.compute_units * 8 / 10);
-        assert!(chunk.is_multiple_of(hopper::PANEL));
+        assert!(chunk.is_multiple_of(hopper::ATOM));
     }
 
     #[test]
-    fn small_thin_and_f32_products_stay_in_spirv_as_do_all_on_other_gpus() {
+    fn small_thin_and_f32_gemms_stay_in_spirv_as_do_all_on_other_gpus() {
         for (gpu, sizes, dtype) in [
             (HOPPER, [1, 128, 128, 128], DType::BF16),
             (HOPPER, [1, 8, 50_000, 768], DType::BF16),
             (HOPPER, [1, 4096, 4096, 4096], DType::F32),
             (LARGE, [1, 4096, 4096, 4096], DType::BF16),
         ] {
-            assert_eq!(product(&gpu, sizes, dtype, None), None, "{sizes:?} in {dtype}");
+            assert_eq!(gemm(&gpu, sizes, dtype, None), None, "{sizes:?} in {dtype}");
         }
     }
 }

@@ -1,7 +1,7 @@
-//! Tiles for products of 8-bit integers. Their sums are exact, so no tile can change a result.
+//! Instructions and tiles for int8 GEMMs. Their sums are exact, so neither can change a result.
 
 use tefra_graph::DType;
-use tefra_plan::{Capabilities, GpuLimits, Int8Path, Int8Product, Int8Tile};
+use tefra_plan::{Capabilities, GpuLimits, Int8Gemm, Int8Path, Int8Tile};
 
 /// The path for operands of these dtypes and a result of `m` by `n`, and what decided it.
 pub fn int8_path(capabilities: &Capabilities, dtypes: [DType; 2], [m, n]: [usize; 2]) -> (Int8Path, String) {
@@ -17,7 +17,7 @@ pub fn int8_path(capabilities: &Capabilities, dtypes: [DType; 2], [m, n]: [usize
         };
     };
     let passed_over = match gpu.int8_matrices(dtypes[1]) {
-        Some(_) if Int8Product::is_thin(m, n) => format!("{m}x{n} results would not fill a cooperative matrix"),
+        Some(_) if Int8Gemm::is_gemv(m, n) => format!("{m}x{n} results would not fill a cooperative matrix"),
         Some(shape) => return (Int8Path::Matrices, format!("VkCooperativeMatrixPropertiesKHR lists {shape}")),
         None => format!("there are no cooperative matrices of {} to use", dtypes[1]),
     };
@@ -28,26 +28,26 @@ pub fn int8_path(capabilities: &Capabilities, dtypes: [DType; 2], [m, n]: [usize
     }
 }
 
-/// The tile of a product on a GPU, unless its result is thin: a large one where that fits and gives each multiprocessor a
+/// The tile of a GEMM on a GPU, unless it is GEMV-like: a large one where that fits and gives each multiprocessor a
 /// workgroup.
-pub fn int8_tile(gpu: &GpuLimits, product: &Int8Product, [batch, m, n]: [usize; 3]) -> Option<Int8Tile> {
-    let fits = |tile: &Int8Tile| tile.invocations <= gpu.workgroup_invocations && tile.shared_bytes <= gpu.shared_bytes;
+pub fn int8_tile(gpu: &GpuLimits, gemm: &Int8Gemm, [batch, m, n]: [usize; 3]) -> Option<Int8Tile> {
+    let fits = |tile: &Int8Tile| tile.threads <= gpu.workgroup_invocations && tile.shared_bytes <= gpu.shared_bytes;
     let fills = |tile: &Int8Tile| fits(tile) && tile.count([batch, m, n]) >= gpu.compute_units;
     // Scaled results take a second set of registers.
-    let sets = 1 + usize::from(product.scales.is_some());
-    if product.path == Int8Path::Matrices {
-        let (shape, subgroup) = gpu.int8_matrices(product.b.dtype).zip(gpu.subgroup_width)?;
-        let tile = |(along, held), k| Int8Tile::matrices(shape, subgroup, along, held, k);
-        let plot = Some((4, [4 / sets, 2])).filter(|&plot| fills(&tile(plot, 32))).unwrap_or((2, [2, 2]));
-        let is_whole = |k: usize| product.group().map_or(k <= product.k, |group| group.is_multiple_of(k));
+    let sets = 1 + usize::from(gemm.scales.is_some());
+    if gemm.path == Int8Path::Matrices {
+        let (shape, subgroup) = gpu.int8_matrices(gemm.b.dtype).zip(gpu.subgroup_width)?;
+        let tile = |(subgroups_n, subtile), k| Int8Tile::matrices(shape, subgroup, subgroups_n, subtile, k);
+        let layout = Some((4, [4 / sets, 2])).filter(|&layout| fills(&tile(layout, 32))).unwrap_or((2, [2, 2]));
+        let is_whole = |k: usize| gemm.group().map_or(k <= gemm.k, |group| group.is_multiple_of(k));
         let deeper = [128, 64].into_iter().filter(|&k| is_whole(k) && k <= 4 * shape.k);
-        return deeper.map(|k| tile(plot, k)).find(fits).or(Some(tile(plot, 32)));
+        return deeper.map(|k| tile(layout, k)).find(fits).or(Some(tile(layout, 32)));
     }
-    if Int8Product::is_thin(m, n) {
+    if Int8Gemm::is_gemv(m, n) {
         return None;
     }
     // Plain arithmetic needs its registers for unpacked bytes.
-    let large = Some(Int8Tile::words(128, [8 / sets, 8])).filter(|_| product.path == Int8Path::Dot && n > 64);
+    let large = Some(Int8Tile::words(128, [8 / sets, 8])).filter(|_| gemm.path == Int8Path::Dot && n > 64);
     let usual = Some(Int8Tile::words(256, [4, 4])).filter(fits);
     large.filter(fills).or(usual).or(Some(Int8Tile::words(128, [4, 4])))
 }
@@ -87,8 +87,8 @@ mod tests {
         let matrices = LARGE.matrices.with(MatrixShape::new(F16, [16; 3])).with(MatrixShape::new(I8, [16, 16, 32]));
         let chosen = |path, size: usize, shared_bytes| {
             let a = Access { buffer: BufferId(0), dtype: I8, offset: Offset::default(), axes: Default::default() };
-            let product = Int8Product { b: a.clone(), a, k: size, scales: None, path, tile: None };
-            let tile = int8_tile(&GpuLimits { matrices, shared_bytes, ..LARGE }, &product, [1, size, size])?;
+            let gemm = Int8Gemm { b: a.clone(), a, k: size, scales: None, path, tile: None };
+            let tile = int8_tile(&GpuLimits { matrices, shared_bytes, ..LARGE }, &gemm, [1, size, size])?;
             assert!(tile.shared_bytes <= shared_bytes);
             Some([tile.m, tile.n, tile.k])
         };

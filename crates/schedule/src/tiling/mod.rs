@@ -1,7 +1,7 @@
-//! Tiles, lanes and splits.
+//! Tiles, partial sums and splits.
 //!
-//! Lanes and splits set the order of sums. So these functions see sizes, dtypes and capabilities alone: a layout, or
-//! what is fused nearby, depends on where a flush fell, and must not reach a result's bits.
+//! Partial sums and splits set the order of sums. So these functions see sizes, dtypes and capabilities alone: a
+//! layout, or what is fused nearby, depends on where a flush fell, and must not reach a result's bits.
 
 mod attention;
 mod cooperative;
@@ -13,31 +13,34 @@ mod int8;
 pub use attention::attention;
 pub use int8::{int8_path, int8_tile};
 use tefra_graph::DType;
-use tefra_plan::{Capabilities, ConvShape, GpuLimits, KernelKind, Multiplier, Native, ROW_GROUP, Rows, Step, Tile};
+use tefra_plan::{
+    Capabilities, ConvShape, GpuLimits, KernelKind, MmaKind, Native, ROW_GROUP, RowReduction, Step, Tile,
+};
 
-/// How to reduce rows of at least two elements; in parts of a given length, or else of the best one, which is at least 2.
-pub fn rows(capabilities: &Capabilities, rows: usize, length: usize, chunk: Option<usize>) -> Rows {
-    let (lanes, chunk) = match &capabilities.gpu {
+/// How to reduce rows of at least two elements; in chunks of a given length, or else of the best one, which is at least
+/// 2.
+pub fn rows(capabilities: &Capabilities, rows: usize, length: usize, chunk: Option<usize>) -> RowReduction {
+    let (partials, chunk) = match &capabilities.gpu {
         Some(gpu) => {
             let chunk = chunk.unwrap_or_else(|| gpu::row_chunk(gpu, rows, length)).min(length);
-            (gpu::lanes(gpu, rows, length, chunk), chunk)
+            (gpu::partials(gpu, rows, length, chunk), chunk)
         }
         None => {
             let chunk = chunk.unwrap_or_else(|| cpu::row_chunk(rows, length)).min(length);
-            (cpu::lanes(chunk), chunk)
+            (cpu::partials(chunk), chunk)
         }
     };
-    Rows { lanes, chunk, across: false }
+    RowReduction { partials, chunk, across: false }
 }
 
-/// The parts for a reduction that keeps an axis behind one that it reduces. Its rows usually lie side by side in memory,
-/// though only the axes may count here.
+/// The chunk length for a reduction over columns: one that keeps an axis after one that it reduces. Its rows are
+/// usually adjacent in memory, though only the axes may count here.
 pub fn column_chunk(capabilities: &Capabilities, length: usize) -> Option<usize> {
     capabilities.gpu.as_ref().and_then(|_| gpu::column_chunk(length))
 }
 
 /// Whether the `f32` sums of some columns start with one over each [`ROW_GROUP`] rows, which a neighbouring kernel can
-/// take over. `are_last` says whether the columns are the last axes, as a row kernel's are.
+/// take over. `are_last` says whether the columns are the last axes, as a row reduction's are.
 pub fn sums_row_groups(capabilities: &Capabilities, [columns, rows]: [usize; 2], are_last: bool) -> bool {
     let Some(gpu) = &capabilities.gpu else { return false };
     let may_find_host = gpu.native == Native::Hopper || are_last && columns <= 1024;
@@ -45,8 +48,8 @@ pub fn sums_row_groups(capabilities: &Capabilities, [columns, rows]: [usize; 2],
     is_large && (rows == ROW_GROUP || rows >= 1024 && rows.is_multiple_of(ROW_GROUP) && may_find_host)
 }
 
-/// The tile, and the depth of each part, for sizes `[batch, m, n, k]` and operands of a dtype.
-pub fn product(
+/// The tile, and the split-K partition size, for sizes `[batch, m, n, k]` and operands of a dtype.
+pub fn gemm(
     capabilities: &Capabilities,
     sizes: [usize; 4],
     dtype: DType,
@@ -54,12 +57,12 @@ pub fn product(
 ) -> (Option<Tile>, usize) {
     let (tile, chunk) = match &capabilities.gpu {
         Some(gpu) => {
-            let (tile, chunk) = hopper::product(gpu, sizes, dtype, conv)
-                .or_else(|| cooperative::product(gpu, sizes, dtype, conv))
-                .unwrap_or_else(|| gpu::product(gpu, sizes));
+            let (tile, chunk) = hopper::gemm(gpu, sizes, dtype, conv)
+                .or_else(|| cooperative::gemm(gpu, sizes, dtype, conv))
+                .unwrap_or_else(|| gpu::gemm(gpu, sizes));
             (Some(tile), chunk)
         }
-        None => (None, cpu::product_chunk(sizes)),
+        None => (None, cpu::gemm_chunk(sizes)),
     };
     (tile, chunk.min(sizes[3]))
 }
@@ -69,16 +72,16 @@ fn by_phases([batch, _, n, _]: [usize; 4], conv: Option<&ConvShape>) -> Option<[
     conv?.phases().map(|[phases, rows, depth]| [batch * phases, rows, n, depth])
 }
 
-/// The tiles that give a product's step the bits that it has, each with its expected cycles, the cheapest first. Any
-/// other step has none.
+/// The tiles that leave a GEMM step's bits unchanged, each with its expected cycles, the cheapest first. Any other step
+/// has none.
 pub fn alternatives(gpu: &GpuLimits, step: &Step) -> Vec<(Tile, f64)> {
-    let KernelKind::Gemm(product) = &step.core else { return Vec::new() };
-    let sizes = [product.batch, step.axes[1], step.axes[2], product.k];
-    let conv = product.conv.as_ref();
-    let mut costs: Vec<_> = match product.tile.map(|tile| tile.multiplier) {
-        Some(Multiplier::Wgmma) => hopper::costs(gpu, sizes, conv, product.chunk),
-        Some(Multiplier::Matrices(matrix)) => cooperative::costs(gpu, sizes, matrix.shape, conv, product.chunk),
-        Some(Multiplier::Fma) | None => gpu::costs(gpu, sizes, product.chunk),
+    let KernelKind::Gemm(gemm) = &step.core else { return Vec::new() };
+    let sizes = [gemm.batch, step.axes[1], step.axes[2], gemm.k];
+    let conv = gemm.conv.as_ref();
+    let mut costs: Vec<_> = match gemm.tile.map(|tile| tile.mma) {
+        Some(MmaKind::Wgmma) => hopper::costs(gpu, sizes, conv, gemm.chunk),
+        Some(MmaKind::Matrices(matrix)) => cooperative::costs(gpu, sizes, matrix.shape, conv, gemm.chunk),
+        Some(MmaKind::Fma) | None => gpu::costs(gpu, sizes, gemm.chunk),
     };
     costs.sort_by(|a, b| a.1.total_cmp(&b.1));
     costs
@@ -89,7 +92,7 @@ pub fn tile_candidates(gpu: &GpuLimits, step: &Step) -> Vec<Tile> {
     alternatives(gpu, step).into_iter().map(|(tile, _)| tile).collect()
 }
 
-/// The length of the parts of a scan.
+/// The length of the chunks of a scan.
 pub fn scan_chunk(capabilities: &Capabilities, rows: usize, length: usize) -> usize {
     length.min(if capabilities.gpu.is_some() { gpu::SCAN_CHUNK } else { cpu::scan_chunk(rows) })
 }

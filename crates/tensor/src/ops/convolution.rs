@@ -1,28 +1,28 @@
 //! Convolutions. Images are `[batch, channels, height, width]`, or the same without the batch.
 
-use tefra_graph::{ConvPass, Op, Shape, Sliding};
+use tefra_graph::{ConvPass, Op, Shape, SlidingWindow};
 
 use super::check::per_axis;
 use super::options::{Conv, ConvTranspose};
 use crate::Tensor;
 
-/// How a kernel slides along one axis.
+/// A sliding window along one axis.
 #[derive(Clone, Copy)]
-pub(super) struct Slide {
+pub(super) struct WindowAxis {
     pub kernel: usize,
     pub stride: usize,
     pub padding: usize,
     pub dilation: usize,
 }
 
-impl Slide {
-    /// The height of a sequence that is taken for an image.
-    const STILL: Self = Self { kernel: 1, stride: 1, padding: 0, dilation: 1 };
+impl WindowAxis {
+    /// The height axis of a sequence that is treated as an image.
+    const UNIT: Self = Self { kernel: 1, stride: 1, padding: 0, dilation: 1 };
 
     pub fn each([kernel, stride, padding, dilation]: [&[usize]; 4]) -> Vec<Self> {
-        let slide =
+        let window =
             |at: usize| Self { kernel: kernel[at], stride: stride[at], padding: padding[at], dilation: dilation[at] };
-        (0..kernel.len()).map(slide).collect()
+        (0..kernel.len()).map(window).collect()
     }
 
     /// From the first tap to the last, both included.
@@ -32,16 +32,17 @@ impl Slide {
 
     /// The primitive's form, for images and outputs no longer than `size`.
     #[track_caller]
-    pub fn sliding(name: &str, slides: &[Self], size: usize) -> Sliding {
-        let pair = [if slides.len() == 1 { Self::STILL } else { slides[0] }, slides[slides.len() - 1]];
-        let reach = |slide: &Self| size as u128 * slide.stride as u128 + slide.kernel as u128 * slide.dilation as u128;
-        let fits = pair.iter().all(|slide| reach(slide) + (slide.padding as u128) < 1 << 31);
+    pub fn sliding(name: &str, axes: &[Self], size: usize) -> SlidingWindow {
+        let pair = [if axes.len() == 1 { Self::UNIT } else { axes[0] }, axes[axes.len() - 1]];
+        let reach =
+            |window: &Self| size as u128 * window.stride as u128 + window.kernel as u128 * window.dilation as u128;
+        let fits = pair.iter().all(|window| reach(window) + (window.padding as u128) < 1 << 31);
         assert!(fits, "{name}: the kernel, stride, padding and dilation reach 2^31 or further");
-        Sliding {
-            kernel: pair.map(|slide| slide.kernel as u32),
-            stride: pair.map(|slide| slide.stride as u32),
-            padding: pair.map(|slide| slide.padding as u32),
-            dilation: pair.map(|slide| slide.dilation as u32),
+        SlidingWindow {
+            kernel: pair.map(|window| window.kernel as u32),
+            stride: pair.map(|window| window.stride as u32),
+            padding: pair.map(|window| window.padding as u32),
+            dilation: pair.map(|window| window.dilation as u32),
         }
     }
 }
@@ -83,14 +84,14 @@ impl Operands<'_> {
     }
 
     #[track_caller]
-    fn apply(&self, slides: &[Slide], output: &[usize], bias: Option<&Tensor>) -> Tensor {
+    fn apply(&self, axes: &[WindowAxis], output: &[usize], bias: Option<&Tensor>) -> Tensor {
         let ((sizes, kernel, channels), x, w) = (self.sizes(), self.input.shape(), self.weight.shape());
         let (batch, own_channels) = (&x[..x.len() - self.spatial - 1], x[x.len() - self.spatial - 1]);
         let image = |first: usize, second: usize, sizes: &[usize]| -> Shape {
             [first, second, if sizes.len() == 1 { 1 } else { sizes[0] }, sizes[sizes.len() - 1]][..].into()
         };
         let (images, longest) = (batch.iter().product(), sizes.iter().chain(output).copied().max().unwrap_or(0));
-        let sliding = Slide::sliding(self.name, slides, longest);
+        let sliding = WindowAxis::sliding(self.name, axes, longest);
         let op = Op::Conv(tefra_graph::Conv { pass: self.pass, sliding, groups: self.groups as u32 });
         let (input, weight) = (self.input.autocasted(), self.weight.autocasted());
         input.expect_same_dtype(self.name, &weight);
@@ -145,13 +146,13 @@ impl Tensor {
         let Some(padding) = &options.padding else {
             assert!(stride.iter().all(|&stride| stride == 1), "{name}: same padding needs stride 1, not {stride:?}");
             let padding: Vec<_> = kernel.iter().zip(&dilation).map(|(taps, apart)| (taps - 1) * apart / 2).collect();
-            return operands.apply(&Slide::each([kernel, &stride, &padding, &dilation]), sizes, bias);
+            return operands.apply(&WindowAxis::each([kernel, &stride, &padding, &dilation]), sizes, bias);
         };
-        let slides = Slide::each([kernel, &stride, &per_axis(name, "padding", padding, spatial, 0), &dilation]);
-        let count = |(slide, size): (&Slide, &usize)| {
-            Some((size + 2 * slide.padding).checked_sub(slide.extent())? / slide.stride + 1)
+        let axes = WindowAxis::each([kernel, &stride, &per_axis(name, "padding", padding, spatial, 0), &dilation]);
+        let count = |(window, size): (&WindowAxis, &usize)| {
+            Some((size + 2 * window.padding).checked_sub(window.extent())? / window.stride + 1)
         };
-        let Some(output) = slides.iter().zip(sizes).map(count).collect::<Option<Shape>>() else {
+        let Some(output) = axes.iter().zip(sizes).map(count).collect::<Option<Shape>>() else {
             panic!(
                 "{name}: a weight of shape {:?} with dilation {dilation:?} is larger than an input of shape {:?} with \
                  padding {padding:?}",
@@ -159,7 +160,7 @@ impl Tensor {
                 self.shape()
             )
         };
-        operands.apply(&slides, &output, bias)
+        operands.apply(&axes, &output, bias)
     }
 
     /// The transpose of [`Tensor::conv2d`], with a weight `[in, out, rows, columns]`.
@@ -176,17 +177,17 @@ impl Tensor {
         let (sizes, kernel, _) = operands.sizes();
         let stride = per_axis(name, "stride", &options.stride, 2, 1);
         let padding = per_axis(name, "padding", &options.padding, 2, 0);
-        let slides = Slide::each([kernel, &stride, &padding, &per_axis(name, "dilation", &options.dilation, 2, 1)]);
+        let axes = WindowAxis::each([kernel, &stride, &padding, &per_axis(name, "dilation", &options.dilation, 2, 1)]);
         let extra = per_axis(name, "output_padding", &options.output_padding, 2, 0);
         let mut output = Shape::new();
-        for ((slide, &size), &added) in slides.iter().zip(sizes).zip(&extra) {
-            let below = added < slide.stride.max(slide.dilation);
+        for ((window, &size), &added) in axes.iter().zip(sizes).zip(&extra) {
+            let below = added < window.stride.max(window.dilation);
             assert!(below, "{name}: the output_padding {extra:?} must be below the stride or the dilation");
-            let whole = size.saturating_sub(1).saturating_mul(slide.stride).saturating_add(slide.extent() + added);
-            let is_left = size > 0 && whole > 2 * slide.padding;
+            let whole = size.saturating_sub(1).saturating_mul(window.stride).saturating_add(window.extent() + added);
+            let is_left = size > 0 && whole > 2 * window.padding;
             assert!(is_left, "{name}: an input of shape {:?} with padding {padding:?} leaves no output", self.shape());
-            output.push(whole - 2 * slide.padding);
+            output.push(whole - 2 * window.padding);
         }
-        operands.apply(&slides, &output, bias)
+        operands.apply(&axes, &output, bias)
     }
 }

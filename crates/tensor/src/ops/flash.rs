@@ -1,4 +1,4 @@
-//! Attention as a primitive, which keeps no score in memory, and the same in plain operations, which can be
+//! Flash attention, which keeps no score in memory, and the same as a composite of plain operations, which can be
 //! differentiated again.
 
 use smallvec::SmallVec;
@@ -27,7 +27,7 @@ impl Attending {
         Self { causal, query, key, value, scale, valid: None, dropout: None, mask }
     }
 
-    fn setting(&self, value: impl Into<Scalar>, dtype: DType) -> Tensor {
+    fn scalar(&self, value: impl Into<Scalar>, dtype: DType) -> Tensor {
         Tensor::filled(value.into(), false, dtype, Shape::new(), self.query.device())
     }
 
@@ -37,44 +37,45 @@ impl Attending {
     }
 
     pub fn count_valid(&mut self, keys: usize) {
-        self.valid = Some(self.setting(keys, DType::I32));
+        self.valid = Some(self.scalar(keys, DType::I32));
     }
 
-    /// Odd numbers are a group under wrapping products. So the product of two random ones is as random, and independent
-    /// of all others in its row and its column, for one multiplication where a cipher would take seventy operations.
+    /// Odd numbers form a group under wrapping multiplication. So the product of two random ones is uniform, and
+    /// independent of all others in its row and its column, for one multiplication where Threefry would take seventy
+    /// operations.
     #[track_caller]
     pub fn drop_out(&mut self, probability: f64) {
         let count = self.rows().iter().product::<usize>() + self.key.size(-2);
         let seeds = Tensor::random(DType::I32, [count][..].into(), self.query.device()) * constant(2) + constant(1);
         let threshold = ((probability - 0.5) * 2_f64.powi(32)).round() as i32;
-        let boost = if probability < 1.0 { 1.0 / (1.0 - probability) } else { 0.0 };
-        self.dropout = Some([seeds, self.setting(threshold, DType::I32), self.setting(boost, DType::F32)]);
+        let keep_scale = if probability < 1.0 { 1.0 / (1.0 - probability) } else { 0.0 };
+        self.dropout = Some([seeds, self.scalar(threshold, DType::I32), self.scalar(keep_scale, DType::F32)]);
     }
 
-    /// The output. A mask's gradient is as large as the scores, so where one is wanted, the plain operations serve.
+    /// The output. A mask's gradient is as large as the scores, so where one is wanted, the composite is used.
     #[track_caller]
     pub fn output(&self) -> Tensor {
         let operands = self.operands();
         let learns_mask = self.mask.as_ref().is_some_and(|mask| Tensor::any_tracked(&[mask]));
         if learns_mask || operands.iter().any(|operand| operand.numel() == 0) {
             let weights = self.dropped(&self.weights()).to_dtype(self.query.dtype());
-            return weights.matmul(&self.for_each_head(&self.value));
+            return weights.matmul(&self.expand_kv(&self.value));
         }
         let output = untracked!(self.record(AttentionResult::Output, &operands));
         if !Tensor::any_tracked(&operands) {
             return output;
         }
-        let peak = untracked!(self.record(AttentionResult::Peak, &operands));
-        let total = untracked!(self.record(AttentionResult::Total, &operands));
+        let row_max = untracked!(self.record(AttentionResult::Peak, &operands));
+        let row_sum = untracked!(self.record(AttentionResult::Total, &operands));
         let (op, count) = (self.op(AttentionResult::Output), operands.len());
-        let saved: SmallVec<[_; 12]> = operands.iter().copied().chain([&peak, &total]).collect();
+        let saved: SmallVec<[_; 12]> = operands.iter().copied().chain([&row_max, &row_sum]).collect();
         output.with_rule(
             &saved,
             |_| Needs::ALL,
             move |back| {
                 let this = Self::saved(op, &(0..count).map(|number| back.input(number)).collect::<SmallVec<[_; 9]>>());
                 if is_grad_enabled() {
-                    let gradients = this.plain_gradients(back.gradient);
+                    let gradients = this.composite_gradients(back.gradient);
                     return back.each(|number| gradients[number].clone());
                 }
                 let sums = [back.input(count), back.input(count + 1), deltas(&back.output(), back.gradient)];
@@ -123,7 +124,7 @@ impl Attending {
         Tensor::primitive(Op::Attention(self.op(result)), operands, dtype, shape)
     }
 
-    /// How many heads of the queries share each of the keys.
+    /// How many query heads share each key head.
     fn group(&self) -> usize {
         if self.query.rank() > 2 && self.query.size(-3) != self.key.size(-3) {
             self.query.size(-3) / self.key.size(-3)
@@ -132,73 +133,73 @@ impl Attending {
         }
     }
 
-    /// Keys or values, for each head of the queries. What is not valid counts as zeros.
+    /// Keys or values, repeated for each query head. Those that are not valid become zeros.
     #[track_caller]
-    fn for_each_head(&self, shared: &Tensor) -> Tensor {
+    fn expand_kv(&self, shared: &Tensor) -> Tensor {
         let shared = match &self.valid {
-            Some(valid) => self.counting(shared.size(-2)).unsqueeze(1).lt(valid).where_cond(shared, constant(0)),
+            Some(valid) => self.arange(shared.size(-2)).unsqueeze(1).lt(valid).where_cond(shared, constant(0)),
             None => shared.clone(),
         };
         if self.group() == 1 { shared } else { shared.repeat_interleave(self.group(), -3) }
     }
 
     #[track_caller]
-    fn counting(&self, count: usize) -> Tensor {
+    fn arange(&self, count: usize) -> Tensor {
         Tensor::iota([count][..].into(), self.query.device())
     }
 
     /// The weights before dropout, in `f32`.
     #[track_caller]
     fn weights(&self) -> Tensor {
-        let (queries, keys, hidden) = (self.query.size(-2), self.key.size(-2), constant(f64::NEG_INFINITY));
-        let transposed = self.for_each_head(&self.key).widened().transpose(-1, -2);
+        let (queries, keys, masked) = (self.query.size(-2), self.key.size(-2), constant(f64::NEG_INFINITY));
+        let transposed = self.expand_kv(&self.key).widened().transpose(-1, -2);
         let mut scores = self.query.widened().matmul(&transposed) * &self.scale;
         match &self.mask {
-            Some(mask) if mask.dtype() == DType::Bool => scores = mask.where_cond(scores, hidden),
+            Some(mask) if mask.dtype() == DType::Bool => scores = mask.where_cond(scores, masked),
             Some(mask) => scores += mask.widened(),
             None => {}
         }
-        let seen = match (self.causal, &self.valid) {
-            (true, None) => Some(self.counting(queries).unsqueeze(1) + constant(1)),
-            (true, Some(valid)) => Some(self.counting(queries).unsqueeze(1) + constant(1 - queries as i64) + valid),
+        let visible = match (self.causal, &self.valid) {
+            (true, None) => Some(self.arange(queries).unsqueeze(1) + constant(1)),
+            (true, Some(valid)) => Some(self.arange(queries).unsqueeze(1) + constant(1 - queries as i64) + valid),
             (false, valid) => valid.clone(),
         };
-        if let Some(seen) = seen {
-            scores = self.counting(keys).lt(seen).where_cond(scores, constant(f64::NEG_INFINITY));
+        if let Some(visible) = visible {
+            scores = self.arange(keys).lt(visible).where_cond(scores, constant(f64::NEG_INFINITY));
         }
         scores.masked_softmax()
     }
 
-    /// Something in the shape of the scores, after dropout.
+    /// Applies the dropout mask to a tensor in the shape of the scores.
     #[track_caller]
     fn dropped(&self, scores: &Tensor) -> Tensor {
-        let Some([seeds, threshold, boost]) = &self.dropout else { return scores.clone() };
+        let Some([seeds, threshold, keep_scale]) = &self.dropout else { return scores.clone() };
         let rows = self.rows().iter().product::<usize>();
         let of_queries = seeds.narrow(0, 0, rows).reshaped(self.rows()).unsqueeze(-1);
         let is_kept = (of_queries * seeds.narrow(0, rows, self.key.size(-2))).ge(threshold);
-        is_kept.where_cond(scores * boost, constant(0))
+        is_kept.where_cond(scores * keep_scale, constant(0))
     }
 
     /// The gradients of the queries, the keys and the values.
-    fn plain_gradients(&self, gradient: &Tensor) -> [Tensor; 3] {
+    fn composite_gradients(&self, gradient: &Tensor) -> [Tensor; 3] {
         let (weights, gradient, last) = (self.weights(), gradient.widened(), self.query.rank() - 1);
-        let [key, value] = [&self.key, &self.value].map(|shared| self.for_each_head(shared).widened());
-        let of_weights = self.dropped(&gradient.matmul(&value.transpose(-1, -2)));
-        let mean = (&of_weights * &weights).reduced(Reduction::Sum, AxisSet(1 << last), true);
-        let of_dots = (of_weights - mean) * &weights * &self.scale;
+        let [key, value] = [&self.key, &self.value].map(|shared| self.expand_kv(shared).widened());
+        let d_weights = self.dropped(&gradient.matmul(&value.transpose(-1, -2)));
+        let mean = (&d_weights * &weights).reduced(Reduction::Sum, AxisSet(1 << last), true);
+        let d_scores = (d_weights - mean) * &weights * &self.scale;
         let over_group = |each: Tensor| match self.group() {
             1 => each,
             group => each.unflatten(-3, [self.key.size(-3), group]).sum(-3),
         };
         [
-            of_dots.matmul(&key),
-            over_group(of_dots.transpose(-1, -2).matmul(&self.query.widened())),
+            d_scores.matmul(&key),
+            over_group(d_scores.transpose(-1, -2).matmul(&self.query.widened())),
             over_group(self.dropped(&weights).transpose(-1, -2).matmul(&gradient)),
         ]
     }
 }
 
-/// Each query's dot product of its output with that output's gradient.
+/// FlashAttention's delta: each query's dot product of its output with that output's gradient.
 fn deltas(output: &Tensor, gradient: &Tensor) -> Tensor {
     let last = AxisSet(1 << (gradient.rank() - 1));
     (gradient.widened() * output.widened()).reduced(Reduction::Sum, last, false)

@@ -3,7 +3,7 @@
 use tefra_graph::{DType, Op};
 
 use super::check::per_axis;
-use super::convolution::Slide;
+use super::convolution::WindowAxis;
 use super::options::{AvgPool, MaxPool, PadMode, Rounding};
 use crate::args::constant;
 use crate::{Sizes, Tensor};
@@ -18,10 +18,10 @@ impl Tensor {
     /// As [`Tensor::max_pool2d`], with any windows.
     #[track_caller]
     pub fn max_pool2d_with(&self, kernel_size: impl Sizes, options: MaxPool) -> Self {
-        let (slides, [rows, columns]) = self.windows("max_pool2d", &kernel_size, &options);
+        let (axes, [rows, columns]) = self.windows("max_pool2d", &kernel_size, &options);
         let (outer, image) = self.shape().split_at(self.rank() - 2);
         let outer = if outer.len() == 1 { [1, outer[0]] } else { [outer[0], outer[1]] };
-        let sliding = Slide::sliding("max_pool2d", &slides, image[0].max(image[1]).max(rows).max(columns));
+        let sliding = WindowAxis::sliding("max_pool2d", &axes, image[0].max(image[1]).max(rows).max(columns));
         let x = self.reshaped(&[&outer, image].concat());
         let shape = [outer[0], outer[1], rows, columns][..].into();
         Self::primitive(Op::MaxPool(sliding), &[&x.detach(), &x], x.dtype(), shape)
@@ -39,24 +39,27 @@ impl Tensor {
     pub fn avg_pool2d_with(&self, kernel_size: impl Sizes, options: AvgPool) -> Self {
         let AvgPool { stride, padding, ceil_mode, count_include_pad, divisor_override } = options;
         assert!(divisor_override != Some(0), "avg_pool2d: the divisor is zero");
-        let (slides, counts) =
+        let (axes, counts) =
             self.windows("avg_pool2d", &kernel_size, &MaxPool { stride, padding, ceil_mode, ..MaxPool::new() });
         let (mut windows, mut divisor) = (self.widened(), self.zeros_of(&[]).widened() + constant(1));
-        for ((axis, slide), count) in (self.rank() - 2..).zip(slides).zip(counts) {
-            let (size, reach) = (self.shape()[axis], (count - 1) * slide.stride + slide.kernel);
-            let added = [slide.padding, reach.saturating_sub(size + slide.padding)];
+        for ((axis, window), count) in (self.rank() - 2..).zip(axes).zip(counts) {
+            let (size, reach) = (self.shape()[axis], (count - 1) * window.stride + window.kernel);
+            let added = [window.padding, reach.saturating_sub(size + window.padding)];
             windows = windows.extended(axis, added, PadMode::Constant(0.into())).leading(axis, reach);
             // In the padded image, the elements from `first` to `end` count.
-            let (first, end) =
-                if count_include_pad { (0, size + 2 * slide.padding) } else { (slide.padding, size + slide.padding) };
+            let (first, end) = if count_include_pad {
+                (0, size + 2 * window.padding)
+            } else {
+                (window.padding, size + window.padding)
+            };
             if first == 0 && reach <= end {
-                divisor *= constant(slide.kernel);
+                divisor *= constant(window.kernel);
             } else {
                 let starts =
-                    Self::iota([count][..].into(), self.device()).along(axis, self.rank()) * constant(slide.stride);
-                divisor *= (&starts + constant(slide.kernel)).minimum(constant(end)) - starts.maximum(constant(first));
+                    Self::iota([count][..].into(), self.device()).along(axis, self.rank()) * constant(window.stride);
+                divisor *= (&starts + constant(window.kernel)).minimum(constant(end)) - starts.maximum(constant(first));
             }
-            windows = windows.unfold(axis, slide.kernel, slide.stride);
+            windows = windows.unfold(axis, window.kernel, window.stride);
         }
         let sums = windows.sum([-2, -1]);
         match divisor_override {
@@ -68,24 +71,24 @@ impl Tensor {
 
     /// The checked windows of a pooling, and their number along each axis.
     #[track_caller]
-    fn windows(&self, name: &str, kernel_size: &impl Sizes, options: &MaxPool) -> (Vec<Slide>, [usize; 2]) {
+    fn windows(&self, name: &str, kernel_size: &impl Sizes, options: &MaxPool) -> (Vec<WindowAxis>, [usize; 2]) {
         self.expect_images(name);
         let (given, shape) = (kernel_size.list(), self.shape());
         assert!(shape[self.rank() - 3] > 0, "{name}: images of shape {shape:?} have no channels");
         let kernel = per_axis(name, "kernel size", &given, 2, 1);
         let stride = per_axis(name, "stride", options.stride.as_ref().unwrap_or(&given), 2, 1);
         let padding = per_axis(name, "padding", &options.padding, 2, 0);
-        let slides = Slide::each([&kernel, &stride, &padding, &per_axis(name, "dilation", &options.dilation, 2, 1)]);
+        let axes = WindowAxis::each([&kernel, &stride, &padding, &per_axis(name, "dilation", &options.dilation, 2, 1)]);
         let mut counts = [0; 2];
-        for ((count, slide), &size) in counts.iter_mut().zip(&slides).zip(&shape[self.rank() - 2..]) {
-            assert!(slide.padding <= slide.kernel / 2, "{name}: the padding {padding:?} is over half of {kernel:?}");
-            let room = size + 2 * slide.padding + if options.ceil_mode { slide.stride - 1 } else { 0 };
-            assert!(room >= slide.extent(), "{name}: windows of {kernel:?} do not fit in images of shape {shape:?}");
-            *count = (room - slide.extent()) / slide.stride + 1;
+        for ((count, window), &size) in counts.iter_mut().zip(&axes).zip(&shape[self.rank() - 2..]) {
+            assert!(window.padding <= window.kernel / 2, "{name}: the padding {padding:?} is over half of {kernel:?}");
+            let room = size + 2 * window.padding + if options.ceil_mode { window.stride - 1 } else { 0 };
+            assert!(room >= window.extent(), "{name}: windows of {kernel:?} do not fit in images of shape {shape:?}");
+            *count = (room - window.extent()) / window.stride + 1;
             // No window starts in the padding after the image.
-            *count -= usize::from(options.ceil_mode && (*count - 1) * slide.stride >= size + slide.padding);
+            *count -= usize::from(options.ceil_mode && (*count - 1) * window.stride >= size + window.padding);
         }
-        (slides, counts)
+        (axes, counts)
     }
 
     #[track_caller]

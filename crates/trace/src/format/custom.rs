@@ -1,13 +1,13 @@
 //! A custom kernel as a node's attributes.
 #![cfg(test)]
 
-use tefra_graph::{CustomKernel, Op, Written};
+use tefra_graph::{CustomKernel, KernelSource, Op};
 
 #[test]
 fn a_kernel_survives_the_format_and_no_prefix_of_it_does() {
     let kernel = CustomKernel {
         name: "ö".into(),
-        source: Written { text: "{}".into(), file: "a".into(), line: 7 },
+        source: KernelSource { text: "{}".into(), file: "a".into(), line: 7 },
         inputs: vec!["x".into(), "y".into()],
         constants: vec![("T".into(), -3)],
         invocations: 64,

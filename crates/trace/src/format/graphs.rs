@@ -78,14 +78,14 @@ impl From<&format::Site> for Site {
 #[cfg(test)]
 mod tests {
     use tefra_graph::{
-        Attention, AttentionResult, AxisSet, Binary, Conv, ConvPass, Reduction, Sliding, Slot, Start, Window,
+        Attention, AttentionResult, AxisSet, Binary, Conv, ConvPass, Reduction, SlidingWindow, Slot, Start, Window,
     };
 
     use super::*;
 
     #[test]
     fn every_attribute_is_stored_as_version_1_has_it_and_survives() {
-        let sliding = Sliding { kernel: [1, 2], stride: [3, 4], padding: [5, 6], dilation: [7, 8] };
+        let sliding = SlidingWindow { kernel: [1, 2], stride: [3, 4], padding: [5, 6], dilation: [7, 8] };
         let attention = |result, counted| {
             Op::Attention(Attention { result, causal: true, counted, dropout: !counted, masked: false })
         };

@@ -1,7 +1,7 @@
 //! Single instructions, against the host's arithmetic.
 
 use tefra_graph::{Binary, Cost, DType, Reduction, Slot, Unary, random};
-use tefra_plan::{Backend, KernelKind, Kind, Reg, Rows, Sizes, Ty};
+use tefra_plan::{Backend, KernelKind, Kind, Reg, RowReduction, Sizes, Ty};
 
 use super::{access, device, noise, run, step, to_bytes, to_floats};
 
@@ -14,8 +14,8 @@ fn apply(device: &dyn Backend, dtype: DType, operands: [Vec<u8>; 2], kinds: Vec<
     let whole = |buffer, dtype| access(buffer, dtype, &[(count, 1)]);
     let stores = kinds.iter().zip(2..).map(|((dtype, _), number)| (number, whole(number, *dtype))).collect();
     let loads = (0..2).map(|buffer| (dtype, Kind::Load(whole(buffer, dtype))));
-    let body = loads.chain(kinds).map(|(dtype, kind)| (Ty::from(dtype), kind)).collect();
-    run(device, &step(KernelKind::Map, &[count], body, stores), Sizes::RunTime, &operands)
+    let expr = loads.chain(kinds).map(|(dtype, kind)| (Ty::from(dtype), kind)).collect();
+    run(device, &step(KernelKind::Elementwise, &[count], expr, stores), Sizes::RunTime, &operands)
 }
 
 fn special_floats() -> Vec<f32> {
@@ -178,7 +178,7 @@ fn gathered_values_can_be_raised_to_odd_powers_and_summed() {
     let (table, count) = ([1.0, -2.0, 3.0, -4.0, 5.0, 6.0, 7.0], 65);
     let indices: Vec<_> = (0..count).map(|position| (position * 5 % table.len()) as f32).collect();
     let row = |buffer, stride| access(buffer, DType::F32, &[(1, 0), (count, stride)]);
-    let body = vec![
+    let expr = vec![
         (Ty::F32, Kind::Load(row(0, 1))),
         (Ty::I64, Kind::Convert(Reg(0))),
         (Ty::I32, Kind::Check { index: Reg(1), size: table.len(), tag: Slot(0) }),
@@ -186,8 +186,8 @@ fn gathered_values_can_be_raised_to_odd_powers_and_summed() {
         (Ty::F32, Kind::Binary(Binary::Pow, Reg(3), Reg(0))),
         (Ty::F32, Kind::Reduce(Reduction::Sum, Reg(4))),
     ];
-    let core = KernelKind::Rows(Rows { lanes: 32, chunk: count, across: false });
-    let step = step(core, &[1, count], body, vec![(4, row(2, 1)), (5, row(3, 1))]);
+    let core = KernelKind::Reduce(RowReduction { partials: 32, chunk: count, across: false });
+    let step = step(core, &[1, count], expr, vec![(4, row(2, 1)), (5, row(3, 1))]);
     let got = run(device, &step, Sizes::RunTime, &[to_bytes(&indices), to_bytes(&table)]);
     let powers: Vec<_> = indices.iter().map(|&index| table[index as usize].powi(index as i32)).collect();
     assert_eq!(to_floats(&got[0]), powers);

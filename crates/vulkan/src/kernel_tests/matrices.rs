@@ -1,10 +1,9 @@
-//! Products on tensor cores, with whatever matrices the device has.
+//! GEMMs on tensor cores, with whatever matrices the device has.
 
 use half::{bf16, f16};
-use tefra_graph::{Binary, Conv, ConvPass, DType, Sliding};
+use tefra_graph::{Binary, Conv, ConvPass, DType, SlidingWindow};
 use tefra_plan::{
-    Backend, ConvShape, Gemm, KernelKind, Kind, MatrixShape, MatrixTile, Multiplier, Reg, Sizes, Step, Tile, Ty,
-    settings,
+    Backend, ConvShape, Gemm, KernelKind, Kind, MatrixShape, MatrixTile, MmaKind, Reg, Sizes, Step, Tile, Ty, settings,
 };
 
 use super::order::terms;
@@ -25,11 +24,11 @@ fn shapes() -> Vec<(&'static dyn Backend, MatrixShape)> {
 }
 
 /// A tile whose sizes are counted in matrices.
-fn tile(device: &dyn Backend, shape: MatrixShape, [m, n, k]: [usize; 3], share: [usize; 2], stages: usize) -> Tile {
+fn tile(device: &dyn Backend, shape: MatrixShape, [m, n, k]: [usize; 3], subtile: [usize; 2], stages: usize) -> Tile {
     let subgroup = device.capabilities().gpu.unwrap().subgroup_width.unwrap();
-    let (per_thread, multiplier) =
-        ([share[0] * shape.m, share[1] * shape.n], Multiplier::Matrices(MatrixTile { shape, subgroup, stages }));
-    Tile { m: m * shape.m, n: n * shape.n, k: k * shape.k, per_thread, multiplier }
+    let (subtile, mma) =
+        ([subtile[0] * shape.m, subtile[1] * shape.n], MmaKind::Matrices(MatrixTile { shape, subgroup, stages }));
+    Tile { m: m * shape.m, n: n * shape.n, k: k * shape.k, subtile, mma }
 }
 
 fn halves(dtype: DType, values: &[f32]) -> Vec<u8> {
@@ -58,7 +57,7 @@ fn a_split_batch_with_a_bias_has_the_same_bits_under_every_tile_and_layout() {
         let cases = [([72, 40, 96], 64, [0, 1]), ([76, 36, 52], 32, [2, 3]), ([19, 35, 77], 48, [2, 3])];
         for ([m, n, k], chunk, chosen) in cases {
             let (a, b, bias) = (rough(2, 2 * m * k), rough(3, 2 * k * n), noise(4, n));
-            let results = chosen.map(|number| tiles[number]).map(|(counts, share, stages, flips, sizes)| {
+            let results = chosen.map(|number| tiles[number]).map(|(counts, subtile, stages, flips, sizes)| {
                 let operand = |buffer: usize, values: &[f32], rows: usize, columns: usize| {
                     let ([down, along], count) = (if flips[buffer] { [1, rows] } else { [columns, 1] }, rows * columns);
                     let mut laid = values.to_vec();
@@ -69,20 +68,20 @@ fn a_split_batch_with_a_bias_has_the_same_bits_under_every_tile_and_layout() {
                     (access(buffer, shape.operands, &axes), halves(shape.operands, &laid))
                 };
                 let ((a, a_bytes), (b, b_bytes)) = (operand(0, &a, m, k), operand(1, &b, k, n));
-                let tile = Some(tile(device, shape, counts, share, stages));
+                let tile = Some(tile(device, shape, counts, subtile, stages));
                 let core = KernelKind::Gemm(Gemm { a, b, batch: 2, k, chunk, tile, conv: None });
                 let load = Kind::Load(access(2, DType::F32, &[(4, 0), (m, 0), (n, 1)]));
-                let body = [Kind::Core, load, Kind::Binary(Binary::Add, Reg(0), Reg(1))].map(|kind| (Ty::F32, kind));
+                let expr =
+                    [Kind::KernelOutput, load, Kind::Binary(Binary::Add, Reg(0), Reg(1))].map(|kind| (Ty::F32, kind));
                 let stores = vec![(2, access(3, DType::F32, &[(4, m * n), (m, n), (n, 1)]))];
                 let inputs = [a_bytes, b_bytes, to_bytes(&bias)];
-                run(device, &step(core, &[4, m, n], body.into(), stores), sizes, &inputs).remove(0)
+                run(device, &step(core, &[4, m, n], expr.into(), stores), sizes, &inputs).remove(0)
             });
             assert!(results.iter().all(|result| *result == results[0]), "{shape}, {m}x{n}x{k}");
             for (i, got) in to_floats(&results[0]).into_iter().enumerate() {
-                let (part, product, row, column) = (i / (2 * m * n), i / (m * n) % 2, i / n % m, i % n);
-                let term =
-                    |depth| f64::from(a[(product * m + row) * k + depth] * b[(product * k + depth) * n + column]);
-                let want = f64::from(bias[column]) + (part * chunk..k.min((part + 1) * chunk)).map(term).sum::<f64>();
+                let (split, batch, row, column) = (i / (2 * m * n), i / (m * n) % 2, i / n % m, i % n);
+                let term = |depth| f64::from(a[(batch * m + row) * k + depth] * b[(batch * k + depth) * n + column]);
+                let want = f64::from(bias[column]) + (split * chunk..k.min((split + 1) * chunk)).map(term).sum::<f64>();
                 assert!((f64::from(got) - want).abs() < 1e-5, "{shape}: element {i} is {got}, not {want}");
             }
         }
@@ -92,17 +91,17 @@ fn a_split_batch_with_a_bias_has_the_same_bits_under_every_tile_and_layout() {
 #[test]
 fn each_pass_of_a_convolution_sums_its_terms_with_and_without_phases() {
     let all = [ConvPass::Forward, ConvPass::InputGrad, ConvPass::WeightGrad];
-    let sliding = |kernel, stride, padding, dilation| Sliding { kernel, stride, padding, dilation };
+    let sliding = |kernel, stride, padding, dilation| SlidingWindow { kernel, stride, padding, dilation };
     let cases = [
         (sliding([3, 2], [2, 1], [1, 2], [1, 2]), [6, 5, 6], [3, 7, 10], &all[1..], 1, Sizes::RunTime),
         (sliding([3, 3], [2, 2], [1, 1], [1, 1]), [8, 8, 16], [4, 4, 64], &all[..], 1, Sizes::Specialized),
-        // Cells overhang the image, and parts run past a phase's depth.
+        // Cells overhang the image, and split-K partitions run past a phase's K.
         (sliding([5, 3], [3, 2], [2, 0], [1, 1]), [7, 9, 8], [3, 4, 24], &all[1..2], 3, Sizes::RunTime),
         // Three of four phases meet no tap.
         (sliding([1, 1], [2, 2], [0, 0], [1, 1]), [5, 6, 6], [3, 3, 64], &all[1..2], 1, Sizes::Specialized),
     ];
     for (device, matrices) in shapes() {
-        for (sliding, input, output, passes, parts, sizes) in cases {
+        for (sliding, input, output, passes, splits, sizes) in cases {
             for &pass in passes {
                 let shape = ConvShape { conv: Conv { pass, sliding, groups: 2 }, images: 2, input, output };
                 let weights = output[2] * (sliding.kernel[0] * sliding.kernel[1]) as usize * input[2] / 2;
@@ -114,18 +113,19 @@ fn each_pass_of_a_convolution_sums_its_terms_with_and_without_phases() {
                 let mut want = vec![0.0; counts[roles[2]]];
                 terms(&shape).iter().for_each(|term| want[term[roles[2]]] += a[term[roles[0]]] * b[term[roles[1]]]);
 
-                let ([m, n, k], dtype) = (shape.product(), matrices.operands);
-                let product = Gemm {
+                let ([m, n, k], dtype) = (shape.gemm_sizes(), matrices.operands);
+                let gemm = Gemm {
                     a: access(0, dtype, &[(a.len(), 1)]),
                     b: access(1, dtype, &[(b.len(), 1)]),
                     batch: 2,
                     k,
-                    chunk: k.div_ceil(parts),
+                    chunk: k.div_ceil(splits),
                     tile: Some(tile(device, matrices, [2, 2, 2], [1, 1], 1)),
                     conv: Some(shape),
                 };
-                let stores = vec![(0, access(2, DType::F32, &[(2 * parts, m * n), (m, n), (n, 1)]))];
-                let step = step(KernelKind::Gemm(product), &[2 * parts, m, n], vec![(Ty::F32, Kind::Core)], stores);
+                let stores = vec![(0, access(2, DType::F32, &[(2 * splits, m * n), (m, n), (n, 1)]))];
+                let step =
+                    step(KernelKind::Gemm(gemm), &[2 * splits, m, n], vec![(Ty::F32, Kind::KernelOutput)], stores);
                 let sums = to_floats(&run(device, &step, sizes, &[halves(dtype, &a), halves(dtype, &b)])[0]);
                 let mut got = vec![0.0; want.len()];
                 for (i, sum) in sums.into_iter().enumerate() {
@@ -148,11 +148,11 @@ fn the_check_refuses_matrices_that_are_loaded_the_wrong_way_round() {
         let limits = vulkan.capabilities().gpu.unwrap();
         let wrong = |step: &Step| {
             let mut shader = tefra_kernels::shader(step, &limits, Sizes::RunTime)?;
-            shader.source = shader.source.replace("a_layout = DEEP ==", "a_layout = DEEP !=");
+            shader.source = shader.source.replace("a_layout = K_MAJOR ==", "a_layout = K_MAJOR !=");
             Ok(shader)
         };
         let tiles = [(tile(device, shape, [1, 1, 2], [1, 1], 2), shape)];
-        let error = vulkan.compare_with_plain(&tiles, wrong, None).unwrap_err().to_string();
-        assert!(error.contains("where the plain kernel gives") && error.contains("TEFRA_TENSOR_CORES=0"), "{error}");
+        let error = vulkan.compare_with_simt(&tiles, wrong, None).unwrap_err().to_string();
+        assert!(error.contains("where the SIMT kernel gives") && error.contains("TEFRA_TENSOR_CORES=0"), "{error}");
     }
 }

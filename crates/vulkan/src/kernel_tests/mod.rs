@@ -1,5 +1,5 @@
 //! What the kernels promise beyond the tolerance of the public suite: exact results, and sums in a fixed order. Steps
-//! are built by hand, so that every tile and team is reached at small sizes.
+//! are built by hand, so that every tile and thread layout is reached at small sizes.
 
 mod arithmetic;
 mod matrices;
@@ -36,10 +36,10 @@ fn access(buffer: usize, dtype: DType, axes: &[(usize, usize)]) -> Access {
     Access { buffer: BufferId(buffer as u32), dtype, offset: Offset::default(), axes }
 }
 
-fn step(core: KernelKind, axes: &[usize], body: Vec<(Ty, Kind)>, stores: Vec<(usize, Access)>) -> Step {
-    let body = body.into_iter().map(|(ty, kind)| Instr { ty, kind }).collect();
+fn step(core: KernelKind, axes: &[usize], expr: Vec<(Ty, Kind)>, stores: Vec<(usize, Access)>) -> Step {
+    let expr = expr.into_iter().map(|(ty, kind)| Instr { ty, kind }).collect();
     let stores = stores.into_iter().map(|(reg, to)| Store { value: Reg(reg as u32), to, per_row: false }).collect();
-    Step { core, axes: axes.to_vec(), body, stores, level: 0 }
+    Step { core, axes: axes.to_vec(), expr, stores, level: 0 }
 }
 
 /// Runs a step whose first buffers are the inputs, and whose stores each fill one of the next. Returns those.

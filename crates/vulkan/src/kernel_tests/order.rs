@@ -1,16 +1,16 @@
 //! Sums, whose bits may depend on sizes but not on how the work is laid out.
 
-use tefra_graph::{Binary, Conv, ConvPass, DType, Reduction, Sliding};
-use tefra_plan::{ConvShape, Gemm, KernelKind, Kind, Multiplier, Reg, Rows, Sizes, Tile, Ty};
+use tefra_graph::{Binary, Conv, ConvPass, DType, Reduction, SlidingWindow};
+use tefra_plan::{ConvShape, Gemm, KernelKind, Kind, MmaKind, Reg, RowReduction, Sizes, Tile, Ty};
 
 use super::{access, device, noise, run, step, to_bytes, to_floats};
 
-/// A sum in the order that [`Rows`] lays down.
-fn canonical_sum(values: &[f32], lanes: usize) -> f32 {
-    let mut sums = vec![0.0; lanes];
-    values.iter().enumerate().for_each(|(i, value)| sums[i % lanes] += value);
-    for gap in (0..lanes.ilog2()).rev().map(|level| 1 << level) {
-        (0..gap).for_each(|lane| sums[lane] += sums[lane + gap]);
+/// A sum in the order that [`RowReduction`] lays down.
+fn canonical_sum(values: &[f32], partials: usize) -> f32 {
+    let mut sums = vec![0.0; partials];
+    values.iter().enumerate().for_each(|(i, value)| sums[i % partials] += value);
+    for gap in (0..partials.ilog2()).rev().map(|level| 1 << level) {
+        (0..gap).for_each(|partial| sums[partial] += sums[partial + gap]);
     }
     sums[0]
 }
@@ -23,7 +23,7 @@ fn transposed(values: &[f32], rows: usize) -> Vec<f32> {
 #[test]
 fn dependent_reductions_follow_the_canonical_order_in_every_layout() {
     let Some(device) = device() else { return };
-    for (rows, length, lanes, sizes) in [
+    for (rows, length, partials, sizes) in [
         (70, 7, 4, Sizes::Specialized),
         (9, 100, 32, Sizes::RunTime),
         (32, 64, 32, Sizes::Specialized),
@@ -34,32 +34,32 @@ fn dependent_reductions_follow_the_canonical_order_in_every_layout() {
     ] {
         let values = noise(1, rows * length);
         let expected = |row: &[f32]| {
-            let first = canonical_sum(row, lanes);
-            let second = canonical_sum(&row.iter().map(|value| value * first).collect::<Vec<_>>(), lanes);
+            let first = canonical_sum(row, partials);
+            let second = canonical_sum(&row.iter().map(|value| value * first).collect::<Vec<_>>(), partials);
             row.iter().map(|value| value + second).collect::<Vec<_>>()
         };
         let want: Vec<_> = values.chunks(length).flat_map(expected).collect();
         for across in [false, true] {
             let by_rows = [(rows, length), (length, 1)];
-            let body = [
+            let expr = [
                 Kind::Load(access(0, DType::F32, &if across { [(rows, 1), (length, rows)] } else { by_rows })),
                 Kind::Reduce(Reduction::Sum, Reg(0)),
                 Kind::Binary(Binary::Mul, Reg(0), Reg(1)),
                 Kind::Reduce(Reduction::Sum, Reg(2)),
                 Kind::Binary(Binary::Add, Reg(0), Reg(3)),
             ];
-            let core = KernelKind::Rows(Rows { lanes, chunk: length, across });
+            let core = KernelKind::Reduce(RowReduction { partials, chunk: length, across });
             let stores = vec![(4, access(1, DType::F32, &by_rows))];
-            let step = step(core, &[rows, length], body.map(|kind| (Ty::F32, kind)).into(), stores);
+            let step = step(core, &[rows, length], expr.map(|kind| (Ty::F32, kind)).into(), stores);
             let input = if across { transposed(&values, rows) } else { values.clone() };
             let got = to_floats(&run(device, &step, sizes, &[to_bytes(&input)])[0]);
-            assert_eq!(got, want, "{rows} rows of {length} in {lanes} lanes, across: {across}");
+            assert_eq!(got, want, "{rows} rows of {length} in {partials} partial sums, across: {across}");
         }
     }
 }
 
 #[test]
-fn a_product_has_the_same_bits_under_every_tile_and_layout() {
+fn a_gemm_has_the_same_bits_under_every_tile_and_layout() {
     let Some(device) = device() else { return };
     let (m, n, k, chunk) = (36, 44, 52, 28);
     let (a, b) = (noise(2, m * k), noise(3, k * n));
@@ -69,23 +69,24 @@ fn a_product_has_the_same_bits_under_every_tile_and_layout() {
         ([16, 32, 16], [2, 2], [false, false], Sizes::RunTime),
         ([4, 8, 32], [1, 1], [true, true], Sizes::Specialized),
     ]
-    .map(|([tile_m, tile_n, tile_k], per_thread, flips, sizes)| {
+    .map(|([tile_m, tile_n, tile_k], subtile, flips, sizes)| {
         let operand = |buffer: usize, values: &[f32], rows, columns| {
             let (strides, values) =
                 if flips[buffer] { ([1, rows], transposed(values, rows)) } else { ([columns, 1], values.into()) };
             (access(buffer, DType::F32, &[(1, 0), (rows, strides[0]), (columns, strides[1])]), to_bytes(&values))
         };
         let ((a, a_bytes), (b, b_bytes)) = (operand(0, &a, m, k), operand(1, &b, k, n));
-        let tile = Some(Tile { m: tile_m, n: tile_n, k: tile_k, per_thread, multiplier: Multiplier::Fma });
+        let tile = Some(Tile { m: tile_m, n: tile_n, k: tile_k, subtile, mma: MmaKind::Fma });
         let core = KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk, tile, conv: None });
         let stores = vec![(0, access(2, DType::F32, &[(2, m * n), (m, n), (n, 1)]))];
-        run(device, &step(core, &[2, m, n], vec![(Ty::F32, Kind::Core)], stores), sizes, &[a_bytes, b_bytes]).remove(0)
+        run(device, &step(core, &[2, m, n], vec![(Ty::F32, Kind::KernelOutput)], stores), sizes, &[a_bytes, b_bytes])
+            .remove(0)
     });
     assert!(results.iter().all(|result| *result == results[0]));
     for (i, got) in to_floats(&results[0]).into_iter().enumerate() {
-        let (part, row, column) = (i / (m * n), i / n % m, i % n);
+        let (split, row, column) = (i / (m * n), i / n % m, i % n);
         let term = |depth: usize| f64::from(a[row * k + depth]) * f64::from(b[depth * n + column]);
-        let want: f64 = (part * chunk..k.min((part + 1) * chunk)).map(term).sum();
+        let want: f64 = (split * chunk..k.min((split + 1) * chunk)).map(term).sum();
         assert!((f64::from(got) - want).abs() < 1e-5, "element {i} is {got}, not {want}");
     }
 }
@@ -93,7 +94,7 @@ fn a_product_has_the_same_bits_under_every_tile_and_layout() {
 /// The indices into `[x, w, y]` of every term of a convolution.
 pub fn terms(shape: &ConvShape) -> Vec<[usize; 3]> {
     let ([h, w, c], [oh, ow, o], groups) = (shape.input, shape.output, shape.conv.groups as usize);
-    let Sliding { kernel, stride, padding, dilation } = shape.conv.sliding;
+    let SlidingWindow { kernel, stride, padding, dilation } = shape.conv.sliding;
     let (taps, group_in) = ((kernel[0] * kernel[1]) as usize, c / groups);
     let meets = |axis: usize, output: usize, tap: u32| {
         (output as u32 * stride[axis] + tap * dilation[axis]).wrapping_sub(padding[axis]) as usize
@@ -112,7 +113,7 @@ pub fn terms(shape: &ConvShape) -> Vec<[usize; 3]> {
 #[test]
 fn each_pass_of_a_grouped_strided_dilated_convolution_sums_its_terms() {
     let Some(device) = device() else { return };
-    let sliding = Sliding { kernel: [3, 2], stride: [2, 1], padding: [1, 2], dilation: [1, 2] };
+    let sliding = SlidingWindow { kernel: [3, 2], stride: [2, 1], padding: [1, 2], dilation: [1, 2] };
     for (c, o, sizes) in [(6, 10, Sizes::RunTime), (8, 16, Sizes::Specialized)] {
         for pass in [ConvPass::Forward, ConvPass::InputGrad, ConvPass::WeightGrad] {
             let shape =
@@ -127,20 +128,20 @@ fn each_pass_of_a_grouped_strided_dilated_convolution_sums_its_terms() {
             let mut want = vec![0.0; counts[roles[2]]];
             terms(&shape).iter().for_each(|term| want[term[roles[2]]] += a[term[roles[0]]] * b[term[roles[1]]]);
 
-            let [m, n, k] = shape.product();
+            let [m, n, k] = shape.gemm_sizes();
             let axes =
                 if pass == ConvPass::WeightGrad { [(2, m * n), (m, n), (n, 1)] } else { [(2, n), (m, 2 * n), (n, 1)] };
-            let product = Gemm {
+            let gemm = Gemm {
                 a: access(0, DType::F32, &[(a.len(), 1)]),
                 b: access(1, DType::F32, &[(b.len(), 1)]),
                 batch: 2,
                 k,
                 chunk: k,
-                tile: Some(Tile { m: 16, n: 16, k: 8, per_thread: [2, 4], multiplier: Multiplier::Fma }),
+                tile: Some(Tile { m: 16, n: 16, k: 8, subtile: [2, 4], mma: MmaKind::Fma }),
                 conv: Some(shape),
             };
             let stores = vec![(0, access(2, DType::F32, &axes))];
-            let step = step(KernelKind::Gemm(product), &[2, m, n], vec![(Ty::F32, Kind::Core)], stores);
+            let step = step(KernelKind::Gemm(gemm), &[2, m, n], vec![(Ty::F32, Kind::KernelOutput)], stores);
             assert_eq!(to_floats(&run(device, &step, sizes, &[to_bytes(&a), to_bytes(&b)])[0]), want, "{shape:?}");
         }
     }

@@ -1,12 +1,12 @@
 //! A small step that runs the same PTX as a large one, for the check before first use.
 
-use tefra_graph::{ConvPass, DType, Sliding, Slot};
+use tefra_graph::{ConvPass, DType, SlidingWindow, Slot};
 use tefra_plan::{
     Access, Attention, AttentionBackward, AttentionDropout, AttentionPass, AttentionSizes, ConvShape, Gemm, Instr,
-    KernelKind, Kind, Offset, Reg, Setting, Step, Store, Strides, Ty,
+    KernelKind, Kind, Offset, Reg, ScalarOperand, Step, Store, Strides, Ty,
 };
 
-use super::twin::{FIRST_FREE, PEAKS, TOTALS};
+use super::twin::{FIRST_FREE, ROW_MAXES, ROW_SUMS};
 
 /// What a miniature is launched with: 3/32 as an `f32`, and a count of valid keys.
 pub const SCALARS: [u64; 2] = [0x3dc0_0000, 121];
@@ -24,7 +24,7 @@ impl Buffers {
 /// It has the step's tile, transpositions and operations, at ragged sizes of several tiles and K steps.
 pub fn miniature(step: &Step) -> Step {
     match &step.core {
-        KernelKind::Gemm(product) => of_product(step, product),
+        KernelKind::Gemm(gemm) => of_gemm(step, gemm),
         KernelKind::Attention(attention) => of_attention(attention),
         _ => unreachable!("no PTX kernel runs {}", step.kernel_name()),
     }
@@ -32,15 +32,15 @@ pub fn miniature(step: &Step) -> Step {
 
 fn small_convolution(shape: &ConvShape) -> ConvShape {
     let stride = if shape.conv.sliding.stride == [1, 1] { 1 } else { 2 };
-    let sliding = Sliding { kernel: [3, 3], stride: [stride; 2], padding: [1, 1], dilation: [1, 1] };
+    let sliding = SlidingWindow { kernel: [3, 3], stride: [stride; 2], padding: [1, 1], dilation: [1, 1] };
     let (conv, side) = (tefra_graph::Conv { sliding, groups: 1, ..shape.conv }, 9_usize.div_ceil(stride as usize));
     ConvShape { conv, images: 4, input: [9, 9, 72], output: [side, side, 64] }
 }
 
-fn of_product(step: &Step, product: &Gemm) -> Step {
-    let (tile, dtype) = (product.tile.expect("a product on a GPU has a tile"), product.a.dtype);
-    let conv = product.conv.as_ref().map(small_convolution);
-    let [m, n, k] = conv.map_or([tile.m + 8, tile.n + 8, 2 * tile.k + 8], |shape| shape.product());
+fn of_gemm(step: &Step, gemm: &Gemm) -> Step {
+    let (tile, dtype) = (gemm.tile.expect("a product on a GPU has a tile"), gemm.a.dtype);
+    let conv = gemm.conv.as_ref().map(small_convolution);
+    let [m, n, k] = conv.map_or([tile.m + 8, tile.n + 8, 2 * tile.k + 8], |shape| shape.gemm_sizes());
     let matrix = |buffer: u32, like: &Access, [rows, columns]: [usize; 2]| {
         let mut access = Access::contiguous(buffer, dtype, &[1, rows, columns]);
         if like.axes[2].stride() != Some(1) {
@@ -49,7 +49,7 @@ fn of_product(step: &Step, product: &Gemm) -> Step {
         access
     };
     let [a, b] = match conv {
-        None => [matrix(0, &product.a, [m, k]), matrix(1, &product.b, [k, n])],
+        None => [matrix(0, &gemm.a, [m, k]), matrix(1, &gemm.b, [k, n])],
         Some(shape) => {
             let [x, y] = [shape.input, shape.output].map(|sizes| shape.images * sizes.iter().product::<usize>());
             let w = 9 * shape.input[2] * shape.output[2];
@@ -63,8 +63,8 @@ fn of_product(step: &Step, product: &Gemm) -> Step {
     };
 
     let (axes, mut buffers) = (vec![1, m, n], Buffers(FIRST_FREE));
-    let mut body = step.body.clone();
-    for Instr { kind, .. } in &mut body {
+    let mut expr = step.expr.clone();
+    for Instr { kind, .. } in &mut expr {
         match kind {
             Kind::Load(access) => {
                 let mut small = buffers.next(access.dtype, &axes);
@@ -76,47 +76,47 @@ fn of_product(step: &Step, product: &Gemm) -> Step {
             }
             Kind::Position(..) => *kind = Kind::Position(Offset::default(), Access::contiguous(0, dtype, &axes).axes),
             Kind::Scalar(slot) | Kind::Random(slot, _) => *slot = Slot(0),
-            // Its twin could not sum them, so it stores the terms' negatives.
+            // Its reference could not sum them, so it stores the terms' negatives.
             Kind::ColumnSum(terms) => *kind = Kind::Unary(tefra_graph::Unary::Neg, *terms),
             _ => {}
         }
     }
     let stores = step.stores.iter().map(|store| Store { to: buffers.next(store.to.dtype, &axes), ..*store }).collect();
     let core = KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv });
-    Step { core, axes, body, stores, level: 0 }
+    Step { core, axes, expr, stores, level: 0 }
 }
 
 fn of_attention(attention: &Attention) -> Step {
     let (group, dtype) = (attention.sizes.group.min(2), attention.query.dtype);
     let sizes = AttentionSizes { heads: 2 * group, group, queries: 270, keys: 300, ..attention.sizes };
-    let AttentionSizes { heads, queries, keys, width, value_width, .. } = sizes;
+    let AttentionSizes { heads, queries, keys, head_dim, value_dim, .. } = sizes;
     let mut buffers = Buffers(FIRST_FREE);
-    let core = Attention {
+    let attention = Attention {
         sizes,
-        query: buffers.next(dtype, &[heads, queries, width]),
-        key: buffers.next(dtype, &[2, keys, width]),
-        value: buffers.next(dtype, &[2, keys, value_width]),
-        scale: Setting::Scalar(Slot(0)),
-        valid: attention.valid.as_ref().map(|_| Setting::Scalar(Slot(1))),
+        query: buffers.next(dtype, &[heads, queries, head_dim]),
+        key: buffers.next(dtype, &[2, keys, head_dim]),
+        value: buffers.next(dtype, &[2, keys, value_dim]),
+        scale: ScalarOperand::Scalar(Slot(0)),
+        valid: attention.valid.as_ref().map(|_| ScalarOperand::Scalar(Slot(1))),
         dropout: attention.dropout.as_ref().map(|_| AttentionDropout {
             seeds: buffers.next(DType::I32, &[heads * queries + keys]),
-            threshold: Setting::Scalar(Slot(1)),
-            boost: Setting::Scalar(Slot(0)),
+            threshold: ScalarOperand::Scalar(Slot(1)),
+            keep_scale: ScalarOperand::Scalar(Slot(0)),
         }),
         mask: attention.mask.as_ref().map(|mask| buffers.next(mask.dtype, &[heads, queries, keys])),
         backward: attention.backward.as_ref().map(|_| AttentionBackward {
-            gradient: buffers.next(dtype, &[heads, queries, value_width]),
-            peaks: Access::contiguous(PEAKS, DType::F32, &[heads * queries]),
-            totals: Access::contiguous(TOTALS, DType::F32, &[heads * queries]),
+            gradient: buffers.next(dtype, &[heads, queries, value_dim]),
+            row_maxes: Access::contiguous(ROW_MAXES, DType::F32, &[heads * queries]),
+            row_sums: Access::contiguous(ROW_SUMS, DType::F32, &[heads * queries]),
             deltas: buffers.next(DType::F32, &[heads * queries]),
         }),
         ..*attention
     };
     let each_query = (DType::F32, vec![heads * queries]);
     let results = match attention.pass {
-        AttentionPass::Forward => vec![(dtype, vec![heads, queries, value_width]), each_query.clone(), each_query],
-        AttentionPass::QueryGrad => vec![(dtype, vec![heads, queries, width])],
-        _ => vec![(dtype, vec![2, keys, width]), (dtype, vec![2, keys, value_width])],
+        AttentionPass::Forward => vec![(dtype, vec![heads, queries, value_dim]), each_query.clone(), each_query],
+        AttentionPass::QueryGrad => vec![(dtype, vec![heads, queries, head_dim])],
+        _ => vec![(dtype, vec![2, keys, head_dim]), (dtype, vec![2, keys, value_dim])],
     };
     let store = |(number, (dtype, sizes)): (u32, &(DType, Vec<usize>))| Store {
         value: Reg(number),
@@ -124,9 +124,9 @@ fn of_attention(attention: &Attention) -> Step {
         per_row: false,
     };
     Step {
-        core: KernelKind::Attention(Box::new(core)),
+        core: KernelKind::Attention(Box::new(attention)),
         axes: results[0].1.clone(),
-        body: vec![Instr { ty: Ty::F32, kind: Kind::Core }; results.len()],
+        expr: vec![Instr { ty: Ty::F32, kind: Kind::KernelOutput }; results.len()],
         stores: (0..).zip(&results).map(store).collect(),
         level: 0,
     }

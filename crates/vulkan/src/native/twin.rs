@@ -1,4 +1,4 @@
-//! A PTX kernel beside its SPIR-V twin, on made-up operands.
+//! A PTX kernel beside its SPIR-V reference, on synthetic operands.
 //!
 //! `VK_NVX_binary_import` has no specification, and an epilogue relies on how this driver compiles GLSL. So each kind of
 //! kernel is checked before its first use. A driver that has passed once is remembered on disk.
@@ -14,31 +14,32 @@ use super::miniature::{SCALARS, miniature};
 use crate::Result;
 use crate::backend::Vulkan;
 use crate::disk::Disk;
-use crate::matrix_check::PLAIN;
+use crate::matrix_check::SIMT_TILE;
 
-/// Buffers 0 and 1 are a product's factors. These two are for attention, and any from the third on hold noise.
-pub const PEAKS: u32 = 2;
-pub const TOTALS: u32 = 3;
+/// Buffers 0 and 1 are a GEMM's operands. These two are for attention, and any from the third on hold noise.
+pub const ROW_MAXES: u32 = 2;
+pub const ROW_SUMS: u32 = 3;
 pub const FIRST_FREE: u32 = 4;
 
 /// The same step on the kernel that uses no tensor cores.
-pub fn twin(step: &Step) -> Step {
-    let mut twin = step.clone();
-    match &mut twin.core {
-        KernelKind::Gemm(product) => product.tile = Some(PLAIN),
-        KernelKind::Attention(attention) => attention.kernel = AttentionKernel::Tiles(ScoreTile { own: 16, other: 32 }),
+pub fn reference(step: &Step) -> Step {
+    let mut reference = step.clone();
+    match &mut reference.core {
+        KernelKind::Gemm(gemm) => gemm.tile = Some(SIMT_TILE),
+        KernelKind::Attention(attention) => attention.kernel = AttentionKernel::Tiles(ScoreTile { m: 16, n: 32 }),
         _ => {}
     }
-    twin
+    reference
 }
 
-/// An element of a buffer, given a number in `[-1, 1)`. Factors are short, so that their sums are exact in any order.
-/// Peaks and totals keep weights below 1, which the twin treats apart, and well within the range of `f16`.
-pub fn usual_value(buffer: u32, noise: f32) -> f32 {
+/// An element of a buffer, given a number in `[-1, 1)`. GEMM operands have few significant bits, so that their sums are
+/// exact in any order. Row maxes and sums keep weights below 1, which the reference treats specially, and well within
+/// the range of `f16`.
+pub fn test_value(buffer: u32, noise: f32) -> f32 {
     match buffer {
         0 | 1 => (8.0 * noise).floor() / 16.0 + 1.0 / 32.0,
-        PEAKS => 3.0 + noise,
-        TOTALS => 8.0 + noise,
+        ROW_MAXES => 3.0 + noise,
+        ROW_SUMS => 8.0 + noise,
         _ => noise,
     }
 }
@@ -76,9 +77,9 @@ pub fn contents(steps: &[Step], scalars: &[u64], value: impl Fn(u32, usize, f32)
     (0..=accesses.iter().map(|access| access.buffer.0).max().unwrap_or(0)).map(filled).collect()
 }
 
-/// The first element of a step's result that is not as its twin's. A product's must be equal. Attention's may be as far
-/// off as rounding its weights and itself to `bf16` explains.
-fn first_stray(step: &Step, got: &[f64], wanted: &[f64]) -> Option<usize> {
+/// The first element of a step's result that is not as its reference's. A GEMM's must be equal. Attention's may be as
+/// far off as rounding its weights and itself to `bf16` explains.
+fn first_mismatch(step: &Step, got: &[f64], wanted: &[f64]) -> Option<usize> {
     const NEIGHBOURS: usize = 12;
     let tolerance = if matches!(step.core, KernelKind::Attention(_)) { 1.0 / 64.0 } else { 0.0 };
     // Below its least normal number, `f16` has a fixed spacing.
@@ -101,16 +102,16 @@ pub fn plan_of(steps: Vec<Step>, bindings: usize) -> Plan {
 impl Vulkan {
     /// As [`Backend::prepare`], with no check.
     pub fn prepare_unchecked(&self, plan: &Plan, sizes: Sizes) -> Result<Program> {
-        let width = *self.subgroup_width.lock();
-        self.link(plan, tefra_kernels::kernels(&plan.steps, &self.device.physical.limits(width), sizes)?, width)
+        let head_dim = *self.subgroup_width.lock();
+        self.link(plan, tefra_kernels::kernels(&plan.steps, &self.device.physical.limits(head_dim), sizes)?, head_dim)
     }
 
     /// Runs a step, and then the steps that stand for it, each on its own copy of the contents. Says where in the whole
     /// of the buffers that it stores to they first differ.
-    pub fn compare_with_twin(
+    pub fn run_and_compare(
         &self,
         (step, sizes): (&Step, Sizes),
-        twin: Vec<Step>,
+        reference: Vec<Step>,
         contents: &[Vec<u8>],
         scalars: &[u64],
     ) -> Result<Option<String>> {
@@ -129,9 +130,9 @@ impl Vulkan {
             };
             step.stores.iter().map(|store| stored(&store.to)).collect::<Result<Vec<Vec<_>>>>()
         };
-        let (got, wanted) = (run(vec![step.clone()], sizes)?, run(twin, Sizes::RunTime)?);
+        let (got, wanted) = (run(vec![step.clone()], sizes)?, run(reference, Sizes::RunTime)?);
         Ok(got.iter().zip(&wanted).enumerate().find_map(|(result, (got, wanted))| {
-            let at = first_stray(step, got, wanted)?;
+            let at = first_mismatch(step, got, wanted)?;
             Some(format!("element {at} of result {result} is {}, where SPIR-V gives {}", got[at], wanted[at]))
         }))
     }
@@ -156,19 +157,19 @@ impl Vulkan {
         unchecked
     }
 
-    /// Runs each miniature beside its twin.
+    /// Runs each miniature beside its reference.
     pub fn check_kernels(&self, miniatures: &[Step]) -> Result<()> {
         // This builds all of them at once, and keeps them meanwhile.
-        let pairs = miniatures.iter().flat_map(|small| [small.clone(), twin(small)]).collect();
+        let pairs = miniatures.iter().flat_map(|small| [small.clone(), reference(small)]).collect();
         let _built = self.prepare_unchecked(&plan_of(pairs, 0), Sizes::RunTime)?;
         for small in miniatures {
             let contents =
-                contents(std::slice::from_ref(small), &SCALARS, |buffer, _, noise| usual_value(buffer, noise));
-            if let Some(stray) =
-                self.compare_with_twin((small, Sizes::RunTime), vec![twin(small)], &contents, &SCALARS)?
+                contents(std::slice::from_ref(small), &SCALARS, |buffer, _, noise| test_value(buffer, noise));
+            if let Some(mismatch) =
+                self.run_and_compare((small, Sizes::RunTime), vec![reference(small)], &contents, &SCALARS)?
             {
                 return Err(BackendError::Driver(format!(
-                    "the PTX kernel for {} failed its check on {}: {stray}\nthis is a bug in Tefra or in the driver; \
+                    "the PTX kernel for {} failed its check on {}: {mismatch}\nthis is a bug in Tefra or in the driver; \
                      TEFRA_NATIVE=0 runs without PTX kernels",
                     small.kernel_name(),
                     self.device.physical.name(),
@@ -186,7 +187,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn made_up_floats_are_read_back_as_they_were_meant() {
+    fn synthetic_floats_are_read_back_as_they_were_meant() {
         for dtype in [DType::F32, DType::BF16, DType::F16] {
             assert_eq!(decode(dtype, &encode(dtype, -0.375).collect::<Vec<_>>()), -0.375, "{dtype}");
         }

@@ -37,7 +37,7 @@ fn job(vulkan: &Vulkan) -> Job<'_> {
     };
     let mut plan = rig::plan([0, 1]);
     for (step, to) in plan.steps.iter_mut().zip([0, 1]) {
-        step.body.push(Instr { ty: Ty::I32, kind: Kind::Load(access(0)) });
+        step.expr.push(Instr { ty: Ty::I32, kind: Kind::Load(access(0)) });
         step.stores.push(Store { value: Reg(0), to: access(to), per_row: false });
     }
     Job::new(vulkan, plan, vec![affine(0, 0, 3), affine(0, 1, 5)]).unwrap()

@@ -1,17 +1,17 @@
-//! The forward pass. A task takes one block of queries through all the keys that it sees.
+//! The forward pass. A task runs one block of queries against all its visible keys.
 
 use tefra_plan::AttentionSizes;
 
-use super::{KEYS, QUERIES, Queries, Room, Run, floats, reciprocal};
+use super::{AttentionLaunch, KEYS, QUERIES, QueryBlock, ScratchAllocator, floats, reciprocal};
 use crate::isa::vectorized;
 use crate::math::exp;
 use crate::tile::Tile;
-use crate::transfer::Strided;
+use crate::transfer::RawMatrix;
 
 pub struct Buffers {
     /// The queries, as columns.
     pub queries: *mut f32,
-    /// The outputs so far, as columns.
+    /// The output accumulators, as columns.
     pub sums: *mut f32,
     pub scores: *mut f32,
     /// For a block of the mask, the keys or the values.
@@ -19,37 +19,38 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    pub(super) fn new(room: &mut Room, sizes: &AttentionSizes) -> Self {
+    pub(super) fn new(scratch: &mut ScratchAllocator, sizes: &AttentionSizes) -> Self {
         Self {
-            queries: room.take(sizes.width * QUERIES),
-            sums: room.take(sizes.value_width * QUERIES),
-            scores: room.take(KEYS * QUERIES),
-            staging: room.take(KEYS * sizes.widest().max(QUERIES)),
+            queries: scratch.take(sizes.head_dim * QUERIES),
+            sums: scratch.take(sizes.value_dim * QUERIES),
+            scores: scratch.take(KEYS * QUERIES),
+            staging: scratch.take(KEYS * sizes.max_head_dim().max(QUERIES)),
         }
     }
 }
 
-/// Turns a block of scores into powers below the new peaks, adds them to the totals, and shrinks earlier sums to match.
+/// One step of the online softmax: updates the row maxes, exponentiates the scores, adds them to the row sums, and
+/// rescales the accumulators.
 #[inline(always)]
-fn take_in(scores: &mut [f32], peaks: &mut [f32], totals: &mut [f32], sums: &mut [f32]) {
-    let (pitch, mut shrinks) = (peaks.len(), [0.0; QUERIES]);
-    shrinks[..pitch].copy_from_slice(peaks);
+fn online_softmax(scores: &mut [f32], row_maxes: &mut [f32], row_sums: &mut [f32], sums: &mut [f32]) {
+    let (pitch, mut rescales) = (row_maxes.len(), [0.0; QUERIES]);
+    rescales[..pitch].copy_from_slice(row_maxes);
     for row in scores.chunks_exact(pitch) {
-        for (peak, &score) in peaks.iter_mut().zip(row) {
-            *peak = if score > *peak { score } else { *peak };
+        for (row_max, &score) in row_maxes.iter_mut().zip(row) {
+            *row_max = if score > *row_max { score } else { *row_max };
         }
     }
-    for ((shrink, total), peak) in shrinks.iter_mut().zip(&mut *totals).zip(&*peaks) {
-        *shrink = exp(*shrink - peak);
-        *total *= *shrink;
+    for ((rescale, row_sum), row_max) in rescales.iter_mut().zip(&mut *row_sums).zip(&*row_maxes) {
+        *rescale = exp(*rescale - row_max);
+        *row_sum *= *rescale;
     }
     for row in scores.chunks_exact_mut(pitch) {
-        for ((score, total), peak) in row.iter_mut().zip(&mut *totals).zip(&*peaks) {
-            *score = exp(*score - peak);
-            *total += *score;
+        for ((score, row_sum), row_max) in row.iter_mut().zip(&mut *row_sums).zip(&*row_maxes) {
+            *score = exp(*score - row_max);
+            *row_sum += *score;
         }
     }
-    scale_columns(sums, &shrinks[..pitch]);
+    scale_columns(sums, &rescales[..pitch]);
 }
 
 #[inline(always)]
@@ -59,47 +60,56 @@ fn scale_columns(matrix: &mut [f32], factors: &[f32]) {
     }
 }
 
-impl Run<'_> {
-    pub(super) unsafe fn forward(&self, buffers: &Buffers, queries: Queries) {
-        let (AttentionSizes { group, width, value_width, .. }, pitch) = (self.sizes, queries.pitch);
-        let (kernel, isa, shared) = (self.kernel, self.frame.isa, queries.head / group);
-        let (mut peaks, mut totals) = ([f32::MIN; QUERIES], [0.0; QUERIES]);
+impl AttentionLaunch<'_> {
+    pub(super) unsafe fn forward(&self, buffers: &Buffers, queries: QueryBlock) {
+        let (AttentionSizes { group, head_dim, value_dim, .. }, pitch) = (self.sizes, queries.pitch);
+        let (kernel, isa, kv_head) = (self.kernel, self.context.isa, queries.head / group);
+        let (mut row_maxes, mut row_sums) = ([f32::MIN; QUERIES], [0.0; QUERIES]);
         // SAFETY: each block is within its operand and no larger than its buffer, which is written before it is read.
         unsafe {
             self.read_columns(&kernel.query, queries, buffers.queries);
-            if queries.sees == 0 {
-                buffers.sums.write_bytes(0, value_width * pitch);
+            if queries.visible_keys == 0 {
+                buffers.sums.write_bytes(0, value_dim * pitch);
             }
-            for first in (0..queries.sees).step_by(KEYS) {
-                let count = KEYS.min(queries.sees - first);
-                let keys = self.rows(&kernel.key, shared, [first, count], buffers.staging);
-                self.multiply(keys, buffers.queries, buffers.scores, [count, pitch, width], false);
+            for first in (0..queries.visible_keys).step_by(KEYS) {
+                let count = KEYS.min(queries.visible_keys - first);
+                let keys = self.rows(&kernel.key, kv_head, [first, count], buffers.staging);
+                self.multiply(keys, buffers.queries, buffers.scores, [count, pitch, head_dim], false);
                 let scores = floats(buffers.scores, count * pitch);
                 self.finish_scores(queries, first, scores, buffers.staging);
-                let sums = floats(buffers.sums, if first == 0 { 0 } else { value_width * pitch });
-                let (block, peaks, totals) = (&mut *scores, &mut peaks[..pitch], &mut totals[..pitch]);
-                vectorized!(isa, take_in(block, peaks, totals, sums));
-                self.drop_out(queries, first, scores);
-                let values = self.rows(&kernel.value, shared, [first, count], buffers.staging).transposed();
-                self.multiply(values, buffers.scores, buffers.sums, [value_width, pitch, count], first > 0);
+                let sums = floats(buffers.sums, if first == 0 { 0 } else { value_dim * pitch });
+                let (block, row_maxes, row_sums) = (&mut *scores, &mut row_maxes[..pitch], &mut row_sums[..pitch]);
+                vectorized!(isa, online_softmax(block, row_maxes, row_sums, sums));
+                self.apply_dropout(queries, first, scores);
+                let values = self.rows(&kernel.value, kv_head, [first, count], buffers.staging).transposed();
+                self.multiply(values, buffers.scores, buffers.sums, [value_dim, pitch, count], first > 0);
             }
-            self.store_forward(queries, buffers.sums, &mut peaks[..pitch], &mut totals[..pitch]);
+            self.store_forward(queries, buffers.sums, &mut row_maxes[..pitch], &mut row_sums[..pitch]);
         }
     }
 
-    /// Divides the sums, which lie as columns, by their totals, and stores all three results.
-    pub(super) unsafe fn store_forward(&self, queries: Queries, sums: *mut f32, peaks: &mut [f32], totals: &mut [f32]) {
-        let (width, pitch, mut factors) = (self.sizes.value_width, queries.pitch, [0.0; QUERIES]);
-        factors.iter_mut().zip(&*totals).for_each(|(factor, &total)| *factor = reciprocal(total) * self.boost);
+    /// Normalizes the accumulators, which are stored as columns, and stores all three results.
+    pub(super) unsafe fn store_forward(
+        &self,
+        queries: QueryBlock,
+        sums: *mut f32,
+        row_maxes: &mut [f32],
+        row_sums: &mut [f32],
+    ) {
+        let (head_dim, pitch, mut factors) = (self.sizes.value_dim, queries.pitch, [0.0; QUERIES]);
+        factors
+            .iter_mut()
+            .zip(&*row_sums)
+            .for_each(|(factor, &row_sum)| *factor = reciprocal(row_sum) * self.keep_scale);
         let each_query = Tile { start: [0, queries.row], size: [1, queries.count] };
         // SAFETY: the sums have been made, and the rows belong to this task.
         unsafe {
-            let outputs = floats(sums, width * pitch);
-            vectorized!(self.frame.isa, scale_columns(outputs, &factors[..pitch]));
-            let tile = Tile { start: [queries.row, 0], size: [queries.count, width] };
-            self.write(0, tile, Strided::rows(sums, pitch).transposed());
-            self.write(1, each_query, Strided::rows(peaks.as_mut_ptr(), pitch));
-            self.write(2, each_query, Strided::rows(totals.as_mut_ptr(), pitch));
+            let outputs = floats(sums, head_dim * pitch);
+            vectorized!(self.context.isa, scale_columns(outputs, &factors[..pitch]));
+            let tile = Tile { start: [queries.row, 0], size: [queries.count, head_dim] };
+            self.write(0, tile, RawMatrix::rows(sums, pitch).transposed());
+            self.write(1, each_query, RawMatrix::rows(row_maxes.as_mut_ptr(), pitch));
+            self.write(2, each_query, RawMatrix::rows(row_sums.as_mut_ptr(), pitch));
         }
     }
 }

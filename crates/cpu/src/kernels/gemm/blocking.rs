@@ -1,6 +1,6 @@
-//! How a product is cut up. None of this changes a result.
+//! The cache blocking of a GEMM. None of this changes a result.
 
-use super::microkernel::{ROWS, Shape};
+use super::microkernel::{ROWS, RegisterTile};
 use super::operand::Operand;
 use crate::kernel::workers_for;
 
@@ -13,10 +13,10 @@ const TALL: usize = 32 * ROWS;
 /// The depth of a block when the whole depth is not kept packed.
 const DEPTH: usize = 256;
 
-/// A rough count of the cycles for one product of `[rows, columns, depth]`, with this operand on the right, and a body
-/// whose loads and stores take `moving` sixteenths of a cycle for each result.
-pub fn cycles(shape: Shape, [rows, columns, depth]: [usize; 3], right: &Operand, moving: usize) -> usize {
-    let Some(packing) = right.sixteenths_to_pack() else { return usize::MAX };
+/// A rough count of the cycles for one GEMM of `[rows, columns, depth]`, with this operand on the right, and an
+/// epilogue whose loads and stores take `moving` sixteenths of a cycle for each result.
+pub fn cycles(shape: RegisterTile, [rows, columns, depth]: [usize; 3], right: &Operand, moving: usize) -> usize {
+    let Some(packing) = right.packing_cost() else { return usize::MAX };
     // Two multiply-adds a cycle, but no faster than the chain of one sum, or the loads of a narrow panel, allow.
     let vectors = columns.div_ceil(shape.lanes);
     let multiplying = depth * (rows * vectors / 2).max(rows * 2 / 3).max(4 * vectors.div_ceil(shape.vectors));
@@ -25,18 +25,25 @@ pub fn cycles(shape: Shape, [rows, columns, depth]: [usize; 3], right: &Operand,
 
 #[derive(Clone, Copy, Debug)]
 pub struct Blocking {
-    /// The rows and columns of one product.
+    /// The rows and columns of one GEMM.
     pub whole: [usize; 2],
     pub tile: [usize; 2],
     /// The depth that is packed at a time.
     pub depth: usize,
-    /// The estimate for all layers.
+    /// The estimate for the whole step.
     pub cycles: usize,
 }
 
 impl Blocking {
-    /// `by_depth` says whether the right operand's neighbours in memory lie along the depth.
-    pub fn new(shape: Shape, size: [usize; 3], by_depth: bool, layers: usize, cycles: usize, threads: usize) -> Self {
+    /// `by_depth` says whether the right operand is K-major.
+    pub fn new(
+        shape: RegisterTile,
+        size: [usize; 3],
+        by_depth: bool,
+        batch_splits: usize,
+        cycles: usize,
+        threads: usize,
+    ) -> Self {
         let [rows, columns, depth] = size;
         let (whole, units, depth) = ([rows, columns], [ROWS, shape.panel()], depth.max(1));
         let (most, block_depth) = if rows > TALL && depth * columns.min(128) <= RESIDENT {
@@ -57,7 +64,7 @@ impl Blocking {
         let workers = workers_for(cycles, threads);
         loop {
             let tile = [0, 1].map(|axis| even(axis, counts[axis]));
-            let tasks = layers * rows.div_ceil(tile[0]) * columns.div_ceil(tile[1]);
+            let tasks = batch_splits * rows.div_ceil(tile[0]) * columns.div_ceil(tile[1]);
             let shared_well = tasks.is_multiple_of(workers) || tasks >= 4 * workers;
             match [0, 1].into_iter().filter(|&axis| tile[axis] > units[axis]).max_by_key(|&axis| tile[axis]) {
                 Some(axis) if !shared_well => counts[axis] += 1,

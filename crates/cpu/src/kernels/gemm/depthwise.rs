@@ -1,18 +1,18 @@
-//! Convolutions with one channel in each group. As products they would have a single column, so here vectors run along
-//! the groups instead. Each element is still one chain in ascending depth.
+//! Depthwise convolutions, which have one channel in each group. As GEMMs they would have a single column, so here
+//! vectors run along the groups instead. Each element is still one chain in ascending depth.
 
 use tefra_graph::ConvPass;
 use tefra_plan::{ConvShape, Gemm, Step, Strides};
 
-use super::geometry::{Axis, stretches};
+use super::geometry::{Axis, pixel_spans};
+use crate::context::LaunchContext;
 use crate::element::{Element, with_float};
-use crate::expr::Code;
-use crate::frame::Frame;
+use crate::expr::CompiledExpr;
 use crate::isa::vectorized;
-use crate::kernel::{Demand, Kernel, TASK, Worker, block_for, transposes};
-use crate::tile::{Tile, Tiling};
-use crate::transfer::Strided;
-use crate::view::{Grid, View};
+use crate::kernel::{Kernel, Requirements, TASK, Worker, block_for, transposes};
+use crate::tile::{Tile, TileGrid};
+use crate::transfer::RawMatrix;
+use crate::view::{MatrixStrides, View};
 
 /// The most groups in a tile.
 const GROUPS: usize = 128;
@@ -24,8 +24,8 @@ pub struct Depthwise {
     factors: View,
     axes: [Axis; 2],
     is_weight_gradient: bool,
-    /// Of one part: pixels, or for the weight gradient taps, by groups.
-    tiling: Tiling,
+    /// Of one split-K partition: pixels, or for the weight gradient taps, by groups.
+    tiling: TileGrid,
     depth: usize,
     chunk: usize,
 }
@@ -33,24 +33,28 @@ pub struct Depthwise {
 impl Depthwise {
     pub fn suits(shape: &ConvShape) -> bool {
         let groups = shape.conv.groups as usize;
-        groups > 1 && shape.input[2] == groups && shape.output[2] == groups && shape.product()[2] > 0
+        groups > 1 && shape.input[2] == groups && shape.output[2] == groups && shape.gemm_sizes()[2] > 0
     }
 
-    pub fn new(step: &Step, product: &Gemm, shape: &ConvShape) -> (Self, Code) {
-        let (groups, depth, is_weight_gradient) = (product.batch, product.k, shape.conv.pass == ConvPass::WeightGrad);
+    pub fn new(step: &Step, gemm: &Gemm, shape: &ConvShape) -> (Self, CompiledExpr) {
+        let (groups, depth, is_weight_gradient) = (gemm.batch, gemm.k, shape.conv.pass == ConvPass::WeightGrad);
         let (whole, width) = ([step.axes[1] * step.axes[2], groups], groups.min(GROUPS));
         let (image, factors, strides, height) = if is_weight_gradient {
-            (&product.b, &product.a, [groups, 1], whole[0])
+            (&gemm.b, &gemm.a, [groups, 1], whole[0])
         } else {
-            (&product.a, &product.b, [1, depth], (TASK / width).min(whole[0]))
+            (&gemm.a, &gemm.b, [1, depth], (TASK / width).min(whole[0]))
         };
-        let grid =
-            Grid::new(Strides::strided(depth, strides[0] as isize), Strides::strided(groups, strides[1] as isize));
+        let grid = MatrixStrides::new(
+            Strides::strided(depth, strides[0] as isize),
+            Strides::strided(groups, strides[1] as isize),
+        );
         let (image, factors, tiling) =
-            (View::of(image), View::new(factors, grid), Tiling { whole, tile: [height, width] });
+            (View::of(image), View::new(factors, grid), TileGrid { whole, tile: [height, width] });
 
-        let layout = |walks: &[Strides]| Grid::of(&[walks[1].clone(), walks[2].clone(), walks[0].clone()]);
-        let code = Code::new(step, &layout, block_for(tiling.tile, transposes(step, layout)), None);
+        let layout = |axis_strides: &[Strides]| {
+            MatrixStrides::of(&[axis_strides[1].clone(), axis_strides[2].clone(), axis_strides[0].clone()])
+        };
+        let compiled = CompiledExpr::new(step, &layout, block_for(tiling.tile, transposes(step, layout)), None);
         (
             Self {
                 image,
@@ -59,9 +63,9 @@ impl Depthwise {
                 is_weight_gradient,
                 tiling,
                 depth,
-                chunk: product.chunk.min(depth),
+                chunk: gemm.chunk.min(depth),
             },
-            code,
+            compiled,
         )
     }
 
@@ -70,31 +74,39 @@ impl Depthwise {
         if self.is_weight_gradient { self.axes[1].pixels } else { self.chunk }
     }
 
-    /// Sums a tile over the depths of `part`, which has the tile's columns.
+    /// Sums a tile over the depths of `split`, which has the tile's columns.
     #[inline(always)]
-    unsafe fn sum<T: Element<Wide = f32>>(&self, frame: &Frame<'_>, tile: Tile, part: Tile, scratch: *mut f32) {
+    unsafe fn sum<T: Element<Wide = f32>>(
+        &self,
+        context: &LaunchContext<'_>,
+        tile: Tile,
+        split: Tile,
+        scratch: *mut f32,
+    ) {
         let ([height, width], groups, columns) = (self.axes, self.tiling.whole[1], tile.size[1]);
-        let (image, factors) = (self.image.bind(frame).origin.cast::<T>(), self.factors.bind(frame));
-        let (pixel_range, taps) = if self.is_weight_gradient { (part, tile) } else { (tile, part) };
-        // SAFETY: the frame has checked both operands' bounds, and the scratch memory holds a tile and then the
+        let (image, factors) = (self.image.bind(context).origin.cast::<T>(), self.factors.bind(context));
+        let (pixel_range, taps) = if self.is_weight_gradient { (split, tile) } else { (tile, split) };
+        // SAFETY: the context has checked both operands' bounds, and the scratch memory holds a tile and then the
         // factors.
         unsafe {
             let (sums, packed) = (scratch, scratch.add(tile.count()));
             sums.write_bytes(0, tile.count());
             if !self.is_weight_gradient {
-                factors.read(part, Strided::rows(packed, columns));
+                factors.read(split, RawMatrix::rows(packed, columns));
             }
-            for pixels in stretches(self.axes, pixel_range.start[0], pixel_range.size[0]) {
+            for pixels in pixel_spans(self.axes, pixel_range.start[0], pixel_range.size[0]) {
                 if self.is_weight_gradient {
-                    factors
-                        .read(part.with(0, part.start[0] + pixels.done, pixels.count), Strided::rows(packed, columns));
+                    factors.read(
+                        split.with(0, split.start[0] + pixels.done, pixels.count),
+                        RawMatrix::rows(packed, columns),
+                    );
                 }
                 for tap in 0..taps.size[0] {
                     let (down, along) = ((taps.start[0] + tap) / width.kernel, (taps.start[0] + tap) % width.kernel);
-                    let Some(y) = height.meets(pixels.y, down) else { continue };
+                    let Some(y) = height.input_at(pixels.y, down) else { continue };
                     let line = image.add((pixels.image * height.image + y) * width.image * groups + tile.start[1]);
                     for pixel in 0..pixels.count {
-                        let Some(x) = width.meets(pixels.x + pixel, along) else { continue };
+                        let Some(x) = width.input_at(pixels.x + pixel, along) else { continue };
                         let (sum, factor) =
                             if self.is_weight_gradient { (tap, pixel) } else { (pixels.done + pixel, tap) };
                         multiply_add(
@@ -117,9 +129,9 @@ fn multiply_add<T: Element<Wide = f32>>(sums: &mut [f32], values: &[T], factors:
 }
 
 impl Kernel for Depthwise {
-    fn demand(&self) -> Demand {
-        let Tiling { whole, tile } = self.tiling;
-        Demand {
+    fn requirements(&self) -> Requirements {
+        let TileGrid { whole, tile } = self.tiling;
+        Requirements {
             tasks: self.depth.div_ceil(self.chunk) * self.tiling.count(),
             cycles: whole[0] * self.depth * (4 + whole[1] / 8),
             scratch: (tile[0] + self.packed_depth()) * tile[1] * size_of::<f32>(),
@@ -127,15 +139,15 @@ impl Kernel for Depthwise {
     }
 
     unsafe fn run(&self, mut worker: Worker<'_>) {
-        let (frame, scratch, tiles) = (worker.frame, worker.scratch.cast::<f32>(), self.tiling.count());
+        let (context, scratch, tiles) = (worker.context, worker.scratch.cast::<f32>(), self.tiling.count());
         for task in worker.tasks {
             let (number, tile) = (task / tiles, self.tiling.get(task % tiles));
-            let part = tile.with(0, number * self.chunk, self.chunk.min(self.depth - number * self.chunk));
+            let split = tile.with(0, number * self.chunk, self.chunk.min(self.depth - number * self.chunk));
             let placed = tile.with(1, number * self.tiling.whole[1] + tile.start[1], tile.size[1]);
-            // SAFETY: the caller vouches for the worker, and the tiles of all parts partition the step.
+            // SAFETY: the caller guarantees the worker, and the tiles of all splits partition the step.
             unsafe {
-                with_float!(self.image.dtype, T => vectorized!(frame.isa, self.sum::<T>(frame, tile, part, scratch)));
-                worker.body.run(placed, Some(Strided::rows(scratch, tile.size[1])));
+                with_float!(self.image.dtype, T => vectorized!(context.isa, self.sum::<T>(context, tile, split, scratch)));
+                worker.expr.run(placed, Some(RawMatrix::rows(scratch, tile.size[1])));
             }
         }
     }

@@ -1,13 +1,14 @@
-//! Where the taps of a convolution's kernel meet the image that it reads: `x`, or for the input gradient that of `y`.
+//! Where the taps of a convolution's kernel fall in the image that it reads: `x`, or for the input gradient that of
+//! `y`.
 
-use tefra_graph::{ConvPass, Sliding};
+use tefra_graph::{ConvPass, SlidingWindow};
 use tefra_plan::ConvShape;
 
-/// The height or the width. Tap `t` of pixel `p` meets the image at `(p * stride + t * dilation + shift) / divisor`, if
+/// The height or the width. Tap `t` of pixel `p` reads the image at `(p * stride + t * dilation + shift) / divisor`, if
 /// that is a whole number within it.
 #[derive(Clone, Copy)]
 pub struct Axis {
-    /// The places that the kernel is put on.
+    /// The positions of the sliding window.
     pub pixels: usize,
     pub image: usize,
     pub kernel: usize,
@@ -20,7 +21,7 @@ pub struct Axis {
 impl Axis {
     /// The height and the width.
     pub fn of(shape: &ConvShape) -> [Self; 2] {
-        let Sliding { kernel, stride, padding, dilation } = shape.conv.sliding;
+        let SlidingWindow { kernel, stride, padding, dilation } = shape.conv.sliding;
         [0, 1].map(|axis| {
             let [stride, padding, dilation] = [stride, padding, dilation].map(|pair| pair[axis] as isize);
             let (x, y, kernel) = (shape.input[axis], shape.output[axis], kernel[axis] as usize);
@@ -39,7 +40,7 @@ impl Axis {
     }
 
     #[inline(always)]
-    pub fn meets(self, pixel: usize, tap: usize) -> Option<usize> {
+    pub fn input_at(self, pixel: usize, tap: usize) -> Option<usize> {
         let at = usize::try_from(self.reach(pixel, tap)).ok()?;
         let divisor = self.divisor as usize;
         let at = if divisor == 1 { at } else { at.is_multiple_of(divisor).then_some(at / divisor)? };
@@ -49,7 +50,7 @@ impl Axis {
 
 /// Pixels that follow one another on one line.
 #[derive(Clone, Copy)]
-pub struct Stretch {
+pub struct PixelSpan {
     pub image: usize,
     pub y: usize,
     pub x: usize,
@@ -60,13 +61,13 @@ pub struct Stretch {
 
 /// Cuts consecutive pixels, numbered over all images, at the ends of lines.
 #[inline(always)]
-pub fn stretches([height, width]: [Axis; 2], first: usize, count: usize) -> impl Iterator<Item = Stretch> {
+pub fn pixel_spans([height, width]: [Axis; 2], first: usize, count: usize) -> impl Iterator<Item = PixelSpan> {
     let (line, x) = (first / width.pixels, first % width.pixels);
     let (image, y) = (line / height.pixels, line % height.pixels);
-    let first = Stretch { image, y, x, count: count.min(width.pixels - x), done: 0 };
+    let first = PixelSpan { image, y, x, count: count.min(width.pixels - x), done: 0 };
     std::iter::successors(Some(first), move |last| {
         let done = last.done + last.count;
         let (image, y) = if last.y + 1 == height.pixels { (last.image + 1, 0) } else { (last.image, last.y + 1) };
-        (done < count).then(|| Stretch { image, y, x: 0, count: width.pixels.min(count - done), done })
+        (done < count).then(|| PixelSpan { image, y, x: 0, count: width.pixels.min(count - done), done })
     })
 }

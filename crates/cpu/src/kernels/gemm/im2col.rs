@@ -1,34 +1,34 @@
-//! Packs blocks of a convolution's implicit matrix straight from the channels-last image. A row of the matrix is a
-//! pixel that the kernel is placed on; its columns are the taps, each with the channels of one group.
+//! Packs blocks of a convolution's im2col matrix straight from the channels-last image. A row of the matrix is a pixel
+//! that the kernel is placed on; its columns are the taps, each with the channels of one group.
 
 use tefra_graph::{ConvPass, DType};
 use tefra_plan::{Access, ConvShape};
 
-use super::geometry::{Axis, Stretch, stretches};
+use super::geometry::{Axis, PixelSpan, pixel_spans};
+use crate::context::LaunchContext;
 use crate::element::{Element, with_float};
-use crate::frame::Frame;
 use crate::isa::vectorized;
 use crate::tile::Tile;
-use crate::transfer::{Strided, Transfer, clear_rows};
+use crate::transfer::{RawMatrix, Transfer, clear_rows};
 use crate::view::View;
 
 const FLOAT: usize = size_of::<f32>();
 
-pub struct Patches {
+pub struct Im2col {
     image: View,
     axes: [Axis; 2],
     /// Of the image.
     channels: usize,
     /// Of one group.
     group_channels: usize,
-    /// The taps along the width whose elements are neighbours in memory: all or one. Taking all at once keeps runs long
-    /// in a first layer, which has few channels.
-    joined: usize,
+    /// The taps along the width whose elements are contiguous: all or one. Taking all at once keeps runs long in a
+    /// first layer, which has few channels.
+    merged_taps: usize,
 }
 
-/// Columns of a block that are neighbours in the image.
+/// Columns of a block that are contiguous in the image.
 #[derive(Clone, Copy)]
-struct Run {
+struct TapRange {
     tap: [usize; 2],
     /// The elements of the tap that come before the block.
     skipped: usize,
@@ -36,23 +36,23 @@ struct Run {
     length: usize,
 }
 
-/// A part of a block where every tap meets the image.
-pub struct Runs {
+/// A part of a block where every tap falls within the image.
+pub struct DenseBlock {
     /// Its elements, in `f32`.
-    pub left: Strided,
+    pub left: RawMatrix,
     /// Its first row and column in the block.
     pub at: [usize; 2],
     /// How many of the block's rows lie from one of its own to the next.
-    pub apart: usize,
+    pub row_step: usize,
     pub size: [usize; 2],
 }
 
-impl Patches {
+impl Im2col {
     pub fn new(image: &Access, shape: &ConvShape) -> Self {
         let (axes, groups) = (Axis::of(shape), shape.conv.groups as usize);
         let channels = if shape.conv.pass == ConvPass::InputGrad { shape.output[2] } else { shape.input[2] };
-        let joined = if axes[1].dilation == 1 && groups == 1 { axes[1].kernel } else { 1 };
-        Self { image: View::of(image), axes, channels, group_channels: channels / groups, joined }
+        let merged_taps = if axes[1].dilation == 1 && groups == 1 { axes[1].kernel } else { 1 };
+        Self { image: View::of(image), axes, channels, group_channels: channels / groups, merged_taps }
     }
 
     pub fn has_gaps(&self) -> bool {
@@ -60,43 +60,43 @@ impl Patches {
     }
 
     #[inline(always)]
-    fn runs(&self, block: Tile) -> impl Iterator<Item = Run> + Clone {
-        let (joined, kernel, columns) = (self.joined, self.axes[1].kernel, block.size[1]);
-        let whole = joined * self.group_channels;
-        let (taps, skipped) = (block.start[1] / whole * joined, block.start[1] % whole);
+    fn runs(&self, block: Tile) -> impl Iterator<Item = TapRange> + Clone {
+        let (merged_taps, kernel, columns) = (self.merged_taps, self.axes[1].kernel, block.size[1]);
+        let whole = merged_taps * self.group_channels;
+        let (taps, skipped) = (block.start[1] / whole * merged_taps, block.start[1] % whole);
         let first =
-            Run { tap: [taps / kernel, taps % kernel], skipped, column: 0, length: columns.min(whole - skipped) };
-        std::iter::successors(Some(first), move |&Run { tap, column, length, .. }| {
+            TapRange { tap: [taps / kernel, taps % kernel], skipped, column: 0, length: columns.min(whole - skipped) };
+        std::iter::successors(Some(first), move |&TapRange { tap, column, length, .. }| {
             let column = column + length;
-            let tap = if tap[1] + joined == kernel { [tap[0] + 1, 0] } else { [tap[0], tap[1] + joined] };
-            (column < columns).then(|| Run { tap, skipped: 0, column, length: whole.min(columns - column) })
+            let tap = if tap[1] + merged_taps == kernel { [tap[0] + 1, 0] } else { [tap[0], tap[1] + merged_taps] };
+            (column < columns).then(|| TapRange { tap, skipped: 0, column, length: whole.min(columns - column) })
         })
     }
 
     /// The element at which the image's line under a run begins, if there is such a line.
     #[inline(always)]
-    fn line(&self, pixels: Stretch, run: Run) -> Option<usize> {
+    fn line(&self, pixels: PixelSpan, run: TapRange) -> Option<usize> {
         let [height, width] = self.axes;
-        Some((pixels.image * height.image + height.meets(pixels.y, run.tap[0])?) * width.image * self.channels)
+        Some((pixels.image * height.image + height.input_at(pixels.y, run.tap[0])?) * width.image * self.channels)
     }
 
     /// Writes a block of one group's matrix, with zeros where a tap misses the image. It must have no gaps.
     ///
     /// # Safety
     /// The block must lie within the matrix, and `to` must have room for it, with neighbouring columns.
-    pub unsafe fn read(&self, frame: &Frame<'_>, group: usize, block: Tile, to: Strided) {
-        let origin = self.image.bind(frame).origin;
-        // SAFETY: the frame has checked the image's bounds, and the caller vouches for the rest.
+    pub unsafe fn read(&self, context: &LaunchContext<'_>, group: usize, block: Tile, to: RawMatrix) {
+        let origin = self.image.bind(context).origin;
+        // SAFETY: the context has checked the image's bounds, and the caller guarantees the rest.
         unsafe {
-            with_float!(self.image.dtype, T => vectorized!(frame.isa, self.pack(origin.cast::<T>(), group, block, to)))
+            with_float!(self.image.dtype, T => vectorized!(context.isa, self.pack(origin.cast::<T>(), group, block, to)))
         }
     }
 
     #[inline(always)]
-    unsafe fn pack<T: Element<Wide = f32>>(&self, origin: *mut T, group: usize, block: Tile, to: Strided) {
+    unsafe fn pack<T: Element<Wide = f32>>(&self, origin: *mut T, group: usize, block: Tile, to: RawMatrix) {
         let (width, channels, runs) = (self.axes[1], self.channels as isize, self.runs(block));
         let (line_length, step) = (width.image as isize * channels, width.stride * channels);
-        for pixels in stretches(self.axes, block.start[0], block.size[0]) {
+        for pixels in pixel_spans(self.axes, block.start[0], block.size[0]) {
             for run in runs.clone() {
                 let (to, length) = (to.beginning_at([pixels.done, run.column], FLOAT), run.length as isize);
                 let Some(line) = self.line(pixels, run) else {
@@ -107,7 +107,7 @@ impl Patches {
                 let first =
                     width.reach(pixels.x, run.tap[1]) * channels + (group * self.group_channels + run.skipped) as isize;
                 let from =
-                    Strided { start: origin.wrapping_add(line).wrapping_offset(first).cast(), strides: [step, 1] };
+                    RawMatrix { start: origin.wrapping_add(line).wrapping_offset(first).cast(), strides: [step, 1] };
                 let start = |pixel: usize| first + pixel as isize * step;
                 // Only the pixels at either end have runs that leave the line.
                 let mut inside = 0..pixels.count;
@@ -135,36 +135,37 @@ impl Patches {
         }
     }
 
-    /// Visits the parts of a block where the taps meet the image, in ascending order of column for each row. Its
-    /// patches must be those of an input gradient.
+    /// Visits the parts of a block where the taps fall within the image, in ascending order of column for each row. The
+    /// matrix must be that of an input gradient.
     ///
     /// # Safety
     /// The block must lie within the matrix, and `buffer` must have room for it.
-    pub unsafe fn visit_runs(
+    pub unsafe fn visit_dense_blocks(
         &self,
-        frame: &Frame<'_>,
+        context: &LaunchContext<'_>,
         group: usize,
         block: Tile,
         buffer: *mut f32,
-        visit: &mut dyn FnMut(Runs),
+        visit: &mut dyn FnMut(DenseBlock),
     ) {
-        let (image, width) = (self.image.bind(frame), self.axes[1]);
-        let apart = width.divisor as usize;
+        let (image, width) = (self.image.bind(context), self.axes[1]);
+        let row_step = width.divisor as usize;
         for run in self.runs(block) {
-            for pixels in stretches(self.axes, block.start[0], block.size[0]) {
+            for pixels in pixel_spans(self.axes, block.start[0], block.size[0]) {
                 let Some(line) = self.line(pixels, run) else { continue };
-                let met = (0..pixels.count).find_map(|pixel| Some((pixel, width.meets(pixels.x + pixel, run.tap[1])?)));
+                let met =
+                    (0..pixels.count).find_map(|pixel| Some((pixel, width.input_at(pixels.x + pixel, run.tap[1])?)));
                 let Some((pixel, x)) = met else { continue };
-                let size = [(pixels.count - pixel).div_ceil(apart).min(width.image - x), run.length];
+                let size = [(pixels.count - pixel).div_ceil(row_step).min(width.image - x), run.length];
                 let first = line + x * self.channels + group * self.group_channels + run.skipped;
-                let mut left = Strided::rows(image.shifted(first as isize).origin, self.channels);
+                let mut left = RawMatrix::rows(image.shifted(first as isize).origin, self.channels);
                 if self.image.dtype != DType::F32 {
-                    let to = Strided::rows(buffer, run.length);
-                    // SAFETY: the runs are within the image, whose bounds the frame has checked, and fit the buffer.
-                    unsafe { Transfer { from: left, to, size }.widen(frame.isa, self.image.dtype) };
+                    let to = RawMatrix::rows(buffer, run.length);
+                    // SAFETY: the runs are within the image, whose bounds the context has checked, and fit the buffer.
+                    unsafe { Transfer { from: left, to, size }.widen(context.isa, self.image.dtype) };
                     left = to;
                 }
-                visit(Runs { left, at: [pixels.done + pixel, run.column], apart, size });
+                visit(DenseBlock { left, at: [pixels.done + pixel, run.column], row_step, size });
             }
         }
     }
@@ -172,9 +173,9 @@ impl Patches {
 
 /// Moves one tile of two matrices whose columns are neighbours.
 #[inline(always)]
-unsafe fn widen_rows<T: Element<Wide = f32>>(from: Strided, to: Strided, Tile { start, size }: Tile) {
+unsafe fn widen_rows<T: Element<Wide = f32>>(from: RawMatrix, to: RawMatrix, Tile { start, size }: Tile) {
     let (from, to) = (from.beginning_at(start, size_of::<T>()), to.beginning_at(start, FLOAT));
-    // SAFETY: the caller vouches for the tile on both sides.
+    // SAFETY: the caller guarantees the tile on both sides.
     unsafe {
         if size_of::<T>() == FLOAT {
             return Transfer { from, to, size }.copy_rows();

@@ -1,16 +1,16 @@
-//! The innermost loops: a few rows by a few vectors of sums, held in registers over a block's whole depth.
+//! The microkernel: a few rows by a few vectors of accumulators, held in registers over a block's whole depth.
 
 use pulp::Simd;
 
 use crate::isa::Isa;
-use crate::transfer::Strided;
+use crate::transfer::RawMatrix;
 
-/// The rows of sums held at once.
+/// The rows of the register tile.
 pub const ROWS: usize = 6;
 
-/// The columns of sums held at once.
+/// The columns of the register tile.
 #[derive(Clone, Copy, Debug)]
-pub struct Shape {
+pub struct RegisterTile {
     /// Floats in a vector.
     pub lanes: usize,
     pub vectors: usize,
@@ -34,7 +34,7 @@ macro_rules! with_simd {
     };
 }
 
-impl Shape {
+impl RegisterTile {
     pub fn of(isa: Isa) -> Self {
         with_simd!(isa, simd => Self::for_simd(simd))
     }
@@ -49,7 +49,7 @@ impl Shape {
     }
 }
 
-/// A right block: panels of [`Shape::panel`] neighbouring columns, the last padded to whole vectors.
+/// A right block: panels of [`RegisterTile::panel`] neighbouring columns, the last padded to whole vectors.
 #[derive(Clone, Copy)]
 pub struct Panels {
     pub start: *const f32,
@@ -61,28 +61,28 @@ pub struct Panels {
 
 /// `sums = left * right`, or `sums += left * right`.
 #[derive(Clone, Copy)]
-pub struct Multiply {
+pub struct Microkernel {
     /// Rows by depth.
-    pub left: Strided,
+    pub left: RawMatrix,
     pub right: Panels,
-    /// Its columns are neighbours.
-    pub sums: Strided,
+    /// Its rows are contiguous.
+    pub sums: RawMatrix,
     /// Rows, columns in whole vectors, and depth.
     pub size: [usize; 3],
-    /// Whether the chains go on from the sums, instead of starting from zero.
+    /// Whether it accumulates onto `sums`, instead of starting from zero.
     pub resume: bool,
 }
 
-impl Multiply {
+impl Microkernel {
     /// # Safety
     /// All three matrices must be valid at this size, and the sums apart from the others.
     pub unsafe fn run(&self, isa: Isa) {
-        // SAFETY: the caller vouches for the matrices.
+        // SAFETY: the caller guarantees the matrices.
         unsafe { with_simd!(isa, simd => self.run_panels(simd)) }
     }
 
     unsafe fn run_panels<S: Simd>(&self, simd: S) {
-        let ([_, columns, _], width) = (self.size, Shape::for_simd(simd).panel());
+        let ([_, columns, _], width) = (self.size, RegisterTile::for_simd(simd).panel());
         for (panel, column) in (0..columns).step_by(width).enumerate() {
             // SAFETY: the panel is within the matrices.
             unsafe {
@@ -125,7 +125,7 @@ impl Multiply {
             #[inline(always)]
             move || {
                 for strip in 0..count {
-                    // SAFETY: the caller vouches for the strips.
+                    // SAFETY: the caller guarantees the strips.
                     unsafe { self.run_strip::<S, HEIGHT, VECTORS>(simd, first + strip * HEIGHT) }
                 }
             },
@@ -139,7 +139,7 @@ impl Multiply {
         let place = |row: usize, vector: usize| out.at::<f32>(first + row, 0).cast::<S::f32s>().wrapping_add(vector);
         let mut sums = [[simd.splat_f32s(0.0); VECTORS]; HEIGHT];
         let (mut a, mut b) = (left.at::<f32>(first, 0), right.start);
-        // SAFETY: the caller vouches for the strip of the left matrix and of the sums, and for the panel.
+        // SAFETY: the caller guarantees the strip of the left matrix and of the sums, and for the panel.
         unsafe {
             if resume {
                 for row in 0..HEIGHT {

@@ -3,8 +3,8 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::engine::{Engine, LANES};
-use super::microkernel::{Routines, routines};
+use super::isa::{Int8Isa, LANES};
+use super::microkernel::{Microkernels, microkernels};
 
 pub const DOT_FEATURES: &[&str] = &["NEON dot product"];
 
@@ -16,12 +16,12 @@ pub fn vector_feature() -> Option<&'static str> {
     Some("NEON")
 }
 
-pub fn dot_routines<const LEFT_SIGNED: bool>() -> Option<Routines> {
-    has_dot_feature(DOT_FEATURES[0]).then(routines::<Neon<true, LEFT_SIGNED>>)
+pub fn dot_microkernels<const LEFT_SIGNED: bool>() -> Option<Microkernels> {
+    has_dot_feature(DOT_FEATURES[0]).then(microkernels::<Neon<true, LEFT_SIGNED>>)
 }
 
-pub fn vector_routines<const LEFT_SIGNED: bool>() -> Option<Routines> {
-    Some(routines::<Neon<false, LEFT_SIGNED>>())
+pub fn vector_microkernels<const LEFT_SIGNED: bool>() -> Option<Microkernels> {
+    Some(microkernels::<Neon<false, LEFT_SIGNED>>())
 }
 
 #[target_feature(enable = "dotprod")]
@@ -62,7 +62,7 @@ fn widening_dot<const SIGNED: bool>(sums: uint32x4_t, a: uint8x16_t, b: uint8x16
 
 struct Neon<const DOT: bool, const SIGNED: bool>;
 
-impl<const DOT: bool, const SIGNED: bool> Engine for Neon<DOT, SIGNED> {
+impl<const DOT: bool, const SIGNED: bool> Int8Isa for Neon<DOT, SIGNED> {
     const PACK: usize = 4;
     const RIGHT_SIGNED: bool = SIGNED;
     type Vector = [uint32x4_t; 2];
@@ -110,7 +110,7 @@ impl<const DOT: bool, const SIGNED: bool> Engine for Neon<DOT, SIGNED> {
     }
 
     #[inline(always)]
-    unsafe fn totals(sums: [Self::Vector; LANES]) -> [i32; LANES] {
+    unsafe fn horizontal_sums(sums: [Self::Vector; LANES]) -> [i32; LANES] {
         // SAFETY: see the trait.
         unsafe {
             let [a, b, c, d, e, f, g, h] = sums.map(|[low, high]| vaddq_u32(low, high));

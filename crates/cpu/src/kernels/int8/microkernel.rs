@@ -1,12 +1,12 @@
-//! The inner loops, for any [`Engine`]: one for a few rows, which reads the right operand where it lies, and one for
-//! many, which reads it from panels.
+//! The inner loops, for any [`Int8Isa`]: one for a few rows, which reads the right operand in place, and one for many,
+//! which reads it from packed panels.
 //!
 //! # Safety
-//! Every function needs the engine's instructions, and memory of the sizes that [`Block`] gives.
+//! Every function needs the instruction set, and memory of the sizes that [`Block`] gives.
 
-use super::engine::{Engine, LANES};
+use super::isa::{Int8Isa, LANES};
 use crate::isa::prefetch;
-use crate::transfer::Strided;
+use crate::transfer::RawMatrix;
 
 /// The rows that share one pass over a panel.
 pub const STRIP: usize = 4;
@@ -22,31 +22,31 @@ pub struct Block {
     pub size: [usize; 2],
     /// The depth with its padding, in which the left operand is zero.
     pub depth: usize,
-    /// The depth that has one pair of scales; without scales, all of it.
+    /// The size of a quantization group; without scales, the whole depth.
     pub group: usize,
     /// Packed rows, one after another.
     pub left: *const u32,
     /// For each row and group, what the flipping of the right operand takes from a sum.
     pub corrections: *const i32,
     /// `[rows, groups]` and `[groups, columns]`.
-    pub scales: Option<[Strided; 2]>,
+    pub scales: Option<[RawMatrix; 2]>,
     /// `i32`, or with scales `f32`. Each row has room for whole vectors.
-    pub results: Strided,
+    pub results: RawMatrix,
 }
 
-/// An engine's facts and loops, with its type forgotten.
+/// An instruction set's properties and loops, with its type erased.
 #[derive(Clone, Copy)]
-pub struct Routines {
+pub struct Microkernels {
     pub pack: usize,
     pub right_signed: bool,
-    /// Takes the right operand as the bytes of each column, a distance apart; the second flips them.
+    /// Takes the right operand as the bytes of each column, a stride apart; the second flips them.
     pub few_rows: [unsafe fn(&Block, *const u8, isize); 2],
     /// Takes it as panels, each `[depth / pack, PANEL]` words.
     pub many_rows: unsafe fn(&Block, *const u32),
 }
 
-pub fn routines<E: Engine>() -> Routines {
-    Routines {
+pub fn microkernels<E: Int8Isa>() -> Microkernels {
+    Microkernels {
         pack: E::PACK,
         right_signed: E::RIGHT_SIGNED,
         few_rows: [few_rows::<E, false>, few_rows::<E, true>],
@@ -69,7 +69,7 @@ impl Block {
         }
     }
 
-    /// Takes one group's sums into a vector of results.
+    /// Adds one group's sums, corrected and scaled, to a vector of results.
     #[inline(always)]
     unsafe fn take(&self, [row, column]: [usize; 2], group: usize, mut sums: [i32; LANES], scales: &[f32; LANES]) {
         // SAFETY: see the module.
@@ -88,7 +88,7 @@ impl Block {
     }
 }
 
-unsafe fn few_rows<E: Engine, const FLIP: bool>(block: &Block, right: *const u8, apart: isize) {
+unsafe fn few_rows<E: Int8Isa, const FLIP: bool>(block: &Block, right: *const u8, stride: isize) {
     let &Block { size: [rows, columns], depth, group, left, .. } = block;
     let (block, groups) = (*block, depth / group);
     // SAFETY: see the module.
@@ -100,10 +100,10 @@ unsafe fn few_rows<E: Engine, const FLIP: bool>(block: &Block, right: *const u8,
                 let step = LANES * E::PACK;
                 for (column, row) in (0..columns).step_by(LANES).flat_map(|at| (0..rows).map(move |row| (at, row))) {
                     let lines: [_; LANES] =
-                        std::array::from_fn(|lane| right.offset((column + lane).min(columns - 1) as isize * apart));
+                        std::array::from_fn(|lane| right.offset((column + lane).min(columns - 1) as isize * stride));
                     // The processor's own prefetcher does not follow eight short lines at once.
                     let (ahead, left) =
-                        (lines[0].wrapping_offset(LANES as isize * apart), left.add(row * depth / E::PACK));
+                        (lines[0].wrapping_offset(LANES as isize * stride), left.add(row * depth / E::PACK));
                     for number in 0..groups {
                         let mut sums = [E::splat(0); LANES];
                         for at in (0..group / step).map(|turn| number * group + turn * step) {
@@ -114,7 +114,12 @@ unsafe fn few_rows<E: Engine, const FLIP: bool>(block: &Block, right: *const u8,
                                 sums[lane] = E::multiply(sums[lane], words, E::load_bytes::<FLIP>(lines[lane].add(at)));
                             }
                         }
-                        block.take([row, column], number, E::totals(sums), &block.column_scales(number, column));
+                        block.take(
+                            [row, column],
+                            number,
+                            E::horizontal_sums(sums),
+                            &block.column_scales(number, column),
+                        );
                     }
                 }
             },
@@ -122,7 +127,7 @@ unsafe fn few_rows<E: Engine, const FLIP: bool>(block: &Block, right: *const u8,
     }
 }
 
-unsafe fn many_rows<E: Engine>(block: &Block, panels: *const u32) {
+unsafe fn many_rows<E: Int8Isa>(block: &Block, panels: *const u32) {
     let &Block { size: [rows, columns], depth, group, left, .. } = block;
     let block = *block;
     let (words, per_group, groups) = (depth / E::PACK, group / E::PACK, depth / group);

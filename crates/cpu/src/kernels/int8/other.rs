@@ -1,6 +1,6 @@
 //! Processors that have only plain arithmetic.
 
-use super::microkernel::Routines;
+use super::microkernel::Microkernels;
 
 pub const DOT_FEATURES: &[&str] = &[];
 
@@ -12,8 +12,8 @@ pub fn vector_feature() -> Option<&'static str> {
     None
 }
 
-pub fn dot_routines<const LEFT_SIGNED: bool>() -> Option<Routines> {
+pub fn dot_microkernels<const LEFT_SIGNED: bool>() -> Option<Microkernels> {
     None
 }
 
-pub use dot_routines as vector_routines;
+pub use dot_microkernels as vector_microkernels;

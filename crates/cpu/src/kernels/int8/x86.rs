@@ -2,8 +2,8 @@
 
 use std::arch::x86_64::*;
 
-use super::engine::{Engine, LANES};
-use super::microkernel::{Routines, routines};
+use super::isa::{Int8Isa, LANES};
+use super::microkernel::{Microkernels, microkernels};
 
 pub const DOT_FEATURES: &[&str] = &["AVX-VNNI", "AVX512-VNNI"];
 
@@ -16,15 +16,15 @@ pub fn vector_feature() -> Option<&'static str> {
     is_x86_feature_detected!("avx2").then_some("AVX2")
 }
 
-pub fn dot_routines<const LEFT_SIGNED: bool>() -> Option<Routines> {
+pub fn dot_microkernels<const LEFT_SIGNED: bool>() -> Option<Microkernels> {
     DOT_FEATURES.iter().copied().find(|name| has_dot_feature(name)).map(|feature| match feature == DOT_FEATURES[0] {
-        true => routines::<Vnni<false, LEFT_SIGNED>>(),
-        false => routines::<Vnni<true, LEFT_SIGNED>>(),
+        true => microkernels::<Vnni<false, LEFT_SIGNED>>(),
+        false => microkernels::<Vnni<true, LEFT_SIGNED>>(),
     })
 }
 
-pub fn vector_routines<const LEFT_SIGNED: bool>() -> Option<Routines> {
-    vector_feature().map(|_| routines::<Avx2>())
+pub fn vector_microkernels<const LEFT_SIGNED: bool>() -> Option<Microkernels> {
+    vector_feature().map(|_| microkernels::<Avx2>())
 }
 
 #[target_feature(enable = "avx2")]
@@ -66,7 +66,7 @@ macro_rules! vectors_of_256_bits {
         }
 
         #[inline(always)]
-        unsafe fn totals([a, b, c, d, e, f, g, h]: [__m256i; LANES]) -> [i32; LANES] {
+        unsafe fn horizontal_sums([a, b, c, d, e, f, g, h]: [__m256i; LANES]) -> [i32; LANES] {
             // SAFETY: see the trait.
             unsafe {
                 let first = _mm256_hadd_epi32(_mm256_hadd_epi32(a, b), _mm256_hadd_epi32(c, d));
@@ -81,7 +81,7 @@ macro_rules! vectors_of_256_bits {
 /// Multiplies in 16 bits. The instruction for bytes, `vpmaddubsw`, saturates at 255 * -128 * 2.
 struct Avx2;
 
-impl Engine for Avx2 {
+impl Int8Isa for Avx2 {
     const PACK: usize = 2;
     const RIGHT_SIGNED: bool = true;
     vectors_of_256_bits!();
@@ -111,7 +111,7 @@ impl Engine for Avx2 {
 /// `vpdpbusd`, in the encoding of AVX-512 or in that of AVX.
 struct Vnni<const AVX512: bool, const LEFT_SIGNED: bool>;
 
-impl<const AVX512: bool, const LEFT_SIGNED: bool> Engine for Vnni<AVX512, LEFT_SIGNED> {
+impl<const AVX512: bool, const LEFT_SIGNED: bool> Int8Isa for Vnni<AVX512, LEFT_SIGNED> {
     const PACK: usize = 4;
     const RIGHT_SIGNED: bool = !LEFT_SIGNED;
     vectors_of_256_bits!();

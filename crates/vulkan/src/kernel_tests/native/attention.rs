@@ -3,18 +3,18 @@
 use tefra_graph::{AttentionResult, DType, Slot};
 use tefra_plan::hopper::FlashTile;
 use tefra_plan::{
-    Access, Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, KernelKind,
-    Kind, Run, Setting, Sizes, Ty,
+    Access, Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, Dim,
+    KernelKind, Kind, ScalarOperand, Sizes, Ty,
 };
 
-use super::{Case, check_all, hopper, twin};
+use super::{Case, check_all, hopper, reference};
 use crate::kernel_tests::{access, step};
 
 const KEYS: usize = 1;
 const VALUES: usize = 2;
 const MASK: usize = 4;
-const PEAKS: usize = 6;
-const TOTALS: usize = 7;
+const ROW_MAXES: usize = 6;
+const ROW_SUMS: usize = 7;
 
 const SCALE: Slot = Slot(0);
 const VALID: Slot = Slot(1);
@@ -31,58 +31,58 @@ struct Problem {
 }
 
 impl Problem {
-    fn new(group: usize, [queries, keys]: [usize; 2], [width, value_width]: [usize; 2]) -> Self {
-        let sizes = AttentionSizes { heads: 6 * group, group, queries, keys, width, value_width };
+    fn new(group: usize, [queries, keys]: [usize; 2], [head_dim, value_dim]: [usize; 2]) -> Self {
+        let sizes = AttentionSizes { heads: 6 * group, group, queries, keys, head_dim, value_dim };
         Self { sizes, dtype: DType::BF16, scale: 0.5, causal: false, valid: None, dropout: false, mask: None }
     }
 
-    /// Laid out as `[2, rows, heads of one, width]`.
-    fn by_head(&self, buffer: usize, [heads, rows, width]: [usize; 3]) -> Access {
-        let mut access = access(buffer, self.dtype, &[(heads, 0), (rows, heads / 2 * width), (width, 1)]);
-        let runs = [(2, rows * heads / 2 * width), (heads / 2, width)];
-        access.axes[0] = runs.into_iter().map(|(size, stride)| Run { size, stride: stride as isize }).collect();
+    /// Laid out as `[2, rows, heads of one, head_dim]`.
+    fn by_head(&self, buffer: usize, [heads, rows, head_dim]: [usize; 3]) -> Access {
+        let mut access = access(buffer, self.dtype, &[(heads, 0), (rows, heads / 2 * head_dim), (head_dim, 1)]);
+        let dims = [(2, rows * heads / 2 * head_dim), (heads / 2, head_dim)];
+        access.axes[0] = dims.into_iter().map(|(size, stride)| Dim { size, stride: stride as isize }).collect();
         access
     }
 
     fn case(&self, pass: AttentionPass, sizes: Sizes) -> Case {
-        let AttentionSizes { heads, queries, keys, width, value_width, .. } = self.sizes;
-        let shared = self.sizes.shared_heads();
+        let AttentionSizes { heads, queries, keys, head_dim, value_dim, .. } = self.sizes;
+        let shared = self.sizes.kv_heads();
         let each_query = |buffer| access(buffer, DType::F32, &[(heads * queries, 1)]);
         let (causal, counted, dropout, masked) = (self.causal, self.valid.is_some(), self.dropout, self.mask.is_some());
         let op = tefra_graph::Attention { result: AttentionResult::Output, causal, counted, dropout, masked };
-        let core = Attention {
+        let attention = Attention {
             pass,
             kernel: AttentionKernel::Wgmma(FlashTile::of(pass, &self.sizes, op)),
             sizes: self.sizes,
-            query: self.by_head(0, [heads, queries, width]),
-            key: self.by_head(KEYS, [shared, keys, width]),
-            value: self.by_head(VALUES, [shared, keys, value_width]),
-            scale: Setting::Scalar(SCALE),
+            query: self.by_head(0, [heads, queries, head_dim]),
+            key: self.by_head(KEYS, [shared, keys, head_dim]),
+            value: self.by_head(VALUES, [shared, keys, value_dim]),
+            scale: ScalarOperand::Scalar(SCALE),
             causal: self.causal,
-            valid: self.valid.map(|_| Setting::Scalar(VALID)),
+            valid: self.valid.map(|_| ScalarOperand::Scalar(VALID)),
             dropout: self.dropout.then(|| AttentionDropout {
                 seeds: access(3, DType::I32, &[(heads * queries + keys, 1)]),
-                threshold: Setting::Scalar(Slot(2)),
-                boost: Setting::Memory(access(9, DType::F32, &[(1, 0)])),
+                threshold: ScalarOperand::Scalar(Slot(2)),
+                keep_scale: ScalarOperand::Memory(access(9, DType::F32, &[(1, 0)])),
             }),
             mask: self.mask.map(|dtype| access(MASK, dtype, &[(heads, queries), (queries, keys), (keys, 1)])),
             backward: (pass != AttentionPass::Forward).then(|| AttentionBackward {
-                gradient: self.by_head(5, [heads, queries, value_width]),
-                peaks: each_query(PEAKS),
-                totals: each_query(TOTALS),
+                gradient: self.by_head(5, [heads, queries, value_dim]),
+                row_maxes: each_query(ROW_MAXES),
+                row_sums: each_query(ROW_SUMS),
                 deltas: each_query(8),
             }),
         };
         let results = match pass {
             AttentionPass::Forward => {
-                vec![self.by_head(10, [heads, queries, value_width]), each_query(11), each_query(12)]
+                vec![self.by_head(10, [heads, queries, value_dim]), each_query(11), each_query(12)]
             }
-            AttentionPass::QueryGrad => vec![self.by_head(10, [heads, queries, width])],
-            _ => vec![self.by_head(10, [shared, keys, width]), self.by_head(11, [shared, keys, value_width])],
+            AttentionPass::QueryGrad => vec![self.by_head(10, [heads, queries, head_dim])],
+            _ => vec![self.by_head(10, [shared, keys, head_dim]), self.by_head(11, [shared, keys, value_dim])],
         };
-        let (axes, body) = (
-            results[0].axes.iter().map(|walk| walk.count()).collect::<Vec<_>>(),
-            vec![(Ty::F32, Kind::Core); results.len()],
+        let (axes, expr) = (
+            results[0].axes.iter().map(|strides| strides.count()).collect::<Vec<_>>(),
+            vec![(Ty::F32, Kind::KernelOutput); results.len()],
         );
         let mut stores: Vec<_> = results.into_iter().enumerate().collect();
         if self.dropout {
@@ -94,22 +94,22 @@ impl Problem {
         let scalars = vec![self.scale.to_bits().into(), self.valid.unwrap_or(0) as u64, (-1_i32 << 30) as u32 as u64];
         Case {
             name: format!("{pass:?} of {self:?}, {sizes:?}"),
-            step: step(KernelKind::Attention(Box::new(core)), &axes, body, stores),
+            step: step(KernelKind::Attention(Box::new(attention)), &axes, expr, stores),
             sizes,
             scalars,
         }
     }
 
-    /// Peaks that no score is far above, and NaN in every key and value that is not valid.
+    /// Row maxes that no score is far above, and NaN in every key and value that is not valid.
     fn value(&self, buffer: usize, index: usize, noise: f32) -> f32 {
-        let row = |width| index / (self.sizes.shared_heads() / 2 * width) % self.sizes.keys;
-        let is_invalid = |width| self.valid.is_some_and(|valid| row(width) >= valid);
+        let row = |head_dim| index / (self.sizes.kv_heads() / 2 * head_dim) % self.sizes.keys;
+        let is_invalid = |head_dim| self.valid.is_some_and(|valid| row(head_dim) >= valid);
         match buffer {
-            KEYS if is_invalid(self.sizes.width) => f32::NAN,
-            VALUES if is_invalid(self.sizes.value_width) => f32::NAN,
+            KEYS if is_invalid(self.sizes.head_dim) => f32::NAN,
+            VALUES if is_invalid(self.sizes.value_dim) => f32::NAN,
             MASK if self.mask != Some(DType::Bool) && noise < -0.8 => f32::NEG_INFINITY,
-            PEAKS => self.scale.abs() * (self.sizes.width as f32).sqrt() * 1.5 + noise,
-            TOTALS => 200.0 + 100.0 * noise,
+            ROW_MAXES => self.scale.abs() * (self.sizes.head_dim as f32).sqrt() * 1.5 + noise,
+            ROW_SUMS => 200.0 + 100.0 * noise,
             _ => noise,
         }
     }
@@ -151,10 +151,10 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 #[test]
-fn each_pass_of_attention_agrees_with_its_twin_at_ragged_sizes() {
+fn each_pass_of_attention_agrees_with_its_spirv_reference_at_ragged_sizes() {
     let Some(device) = hopper() else { return };
     check_all(&with_problems(), |(problem, case)| {
-        case.beside_twin(device, vec![twin(&case.step)], |buffer, index, noise| {
+        case.compare_with_reference(device, vec![reference(&case.step)], |buffer, index, noise| {
             problem.value(buffer as usize, index, noise)
         })
     });

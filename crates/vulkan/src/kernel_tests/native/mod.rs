@@ -1,4 +1,4 @@
-//! The PTX kernels. On Hopper each case runs beside its SPIR-V twin; anywhere, `ptxas` assembles it.
+//! The PTX kernels. On Hopper each case runs beside its SPIR-V reference; anywhere, `ptxas` assembles it.
 
 mod assembly;
 mod attention;
@@ -13,7 +13,7 @@ use tefra_plan::{Backend, Buffer, Launch, Native, Plan, Program, Sizes, Step, se
 
 use crate::backend::Vulkan;
 use crate::native::miniature::{SCALARS, miniature};
-use crate::native::twin::{contents, plan_of, twin, usual_value};
+use crate::native::twin::{contents, plan_of, reference, test_value};
 
 /// A step in PTX, with what it runs on.
 struct Case {
@@ -70,15 +70,15 @@ impl Job {
 }
 
 impl Case {
-    fn beside_twin(
+    fn compare_with_reference(
         &self,
         device: &Vulkan,
-        twin: Vec<Step>,
+        reference: Vec<Step>,
         value: impl Fn(u32, usize, f32) -> f32,
     ) -> Result<(), String> {
-        let contents = contents(&[std::slice::from_ref(&self.step), &twin].concat(), &self.scalars, value);
-        let stray = device.compare_with_twin((&self.step, self.sizes), twin, &contents, &self.scalars);
-        let failure = stray.unwrap_or_else(|error| Some(error.to_string()));
+        let contents = contents(&[std::slice::from_ref(&self.step), &reference].concat(), &self.scalars, value);
+        let mismatch = device.run_and_compare((&self.step, self.sizes), reference, &contents, &self.scalars);
+        let failure = mismatch.unwrap_or_else(|error| Some(error.to_string()));
         failure.map_or(Ok(()), |failure| Err(format!("{}: {failure}", self.name)))
     }
 }
@@ -94,15 +94,16 @@ fn the_check_before_first_use_passes_every_kernel_and_sees_a_wrong_one() {
 
     for case in [&cases[0], &cases[cases.len() - 1]] {
         let small = miniature(&case.step);
-        let mut other = twin(&small);
+        let mut other = reference(&small);
         match &mut other.core {
-            tefra_plan::KernelKind::Gemm(product) => product.b.offset.fixed = 8,
+            tefra_plan::KernelKind::Gemm(gemm) => gemm.b.offset.fixed = 8,
             tefra_plan::KernelKind::Attention(attention) => attention.causal ^= true,
             _ => unreachable!(),
         }
         let wrong = Case { name: case.name.clone(), step: small, sizes: Sizes::RunTime, scalars: SCALARS.into() };
-        let failure =
-            wrong.beside_twin(device, vec![other], |buffer, _, noise| usual_value(buffer, noise)).unwrap_err();
+        let failure = wrong
+            .compare_with_reference(device, vec![other], |buffer, _, noise| test_value(buffer, noise))
+            .unwrap_err();
         assert!(failure.contains("where SPIR-V gives"), "{failure}");
     }
 }

@@ -1,7 +1,7 @@
 //! Every operation that an epilogue may have, on every bit pattern, against its GLSL.
 
 use tefra_graph::{Binary, Compare, DType, Reduction, Slot, Unary};
-use tefra_plan::{Access, Backend, Gemm, Instr, KernelKind, Kind, Offset, Reg, Rows, Sizes, Step, Ty, hopper};
+use tefra_plan::{Access, Backend, Gemm, Instr, KernelKind, Kind, Offset, Reg, RowReduction, Sizes, Step, Ty, hopper};
 
 use super::{Case, Job, hopper};
 use crate::kernel_tests::{access, step};
@@ -68,7 +68,7 @@ impl Operation {
         )
     }
 
-    /// As the epilogue of a product that it ignores.
+    /// As the epilogue of a GEMM that it ignores.
     fn in_ptx(&self) -> Step {
         let factor = |axes: [(usize, usize); 2]| access(FACTORS, DType::BF16, &[(1, 0), axes[0], axes[1]]);
         let (a, b) = (factor([(SIDE, 64), (64, 1)]), factor([(64, 1), (SIDE, 64)]));
@@ -77,11 +77,11 @@ impl Operation {
     }
 
     fn in_glsl(&self) -> Step {
-        let mut step = self.step(KernelKind::Map, RESULTS[1]);
+        let mut step = self.step(KernelKind::Elementwise, RESULTS[1]);
         let flatten = |access: &mut Access| access.axes = vec![tefra_plan::Strides::strided(SIDE * SIDE, 1)];
         step.axes = vec![SIDE * SIDE];
         flatten(&mut step.stores[0].to);
-        for Instr { kind, .. } in &mut step.body {
+        for Instr { kind, .. } in &mut step.expr {
             if let Kind::Load(access) = kind {
                 flatten(access);
             }
@@ -102,12 +102,12 @@ pub(super) fn cases() -> Vec<Case> {
 fn fill() -> Step {
     let flat = |buffer| access(buffer, DType::I32, &[(SIDE * SIDE, 1)]);
     let position = Kind::Position(Offset::default(), flat(0).axes);
-    let body =
+    let expr =
         [position, Kind::Scalar(Slot(0)), Kind::Binary(Binary::Add, Reg(0), Reg(1)), Kind::Random(Slot(1), Reg(2))];
     step(
-        KernelKind::Map,
+        KernelKind::Elementwise,
         &[SIDE * SIDE],
-        body.map(|kind| (Ty::I32, kind)).into(),
+        expr.map(|kind| (Ty::I32, kind)).into(),
         vec![(2, flat(OPERANDS[0])), (3, flat(OPERANDS[1]))],
     )
 }
@@ -116,7 +116,7 @@ fn fill() -> Step {
 fn find_differences() -> Step {
     let words = |buffer| access(buffer, DType::I32, &[(SIDE, SIDE), (SIDE, 1)]);
     let integer = |kind| (Ty::I32, kind);
-    let body = vec![
+    let expr = vec![
         integer(Kind::Load(words(RESULTS[0]))),
         integer(Kind::Load(words(RESULTS[1]))),
         (Ty::Bool, Kind::Compare(Compare::Ne, Reg(0), Reg(1))),
@@ -125,8 +125,8 @@ fn find_differences() -> Step {
         integer(Kind::Binary(Binary::Mul, Reg(3), Reg(4))),
         integer(Kind::Reduce(Reduction::Max, Reg(5))),
     ];
-    let rows = KernelKind::Rows(Rows { lanes: 128, chunk: SIDE, across: false });
-    let mut step = step(rows, &[SIDE, SIDE], body, vec![(6, access(FOUND, DType::I32, &[(SIDE, 1), (1, 0)]))]);
+    let rows = KernelKind::Reduce(RowReduction { partials: 128, chunk: SIDE, across: false });
+    let mut step = step(rows, &[SIDE, SIDE], expr, vec![(6, access(FOUND, DType::I32, &[(SIDE, 1), (1, 0)]))]);
     step.stores[0].per_row = true;
     step
 }
@@ -138,7 +138,7 @@ fn every_fused_operation_has_the_bits_of_its_glsl_on_all_inputs() {
     let zeros = vec![0; 4 * SIDE * SIDE];
     let mut buffers: Vec<_> = (0..=FOUND).map(|_| device.upload(&zeros).unwrap()).collect();
     for (operation, case) in operations().into_iter().zip(cases()) {
-        assert!(case.step.body.iter().all(|instr| hopper::fuses(&case.step.body, instr)), "{}", case.name);
+        assert!(case.step.expr.iter().all(|instr| hopper::can_fuse(&case.step.expr, instr)), "{}", case.name);
         let steps = vec![fill(), case.step, operation.in_glsl(), find_differences()];
         let job = Job::new(device, steps, Sizes::Specialized).unwrap();
         let word = |buffer: &tefra_plan::Buffer, at: usize| {
