@@ -8,7 +8,8 @@
 void main() {
     if (workgroup() >= WORKGROUPS) return;
     const uint SPAN = INVOCATIONS * WIDTH, GAP = SPACING * SPAN;
-    uint within = workgroup() % SPACING * SPAN + invocation() * WIDTH, first = workgroup() / SPACING * IN_FLIGHT * GAP + within;
+    uint within = workgroup() % SPACING * SPAN + invocation() * WIDTH;
+    uint first = workgroup() / SPACING * IN_FLIGHT * GAP + within;
     in_period = uvec3(within, 0u, 0u);
     Loaded loaded[IN_FLIGHT];
     // Beyond the end, the first group is loaded again: a branch would keep the compiler from sharing loads.

@@ -50,7 +50,8 @@ bool inside(uvec3 coord) { return all(lessThan(coord.yz, uvec2(M, N))); }
 // The epilogue's loads for IN_FLIGHT of the thread's rows.
 void fetch_rows(uvec3 origin, uint first) {
     UNROLLED(g, IN_FLIGHT * GROUPS) {
-        coords[g] = origin + uvec3(0u, a_mn(thread_coord().x, first + g / GROUPS), b_mn(thread_coord().y, g % GROUPS * WIDTH));
+        coords[g] =
+            origin + uvec3(0u, a_mn(thread_coord().x, first + g / GROUPS), b_mn(thread_coord().y, g % GROUPS * WIDTH));
         if (inside(coords[g])) loaded[g] = fetch(coords[g]);
     }
 }

@@ -58,7 +58,9 @@ void multiply(uint stage, uint after_next, uint end) {
             TIMER_STOP(load);
             TIMER_START(multiply);
         }
-        UNROLLED(i, MATRICES_M) UNROLLED(j, MATRICES_N) acc[i * MATRICES_N + j] = coopMatMulAdd(a[i], b[j], acc[i * MATRICES_N + j]);
+        UNROLLED(i, MATRICES_M) UNROLLED(j, MATRICES_N) {
+            acc[i * MATRICES_N + j] = coopMatMulAdd(a[i], b[j], acc[i * MATRICES_N + j]);
+        }
     }
 }
 
@@ -82,8 +84,7 @@ void strip_epilogue(uint batch_split, uvec2 origin) {
             uvec2 local = strip_coord(pass * IN_FLIGHT + g);
             coords[g] = uvec3(batch_split, row_of(origin.x + local.x), origin.y + local.y);
             inside[g] = EVEN_MN || all(lessThan(uvec3(local.x, coords[g].yz), uvec3(MATRIX_M, M, N)));
-            // Out of bounds, the first results are loaded instead: behind branches, each load would wait for the one
-            // before.
+            // Out of bounds it loads the first results: behind branches, each load would wait for the one before.
             loaded[g] = fetch(inside[g] ? coords[g] : uvec3(batch_split, 0u, 0u));
         }
         UNROLLED(g, IN_FLIGHT) if (inside[g]) {
@@ -102,8 +103,8 @@ void main() {
     uvec2 tiles = (uvec2(PHASE_ROWS, N) + uvec2(TILE_M, TILE_N) - 1u) / uvec2(TILE_M, TILE_N);
     uint rest = workgroup() / PHASES, batch_split = rest / (tiles.x * tiles.y);
     uvec2 origin = tile_origin(rest % (tiles.x * tiles.y), tiles);
-    uint k = enter_phase(workgroup() % PHASES);
-    uint begin = CHUNK == K ? 0u : batch_split / BATCH_COUNT * CHUNK, end = min(begin + CHUNK, k);
+    uint phase_k = enter_phase(workgroup() % PHASES);
+    uint begin = CHUNK == K ? 0u : batch_split / BATCH_COUNT * CHUNK, end = min(begin + CHUNK, phase_k);
 
     UNROLLED(i, MATRICES_M * MATRICES_N) acc[i] = Accumulator(0.0);
     TIMER_START(load);

@@ -38,7 +38,9 @@ void prefetch(uint k) {
 
 void to_shared() {
     uint word = invocation() % K_VECTORS * 4u, flip = A_SIGNED != B_SIGNED ? 0x80808080u : 0u;
-    UNROLLED(i, A_LOADS) if (mn_of(i) < TILE_M) UNROLLED(e, 4u) a_tile[mn_of(i) * PITCH + word + e] = a_staged[i][e] ^ flip;
+    UNROLLED(i, A_LOADS) if (mn_of(i) < TILE_M) UNROLLED(e, 4u) {
+        a_tile[mn_of(i) * PITCH + word + e] = a_staged[i][e] ^ flip;
+    }
     UNROLLED(i, B_LOADS) if (mn_of(i) < TILE_N) UNROLLED(e, 4u) b_tile[mn_of(i) * PITCH + word + e] = b_staged[i][e];
 }
 
@@ -59,7 +61,8 @@ void multiply(uvec2 warp_origin) {
     UNROLLED(step, TILE_K / MATRIX_K) {
         FragmentB b[MATRICES_N];
         UNROLLED(j, MATRICES_N) {
-            coopMatLoad(b[j], b_tile, (warp_origin.y + j * MATRIX_N) * PITCH + step * MATRIX_K / 4u, PITCH, COLUMN_MAJOR);
+            coopMatLoad(b[j], b_tile, (warp_origin.y + j * MATRIX_N) * PITCH + step * MATRIX_K / 4u, PITCH,
+                COLUMN_MAJOR);
             if (A_SIGNED != B_SIGNED) column_sums[j] = coopMatMulAdd(FragmentA(1), b[j], column_sums[j]);
         }
         UNROLLED(i, MATRICES_M) {
@@ -75,7 +78,8 @@ void main() {
     uvec2 tiles = (uvec2(M, N) + uvec2(TILE_M, TILE_N) - 1u) / uvec2(TILE_M, TILE_N);
     uvec2 origin = uvec2(workgroup() / tiles.y % tiles.x * TILE_M, workgroup() % tiles.y * TILE_N);
     uint batch = workgroup() / tiles.y / tiles.x;
-    uvec2 warp_origin = uvec2(gl_SubgroupID / WARPS_N * MATRICES_M * MATRIX_M, gl_SubgroupID % WARPS_N * MATRICES_N * MATRIX_N);
+    uvec2 warp_origin = uvec2(gl_SubgroupID / WARPS_N * MATRICES_M * MATRIX_M,
+        gl_SubgroupID % WARPS_N * MATRICES_N * MATRIX_N);
     UNROLLED(i, A_LOADS) a_bases[i] = a_base(batch, origin.x + mn_of(i));
     UNROLLED(i, B_LOADS) b_bases[i] = b_base(batch, origin.y + mn_of(i));
     clear();
@@ -89,8 +93,12 @@ void main() {
         TIMER_START(load);
         to_shared();
 #if SCALED
-        for (uint at = invocation(); at < TILE_M; at += INVOCATIONS) a_scales[at] = a_scale(batch, origin.x + at, k / GROUP);
-        for (uint at = invocation(); at < TILE_N; at += INVOCATIONS) b_scales[at] = b_scale(batch, origin.y + at, k / GROUP);
+        for (uint at = invocation(); at < TILE_M; at += INVOCATIONS) {
+            a_scales[at] = a_scale(batch, origin.x + at, k / GROUP);
+        }
+        for (uint at = invocation(); at < TILE_N; at += INVOCATIONS) {
+            b_scales[at] = b_scale(batch, origin.y + at, k / GROUP);
+        }
 #endif
         barrier();
         prefetch(k + TILE_K);

@@ -14,7 +14,8 @@ shared TERM terms[INVOCATIONS];
 
 void main() {
     if (workgroup() >= WORKGROUPS) return;
-    uint number = workgroup() * (INVOCATIONS / ROW_THREADS) + invocation() / ROW_THREADS, member = invocation() % ROW_THREADS;
+    uint number = workgroup() * (INVOCATIONS / ROW_THREADS) + invocation() / ROW_THREADS;
+    uint member = invocation() % ROW_THREADS;
     uint result = min(number, BATCH_COUNT * M * N - 1u);
     // The rows come first, so that one workgroup reads a column for all of them.
     uvec3 at = uvec3(result / M / N, result % M, result / M % N);
@@ -28,7 +29,7 @@ void main() {
     [[dont_unroll]] for (uint first = 0u; first < K; first += ROW_THREADS * SLICE) {
         uint begin = first + member * SLICE;
         int sum = 0;
-        ROLLED(vector, SLICE / 16u) sum = dot16(sum, a_load16(a, begin + 16u * vector), b_load16(b, begin + 16u * vector));
+        ROLLED(v, SLICE / 16u) sum = dot16(sum, a_load16(a, begin + 16u * v), b_load16(b, begin + 16u * v));
 #if SCALED
         uint group = min(begin, K - 1u) / SLICE;
         terms[invocation()] = scaled(sum, a_scale(at.x, at.y, group), b_scale(at.x, at.z, group));

@@ -6,8 +6,8 @@
 // * ROW_THREADS + thread` of each.
 // Reductions that do not depend on each other share a pass over the row, and a last pass stores. With ROW_IN_REGISTERS
 // a row is short enough to be loaded once; otherwise each pass reads it again, from the cache.
-// Contract: the order of `tefra_plan::Rows`, whatever ROW_THREADS, VECTORS, WIDTH and SUBGROUP are. WIDTH divides CHUNK
-// and COLUMNS, or with ACROSS it divides ROWS. With column sums a workgroup takes one group of rows; see
+// Contract: the order of `tefra_plan::RowReduction`, whatever ROW_THREADS, VECTORS, WIDTH and SUBGROUP are. WIDTH
+// divides CHUNK and COLUMNS, or with ACROSS it divides ROWS. With column sums a workgroup takes one group of rows; see
 // `include/column_sums.glsl`. NO_EDGES says that no thread and no load is out of bounds.
 
 // The rows that a thread takes side by side, and its columns in each. What is constant along a row is an array of the
@@ -26,7 +26,9 @@ uint begin, end, start;
 // The groups of columns that a thread loads together.
 uvec3 position(uint i, uint first) { return uvec3(row, first + i * SPAN, 0u); }
 // Out of bounds, the chunk's first group is loaded instead: behind branches, each load would wait for the one before.
-uvec3 clamped_position(uint i, uint first) { return NO_EDGES || position(i, first).y < end ? position(i, first) : position(0u, begin); }
+uvec3 clamped_position(uint i, uint first) {
+    return NO_EDGES || position(i, first).y < end ? position(i, first) : position(0u, begin);
+}
 
 #if ROW_IN_REGISTERS
 Loaded cached[IN_FLIGHT];

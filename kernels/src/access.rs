@@ -35,16 +35,16 @@ impl ShaderBuilder<'_> {
         for (strides, coordinate) in axis_strides {
             let mut rest = coordinate.to_owned();
             for (place, dim) in strides.dims().iter().enumerate().rev() {
-                let mut digit = rest.clone();
+                let mut index = rest.clone();
                 if place > 0 {
                     let size = self.word(dim.size as isize);
-                    digit = format!("{rest} % {size}");
+                    index = format!("{rest} % {size}");
                     rest = format!("{rest} / {size}");
                 }
                 match dim.stride {
                     0 => {}
-                    1 => terms.push(digit),
-                    stride => terms.push(format!("{digit} * {}", self.word(stride))),
+                    1 => terms.push(index),
+                    stride => terms.push(format!("{index} * {}", self.word(stride))),
                 }
             }
         }

@@ -137,7 +137,7 @@ fn operands(source: &mut ShaderBuilder<'_>, attention: &Attention) {
         let vector = vectors.iter().find(|&&vector| access.is_vector(2, vector)).unwrap_or(&1);
         let hooks = [
             ("name", name),
-            ("width", head_dim),
+            ("headdim", head_dim),
             ("vector", &vector.to_string()),
             ("bits", &bits(access.dtype)),
             ("dtype", access.dtype.name()),
@@ -179,7 +179,7 @@ fn results(source: &mut ShaderBuilder<'_>, attention: &Attention, pairs: &[Opera
         let vector = if pair.head_dim.is_multiple_of(VECTOR) { VECTOR } else { 1 };
         let hooks = [
             ("name", pair.name),
-            ("width", pair.macro_name),
+            ("headdim", pair.macro_name),
             ("vector", &format!("{vector}u")),
             ("narrow", &narrow),
             ("stores", &store_calls(source, result, vector, "elements")),
@@ -211,7 +211,7 @@ fn mainloop(
         let (hook, size) = size(pair.head_dim);
         let hooks = [
             ("name", pair.name),
-            ("width", pair.macro_name),
+            ("headdim", pair.macro_name),
             ("resident", pair.operands[0]),
             ("streamed", pair.operands[1]),
             ("stored", if pair.result.is_some() { "1" } else { "0" }),

@@ -1,4 +1,5 @@
-//! The GLSL of each kind of kernel starts here. That of the small ones (scans, sorts, scatters and pooling) ends here too.
+//! The GLSL of each kind of kernel starts here. That of the small ones (scans, sorts, scatters and pooling) ends here
+//! too.
 
 use tefra_graph::Reduction;
 use tefra_plan::{Access, BackendError, GpuLimits, KernelKind, MmaKind, Pooling, Sizes, Step, Ty};

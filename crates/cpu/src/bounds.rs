@@ -48,11 +48,11 @@ impl Bounds {
 
     pub fn check(&self, context: &LaunchContext<'_>) -> Result<(), BackendError> {
         for reach in &self.0 {
-            let (bytes, room) = (reach.bytes(context.resolve(&reach.offset)), context.buffer(reach.buffer).bytes);
-            if bytes.start < 0 || bytes.end as usize > room {
+            let (bytes, available) = (reach.bytes(context.resolve(&reach.offset)), context.buffer(reach.buffer).bytes);
+            if bytes.start < 0 || bytes.end as usize > available {
                 let buffer = reach.buffer.0;
                 return Err(BackendError::Driver(format!(
-                    "the plan touches bytes {bytes:?} of buffer {buffer}, which has {room}; this is a bug in Tefra"
+                    "the plan touches bytes {bytes:?} of buffer {buffer}, which has {available}; this is a bug in Tefra"
                 )));
             }
         }

@@ -131,8 +131,8 @@ impl MemoryPool {
             free_lists.idle_bytes -= capacity;
             block
         } else {
-            let room = self.limit.checked_sub(free_lists.live_bytes)?.checked_sub(capacity)?;
-            let keep = free_lists.peak_bytes.max(IDLE_FLOOR).min(room);
+            let available = self.limit.checked_sub(free_lists.live_bytes)?.checked_sub(capacity)?;
+            let keep = free_lists.peak_bytes.max(IDLE_FLOOR).min(available);
             free_lists.trim(keep);
             Block::new(capacity, self.node).or_else(|| {
                 free_lists.trim(0);

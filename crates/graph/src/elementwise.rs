@@ -61,8 +61,8 @@ functions! {
         Ceil = "ceil", Short, f64::ceil;
         Round = "round", Short, f64::round_ties_even;
         Trunc = "trunc", Short, f64::trunc;
-        /// `e^x` in a few instructions, for where only its larger values matter. Its relative error may grow with `|x|`,
-        /// to 1e-5.
+        /// `e^x` in a few instructions, for where only its larger values matter. Its relative error may grow with
+        /// `|x|`, to 1e-5.
         FastExp = "fast_exp", Polynomial, libm::exp;
         /// The sigmoid, with the same error.
         Logistic = "logistic", Polynomial, |x| 1.0 / (1.0 + libm::exp(-x));
@@ -77,7 +77,8 @@ functions! {
         Add = "add", Trivial, |a, b| a + b;
         Sub = "sub", Trivial, |a, b| a - b;
         Mul = "mul", Trivial, |a, b| a * b;
-        /// Integers round toward zero. An integer divisor of zero gives zero: guard it with [`crate::Op::CheckDivisor`].
+        /// Integers round toward zero. An integer divisor of zero gives zero: guard it with
+        /// [`crate::Op::CheckDivisor`].
         Div = "div", Short, |a, b| a / b;
         /// C's `fmod`: exact, with the sign of the dividend. An integer divisor of zero gives zero.
         Rem = "rem", Scalar, libm::fmod;

@@ -1,4 +1,4 @@
-//! How a trace stores an operation: as a name, and a list of integers. The encoding of a released operation never changes.
+//! How a trace stores an operation: as a name and a list of integers. A released encoding never changes.
 
 use std::sync::Arc;
 
@@ -86,7 +86,9 @@ macro_rules! struct_fields {
 /// Declares an enum whose variant is stored as the end of the operation's name. Reports and kernels use the same name,
 /// unless `as` gives another.
 macro_rules! named_enum {
-    ($(#[$doc:meta])* $type:ident { $($(#[$about:meta])* $variant:ident = $stored:literal $(as $name:literal)?,)+ }) => {
+    ($(#[$doc:meta])* $type:ident {
+        $($(#[$about:meta])* $variant:ident = $stored:literal $(as $name:literal)?,)+
+    }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[allow(missing_docs)]

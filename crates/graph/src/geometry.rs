@@ -40,8 +40,8 @@ pub struct SlidingWindow {
 }
 
 named_enum! {
-    /// Which of a convolution's three tensors is computed from the other two. They are the input `x` `[n, c, h, w]`, the
-    /// weight `w` `[o, c / groups, kh, kw]` and the output `y` `[n, o, oh, ow]`.
+    /// Which of a convolution's three tensors is computed from the other two. They are the input `x` `[n, c, h, w]`,
+    /// the weight `w` `[o, c / groups, kh, kw]` and the output `y` `[n, o, oh, ow]`.
     ConvPass {
         /// Fprop: `y` from `x` and `w`.
         Forward = "conv",

@@ -117,7 +117,8 @@ impl Graph {
         &self.scalars
     }
 
-    /// The scheduler assumes every invariant, so a graph from a file is checked first. Checks every node, with the present values of the scalars. Inputs must be numbered in their order.
+    /// The scheduler assumes every invariant, so a graph from a file is checked first. Checks every node, with the
+    /// present values of the scalars. Inputs must be numbered in their order.
     pub fn validate(&self) -> Result<(), Violation> {
         let mut inputs = 0;
         for (index, node) in self.nodes().iter().enumerate() {

@@ -1,5 +1,5 @@
-//! The primitive operations. One row declares a primitive's variant, its name, its encoding in traces, its arity and its
-//! invariants. A node's shape and dtype are part of its meaning: `Reshape` and `Cast` have no fields.
+//! The primitive operations. One row declares a primitive's variant, its name, its encoding in traces, its arity and
+//! its invariants. A node's shape and dtype are part of its meaning: `Reshape` and `Cast` have no fields.
 
 use std::sync::Arc;
 
@@ -11,8 +11,9 @@ use crate::{
     Attention, AxisSet, Binary, Compare, Conv, CustomKernel, DType, Reduction, SlidingWindow, Slot, Unary, Window,
 };
 
-/// Each row is `Variant(fields) = "name in traces" as name_in_reports, [operands] => invariants;`. The two names are the
-/// same without `as`. Fields are stored in their order; one that names a function or a pass completes the stored name.
+/// Each row is `Variant(fields) = "name in traces" as name_in_reports, [operands] => invariants;`. The two names are
+/// the same without `as`. Fields are stored in their order; one that names a function or a pass completes the stored
+/// name.
 macro_rules! primitives {
     (|$node:ident| $(
         $(#[$doc:meta])*
@@ -95,8 +96,8 @@ primitives! { |node|
     Select = "select" as "where", [condition, a, b] =>
         require(condition.dtype == DType::Bool, "a bool condition").and(node.dtype_of(&[a, b])).and(node.broadcasts());
     /// `(x)`. To a float: nearest, ties to even. From a float to an integer: toward zero, saturating at the ends of
-    /// `i64` for that type, `u32` and `u64`, and of `i32` for the rest, NaN giving zero. To a narrower integer: wraps. To
-    /// bool: `x != 0`.
+    /// `i64` for that type, `u32` and `u64`, and of `i32` for the rest, NaN giving zero. To a narrower integer: wraps.
+    /// To bool: `x != 0`.
     Cast = "cast", [_] => node.broadcasts();
 
     /// `(x)`, with the same elements in row-major order.
@@ -163,7 +164,8 @@ primitives! { |node|
         node.dtype_of(&[x]).and(node.shape_of(index)).and(indexable(x.shape[*axis]))
     };
     /// `(index [m], source [m, k])` giving `[n, k]` in `f32`, `i32` or `i64`: row `i` combines, in their order, the
-    /// rows of `source` whose index is `i`. With none, it is the reduction's identity. An index out of range is a fault.
+    /// rows of `source` whose index is `i`. With none, it is the reduction's identity. An index out of range is a
+    /// fault.
     Scatter(op: Reduction) = "scatter_" as "scatter", [index, source] => {
         let shapes = (&index.shape[..], &source.shape[..], &node.shape[..]);
         let fits = matches!(shapes, ([m], [rows, k], [_, width]) if m == rows && k == width);
@@ -178,8 +180,8 @@ primitives! { |node|
     };
     /// `(a [.., m, k], b [.., k, n])`, each `i8` or `u8`, giving `i32`, which wraps. The batch axes are broadcast.
     ///
-    /// Or `(a, b, s [.., m, g], t [.., g, n])` with scales in `f32`, giving `f32`: `k` is cut into `g` equal groups, and
-    /// for each in turn `f32(its matmul) * (s * t)` is added to a sum that starts at zero. Each operation rounds.
+    /// Or `(a, b, s [.., m, g], t [.., g, n])` with scales in `f32`, giving `f32`: `k` is cut into `g` equal groups,
+    /// and for each in turn `f32(its sum) * (s * t)` is added to a sum that starts at zero. Each operation rounds.
     Int8Matmul = "matmul_int8", [a, b, scales @ ..] => node.int8_matmul(a, b, scales);
     /// The two operands of its pass, in one float dtype, accumulated in `f32`.
     Conv(conv: Conv) = "" as conv.pass.name(), [a, b] => node.convolution(conv, a, b);

@@ -125,7 +125,7 @@ pub struct SiteInfo {
 pub struct Site(u32);
 
 impl Site {
-    /// The site with these facts.
+    /// The site that stands for this.
     pub fn new(info: SiteInfo) -> Self {
         Self(intern(&SITES, info))
     }
@@ -137,7 +137,7 @@ impl Site {
         Self::new(SiteInfo { file: at.file().into(), line: at.line(), scope: Scope::ROOT, phase: Phase::Forward })
     }
 
-    /// The facts.
+    /// What it stands for.
     pub fn info(self) -> SiteInfo {
         SITES.read().values[self.0 as usize].clone()
     }

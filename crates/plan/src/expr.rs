@@ -90,8 +90,9 @@ pub enum Kind {
     },
     /// Only under [`crate::KernelKind::Reduce`]: a register of the same type, never `Bool`, combined over the row.
     Reduce(Reduction, Reg),
-    /// Only where [`crate::KernelKind::sums_columns`]: an `F32` register summed over each [`ROW_GROUP`] positions of the last
-    /// axis but one, in ascending order from zero. Nothing reads it but a store, which has the groups for that axis.
+    /// Only where [`crate::KernelKind::sums_columns`]: an `F32` register summed over each [`ROW_GROUP`] positions of
+    /// the last axis but one, in ascending order from zero. Nothing reads it but a store, which has the groups for that
+    /// axis.
     ColumnSum(Reg),
 }
 

@@ -43,12 +43,12 @@ impl ConvShape {
     /// of one. A phase is the pixels with one remainder modulo the stride, which all use the same few taps.
     pub fn phases(&self) -> Option<[usize; 3]> {
         let SlidingWindow { kernel, stride, dilation, .. } = self.conv.sliding;
-        let ([down, along], [h, w, _]) = (stride.map(|size| size as usize), self.input);
-        let taps = (kernel[0] as usize).div_ceil(down) * (kernel[1] as usize).div_ceil(along);
-        let strided = down * along > 1 && down <= h && along <= w;
+        let ([stride_y, stride_x], [h, w, _]) = (stride.map(|size| size as usize), self.input);
+        let taps = (kernel[0] as usize).div_ceil(stride_y) * (kernel[1] as usize).div_ceil(stride_x);
+        let strided = stride_y * stride_x > 1 && stride_y <= h && stride_x <= w;
         (self.conv.pass == ConvPass::InputGrad && strided && dilation == [1, 1]).then(|| {
-            let rows = self.images * h.div_ceil(down) * w.div_ceil(along);
-            [down * along, rows, taps * (self.output[2] / self.conv.groups as usize)]
+            let rows = self.images * h.div_ceil(stride_y) * w.div_ceil(stride_x);
+            [stride_y * stride_x, rows, taps * (self.output[2] / self.conv.groups as usize)]
         })
     }
 }
@@ -177,8 +177,8 @@ impl Tile {
 
 impl fmt::Display for Tile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { m, n, k, subtile: [down, along], mma } = self;
-        write!(f, "{m}x{n}x{k} tiles ({down}x{along} ")?;
+        let Self { m, n, k, subtile: [rows, columns], mma } = self;
+        write!(f, "{m}x{n}x{k} tiles ({rows}x{columns} ")?;
         match mma {
             MmaKind::Fma => write!(f, "an invocation)"),
             MmaKind::Matrices(MatrixTile { stages: 1, .. }) => write!(f, "a subgroup, 1 stage)"),

@@ -151,8 +151,8 @@ impl FlashTile {
         let tile = |warpgroups, n, stages, blocks_per_sm| Self { warpgroups, n, stages, blocks_per_sm };
         let length = sizes.queries.min(sizes.keys);
         let (is_short, is_long, is_plain) = (length <= 512, length > 1024, !op.masked && !op.counted);
-        // The driver gives a multiprocessor several blocks only if each has at most 48 KiB of shared memory. Small blocks
-        // waste less along a short diagonal, and start while others run; large ones share what they copy.
+        // The driver gives a multiprocessor several blocks only if each has at most 48 KiB of shared memory. Small
+        // blocks waste less along a short diagonal, and start while others run; large ones share what they copy.
         match (pass, Self::atoms(sizes)) {
             (AttentionPass::Forward, 1) => tile(1, 64, 2, if is_plain && !op.dropout { 5 } else { 4 }),
             (AttentionPass::Forward, 2) if is_short && is_plain && !op.dropout => tile(4, 64, 4, 1),

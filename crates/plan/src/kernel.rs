@@ -56,7 +56,8 @@ pub enum KernelKind {
     MaxPool(Pooling),
     /// `[images * h * w, channels]`. The outputs that chose an input are added in row-major order.
     MaxPoolGrad(Pooling),
-    /// `[rows, length]`: inclusive sums that start anew every `chunk` elements, in an order that follows from the sizes.
+    /// `[rows, length]`: inclusive sums that start anew every `chunk` elements, in an order that follows from the
+    /// sizes.
     Scan {
         /// Axes `[rows, length]`.
         source: Access,

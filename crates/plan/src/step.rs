@@ -37,7 +37,8 @@ impl Step {
         passes
     }
 
-    /// The instructions that the roots depend on, themselves included, in order. The search stops at any that `is_known`.
+    /// The instructions that the roots depend on, themselves included, in order. The search stops at any that
+    /// `is_known`.
     pub fn needed_by(&self, roots: impl IntoIterator<Item = usize>, is_known: impl Fn(usize) -> bool) -> Vec<usize> {
         let mut needed = vec![false; self.expr.len()];
         roots.into_iter().for_each(|root| needed[root] = true);

@@ -1,4 +1,5 @@
-//! The plan cache. A hash finds the candidates and a full comparison confirms one, so a collision cannot give a wrong plan.
+//! The plan cache. A hash finds the candidates and a full comparison confirms one, so a collision cannot give a wrong
+//! plan.
 
 use rustc_hash::FxHashMap;
 use slotmap::{DefaultKey, SlotMap};

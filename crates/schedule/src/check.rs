@@ -53,9 +53,9 @@ fn check_bounds(schedule: &Schedule, inputs: usize) -> Checked<Vec<LaunchBound>>
         }
         for (access, indexed) in touched(step)? {
             let (place, bytes) = (schedule.plan.place(access.buffer), schedule.buffer_bytes[access.buffer.0 as usize]);
-            let room = place.binding.checked_sub(inputs).map(|allocation| schedule.allocations[allocation]);
+            let available = place.binding.checked_sub(inputs).map(|allocation| schedule.allocations[allocation]);
             if !place.offset.is_multiple_of(ALIGNMENT)
-                || room.is_some_and(|room| place.offset + bytes.unwrap_or(0) > room)
+                || available.is_some_and(|available| place.offset + bytes.unwrap_or(0) > available)
             {
                 return Err(format!("{:?} is misplaced in its allocation", access.buffer));
             }
@@ -63,7 +63,7 @@ fn check_bounds(schedule: &Schedule, inputs: usize) -> Checked<Vec<LaunchBound>>
             let reach = (access.offset.fixed + low, access.offset.fixed + high);
             let (offset, element_bytes) = (Offset { fixed: 0, ..access.offset.clone() }, access.dtype.size());
             // A donated input's memory is as large as the launch finds it.
-            let bytes = bytes.filter(|_| room.is_some());
+            let bytes = bytes.filter(|_| available.is_some());
             let bound = LaunchBound { binding: place.binding, bytes, element_bytes, offset: offset.clone(), reach };
             if bytes.is_some() && offset.moving.is_empty() {
                 bound.check(&[], &|_| 0)?;

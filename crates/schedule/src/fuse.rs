@@ -1,9 +1,9 @@
 //! Fuses producers into their consumers, and gives each kernel that is left its dependency level.
 //!
-//! Kernels are visited in order, and each tries to absorb its producers. Searching for a path between each pair would take
-//! quadratic time, so a pair is fused only in two cases that cannot make a cycle: nothing else waits for the producer; or
-//! the consumer's other dependencies are at lower levels than the producer, and so cannot depend on it. The topological
-//! sort that assigns the final levels confirms that there is no cycle.
+//! Kernels are visited in order, and each tries to absorb its producers. Searching for a path between each pair would
+//! take quadratic time, so a pair is fused only in two cases that cannot make a cycle: nothing else waits for the
+//! producer; or the consumer's other dependencies are at lower levels than the producer, and so cannot depend on it.
+//! The topological sort that assigns the final levels confirms that there is no cycle.
 
 mod column_sums;
 mod horizontal;
@@ -197,7 +197,8 @@ impl Fusion<'_> {
         self.kernels[consumer].notes = notes;
     }
 
-    /// Gives each kernel the lowest level that it can have: fusion may have lowered a producer since its consumers got theirs.
+    /// Gives each kernel the lowest level that it can have: fusion may have lowered a producer since its consumers got
+    /// theirs.
     fn assign_levels(&mut self) -> Result<(), ScheduleError> {
         let mut graph = DiGraph::<KernelKey, ()>::new();
         let nodes: SecondaryMap<_, _> = self.kernels.keys().map(|key| (key, graph.add_node(key))).collect();

@@ -23,11 +23,11 @@ pub fn join<'a>(axes: impl IntoIterator<Item = &'a Strides>) -> Strides {
 pub fn dense_like(like: &Strides) -> Strides {
     let mut dims = like.dims().to_vec();
     let mut order: Vec<_> = (0..dims.len()).rev().collect();
-    order.sort_by_key(|&digit| dims[digit].stride.unsigned_abs());
+    order.sort_by_key(|&index| dims[index].stride.unsigned_abs());
     let mut stride = 1;
-    for digit in order {
-        dims[digit].stride = stride;
-        stride *= dims[digit].size as isize;
+    for index in order {
+        dims[index].stride = stride;
+        stride *= dims[index].size as isize;
     }
     dims.into_iter().collect()
 }
@@ -62,8 +62,8 @@ impl Reorder {
         cuts.dedup();
         let (have, want) = (cut(from, &cuts)?, cut(to, &cuts)?);
         let mut order = Vec::new();
-        for digit in want {
-            let matching = (0..have.len()).filter(|&at| have[at].stride == digit.stride && !order.contains(&at));
+        for dim in want {
+            let matching = (0..have.len()).filter(|&at| have[at].stride == dim.stride && !order.contains(&at));
             order.extend(matching.collect::<Vec<_>>());
         }
         let reorder = Self { shape: have.iter().map(|dim| dim.size).collect(), order };

@@ -1,4 +1,5 @@
-//! Where each buffer lies: in a donated input, in an allocation of its own, or in scratch memory that later levels reuse.
+//! Where each buffer lies: in a donated input, in an allocation of its own, or in scratch memory that later levels
+//! reuse.
 
 mod in_place;
 mod scratch;
@@ -40,7 +41,8 @@ fn lifetimes(ir: &KernelIr, owners: &BTreeMap<BufferId, BufferId>) -> BTreeMap<B
 /// Plans memory, and leaves the kernels in the order of their levels, which count up from zero without a gap.
 pub fn plan(ir: &mut KernelIr, request: Request<'_>, capabilities: &Capabilities) -> MemoryPlan {
     let donors = donate(ir, request);
-    // A PTX kernel's blocks need whole multiprocessors, and all wait for the last to start: so small kernels come after.
+    // A PTX kernel's blocks need whole multiprocessors, and all wait for the last to start: so small kernels come
+    // after.
     let gpu = capabilities.gpu.as_ref();
     ir.kernels.sort_by_key(|kernel| (kernel.level, kernel.core.implementation(gpu) != Implementation::Hopper));
     for (level, kernels) in ir.kernels.chunk_by_mut(|a, b| a.level == b.level).enumerate() {

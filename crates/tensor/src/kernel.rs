@@ -111,7 +111,8 @@ impl<const N: usize> Kernel<N> {
         Self { gradient: Some(Arc::new(backward)), ..self }
     }
 
-    /// What to compute in its place on the CPU back end, which cannot run GLSL. Without this, running it there is an error.
+    /// What to compute in its place on the CPU back end, which cannot run GLSL. Without this, running it there is an
+    /// error.
     pub fn on_cpu(self, form: impl Fn([&Tensor; N]) -> Tensor + Send + Sync + 'static) -> Self {
         Self { on_cpu: Some(Arc::new(form)), ..self }
     }
@@ -181,7 +182,8 @@ impl<const N: usize> Call<'_, N> {
     /// Records the call.
     ///
     /// # Panics
-    /// If the inputs are on several devices, or if a tensor is `i64`, `u32` or `u64`, or has more than 2^31 - 1 elements.
+    /// If the inputs are on several devices, or if a tensor is `i64`, `u32` or `u64`, or has more than 2^31 - 1
+    /// elements.
     #[track_caller]
     pub fn call(self, inputs: [&Tensor; N]) -> Tensor {
         let Kernel { code, gradient, on_cpu } = self.kernel;

@@ -12,15 +12,15 @@ use std::collections::HashMap;
 use std::error::Error;
 use std::num::NonZero;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+
 use std::time::{Duration, Instant};
 
 use half::{bf16, f16};
+use rayon::prelude::*;
 use tefra_graph::{Conv, ConvPass, DType, DispatchIds, Reduction, SlidingWindow, random};
 use tefra_plan::{
-    Access, Backend, BackendError, Buffer, BufferId, ConvShape, Gemm, GpuLimits, Instr, KernelKind, Kind, Launch,
-    MatrixTile, MmaKind, Offset, Place, Plan, Program, Reg, RowReduction, Sizes, Step, Store, Strides, Tile, Ty,
-    hopper,
+    Access, Backend, Buffer, BufferId, ConvShape, Gemm, GpuLimits, Instr, KernelKind, Kind, Launch, MatrixTile,
+    MmaKind, Offset, Place, Plan, Reg, RowReduction, Sizes, Step, Store, Strides, Tile, Ty, hopper,
 };
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -235,23 +235,6 @@ fn distance(got: &[u8], wanted: &[u8], depth: usize) -> f32 {
     differences.max_by(f32::total_cmp).unwrap_or(0.0) * 12.0 / (depth as f32).sqrt()
 }
 
-/// Builds the plans' pipelines on every core.
-fn prepare_all(backend: &dyn Backend, plans: &[Plan]) -> Result<Vec<Program>> {
-    let next = AtomicUsize::new(0);
-    let work = || -> std::result::Result<(), BackendError> {
-        while let Some(plan) = plans.get(next.fetch_add(1, Ordering::Relaxed)) {
-            backend.prepare(plan, Sizes::Specialized)?;
-        }
-        Ok(())
-    };
-    let cores = std::thread::available_parallelism()?.get();
-    std::thread::scope(|scope| {
-        let workers: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
-        workers.into_iter().try_for_each(|worker| worker.join().expect("a worker panicked"))
-    })?;
-    plans.iter().map(|plan| Ok(backend.prepare(plan, Sizes::Specialized)?)).collect()
-}
-
 fn sweep(backend: &dyn Backend, limits: &GpuLimits, case: &Case) -> Result<()> {
     let (name, dtype) = (&case.name, case.gemm.a.dtype);
     let candidates = if dtype == DType::F32 { Some(case.candidates(limits)) } else { case.on_tensor_cores(limits) };
@@ -262,7 +245,8 @@ fn sweep(backend: &dyn Backend, limits: &GpuLimits, case: &Case) -> Result<()> {
     let repeats =
         ((1.5e8 * limits.compute_units as f64 / case.flops()) as usize).clamp(1, limits.compute_units.min(64));
     let plans: Vec<_> = candidates.iter().map(|&(tile, chunk)| case.plan(tile, chunk, repeats)).collect();
-    let programs = prepare_all(backend, &plans)?;
+    let programs = plans.par_iter().map(|plan| backend.prepare(plan, Sizes::Specialized));
+    let programs: Vec<_> = programs.collect::<std::result::Result<_, _>>()?;
 
     for statistics in backend.pipeline_statistics().iter().filter(|statistics| statistics.kernel.starts_with(name)) {
         eprintln!("{}: {:?}", statistics.kernel, statistics.figures);

@@ -52,7 +52,8 @@ void main() {
 
     // Between these columns nothing is masked, except by an explicit mask.
     uvec2 first_visible = visible_range(first_row), last_visible = visible_range(first_row + BLOCK_M - 1u);
-    uint unmasked_begin = last_visible.x, unmasked_end = min(first_visible.x + first_visible.y, last_visible.x + last_visible.y);
+    uint unmasked_begin = last_visible.x;
+    uint unmasked_end = min(first_visible.x + first_visible.y, last_visible.x + last_visible.y);
 
     ROLLED(n_block, n_blocks) {
         uvec2 streamed = block_at(n_block);

@@ -33,8 +33,8 @@ FragmentA load_fragment(uint step) {
     return left;
 }
 
-// The nearest number that has MANTISSA_BITS bits after its leading one, with ties away from zero. A driver's own conversion
-// may round toward zero, which would shrink every weight, and hide an overflow from a loss scaler.
+// The nearest number that has MANTISSA_BITS bits after its leading one, with ties away from zero. A driver's own
+// conversion may round toward zero, which would shrink every weight, and hide an overflow from a loss scaler.
 precise uint round_bits(float value) {
     float leading = uintBitsToFloat(floatBitsToUint(value) & 0xff800000u);
     return floatBitsToUint(fma(leading, 1.0 / (2 << MANTISSA_BITS), value)) & ~0u << 23 - MANTISSA_BITS;

@@ -38,7 +38,8 @@ void $name_fetch(uvec2 streamed, bool wanted) {
     UNROLLED(load, LOADS) {
         uvec2 coord = $name_load_coord(load);
         uint row = streamed.y + coord.x;
-        $name_staged[load] = $streamed_vec8(streamed.x, row, coord.y * 8u, all(bvec3(wanted, coord.x < BLOCK_N, row < stream_end)));
+        $name_staged[load] =
+            $streamed_vec8(streamed.x, row, coord.y * 8u, all(bvec3(wanted, coord.x < BLOCK_N, row < stream_end)));
     }
 }
 
@@ -73,7 +74,8 @@ void $name_add(FragmentA weights, uint strip) {
 void $name_dots(out vec4 dots[THREAD_ROWS][VEC4S]) {
     TIMER_START(multiply);
     LOOP(c, BLOCK_N / MATRIX_N) {
-        coopMatStore($name_dot(c), score_tile, subgroup_row() * SCORE_PITCH + c * (MATRIX_N / 4u), SCORE_PITCH, ROW_MAJOR);
+        coopMatStore($name_dot(c), score_tile, subgroup_row() * SCORE_PITCH + c * (MATRIX_N / 4u), SCORE_PITCH,
+            ROW_MAJOR);
     }
     subgroup_barrier();
     UNROLLED(i, THREAD_ROWS) UNROLLED(j, VEC4S) dots[i][j] = score_tile[score_slot(i, j)];

@@ -42,7 +42,8 @@ void main() {
     if (workgroup() >= WORKGROUPS) return;
     uint split_head = workgroup() / SLICES, head = split_head % HEADS;
     uint begin = split_head / HEADS * CHUNK, end = max(begin, min(begin + CHUNK, visible_keys(0u)));
-    uint value_row = invocation() / ROW_THREADS, column = (workgroup() % SLICES * ROW_THREADS + invocation() % ROW_THREADS) * 4u;
+    uint value_row = invocation() / ROW_THREADS;
+    uint column = (workgroup() % SLICES * ROW_THREADS + invocation() % ROW_THREADS) * 4u;
     uint seed = query_stats(head, 0u).w;
     float row_max = LOWEST, row_sum = hidden_zero();
     vec4 sums = vec4(hidden_zero());
@@ -54,7 +55,8 @@ void main() {
         TIMER_STOP(multiply);
 
         TIMER_START(softmax);
-        float new_max = block_reduce(max(row_max, score), false), rescale = exp_shifted(row_max, new_max), prob = exp_shifted(score, new_max);
+        float new_max = block_reduce(max(row_max, score), false);
+        float rescale = exp_shifted(row_max, new_max), prob = exp_shifted(score, new_max);
         row_max = new_max;
         row_sum = fma(row_sum, rescale, prob);
         sums = times(sums, rescale);
@@ -64,8 +66,8 @@ void main() {
 
         TIMER_START(multiply);
         ROLLED(batch, ROW_THREADS / 8u) LOOP(i, 8u) {
-            uint key_index = (batch * 8u + i) * VALUE_ROWS + value_row;
-            sums = fma(vec4(scratch[key_index]), value_vec4(head / GROUP, first + key_index, column, first + key_index < end), sums);
+            uint slot = (batch * 8u + i) * VALUE_ROWS + value_row;
+            sums = fma(vec4(scratch[slot]), value_vec4(head / GROUP, first + slot, column, first + slot < end), sums);
         }
         barrier();
         TIMER_STOP(multiply);

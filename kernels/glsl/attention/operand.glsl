@@ -4,10 +4,10 @@
 uvec4 $name_bits(uint head, uint row, uint column, bool present) {
     uvec4 bits = uvec4(0u);
 #if $vector >= 4
-    if (present && column < $width) bits = load4x$bits($buffer, $index(uvec3(head, row, column)));
+    if (present && column < $headdim) bits = load4x$bits($buffer, $index(uvec3(head, row, column)));
 #else
     LOOP(e, 4u) {
-        if (present && column + e < $width) bits[e] = load$bits($buffer, $index(uvec3(head, row, column + e)));
+        if (present && column + e < $headdim) bits[e] = load$bits($buffer, $index(uvec3(head, row, column + e)));
     }
 #endif
     return bits;
@@ -23,7 +23,7 @@ vec4 $name_vec4(uint head, uint row, uint column, bool present) {
 uvec4 $name_vec8(uint head, uint row, uint column, bool present) {
 #if $vector == 8
     uvec4 bits8 = uvec4(0u);
-    if (present && column < $width) bits8 = Quads($buffer).at[$index(uvec3(head, row, column)) / 8u];
+    if (present && column < $headdim) bits8 = Quads($buffer).at[$index(uvec3(head, row, column)) / 8u];
     return bits8;
 #else
     uvec4 low = $name_bits(head, row, column, present), high = $name_bits(head, row, column + 4u, present);

@@ -53,7 +53,9 @@ void store_results() {
         float row_sum = exchanged_sum(i);
         vo_store(i, mul_f32(reciprocal(row_sum), KEEP_SCALE));
         uint row = first_row + tile_row(i);
-        if (row < QUERIES && thread_n() == 0u && slice_start == 0u) store_row_stats(resident_head * QUERIES + row, row_maxes[i], row_sum);
+        if (row < QUERIES && thread_n() == 0u && slice_start == 0u) {
+            store_row_stats(resident_head * QUERIES + row, row_maxes[i], row_sum);
+        }
     }
 }
 #else
@@ -81,7 +83,8 @@ void process_scores(uvec2 streamed, vec4 scores[THREAD_ROWS][VEC4S], uvec4 stats
     EACH_SCORE {
         uvec4 of_column = stats_at(tile_column(j, e));
         float prob = weight(scores[i][j][e], OF_QUERY(stats[i], of_column));
-        d_scores[i][j][e] = d_score(prob, d_scores[i][j][e], OF_QUERY(stats[i], of_column), OF_KEY(stats[i], of_column));
+        d_scores[i][j][e] =
+            d_score(prob, d_scores[i][j][e], OF_QUERY(stats[i], of_column), OF_KEY(stats[i], of_column));
         scores[i][j][e] = apply_dropout(prob, stats[i].w, of_column.w);
 #if CORRECTS_RESIDUAL
         residuals[i] = add_f32(residuals[i], d_scores[i][j][e]);

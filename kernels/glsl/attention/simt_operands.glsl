@@ -13,7 +13,8 @@ void $name_load_tiles(uvec2 streamed, uint column, const bool with_resident) {
     }
     LOOP(i, BLOCK_N / THREADS_M) {
         uint row = streamed.y + tile_row(i);
-        streamed_tile[streamed_slot(tile_row(i)) + thread_n()] = $streamed_vec4(streamed.x, row, column, row < stream_end);
+        streamed_tile[streamed_slot(tile_row(i)) + thread_n()] =
+            $streamed_vec4(streamed.x, row, column, row < stream_end);
     }
     barrier();
     TIMER_STOP(load);
@@ -24,7 +25,7 @@ void $name_load_tiles(uvec2 streamed, uint column, const bool with_resident) {
 void $name_dots(uvec2 streamed, out vec4 dots[THREAD_ROWS][VEC4S]) {
     TIMER_START(multiply);
     UNROLLED(i, THREAD_ROWS) UNROLLED(j, VEC4S) dots[i][j] = vec4(hidden_zero());
-    ROLLED(chunk, ($width + BLOCK_K - 1u) / BLOCK_K) {
+    ROLLED(chunk, ($headdim + BLOCK_K - 1u) / BLOCK_K) {
         $name_load_tiles(streamed, chunk * BLOCK_K, true);
         K_LOOP(vector, THREADS_N) {
             vec4 resident[THREAD_ROWS];
@@ -45,7 +46,9 @@ void $name_clear() { UNROLLED(chunk, $chunks) UNROLLED(i, THREAD_ROWS) $name_acc
 // Accumulates these weights times the streamed block. A barrier must separate this from the previous call.
 void $name_accumulate(uvec2 streamed, vec4 weights[THREAD_ROWS][VEC4S]) {
     TIMER_START(multiply);
-    UNROLLED(i, THREAD_ROWS) UNROLLED(j, VEC4S) weight_tile[tile_row(i) * WEIGHT_PITCH + thread_n() + j * THREADS_N] = weights[i][j];
+    UNROLLED(i, THREAD_ROWS) UNROLLED(j, VEC4S) {
+        weight_tile[tile_row(i) * WEIGHT_PITCH + thread_n() + j * THREADS_N] = weights[i][j];
+    }
     // The accumulators rotate, as registers cannot be indexed.
     LOOP(chunk, $chunks) {
         $name_load_tiles(streamed, slice_start + chunk * BLOCK_K, false);

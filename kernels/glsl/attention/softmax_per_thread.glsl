@@ -15,11 +15,15 @@ void process_scores(vec4 scores[THREAD_ROWS][VEC4S]) {
     float running_max[THREAD_ROWS] = row_maxes;
     EACH_SCORE running_max[i] = max(running_max[i], scores[i][j][e]);
     UNROLLED(i, THREAD_ROWS) {
-        UNROLLED(level, findMSB(ROW_THREADS)) running_max[i] = max(running_max[i], subgroupShuffleXor(running_max[i], SUBGROUP_ROWS << level));
+        UNROLLED(level, findMSB(ROW_THREADS)) {
+            running_max[i] = max(running_max[i], subgroupShuffleXor(running_max[i], SUBGROUP_ROWS << level));
+        }
         float rescale = exp_shifted(row_maxes[i], running_max[i]);
         row_sums[i] = mul_f32(row_sums[i], rescale);
         // A matrix can be scaled row by row only with another.
-        UNROLLED(j, MATRIX_N / 4u / ROW_THREADS) score_tile[tile_row(i) * SCORE_PITCH + lane() + j * ROW_THREADS] = vec4(rescale);
+        UNROLLED(j, MATRIX_N / 4u / ROW_THREADS) {
+            score_tile[tile_row(i) * SCORE_PITCH + lane() + j * ROW_THREADS] = vec4(rescale);
+        }
     }
     row_maxes = running_max;
     subgroup_barrier();
@@ -49,7 +53,8 @@ void process_scores(vec4 scores[THREAD_ROWS][VEC4S]) {
     EACH_SCORE {
         uvec4 of_column = stats_at(tile_column(j, e));
         float prob = weight(scores[i][j][e], OF_QUERY(stats[i], of_column));
-        d_scores[i][j][e] = d_score(prob, d_scores[i][j][e], OF_QUERY(stats[i], of_column), OF_KEY(stats[i], of_column));
+        d_scores[i][j][e] =
+            d_score(prob, d_scores[i][j][e], OF_QUERY(stats[i], of_column), OF_KEY(stats[i], of_column));
         scores[i][j][e] = apply_dropout(prob, stats[i].w, of_column.w);
     }
     TIMER_STOP(softmax);
@@ -76,7 +81,8 @@ void process_block(uvec2 streamed, bool needs_mask) {
     qk_dots(scores);
     EACH_SCORE scores[i][j][e] = mul_f32(scores[i][j][e], SCALE);
     if (needs_mask) EACH_SCORE {
-        scores[i][j][e] = score_of(scores[i][j][e], first_row + tile_row(i), visible_ranges[i], streamed, tile_column(j, e));
+        scores[i][j][e] =
+            score_of(scores[i][j][e], first_row + tile_row(i), visible_ranges[i], streamed, tile_column(j, e));
     }
     process_scores(scores);
 }

@@ -32,11 +32,15 @@ uvec2 $name_tile_coord(uint load) {
     return K_MAJOR ? local : local.yx;
 }
 
-bool $name_has(uint load) { return (load + 1u) * INVOCATIONS <= TILE_VECTORS || invocation() + load * INVOCATIONS < TILE_VECTORS; }
+bool $name_has(uint load) {
+    return (load + 1u) * INVOCATIONS <= TILE_VECTORS || invocation() + load * INVOCATIONS < TILE_VECTORS;
+}
 
 // Rows or columns beyond the last are clamped to it, and their results are never stored.
 void $name_start(uint batch, uint origin) {
-    UNROLLED(i, LOADS) $name_bases[i] = $bymn(batch, min(origin + $name_tile_coord(i).x, $mnsize - (K_MAJOR ? 1u : VECTOR)));
+    UNROLLED(i, LOADS) {
+        $name_bases[i] = $bymn(batch, min(origin + $name_tile_coord(i).x, $mnsize - (K_MAJOR ? 1u : VECTOR)));
+    }
 }
 
 void $name_fetch(uint k, uint end) {

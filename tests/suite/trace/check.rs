@@ -75,7 +75,8 @@ fn attention_passes_on_another_device_unless_its_scale_is_off_by_one_percent() {
 
         let found = mismatch(&file, &wrong_device(Some("another"), 1.01, is_attention));
         assert_eq!(&*found.operation.name, "attention");
-        let is_backward = |step: &Step, _: &Kind| matches!(&step.core, KernelKind::Attention(attention) if attention.backward.is_some());
+        let is_backward =
+            |step: &Step, _: &Kind| matches!(&step.core, KernelKind::Attention(pass) if pass.backward.is_some());
         let found = mismatch(&file, &wrong_device(Some("another"), 1.01, is_backward));
         assert_eq!(&*found.operation.name, "attention_query_grad");
     });
@@ -94,14 +95,14 @@ fn a_kernel_that_is_wrong_by_one_percent_is_caught_at_its_operation() {
             let found = mismatch(&file, &wrong_device(name, 1.01, |_, kind| applies(kind, Unary::Tanh)));
             assert_eq!((found.step, found.kind, &*found.operation.name), (3, MismatchKind::Operation, "tanh"));
             assert_eq!((&*found.operation.file, found.operation.line), (file!(), line.get()));
-            assert!((found.error - 0.01).abs() < 1e-5, "{found}");
+            assert!(approx::abs_diff_eq!(found.error, 0.01, epsilon = 1e-5), "{found}");
 
             let found = mismatch(&file, &wrong_device(name, 1.01, is_gemm));
             assert_eq!(
                 (found.step, &*found.operation.name, found.operation.module.as_deref()),
                 (1, "matmul", Some("hidden"))
             );
-            assert!((found.error - 0.01).abs() < 1e-5, "{found}");
+            assert!(approx::abs_diff_eq!(found.error, 0.01, epsilon = 1e-5), "{found}");
         }
     });
 }

@@ -17,7 +17,8 @@ struct Wrong {
     factor: f32,
 }
 
-/// A device on which the chosen instructions' results are multiplied by `factor`. Without a name, it passes for the CPU.
+/// A device on which the chosen instructions' results are multiplied by `factor`. Without a name, it passes for the
+/// CPU.
 pub fn wrong_device(name: Option<&'static str>, factor: f32, choice: Choice) -> Device {
     let device = tefra_runtime::Device::with_backend(|profiler, counters| {
         Ok(Box::new(Wrong { inner: tefra_cpu::open(profiler, counters)?, name, choice, factor }))

@@ -36,14 +36,16 @@ impl ReduceBlock {
             _ => DType::I64,
         });
         with_number!(values.ty, T => {
-            let room = if axis == 0 { partials * columns } else { rows + partials };
+            let state_length = if axis == 0 { partials * columns } else { rows + partials };
             // SAFETY: the caller guarantees both.
             let (values, state) = unsafe {
                 let values = std::slice::from_raw_parts(values.start.cast::<T>(), rows * columns);
-                (values, std::slice::from_raw_parts_mut(state.cast::<T>(), room))
+                (values, std::slice::from_raw_parts_mut(state.cast::<T>(), state_length))
             };
             let identity = T::decode(identity);
-            with_reduction!(reduction, T, combine => vectorized!(isa, self.accumulate(values, state, identity, combine)))
+            with_reduction!(reduction, T, combine => {
+                vectorized!(isa, self.accumulate(values, state, identity, combine))
+            })
         })
     }
 
@@ -52,7 +54,7 @@ impl ReduceBlock {
         let (ReduceSpec { axis, partials, .. }, [rows, columns]) = (self.reducing, self.size);
         if axis == 1 && self.first && self.last && partials == VECTOR {
             for (result, row) in state.iter_mut().zip(values.chunks_exact(columns)) {
-                *result = fold_vector(sweep_vector([identity; VECTOR], row, identity, combine), combine);
+                *result = fold_vector(accumulate_vector([identity; VECTOR], row, identity, combine), combine);
             }
         } else if axis == 1 && self.first && self.last && partials == 1 {
             for (result, row) in state.iter_mut().zip(values.chunks_exact(columns)) {
@@ -68,7 +70,7 @@ impl ReduceBlock {
                 if self.first {
                     sums.fill(identity);
                 }
-                sweep(sums, values, identity, combine);
+                accumulate_strided(sums, values, identity, combine);
                 if self.last {
                     fold(sums, width, combine);
                 }
@@ -86,9 +88,9 @@ fn combine_into<T: Copy>(sums: &mut [T], values: &[T], combine: impl Fn(T, T) ->
 
 /// Element `i` goes to the sum at `i` modulo their number.
 #[inline(always)]
-fn sweep<T: Copy>(sums: &mut [T], values: &[T], identity: T, combine: impl Fn(T, T) -> T + Copy) {
+fn accumulate_strided<T: Copy>(sums: &mut [T], values: &[T], identity: T, combine: impl Fn(T, T) -> T + Copy) {
     if let Ok(vector) = <&mut [T; VECTOR]>::try_from(&mut *sums) {
-        *vector = sweep_vector(*vector, values, identity, combine);
+        *vector = accumulate_vector(*vector, values, identity, combine);
     } else {
         for values in values.chunks(sums.len()) {
             combine_into(sums, values, combine);
@@ -107,7 +109,7 @@ fn fold<T: Copy>(mut sums: &mut [T], width: usize, combine: impl Fn(T, T) -> T +
 }
 
 #[inline(always)]
-fn sweep_vector<T: Copy>(
+fn accumulate_vector<T: Copy>(
     mut sums: [T; VECTOR],
     values: &[T],
     identity: T,

@@ -171,9 +171,9 @@ unsafe fn load<T: Element<Wide = f32>, const N: usize>(from: *const T) -> [f32; 
 impl<T: Element<Wide = f32>> Band<T> {
     /// Where a tap's channels begin, in elements from the start of the image.
     #[inline(always)]
-    fn offset(&self, [down, along]: [Taps; 2], row: usize, column: usize) -> usize {
+    fn offset(&self, [rows, columns]: [Taps; 2], row: usize, column: usize) -> usize {
         let Geometry { axes: [height, width], channels } = self.geometry;
-        ((down.first + row * height.dilation) * width.input + along.first + column * width.dilation) * channels
+        ((rows.first + row * height.dilation) * width.input + columns.first + column * width.dilation) * channels
     }
 
     /// For `N` channels, the label of the tap where `x` is largest. There must be a tap.
@@ -209,9 +209,9 @@ impl<T: Element<Wide = f32>> Band<T> {
         let Geometry { axes: [height, width], channels } = self.geometry;
         let mut out = self.out;
         for line in self.lines.clone() {
-            let down = height.taps(line);
+            let rows = height.taps(line);
             for column in 0..width.output {
-                let taps = [down, width.taps(column)];
+                let taps = [rows, width.taps(column)];
                 // SAFETY: the taps are within the image, and the output within the band.
                 unsafe {
                     if taps[0].count == 0 || taps[1].count == 0 {
@@ -238,9 +238,9 @@ impl<T: Element<Wide = f32>> Band<T> {
         // SAFETY: the output holds the band.
         unsafe { self.out.write_bytes(0, self.lines.len() * width.input * channels) };
         for line in height.reaching(&self.lines) {
-            let down = height.taps(line);
+            let rows = height.taps(line);
             for column in 0..width.output {
-                let taps = [down, width.taps(column)];
+                let taps = [rows, width.taps(column)];
                 if taps[0].count > 0 && taps[1].count > 0 {
                     let gradient = self.values.wrapping_add((line * width.output + column) * channels);
                     // SAFETY: the output is within the image, and there is a tap.

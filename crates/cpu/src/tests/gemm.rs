@@ -10,7 +10,7 @@ fn operand(seed: u64, dtype: DType, count: usize) -> Vec<f32> {
     noise(seed, count).iter().map(|&x| f32::from_bits(dtype.encode_float(x.into()) as u32)).collect()
 }
 
-/// `[splits * batch, m, n]`, from the terms at `(gemm, row, column, depth)`.
+/// `[splits * batch, m, n]`, from the terms at `(batch, row, column, k)`.
 fn chains([batch, m, n, k]: [usize; 4], chunk: usize, term: impl Fn([usize; 4]) -> (f32, f32)) -> Vec<f32> {
     let element = |at: usize| {
         let (batch_split, row, column) = (at / (m * n), at / n % m, at % n);
@@ -154,7 +154,8 @@ proptest! {
         (c, o) in (select(&[1_usize, 3, 8, 35][..]), select(&[1, 5, 16, 34][..])),
         (groups, depthwise) in (select(&[1, 1, 1, 3][..]), prop::bool::weighted(0.25)),
     ) {
-        let (groups, channels) = if depthwise { (groups * c, [groups * c; 2]) } else { (groups, [groups * c, groups * o]) };
+        let (groups, channels) =
+            if depthwise { (groups * c, [groups * c; 2]) } else { (groups, [groups * c, groups * o]) };
         let conv = Conv { pass, sliding: SlidingWindow { kernel, stride, padding, dilation }, groups: groups as u32 };
         check_convolution(conv, images, size, channels, dtype, splits);
     }

@@ -1,5 +1,5 @@
-//! Moves the first stage of a long column sum, such as a bias's or a norm's gradient or a batch norm's statistics, into a
-//! kernel that has its terms in registers anyway. It adds in the same order there, so the bits stay.
+//! Moves the first stage of a long column sum, such as a bias's or a norm's gradient or a batch norm's statistics, into
+//! a kernel that has its terms in registers anyway. It adds in the same order there, so the bits stay.
 
 use tefra_decisions::{Decision, Topic};
 use tefra_graph::Reduction;

@@ -1,4 +1,5 @@
-//! The lowering of each primitive starts here. Those with small kernels (scans, sorts, scatters and pooling) end here too.
+//! The lowering of each primitive starts here. Those with small kernels (scans, sorts, scatters and pooling) end here
+//! too.
 
 use tefra_graph::{DType, Node, NodeId, Op, Reduction, SlidingWindow};
 use tefra_plan::{Access, KernelKind, Kind, Pooling, Ty};

@@ -1,5 +1,5 @@
-//! Packing temporaries into slabs. A range is reused only from the level after its last use, so that reuse never needs a
-//! barrier of its own.
+//! Packing temporaries into slabs. A range is reused only from the level after its last use, so that reuse never needs
+//! a barrier of its own.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -181,14 +181,16 @@ mod tests {
             drawn in prop::collection::vec((0..20_u32, 0..8_u32, 1..10_usize), 1..40),
             limit in prop::sample::select(&[40 << 20, usize::MAX][..]),
         ) {
-            let lifetimes = lifetimes(&Vec::from_iter(drawn.iter().map(|&(first, length, mib)| (first, first + length, mib))));
+            let drawn: Vec<_> = drawn.into_iter().map(|(first, length, mib)| (first, first + length, mib)).collect();
+            let lifetimes = lifetimes(&drawn);
             let Packing { placements, slabs, .. } = pack(&lifetimes, limit);
             assert!(slabs.iter().all(|&bytes| bytes <= limit));
             for (id, (lifetime, placement)) in lifetimes.iter().zip(&placements).enumerate() {
                 assert!(placement.offset + lifetime.bytes <= slabs[placement.slab]);
                 for (other, its) in lifetimes.iter().zip(&placements).take(id) {
                     let in_time = lifetime.first <= other.last && other.first <= lifetime.last;
-                    let in_place = placement.offset < its.offset + other.bytes && its.offset < placement.offset + lifetime.bytes;
+                    let in_place =
+                        placement.offset < its.offset + other.bytes && its.offset < placement.offset + lifetime.bytes;
                     assert!(!(in_time && in_place && placement.slab == its.slab), "{lifetime:?} and {other:?}");
                 }
             }

@@ -82,7 +82,7 @@ mod tests {
         for pass in PASSES {
             for head_dim in 1..=130 {
                 let kernel = cooperative(&LARGE, pass, &sizes(96, 1024, 1024, head_dim), DType::BF16);
-                assert_eq!(kernel.is_some(), head_dim <= 128, "{pass:?} at width {head_dim}");
+                assert_eq!(kernel.is_some(), head_dim <= 128, "{pass:?} at head dim {head_dim}");
             }
             assert_eq!(cooperative(&LARGE, pass, &sizes(96, 1024, 1024, 64), DType::F32), None);
         }

@@ -1,7 +1,7 @@
 //! A PTX kernel beside its SPIR-V reference, on synthetic operands.
 //!
-//! `VK_NVX_binary_import` has no specification, and an epilogue relies on how this driver compiles GLSL. So each kind of
-//! kernel is checked before its first use. A driver that has passed once is remembered on disk.
+//! `VK_NVX_binary_import` has no specification, and an epilogue relies on how this driver compiles GLSL. So each kind
+//! of kernel is checked before its first use. A driver that has passed once is remembered on disk.
 
 use half::{bf16, f16};
 use tefra_graph::{DType, DispatchIds, random};

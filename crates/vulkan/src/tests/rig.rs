@@ -44,7 +44,8 @@ pub fn open((instance, index): (&Instance, usize), options: &Options) -> Result<
     Vulkan::open(instance, index, options, Arc::default(), Arc::default())
 }
 
-/// Runs a test on the device as it is, and held to the minimum, where copies are staged and the clock is not calibrated.
+/// Runs a test on the device as it is, and held to the minimum, where copies are staged and the clock is not
+/// calibrated.
 pub fn on_both(test: impl Fn(&Vulkan)) {
     for place in [false, true].into_iter().filter_map(shared) {
         test(&open(place, &Options { statistics: true, ..Options::default() }).unwrap());

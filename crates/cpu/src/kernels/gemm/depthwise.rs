@@ -102,11 +102,11 @@ impl Depthwise {
                     );
                 }
                 for tap in 0..taps.size[0] {
-                    let (down, along) = ((taps.start[0] + tap) / width.kernel, (taps.start[0] + tap) % width.kernel);
-                    let Some(y) = height.input_at(pixels.y, down) else { continue };
+                    let (tap_y, tap_x) = ((taps.start[0] + tap) / width.kernel, (taps.start[0] + tap) % width.kernel);
+                    let Some(y) = height.input_at(pixels.y, tap_y) else { continue };
                     let line = image.add((pixels.image * height.image + y) * width.image * groups + tile.start[1]);
                     for pixel in 0..pixels.count {
-                        let Some(x) = width.input_at(pixels.x + pixel, along) else { continue };
+                        let Some(x) = width.input_at(pixels.x + pixel, tap_x) else { continue };
                         let (sum, factor) =
                             if self.is_weight_gradient { (tap, pixel) } else { (pixels.done + pixel, tap) };
                         multiply_add(
@@ -146,7 +146,9 @@ impl Kernel for Depthwise {
             let placed = tile.with(1, number * self.tiling.whole[1] + tile.start[1], tile.size[1]);
             // SAFETY: the caller guarantees the worker, and the tiles of all splits partition the step.
             unsafe {
-                with_float!(self.image.dtype, T => vectorized!(context.isa, self.sum::<T>(context, tile, split, scratch)));
+                with_float!(self.image.dtype, T => {
+                    vectorized!(context.isa, self.sum::<T>(context, tile, split, scratch))
+                });
                 worker.expr.run(placed, Some(RawMatrix::rows(scratch, tile.size[1])));
             }
         }

@@ -88,7 +88,9 @@ impl Im2col {
         let origin = self.image.bind(context).origin;
         // SAFETY: the context has checked the image's bounds, and the caller guarantees the rest.
         unsafe {
-            with_float!(self.image.dtype, T => vectorized!(context.isa, self.pack(origin.cast::<T>(), group, block, to)))
+            with_float!(self.image.dtype, T => {
+                vectorized!(context.isa, self.pack(origin.cast::<T>(), group, block, to))
+            })
         }
     }
 

@@ -31,8 +31,8 @@ pub trait Int8Isa {
     unsafe fn horizontal_sums(sums: [Self::Vector; LANES]) -> [i32; LANES];
 }
 
-/// Plain arithmetic. It pairs unsigned bytes with signed ones as VNNI does, so that every processor runs the packing and
-/// the corrections that VNNI depends on.
+/// Plain arithmetic. It pairs unsigned bytes with signed ones as VNNI does, so that every processor runs the packing
+/// and the corrections that VNNI depends on.
 pub struct Plain<const LEFT_SIGNED: bool>;
 
 impl<const LEFT_SIGNED: bool> Int8Isa for Plain<LEFT_SIGNED> {

@@ -103,8 +103,8 @@ struct Buffers {
     right: *mut u8,
     corrections: *mut i32,
     line: *mut u8,
-    rows_held: Option<usize>,
-    columns_held: Option<(isize, usize)>,
+    packed_rows: Option<usize>,
+    packed_columns: Option<(isize, usize)>,
 }
 
 impl Int8Kernel {
@@ -235,14 +235,14 @@ impl Int8Kernel {
             results,
         };
         let place = (b.axes[0].at(batch_index), column);
-        let is_held = buffers.columns_held.replace(place) == Some(place);
+        let is_packed = buffers.packed_columns.replace(place) == Some(place);
         // SAFETY: the part lies within the operands, and the routines are those of this processor.
         unsafe {
-            if buffers.rows_held.replace(block_tile.start[0]) != Some(block_tile.start[0]) {
+            if buffers.packed_rows.replace(block_tile.start[0]) != Some(block_tile.start[0]) {
                 self.pack_rows(context, buffers, batch_index, row, rows);
             }
             if self.m > STRIP {
-                if !is_held {
+                if !is_packed {
                     self.pack_panels(context, buffers, batch_index, column, columns);
                 }
                 return (self.microkernels.many_rows)(&block, buffers.right.cast());
@@ -251,7 +251,7 @@ impl Int8Kernel {
             if let (Some(1), Some(stride), true) = (b.axes[1].stride(), b.axes[2].stride(), *k == self.depth) {
                 return few_rows(&block, address(b, context, [batch_index, 0, column]), stride);
             }
-            for at in (0..columns).filter(|_| !is_held) {
+            for at in (0..columns).filter(|_| !is_packed) {
                 let to = slice::from_raw_parts_mut(buffers.right.add(at * self.depth), self.depth);
                 self.k_strides[1].gather(address(b, context, [batch_index, 0, column + at]), to);
             }
@@ -275,7 +275,7 @@ impl Kernel for Int8Kernel {
             next.wrapping_sub(bytes)
         });
         let (results, corrections) = (results.cast(), corrections.cast());
-        let mut buffers = Buffers { results, left, right, corrections, line, rows_held: None, columns_held: None };
+        let mut buffers = Buffers { results, left, right, corrections, line, packed_rows: None, packed_columns: None };
         for task in worker.tasks {
             let tile = self.tiling.get(task).transposed();
             let results = RawMatrix::rows(buffers.results, tile.size[1].next_multiple_of(PANEL));

@@ -6,8 +6,8 @@ mod gemm;
 mod operations;
 
 use std::any::Any;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
+use rayon::prelude::*;
 use tefra_graph::DispatchIds;
 use tefra_plan::{Backend, Buffer, Launch, Native, Plan, Program, Sizes, Step, settings};
 
@@ -35,16 +35,7 @@ fn hopper() -> Option<&'static Vulkan> {
 
 /// Checks every case, on all cores, and fails with all that is wrong.
 fn check_all<T: Sync>(cases: &[T], check: impl Fn(&T) -> Result<(), String> + Sync) {
-    let next = AtomicUsize::new(0);
-    let work = || {
-        let mine = std::iter::from_fn(|| cases.get(next.fetch_add(1, Ordering::Relaxed)));
-        mine.filter_map(|case| check(case).err()).collect::<Vec<_>>()
-    };
-    let failures: Vec<_> = std::thread::scope(|scope| {
-        let cores = std::thread::available_parallelism().unwrap().get();
-        let workers: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
-        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
-    });
+    let failures: Vec<_> = cases.par_iter().filter_map(|case| check(case).err()).collect();
     assert!(failures.is_empty(), "{} of {} cases failed:\n{}", failures.len(), cases.len(), failures.join("\n"));
 }
 
