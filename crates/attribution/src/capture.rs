@@ -43,10 +43,6 @@ impl<'a> Capture<'a> {
             entries.insert(0, Entry::Single(choice));
             published += 1;
         }
-        let offered = Offered {
-            submissions: offered.submissions - self.offered.submissions,
-            spans: offered.spans - self.offered.spans,
-        };
         Window { device, timing: self.timing, wall, profiles, spans, entries, offered, published }
     }
 }

@@ -110,10 +110,9 @@ pub struct Catalog {
     dispatches: FxHashMap<DispatchId, (usize, usize)>,
     /// The decision and the site of each dispatch that belongs to no flush, as those of the tuner's trials.
     standalone: FxHashMap<DispatchId, (usize, Site)>,
-    /// The work of such dispatches with one decision and label.
-    standalone_works: FxHashMap<(usize, Arc<str>), usize>,
+    /// The work that no logged plan has: by its label, whether it is a dispatch, and its standalone decision.
+    works_outside_plans: FxHashMap<(Arc<str>, bool, Option<usize>), usize>,
     decision_numbers: FxHashMap<CountedDecision, usize>,
-    unexplained: FxHashMap<(Arc<str>, bool), usize>,
 }
 
 impl Catalog {
@@ -203,27 +202,17 @@ impl Catalog {
         if let Some(&(work, flush)) = dispatch.and_then(|id| self.dispatches.get(&id)) {
             return (work, Some(flush));
         }
-        let mut add = |origin, decisions| {
-            self.works.push(DeviceWork {
-                label: label.clone(),
-                origin,
-                operations: Vec::new(),
-                flops: 0,
-                bytes: 0,
-                predicted: None,
-                decisions,
-            });
+        let standalone = dispatch.and_then(|id| self.standalone.get(&id)).copied();
+        let key = (label.clone(), dispatch.is_some(), standalone.map(|(decision, _)| decision));
+        let work = self.works_outside_plans.entry(key).or_insert_with(|| {
+            let (origin, decisions) = match standalone {
+                Some((decision, site)) => (WorkOrigin::Script(self.locations.of(site)), vec![decision]),
+                None => (if dispatch.is_some() { WorkOrigin::Unknown } else { WorkOrigin::Copy }, Vec::new()),
+            };
+            let (label, operations) = (label.clone(), Vec::new());
+            self.works.push(DeviceWork { label, origin, operations, flops: 0, bytes: 0, predicted: None, decisions });
             self.works.len() - 1
-        };
-        let work = match dispatch.and_then(|id| self.standalone.get(&id)) {
-            Some(&(decision, site)) => self
-                .standalone_works
-                .entry((decision, label.clone()))
-                .or_insert_with(|| add(WorkOrigin::Script(self.locations.of(site)), vec![decision])),
-            None => self.unexplained.entry((label.clone(), dispatch.is_some())).or_insert_with(|| {
-                add(if dispatch.is_some() { WorkOrigin::Unknown } else { WorkOrigin::Copy }, Vec::new())
-            }),
-        };
+        });
         (*work, None)
     }
 }

@@ -1,7 +1,6 @@
 //! Metrics from several runs of the same work, joined by dispatch.
 //!
-//! A dispatch has a different id in each run, so it is identified by position: the index of its flush, and its step in
-//! that.
+//! A dispatch has a different id in each run, so it is identified by the index of its flush and its step in that.
 
 use std::collections::BTreeMap;
 

@@ -105,7 +105,7 @@ impl Merged {
             offset,
         };
         let reports = self.reports.iter().map(|(report, offset)| (report, *offset));
-        perfetto::write_parts(self.ranks.iter().zip(reports).map(part), &mut to)?;
+        perfetto::write(self.ranks.iter().zip(reports).map(part), &mut to)?;
         to.flush()
     }
 }

@@ -56,6 +56,28 @@ pub struct Holding {
     pub role: Role,
 }
 
+/// The predicted time of one dispatch, with its share of the wait before its level.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Predicted {
+    /// The time.
+    pub picoseconds: u64,
+    /// `arithmetic`, `bandwidth` or `latency`.
+    pub bound: &'static str,
+}
+
+/// The predictions for one plan.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Forecast {
+    /// The machine's name.
+    pub machine: String,
+    /// One for each step.
+    pub steps: Vec<Predicted>,
+    /// The figures in them that nobody has measured.
+    pub unverified: Vec<String>,
+    /// What the file lacks, and what was done without it.
+    pub gaps: Vec<String>,
+}
+
 /// The scheduler's explanation of one plan.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Explanation {
@@ -66,7 +88,7 @@ pub struct Explanation {
     /// The buffers that are alive at the level where its memory peaks.
     pub peak: Vec<Holding>,
     /// What a declared machine predicts for its steps.
-    pub forecast: Option<crate::Forecast>,
+    pub forecast: Option<Forecast>,
 }
 
 /// Why a flush found no plan in the cache.

@@ -2,10 +2,8 @@
 
 mod decision;
 mod explanation;
-mod forecast;
 mod log;
 
 pub use decision::{Decision, FlushReason, Topic};
-pub use explanation::{Choice, Explanation, Holding, Miss, Record, Role, StepFacts};
-pub use forecast::{Forecast, Predicted};
+pub use explanation::{Choice, Explanation, Forecast, Holding, Miss, Predicted, Record, Role, StepFacts};
 pub use log::{DecisionLog, Entry};

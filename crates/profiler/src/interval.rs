@@ -14,7 +14,7 @@ pub fn now() -> Duration {
 }
 
 /// The time covered by at least one of the ranges.
-pub fn union(ranges: impl IntoIterator<Item = Range<Duration>>) -> Duration {
+fn union(ranges: impl IntoIterator<Item = Range<Duration>>) -> Duration {
     let mut ranges: Vec<_> = ranges.into_iter().collect();
     ranges.sort_unstable_by_key(|range| range.start);
     let (mut covered, mut reached) = (Duration::ZERO, Duration::ZERO);

@@ -8,7 +8,7 @@ mod ring;
 mod statistics;
 mod timers;
 
-pub use interval::{HostActivity, HostSpan, Interval, Profile, SubmissionId, now, union};
+pub use interval::{HostActivity, HostSpan, Interval, Profile, SubmissionId, now};
 pub use probe::{Probe, Sample, Wanted};
 pub use ring::{Offered, Profiler, Tap, Timing};
 pub use statistics::Statistics;

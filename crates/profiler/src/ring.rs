@@ -43,8 +43,7 @@ struct Ring {
     claims: Vec<(Timing, usize)>,
     observers: Vec<Weak<dyn Tap>>,
     capacity: usize,
-    offered: u64,
-    spans_offered: u64,
+    offered: Offered,
     last: Option<Arc<Profile>>,
     profiles: VecDeque<Arc<Profile>>,
     spans: VecDeque<HostSpan>,
@@ -127,7 +126,7 @@ impl Profiler {
 
     /// The number of submissions offered to the ring so far, kept or not.
     pub fn offered(&self) -> u64 {
-        self.ring.lock().offered
+        self.ring.lock().offered.submissions
     }
 
     /// Holds timing and capacity at no less than these until [`Self::release`], whatever anyone else sets. Returns what
@@ -137,7 +136,7 @@ impl Profiler {
         let mut offered = Offered::default();
         self.adjust(|ring| {
             ring.claims.push((timing, submissions));
-            offered = Offered { submissions: ring.offered, spans: ring.spans_offered };
+            offered = ring.offered;
         });
         offered
     }
@@ -152,13 +151,12 @@ impl Profiler {
         });
     }
 
-    /// What the ring still holds of all that came after `mark`, and what has been offered by now.
+    /// What the ring still holds of all that came after `mark`, and how much that was.
     #[doc(hidden)]
     pub fn since(&self, mark: Offered) -> (Vec<Arc<Profile>>, Vec<HostSpan>, Offered) {
         let ring = self.ring.lock();
-        let profiles = latest(&ring.profiles, ring.offered - mark.submissions);
-        let spans = latest(&ring.spans, ring.spans_offered - mark.spans);
-        (profiles, spans, Offered { submissions: ring.offered, spans: ring.spans_offered })
+        let (submissions, spans) = (ring.offered.submissions - mark.submissions, ring.offered.spans - mark.spans);
+        (latest(&ring.profiles, submissions), latest(&ring.spans, spans), Offered { submissions, spans })
     }
 
     /// Subscribes an observer to all further events, for as long as it lives.
@@ -176,7 +174,7 @@ impl Profiler {
         let mut ring = self.ring.lock();
         ring.observers.iter().filter_map(Weak::upgrade).for_each(|tap| tap.profile(&profile));
         if ring.capacity > 0 {
-            ring.offered += 1;
+            ring.offered.submissions += 1;
             ring.profiles.push_back(profile.clone());
             ring.trim();
         }
@@ -192,7 +190,7 @@ impl Profiler {
         let start = now();
         let result = work();
         let mut ring = self.ring.lock();
-        ring.spans_offered += 1;
+        ring.offered.spans += 1;
         let span = HostSpan::new(activity, start..now(), site);
         ring.observers.iter().filter_map(Weak::upgrade).for_each(|tap| tap.span(&span));
         ring.spans.push_back(span);

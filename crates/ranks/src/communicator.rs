@@ -102,8 +102,7 @@ impl Communicator {
         drop(self.handshake(LEAVING, &[]));
     }
 
-    /// Replaces the bytes with those of rank 0. A handshake must have agreed on their length, as for the all-reduces
-    /// below.
+    /// Replaces the bytes with those of rank 0. As for an all-reduce, a handshake must have agreed on their length.
     pub fn broadcast(&mut self, bytes: &mut [u8]) {
         bytes.chunks_mut(CHUNK_BYTES).for_each(|chunk| self.timed(|transport| transport.broadcast(chunk)));
     }

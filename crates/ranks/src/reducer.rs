@@ -120,8 +120,7 @@ impl<'a> Reducer<'a> {
         }
     }
 
-    /// Takes a leaf's complete gradient, in `f32` and summed over this rank's items, and sends the buckets that are
-    /// full.
+    /// Takes a leaf's complete `f32` gradient, summed over this rank's items, and sends the buckets that are full.
     pub fn mark_ready(&mut self, id: u64, gradient: Tensor) {
         let Some(&index) = self.index_of.get(&id) else { return };
         (self.entries[index].gradient, self.present[index]) = (Some(gradient), true);

@@ -97,19 +97,15 @@ impl Replica {
     /// With several ranks it waits for the pass and for the others; a rank with no item must call it too.
     #[track_caller]
     pub fn backward(&mut self, loss: &Tensor, items: usize) -> Result<Gradients> {
-        if self.is_local_only(items) {
-            Ok(self.parameters_only(loss.backward()))
-        } else {
-            self.reduce(loss, None, items)
-        }
+        if self.is_local(items) { Ok(self.params_only(loss.backward())) } else { self.reduce(loss, None, items) }
     }
 
     /// As [`Replica::backward`], for [`Optimizer::scaled_backward`]. An overflow on one rank reaches all, so all skip the
     /// step and keep the same scale.
     #[track_caller]
     pub fn scaled_backward(&mut self, optimizer: &dyn Optimizer, loss: &Tensor, items: usize) -> Result<Gradients> {
-        if self.is_local_only(items) {
-            return Ok(self.parameters_only(optimizer.scaled_backward(loss)));
+        if self.is_local(items) {
+            return Ok(self.params_only(optimizer.scaled_backward(loss)));
         }
         if optimizer.loss_scale().is_none() {
             // This starts the scale. Nothing holds the result, so nothing runs.
@@ -147,12 +143,12 @@ impl Replica {
     }
 
     /// Whether the loss is the whole step's, so that its gradients need no weighting, and keep their bits.
-    fn is_local_only(&self, items: usize) -> bool {
+    fn is_local(&self, items: usize) -> bool {
         self.world.ranks() == 1 && self.accumulated.1 == 0 && items > 0
     }
 
     /// Drops the gradients of other leaves, which are not all-reduced, so that a script behaves the same on one rank.
-    fn parameters_only(&self, mut all: Gradients) -> Gradients {
+    fn params_only(&self, mut all: Gradients) -> Gradients {
         let mut own = Gradients::default();
         let ids = self.params.iter().filter_map(|(_, param)| leaf_id(&param.value()));
         gradient_map(&mut own).extend(ids.filter_map(|id| gradient_map(&mut all).remove_entry(&id)));
@@ -162,9 +158,8 @@ impl Replica {
     #[track_caller]
     fn reduce(&mut self, loss: &Tensor, scale: Option<Tensor>, items: usize) -> Result<Gradients> {
         let _scope = enter_label("ranks");
-        let (mut accumulated, accumulated_items) = std::mem::take(&mut self.accumulated);
-        let (accumulated, all_items, site) =
-            (gradient_map(&mut accumulated), items + accumulated_items, current_site());
+        let (mut accumulated, earlier_items) = std::mem::take(&mut self.accumulated);
+        let (accumulated, all_items, site) = (gradient_map(&mut accumulated), items + earlier_items, current_site());
         let weight = scale.map(|scale| scale.reciprocal() * items as f64);
         let mut pass = |mark_ready: &mut dyn FnMut(u64, Tensor)| {
             let _site = SiteGuard::at(site);
@@ -188,7 +183,7 @@ impl Replica {
         }
         let mut means = Gradients::default();
         pass(&mut |id, sum| drop(gradient_map(&mut means).insert(id, sum / all_items as f64)));
-        if all_items == 0 { Err(no_items()) } else { Ok(self.parameters_only(means)) }
+        if all_items == 0 { Err(no_items()) } else { Ok(self.params_only(means)) }
     }
 }
 

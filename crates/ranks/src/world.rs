@@ -151,10 +151,8 @@ impl World {
     /// As [`World::sum`], of each of several numbers, in place.
     #[track_caller]
     pub fn sum_each(&self, numbers: &mut [f64]) -> Result<()> {
-        let payloads = self.handshake(
-            &format!("all-reducing numbers\n{} of them", numbers.len()),
-            bytemuck::cast_slice(numbers).into(),
-        )?;
+        let purpose = format!("all-reducing numbers\n{} of them", numbers.len());
+        let payloads = self.handshake(&purpose, bytemuck::cast_slice(numbers).into())?;
         for (at, number) in numbers.iter_mut().enumerate() {
             *number = payloads.iter().map(|payload| bytemuck::pod_read_unaligned::<f64>(&payload[8 * at..][..8])).sum();
         }
@@ -213,7 +211,9 @@ impl World {
         self.log_decision(format!("broadcast {} bytes from rank 0", bytes.len()), "keeping each rank's own", because);
         let purpose = format!("broadcasting {name}\n{dtype}{shape:?}");
         let task = move |comm: &mut Communicator| {
-            comm.handshake(&purpose, &[]).map(|_| comm.broadcast(&mut bytes)).map(|()| bytes)
+            comm.handshake(&purpose, &[])?;
+            comm.broadcast(&mut bytes);
+            Ok(bytes)
         };
         let bytes = self.start(task).wait()?;
         Ok(own.unwrap_or_else(|| Tensor::from_bytes(&bytes, dtype, shape, &device)))
@@ -272,7 +272,7 @@ impl World {
     }
 
     pub(crate) fn profile_on(&self, device: Device) {
-        self.comm_thread.iter().for_each(|comm_thread| _ = comm_thread.device.set(device));
+        self.comm_thread.iter().for_each(|thread| _ = thread.device.set(device));
     }
 
     fn device(&self) -> Option<Device> {
@@ -301,7 +301,7 @@ impl World {
             drop(done.send(task(comm)));
         };
         let (tasks, _) =
-            self.comm_thread.as_ref().and_then(|comm_thread| comm_thread.running.as_ref()).expect("there are others");
+            self.comm_thread.as_ref().and_then(|thread| thread.running.as_ref()).expect("there are others");
         // If the thread is gone, the wait says so.
         drop(tasks.send(Box::new(task)));
         AsyncWork { result, profiled_on }

@@ -1,5 +1,4 @@
-//! Mixed precision: a scope in which matmuls run in a half type, and operations that are sensitive to rounding give
-//! `f32`.
+//! Mixed precision: a scope in which matmuls run in a half type, and rounding-sensitive operations give `f32`.
 
 use std::borrow::Cow;
 use std::cell::Cell;
@@ -51,12 +50,12 @@ impl AutocastGuard {
 }
 
 /// The dtype of a matmul that would have this one without autocast.
-pub fn autocast_lower(dtype: DType) -> DType {
+pub fn matmul_dtype(dtype: DType) -> DType {
     if dtype.is_float() && DTYPE.get() != DType::F32 { DTYPE.get() } else { dtype }
 }
 
 /// The dtype of a result that is sensitive to rounding or overflow, and would otherwise have this one.
-pub fn autocast_promote(dtype: DType) -> DType {
+pub fn upcast(dtype: DType) -> DType {
     if dtype.is_float() && DTYPE.get() != DType::F32 { DType::F32 } else { dtype }
 }
 
@@ -64,7 +63,7 @@ impl Tensor {
     /// This tensor as an operand of a matmul, a convolution or an attention.
     #[track_caller]
     pub(crate) fn autocasted(&self) -> Cow<'_, Self> {
-        let dtype = autocast_lower(self.dtype());
+        let dtype = matmul_dtype(self.dtype());
         match if dtype == self.dtype() { None } else { self.half_copy(dtype) } {
             Some(copy) => Cow::Owned(copy),
             None => self.in_dtype(dtype),
@@ -74,7 +73,7 @@ impl Tensor {
     /// This tensor as the operand of an operation that is sensitive to rounding or overflow.
     #[track_caller]
     pub(crate) fn autocast_to_f32(&self) -> Cow<'_, Self> {
-        self.in_dtype(autocast_promote(self.dtype()))
+        self.in_dtype(upcast(self.dtype()))
     }
 
     #[track_caller]

@@ -84,8 +84,7 @@ pub struct Stream {
     pending: Mutex<PendingGraph>,
 }
 
-/// A thread's ownership of its stream. The stream and its tensors refer to each other, and dropping this breaks the
-/// cycle.
+/// A thread's ownership of its stream. Dropping it breaks the reference cycle between the stream and its tensors.
 struct StreamOwner(Arc<Stream>);
 
 impl Drop for StreamOwner {

@@ -10,6 +10,7 @@ mod tracks;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
+use self::perfetto::RankTimeline;
 use crate::Report;
 
 /// A form in which a [`Report`] can be written.
@@ -36,7 +37,9 @@ impl Report {
                 serde_json::to_writer(&mut to, self)?;
                 writeln!(to)?;
             }
-            Format::Perfetto => perfetto::write(self, &mut to)?,
+            Format::Perfetto => {
+                perfetto::write([RankTimeline { report: self, prefix: String::new(), offset: 0 }], &mut to)?
+            }
             Format::Html => html::write(self, &mut to)?,
         }
         to.flush()

@@ -53,22 +53,18 @@ pub struct RankTimeline<'a> {
     pub offset: u64,
 }
 
-pub fn write(report: &Report, to: &mut dyn Write) -> io::Result<()> {
-    write_parts([RankTimeline { report, prefix: String::new(), offset: 0 }], to)
-}
-
-pub fn write_parts<'a>(parts: impl IntoIterator<Item = RankTimeline<'a>>, to: &mut dyn Write) -> io::Result<()> {
+pub fn write<'a>(timelines: impl IntoIterator<Item = RankTimeline<'a>>, to: &mut dyn Write) -> io::Result<()> {
     write!(to, r#"{{"displayTimeUnit":"ns","traceEvents":["#)?;
     let mut separator = "";
     let mut emit = |event: Value| write!(to, "{}{event}", std::mem::replace(&mut separator, ",\n"));
-    for (number, part) in parts.into_iter().enumerate() {
-        write_part(part, [2 * number + 1, 2 * number + 2], &mut emit)?;
+    for (number, part) in timelines.into_iter().enumerate() {
+        write_report(part, [2 * number + 1, 2 * number + 2], &mut emit)?;
     }
     writeln!(to, "]}}")
 }
 
 /// Emits a report's events, under these two process ids.
-fn write_part(
+fn write_report(
     RankTimeline { report, prefix, offset }: RankTimeline<'_>,
     [host, device]: [usize; 2],
     emit: &mut dyn FnMut(Value) -> io::Result<()>,

@@ -1,7 +1,5 @@
 //! Adam, with weight decay in the gradient or apart from it.
 
-use super::Schedule;
-use super::base::OptimizerBase;
 use super::rule::{Hyperparams, UpdateFn, UpdateRule, fraction, non_negative};
 
 struct AdamRule {
@@ -13,23 +11,16 @@ struct AdamRule {
 
 macro_rules! adam {
     ($(#[$doc:meta])* $type:ident, decay: $decay:literal, decoupled: $decoupled:literal) => {
-        $(#[$doc])*
-        pub struct $type {
-            base: OptimizerBase,
-            rule: AdamRule,
+        optimizer! {
+            $(#[$doc])*
+            $type,
+            rule: AdamRule = AdamRule { betas: (0.9, 0.999), epsilon: 1e-8, amsgrad: false, decoupled: $decoupled },
+            weight_decay: $decay
         }
 
         impl $type {
-            /// With a learning rate, or a [`Schedule`] of them.
-            #[track_caller]
-            pub fn new(rate: impl Schedule + 'static) -> Self {
-                let rule = AdamRule { betas: (0.9, 0.999), epsilon: 1e-8, amsgrad: false, decoupled: $decoupled };
-                Self { base: OptimizerBase::new(rate, $decay), rule }
-            }
-
             /// Sets the decay rates of the moving averages of the gradient and of its square: 0.9 and 0.999 by default.
             #[track_caller]
-            #[must_use]
             pub fn betas(mut self, beta1: f64, beta2: f64) -> Self {
                 self.rule.betas = (fraction("betas", beta1), fraction("betas", beta2));
                 self
@@ -37,7 +28,6 @@ macro_rules! adam {
 
             /// Sets what is added to the denominator: 1e-8 by default.
             #[track_caller]
-            #[must_use]
             pub fn eps(mut self, epsilon: f64) -> Self {
                 self.rule.epsilon = non_negative("eps", epsilon);
                 self
@@ -45,15 +35,12 @@ macro_rules! adam {
 
             /// Divides by the largest average square so far.
             #[track_caller]
-            #[must_use]
             pub fn amsgrad(mut self) -> Self {
                 self.base.assert_unused("amsgrad");
                 self.rule.amsgrad = true;
                 self
             }
         }
-
-        optimizer!($type);
     };
 }
 
@@ -91,16 +78,14 @@ impl UpdateRule for AdamRule {
         let with_decay = Hyperparams { decay: hyper.decay.filter(|_| !self.decoupled), ..*hyper }.coupled_decay();
         let decayed = Hyperparams { decay: hyper.decay.filter(|_| self.decoupled), ..*hyper }.decoupled_decay();
         Box::new(move |weight, gradient, state| {
-            let [exp_avg, exp_avg_sq, max_exp_avg_sq @ ..] = state else {
-                unreachable!("Adam keeps two or three tensors")
-            };
+            let [exp_avg, exp_avg_sq, max_sq @ ..] = state else { unreachable!("Adam keeps two or three tensors") };
             let gradient = with_decay(gradient, weight);
             *exp_avg += (&gradient - &*exp_avg) * &one_minus_beta1;
             *exp_avg_sq = &*exp_avg_sq * &beta2 + &gradient * &one_minus_beta2 * &gradient;
-            if let [max_exp_avg_sq] = max_exp_avg_sq {
-                *max_exp_avg_sq = max_exp_avg_sq.maximum(&*exp_avg_sq);
+            if let [max_sq] = max_sq {
+                *max_sq = max_sq.maximum(&*exp_avg_sq);
             }
-            let denominator = max_exp_avg_sq.first().unwrap_or(exp_avg_sq).sqrt() + &epsilon;
+            let denominator = max_sq.first().unwrap_or(exp_avg_sq).sqrt() + &epsilon;
             decayed(weight) - &*exp_avg / denominator * &step_size
         })
     }

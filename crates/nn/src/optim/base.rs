@@ -37,11 +37,9 @@ impl OptimizerBase {
     #[track_caller]
     pub(super) fn new(schedule: impl Schedule + 'static, decay: f64) -> Self {
         non_negative("the learning rate", schedule.rate(0));
+        let defaults = GroupOptions { schedule: Box::new(schedule), decay, decay_only: None };
         Self {
-            groups: ParamGroups {
-                defaults: GroupOptions { schedule: Box::new(schedule), decay, decay_only: None },
-                added: Vec::new(),
-            },
+            groups: ParamGroups { defaults, added: Vec::new() },
             clipping: Clipping::default(),
             allows_missing: false,
             scaling: ScalerConfig::default(),
@@ -71,7 +69,7 @@ impl OptimizerBase {
     /// For a setting that decides what state a parameter has.
     #[track_caller]
     pub(super) fn assert_unused(&self, setting: &str) {
-        assert!(self.states.0.is_empty(), "{setting}: set it before the optimizer's first step or load");
+        assert!(self.states.is_empty(), "{setting}: set it before the optimizer's first step or load");
     }
 
     pub(super) fn steps(&self) -> u64 {

@@ -12,7 +12,7 @@ use tefra_tensor::internal::{evaluate_apart, flatten_tensors};
 use tefra_tensor::{DType, Result, Tensor};
 
 use super::groups::GroupMembership;
-use super::param_state::{CellTensors, Cells, ParamStates, StateTensors};
+use super::param_state::{CellValues, Cells, ParamStates, StateTensors, state_mut};
 use crate::nn::cell::{Cell, Content};
 use crate::nn::flat::{FlatParams, Part, computed_part};
 
@@ -71,7 +71,7 @@ impl FlatBucket {
 /// Sorts parameters and their gradients into buckets. Those for which `group` gives the same answer may share one; one
 /// for which it gives `None` has its own.
 #[track_caller]
-pub fn bucket_gradients(paired: CellTensors, group: impl Fn(&Cell) -> Option<GroupMembership>) -> Vec<GradBucket> {
+pub fn bucket_gradients(paired: CellValues, group: impl Fn(&Cell) -> Option<GroupMembership>) -> Vec<GradBucket> {
     let mut sorted = Vec::<(Cells, SmallVec<[Tensor; 1]>)>::with_capacity(paired.len());
     // The buckets that can still grow: their group and device, their index, and their number of elements.
     let mut open = SmallVec::<[_; 4]>::new();
@@ -104,29 +104,29 @@ pub fn bucket_gradients(paired: CellTensors, group: impl Fn(&Cell) -> Option<Gro
 }
 
 fn share_one_update(cells: &[Arc<Cell>], states: &ParamStates) -> bool {
-    cells.iter().all(|cell| states[cell].key() == states[&cells[0]].key())
+    cells.iter().all(|cell| states[&cell.id].key() == states[&cells[0].id].key())
 }
 
 impl FlatBuckets {
     /// The index of the flat bucket of exactly these parameters.
     pub fn find(&self, cells: &[Arc<Cell>]) -> Option<usize> {
-        self.all.iter().position(|flat_bucket| flat_bucket.matches(cells))
+        self.all.iter().position(|flat| flat.matches(cells))
     }
 
     /// Unflattens each bucket that no longer matches, as when one of its parameters was frozen, assigned or moved.
     #[track_caller]
     pub fn unflatten_stale(&mut self, buckets: &[GradBucket], states: &mut ParamStates) -> Result<()> {
         for index in (0..self.all.len()).rev() {
-            let flat_bucket = &self.all[index];
-            let is_intact = flat_bucket.cells.iter().all(|cell| cell.is_part_of(&flat_bucket.weights));
+            let flat = &self.all[index];
+            let is_intact = flat.cells.iter().all(|cell| cell.is_part_of(&flat.weights));
             if is_intact
-                && buckets.iter().any(|bucket| flat_bucket.matches(&bucket.cells))
-                && share_one_update(&flat_bucket.cells, states)
+                && buckets.iter().any(|bucket| flat.matches(&bucket.cells))
+                && share_one_update(&flat.cells, states)
             {
                 continue;
             }
-            for (cell, (_, state)) in flat_bucket.cells.iter().zip(flat_bucket.states()?) {
-                states[cell].state = state;
+            for (cell, (_, state)) in flat.cells.iter().zip(flat.states()?) {
+                state_mut(states, cell).state = state;
             }
             self.all.remove(index);
             self.repacks += 1;
@@ -144,8 +144,8 @@ impl FlatBuckets {
             let (flat, result) = evaluate_apart(&tensors[0].device(), || flatten_tensors(tensors.iter()));
             result.map(|()| flat)
         };
-        let kinds = 0..states[&cells[0]].state.len();
-        let state = kinds.map(|kind| join(cells.iter().map(|cell| states[cell].state[kind].clone()).collect()));
+        let kinds = 0..states[&cells[0].id].state.len();
+        let state = kinds.map(|kind| join(cells.iter().map(|cell| states[&cell.id].state[kind].clone()).collect()));
         let flat = state.collect::<Result<StateTensors>>().and_then(|state| {
             Ok((FlatParams::new(join(cells.iter().map(|cell| cell.value()).collect())?.into()), state))
         });
@@ -156,7 +156,7 @@ impl FlatBuckets {
         for (cell, offset) in offsets(&cells) {
             let like = cell.value().zeros_like();
             cell.store(Content::Part(Part { flat: weights.clone(), start: offset, like }));
-            states[cell].state.clear();
+            state_mut(states, cell).state.clear();
         }
         self.all.push(FlatBucket { cells, weights, state });
     }

@@ -4,7 +4,7 @@ use tefra_tensor::internal::{commit, evaluate_apart, gradient_map};
 use tefra_tensor::{DType, Device, Gradients, Result, Scalar, Tensor};
 
 use super::clip::total_norm;
-use super::param_state::CellTensors;
+use super::param_state::CellValues;
 
 /// The scale stays a power of two in this range, so scaling and unscaling are exact.
 const SCALES: std::ops::RangeInclusive<f64> = 1.0 / (1 << 24) as f64..=(1_u64 << 48) as f64;
@@ -54,9 +54,9 @@ pub fn device_scalar(value: impl Into<Scalar>, dtype: DType, device: &Device) ->
 /// Takes buffers with their values from before the step, and returns them with the values to store: the old ones if the
 /// step is skipped. Without loss scaling no step is skipped, and it returns nothing.
 #[track_caller]
-pub(super) fn restore_buffers_if_skipped(finite: Option<&Tensor>, buffers: CellTensors) -> Result<CellTensors> {
-    let Some(finite) = finite else { return Ok(CellTensors::new()) };
-    let mut restored = CellTensors::with_capacity(buffers.len());
+pub(super) fn restore_buffers_if_skipped(finite: Option<&Tensor>, buffers: CellValues) -> Result<CellValues> {
+    let Some(finite) = finite else { return Ok(CellValues::new()) };
+    let mut restored = CellValues::with_capacity(buffers.len());
     for (cell, before) in buffers {
         let now = cell.value();
         restored.push((cell, commit(&finite.to_device(&now.device()).where_cond(&now, &before), &now)?));

@@ -7,7 +7,7 @@ use tefra_tensor::internal::{evaluate_apart, replaceable_half_copy, with_half_co
 use tefra_tensor::{DType, Device, Tensor};
 
 use super::base::OptimizerBase;
-use super::param_state::Cells;
+use super::param_state::{Cells, state_mut};
 use crate::nn::cell::{Cell, Content};
 use crate::nn::flat::FlatParams;
 
@@ -18,7 +18,7 @@ const MAX_LOST_COPIES: u8 = 2;
 struct CopyCandidate {
     /// The parameter, or the bucket's first.
     cell: Arc<Cell>,
-    flat_bucket: Option<FlatParams>,
+    flat: Option<FlatParams>,
     weight: Tensor,
     dtype: DType,
 }
@@ -32,7 +32,7 @@ impl OptimizerBase {
     ///
     /// An update moves 4 bytes more for each element of a copy, and a cast moves 6, so two thirds must have been cast.
     pub(super) fn copy_dtype(&self, cells: &[Arc<Cell>]) -> Option<DType> {
-        let cast_of = |cell: &Arc<Cell>| self.states[cell].cast;
+        let cast_of = |cell: &Arc<Cell>| self.states[&cell.id].cast;
         let dtype = cells.iter().find_map(cast_of)?;
         let cast: usize = cells.iter().filter(|cell| cast_of(cell) == Some(dtype)).map(|cell| elements(cell)).sum();
         (3 * cast >= 2 * cells.iter().map(|cell| elements(cell)).sum::<usize>()).then_some(dtype)
@@ -63,12 +63,12 @@ impl OptimizerBase {
 
     #[track_caller]
     fn candidates(&self, buckets: &[Cells]) -> Vec<CopyCandidate> {
-        let candidate = |cells: &[Arc<Cell>], flat_bucket: Option<&FlatParams>| {
+        let candidate = |cells: &[Arc<Cell>], flat: Option<&FlatParams>| {
             let cell = &cells[0];
-            let dtype = self.copy_dtype(cells).filter(|_| self.states[cell].lost_copies < MAX_LOST_COPIES)?;
-            let weight = flat_bucket.map_or_else(|| cell.value(), |flat| flat.lock().clone());
+            let dtype = self.copy_dtype(cells).filter(|_| self.states[&cell.id].lost_copies < MAX_LOST_COPIES)?;
+            let weight = flat.map_or_else(|| cell.value(), |flat| flat.lock().clone());
             let lacks_one = replaceable_half_copy(&weight).is_none();
-            lacks_one.then(|| CopyCandidate { cell: cell.clone(), flat_bucket: flat_bucket.cloned(), weight, dtype })
+            lacks_one.then(|| CopyCandidate { cell: cell.clone(), flat: flat.cloned(), weight, dtype })
         };
         let mut candidates = Vec::new();
         for cells in buckets {
@@ -88,12 +88,12 @@ impl OptimizerBase {
             made.extend(candidates.iter().map(|candidate| with_half_copy(&candidate.weight, candidate.dtype, None)));
             made[0].1.clone()
         }));
-        for (CopyCandidate { cell, flat_bucket, .. }, (weight, copy)) in candidates.into_iter().zip(made) {
-            match flat_bucket {
+        for (CopyCandidate { cell, flat, .. }, (weight, copy)) in candidates.into_iter().zip(made) {
+            match flat {
                 Some(flat) => *flat.lock() = weight,
                 None => cell.store(Content::Ready(weight)),
             }
-            self.states[&cell].lost_copies += 1;
+            state_mut(&mut self.states, &cell).lost_copies += 1;
             self.half_copies.push(copy);
         }
     }

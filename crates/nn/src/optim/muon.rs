@@ -2,8 +2,6 @@
 
 use tefra_tensor::{DType, Tensor};
 
-use super::Schedule;
-use super::base::OptimizerBase;
 use super::rule::{Hyperparams, UpdateFn, UpdateRule, fraction};
 
 /// The coefficients of the odd quintic that each iteration applies to the singular values.
@@ -11,17 +9,19 @@ const COEFFICIENTS: [f64; 3] = [3.4445, -4.775, 2.0315];
 /// The least norm that an update is divided by.
 const EPSILON: f64 = 1e-7;
 
-/// Muon, as `torch.optim.Muon`: Nesterov momentum of 0.95, five iterations in `bf16`, and decoupled weight decay of 0.1.
-///
-/// It updates matrices only. Give everything else, and usually the embeddings and the head, to a group:
-///
-/// ```
-/// # use tefra::prelude::*;
-/// let optimizer = optim::Muon::new(0.02).group(|_, param| param.rank() != 2, optim::AdamW::new(3e-4));
-/// ```
-pub struct Muon {
-    base: OptimizerBase,
-    rule: MuonRule,
+optimizer! {
+    /// Muon, as `torch.optim.Muon`: Nesterov momentum 0.95, five iterations in `bf16`, and decoupled weight decay 0.1.
+    ///
+    /// It updates matrices only. Give everything else, and usually the embeddings and the head, to a group:
+    ///
+    /// ```
+    /// # use tefra::prelude::*;
+    /// let optimizer = optim::Muon::new(0.02).group(|_, param| param.rank() != 2, optim::AdamW::new(3e-4));
+    /// ```
+    Muon,
+    rule: MuonRule =
+        MuonRule { momentum: 0.95, nesterov: true, iterations: 5, dtype: DType::BF16, matches_adamw: false },
+    weight_decay: 0.1
 }
 
 #[derive(Clone, Copy)]
@@ -34,30 +34,20 @@ struct MuonRule {
 }
 
 impl Muon {
-    /// With a learning rate, or a [`Schedule`] of them.
-    #[track_caller]
-    pub fn new(rate: impl Schedule + 'static) -> Self {
-        let rule = MuonRule { momentum: 0.95, nesterov: true, iterations: 5, dtype: DType::BF16, matches_adamw: false };
-        Self { base: OptimizerBase::new(rate, 0.1), rule }
-    }
-
     /// Sets the momentum.
     #[track_caller]
-    #[must_use]
     pub fn momentum(mut self, momentum: f64) -> Self {
         self.rule.momentum = fraction("momentum", momentum);
         self
     }
 
     /// Uses plain momentum.
-    #[must_use]
     pub fn without_nesterov(mut self) -> Self {
         self.rule.nesterov = false;
         self
     }
 
     /// Sets the number of Newton-Schulz iterations.
-    #[must_use]
     pub fn iterations(mut self, iterations: usize) -> Self {
         self.rule.iterations = iterations;
         self
@@ -65,7 +55,6 @@ impl Muon {
 
     /// Sets the float dtype of the iteration.
     #[track_caller]
-    #[must_use]
     pub fn iteration_dtype(mut self, dtype: DType) -> Self {
         assert!(dtype.is_float(), "iteration_dtype: expected a float dtype, but got {dtype}");
         self.rule.dtype = dtype;
@@ -74,14 +63,11 @@ impl Muon {
 
     /// Scales each matrix's rate by `0.2 * sqrt(max(rows, columns))`, so that AdamW's rates carry over. By default the
     /// scale is `sqrt(max(1, rows / columns))`.
-    #[must_use]
     pub fn match_rms_adamw(mut self) -> Self {
         self.rule.matches_adamw = true;
         self
     }
 }
-
-optimizer!(Muon);
 
 impl MuonRule {
     fn orthogonalized(&self, matrix: &Tensor) -> Tensor {

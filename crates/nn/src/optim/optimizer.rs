@@ -9,16 +9,18 @@ use super::base::OptimizerBase;
 use super::rule::UpdateRule;
 use crate::nn::{Module, StateDict, state};
 
-/// Seals [`Optimizer`], and lets one optimizer become a param group of another.
-pub trait IntoGroup {
-    #[doc(hidden)]
+/// Keeps [`Optimizer`] to this crate's types, and gives it their state and their update rule.
+#[doc(hidden)]
+pub trait Sealed {
+    fn parts(&self) -> (&OptimizerBase, &dyn UpdateRule);
+    fn parts_mut(&mut self) -> (&mut OptimizerBase, &dyn UpdateRule);
     fn into_group(self) -> (OptimizerBase, Box<dyn UpdateRule>)
     where
         Self: Sized;
 }
 
 /// Updates a model from its gradients. It is not bound to a model: it keeps state for each parameter that it has met.
-pub trait Optimizer: IntoGroup + Send + Sync {
+pub trait Optimizer: Sealed + Send + Sync {
     /// Updates every trainable parameter, and starts all pending work without waiting for it. It reads nothing from the
     /// device.
     ///
@@ -28,7 +30,10 @@ pub trait Optimizer: IntoGroup + Send + Sync {
     /// # Panics
     /// If a trainable parameter has no gradient, unless `allow_missing_gradients` was set; or if none is trainable.
     #[track_caller]
-    fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()>;
+    fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()> {
+        let (base, rule) = self.parts_mut();
+        base.step(rule, model, gradients)
+    }
 
     /// Stands in for `loss.backward()` where the loss was computed in `f16`, whose small gradients would vanish. The
     /// loss is multiplied by a scale, and the gradients are divided by it again, so they are those of the loss itself.
@@ -37,27 +42,41 @@ pub trait Optimizer: IntoGroup + Send + Sync {
     /// scale; 2,000 good steps in a row double it. The schedule goes on either way. None of this reads from the device.
     #[track_caller]
     #[must_use = "gradients are returned, not stored: give them to an optimizer's step"]
-    fn scaled_backward(&self, loss: &Tensor) -> Gradients;
+    fn scaled_backward(&self, loss: &Tensor) -> Gradients {
+        self.parts().0.scaled_backward(loss)
+    }
 
     /// The present scale, and the steps skipped so far; `None` before the first [`Optimizer::scaled_backward`].
-    fn loss_scale(&self) -> Option<&LossScale>;
+    fn loss_scale(&self) -> Option<&LossScale> {
+        self.parts().0.loss_scale.get()
+    }
 
     /// The number of steps that have taken effect, which is the position in the schedule.
-    fn steps(&self) -> u64;
+    fn steps(&self) -> u64 {
+        self.parts().0.steps()
+    }
 
     /// The learning rate of the next step, for parameters that are in no group.
     #[track_caller]
-    fn rate(&self) -> f64;
+    fn rate(&self) -> f64 {
+        self.parts().0.groups.defaults.schedule.rate(self.steps())
+    }
 
     /// The counts of steps, and the state of each of the model's parameters under its path. It waits for the device.
     /// Settings and schedules are code, and are not part of it.
     #[track_caller]
-    fn state_dict(&self, model: &dyn Module) -> Result<StateDict>;
+    fn state_dict(&self, model: &dyn Module) -> Result<StateDict> {
+        let (base, rule) = self.parts();
+        base.state_dict(rule, model)
+    }
 
     /// Continues from an [`Optimizer::state_dict`]. If that does not match, it changes nothing, and the error lists every
     /// difference.
     #[track_caller]
-    fn load_state_dict(&mut self, model: &dyn Module, state: &StateDict) -> Result<()>;
+    fn load_state_dict(&mut self, model: &dyn Module, state: &StateDict) -> Result<()> {
+        let (base, rule) = self.parts_mut();
+        base.load_state_dict(rule, model, state)
+    }
 
     /// Writes [`Optimizer::state_dict`] as a safetensors file.
     #[track_caller]
@@ -79,22 +98,33 @@ pub trait Optimizer: IntoGroup + Send + Sync {
     }
 }
 
-/// Gives a struct with the fields `base` and `rule` the common settings, and makes it an [`Optimizer`].
+/// Declares an optimizer from its default update rule and weight decay, with the settings that all have in common.
 macro_rules! optimizer {
-    ($type:ident) => {
+    ($(#[$doc:meta])* $type:ident, rule: $rule:ty = $default:expr, weight_decay: $decay:literal) => {
+        $(#[$doc])*
+        #[must_use]
+        pub struct $type {
+            base: $crate::optim::base::OptimizerBase,
+            rule: $rule,
+        }
+
         const _: () = {
-            use tefra_tensor::{Gradients, Result, Tensor};
-            use $crate::nn::{Module, Param, StateDict};
-            use $crate::optim::LossScale;
+            use $crate::nn::Param;
+            use $crate::optim::Schedule;
             use $crate::optim::base::OptimizerBase;
             use $crate::optim::grad_scaler::ScalerConfig;
-            use $crate::optim::optimizer::{IntoGroup, Optimizer};
+            use $crate::optim::optimizer::{Sealed, Optimizer};
             use $crate::optim::rule::{UpdateRule, non_negative};
 
             impl $type {
+                /// With a learning rate, or a [`Schedule`](crate::optim::Schedule) of them.
+                #[track_caller]
+                pub fn new(rate: impl Schedule + 'static) -> Self {
+                    Self { base: OptimizerBase::new(rate, $decay), rule: $default }
+                }
+
                 /// Sets the weight decay.
                 #[track_caller]
-                #[must_use]
                 pub fn weight_decay(mut self, decay: f64) -> Self {
                     self.base.groups.defaults.decay = non_negative("weight_decay", decay);
                     self
@@ -103,22 +133,19 @@ macro_rules! optimizer {
                 /// Keeps weight decay to the parameters that `select` picks by path and handle, as in
                 /// `|_, param| param.rank() >= 2`.
                 #[track_caller]
-                #[must_use]
                 pub fn decay_only(mut self, select: impl Fn(&str, &Param) -> bool + Send + Sync + 'static) -> Self {
                     self.base.assert_unused("decay_only");
                     self.base.groups.defaults.decay_only = Some(Box::new(select));
                     self
                 }
 
-                /// Adds a param group: another optimizer, of any kind and with its own schedule and settings, updates
-                /// the parameters that `select` picks. A parameter joins the first group that picks it, when it is
-                /// first met.
+                /// Adds a param group: another optimizer, with its own schedule and settings, updates the parameters
+                /// that `select` picks. A parameter joins the first group that picks it, when it is first met.
                 ///
                 /// # Panics
                 /// If the other has groups, clipping or `allow_missing_gradients`, which belong on this one; or if
                 /// either has taken a step.
                 #[track_caller]
-                #[must_use]
                 pub fn group(
                     mut self,
                     select: impl Fn(&str, &Param) -> bool + Send + Sync + 'static,
@@ -130,7 +157,6 @@ macro_rules! optimizer {
 
                 /// Scales all gradients down together where their joint L2 norm is above a bound, as `clip_grad_norm_`.
                 #[track_caller]
-                #[must_use]
                 pub fn clip_norm(mut self, bound: f64) -> Self {
                     self.base.clipping.norm = Some(non_negative("clip_norm", bound));
                     self
@@ -138,7 +164,6 @@ macro_rules! optimizer {
 
                 /// Clamps each element of each gradient within a bound, before any clipping by norm.
                 #[track_caller]
-                #[must_use]
                 pub fn clip_value(mut self, bound: f64) -> Self {
                     self.base.clipping.value = Some(non_negative("clip_value", bound));
                     self
@@ -150,7 +175,6 @@ macro_rules! optimizer {
                 /// # Panics
                 /// Unless the scale is a power of two from 2^-24 to 2^48, and the interval from 1 to 2^31 - 1.
                 #[track_caller]
-                #[must_use]
                 pub fn loss_scaling(mut self, initial: f64, growth_interval: u32) -> Self {
                     self.base.assert_unused("loss_scaling");
                     self.base.scaling = ScalerConfig::new(initial, growth_interval);
@@ -159,48 +183,27 @@ macro_rules! optimizer {
 
                 /// Leaves a parameter with no gradient, and its state, as they are, where a step would panic: for models
                 /// that do not use all their parts in every step.
-                #[must_use]
                 pub fn allow_missing_gradients(mut self) -> Self {
                     self.base.allows_missing = true;
                     self
                 }
             }
 
-            impl IntoGroup for $type {
+            impl Sealed for $type {
+                fn parts(&self) -> (&OptimizerBase, &dyn UpdateRule) {
+                    (&self.base, &self.rule)
+                }
+
+                fn parts_mut(&mut self) -> (&mut OptimizerBase, &dyn UpdateRule) {
+                    (&mut self.base, &self.rule)
+                }
+
                 fn into_group(self) -> (OptimizerBase, Box<dyn UpdateRule>) {
                     (self.base, Box::new(self.rule))
                 }
             }
 
-            impl Optimizer for $type {
-                fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()> {
-                    self.base.step(&self.rule, model, gradients)
-                }
-
-                fn scaled_backward(&self, loss: &Tensor) -> Gradients {
-                    self.base.scaled_backward(loss)
-                }
-
-                fn loss_scale(&self) -> Option<&LossScale> {
-                    self.base.loss_scale.get()
-                }
-
-                fn steps(&self) -> u64 {
-                    self.base.steps()
-                }
-
-                fn rate(&self) -> f64 {
-                    self.base.groups.defaults.schedule.rate(self.steps())
-                }
-
-                fn state_dict(&self, model: &dyn Module) -> Result<StateDict> {
-                    self.base.state_dict(&self.rule, model)
-                }
-
-                fn load_state_dict(&mut self, model: &dyn Module, state: &StateDict) -> Result<()> {
-                    self.base.load_state_dict(&self.rule, model, state)
-                }
-            }
+            impl Optimizer for $type {}
 
             impl std::fmt::Debug for $type {
                 fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

@@ -1,6 +1,5 @@
 //! An optimizer's state for each parameter.
 
-use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -14,7 +13,7 @@ use crate::nn::cell::Cell;
 /// One parameter, or several that are updated as one.
 pub type Cells = SmallVec<[Arc<Cell>; 1]>;
 /// Parameters or buffers, each with a tensor such as its gradient.
-pub type CellTensors = Vec<(Arc<Cell>, Tensor)>;
+pub type CellValues = Vec<(Arc<Cell>, Tensor)>;
 /// The tensors that [`super::rule::UpdateRule::state`] names, such as `exp_avg`.
 pub type StateTensors = SmallVec<[Tensor; 3]>;
 
@@ -49,19 +48,8 @@ impl ParamState {
 }
 
 /// The state of each parameter that the optimizer has met, by its id.
-#[derive(Default)]
-pub struct ParamStates(pub FxHashMap<u64, ParamState>);
+pub type ParamStates = FxHashMap<u64, ParamState>;
 
-impl Index<&Cell> for ParamStates {
-    type Output = ParamState;
-
-    fn index(&self, cell: &Cell) -> &ParamState {
-        &self.0[&cell.id]
-    }
-}
-
-impl IndexMut<&Cell> for ParamStates {
-    fn index_mut(&mut self, cell: &Cell) -> &mut ParamState {
-        self.0.get_mut(&cell.id).expect("a step gives each trainable parameter a state")
-    }
+pub fn state_mut<'a>(states: &'a mut ParamStates, cell: &Cell) -> &'a mut ParamState {
+    states.get_mut(&cell.id).expect("a step gives each trainable parameter a state")
 }

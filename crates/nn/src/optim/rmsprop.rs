@@ -1,13 +1,12 @@
 //! RMSprop.
 
-use super::Schedule;
-use super::base::OptimizerBase;
 use super::rule::{Hyperparams, UpdateFn, UpdateRule, fraction, non_negative};
 
-/// RMSprop, as `torch.optim.RMSprop`. Weight decay, none by default, is added to the gradient.
-pub struct RmsProp {
-    base: OptimizerBase,
-    rule: RmsPropRule,
+optimizer! {
+    /// RMSprop, as `torch.optim.RMSprop`. Weight decay, none by default, is added to the gradient.
+    RmsProp,
+    rule: RmsPropRule = RmsPropRule { alpha: 0.99, epsilon: 1e-8, momentum: 0.0, centered: false },
+    weight_decay: 0.0
 }
 
 #[derive(Clone, Copy)]
@@ -19,16 +18,8 @@ struct RmsPropRule {
 }
 
 impl RmsProp {
-    /// With a learning rate, or a [`Schedule`] of them.
-    #[track_caller]
-    pub fn new(rate: impl Schedule + 'static) -> Self {
-        let rule = RmsPropRule { alpha: 0.99, epsilon: 1e-8, momentum: 0.0, centered: false };
-        Self { base: OptimizerBase::new(rate, 0.0), rule }
-    }
-
     /// Sets the decay rate of the moving average of the squared gradient: 0.99 by default.
     #[track_caller]
-    #[must_use]
     pub fn alpha(mut self, alpha: f64) -> Self {
         self.rule.alpha = fraction("alpha", alpha);
         self
@@ -36,7 +27,6 @@ impl RmsProp {
 
     /// Sets what is added to the denominator: 1e-8 by default.
     #[track_caller]
-    #[must_use]
     pub fn eps(mut self, epsilon: f64) -> Self {
         self.rule.epsilon = non_negative("eps", epsilon);
         self
@@ -44,7 +34,6 @@ impl RmsProp {
 
     /// Sets the momentum: none by default.
     #[track_caller]
-    #[must_use]
     pub fn momentum(mut self, momentum: f64) -> Self {
         self.base.assert_unused("momentum");
         self.rule.momentum = non_negative("momentum", momentum);
@@ -53,15 +42,12 @@ impl RmsProp {
 
     /// Divides by the gradient's deviation, and not by the root of its average square.
     #[track_caller]
-    #[must_use]
     pub fn centered(mut self) -> Self {
         self.base.assert_unused("centered");
         self.rule.centered = true;
         self
     }
 }
-
-optimizer!(RmsProp);
 
 impl UpdateRule for RmsPropRule {
     fn name(&self) -> &'static str {

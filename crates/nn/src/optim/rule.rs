@@ -2,8 +2,7 @@
 
 use tefra_tensor::{Device, Tensor};
 
-/// The hyperparameters of one step. An update's graph must not depend on their values, or each change would need a new
-/// plan.
+/// One step's hyperparameters. An update's graph must not depend on their values, or each step would need a new plan.
 #[derive(Clone, Copy)]
 pub struct Hyperparams<'a> {
     pub rate: f64,

@@ -56,6 +56,7 @@ fn anneal(start: f64, end: f64, progress: f64) -> f64 {
 /// `OneCycleLR`: the rate rises along a cosine from a 25th of its peak, and falls along another to a 10,000th of where
 /// it began. Meanwhile the momentum falls from 0.95 to 0.85, and rises again.
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct OneCycle {
     peak: f64,
     steps: u64,
@@ -76,7 +77,6 @@ impl OneCycle {
 
     /// Sets the share of the steps in which the rate rises, `pct_start`: 0.3 by default.
     #[track_caller]
-    #[must_use]
     pub fn rising(mut self, share: f64) -> Self {
         self.rising = fraction("rising", share);
         self
@@ -84,7 +84,6 @@ impl OneCycle {
 
     /// Sets the peak over the first rate, and the first rate over the last: `div_factor` and `final_div_factor`.
     #[track_caller]
-    #[must_use]
     pub fn divisors(mut self, first: f64, last: f64) -> Self {
         assert!(first > 0.0 && last > 0.0, "divisors: expected positive numbers, but got {first} and {last}");
         self.divisors = (first, last);
@@ -93,14 +92,12 @@ impl OneCycle {
 
     /// Sets the momentum at the peak, and at both ends.
     #[track_caller]
-    #[must_use]
     pub fn momentum_range(mut self, low: f64, high: f64) -> Self {
         self.momentum = Some((fraction("momentum_range", low), fraction("momentum_range", high)));
         self
     }
 
     /// Leaves the optimizer's own momentum as it is.
-    #[must_use]
     pub fn without_momentum(mut self) -> Self {
         self.momentum = None;
         self
@@ -133,6 +130,7 @@ impl Schedule for OneCycle {
 
 /// `CosineAnnealingLR`: half a cosine wave down to a floor. It then stays there, where PyTorch's would rise again.
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct Cosine {
     peak: f64,
     steps: u64,
@@ -150,7 +148,6 @@ impl Cosine {
 
     /// Sets the last rate, `eta_min`.
     #[track_caller]
-    #[must_use]
     pub fn floor(mut self, rate: f64) -> Self {
         self.floor = non_negative("floor", rate);
         self
@@ -190,6 +187,7 @@ impl Schedule for StepDecay {
 /// A linear rise to the first rate of another schedule, which then runs from its own step 0: `LinearLR` before another
 /// in a `SequentialLR`.
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct Warmup<S> {
     steps: u64,
     start: f64,
@@ -206,7 +204,6 @@ impl<S: Schedule> Warmup<S> {
 
     /// Sets the share of the rate that step 0 has, `start_factor`.
     #[track_caller]
-    #[must_use]
     pub fn starting_at(mut self, share: f64) -> Self {
         self.start = fraction("starting_at", share);
         self

@@ -1,14 +1,11 @@
 //! Stochastic gradient descent.
 
-use super::Schedule;
-use super::base::OptimizerBase;
 use super::rule::{Hyperparams, UpdateFn, UpdateRule, non_negative};
 
-/// Stochastic gradient descent, as `torch.optim.SGD`. By default it has no momentum and no weight decay; decay is added
-/// to the gradient.
-pub struct Sgd {
-    base: OptimizerBase,
-    rule: SgdRule,
+optimizer! {
+    /// Stochastic gradient descent, as `torch.optim.SGD`. By default it has no momentum and no weight decay; decay is
+    /// added to the gradient.
+    Sgd, rule: SgdRule = SgdRule::default(), weight_decay: 0.0
 }
 
 #[derive(Default)]
@@ -19,15 +16,8 @@ struct SgdRule {
 }
 
 impl Sgd {
-    /// With a learning rate, or a [`Schedule`] of them.
-    #[track_caller]
-    pub fn new(rate: impl Schedule + 'static) -> Self {
-        Self { base: OptimizerBase::new(rate, 0.0), rule: SgdRule::default() }
-    }
-
     /// Sets the momentum.
     #[track_caller]
-    #[must_use]
     pub fn momentum(mut self, momentum: f64) -> Self {
         self.base.assert_unused("momentum");
         self.rule.momentum = non_negative("momentum", momentum);
@@ -36,7 +26,6 @@ impl Sgd {
 
     /// Leaves this share of each gradient after the first out of the momentum.
     #[track_caller]
-    #[must_use]
     pub fn dampening(mut self, dampening: f64) -> Self {
         assert!(!self.rule.nesterov || dampening == 0.0, "dampening: Nesterov momentum takes none");
         self.rule.dampening = non_negative("dampening", dampening);
@@ -48,7 +37,6 @@ impl Sgd {
     /// # Panics
     /// If no momentum has been set, or dampening has.
     #[track_caller]
-    #[must_use]
     pub fn nesterov(mut self) -> Self {
         let has_momentum = self.rule.momentum > 0.0 || self.base.groups.defaults.schedule.momentum(0).is_some();
         assert!(has_momentum && self.rule.dampening == 0.0, "nesterov: set a momentum first, and no dampening");
@@ -56,8 +44,6 @@ impl Sgd {
         self
     }
 }
-
-optimizer!(Sgd);
 
 impl UpdateRule for SgdRule {
     fn name(&self) -> &'static str {

@@ -10,7 +10,7 @@ use super::base::OptimizerBase;
 use super::flat::FlatBuckets;
 use super::grad_scaler::{LossScale, is_scale};
 use super::groups::paths_of_parameters;
-use super::param_state::{ParamState, ParamStates};
+use super::param_state::ParamState;
 use super::rule::UpdateRule;
 use super::step_count::{RecentSteps, UpdateCount};
 use crate::nn::cell::Form;
@@ -70,17 +70,17 @@ impl OptimizerBase {
             }
         }
         let mut flattened = FxHashMap::default();
-        for flat_bucket in &self.flat_buckets.all {
-            flattened.extend(flat_bucket.states()?);
+        for flat in &self.flat_buckets.all {
+            flattened.extend(flat.states()?);
         }
         for (path, param) in &parameters {
-            let Some(param_state) = self.states.0.get(&param.cell.id) else { continue };
-            let skipped = param_state.skipped.as_ref().map_or(Ok(0.0), |skipped| skipped.item::<f32>())?;
-            let updates = param_state.updates.without_latest(voided).total().saturating_sub(skipped as u64);
+            let Some(entry) = self.states.get(&param.cell.id) else { continue };
+            let skipped = entry.skipped.as_ref().map_or(Ok(0.0), |skipped| skipped.item::<f32>())?;
+            let updates = entry.updates.without_latest(voided).total().saturating_sub(skipped as u64);
             if updates > 0 {
                 saved.set_metadata(updates_key(path), updates.to_string());
-                let state = flattened.get(&param.cell.id).unwrap_or(&param_state.state);
-                let state = self.groups.state_names(rule, param_state.membership).iter().zip(state);
+                let state = flattened.get(&param.cell.id).unwrap_or(&entry.state);
+                let state = self.groups.state_names(rule, entry.membership).iter().zip(state);
                 saved.extend(state.map(|(name, tensor)| (format!("{path}.{name}"), tensor.clone())));
             }
         }
@@ -127,7 +127,7 @@ impl OptimizerBase {
         self.loss_scale = loss_scale(saved, model)?;
         model.register_paths();
         (self.states, self.steps, self.recent_steps, self.flat_buckets) =
-            (ParamStates(states), steps, RecentSteps::default(), FlatBuckets::default());
+            (states, steps, RecentSteps::default(), FlatBuckets::default());
         Ok(())
     }
 }

@@ -12,7 +12,7 @@ use super::base::OptimizerBase;
 use super::flat::bucket_gradients;
 use super::grad_scaler::restore_buffers_if_skipped;
 use super::groups::paths_of_parameters;
-use super::param_state::{CellTensors, Cells, ParamState};
+use super::param_state::{CellValues, Cells, ParamState, state_mut};
 use super::rule::UpdateRule;
 use crate::nn::cell::Content;
 use crate::nn::visitor::{Leaf, walk};
@@ -26,11 +26,11 @@ impl OptimizerBase {
 
         self.forget_void_steps();
         self.attempts += 1;
-        let (paired, buffers) = self.pair_gradients(rule, model, gradients);
+        let (paired, buffers) = self.pair_grads(rule, model, gradients);
         // If gradients may be missing, each step could have different buckets.
         let shares_buckets = self.needs_gradient_norm() && !self.allows_missing;
         let mut buckets = bucket_gradients(paired, |cell| {
-            let membership = shares_buckets.then(|| self.states[cell].membership)?;
+            let membership = shares_buckets.then(|| self.states[&cell.id].membership)?;
             self.groups.group_of(rule, membership).0.is_elementwise().then_some(membership)
         });
         self.flat_buckets.unflatten_stale(&buckets, &mut self.states)?;
@@ -39,8 +39,8 @@ impl OptimizerBase {
         let (finite, loss_scale) = checked.transpose()?.unzip();
         self.clipping.apply(buckets.iter_mut().map(|bucket| &mut bucket.gradient));
         let buffers = restore_buffers_if_skipped(finite.as_ref(), buffers)?;
-        let changes = self.record_updates(rule, &buckets, finite)?;
-        let was_cast = |cells: &&Cells| cells.iter().any(|cell| self.states[cell].cast.is_some());
+        let new_values = self.record_updates(rule, &buckets, finite)?;
+        let was_cast = |cells: &&Cells| cells.iter().any(|cell| self.states[&cell.id].cast.is_some());
         let cast: Vec<_> = buckets.iter().map(|bucket| &bucket.cells).filter(was_cast).cloned().collect();
         let held = buckets.iter().filter(|_| self.needs_gradient_norm());
         let gradient_bytes = held.map(|bucket| bucket.gradient.numel() * DType::F32.size()).sum();
@@ -48,7 +48,7 @@ impl OptimizerBase {
         let unflattened: Vec<_> = buckets.into_iter().map(|bucket| bucket.cells).filter(is_unflattened).collect();
 
         let mut devices = SmallVec::<[Device; 1]>::new();
-        for device in changes.iter().map(|change| change.weight.device()) {
+        for device in new_values.iter().map(|new| new.weight.device()) {
             if !devices.contains(&device) {
                 devices.push(device);
             }
@@ -56,14 +56,14 @@ impl OptimizerBase {
         let receipts = devices.iter().map(next_launch).collect::<Result<_>>()?;
         buffers.into_iter().for_each(|(cell, value)| cell.store(Content::Ready(value)));
         self.half_copies.clear();
-        changes.into_iter().for_each(|change| self.store_update(change));
+        new_values.into_iter().for_each(|new| self.store_update(new));
         self.loss_scale = loss_scale.map_or_else(OnceLock::new, OnceLock::from);
         let result = flush_because(FlushReason::OptimizerStep);
         if result.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Fault) {
             self.recent_steps.push(receipts);
             self.steps += 1;
-            for param_state in self.states.0.values_mut() {
-                param_state.updates = param_state.updates.after_step(param_state.attempt == self.attempts);
+            for entry in self.states.values_mut() {
+                entry.updates = entry.updates.after_step(entry.attempt == self.attempts);
             }
         }
         result?;
@@ -77,25 +77,22 @@ impl OptimizerBase {
         if voided > 0 {
             self.recent_steps.forget(voided);
             self.steps -= u64::from(voided);
-            self.states
-                .0
-                .values_mut()
-                .for_each(|param_state| param_state.updates = param_state.updates.without_latest(voided));
+            self.states.values_mut().for_each(|entry| entry.updates = entry.updates.without_latest(voided));
         }
     }
 
     /// Each trainable parameter, once even if it is tied, with its gradient; other gradients are dropped. Also each
     /// buffer that a skipped step would have to restore, with its earlier value.
     #[track_caller]
-    fn pair_gradients(
+    fn pair_grads(
         &mut self,
         rule: &dyn UpdateRule,
         model: &dyn Module,
         mut gradients: Gradients,
-    ) -> (CellTensors, CellTensors) {
+    ) -> (CellValues, CellValues) {
         let gradients = gradient_map(&mut gradients);
         let (mut paired, mut missing, mut refused) = (Vec::with_capacity(gradients.len()), Vec::new(), None);
-        let (known, mut any_trainable) = (self.states.0.len(), false);
+        let (known, mut any_trainable) = (self.states.len(), false);
         let (mut buffers, mut paths) = (Vec::new(), None);
         walk(model, |path, leaf| {
             if let Leaf::Buffer(buffer) = leaf {
@@ -106,24 +103,24 @@ impl OptimizerBase {
                 return;
             }
             any_trainable = true;
-            if !self.states.0.contains_key(&cell.id) {
+            if !self.states.contains_key(&cell.id) {
                 let membership =
                     self.groups.membership(&paths.get_or_insert_with(|| paths_of_parameters(model))[&cell.id], param);
                 if let Some(reason) = self.groups.group_of(rule, membership).0.unsupported_shape(&param.sizes()) {
                     refused.get_or_insert_with(|| format!("`{path}` is {param:?}, but {reason}"));
                     return;
                 }
-                self.states.0.insert(cell.id, ParamState::new(membership));
+                self.states.insert(cell.id, ParamState::new(membership));
             }
-            let param_state = &mut self.states[cell];
+            let entry = state_mut(&mut self.states, cell);
             if let Some(gradient) = gradients.remove(&cell.id) {
-                (param_state.attempt, param_state.cast) = (self.attempts, cell.casts.take());
+                (entry.attempt, entry.cast) = (self.attempts, cell.casts.take());
                 paired.push((cell.clone(), gradient.detach().to_dtype(DType::F32)));
-            } else if param_state.attempt != self.attempts && !self.allows_missing {
+            } else if entry.attempt != self.attempts && !self.allows_missing {
                 missing.push(format!("`{path}`"));
             }
         });
-        if self.states.0.len() > known {
+        if self.states.len() > known {
             model.register_paths();
         }
         if let Some(refused) = refused {

@@ -10,14 +10,14 @@ use super::base::OptimizerBase;
 use super::flat::{GradBucket, offsets};
 use super::grad_scaler::device_scalar;
 use super::groups::GroupOptions;
-use super::param_state::{Cells, ParamState, StateTensors, UpdateKey};
+use super::param_state::{Cells, ParamState, StateTensors, UpdateKey, state_mut};
 use super::rule::{Hyperparams, UpdateFn, UpdateRule, non_negative};
 use crate::nn::cell::{Cell, Content, Form};
 
 /// What a step will store for one parameter, or for a flat bucket.
-pub struct StagedUpdate {
+pub struct NewValues {
     cells: Cells,
-    flat_bucket: Option<usize>,
+    flat: Option<usize>,
     pub weight: Tensor,
     half_copy: Option<Tensor>,
     state: StateTensors,
@@ -35,13 +35,7 @@ struct SharedUpdate {
 
 impl SharedUpdate {
     #[track_caller]
-    fn stage(
-        &self,
-        cells: Cells,
-        weight: &Tensor,
-        gradient: &Tensor,
-        old_state: &StateTensors,
-    ) -> Result<StagedUpdate> {
+    fn stage(&self, cells: Cells, weight: &Tensor, gradient: &Tensor, old_state: &StateTensors) -> Result<NewValues> {
         let commit_if_finite = |new: &Tensor, old: &Tensor| match &self.finite {
             Some(finite) => commit(&finite.where_cond(new, old), old),
             None => commit(new, old),
@@ -54,14 +48,14 @@ impl SharedUpdate {
         for (new, old) in state.iter_mut().zip(old_state) {
             *new = commit_if_finite(new, old)?;
         }
-        Ok(StagedUpdate { cells, flat_bucket: None, weight, half_copy: None, state, skipped: self.new_skipped.clone() })
+        Ok(NewValues { cells, flat: None, weight, half_copy: None, state, skipped: self.new_skipped.clone() })
     }
 }
 
-impl StagedUpdate {
+impl NewValues {
     /// Has the update overwrite the weight's half copy too, if there is one.
     #[track_caller]
-    fn with_updated_half_copy(self, half_copy: Option<Tensor>) -> Self {
+    fn with_copy(self, half_copy: Option<Tensor>) -> Self {
         let Some(old) = half_copy else { return self };
         let (weight, copy) = with_half_copy(&self.weight, old.dtype(), Some(&old));
         Self { weight, half_copy: Some(copy), ..self }
@@ -77,14 +71,14 @@ struct UpdateCache<'a> {
 
 impl UpdateCache<'_> {
     #[track_caller]
-    fn of(&mut self, base: &OptimizerBase, param_state: &ParamState, device: Device) -> Result<&SharedUpdate> {
-        let key = (param_state.key(), device);
-        if let Some(position) = self.entries.iter().position(|entries| entries.key == key) {
+    fn of(&mut self, base: &OptimizerBase, entry: &ParamState, device: Device) -> Result<&SharedUpdate> {
+        let key = (entry.key(), device);
+        if let Some(position) = self.entries.iter().position(|entry| entry.key == key) {
             return Ok(&self.entries[position]);
         }
-        let (rule, GroupOptions { schedule, decay, .. }) = base.groups.group_of(self.rule, param_state.membership);
+        let (rule, GroupOptions { schedule, decay, .. }) = base.groups.group_of(self.rule, entry.membership);
         let finite = self.finite.as_ref().map(|finite| finite.to_device(&device));
-        let skipped = finite.as_ref().map(|_| match &param_state.skipped {
+        let skipped = finite.as_ref().map(|_| match &entry.skipped {
             Some(skipped) => skipped.to_device(&device),
             None => device_scalar(0.0, DType::F32, &device),
         });
@@ -93,9 +87,9 @@ impl UpdateCache<'_> {
         let update = rule.update(&Hyperparams {
             rate: non_negative("the learning rate", schedule.rate(base.steps)),
             momentum: schedule.momentum(base.steps),
-            updates: param_state.updates.total(),
+            updates: entry.updates.total(),
             skipped: skipped.as_ref(),
-            decay: (param_state.membership.decays && *decay != 0.0).then_some(*decay),
+            decay: (entry.membership.decays && *decay != 0.0).then_some(*decay),
             device,
         });
         self.entries.push(SharedUpdate { key, update, finite, new_skipped: new_skipped.transpose()?.map(Arc::new) });
@@ -112,51 +106,44 @@ impl OptimizerBase {
         rule: &dyn UpdateRule,
         buckets: &[GradBucket],
         finite: Option<Tensor>,
-    ) -> Result<Vec<StagedUpdate>> {
-        let (mut updates, mut staged_updates) = (UpdateCache { rule, finite, entries: SmallVec::new() }, Vec::new());
+    ) -> Result<Vec<NewValues>> {
+        let (mut updates, mut results) = (UpdateCache { rule, finite, entries: SmallVec::new() }, Vec::new());
         for GradBucket { cells, gradient } in buckets {
             let device = gradient.device();
             if let Some(index) = self.flat_buckets.find(cells) {
-                let flat_bucket = &self.flat_buckets.all[index];
+                let flat = &self.flat_buckets.all[index];
                 let (shared, weights) =
-                    (updates.of(self, &self.states[&cells[0]], device)?, flat_bucket.weights.lock().clone());
-                let staged = shared.stage(cells.clone(), &weights, gradient, &flat_bucket.state)?;
-                staged_updates.push(StagedUpdate {
-                    flat_bucket: Some(index),
-                    ..staged.with_updated_half_copy(self.copy_to_update(cells, &weights))
-                });
+                    (updates.of(self, &self.states[&cells[0].id], device)?, flat.weights.lock().clone());
+                let staged = shared.stage(cells.clone(), &weights, gradient, &flat.state)?;
+                results.push(NewValues { flat: Some(index), ..staged.with_copy(self.copy_to_update(cells, &weights)) });
                 continue;
             }
             for (cell, start) in offsets(cells) {
                 let (value, single) = (cell.computed_value()?, Cells::from([cell.clone()]));
                 let (weight, half_copy) = (value.detach(), self.copy_to_update(&single, &value));
                 self.init_state(rule, cell, &weight)?;
-                let own_gradient = if cells.len() == 1 { gradient.clone() } else { part(gradient, start, &weight) };
-                let param_state = &self.states[cell];
-                let staged =
-                    updates.of(self, param_state, device)?.stage(single, &weight, &own_gradient, &param_state.state)?;
-                staged_updates.push(staged.with_updated_half_copy(half_copy));
+                let own = if cells.len() == 1 { gradient.clone() } else { part(gradient, start, &weight) };
+                let entry = &self.states[&cell.id];
+                let staged = updates.of(self, entry, device)?.stage(single, &weight, &own, &entry.state)?;
+                results.push(staged.with_copy(half_copy));
             }
         }
-        Ok(staged_updates)
+        Ok(results)
     }
 
     /// This drops the last handles to the old values, which lets the flush update them in place.
     #[track_caller]
-    pub(super) fn store_update(
-        &mut self,
-        StagedUpdate { cells, flat_bucket, weight, half_copy, state, skipped }: StagedUpdate,
-    ) {
+    pub(super) fn store_update(&mut self, NewValues { cells, flat, weight, half_copy, state, skipped }: NewValues) {
         if let Some(copy) = half_copy {
-            self.states[&cells[0]].lost_copies = 0;
+            state_mut(&mut self.states, &cells[0]).lost_copies = 0;
             self.half_copies.push(copy);
         }
-        cells.iter().for_each(|cell| self.states[cell].skipped.clone_from(&skipped));
-        match flat_bucket.map(|index| &mut self.flat_buckets.all[index]) {
-            Some(flat_bucket) => (*flat_bucket.weights.lock(), flat_bucket.state) = (weight, state),
+        cells.iter().for_each(|cell| state_mut(&mut self.states, cell).skipped.clone_from(&skipped));
+        match flat.map(|index| &mut self.flat_buckets.all[index]) {
+            Some(flat) => (*flat.weights.lock(), flat.state) = (weight, state),
             None => {
                 cells[0].store(Content::Ready(weight));
-                self.states[&cells[0]].state = state;
+                state_mut(&mut self.states, &cells[0]).state = state;
             }
         }
     }
@@ -164,22 +151,22 @@ impl OptimizerBase {
     /// Gives a parameter state on its own device. It starts in device memory rather than as a constant, so that the
     /// first step has the same plan as all later ones.
     fn init_state(&mut self, rule: &dyn UpdateRule, cell: &Cell, weight: &Tensor) -> Result<()> {
-        let (param_state, device) = (&self.states[cell], weight.device());
-        let state = match param_state.state.first() {
+        let (entry, device) = (&self.states[&cell.id], weight.device());
+        let state = match entry.state.first() {
             Some(tensor) if tensor.device() == device => return Ok(()),
             Some(tensor) => {
                 let form = Form { device, ..Form::of(tensor) };
-                param_state.state.iter().map(|tensor| form.convert(tensor)).collect::<Result<_>>()?
+                entry.state.iter().map(|tensor| form.convert(tensor)).collect::<Result<_>>()?
             }
             None => {
                 let zeros = |_| {
                     let (zeros, result) = Form::of(weight).evaluate(|| Tensor::zeros(weight.shape(), &device));
                     result.map(|()| zeros)
                 };
-                self.groups.state_names(rule, param_state.membership).iter().map(zeros).collect::<Result<_>>()?
+                self.groups.state_names(rule, entry.membership).iter().map(zeros).collect::<Result<_>>()?
             }
         };
-        self.states[cell].state = state;
+        state_mut(&mut self.states, cell).state = state;
         Ok(())
     }
 }

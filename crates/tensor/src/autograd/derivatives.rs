@@ -87,8 +87,7 @@ pub fn grad_input(op: &Op, scalar: u64, length: usize, ctx: &BackwardCtx<'_>, in
     }
 }
 
-/// `a @ b`, summed over the batch axes that `shape` lacks. Those axes are folded into K, so the per-batch results are
-/// never stored.
+/// `a @ b`, summed over the batch axes that `shape` lacks. They are folded into K, so the terms are never stored.
 fn matmul_summed_to(a: &Tensor, b: &Tensor, shape: &[usize]) -> Tensor {
     let rank = a.rank().max(b.rank());
     let padded = |shape: &[usize]| -> Shape {
@@ -113,12 +112,9 @@ fn matmul_summed_to(a: &Tensor, b: &Tensor, shape: &[usize]) -> Tensor {
 
 /// A formula of several operations is computed in `f32`, so that a half type is rounded once.
 fn unary(op: Unary, ctx: &BackwardCtx<'_>) -> Tensor {
-    let (g, x, y) = (ctx.gradient, || ctx.input(0).widened(), || ctx.output().widened());
-    let g = &if matches!(op, Unary::Neg | Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc) {
-        g.clone()
-    } else {
-        g.widened()
-    };
+    let (x, y) = (|| ctx.input(0).widened(), || ctx.output().widened());
+    let is_exact = matches!(op, Unary::Neg | Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc);
+    let g = &if is_exact { ctx.gradient.clone() } else { ctx.gradient.widened() };
     match op {
         Unary::Neg => -g,
         Unary::Abs => g * x().sign(),
@@ -139,10 +135,9 @@ fn unary(op: Unary, ctx: &BackwardCtx<'_>) -> Tensor {
 }
 
 fn binary(op: Binary, ctx: &BackwardCtx<'_>, first: bool) -> Tensor {
-    let (g, a, b) = (ctx.gradient, || ctx.input(0), || ctx.input(1));
     let is_multi_step = matches!((op, first), (Binary::Div | Binary::Rem, false) | (Binary::Pow | Binary::Atan2, _));
     let widened = |tensor: Tensor| if is_multi_step { tensor.widened() } else { tensor };
-    let (g, a, b) = (&widened(g.clone()), || widened(a()), || widened(b()));
+    let (g, a, b) = (&widened(ctx.gradient.clone()), || widened(ctx.input(0)), || widened(ctx.input(1)));
     match (op, first) {
         (Binary::Add, _) | (Binary::Sub | Binary::Rem, true) => g.clone(),
         (Binary::Sub, false) => -g,

@@ -243,4 +243,15 @@ impl Tensor {
             self
         }
     }
+
+    /// As [`Tensor::with_rule`], for a result of one input, whose gradient `backward` returns.
+    #[track_caller]
+    pub(crate) fn with_unary_grad_fn(
+        self,
+        input: &Self,
+        to_save: Needs,
+        backward: impl Fn(&BackwardCtx<'_>) -> Self + Send + Sync + 'static,
+    ) -> Self {
+        self.with_rule(&[input], |_| to_save, move |ctx| ctx.each(|_| backward(ctx)))
+    }
 }

@@ -35,11 +35,9 @@ impl Tensor {
     #[track_caller]
     pub fn relu(&self) -> Self {
         // The output shows where the input was positive, and the next layer saves it anyway.
-        untracked!(self.maximum(constant(false))).with_rule(
-            &[self],
-            |_| Needs::OUTPUT,
-            |ctx| ctx.each(|_| ctx.output().le(constant(0)).where_cond(constant(0), ctx.gradient)),
-        )
+        untracked!(self.maximum(constant(false))).with_unary_grad_fn(self, Needs::OUTPUT, |ctx| {
+            ctx.output().le(constant(0)).where_cond(constant(0), ctx.gradient)
+        })
     }
 
     /// `x` where it is positive, and `negative_slope * x` elsewhere. PyTorch's default slope is 0.01.
@@ -52,14 +50,11 @@ impl Tensor {
     /// `1 / (1 + e^-x)`.
     #[track_caller]
     pub fn sigmoid(&self) -> Self {
-        untracked!(((-self.widened()).exp() + constant(1)).reciprocal().to_dtype(floating(self.dtype()))).with_rule(
-            &[self],
-            |_| Needs::OUTPUT,
-            |ctx| {
+        untracked!(((-self.widened()).exp() + constant(1)).reciprocal().to_dtype(floating(self.dtype())))
+            .with_unary_grad_fn(self, Needs::OUTPUT, |ctx| {
                 let y = ctx.output().widened();
-                ctx.each(|_| ctx.gradient.widened() * (-&y + constant(1)) * &y)
-            },
-        )
+                ctx.gradient.widened() * (-&y + constant(1)) * &y
+            })
     }
 
     /// `log(sigmoid(x))`, accurate in both tails.

@@ -7,7 +7,7 @@ use tefra_graph::Unary::FastExp;
 use super::options::{CrossEntropy, NllLoss, Reduction};
 use super::reduction::ReduceDims;
 use crate::args::constant;
-use crate::autocast::autocast_promote;
+use crate::autocast::upcast;
 use crate::autograd::Needs;
 use crate::{Tensor, is_grad_enabled};
 
@@ -105,9 +105,9 @@ impl Labels {
         // A sum picks the label's score, where a gather would keep the gradient from overwriting the logits.
         let label_logit = x.arange_along(self.axis).eq(&self.index).where_cond(x.opaque().widened(), constant(0));
         let losses = total.log() - (self.dims.reduce(Sum, &label_logit) - &largest);
-        self.reduce(&losses, reduction, divisor.as_ref(), autocast_promote(x.dtype())).with_rule(
-            &[logits],
-            |_| Needs::input(0),
+        self.reduce(&losses, reduction, divisor.as_ref(), upcast(x.dtype())).with_unary_grad_fn(
+            logits,
+            Needs::input(0),
             move |ctx| {
                 let x = ctx.input(0).opaque().widened();
                 let probabilities = if is_grad_enabled() {
@@ -122,7 +122,7 @@ impl Labels {
                     (_, Some(divisor)) => g / divisor,
                 };
                 let errors = probabilities - x.arange_along(self.axis).eq(&self.index);
-                ctx.each(|_| self.is_counted.where_cond(&errors * &scale, constant(0)))
+                self.is_counted.where_cond(&errors * &scale, constant(0))
             },
         )
     }
@@ -166,7 +166,7 @@ impl Tensor {
         }
         labels
             .loss(&self.widened().log_softmax(axis), weights, label_smoothing, reduction)
-            .to_dtype(autocast_promote(self.dtype()))
+            .to_dtype(upcast(self.dtype()))
     }
 
     /// The mean of minus the element that each label names, of log-probabilities `[batch, classes, ..]`.
@@ -181,7 +181,7 @@ impl Tensor {
         let options = options.into();
         let weights = class_weights("nll_loss", self, options.weight.as_ref());
         let labels = Labels::new("nll_loss", self, target, options.ignore_index);
-        labels.loss(&self.widened(), weights, None, options.reduction).to_dtype(autocast_promote(self.dtype()))
+        labels.loss(&self.widened(), weights, None, options.reduction).to_dtype(upcast(self.dtype()))
     }
 
     /// The fraction of samples whose largest score is that of their label, as a 0-dim `f32` tensor. Shapes and labels
@@ -211,6 +211,6 @@ impl Tensor {
             Reduction::Sum => self.sum(..),
             Reduction::BatchMean => self.sum(..) / constant(self.shape().first().copied().unwrap_or(1)),
         };
-        reduced.to_dtype(autocast_promote(dtype))
+        reduced.to_dtype(upcast(dtype))
     }
 }

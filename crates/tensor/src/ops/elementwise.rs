@@ -149,15 +149,15 @@ impl Tensor {
         derivative: impl Fn(&Self) -> Self + Send + Sync + 'static,
     ) -> Self {
         let _site = SiteGuard::here();
-        untracked!(value(&self.widened()).to_dtype(floating(self.dtype()))).with_rule(
-            &[self],
-            |_| Needs::input(0),
+        untracked!(value(&self.widened()).to_dtype(floating(self.dtype()))).with_unary_grad_fn(
+            self,
+            Needs::input(0),
             move |ctx| {
                 // A false dependency on the gradient keeps the recomputation from being merged with the forward pass or
                 // scheduled beside it, where its results would hold memory until now.
                 let x = ctx.input(0);
                 let x = ctx.gradient.isnan().where_cond(&x, &x);
-                ctx.each(|_| ctx.gradient.widened() * derivative(&x.widened()))
+                ctx.gradient.widened() * derivative(&x.widened())
             },
         )
     }

@@ -26,11 +26,10 @@ impl Tensor {
         assert!(size > 0 || index.numel() == 0, "index_select: axis {axis} of shape {:?} is empty", self.shape());
         let expanded = index.along(axis, x.rank()).expanded(&x.shape_with(axis, index.numel()));
         // Whole slices move together, so the gradient sorts one index for each, not one for each element.
-        let result = x.detach().gathered(axis, &expanded).with_rule(
-            &[&x],
-            |_| Needs::NOTHING,
-            move |ctx| ctx.each(|_| ctx.gradient.scatter_add_slices(axis, &index, size)),
-        );
+        let result = x
+            .detach()
+            .gathered(axis, &expanded)
+            .with_unary_grad_fn(&x, Needs::NOTHING, move |ctx| ctx.gradient.scatter_add_slices(axis, &index, size));
         if self.rank() == 0 { result.reshaped(&[]) } else { result }
     }
 
@@ -95,14 +94,10 @@ impl Tensor {
     #[track_caller]
     pub(super) fn gather_one(&self, axis: usize, index: &Self) -> Self {
         let index = index.clone();
-        self.detach().gathered(axis, &index).with_rule(
-            &[self],
-            |_| Needs::NOTHING,
-            move |ctx| {
-                let positions = ctx.gradient.zeros_of(ctx.input_shape(0)).arange_along(axis);
-                ctx.each(|_| positions.eq(index.checked_index(positions.numel())).where_cond(ctx.gradient, constant(0)))
-            },
-        )
+        self.detach().gathered(axis, &index).with_unary_grad_fn(self, Needs::NOTHING, move |ctx| {
+            let positions = ctx.gradient.zeros_of(ctx.input_shape(0)).arange_along(axis);
+            positions.eq(index.checked_index(positions.numel())).where_cond(ctx.gradient, constant(0))
+        })
     }
 
     /// This tensor with a number, or the elements of a tensor, where [`Tensor::gather`] would read. Of several for one
@@ -134,11 +129,9 @@ impl Tensor {
         let last = order.unsqueeze(1).scattered(Reduction::Max, &offsets, self.numel()).flat();
         let written = values.detach().gathered(0, &last.maximum(constant(0)));
         let (is_written, stays) = (last.ge(constant(0)), last.gathered(0, &offsets).eq(order));
-        let written = written.with_rule(
-            &[values],
-            |_| Needs::NOTHING,
-            move |ctx| ctx.each(|_| stays.where_cond(ctx.gradient.gathered(0, &offsets), constant(0))),
-        );
+        let written = written.with_unary_grad_fn(values, Needs::NOTHING, move |ctx| {
+            stays.where_cond(ctx.gradient.gathered(0, &offsets), constant(0))
+        });
         is_written.where_cond(written, self.flat()).reshaped(self.shape())
     }
 

@@ -35,8 +35,7 @@ impl Tensor {
         batch.iter().chain([m, n]).copied().collect()
     }
 
-    /// The exact matmul of `[.., m, k]` and `[.., k, n]`, each `i8` or `u8`, in `i32`, which wraps. Batch axes
-    /// broadcast.
+    /// The exact `[.., m, k] @ [.., k, n]` of `i8` or `u8` operands, in `i32`, which wraps. Batch axes broadcast.
     ///
     /// It is fastest where both are contiguous along `k`, as in `x.matmul_int8(&weight.t())`.
     ///
@@ -218,10 +217,10 @@ impl Tensor {
         assert!(!Self::any_tracked(&[scale]), "fake_quantize: the scale can get no gradient; detach it");
         let steps = (self.detach().widened() / scale).round();
         let saturates = steps.abs().gt(constant(127));
-        (steps.clamp(constant(-127), constant(127)) * scale).to_dtype(self.dtype()).with_rule(
-            &[self],
-            |_| Needs::NOTHING,
-            move |ctx| ctx.each(|_| saturates.where_cond(constant(0), ctx.gradient)),
+        (steps.clamp(constant(-127), constant(127)) * scale).to_dtype(self.dtype()).with_unary_grad_fn(
+            self,
+            Needs::NOTHING,
+            move |ctx| saturates.where_cond(constant(0), ctx.gradient),
         )
     }
 

@@ -3,9 +3,10 @@
 use tefra_graph::{DType, Op, Reduction, Shape, broadcast, shape_of};
 
 use super::options::Addmm;
+use super::promotion::concat_shapes;
 use crate::Tensor;
 use crate::args::constant;
-use crate::autocast::autocast_lower;
+use crate::autocast::matmul_dtype;
 use crate::autograd::Needs;
 use crate::context::{SiteGuard, current_site};
 
@@ -24,10 +25,7 @@ impl Tensor {
             !a.is_empty() && !b.is_empty(),
             "matmul: shapes {a:?} and {b:?} must each have an axis; use * for a 0-dim tensor"
         );
-        assert!(
-            self.dtype() == other.dtype(),
-            "matmul: {self:?} and {other:?} differ in dtype; convert one with to_dtype"
-        );
+        self.expect_same_dtype("matmul", other);
         // Two matrices need none of the reshaping below, which would take longer than recording the matmul.
         if let (&[m, k], &[other_k, n]) = (a, b)
             && k == other_k
@@ -43,24 +41,23 @@ impl Tensor {
             panic!("matmul: the batch axes of shapes {a:?} and {b:?} do not broadcast")
         };
 
-        let join = |parts: &[&[usize]]| parts.iter().flat_map(|part| part.iter().copied()).collect::<Shape>();
         let (m, n) = (rows.iter().product(), columns.iter().product());
-        let right = other.reshaped(&join(&[b_batch, &[k, n]]));
+        let right = other.reshaped(&concat_shapes(&[b_batch, &[k, n]]));
         // Against one matrix, a batch is just more rows, and the matrix's gradient needs no sum over the batch.
         let (left, shape) = if b_batch.is_empty() {
             let rows = a[..a.len() - 1].iter().product();
-            (self.reshaped(&[rows, k]), join(&[&[rows, n]]))
+            (self.reshaped(&[rows, k]), concat_shapes(&[&[rows, n]]))
         } else {
-            (self.reshaped(&join(&[a_batch, &[m, k]])), join(&[&batch, &[m, n]]))
+            (self.reshaped(&concat_shapes(&[a_batch, &[m, k]])), concat_shapes(&[&batch, &[m, n]]))
         };
         let output = if self.dtype().is_float() {
             Self::primitive(Op::Matmul, &[&left, &right], self.dtype(), shape)
         } else {
-            let lifted = join(&[&right.shape()[..b_batch.len()], &[1, k, n]]);
-            let terms = left.reshaped(&join(&[left.shape(), &[1]])) * right.reshaped(&lifted);
+            let lifted = concat_shapes(&[&right.shape()[..b_batch.len()], &[1, k, n]]);
+            let terms = left.reshaped(&concat_shapes(&[left.shape(), &[1]])) * right.reshaped(&lifted);
             terms.reduced(Reduction::Sum, [terms.rank() - 2].into_iter().collect(), false).to_dtype(self.dtype())
         };
-        output.reshaped(&join(&[&batch, rows, columns]))
+        output.reshaped(&concat_shapes(&[&batch, rows, columns]))
     }
 
     /// The matmul of two batches of matrices, `[batch, m, k]` and `[batch, k, n]`, with no broadcasting.
@@ -146,7 +143,7 @@ impl Tensor {
             fits,
             "linear: an input of shape {x:?} does not match a weight of shape {w:?}; their last sizes must be equal"
         );
-        let shape = [&x[..x.len() - 1], &w[..w.len() - 1]].into_iter().flatten().copied().collect::<Shape>();
+        let shape = concat_shapes(&[&x[..x.len() - 1], &w[..w.len() - 1]]);
         if let Some(bias) = bias {
             let fits = broadcast(bias.shape(), &shape).is_some_and(|both| both == shape);
             assert!(fits, "linear: a bias of shape {:?} does not match an output of shape {shape:?}", bias.shape());
@@ -170,7 +167,7 @@ impl Tensor {
         };
         let (_site, dtype) = (SiteGuard::here(), rows.dtype());
         let is_half = matches!(dtype, DType::BF16 | DType::F16) && weight.dtype() == dtype;
-        match bias.filter(|bias| is_half && autocast_lower(bias.dtype()) == dtype) {
+        match bias.filter(|bias| is_half && matmul_dtype(bias.dtype()) == dtype) {
             Some(bias) => {
                 let operands = [&rows, &untracked!(weight.transpose(0, 1))];
                 let sums = untracked!(

@@ -6,11 +6,40 @@ use tefra_graph::DType;
 use super::options::{Bce, BceWithLogits, HuberLoss, KlDiv, Reduction, SmoothL1Loss};
 use super::promotion::{common_shape, result_type};
 use crate::args::constant;
-use crate::autocast::autocast_promote;
+use crate::autocast::upcast;
 use crate::autograd::Needs;
 use crate::{Operand, Tensor};
 
+/// Declares losses with their default options, under which each is the mean over the elements.
+macro_rules! mean_losses {
+    ($($(#[$doc:meta])* $name:ident => $with:ident;)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name(&self, target: &Self) -> Self {
+            self.$with(target, Reduction::Mean)
+        }
+    )*};
+}
+
 impl Tensor {
+    mean_losses! {
+        /// The mean of `(self - target)^2`.
+        mse_loss => mse_loss_with;
+        /// The mean of `|self - target|`.
+        l1_loss => l1_loss_with;
+        /// The mean of `d^2 / 2` for distances `d` up to 1, and of `d - 1/2` beyond.
+        huber_loss => huber_loss_with;
+        /// The same as [`Tensor::huber_loss`]. They differ away from their defaults.
+        smooth_l1_loss => smooth_l1_loss_with;
+        /// The mean cross-entropy of probabilities against targets of the same shape. Logarithms count as at least -100,
+        /// and an input or a target that is no probability gives NaN.
+        binary_cross_entropy => binary_cross_entropy_with;
+        /// [`Tensor::binary_cross_entropy`] of the sigmoid of these logits, accurate however large they are.
+        binary_cross_entropy_with_logits => binary_cross_entropy_with_logits_with;
+        /// The mean over all elements of `target * (log(target) - self)`, where this tensor holds log-probabilities.
+        kl_div => kl_div_with;
+    }
+
     /// The input and the target in `f32`, and the dtype of their loss.
     #[track_caller]
     fn loss_operands(&self, name: &str, target: &Self) -> (Self, Self, DType) {
@@ -22,13 +51,7 @@ impl Tensor {
             "{name}: an input of shape {ours:?} and a target of shape {theirs:?} would both be stretched, to {common:?}; \
              give them one shape with squeeze or reshape, or with expand if every pair is meant"
         );
-        (self.widened(), target.widened(), autocast_promote(result_type(&self.arg(), &target.arg())))
-    }
-
-    /// The mean of `(self - target)^2`.
-    #[track_caller]
-    pub fn mse_loss(&self, target: &Self) -> Self {
-        self.mse_loss_with(target, Reduction::Mean)
+        (self.widened(), target.widened(), upcast(result_type(&self.arg(), &target.arg())))
     }
 
     /// As [`Tensor::mse_loss`], with any reduction.
@@ -38,23 +61,11 @@ impl Tensor {
         (x - target).square().reduce_losses(reduction, dtype)
     }
 
-    /// The mean of `|self - target|`.
-    #[track_caller]
-    pub fn l1_loss(&self, target: &Self) -> Self {
-        self.l1_loss_with(target, Reduction::Mean)
-    }
-
     /// As [`Tensor::l1_loss`], with any reduction.
     #[track_caller]
     pub fn l1_loss_with(&self, target: &Self, reduction: Reduction) -> Self {
         let (x, target, dtype) = self.loss_operands("l1_loss", target);
         (x - target).abs().reduce_losses(reduction, dtype)
-    }
-
-    /// The mean of `d^2 / 2` for distances `d` up to 1, and of `d - 1/2` beyond.
-    #[track_caller]
-    pub fn huber_loss(&self, target: &Self) -> Self {
-        self.huber_loss_with(target, HuberLoss::new())
     }
 
     /// `d^2 / 2` for distances `d` up to `delta`, and `delta * (d - delta / 2)` beyond.
@@ -64,12 +75,6 @@ impl Tensor {
         let (x, target, dtype) = self.loss_operands("huber_loss", target);
         assert!(delta > 0.0, "huber_loss: delta must be positive, but is {delta}");
         (x - target).huber(delta, 1.0, delta).reduce_losses(reduction, dtype)
-    }
-
-    /// The same as [`Tensor::huber_loss`]. They differ away from their defaults.
-    #[track_caller]
-    pub fn smooth_l1_loss(&self, target: &Self) -> Self {
-        self.smooth_l1_loss_with(target, SmoothL1Loss::new())
     }
 
     /// `d^2 / (2 beta)` for distances `d` up to `beta`, and `d - beta / 2` beyond.
@@ -86,13 +91,6 @@ impl Tensor {
     fn huber(&self, bend: f64, curvature: f64, slope: f64) -> Self {
         let distance = self.abs();
         distance.lt(bend).where_cond(self.square() * (curvature / 2.0), (&distance - bend / 2.0) * slope)
-    }
-
-    /// The mean cross-entropy of probabilities against targets of the same shape. Logarithms count as at least -100,
-    /// and an input or a target that is no probability gives NaN.
-    #[track_caller]
-    pub fn binary_cross_entropy(&self, target: &Self) -> Self {
-        self.binary_cross_entropy_with(target, Bce::new())
     }
 
     /// As [`Tensor::binary_cross_entropy`], with weights or another reduction.
@@ -118,12 +116,6 @@ impl Tensor {
         losses.weighted(options.weight.as_ref()).reduce_losses(options.reduction, dtype)
     }
 
-    /// [`Tensor::binary_cross_entropy`] of the sigmoid of these logits, accurate however large they are.
-    #[track_caller]
-    pub fn binary_cross_entropy_with_logits(&self, target: &Self) -> Self {
-        self.binary_cross_entropy_with_logits_with(target, BceWithLogits::new())
-    }
-
     /// As [`Tensor::binary_cross_entropy_with_logits`], with weights or another reduction.
     #[track_caller]
     pub fn binary_cross_entropy_with_logits_with(&self, target: &Self, options: impl Into<BceWithLogits>) -> Self {
@@ -142,12 +134,6 @@ impl Tensor {
             weight.expect_broadcasts_to(name, "a weight", self.shape());
         }
         self.loss_operands(name, target)
-    }
-
-    /// The mean over all elements of `target * (log(target) - self)`, where this tensor holds log-probabilities.
-    #[track_caller]
-    pub fn kl_div(&self, target: &Self) -> Self {
-        self.kl_div_with(target, KlDiv::new())
     }
 
     /// As [`Tensor::kl_div`], with another reduction or a target of logarithms.

@@ -3,8 +3,7 @@
 //! Every function between a script and the recorder is `#[track_caller]`, and calls no operation inside a closure without
 //! a [`crate::context::SiteGuard`], so that panics and profiles name the script's line.
 
-/// Evaluates an expression under `no_grad`, for a result that gets its own backward function. A closure would lose the
-/// caller's line.
+/// Evaluates an expression under `no_grad`, keeping the caller's line, which a closure would lose.
 macro_rules! untracked {
     ($work:expr) => {{
         let _no_grad = crate::context::GradGuard::set(false);

@@ -1,5 +1,4 @@
-//! Normalizations. Statistics are `f32`. The backward function saves them and the input, and nothing else of the
-//! input's size.
+//! Normalizations. Statistics are `f32`, and the input is the only full-size tensor that is saved for backward.
 
 use smallvec::SmallVec;
 use tefra_graph::Reduction::Sum;
@@ -10,7 +9,7 @@ use super::options::{BatchNorm, Normalize};
 use super::promotion::{common_shape, floating, promote};
 use super::reduction::ReduceDims;
 use crate::args::constant;
-use crate::autocast::autocast_promote;
+use crate::autocast::upcast;
 use crate::autograd::Needs;
 use crate::{Axes, Axis, Sizes, Tensor, is_grad_enabled, keepdim};
 
@@ -64,7 +63,7 @@ impl Norm {
     /// Normalizes, then applies a weight and a bias that broadcast to `x`.
     #[track_caller]
     fn apply(self, x: &Tensor, statistics: NormStats, [weight, bias]: [Option<Tensor>; 2]) -> Tensor {
-        let dtype = autocast_promote(x.dtype());
+        let dtype = upcast(x.dtype());
         let result = untracked!(statistics.normalized(x).affine(weight.as_ref(), bias.as_ref()).to_dtype(dtype));
         let operands: SmallVec<[_; 3]> = [Some(x), weight.as_ref(), bias.as_ref()].into_iter().flatten().collect();
         let weighted = weight.is_some();
@@ -279,8 +278,7 @@ impl Tensor {
     pub fn normalize_with(&self, axes: impl Axes, options: Normalize) -> Self {
         self.expect_float("normalize");
         let x = self.widened();
-        (&x / x.vector_norm_with(keepdim(axes), options.p).clamp_min(options.eps))
-            .to_dtype(autocast_promote(self.dtype()))
+        (&x / x.vector_norm_with(keepdim(axes), options.p).clamp_min(options.eps)).to_dtype(upcast(self.dtype()))
     }
 
     /// The cosine of the angle between vectors along an axis of two tensors, which broadcast.
@@ -300,6 +298,6 @@ impl Tensor {
             let length = x.vector_norm(keepdim(axis));
             *x /= (&length - length.detach()) + length.detach().maximum(eps);
         }
-        (&units[0] * &units[1]).sum(axis).to_dtype(autocast_promote(floating(promote(self.dtype(), other.dtype()))))
+        (&units[0] * &units[1]).sum(axis).to_dtype(upcast(floating(promote(self.dtype(), other.dtype()))))
     }
 }

@@ -79,32 +79,17 @@ impl Array {
 
     /// The dtype that is stored, if there is such a one.
     fn dtype(&self) -> Option<DType> {
-        match (self.element.type_char(), self.element.size_field()) {
-            (TypeChar::Bool, 1) => Some(DType::Bool),
-            (TypeChar::Uint, 1) => Some(DType::U8),
-            (TypeChar::Int, 1) => Some(DType::I8),
-            (TypeChar::Int, 4) => Some(DType::I32),
-            (TypeChar::Int, 8) => Some(DType::I64),
-            (TypeChar::Int, 2) => Some(DType::I16),
-            (TypeChar::Uint, 2) => Some(DType::U16),
-            (TypeChar::Uint, 4) => Some(DType::U32),
-            (TypeChar::Uint, 8) => Some(DType::U64),
-            (TypeChar::Float, 2) => Some(DType::F16),
-            (TypeChar::Float, 4) => Some(DType::F32),
-            _ => None,
-        }
+        let type_char = |dtype: DType| match dtype {
+            DType::Bool => TypeChar::Bool,
+            _ if dtype.is_float() => TypeChar::Float,
+            _ if dtype.is_unsigned() => TypeChar::Uint,
+            _ => TypeChar::Int,
+        };
+        DType::ALL.iter().copied().find(|&dtype| dtype != DType::BF16 && self.holds(type_char(dtype), dtype.size()))
     }
 
-    /// The elements of a type that is no dtype, in the nearest that is.
-    fn converted(&self) -> Option<(DType, Vec<u8>)> {
-        fn each<const FROM: usize, const TO: usize>(data: &[u8], convert: impl Fn([u8; FROM]) -> [u8; TO]) -> Vec<u8> {
-            data.as_chunks().0.iter().flat_map(|&bytes| convert(bytes)).collect()
-        }
-        let data = &self.data;
-        Some(match (self.element.type_char(), self.element.size_field()) {
-            (TypeChar::Float, 8) => (DType::F32, each(data, |bytes| (f64::from_le_bytes(bytes) as f32).to_le_bytes())),
-            _ => return None,
-        })
+    fn holds(&self, type_char: TypeChar, size: usize) -> bool {
+        (self.element.type_char(), self.element.size_field()) == (type_char, size as u64)
     }
 
     #[track_caller]
@@ -147,15 +132,13 @@ impl Tensor {
     #[track_caller]
     pub fn load_npy_with(path: impl AsRef<Path>, dtype: DType, device: &Device) -> Result<Self> {
         let array = Array::read(path.as_ref())?;
-        let loaded = match (array.dtype(), array.converted()) {
-            (Some(stored), _) => array.upload(stored, &array.data, device),
-            (_, Some((nearest, data))) => array.upload(nearest, &data, device),
-            _ => {
-                return Err(Error::invalid_file(
-                    path,
-                    format!("its elements are {}, which cannot be read", array.element),
-                ));
-            }
+        let loaded = if let Some(stored) = array.dtype() {
+            array.upload(stored, &array.data, device)
+        } else if array.holds(TypeChar::Float, 8) {
+            let narrowed = |&bytes: &[u8; 8]| (f64::from_le_bytes(bytes) as f32).to_le_bytes();
+            array.upload(DType::F32, &Vec::from_iter(array.data.as_chunks().0.iter().flat_map(narrowed)), device)
+        } else {
+            return Err(Error::invalid_file(path, format!("its elements are {}, which cannot be read", array.element)));
         };
         Ok(loaded.to_dtype(dtype))
     }

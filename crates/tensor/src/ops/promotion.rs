@@ -72,6 +72,11 @@ pub fn common_shape(name: &str, a: &[usize], b: &[usize]) -> Shape {
     }
 }
 
+/// One shape from several lists of sizes.
+pub fn concat_shapes(parts: &[&[usize]]) -> Shape {
+    parts.iter().copied().flatten().copied().collect()
+}
+
 impl Arg<'_> {
     /// The operand as a tensor of a dtype. A number becomes a 0-dim one on `device`.
     #[track_caller]

@@ -4,7 +4,7 @@ use tefra_graph::{AxisSet, DType, Op, Reduction, Shape};
 
 use super::promotion::floating;
 use crate::args::{constant, resolve_axes};
-use crate::autocast::autocast_promote;
+use crate::autocast::upcast;
 use crate::autograd::Needs;
 use crate::{Axes, Axis, Tensor};
 
@@ -126,10 +126,7 @@ impl Tensor {
         let (dims, x) = (ReduceDims::new("logsumexp", self, &axes), self.widened());
         let largest = dims.reduce(Reduction::Max, &x.detach());
         let shift = largest.isinf().where_cond(constant(0), &largest);
-        dims.finish(
-            &(dims.reduce(Reduction::Sum, &(x - &shift).exp()).log() + shift),
-            autocast_promote(floating(self.dtype())),
-        )
+        dims.finish(&(dims.reduce(Reduction::Sum, &(x - &shift).exp()).log() + shift), upcast(floating(self.dtype())))
     }
 
     /// The unbiased variance, which divides by `n - 1`.
@@ -143,7 +140,7 @@ impl Tensor {
     pub fn var_with(&self, axes: impl Axes, correction: f64) -> Self {
         self.expect_float("var");
         let dims = ReduceDims::new("var", self, &axes);
-        dims.finish(&self.variance(dims, correction), autocast_promote(self.dtype()))
+        dims.finish(&self.variance(dims, correction), upcast(self.dtype()))
     }
 
     /// The square root of [`Tensor::var`].
@@ -157,7 +154,7 @@ impl Tensor {
     pub fn std_with(&self, axes: impl Axes, correction: f64) -> Self {
         self.expect_float("std");
         let dims = ReduceDims::new("std", self, &axes);
-        dims.finish(&self.variance(dims, correction).root(), autocast_promote(self.dtype()))
+        dims.finish(&self.variance(dims, correction).root(), upcast(self.dtype()))
     }
 
     #[track_caller]
@@ -199,18 +196,18 @@ impl Tensor {
             2.0 => dims.reduce(Reduction::Sum, &x.square()).root(),
             f64::INFINITY => dims.reduce(Reduction::Max, &x.abs()),
             f64::NEG_INFINITY => dims.reduce(Reduction::Min, &x.abs()),
-            _ => untracked!(dims.reduce(Reduction::Sum, &x.abs().pow(ord)).pow(1.0 / ord)).with_rule(
-                &[&x],
-                |_| Needs::input(0) | Needs::OUTPUT,
+            _ => untracked!(dims.reduce(Reduction::Sum, &x.abs().pow(ord)).pow(1.0 / ord)).with_unary_grad_fn(
+                &x,
+                Needs::input(0) | Needs::OUTPUT,
                 move |ctx| {
                     let (x, norm) = (ctx.input(0), ctx.output());
                     let flat = x.eq(constant(0)).logical_or(norm.eq(constant(0)));
                     let share = flat.where_cond(constant(1), x.abs()) / flat.where_cond(constant(1), norm);
-                    ctx.each(|_| flat.where_cond(constant(0), ctx.gradient * x.sign() * share.pow(ord - 1.0)))
+                    flat.where_cond(constant(0), ctx.gradient * x.sign() * share.pow(ord - 1.0))
                 },
             ),
         };
-        dims.finish(&norm, autocast_promote(self.dtype()))
+        dims.finish(&norm, upcast(self.dtype()))
     }
 
     /// The running sums along an axis, in the dtypes of [`Tensor::sum`].
@@ -223,7 +220,7 @@ impl Tensor {
 
     #[track_caller]
     fn in_sum_dtype(&self) -> Self {
-        self.to_dtype(if self.dtype().is_float() { autocast_promote(self.dtype()) } else { DType::I64 })
+        self.to_dtype(if self.dtype().is_float() { upcast(self.dtype()) } else { DType::I64 })
     }
 
     /// Undoes a broadcast from `shape`, by adding up; a float result may be wider than this tensor.

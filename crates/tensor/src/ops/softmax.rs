@@ -4,7 +4,7 @@ use tefra_graph::Reduction::{Max, Sum};
 
 use super::reduction::ReduceDims;
 use crate::args::constant;
-use crate::autocast::autocast_promote;
+use crate::autocast::upcast;
 use crate::autograd::Needs;
 use crate::{Axis, Tensor, keepdim};
 
@@ -31,14 +31,10 @@ impl Tensor {
     /// between 1 and the row's length, so its reciprocal neither overflows nor loses bits.
     #[track_caller]
     fn normalized(&self, exps: &Self, total: Self, dims: ReduceDims) -> Self {
-        (exps * (1.0 / total)).to_dtype(autocast_promote(self.dtype())).with_rule(
-            &[self],
-            |_| Needs::OUTPUT,
-            move |ctx| {
-                let (g, y) = (ctx.gradient.widened(), ctx.output().widened());
-                ctx.each(|_| (&g - dims.reduce(Sum, &(&g * &y))) * &y)
-            },
-        )
+        (exps * (1.0 / total)).to_dtype(upcast(self.dtype())).with_unary_grad_fn(self, Needs::OUTPUT, move |ctx| {
+            let (g, y) = (ctx.gradient.widened(), ctx.output().widened());
+            (&g - dims.reduce(Sum, &(&g * &y))) * &y
+        })
     }
 
     /// The logarithm of [`Tensor::softmax`], accurate where that underflows.
@@ -47,12 +43,12 @@ impl Tensor {
         self.expect_float("log_softmax");
         let dims = ReduceDims::new("log_softmax", self, &keepdim(axis.signed()));
         let shifted = untracked!(self.widened() - dims.reduce(Max, self));
-        (&shifted - dims.reduce(Sum, &shifted.exp()).log()).to_dtype(autocast_promote(self.dtype())).with_rule(
-            &[self],
-            |_| Needs::OUTPUT,
+        (&shifted - dims.reduce(Sum, &shifted.exp()).log()).to_dtype(upcast(self.dtype())).with_unary_grad_fn(
+            self,
+            Needs::OUTPUT,
             move |ctx| {
                 let g = ctx.gradient.widened();
-                ctx.each(|_| &g - ctx.output().opaque().widened().exp() * dims.reduce(Sum, &g))
+                &g - ctx.output().opaque().widened().exp() * dims.reduce(Sum, &g)
             },
         )
     }

@@ -28,7 +28,7 @@ impl Tensor {
                 Err(error) => Arc::new(Data::given(shape, dtype, *device, Err(error))).into(),
             },
         };
-        moved.with_rule(&[self], |_| Needs::NOTHING, move |ctx| ctx.each(|_| ctx.gradient.to_device(&from)))
+        moved.with_unary_grad_fn(self, Needs::NOTHING, move |ctx| ctx.gradient.to_device(&from))
     }
 
     /// The `i64` coordinates of the nonzero elements, as `[count, rank]` in row-major order. It is a read.

@@ -2,15 +2,11 @@
 
 use tefra_graph::{Op, Shape, broadcast};
 
+use super::promotion::concat_shapes;
 use crate::args::{List, constant, resolve_axes, resolve_axis, resolve_shape};
 use crate::autograd::Needs;
 use crate::primitives::SliceSpec;
 use crate::{Axes, Axis, Sizes, Tensor};
-
-/// One shape from several lists of sizes.
-fn concat_shapes(parts: &[&[usize]]) -> tefra_graph::Shape {
-    parts.iter().copied().flatten().copied().collect()
-}
 
 impl Tensor {
     /// The same elements in another shape. One size may be -1, for whatever is left.
@@ -41,16 +37,11 @@ impl Tensor {
     #[track_caller]
     pub fn transpose(&self, a: impl Axis, b: impl Axis) -> Self {
         let (a, b) = (self.axis("transpose", a), self.axis("transpose", b));
-        let swap = |axis| {
-            if axis == a {
-                b
-            } else if axis == b {
-                a
-            } else {
-                axis
-            }
-        };
-        self.permuted(&(0..self.rank()).map(swap).collect::<Shape>())
+        let mut order: Shape = (0..self.rank()).collect();
+        if a != b {
+            order.swap(a, b);
+        }
+        self.permuted(&order)
     }
 
     /// Repeats axes of size 1, and adds axes in front. A size of -1 keeps an axis as it is.
@@ -199,14 +190,10 @@ impl Tensor {
         if count != 1 || !moving || i32::try_from(size).is_err() {
             return self.sliced(spec, count);
         }
-        self.detach().sliced(spec, count).with_rule(
-            &[self],
-            |_| Needs::NOTHING,
-            move |ctx| {
-                let is_own = ctx.gradient.zeros_of(ctx.input_shape(0)).arange_along(axis).eq(start);
-                ctx.each(|_| is_own.where_cond(ctx.gradient, constant(0)))
-            },
-        )
+        self.detach().sliced(spec, count).with_unary_grad_fn(self, Needs::NOTHING, move |ctx| {
+            let is_own = ctx.gradient.zeros_of(ctx.input_shape(0)).arange_along(axis).eq(start);
+            is_own.where_cond(ctx.gradient, constant(0))
+        })
     }
 
     /// The first `count` indices of an axis.
