@@ -6,7 +6,7 @@ use serde::Serialize;
 use tefra_decisions::{FlushReason, Record};
 use tefra_profiler::HostActivity;
 
-use crate::intervals::{IntervalSet, TimeRange};
+use crate::intervals::IntervalSet;
 use crate::location::LocationCache;
 use crate::timeline::{HostEvent, Timeline};
 use crate::units::{self, milliseconds};
@@ -58,10 +58,6 @@ struct ReadStalls {
     cut: BTreeSet<usize>,
     waited: BTreeSet<usize>,
     idle: u64,
-}
-
-fn length(ranges: &[TimeRange]) -> u64 {
-    ranges.iter().map(|range| range.end - range.start).sum()
 }
 
 impl<'a> Analyzer<'a> {
@@ -168,7 +164,7 @@ impl<'a> Analyzer<'a> {
     fn starved_loaders(&self, computing: &IntervalSet) -> Vec<Advice> {
         let mut lines = BTreeMap::<&str, Vec<u64>>::new();
         for span in self.spans(HostActivity::LoaderWait).filter(|_| self.timed) {
-            lines.entry(&span.source).or_default().push(length(&computing.gaps(&span.range)));
+            lines.entry(&span.source).or_default().push(computing.gaps(&span.range).length());
         }
         let bound = STARVED_FRACTION * self.timeline.length as f64;
         let advice = |(source, waits): (&str, Vec<u64>)| {

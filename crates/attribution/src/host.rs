@@ -48,7 +48,7 @@ impl HostRow {
 
 /// The rows, longest first. They add up to the time outside submissions.
 pub fn rows(timeline: &Timeline) -> Vec<HostRow> {
-    let mut left = IntervalSet::from_iter(timeline.occupied().gaps(&(0..timeline.length)));
+    let mut left = timeline.occupied().gaps(&(0..timeline.length));
     let mut totals = BTreeMap::<(&str, Option<&str>), u64>::new();
     // Collectives run beside the script, and cost it time only when it waits for them.
     for (activity, name, _) in ACTIVITIES.into_iter().filter(|(activity, ..)| *activity != HostActivity::Collective) {

@@ -34,7 +34,7 @@ impl IntervalSet {
     }
 
     /// The parts of `range` that are not covered.
-    pub fn gaps(&self, range: &TimeRange) -> Vec<TimeRange> {
+    pub fn gaps(&self, range: &TimeRange) -> Self {
         let first = self.0.partition_point(|covered| covered.end <= range.start);
         let (mut gaps, mut from) = (Vec::new(), range.start);
         for covered in self.0[first..].iter().take_while(|covered| covered.start < range.end) {
@@ -43,11 +43,11 @@ impl IntervalSet {
         }
         gaps.push(from..range.end);
         gaps.retain(|gap| !gap.is_empty());
-        gaps
+        Self(gaps)
     }
 
     pub fn without(&self, other: &Self) -> Self {
-        Self(self.0.iter().flat_map(|range| other.gaps(range)).collect())
+        Self(self.0.iter().flat_map(|range| other.gaps(range).0).collect())
     }
 }
 
@@ -93,7 +93,7 @@ mod tests {
     fn an_interval_set_merges_what_touches_and_subtracts_exactly() {
         let set = IntervalSet::from_iter([20..30, 0..5, 5..10, 22..25, 40..40]);
         assert_eq!((set.ranges(), set.length()), (&[0..10, 20..30][..], 20));
-        assert_eq!(set.gaps(&(3..35)), [10..20, 30..35]);
+        assert_eq!(set.gaps(&(3..35)).ranges(), [10..20, 30..35]);
         assert_eq!(set.without(&IntervalSet::from_iter([2..4, 8..25])).ranges(), [0..2, 4..8, 25..30]);
     }
 

@@ -79,18 +79,12 @@ macro_rules! tuples {
     ($(($($name:ident $index:tt),*))*) => {$(
         impl<$($name: Axis),*> Sizes for ($($name,)*) {
             fn list(&self) -> List {
-                [$(self.$index.signed()),*].into_iter().collect::<SmallVec<[isize; 6]>>()
+                [$(self.$index.signed()),*].into_iter().collect::<List>()
             }
         }
     )*};
 }
-tuples!((A 0) (A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3) (A 0, B 1, C 2, D 3, E 4) (A 0, B 1, C 2, D 3, E 4, F 5));
-
-impl Sizes for () {
-    fn list(&self) -> List {
-        List::new()
-    }
-}
+tuples!(() (A 0) (A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3) (A 0, B 1, C 2, D 3, E 4) (A 0, B 1, C 2, D 3, E 4, F 5));
 
 /// The axes of a reduction: anything that is [`Sizes`], `..` for all of them, or either inside [`keepdim`].
 #[diagnostic::on_unimplemented(

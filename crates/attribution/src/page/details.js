@@ -1,6 +1,6 @@
 // The side panel: all that is known about a slice or a row.
 
-const MOST_LISTED = 100;
+const MAX_LISTED = 100;
 
 function factList(facts) {
   const known = facts.filter(([, value]) => value != null);
@@ -9,7 +9,7 @@ function factList(facts) {
 
 function titledList(title, items, render) {
   if (items.length === 0) return null;
-  const shown = items.slice(0, MOST_LISTED).map((item) => element("li", {}, render(item)));
+  const shown = items.slice(0, MAX_LISTED).map((item) => element("li", {}, render(item)));
   const more = items.length - shown.length;
   const rest = more > 0 ? element("li", { class: "quiet" }, `and ${formatCount(more)} more`) : null;
   return element("div", {}, element("h3", {}, title), element("ul", {}, shown, rest));

@@ -1,6 +1,6 @@
 // The roofline plot. Nothing here knows the device's limits, so its roof is the best that this run reached.
 
-const MOST_PLOTTED = 500;
+const MAX_PLOTTED = 500;
 
 function shape(tag, attributes, ...children) {
   return fill(document.createElementNS(byId("roofline").namespaceURI, tag), attributes, children);
@@ -17,7 +17,7 @@ function decades(values, from, to) {
 }
 
 function drawRoofline() {
-  const kernels = report.by_kernel.filter((row) => row.flops_per_s && row.bytes_per_s).slice(0, MOST_PLOTTED);
+  const kernels = report.by_kernel.filter((row) => row.flops_per_s && row.bytes_per_s).slice(0, MAX_PLOTTED);
   byId("roofline-section").hidden = kernels.length === 0;
   if (kernels.length === 0) return;
 

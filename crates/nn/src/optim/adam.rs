@@ -14,7 +14,7 @@ macro_rules! adam {
         optimizer! {
             $(#[$doc])*
             $type,
-            rule: AdamRule = AdamRule { betas: (0.9, 0.999), epsilon: 1e-8, amsgrad: false, decoupled: $decoupled },
+            AdamRule = AdamRule { betas: (0.9, 0.999), epsilon: 1e-8, amsgrad: false, decoupled: $decoupled },
             weight_decay: $decay
         }
 
@@ -22,22 +22,22 @@ macro_rules! adam {
             /// Sets the decay rates of the moving averages of the gradient and of its square: 0.9 and 0.999 by default.
             #[track_caller]
             pub fn betas(mut self, beta1: f64, beta2: f64) -> Self {
-                self.rule.betas = (fraction("betas", beta1), fraction("betas", beta2));
+                self.rule().betas = (fraction("betas", beta1), fraction("betas", beta2));
                 self
             }
 
             /// Sets what is added to the denominator: 1e-8 by default.
             #[track_caller]
             pub fn eps(mut self, epsilon: f64) -> Self {
-                self.rule.epsilon = non_negative("eps", epsilon);
+                self.rule().epsilon = non_negative("eps", epsilon);
                 self
             }
 
             /// Divides by the largest average square so far.
             #[track_caller]
             pub fn amsgrad(mut self) -> Self {
-                self.base.assert_unused("amsgrad");
-                self.rule.amsgrad = true;
+                self.0.assert_unused("amsgrad");
+                self.rule().amsgrad = true;
                 self
             }
         }

@@ -1,5 +1,6 @@
-//! What every optimizer holds besides its update rule.
+//! The state and the settings that every optimizer has.
 
+use std::any::Any;
 use std::sync::OnceLock;
 
 use tefra_tensor::internal::{SiteGuard, enter_label};
@@ -9,14 +10,14 @@ use super::Schedule;
 use super::clip::Clipping;
 use super::flat::FlatBuckets;
 use super::grad_scaler::{LossScale, ScalerConfig};
-use super::groups::{GroupOptions, ParamGroup, ParamGroups, Selector};
+use super::groups::{ParamGroup, Selector};
 use super::param_state::ParamStates;
 use super::rule::{UpdateRule, non_negative};
 use super::step_count::RecentSteps;
 
-/// An optimizer without its update rule.
 pub struct OptimizerBase {
-    pub(super) groups: ParamGroups,
+    /// The optimizer's own, which is the default, and then those that were added.
+    pub(super) groups: Vec<ParamGroup>,
     pub(super) clipping: Clipping,
     pub(super) allows_missing: bool,
     pub(super) scaling: ScalerConfig,
@@ -35,11 +36,11 @@ pub struct OptimizerBase {
 
 impl OptimizerBase {
     #[track_caller]
-    pub(super) fn new(schedule: impl Schedule + 'static, decay: f64) -> Self {
+    pub(super) fn new(rule: impl UpdateRule, schedule: impl Schedule + 'static, decay: f64) -> Self {
         non_negative("the learning rate", schedule.rate(0));
-        let defaults = GroupOptions { schedule: Box::new(schedule), decay, decay_only: None };
+        let (rule, schedule) = (Box::new(rule), Box::new(schedule));
         Self {
-            groups: ParamGroups { defaults, added: Vec::new() },
+            groups: vec![ParamGroup { select: None, rule, schedule, decay, decay_only: None }],
             clipping: Clipping::default(),
             allows_missing: false,
             scaling: ScalerConfig::default(),
@@ -54,16 +55,21 @@ impl OptimizerBase {
     }
 
     #[track_caller]
-    pub(super) fn add_group(&mut self, select: Selector, (other, rule): (Self, Box<dyn UpdateRule>)) {
+    pub(super) fn add_group(&mut self, select: Selector, other: &mut Self) {
         let is_plain = other.clipping == Clipping::default() && other.scaling == ScalerConfig::default();
         assert!(
-            other.groups.added.is_empty() && is_plain && !other.allows_missing,
+            other.groups.len() == 1 && is_plain && !other.allows_missing,
             "group: groups, clipping, loss scaling and allow_missing_gradients act on the whole model; set them on \
              the outer optimizer"
         );
         self.assert_unused("group");
         other.assert_unused("group");
-        self.groups.added.push(ParamGroup { select, options: other.groups.defaults, rule });
+        self.groups.push(ParamGroup { select: Some(select), ..other.groups.remove(0) });
+    }
+
+    /// The default group's update rule, which must be an `R`.
+    pub(super) fn rule_mut<R: UpdateRule>(&mut self) -> &mut R {
+        (&mut *self.groups[0].rule as &mut dyn Any).downcast_mut().expect("an optimizer keeps its kind of rule")
     }
 
     /// For a setting that decides what state a parameter has.

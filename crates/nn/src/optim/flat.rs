@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use tefra_tensor::internal::{evaluate_apart, flatten_tensors};
 use tefra_tensor::{DType, Result, Tensor};
 
-use super::groups::GroupMembership;
+use super::groups::Membership;
 use super::param_state::{CellValues, Cells, ParamStates, StateTensors, state_mut};
 use crate::nn::cell::{Cell, Content};
 use crate::nn::flat::{FlatParams, Part, computed_part};
@@ -71,7 +71,7 @@ impl FlatBucket {
 /// Sorts parameters and their gradients into buckets. Those for which `group` gives the same answer may share one; one
 /// for which it gives `None` has its own.
 #[track_caller]
-pub fn bucket_gradients(paired: CellValues, group: impl Fn(&Cell) -> Option<GroupMembership>) -> Vec<GradBucket> {
+pub fn bucket_gradients(paired: CellValues, group: impl Fn(&Cell) -> Option<Membership>) -> Vec<GradBucket> {
     let mut sorted = Vec::<(Cells, SmallVec<[Tensor; 1]>)>::with_capacity(paired.len());
     // The buckets that can still grow: their group and device, their index, and their number of elements.
     let mut open = SmallVec::<[_; 4]>::new();

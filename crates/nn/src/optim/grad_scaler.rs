@@ -41,7 +41,7 @@ impl Default for ScalerConfig {
 pub struct LossScale {
     scale: Tensor,
     /// Steps since the scale last changed.
-    growth_tracker: Tensor,
+    pub(super) growth_tracker: Tensor,
     skipped: Tensor,
 }
 
@@ -78,10 +78,6 @@ impl LossScale {
     /// The number of steps that changed nothing because a gradient was not finite, as `i32`.
     pub fn skipped_steps(&self) -> &Tensor {
         &self.skipped
-    }
-
-    pub(super) fn growth_tracker(&self) -> &Tensor {
-        &self.growth_tracker
     }
 
     /// Scales the loss, runs the backward pass, and unscales the gradients in `f32`.

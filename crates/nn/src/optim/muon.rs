@@ -19,7 +19,7 @@ optimizer! {
     /// let optimizer = optim::Muon::new(0.02).group(|_, param| param.rank() != 2, optim::AdamW::new(3e-4));
     /// ```
     Muon,
-    rule: MuonRule =
+    MuonRule =
         MuonRule { momentum: 0.95, nesterov: true, iterations: 5, dtype: DType::BF16, matches_adamw: false },
     weight_decay: 0.1
 }
@@ -37,19 +37,19 @@ impl Muon {
     /// Sets the momentum.
     #[track_caller]
     pub fn momentum(mut self, momentum: f64) -> Self {
-        self.rule.momentum = fraction("momentum", momentum);
+        self.rule().momentum = fraction("momentum", momentum);
         self
     }
 
     /// Uses plain momentum.
     pub fn without_nesterov(mut self) -> Self {
-        self.rule.nesterov = false;
+        self.rule().nesterov = false;
         self
     }
 
     /// Sets the number of Newton-Schulz iterations.
     pub fn iterations(mut self, iterations: usize) -> Self {
-        self.rule.iterations = iterations;
+        self.rule().iterations = iterations;
         self
     }
 
@@ -57,14 +57,14 @@ impl Muon {
     #[track_caller]
     pub fn iteration_dtype(mut self, dtype: DType) -> Self {
         assert!(dtype.is_float(), "iteration_dtype: expected a float dtype, but got {dtype}");
-        self.rule.dtype = dtype;
+        self.rule().dtype = dtype;
         self
     }
 
     /// Scales each matrix's rate by `0.2 * sqrt(max(rows, columns))`, so that AdamW's rates carry over. By default the
     /// scale is `sqrt(max(1, rows / columns))`.
     pub fn match_rms_adamw(mut self) -> Self {
-        self.rule.matches_adamw = true;
+        self.rule().matches_adamw = true;
         self
     }
 }

@@ -6,17 +6,13 @@ use tefra_tensor::{Gradients, Result, Tensor};
 
 use super::LossScale;
 use super::base::OptimizerBase;
-use super::rule::UpdateRule;
 use crate::nn::{Module, StateDict, state};
 
-/// Keeps [`Optimizer`] to this crate's types, and gives it their state and their update rule.
+/// Keeps [`Optimizer`] to this crate's types, and gives it their state.
 #[doc(hidden)]
 pub trait Sealed {
-    fn parts(&self) -> (&OptimizerBase, &dyn UpdateRule);
-    fn parts_mut(&mut self) -> (&mut OptimizerBase, &dyn UpdateRule);
-    fn into_group(self) -> (OptimizerBase, Box<dyn UpdateRule>)
-    where
-        Self: Sized;
+    fn base(&self) -> &OptimizerBase;
+    fn base_mut(&mut self) -> &mut OptimizerBase;
 }
 
 /// Updates a model from its gradients. It is not bound to a model: it keeps state for each parameter that it has met.
@@ -31,8 +27,7 @@ pub trait Optimizer: Sealed + Send + Sync {
     /// If a trainable parameter has no gradient, unless `allow_missing_gradients` was set; or if none is trainable.
     #[track_caller]
     fn step(&mut self, model: &mut dyn Module, gradients: Gradients) -> Result<()> {
-        let (base, rule) = self.parts_mut();
-        base.step(rule, model, gradients)
+        self.base_mut().step(model, gradients)
     }
 
     /// Stands in for `loss.backward()` where the loss was computed in `f16`, whose small gradients would vanish. The
@@ -43,39 +38,37 @@ pub trait Optimizer: Sealed + Send + Sync {
     #[track_caller]
     #[must_use = "gradients are returned, not stored: give them to an optimizer's step"]
     fn scaled_backward(&self, loss: &Tensor) -> Gradients {
-        self.parts().0.scaled_backward(loss)
+        self.base().scaled_backward(loss)
     }
 
     /// The present scale, and the steps skipped so far; `None` before the first [`Optimizer::scaled_backward`].
     fn loss_scale(&self) -> Option<&LossScale> {
-        self.parts().0.loss_scale.get()
+        self.base().loss_scale.get()
     }
 
     /// The number of steps that have taken effect, which is the position in the schedule.
     fn steps(&self) -> u64 {
-        self.parts().0.steps()
+        self.base().steps()
     }
 
     /// The learning rate of the next step, for parameters that are in no group.
     #[track_caller]
     fn rate(&self) -> f64 {
-        self.parts().0.groups.defaults.schedule.rate(self.steps())
+        self.base().groups[0].schedule.rate(self.steps())
     }
 
     /// The counts of steps, and the state of each of the model's parameters under its path. It waits for the device.
     /// Settings and schedules are code, and are not part of it.
     #[track_caller]
     fn state_dict(&self, model: &dyn Module) -> Result<StateDict> {
-        let (base, rule) = self.parts();
-        base.state_dict(rule, model)
+        self.base().state_dict(model)
     }
 
     /// Continues from an [`Optimizer::state_dict`]. If that does not match, it changes nothing, and the error lists every
     /// difference.
     #[track_caller]
     fn load_state_dict(&mut self, model: &dyn Module, state: &StateDict) -> Result<()> {
-        let (base, rule) = self.parts_mut();
-        base.load_state_dict(rule, model, state)
+        self.base_mut().load_state_dict(model, state)
     }
 
     /// Writes [`Optimizer::state_dict`] as a safetensors file.
@@ -100,33 +93,34 @@ pub trait Optimizer: Sealed + Send + Sync {
 
 /// Declares an optimizer from its default update rule and weight decay, with the settings that all have in common.
 macro_rules! optimizer {
-    ($(#[$doc:meta])* $type:ident, rule: $rule:ty = $default:expr, weight_decay: $decay:literal) => {
+    ($(#[$doc:meta])* $type:ident, $rule:ty = $default:expr, weight_decay: $decay:literal) => {
         $(#[$doc])*
         #[must_use]
-        pub struct $type {
-            base: $crate::optim::base::OptimizerBase,
-            rule: $rule,
-        }
+        pub struct $type($crate::optim::base::OptimizerBase);
 
         const _: () = {
             use $crate::nn::Param;
             use $crate::optim::Schedule;
             use $crate::optim::base::OptimizerBase;
             use $crate::optim::grad_scaler::ScalerConfig;
-            use $crate::optim::optimizer::{Sealed, Optimizer};
-            use $crate::optim::rule::{UpdateRule, non_negative};
+            use $crate::optim::optimizer::{Optimizer, Sealed};
+            use $crate::optim::rule::non_negative;
 
             impl $type {
                 /// With a learning rate, or a [`Schedule`](crate::optim::Schedule) of them.
                 #[track_caller]
                 pub fn new(rate: impl Schedule + 'static) -> Self {
-                    Self { base: OptimizerBase::new(rate, $decay), rule: $default }
+                    Self(OptimizerBase::new($default, rate, $decay))
+                }
+
+                fn rule(&mut self) -> &mut $rule {
+                    self.0.rule_mut()
                 }
 
                 /// Sets the weight decay.
                 #[track_caller]
                 pub fn weight_decay(mut self, decay: f64) -> Self {
-                    self.base.groups.defaults.decay = non_negative("weight_decay", decay);
+                    self.0.groups[0].decay = non_negative("weight_decay", decay);
                     self
                 }
 
@@ -134,8 +128,8 @@ macro_rules! optimizer {
                 /// `|_, param| param.rank() >= 2`.
                 #[track_caller]
                 pub fn decay_only(mut self, select: impl Fn(&str, &Param) -> bool + Send + Sync + 'static) -> Self {
-                    self.base.assert_unused("decay_only");
-                    self.base.groups.defaults.decay_only = Some(Box::new(select));
+                    self.0.assert_unused("decay_only");
+                    self.0.groups[0].decay_only = Some(Box::new(select));
                     self
                 }
 
@@ -149,23 +143,23 @@ macro_rules! optimizer {
                 pub fn group(
                     mut self,
                     select: impl Fn(&str, &Param) -> bool + Send + Sync + 'static,
-                    optimizer: impl Optimizer,
+                    mut optimizer: impl Optimizer,
                 ) -> Self {
-                    self.base.add_group(Box::new(select), optimizer.into_group());
+                    self.0.add_group(Box::new(select), optimizer.base_mut());
                     self
                 }
 
                 /// Scales all gradients down together where their joint L2 norm is above a bound, as `clip_grad_norm_`.
                 #[track_caller]
                 pub fn clip_norm(mut self, bound: f64) -> Self {
-                    self.base.clipping.norm = Some(non_negative("clip_norm", bound));
+                    self.0.clipping.norm = Some(non_negative("clip_norm", bound));
                     self
                 }
 
                 /// Clamps each element of each gradient within a bound, before any clipping by norm.
                 #[track_caller]
                 pub fn clip_value(mut self, bound: f64) -> Self {
-                    self.base.clipping.value = Some(non_negative("clip_value", bound));
+                    self.0.clipping.value = Some(non_negative("clip_value", bound));
                     self
                 }
 
@@ -176,30 +170,26 @@ macro_rules! optimizer {
                 /// Unless the scale is a power of two from 2^-24 to 2^48, and the interval from 1 to 2^31 - 1.
                 #[track_caller]
                 pub fn loss_scaling(mut self, initial: f64, growth_interval: u32) -> Self {
-                    self.base.assert_unused("loss_scaling");
-                    self.base.scaling = ScalerConfig::new(initial, growth_interval);
+                    self.0.assert_unused("loss_scaling");
+                    self.0.scaling = ScalerConfig::new(initial, growth_interval);
                     self
                 }
 
                 /// Leaves a parameter with no gradient, and its state, as they are, where a step would panic: for models
                 /// that do not use all their parts in every step.
                 pub fn allow_missing_gradients(mut self) -> Self {
-                    self.base.allows_missing = true;
+                    self.0.allows_missing = true;
                     self
                 }
             }
 
             impl Sealed for $type {
-                fn parts(&self) -> (&OptimizerBase, &dyn UpdateRule) {
-                    (&self.base, &self.rule)
+                fn base(&self) -> &OptimizerBase {
+                    &self.0
                 }
 
-                fn parts_mut(&mut self) -> (&mut OptimizerBase, &dyn UpdateRule) {
-                    (&mut self.base, &self.rule)
-                }
-
-                fn into_group(self) -> (OptimizerBase, Box<dyn UpdateRule>) {
-                    (self.base, Box::new(self.rule))
+                fn base_mut(&mut self) -> &mut OptimizerBase {
+                    &mut self.0
                 }
             }
 

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use tefra_tensor::{DType, Tensor};
 
-use super::groups::GroupMembership;
+use super::groups::Membership;
 use super::step_count::UpdateCount;
 use crate::nn::cell::Cell;
 
@@ -19,7 +19,7 @@ pub type StateTensors = SmallVec<[Tensor; 3]>;
 
 /// The state of one parameter.
 pub struct ParamState {
-    pub membership: GroupMembership,
+    pub membership: Membership,
     /// Empty until the first update, and while a flat bucket holds it.
     pub state: StateTensors,
     pub updates: UpdateCount,
@@ -34,16 +34,16 @@ pub struct ParamState {
 }
 
 /// Parameters with equal keys have the same hyperparameters in a step.
-pub type UpdateKey = (GroupMembership, u64, Option<*const Tensor>);
+pub type UpdateKey = (Membership, u64, Option<*const Tensor>);
 
 impl ParamState {
-    pub fn new(membership: GroupMembership) -> Self {
+    pub fn new(membership: Membership) -> Self {
         let (state, updates) = (StateTensors::new(), UpdateCount::default());
         Self { membership, state, updates, skipped: None, attempt: 0, cast: None, lost_copies: 0 }
     }
 
     pub fn key(&self) -> UpdateKey {
-        (self.membership, self.updates.total(), self.skipped.as_ref().map(Arc::as_ptr))
+        (self.membership, self.updates.total, self.skipped.as_ref().map(Arc::as_ptr))
     }
 }
 

@@ -5,7 +5,7 @@ use super::rule::{Hyperparams, UpdateFn, UpdateRule, fraction, non_negative};
 optimizer! {
     /// RMSprop, as `torch.optim.RMSprop`. Weight decay, none by default, is added to the gradient.
     RmsProp,
-    rule: RmsPropRule = RmsPropRule { alpha: 0.99, epsilon: 1e-8, momentum: 0.0, centered: false },
+    RmsPropRule = RmsPropRule { alpha: 0.99, epsilon: 1e-8, momentum: 0.0, centered: false },
     weight_decay: 0.0
 }
 
@@ -21,30 +21,30 @@ impl RmsProp {
     /// Sets the decay rate of the moving average of the squared gradient: 0.99 by default.
     #[track_caller]
     pub fn alpha(mut self, alpha: f64) -> Self {
-        self.rule.alpha = fraction("alpha", alpha);
+        self.rule().alpha = fraction("alpha", alpha);
         self
     }
 
     /// Sets what is added to the denominator: 1e-8 by default.
     #[track_caller]
     pub fn eps(mut self, epsilon: f64) -> Self {
-        self.rule.epsilon = non_negative("eps", epsilon);
+        self.rule().epsilon = non_negative("eps", epsilon);
         self
     }
 
     /// Sets the momentum: none by default.
     #[track_caller]
     pub fn momentum(mut self, momentum: f64) -> Self {
-        self.base.assert_unused("momentum");
-        self.rule.momentum = non_negative("momentum", momentum);
+        self.0.assert_unused("momentum");
+        self.rule().momentum = non_negative("momentum", momentum);
         self
     }
 
     /// Divides by the gradient's deviation, and not by the root of its average square.
     #[track_caller]
     pub fn centered(mut self) -> Self {
-        self.base.assert_unused("centered");
-        self.rule.centered = true;
+        self.0.assert_unused("centered");
+        self.rule().centered = true;
         self
     }
 }

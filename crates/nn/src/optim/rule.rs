@@ -45,7 +45,7 @@ impl Hyperparams<'_> {
 pub type UpdateFn = Box<dyn Fn(&Tensor, &Tensor, &mut [Tensor]) -> Tensor>;
 
 /// The formula of an optimizer, with its settings.
-pub trait UpdateRule: Send + Sync {
+pub trait UpdateRule: std::any::Any + Send + Sync {
     /// The name of the optimizer, for files and messages.
     fn name(&self) -> &'static str;
 

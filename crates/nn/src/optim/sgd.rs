@@ -5,7 +5,7 @@ use super::rule::{Hyperparams, UpdateFn, UpdateRule, non_negative};
 optimizer! {
     /// Stochastic gradient descent, as `torch.optim.SGD`. By default it has no momentum and no weight decay; decay is
     /// added to the gradient.
-    Sgd, rule: SgdRule = SgdRule::default(), weight_decay: 0.0
+    Sgd, SgdRule = SgdRule::default(), weight_decay: 0.0
 }
 
 #[derive(Default)]
@@ -19,16 +19,16 @@ impl Sgd {
     /// Sets the momentum.
     #[track_caller]
     pub fn momentum(mut self, momentum: f64) -> Self {
-        self.base.assert_unused("momentum");
-        self.rule.momentum = non_negative("momentum", momentum);
+        self.0.assert_unused("momentum");
+        self.rule().momentum = non_negative("momentum", momentum);
         self
     }
 
     /// Leaves this share of each gradient after the first out of the momentum.
     #[track_caller]
     pub fn dampening(mut self, dampening: f64) -> Self {
-        assert!(!self.rule.nesterov || dampening == 0.0, "dampening: Nesterov momentum takes none");
-        self.rule.dampening = non_negative("dampening", dampening);
+        assert!(!self.rule().nesterov || dampening == 0.0, "dampening: Nesterov momentum takes none");
+        self.rule().dampening = non_negative("dampening", dampening);
         self
     }
 
@@ -38,9 +38,9 @@ impl Sgd {
     /// If no momentum has been set, or dampening has.
     #[track_caller]
     pub fn nesterov(mut self) -> Self {
-        let has_momentum = self.rule.momentum > 0.0 || self.base.groups.defaults.schedule.momentum(0).is_some();
-        assert!(has_momentum && self.rule.dampening == 0.0, "nesterov: set a momentum first, and no dampening");
-        self.rule.nesterov = true;
+        let has_momentum = self.rule().momentum > 0.0 || self.0.groups[0].schedule.momentum(0).is_some();
+        assert!(has_momentum && self.rule().dampening == 0.0, "nesterov: set a momentum first, and no dampening");
+        self.rule().nesterov = true;
         self
     }
 }

@@ -9,9 +9,8 @@ use tefra_tensor::{DType, Error, ErrorKind, Result};
 use super::base::OptimizerBase;
 use super::flat::FlatBuckets;
 use super::grad_scaler::{LossScale, is_scale};
-use super::groups::paths_of_parameters;
+use super::groups::{Membership, paths_of_parameters};
 use super::param_state::ParamState;
-use super::rule::UpdateRule;
 use super::step_count::{RecentSteps, UpdateCount};
 use crate::nn::cell::Form;
 use crate::nn::{Mismatch, Module, StateDict, state};
@@ -32,7 +31,7 @@ fn invalid(message: impl std::fmt::Display) -> Error {
 fn count(saved: &StateDict, key: &str) -> Result<Option<u64>> {
     let parse = |text: &str| {
         let count = text.parse::<i64>().ok().and_then(|count| u64::try_from(count).ok());
-        count.ok_or_else(|| invalid(format_args!("the metadata entry `{key}` is {text:?}, not a count of steps")))
+        count.ok_or_else(|| invalid(format_args!("the metadata `{key}` is {text:?}, not a count of steps")))
     };
     saved.metadata(key).map(parse).transpose()
 }
@@ -41,17 +40,22 @@ fn loss_scale(saved: &StateDict, model: &dyn Module) -> Result<OnceLock<LossScal
     let Some(text) = saved.metadata(SCALE_KEY) else { return Ok(OnceLock::new()) };
     let scale = text.parse().ok().filter(|&scale| is_scale(scale));
     let scale =
-        scale.ok_or_else(|| invalid(format_args!("the metadata entry `{SCALE_KEY}` is {text:?}, not a loss scale")))?;
+        scale.ok_or_else(|| invalid(format_args!("the metadata `{SCALE_KEY}` is {text:?}, not a loss scale")))?;
     let [growth_tracker, skipped] = SCALE_COUNT_KEYS.map(|key| {
         let count = count(saved, key)?.and_then(|count| i32::try_from(count).ok());
-        count.ok_or_else(|| invalid(format_args!("the metadata entry `{key}` is missing, or is 2^31 or more")))
+        count.ok_or_else(|| invalid(format_args!("the metadata `{key}` is missing, or is 2^31 or more")))
     });
     Ok(LossScale::new(scale, [growth_tracker?, skipped?], &state::home_of(model)?).into())
 }
 
 impl OptimizerBase {
+    /// The kinds of the optimizer and its groups, as in `Muon+AdamW`.
+    fn kinds(&self) -> String {
+        Vec::from_iter(self.groups.iter().map(|group| group.rule.name())).join("+")
+    }
+
     #[track_caller]
-    pub(super) fn state_dict(&self, rule: &dyn UpdateRule, model: &dyn Module) -> Result<StateDict> {
+    pub(super) fn state_dict(&self, model: &dyn Module) -> Result<StateDict> {
         let _site = SiteGuard::here();
         let parameters = model.named_parameters();
         // Only steps that have finished are known not to be void.
@@ -61,11 +65,11 @@ impl OptimizerBase {
         let voided = self.recent_steps.voided();
 
         let mut saved = StateDict::new();
-        saved.set_metadata(KIND_KEY, self.groups.kinds(rule));
+        saved.set_metadata(KIND_KEY, self.kinds());
         saved.set_metadata(STEPS_KEY, self.steps().to_string());
         if let Some(scale) = self.loss_scale.get() {
             saved.set_metadata(SCALE_KEY, f64::from(scale.scale().item::<f32>()?).to_string());
-            for (key, count) in SCALE_COUNT_KEYS.into_iter().zip([scale.growth_tracker(), scale.skipped_steps()]) {
+            for (key, count) in SCALE_COUNT_KEYS.into_iter().zip([&scale.growth_tracker, scale.skipped_steps()]) {
                 saved.set_metadata(key, count.item::<i32>()?.to_string());
             }
         }
@@ -76,11 +80,11 @@ impl OptimizerBase {
         for (path, param) in &parameters {
             let Some(entry) = self.states.get(&param.cell.id) else { continue };
             let skipped = entry.skipped.as_ref().map_or(Ok(0.0), |skipped| skipped.item::<f32>())?;
-            let updates = entry.updates.without_latest(voided).total().saturating_sub(skipped as u64);
+            let updates = entry.updates.without_latest(voided).total.saturating_sub(skipped as u64);
             if updates > 0 {
                 saved.set_metadata(updates_key(path), updates.to_string());
                 let state = flattened.get(&param.cell.id).unwrap_or(&entry.state);
-                let state = self.groups.state_names(rule, entry.membership).iter().zip(state);
+                let state = self.groups[entry.membership.group].state_names().iter().zip(state);
                 saved.extend(state.map(|(name, tensor)| (format!("{path}.{name}"), tensor.clone())));
             }
         }
@@ -88,34 +92,27 @@ impl OptimizerBase {
     }
 
     #[track_caller]
-    pub(super) fn load_state_dict(
-        &mut self,
-        rule: &dyn UpdateRule,
-        model: &dyn Module,
-        saved: &StateDict,
-    ) -> Result<()> {
+    pub(super) fn load_state_dict(&mut self, model: &dyn Module, saved: &StateDict) -> Result<()> {
         let _site = SiteGuard::here();
         let (Some(kinds), Some(steps)) = (saved.metadata(KIND_KEY), count(saved, STEPS_KEY)?) else {
             return Err(invalid(format_args!(
-                "not an optimizer's state: it lacks the metadata entry `{KIND_KEY}` or `{STEPS_KEY}`"
+                "not an optimizer's state: it lacks the metadata `{KIND_KEY}` or `{STEPS_KEY}`"
             )));
         };
-        if kinds != self.groups.kinds(rule) {
-            return Err(invalid(format_args!("the state is of {kinds:?}, but this is {:?}", self.groups.kinds(rule))));
+        if kinds != self.kinds() {
+            return Err(invalid(format_args!("the state is of {kinds:?}, but this is {:?}", self.kinds())));
         }
         let (mut states, mut mismatch) = (FxHashMap::default(), Mismatch::against(saved));
         let paths = paths_of_parameters(model);
         for (path, param) in model.named_parameters() {
             // A parameter that had never been updated has no state.
             let Some(updates) = count(saved, &updates_key(&path))? else { continue };
-            let (membership, form) = (
-                self.groups.membership(&paths[&param.cell.id], &param),
-                Form { dtype: DType::F32, ..param.cell.form() },
-            );
-            if let Some(reason) = self.groups.group_of(rule, membership).0.unsupported_shape(&form.shape) {
+            let membership = Membership::new(&self.groups, &paths[&param.cell.id], &param);
+            let form = Form { dtype: DType::F32, ..param.cell.form() };
+            if let Some(reason) = self.groups[membership.group].rule.unsupported_shape(&form.shape) {
                 return Err(invalid(format_args!("`{path}` is {param:?}, but {reason}")));
             }
-            let names = self.groups.state_names(rule, membership).iter();
+            let names = self.groups[membership.group].state_names().iter();
             let found = names.filter_map(|name| mismatch.claim(saved, &format!("{path}.{name}"), &form));
             let state = found.map(|tensor| form.convert(tensor)).collect::<Result<_>>()?;
             let updates = UpdateCount::starting_at(updates);

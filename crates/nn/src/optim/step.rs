@@ -11,27 +11,26 @@ use tefra_tensor::{DType, Device, ErrorKind, Gradients, Result};
 use super::base::OptimizerBase;
 use super::flat::bucket_gradients;
 use super::grad_scaler::restore_buffers_if_skipped;
-use super::groups::paths_of_parameters;
+use super::groups::{Membership, paths_of_parameters};
 use super::param_state::{CellValues, Cells, ParamState, state_mut};
-use super::rule::UpdateRule;
 use crate::nn::cell::Content;
 use crate::nn::visitor::{Leaf, walk};
 use crate::nn::{Module, Param};
 
 impl OptimizerBase {
     #[track_caller]
-    pub(super) fn step(&mut self, rule: &dyn UpdateRule, model: &dyn Module, gradients: Gradients) -> Result<()> {
+    pub(super) fn step(&mut self, model: &dyn Module, gradients: Gradients) -> Result<()> {
         let _scope = enter_label("optimizer");
         let _modes = (SiteGuard::here(), AutocastGuard::off());
 
         self.forget_void_steps();
         self.attempts += 1;
-        let (paired, buffers) = self.pair_grads(rule, model, gradients);
+        let (paired, buffers) = self.pair_grads(model, gradients);
         // If gradients may be missing, each step could have different buckets.
         let shares_buckets = self.needs_gradient_norm() && !self.allows_missing;
         let mut buckets = bucket_gradients(paired, |cell| {
             let membership = shares_buckets.then(|| self.states[&cell.id].membership)?;
-            self.groups.group_of(rule, membership).0.is_elementwise().then_some(membership)
+            self.groups[membership.group].rule.is_elementwise().then_some(membership)
         });
         self.flat_buckets.unflatten_stale(&buckets, &mut self.states)?;
         let gradients = buckets.iter().map(|bucket| &bucket.gradient);
@@ -39,7 +38,7 @@ impl OptimizerBase {
         let (finite, loss_scale) = checked.transpose()?.unzip();
         self.clipping.apply(buckets.iter_mut().map(|bucket| &mut bucket.gradient));
         let buffers = restore_buffers_if_skipped(finite.as_ref(), buffers)?;
-        let new_values = self.record_updates(rule, &buckets, finite)?;
+        let new_values = self.record_updates(&buckets, finite)?;
         let was_cast = |cells: &&Cells| cells.iter().any(|cell| self.states[&cell.id].cast.is_some());
         let cast: Vec<_> = buckets.iter().map(|bucket| &bucket.cells).filter(was_cast).cloned().collect();
         let held = buckets.iter().filter(|_| self.needs_gradient_norm());
@@ -84,12 +83,7 @@ impl OptimizerBase {
     /// Each trainable parameter, once even if it is tied, with its gradient; other gradients are dropped. Also each
     /// buffer that a skipped step would have to restore, with its earlier value.
     #[track_caller]
-    fn pair_grads(
-        &mut self,
-        rule: &dyn UpdateRule,
-        model: &dyn Module,
-        mut gradients: Gradients,
-    ) -> (CellValues, CellValues) {
+    fn pair_grads(&mut self, model: &dyn Module, mut gradients: Gradients) -> (CellValues, CellValues) {
         let gradients = gradient_map(&mut gradients);
         let (mut paired, mut missing, mut refused) = (Vec::with_capacity(gradients.len()), Vec::new(), None);
         let (known, mut any_trainable) = (self.states.len(), false);
@@ -104,9 +98,12 @@ impl OptimizerBase {
             }
             any_trainable = true;
             if !self.states.contains_key(&cell.id) {
-                let membership =
-                    self.groups.membership(&paths.get_or_insert_with(|| paths_of_parameters(model))[&cell.id], param);
-                if let Some(reason) = self.groups.group_of(rule, membership).0.unsupported_shape(&param.sizes()) {
+                let membership = Membership::new(
+                    &self.groups,
+                    &paths.get_or_insert_with(|| paths_of_parameters(model))[&cell.id],
+                    param,
+                );
+                if let Some(reason) = self.groups[membership.group].rule.unsupported_shape(&param.sizes()) {
                     refused.get_or_insert_with(|| format!("`{path}` is {param:?}, but {reason}"));
                     return;
                 }

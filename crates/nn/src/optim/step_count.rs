@@ -36,7 +36,7 @@ impl RecentSteps {
 /// The number of steps in which one parameter was updated.
 #[derive(Clone, Copy, Default)]
 pub struct UpdateCount {
-    total: u64,
+    pub total: u64,
     /// Bit `n` says whether it was updated `n` steps before the latest.
     recent: u64,
 }
@@ -44,10 +44,6 @@ pub struct UpdateCount {
 impl UpdateCount {
     pub fn starting_at(total: u64) -> Self {
         Self { total, recent: 0 }
-    }
-
-    pub fn total(self) -> u64 {
-        self.total
     }
 
     #[must_use]

@@ -9,9 +9,9 @@ use tefra_tensor::{DType, Device, Result, Tensor};
 use super::base::OptimizerBase;
 use super::flat::{GradBucket, offsets};
 use super::grad_scaler::device_scalar;
-use super::groups::GroupOptions;
+use super::groups::ParamGroup;
 use super::param_state::{Cells, ParamState, StateTensors, UpdateKey, state_mut};
-use super::rule::{Hyperparams, UpdateFn, UpdateRule, non_negative};
+use super::rule::{Hyperparams, UpdateFn, non_negative};
 use crate::nn::cell::{Cell, Content, Form};
 
 /// What a step will store for one parameter, or for a flat bucket.
@@ -63,20 +63,19 @@ impl NewValues {
 }
 
 /// The updates that one step has needed so far.
-struct UpdateCache<'a> {
-    rule: &'a dyn UpdateRule,
+struct UpdateCache {
     finite: Option<Tensor>,
     entries: SmallVec<[SharedUpdate; 4]>,
 }
 
-impl UpdateCache<'_> {
+impl UpdateCache {
     #[track_caller]
     fn of(&mut self, base: &OptimizerBase, entry: &ParamState, device: Device) -> Result<&SharedUpdate> {
         let key = (entry.key(), device);
         if let Some(position) = self.entries.iter().position(|entry| entry.key == key) {
             return Ok(&self.entries[position]);
         }
-        let (rule, GroupOptions { schedule, decay, .. }) = base.groups.group_of(self.rule, entry.membership);
+        let ParamGroup { rule, schedule, decay, .. } = &base.groups[entry.membership.group];
         let finite = self.finite.as_ref().map(|finite| finite.to_device(&device));
         let skipped = finite.as_ref().map(|_| match &entry.skipped {
             Some(skipped) => skipped.to_device(&device),
@@ -87,7 +86,7 @@ impl UpdateCache<'_> {
         let update = rule.update(&Hyperparams {
             rate: non_negative("the learning rate", schedule.rate(base.steps)),
             momentum: schedule.momentum(base.steps),
-            updates: entry.updates.total(),
+            updates: entry.updates.total,
             skipped: skipped.as_ref(),
             decay: (entry.membership.decays && *decay != 0.0).then_some(*decay),
             device,
@@ -101,13 +100,8 @@ impl OptimizerBase {
     /// Turns gradients into new weights and state. Nothing is stored, so an error leaves all as it was. Under loss
     /// scaling, they differ from the old only if `finite` holds.
     #[track_caller]
-    pub(super) fn record_updates(
-        &mut self,
-        rule: &dyn UpdateRule,
-        buckets: &[GradBucket],
-        finite: Option<Tensor>,
-    ) -> Result<Vec<NewValues>> {
-        let (mut updates, mut results) = (UpdateCache { rule, finite, entries: SmallVec::new() }, Vec::new());
+    pub(super) fn record_updates(&mut self, buckets: &[GradBucket], finite: Option<Tensor>) -> Result<Vec<NewValues>> {
+        let (mut updates, mut results) = (UpdateCache { finite, entries: SmallVec::new() }, Vec::new());
         for GradBucket { cells, gradient } in buckets {
             let device = gradient.device();
             if let Some(index) = self.flat_buckets.find(cells) {
@@ -121,7 +115,7 @@ impl OptimizerBase {
             for (cell, start) in offsets(cells) {
                 let (value, single) = (cell.computed_value()?, Cells::from([cell.clone()]));
                 let (weight, half_copy) = (value.detach(), self.copy_to_update(&single, &value));
-                self.init_state(rule, cell, &weight)?;
+                self.init_state(cell, &weight)?;
                 let own = if cells.len() == 1 { gradient.clone() } else { part(gradient, start, &weight) };
                 let entry = &self.states[&cell.id];
                 let staged = updates.of(self, entry, device)?.stage(single, &weight, &own, &entry.state)?;
@@ -150,7 +144,7 @@ impl OptimizerBase {
 
     /// Gives a parameter state on its own device. It starts in device memory rather than as a constant, so that the
     /// first step has the same plan as all later ones.
-    fn init_state(&mut self, rule: &dyn UpdateRule, cell: &Cell, weight: &Tensor) -> Result<()> {
+    fn init_state(&mut self, cell: &Cell, weight: &Tensor) -> Result<()> {
         let (entry, device) = (&self.states[&cell.id], weight.device());
         let state = match entry.state.first() {
             Some(tensor) if tensor.device() == device => return Ok(()),
@@ -163,7 +157,7 @@ impl OptimizerBase {
                     let (zeros, result) = Form::of(weight).evaluate(|| Tensor::zeros(weight.shape(), &device));
                     result.map(|()| zeros)
                 };
-                self.groups.state_names(rule, entry.membership).iter().map(zeros).collect::<Result<_>>()?
+                self.groups[entry.membership.group].state_names().iter().map(zeros).collect::<Result<_>>()?
             }
         };
         state_mut(&mut self.states, cell).state = state;

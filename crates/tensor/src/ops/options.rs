@@ -12,6 +12,8 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+use std::convert::identity;
+
 use crate::args::List;
 use crate::{DType, Sizes, Tensor};
 
@@ -50,10 +52,6 @@ macro_rules! builders {
     )*};
 }
 
-fn plain<T>(value: T) -> T {
-    value
-}
-
 fn list(sizes: impl Sizes) -> List {
     sizes.list()
 }
@@ -76,7 +74,7 @@ builders! {
         /// The distance between taps; 1 by default.
         dilation(impl Sizes): List = list(1), list;
         /// The number of independent groups of channels; 1 by default.
-        groups(usize): usize = 1, plain;
+        groups(usize): usize = 1, identity;
     }
 
     /// For [`Tensor::conv_transpose2d_with`]: the settings of the convolution whose transpose it is.
@@ -90,7 +88,7 @@ builders! {
         /// The distance between taps; 1 by default.
         dilation(impl Sizes): List = list(1), list;
         /// The number of independent groups of channels; 1 by default.
-        groups(usize): usize = 1, plain;
+        groups(usize): usize = 1, identity;
     }
 
     /// For [`Tensor::integer_dot_with`].
@@ -100,7 +98,7 @@ builders! {
         /// The dtype in which the dot product wraps; by default the accumulator's, if there is one.
         dtype(DType): Option<DType> = None, Some;
         /// What the dot product is added to. This last addition saturates.
-        accumulator(&Tensor): Option<Tensor> = None, |sums: &Tensor| Some(sums.clone());
+        accumulator(&Tensor): Option<Tensor> = None, some_tensor;
     }
 
     /// For [`Tensor::max_pool2d_with`].
@@ -112,7 +110,7 @@ builders! {
         /// The distance between a window's elements; 1 by default.
         dilation(impl Sizes): List = list(1), list;
         /// Whether a last window that does not fit is kept.
-        ceil_mode(bool): bool = false, plain;
+        ceil_mode(bool): bool = false, identity;
     }
 
     /// For [`Tensor::avg_pool2d_with`].
@@ -122,9 +120,9 @@ builders! {
         /// The zeros on each side, at most half a window; none by default.
         padding(impl Sizes): List = list(0), list;
         /// Whether a last window that does not fit is kept.
-        ceil_mode(bool): bool = false, plain;
+        ceil_mode(bool): bool = false, identity;
         /// Whether the padding counts toward the divisor; it does by default.
-        count_include_pad(bool): bool = true, plain;
+        count_include_pad(bool): bool = true, identity;
         /// A divisor in place of the window's size.
         divisor_override(i64): Option<i64> = None, Some;
     }
@@ -132,19 +130,19 @@ builders! {
     /// For [`Tensor::interpolate_with`].
     Interpolate {
         /// How values between the input's are found; [`Interpolation::Nearest`] by default.
-        mode(Interpolation): Interpolation = Interpolation::Nearest, plain;
+        mode(Interpolation): Interpolation = Interpolation::Nearest, identity;
         /// Whether the centres of the corner elements coincide, rather than their outer edges. Linear and cubic only.
-        align_corners(bool): bool = false, plain;
+        align_corners(bool): bool = false, identity;
     }
 
     /// For [`Tensor::batch_norm`].
     BatchNorm {
         /// Whether to use the batch's statistics, and update the running ones.
-        training(bool): bool = false, plain;
+        training(bool): bool = false, identity;
         /// The batch's share in the new running statistics; 0.1 by default.
-        momentum(f64): f64 = 0.1, plain;
+        momentum(f64): f64 = 0.1, identity;
         /// What is added to the variance; 1e-5 by default.
-        eps(f64): f64 = 1e-5, plain;
+        eps(f64): f64 = 1e-5, identity;
     }
 
     /// For [`Tensor::scaled_dot_product_attention_with`].
@@ -152,16 +150,16 @@ builders! {
         /// Bools that say which keys each query sees, or floats to add to the scores. It broadcasts to the scores.
         attn_mask(&Tensor): Option<Tensor> = None, some_tensor;
         /// The probability of dropping each weight; 0 by default.
-        dropout_p(f64): f64 = 0.0, plain;
+        dropout_p(f64): f64 = 0.0, identity;
         /// Whether query `i` sees only keys `0..=i`. With a mask as well, both apply.
-        is_causal(bool): bool = false, plain;
+        is_causal(bool): bool = false, identity;
         /// How many of the keys count, as in a cache with room to spare. The rest are never read, and a new count needs no
         /// new plan. Under `is_causal`, the queries are then those of the last valid keys, not of the first.
         valid_keys(usize): Option<usize> = None, Some;
         /// The factor on the scores; `1 / sqrt(width)` by default.
         scale(f64): Option<f64> = None, Some;
         /// Whether keys and values may have fewer heads (axis -3), each serving consecutive heads of the queries.
-        enable_gqa(bool): bool = false, plain;
+        enable_gqa(bool): bool = false, identity;
     }
 
     /// For [`Tensor::addmm_with`].
@@ -175,17 +173,17 @@ builders! {
     /// For [`Tensor::softplus_with`].
     Softplus {
         /// The sharpness; 1 by default.
-        beta(f64): f64 = 1.0, plain;
+        beta(f64): f64 = 1.0, identity;
         /// Where `beta * x` is above this, the result is `x`; 20 by default.
-        threshold(f64): f64 = 20.0, plain;
+        threshold(f64): f64 = 20.0, identity;
     }
 
     /// For [`Tensor::normalize_with`].
     Normalize {
         /// The order of the norm; 2 by default.
-        p(f64): f64 = 2.0, plain;
+        p(f64): f64 = 2.0, identity;
         /// The least divisor; 1e-12 by default.
-        eps(f64): f64 = 1e-12, plain;
+        eps(f64): f64 = 1e-12, identity;
     }
 
     /// For [`Tensor::cross_entropy_with`].
@@ -193,9 +191,9 @@ builders! {
         /// A weight for each class.
         weight(&Tensor): Option<Tensor> = None, some_tensor;
         /// The label of samples that do not count; -100 by default.
-        ignore_index(i64): i64 = -100, plain;
+        ignore_index(i64): i64 = -100, identity;
         /// The mean by default. With labels, it divides by the total weight of those that count.
-        reduction(Reduction): Reduction = Reduction::Mean, plain;
+        reduction(Reduction): Reduction = Reduction::Mean, identity;
         /// The share of each target that is spread evenly over the classes; none by default.
         label_smoothing(f64): Option<f64> = None, Some;
     }
@@ -205,25 +203,25 @@ builders! {
         /// A weight for each class.
         weight(&Tensor): Option<Tensor> = None, some_tensor;
         /// The label of samples that do not count; -100 by default.
-        ignore_index(i64): i64 = -100, plain;
+        ignore_index(i64): i64 = -100, identity;
         /// The mean by default, which divides by the total weight of the samples that count.
-        reduction(Reduction): Reduction = Reduction::Mean, plain;
+        reduction(Reduction): Reduction = Reduction::Mean, identity;
     }
 
     /// For [`Tensor::huber_loss_with`].
     HuberLoss {
         /// The distance at which the loss turns from quadratic to linear; 1 by default.
-        delta(f64): f64 = 1.0, plain;
+        delta(f64): f64 = 1.0, identity;
         /// The mean by default.
-        reduction(Reduction): Reduction = Reduction::Mean, plain;
+        reduction(Reduction): Reduction = Reduction::Mean, identity;
     }
 
     /// For [`Tensor::smooth_l1_loss_with`].
     SmoothL1Loss {
         /// The distance at which the loss turns from quadratic to linear; 1 by default.
-        beta(f64): f64 = 1.0, plain;
+        beta(f64): f64 = 1.0, identity;
         /// The mean by default.
-        reduction(Reduction): Reduction = Reduction::Mean, plain;
+        reduction(Reduction): Reduction = Reduction::Mean, identity;
     }
 
     /// For [`Tensor::binary_cross_entropy_with`].
@@ -231,7 +229,7 @@ builders! {
         /// A factor on each element's loss, which broadcasts to the input.
         weight(&Tensor): Option<Tensor> = None, some_tensor;
         /// The mean by default.
-        reduction(Reduction): Reduction = Reduction::Mean, plain;
+        reduction(Reduction): Reduction = Reduction::Mean, identity;
     }
 
     /// For [`Tensor::binary_cross_entropy_with_logits_with`].
@@ -241,15 +239,15 @@ builders! {
         /// A factor on the loss of positive targets, which broadcasts to the input.
         pos_weight(&Tensor): Option<Tensor> = None, some_tensor;
         /// The mean by default.
-        reduction(Reduction): Reduction = Reduction::Mean, plain;
+        reduction(Reduction): Reduction = Reduction::Mean, identity;
     }
 
     /// For [`Tensor::kl_div_with`].
     KlDiv {
         /// The mean by default. The divergence of the textbooks is [`Reduction::BatchMean`].
-        reduction(Reduction): Reduction = Reduction::Mean, plain;
+        reduction(Reduction): Reduction = Reduction::Mean, identity;
         /// Whether the target holds logarithms, as the input does.
-        log_target(bool): bool = false, plain;
+        log_target(bool): bool = false, identity;
     }
 }
 
