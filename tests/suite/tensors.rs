@@ -127,7 +127,7 @@ fn a_gradient_crosses_back_between_devices() {
 fn assert_mean(draws: &Tensor, mean: f32, deviation: f32) {
     let values = floats(draws);
     let got = values.iter().sum::<f32>() / values.len() as f32;
-    assert!((got - mean).abs() <= 5.0 * deviation / (values.len() as f32).sqrt(), "{got}, expected {mean}");
+    approx::assert_abs_diff_eq!(got, mean, epsilon = 5.0 * deviation / (values.len() as f32).sqrt());
 }
 
 #[test]

@@ -20,7 +20,7 @@ const FAILED: &str = "failed: ";
 const LEAVING: &str = "leaving the job";
 
 /// A rank's handshake message: the hash of its purpose, the length of its payload, and the payload if it is short.
-type Header = [u64; 2 + INLINE_BYTES / 8];
+type Handshake = [u64; 2 + INLINE_BYTES / 8];
 
 /// One rank's endpoint. It lives on the communication thread.
 pub struct Communicator {
@@ -56,7 +56,7 @@ impl Communicator {
 
     /// Whether all ranks have given the same hash, and their payloads.
     fn exchange_headers(&mut self, hash: u64, payload: &[u8]) -> (bool, Vec<Vec<u8>>) {
-        let (mut header, mut headers) = (Header::default(), vec![Header::default(); self.ranks]);
+        let (mut header, mut headers) = (Handshake::default(), vec![Handshake::default(); self.ranks]);
         (header[0], header[1]) = (hash, payload.len() as u64);
         let inline = payload.len().min(INLINE_BYTES);
         bytemuck::cast_slice_mut(&mut header[2..])[..inline].copy_from_slice(&payload[..inline]);

@@ -10,7 +10,7 @@ use crate::stream::{Data, Source};
 use crate::{Device, Scalar, Tensor};
 
 /// This thread's filled tensors. Nothing signals that one is dropped, so a periodic sweep finds them.
-struct Pool {
+struct FilledPool {
     free: FreeList<Data>,
     live: Vec<Arc<Data>>,
     /// The length of `live` at which to sweep next: twice what survived the last sweep.
@@ -18,14 +18,14 @@ struct Pool {
 }
 
 thread_local! {
-    static POOL: RefCell<Pool> = const { RefCell::new(Pool { free: FreeList::new(), live: Vec::new(), sweep_at: 0 }) };
+    static POOL: RefCell<FilledPool> = const { RefCell::new(FilledPool { free: FreeList::new(), live: Vec::new(), sweep_at: 0 }) };
 }
 
 impl Tensor {
     /// One number everywhere. See [`Source::Filled`] for `structural`.
     pub(crate) fn filled(value: Scalar, structural: bool, dtype: DType, shape: Shape, device: Device) -> Self {
         let source = Source::Filled { bits: value.encode(dtype), structural };
-        POOL.with_borrow_mut(|Pool { free, live, sweep_at }| {
+        POOL.with_borrow_mut(|FilledPool { free, live, sweep_at }| {
             if free.is_empty() && live.len() >= *sweep_at {
                 live.extract_if(.., |data| Arc::strong_count(data) == 1).for_each(|data| free.recycle(data));
                 *sweep_at = 2 * live.len() + 16;

@@ -7,7 +7,7 @@ use tefra_graph::{
 };
 
 use crate::context::{GradGuard, current_site};
-use crate::stream::{Operation, Stream};
+use crate::stream::{OpRequest, Stream};
 use crate::{Device, Tensor, generator};
 
 /// The indices `start`, `start + step`, ... of one axis.
@@ -64,7 +64,7 @@ impl Tensor {
         // Pushing builds the list in place, where `collect` would reserve and then move it, for every operation.
         let mut datas = SmallVec::<[_; 4]>::new();
         operands.iter().for_each(|operand| datas.push(&operand.data));
-        let operation = Operation { op: &op, scalar, operands: &datas, dtype, shape, site };
+        let operation = OpRequest { op: &op, scalar, operands: &datas, dtype, shape, site };
         let result = Self::from(Stream::record(device, &operation));
         if tracked { result.with_primitive_grad_fn(op, scalar, operands, site) } else { result }
     }

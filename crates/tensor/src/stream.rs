@@ -32,7 +32,7 @@ thread_local! {
 }
 
 /// Stream capture: is called with each operation that this thread records, and its result.
-pub type CaptureHook = fn(&Operation<'_>, &Arc<Data>);
+pub type CaptureHook = fn(&OpRequest<'_>, &Arc<Data>);
 
 thread_local_guard! {
     /// Installs a capture hook, or suspends the one that is installed, until it is dropped.
@@ -113,7 +113,7 @@ struct PendingGraph {
 }
 
 /// An operation to record.
-pub struct Operation<'a> {
+pub struct OpRequest<'a> {
     pub op: &'a Op,
     /// The key of a random operation, or the run-time start of a slice. The stream assigns its slot.
     pub scalar: u64,
@@ -162,8 +162,8 @@ impl PendingGraph {
     }
 
     /// Adds an operation, none of whose operands is pending in a stream other than this `stream`.
-    fn record(&mut self, stream: &Arc<Stream>, operation: &Operation<'_>) -> Arc<Data> {
-        let &Operation { op, scalar, operands, dtype, shape, site } = operation;
+    fn record(&mut self, stream: &Arc<Stream>, operation: &OpRequest<'_>) -> Arc<Data> {
+        let &OpRequest { op, scalar, operands, dtype, shape, site } = operation;
         let (mut op, mut inputs) = (op.clone(), SmallVec::new());
         for operand in operands {
             match self.node_for(operand, site) {
@@ -329,7 +329,7 @@ impl Stream {
     }
 
     /// Adds an operation to this thread's stream. If an operand has failed, the result has failed in the same way.
-    pub fn record(device: Device, operation: &Operation<'_>) -> Arc<Data> {
+    pub fn record(device: Device, operation: &OpRequest<'_>) -> Arc<Data> {
         // The fast path borrows the stream, which saves a reference count. It must not flush, because a flush calls
         // observers that may borrow the streams too.
         let without_flush = STREAMS.with_borrow(|streams| {

@@ -70,7 +70,10 @@ fn gradients_are_f32_and_do_not_depend_on_where_backward_is_called() {
     for half in HALVES {
         let mixed = gradient(half, DType::F32);
         assert_eq!(gradient(half, half), mixed);
-        assert!(mixed != full && mixed.iter().zip(&full).all(|(a, b)| (a / b - 1.0).abs() < 0.2), "{mixed:?} {full:?}");
+        assert!(
+            mixed != full && mixed.iter().zip(&full).all(|(a, b)| approx::abs_diff_eq!(a / b, 1.0, epsilon = 0.2)),
+            "{mixed:?} {full:?}"
+        );
     }
 }
 
@@ -81,7 +84,7 @@ fn master_weights_take_updates_that_a_half_type_would_lose() {
         let loss = autocast(DType::BF16, || tensor(&[1.0], [1, 1]).matmul(&weight.value()).sum(..));
         optimizer.step(&mut weight, loss.backward()).unwrap();
     }
-    assert!((value(&weight)[0] - 0.9996).abs() < 1e-6);
+    approx::assert_abs_diff_eq!(value(&weight)[0], 0.9996, epsilon = 1e-6);
 }
 
 #[test]

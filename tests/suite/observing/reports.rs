@@ -12,7 +12,7 @@ use super::{TrainingLoop, here, resident, submit};
 #[track_caller]
 fn assert_accounted(report: &Report) {
     let [busy, idle, host] = [report.gpu_busy_ms, report.gpu_idle_ms, report.host_ms].map(Option::unwrap);
-    let is_close = |got: f64, want: f64| (got - want).abs() < 1e-6;
+    let is_close = |got: f64, want: f64| approx::abs_diff_eq!(got, want, epsilon = 1e-6);
     assert!(busy > 0.0 && idle >= 0.0 && host >= 0.0 && is_close(busy + idle + host, report.wall_ms), "{report}");
     assert!(is_close(report.host.iter().map(|row| row.ms).sum(), host), "{report}");
     for rows in [&report.by_scope, &report.by_module, &report.by_user_scope, &report.by_source, &report.by_kernel] {
@@ -73,7 +73,7 @@ fn an_injected_slow_layer_tops_the_tables_under_its_own_name_and_line() {
         assert_eq!(report.by_scope[0].name, "slow");
         assert!(top.flops >= 2 * 256 * 1024 * 1024 && top.bytes >= 4 * (1024 * 1024 + 2 * 256 * 1024), "{top:?}");
         for (rate, amount) in [(top.flops_per_s, top.flops), (top.bytes_per_s, top.bytes)] {
-            assert!((rate.unwrap() * top.ms / 1e3 / amount as f64 - 1.0).abs() < 1e-9, "{top:?}");
+            approx::assert_abs_diff_eq!(rate.unwrap() * top.ms / 1e3 / amount as f64, 1.0, epsilon = 1e-9);
         }
         assert!(!top.decisions.is_empty());
     });

@@ -51,14 +51,14 @@ fn track(track: &Track<'_>) -> Value {
         lengths.push(range.end - range.start);
         reached = range.end;
         match subject {
-            SliceContent::SubmissionEvent => {}
-            SliceContent::HostEvent(span, description) => {
+            SliceContent::Submission => {}
+            SliceContent::Host(span, description) => {
                 subjects.push(*call_numbers.entry((description, &span.source)).or_insert_with(|| {
                     calls.push(json!({ "label": description, "source": span.source }));
                     calls.len() - 1
                 }));
             }
-            SliceContent::DeviceEvent(event) => {
+            SliceContent::Device(event) => {
                 subjects.push(event.work);
                 flushes.push(event.flush);
                 shares.push(event.shared.then_some(event.nanoseconds.round() as u64));

@@ -13,9 +13,9 @@ impl Report {
     fn slice(&self, subject: SliceContent<'_>, explained: &mut [bool]) -> (String, Value) {
         let describe = |&index: &usize| format!("{}: {}", self.decisions[index].topic, self.decisions[index].summary());
         match subject {
-            SliceContent::HostEvent(span, description) => (description.into(), json!({ "source": span.source })),
-            SliceContent::SubmissionEvent => ("submission".into(), json!({})),
-            SliceContent::DeviceEvent(event) => {
+            SliceContent::Host(span, description) => (description.into(), json!({ "source": span.source })),
+            SliceContent::Submission => ("submission".into(), json!({})),
+            SliceContent::Device(event) => {
                 let work = &self.detail.works[event.work];
                 let Some(location) = work.location() else { return (work.label.to_string(), json!({})) };
                 let holds =

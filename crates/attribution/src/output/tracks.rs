@@ -11,9 +11,9 @@ use crate::timeline::{DeviceEvent, HostEvent};
 #[derive(Clone, Copy)]
 pub enum SliceContent<'a> {
     /// With the description of its activity.
-    HostEvent(&'a HostEvent, &'static str),
-    SubmissionEvent,
-    DeviceEvent(&'a DeviceEvent),
+    Host(&'a HostEvent, &'static str),
+    Submission,
+    Device(&'a DeviceEvent),
 }
 
 type Slice<'a> = (TimeRange, SliceContent<'a>);
@@ -50,20 +50,20 @@ pub fn of(report: &Report) -> Vec<Track<'_>> {
         let spans = timeline.spans.iter().filter(|span| track_of(span) == name);
         let described = spans.filter_map(|span| {
             let (_, _, description) = ACTIVITIES.iter().find(|(activity, ..)| *activity == span.activity)?;
-            Some((span.range.clone(), SliceContent::HostEvent(span, description)))
+            Some((span.range.clone(), SliceContent::Host(span, description)))
         });
         described.collect()
     };
     let events = |copies: bool| {
         let events =
             timeline.events.iter().filter(|event| matches!(works[event.work].origin, WorkOrigin::Copy) == copies);
-        events.map(|event| (event.range.clone(), SliceContent::DeviceEvent(event))).collect()
+        events.map(|event| (event.range.clone(), SliceContent::Device(event))).collect()
     };
     let on_host = ["calls", "uploads", "collectives"].into_iter();
     let mut tracks: Vec<_> = on_host.flat_map(|name| spread(name, true, spans(name))).collect();
     if report.timed {
         let submissions = timeline.submissions.iter().filter(|submission| submission.computes);
-        let submissions = submissions.map(|submission| (submission.range.clone(), SliceContent::SubmissionEvent));
+        let submissions = submissions.map(|submission| (submission.range.clone(), SliceContent::Submission));
         tracks.extend(spread("copies", false, events(true)));
         tracks.extend(spread("submissions", false, submissions.collect()));
         tracks.extend(spread("dispatches", false, events(false)));

@@ -12,7 +12,7 @@ use tefra_graph::{DType, Op, Shape, Site};
 
 use super::saved_tensor::{PackGuard, Packed, UnpackCache};
 use crate::context::{backward_site, is_grad_enabled};
-use crate::stream::{CaptureGuard, Data, Operation, Stream};
+use crate::stream::{CaptureGuard, Data, OpRequest, Stream};
 use crate::{Device, Tensor};
 
 enum LoggedOperand {
@@ -35,14 +35,14 @@ struct LoggedOp {
 }
 
 /// One call of [`Tensor::checkpoint`].
-struct Region {
+struct RegionLog {
     input: Arc<Data>,
     log: Mutex<Vec<LoggedOp>>,
 }
 
 /// A region whose closure is running.
 struct OpenRegion {
-    region: Arc<Region>,
+    region: Arc<RegionLog>,
     /// The log index of each result, by address. The weak handle keeps the address from being reused.
     results: FxHashMap<*const Data, (Weak<Data>, usize)>,
 }
@@ -68,8 +68,8 @@ impl Drop for RegionGuard {
 }
 
 /// The capture hook. It leaves out commits, so that state such as running statistics is not updated twice.
-fn log_operation(operation: &Operation<'_>, result: &Arc<Data>) {
-    let &Operation { op, scalar, operands, dtype, shape, site } = operation;
+fn log_operation(operation: &OpRequest<'_>, result: &Arc<Data>) {
+    let &OpRequest { op, scalar, operands, dtype, shape, site } = operation;
     OPEN.with_borrow_mut(|open| {
         let Some(OpenRegion { region, results }) = open.as_mut().filter(|_| *op != Op::Commit) else { return };
         let operand = |&data: &&Arc<Data>| match results.get(&Arc::as_ptr(data)) {
@@ -93,7 +93,7 @@ fn log_operation(operation: &Operation<'_>, result: &Arc<Data>) {
 
 /// An activation that was not kept: the result of a logged operation.
 struct Activation {
-    region: Arc<Region>,
+    region: Arc<RegionLog>,
     index: usize,
 }
 
@@ -122,7 +122,7 @@ impl Packed for Activation {
 
 /// What a backward pass has recomputed of the region that it is in.
 struct Recomputation {
-    region: Arc<Region>,
+    region: Arc<RegionLog>,
     input: Arc<Data>,
     results: FxHashMap<usize, Arc<Data>>,
 }
@@ -130,7 +130,7 @@ struct Recomputation {
 impl Recomputation {
     /// Starts from an opaque copy of the input that depends on `grad_output`. So the scheduler neither merges the
     /// recomputation with the forward pass, nor runs it early.
-    fn new(region: &Arc<Region>, grad_output: &Tensor) -> Self {
+    fn new(region: &Arc<RegionLog>, grad_output: &Tensor) -> Self {
         let input = Tensor::from(region.input.clone());
         let copy =
             if grad_output.device() == input.device() { input.computed_after(grad_output) } else { input.opaque() };
@@ -154,7 +154,7 @@ impl Recomputation {
                 }
                 Ok(_) if self.results.contains_key(&index) => break,
                 Ok(ref operands) => {
-                    Stream::record(device, &Operation { op, scalar, operands, dtype, shape, site: backward_site(site) })
+                    Stream::record(device, &OpRequest { op, scalar, operands, dtype, shape, site: backward_site(site) })
                 }
             };
             self.results.insert(index, result);
@@ -173,7 +173,7 @@ impl Tensor {
         if !is_grad_enabled() || OPEN.with_borrow(Option::is_some) {
             return work(self);
         }
-        let region = Arc::new(Region { input: self.data.clone(), log: Mutex::default() });
+        let region = Arc::new(RegionLog { input: self.data.clone(), log: Mutex::default() });
         let _region = RegionGuard(OPEN.replace(Some(OpenRegion { region, results: FxHashMap::default() })));
         let _hooks = (CaptureGuard::set(Some(log_operation)), PackGuard::set(Some(pack_activation)));
         work(self)

@@ -67,12 +67,12 @@ fn parse(equation: &str, shapes: &[&[usize]]) -> Result<(Vec<Vec<Label>>, Vec<La
 }
 
 /// A tensor whose axes have distinct labels.
-struct Term {
+struct EinsumTerm {
     tensor: Tensor,
     labels: Vec<Label>,
 }
 
-impl Term {
+impl EinsumTerm {
     /// Takes diagonals, and drops axes of size 1, so that what is left needs no broadcasting.
     #[track_caller]
     fn new(tensor: &Tensor, labels: &[Label]) -> Self {
@@ -149,10 +149,10 @@ impl Tensor {
             Err(because) => panic!("einsum: {equation:?} does not fit shapes {shapes:?}: {because}"),
         };
         let dtype = operands.iter().map(Self::dtype).fold(DType::Bool, promote);
-        let mut result = Term::new(&operands[0].to_dtype(dtype), &inputs[0]);
+        let mut result = EinsumTerm::new(&operands[0].to_dtype(dtype), &inputs[0]);
         for next in 1..operands.len() {
             let needed = [&inputs[next + 1..].concat(), &output[..]].concat();
-            result = result.contract(Term::new(&operands[next].to_dtype(dtype), &inputs[next]), &needed);
+            result = result.contract(EinsumTerm::new(&operands[next].to_dtype(dtype), &inputs[next]), &needed);
         }
         result.sum_except(|label| output.contains(label)).grouped(&output.chunks(1).collect::<Vec<_>>())
     }

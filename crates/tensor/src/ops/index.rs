@@ -80,7 +80,7 @@ impl From<RangeFull> for Slice {
 
 mod private {
     #[derive(Clone)]
-    pub enum Item {
+    pub enum IndexItem {
         At(isize),
         Slice(super::Slice),
         Tensor(crate::Tensor),
@@ -88,9 +88,9 @@ mod private {
         Ellipsis,
     }
 }
-use private::Item;
+use private::IndexItem;
 
-type Items = SmallVec<[Item; 4]>;
+type IndexItems = SmallVec<[IndexItem; 4]>;
 
 /// An integer, a range, a [`Slice`], a tensor of integers, [`NewAxis`] or [`Ellipsis`]; or a tuple of those, for the
 /// first axes in turn.
@@ -100,27 +100,27 @@ type Items = SmallVec<[Item; 4]>;
 )]
 pub trait Index {
     #[doc(hidden)]
-    fn push_items(self, items: &mut Items);
+    fn push_items(self, items: &mut IndexItems);
 }
 
 macro_rules! indices {
     ($([$($generics:tt)*] $type:ty => $item:expr;)*) => {$(
         #[diagnostic::do_not_recommend]
         impl<$($generics)*> Index for $type {
-            fn push_items(self, items: &mut Items) {
+            fn push_items(self, items: &mut IndexItems) {
                 items.push($item(self));
             }
         }
     )*};
 }
 indices! {
-    [T: Axis] T => |at: T| Item::At(at.signed());
-    [] Slice => Item::Slice;
-    [] RangeFull => |range: Self| Item::Slice(range.into());
-    [] &Tensor => |tensor: &Tensor| Item::Tensor(tensor.clone());
-    [] Tensor => Item::Tensor;
-    [] NewAxis => |_| Item::NewAxis;
-    [] Ellipsis => |_| Item::Ellipsis;
+    [T: Axis] T => |at: T| IndexItem::At(at.signed());
+    [] Slice => IndexItem::Slice;
+    [] RangeFull => |range: Self| IndexItem::Slice(range.into());
+    [] &Tensor => |tensor: &Tensor| IndexItem::Tensor(tensor.clone());
+    [] Tensor => IndexItem::Tensor;
+    [] NewAxis => |_| IndexItem::NewAxis;
+    [] Ellipsis => |_| IndexItem::Ellipsis;
 }
 
 macro_rules! ranges {
@@ -131,7 +131,7 @@ macro_rules! ranges {
             }
         }
 
-        indices!([T: Axis] $range<T> => |range: Self| Item::Slice(range.into()););
+        indices!([T: Axis] $range<T> => |range: Self| IndexItem::Slice(range.into()););
     )*};
 }
 ranges!(Range RangeFrom RangeTo RangeInclusive RangeToInclusive);
@@ -139,7 +139,7 @@ ranges!(Range RangeFrom RangeTo RangeInclusive RangeToInclusive);
 macro_rules! tuples {
     ($(($($name:ident $index:tt),*))*) => {$(
         impl<$($name: Index),*> Index for ($($name,)*) {
-            fn push_items(self, items: &mut Items) {
+            fn push_items(self, items: &mut IndexItems) {
                 $(self.$index.push_items(items);)*
             }
         }
@@ -152,7 +152,7 @@ tuples! {
 
 /// An index, resolved against a shape.
 #[derive(Default)]
-struct Selection {
+struct ResolvedIndex {
     /// The slices of the axes that are not taken whole, each with its length.
     slices: SmallVec<[(SliceSpec, usize); 4]>,
     /// The shape after slicing, without the axes that integers index, and with the new axes.
@@ -161,39 +161,39 @@ struct Selection {
     tensors: Vec<(usize, Tensor)>,
 }
 
-impl Selection {
+impl ResolvedIndex {
     #[track_caller]
     fn new(index: impl Index, shape: &[usize]) -> Self {
-        let (mut items, mut selection, mut axis) = (Items::new(), Self::default(), 0);
+        let (mut items, mut selection, mut axis) = (IndexItems::new(), Self::default(), 0);
         index.push_items(&mut items);
-        let named = items.iter().filter(|item| !matches!(item, Item::NewAxis | Item::Ellipsis)).count();
+        let named = items.iter().filter(|item| !matches!(item, IndexItem::NewAxis | IndexItem::Ellipsis)).count();
         assert!(named <= shape.len(), "{named} indices are too many for shape {shape:?}");
         assert!(
-            items.iter().filter(|item| matches!(item, Item::Ellipsis)).count() <= 1,
+            items.iter().filter(|item| matches!(item, IndexItem::Ellipsis)).count() <= 1,
             "an index may have one Ellipsis"
         );
         for item in items {
             let taken = match item {
-                Item::NewAxis => 0,
-                Item::Ellipsis => shape.len() - named,
+                IndexItem::NewAxis => 0,
+                IndexItem::Ellipsis => shape.len() - named,
                 _ => 1,
             };
             match item {
-                Item::NewAxis => selection.shape.push(1),
-                Item::Ellipsis => selection.shape.extend_from_slice(&shape[axis..axis + taken]),
-                Item::At(at) => {
+                IndexItem::NewAxis => selection.shape.push(1),
+                IndexItem::Ellipsis => selection.shape.extend_from_slice(&shape[axis..axis + taken]),
+                IndexItem::At(at) => {
                     let size = shape[axis] as isize;
                     assert!((-size..size).contains(&at), "index {at} is outside axis {axis} of shape {shape:?}");
                     selection
                         .slices
                         .push((SliceSpec { axis, start: at.rem_euclid(size) as usize, step: 1, moving: true }, 1));
                 }
-                Item::Slice(slice) => {
+                IndexItem::Slice(slice) => {
                     let (spec, count) = slice.spec(axis, shape[axis]);
                     selection.slices.extend((count < shape[axis]).then_some((spec, count)));
                     selection.shape.push(count);
                 }
-                Item::Tensor(tensor) => {
+                IndexItem::Tensor(tensor) => {
                     let fits = matches!(tensor.dtype(), DType::I32 | DType::I64);
                     assert!(
                         fits,
@@ -261,7 +261,7 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn i(&self, index: impl Index) -> Self {
-        Selection::new(index, self.shape()).read(self)
+        ResolvedIndex::new(index, self.shape()).read(self)
     }
 
     /// What this tensor would be after Python's `x[index] = value`. The value is a number, or a tensor of this dtype that
@@ -275,7 +275,7 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn slice_assign(&self, index: impl Index, value: impl Operand) -> Self {
-        let selection = Selection::new(index, self.shape());
+        let selection = ResolvedIndex::new(index, self.shape());
         if !selection.tensors.is_empty() {
             let offsets = selection.read(&Self::iota(self.shape().into(), self.device()));
             return self.put(&offsets.flat(), &broadcast_value(&value.arg(), self, offsets.shape()).flat());

@@ -15,7 +15,7 @@ use crate::{Device, Element, Error, ErrorKind, Result, Tensor};
 const MAX_HEADER_BYTES: usize = 10_000;
 
 /// A file's contents, checked.
-struct Array {
+struct NpyArray {
     element: TypeStr,
     /// The sizes in the order of the data, which under Fortran's is the reverse of the array's.
     stored_shape: Shape,
@@ -45,7 +45,7 @@ fn check_header(file: &[u8]) -> Result<(), &'static str> {
         .ok_or("its shape is too large")
 }
 
-impl Array {
+impl NpyArray {
     /// `file` is the start of a file, with at least its header. `read_rest` adds to it, given the size that it should have, and
     /// returns the size that it has.
     fn parse(mut file: Vec<u8>, read_rest: impl FnOnce(&mut Vec<u8>, u64) -> io::Result<u64>) -> Result<Self, String> {
@@ -120,7 +120,7 @@ impl Tensor {
     /// for others, such as NumPy's default `float64`, use [`Tensor::load_npy_with`].
     #[track_caller]
     pub fn load_npy(path: impl AsRef<Path>, device: &Device) -> Result<Self> {
-        let array = Array::read(path.as_ref())?;
+        let array = NpyArray::read(path.as_ref())?;
         let Some(dtype) = array.dtype() else {
             let cause = format!("its elements are {}, which is no dtype; load_npy_with converts them", array.element);
             return Err(Error::invalid_file(path, cause));
@@ -131,7 +131,7 @@ impl Tensor {
     /// As [`Tensor::load_npy`], converted to a dtype. It also reads `float64` (through `f32`).
     #[track_caller]
     pub fn load_npy_with(path: impl AsRef<Path>, dtype: DType, device: &Device) -> Result<Self> {
-        let array = Array::read(path.as_ref())?;
+        let array = NpyArray::read(path.as_ref())?;
         let loaded = if let Some(stored) = array.dtype() {
             array.upload(stored, &array.data, device)
         } else if array.holds(TypeChar::Float, 8) {
