@@ -1,4 +1,4 @@
-//! Machine files on devices: admission, placement, rehearsals and predictions.
+//! Machine files on devices: admission, placement, dry runs and predictions.
 
 use tefra::decisions::Topic;
 use tefra::kernel::{Kernel, glsl};
@@ -82,7 +82,7 @@ fn a_model_too_large_for_the_machine_is_refused_before_any_allocation() {
 }
 
 #[test]
-fn without_a_file_the_devices_report_is_the_model() {
+fn without_a_file_the_machine_is_derived_from_the_devices_report() {
     alone(&[], || {
         let device = device();
         device.decisions().set_capacity(4);
@@ -123,7 +123,7 @@ fn a_machine_changes_tiles_and_submissions_but_no_bit() {
 }
 
 #[test]
-fn a_custom_kernel_is_held_to_the_declared_shared_memory_on_a_device_and_in_a_rehearsal() {
+fn a_custom_kernel_is_limited_to_the_declared_shared_memory_on_a_device_and_in_a_dry_run() {
     alone(&[], || {
         let code = glsl!("shared float held[1500]; void main() { held[invocation()] = x(0); store(0, held[0]); }");
         let kernel = Kernel::new("roomy", ["x"], code).invocations(1);
@@ -151,7 +151,7 @@ fn a_custom_kernel_is_held_to_the_declared_shared_memory_on_a_device_and_in_a_re
 }
 
 #[test]
-fn an_integer_product_is_tiled_for_the_declared_shared_memory_or_refused() {
+fn an_integer_gemm_is_tiled_for_the_declared_shared_memory_or_refused() {
     alone(&[], || {
         let device = device();
         let bytes = Tensor::randint(-128, 128, [96, 96], &device).to_dtype(DType::I8);
@@ -229,7 +229,7 @@ fn a_tensor_on_a_numa_node_is_bound_to_it_and_a_missing_node_is_refused() {
 }
 
 #[test]
-fn a_rehearsal_predicts_the_peak_and_the_dispatches_of_the_cpu() {
+fn a_dry_run_predicts_the_peak_and_the_dispatches_of_the_cpu() {
     alone(&[], || {
         let (cpu, host) = (tefra_tests::cpu(), machine::host("default").unwrap());
         for workload in [Workload::Mlp, Workload::Cnn] {
@@ -259,7 +259,7 @@ fn each_part_of_a_step_is_priced_by_what_bounds_it() {
     let (draws, machine) = (tefra::RandomState::current(), card("capacity: 11 MB", ""));
     let plain = fit(&machine);
     let parts: Vec<_> = plain.parts.iter().map(|part| (part.bound, part.ms)).collect();
-    // Each kernel moves 8 MB, and the product takes that time on top of its 2 ms of arithmetic.
+    // Each kernel moves 8 MB, and the GEMM takes that time on top of its 2 ms of arithmetic.
     assert_eq!(parts, [(Bound::Transfer, 4.0), (Bound::Arithmetic, 2.08), (Bound::Bandwidth, 0.08)]);
     assert_eq!((plain.fits, plain.admission.margin, plain.step_ms), (false, Some(-1_000_000), 6.16));
     assert_says(&plain, &["bound by transfer", "unverified figures: CPU_DRAM -> Main 1 GB/s, Cores.f32"]);
@@ -295,14 +295,14 @@ fn a_step_of_seven_billion_parameters_is_traced_without_memory() {
         let [small, large] = ["h100", "mi300x"].map(|name| trace.fit(&Machine::load(name).unwrap()).unwrap());
         // The weights and the optimizer's two moments alone take 12 bytes a parameter.
         assert!(!small.fits && small.peak_bytes > 12 * parameters && large.fits, "{small}\n{large}");
-        // A weight meets three products, each of which moves its 4 bytes and does two operations for each token.
+        // A weight is in three GEMMs, each of which moves its 4 bytes and does two operations for each token.
         let arithmetic = 3.0 * parameters as f64 * (2.0 * 512.0 / 66.9e9 + 4.0 / 3.35e9);
         assert!((small.ms_bound_by(Bound::Arithmetic) / arithmetic - 1.0).abs() < 0.05, "{small}");
     });
 }
 
 #[test]
-fn a_rehearsal_counts_a_loader_as_far_ahead_as_it_can_get() {
+fn a_dry_run_counts_a_loader_as_far_ahead_as_it_can_get() {
     let peak = |left| {
         let loader = |device: &Device| Loader::new(FashionMnist::mini().train, 64).drop_last().on(device);
         let take = |loader: Loader<_>| loader.epoch_from(0, loader.batches() - left).next().unwrap().map(drop);

@@ -55,7 +55,7 @@ impl fmt::Display for Scaling {
         let place = if *nodes == 1 { "one node".into() } else { format!("{nodes} nodes") };
         writeln!(f, "ranks      {ranks} on {place}, each with this batch. This is a prediction, and no measurement")?;
         let size = Bytes(self.gradient_bytes).rounded();
-        writeln!(f, "gradients  {size}, summed in {reduce}, of which the backward pass leaves {exposed} exposed")?;
+        writeln!(f, "gradients  {size}, all-reduced in {reduce}, of which the backward pass leaves {exposed} exposed")?;
         write!(f, "speedup    {speedup:.1} times the items per second of one process, whose step is {alone}")
     }
 }

@@ -22,7 +22,7 @@ fn invalid(message: impl fmt::Display) -> Error {
 
 /// The time of a route's slowest hop, which is that of a pipelined transfer through all of them.
 fn slowest_hop(route: &Route) -> Result<f64> {
-    let unpriced = || invalid(format_args!("the sum over the ranks cannot be priced: it moves {route}"));
+    let unpriced = || invalid(format_args!("the all-reduce cannot be priced: it moves {route}"));
     route.hops.iter().try_fold(0.0, |slowest, hop| Ok(hop.picoseconds.ok_or_else(unpriced)?.ms().max(slowest)))
 }
 
@@ -56,7 +56,7 @@ impl Fit {
             exposed_ms = (reduce_ms - backward.ms() * (1.0 - 1.0 / buckets)).max(reduce_ms / buckets);
             // The host waits for the all-reduce, so it no longer records one step while the device runs another.
             self.step_ms = self.step_ms.max(self.device_ms + self.host_ms);
-            self = self.with_transfer("the sum over the ranks, beyond the backward pass", time(exposed_ms));
+            self = self.with_transfer("the all-reduce, beyond the backward pass", time(exposed_ms));
             self.peak_bytes = self.peak_bytes.saturating_add(if is_distributed { 0 } else { bytes });
             self.admission = node.main().admit_total(Bytes(self.peak_bytes));
             self.fits = self.admission.fits;
@@ -76,7 +76,7 @@ impl Fit {
         let mut ring = Vec::new();
         if node.peers() > 1 {
             ring.push(node.route_to_peer(sent)?);
-            let notice = "ranks of one node are priced at the link between their devices, but Tefra sums in the host's \
+            let notice = "ranks of one node are priced at the link between their devices, but Tefra reduces in the host's \
                           memory, which may be slower";
             self.notices.push(notice.into());
         }

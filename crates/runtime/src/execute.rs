@@ -14,7 +14,7 @@ use tefra_schedule::{Request, Schedule, ScheduleError};
 use crate::cached_plan::CachedPlan;
 use crate::recent::GraphSummary;
 use crate::storage::Storage;
-use crate::{Device, Error, ErrorKind, Faults, Flush, Launched, Result, Value, observer};
+use crate::{Device, Error, ErrorKind, Faults, Flush, LaunchResult, Result, Value, observer};
 
 /// The run at which a plan gets kernels with their sizes compiled in.
 const SPECIALIZE_AT: usize = 3;
@@ -39,7 +39,7 @@ impl Device {
         let outputs = if observers.is_empty() || self.0.machine_state.meter().is_some() {
             self.try_execute(flush, faults, false).map(|(outputs, _)| outputs)
         } else {
-            let cell = faults.identity();
+            let cell = faults.weak_id();
             let launched =
                 observer::launch_through(&observers, self, &flush, &cell, &mut || self.explain(flush, faults));
             launched.map(|(outputs, _)| outputs)
@@ -48,7 +48,7 @@ impl Device {
     }
 
     /// As [`Self::execute`], with the record of how the graph ran, and unseen by observers.
-    pub fn explain(self, flush: Flush<'_>, faults: &mut Faults) -> Launched {
+    pub fn explain(self, flush: Flush<'_>, faults: &mut Faults) -> LaunchResult {
         let (outputs, record) = self.try_execute(flush, faults, true)?;
         Ok((outputs, record.expect("a record was asked for")))
     }

@@ -9,7 +9,7 @@ use tefra_graph::{Graph, Op};
 use tefra_plan::FaultCell;
 
 use crate::pending_fault::{PendingFault, Receipt, fault_error};
-use crate::{Device, Identity, Result, Value};
+use crate::{Device, Result, Value, WeakId};
 
 /// The fault cell of one stream of flushes.
 #[derive(Default)]
@@ -21,8 +21,8 @@ pub struct Faults {
 
 impl Faults {
     /// Identifies the current cell, until its fault has been reported.
-    pub(crate) fn identity(&self) -> Identity {
-        Identity::of(&self.alive)
+    pub(crate) fn weak_id(&self) -> WeakId {
+        WeakId::of(&self.alive)
     }
 
     /// Whether a fault is waiting to be reported. It does not wait for the device.

@@ -31,7 +31,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use faults::Faults;
 pub use flush::Flush;
 pub use inspect::{ListenerGuard, MarkerGuard};
-pub use observer::{Launched, Observer, observe, stop_observing};
+pub use observer::{LaunchResult, Observer, observe, stop_observing};
 pub use peaks::PeakTracker;
 pub use pending_fault::Receipt;
 pub use rank::{Rank, path_of_rank};
@@ -41,6 +41,6 @@ pub use tefra_plan::{
     ROW_GROUP, Subgroups, Tally, Unavailable, settings,
 };
 pub use tefra_profiler::{HostActivity, Profiler};
-pub use weak_id::Identity;
+pub use weak_id::WeakId;
 
 pub use value::Value;

@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::RwLock;
 use tefra_decisions::{Decision, Entry, Record};
 
-use crate::{Device, Flush, Identity, Result, Value};
+use crate::{Device, Flush, Result, Value, WeakId};
 
 /// The outputs of a flush, and the record of how it ran.
-pub type Launched = Result<(Vec<Value>, Record)>;
+pub type LaunchResult = Result<(Vec<Value>, Record)>;
 
 /// Sees every flush and every read of every device, on the thread that makes it.
 pub trait Observer: Send + Sync {
@@ -21,9 +21,9 @@ pub trait Observer: Send + Sync {
         &self,
         device: Device,
         flush: &Flush<'_>,
-        faults: &Identity,
-        launch: &mut dyn FnMut() -> Launched,
-    ) -> Launched;
+        faults: &WeakId,
+        launch: &mut dyn FnMut() -> LaunchResult,
+    ) -> LaunchResult;
 
     /// Called once the program has read a value.
     fn read(&self, value: &Value);
@@ -66,9 +66,9 @@ pub(crate) fn launch_through(
     observers: &[Arc<dyn Observer>],
     device: Device,
     flush: &Flush<'_>,
-    faults: &Identity,
-    launch: &mut dyn FnMut() -> Launched,
-) -> Launched {
+    faults: &WeakId,
+    launch: &mut dyn FnMut() -> LaunchResult,
+) -> LaunchResult {
     match observers.split_first() {
         Some((first, rest)) => {
             first.flush(device, flush, faults, &mut || launch_through(rest, device, flush, faults, launch))

@@ -10,7 +10,7 @@ use tefra_schedule::{InputLayout, InputStart};
 use crate::machine::Destination;
 use crate::pending_fault::PendingFault;
 pub(crate) use crate::storage::Storage;
-use crate::{Device, Error, Identity, Result, observer};
+use crate::{Device, Error, Result, WeakId, observer};
 
 /// The elements of a tensor, in row-major order. Launches that write them may still be in flight.
 #[derive(Clone)]
@@ -20,7 +20,7 @@ pub struct Value {
     pub(crate) offset: usize,
     pub(crate) strides: Strides,
     pub(crate) fault: Option<PendingFault>,
-    /// Shared only by its clones, so that a [`Identity`] can tell when all are gone.
+    /// Shared only by its clones, so that a [`WeakId`] can tell when all are gone.
     pub(crate) alive: Arc<()>,
 }
 
@@ -48,8 +48,8 @@ impl Value {
     }
 
     /// Identifies it and its clones.
-    pub fn identity(&self) -> Identity {
-        Identity::of(&self.alive)
+    pub fn weak_id(&self) -> WeakId {
+        WeakId::of(&self.alive)
     }
 
     /// The same elements, which can be read and used even if they depend on a fault.

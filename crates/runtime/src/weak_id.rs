@@ -6,9 +6,9 @@ use std::sync::{Arc, Weak};
 /// Identifies a value or a fault cell without keeping it alive, or keeping its memory from being donated. An output
 /// that takes over a donated buffer has a new id.
 #[derive(Clone, Debug)]
-pub struct Identity(Weak<()>);
+pub struct WeakId(Weak<()>);
 
-impl Identity {
+impl WeakId {
     pub(crate) fn of(alive: &Arc<()>) -> Self {
         Self(Arc::downgrade(alive))
     }
@@ -19,15 +19,15 @@ impl Identity {
     }
 }
 
-impl PartialEq for Identity {
+impl PartialEq for WeakId {
     fn eq(&self, other: &Self) -> bool {
         self.0.ptr_eq(&other.0)
     }
 }
 
-impl Eq for Identity {}
+impl Eq for WeakId {}
 
-impl Hash for Identity {
+impl Hash for WeakId {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.0.as_ptr().hash(state);
     }

@@ -27,7 +27,7 @@
 //! | `x(i)` | Element `i` of the input `x`, in row-major order: a `float`, an `int` or a `bool` |
 //! | `store(i, value)` | Writes element `i` of the result |
 //! | `x_count`, `x_size(axis)`, `result_count`, `result_size(axis)` | Sizes, known at run time |
-//! | `workgroup()`, `invocation()`, `position()` | Its workgroup, its place in that, and its place in the dispatch |
+//! | `workgroup()`, `invocation()`, `position()` | The thread's workgroup, its index in that, and its index in the dispatch |
 //! | `WORKGROUPS`, `INVOCATIONS` | The number of workgroups, and their size |
 //! | `TIMER_START(name)`, `TIMER_STOP(name)` | The ends of a region for in-kernel timers |
 //!

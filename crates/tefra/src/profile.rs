@@ -5,7 +5,7 @@
 //!
 //! let device = Device::cpu()?;
 //! let x = Tensor::from_slice(&[1.0_f32; 4096], [64, 64], &device);
-//! let (product, report) = tefra::profile::run(&device, || x.matmul(&x))?;
+//! let (y, report) = tefra::profile::run(&device, || x.matmul(&x))?;
 //! println!("{report}");
 //! assert_eq!(report.by_kernel[0].flops, 2 * 64 * 64 * 64);
 //! # Ok::<(), tefra::Error>(())

@@ -5,7 +5,7 @@
 //!
 //! let device = Device::best()?;
 //! let x = Tensor::ones([64, 64], &device);
-//! let (product, report) = tefra::timers::run(&device, || x.matmul(&x))?;
+//! let (y, report) = tefra::timers::run(&device, || x.matmul(&x))?;
 //! println!("{report}");
 //! assert_eq!(report.kernel("matmul").is_some(), report.clock.is_some());
 //! # Ok::<(), tefra::Error>(())

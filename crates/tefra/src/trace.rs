@@ -77,7 +77,7 @@ impl Trace {
         self
     }
 
-    /// Schedules it anew for a machine: whether it fits, its peak, and the time of a step. Nothing is computed. A tensor
+    /// Schedules it again for a machine: whether it fits, its peak, and the time of a step. Nothing is computed. A tensor
     /// that no recorded flush uses is not counted, and placed tensors count as in the main space.
     pub fn fit(&self, machine: &Machine) -> Result<Fit> {
         self.0.fit(machine)
@@ -103,7 +103,7 @@ impl Trace {
     /// Replays it, and stops at the first operation that diverges.
     ///
     /// On the device and driver of the recording, every result must have the recorded bits. Elsewhere, each step starts
-    /// from the reference's inputs: every operation is held against the CPU back end, and results against any values
+    /// from the reference's inputs: every operation is compared with the CPU back end, and results against any values
     /// that the recording stored. A mismatch is an answer, and not an error: look at [`Checked::passed`].
     pub fn check(&self, device: &Device) -> Result<Checked> {
         self.0.check(runtime_device(device))

@@ -38,7 +38,7 @@ fn more_than_two_to_the_thirty_values_are_right_or_refused_with_the_limit() {
 }
 
 #[test]
-fn sums_and_products_of_ones_are_exact_at_every_subgroup_width() {
+fn sums_and_matmuls_of_ones_are_exact_at_every_subgroup_width() {
     alone(&[], || {
         // A device that has one width is covered by the same sums in `limits`.
         let Some((least, most)) = device().report().subgroups.and_then(|subgroups| subgroups.controllable) else {
@@ -55,7 +55,7 @@ fn sums_and_products_of_ones_are_exact_at_every_subgroup_width() {
     });
 }
 
-/// The scheduler's tests hold the plan to this on any machine; the products themselves are 27 TFLOP.
+/// The scheduler's tests hold the plan to this on any machine; the matmuls themselves are 27 TFLOP.
 #[test]
 #[ignore = "needs a GPU; tests/long runs it"]
 fn two_hundred_large_products_are_split_into_submissions() {

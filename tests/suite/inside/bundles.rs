@@ -55,9 +55,9 @@ fn regions_nest_into_a_tree_with_the_readings_of_every_component() {
 }
 
 /// Notes its starts and stops, and fails to stop in the region `broken`.
-struct Witness(&'static str, Arc<Mutex<Vec<String>>>);
+struct LoggingComponent(&'static str, Arc<Mutex<Vec<String>>>);
 
-impl Component for Witness {
+impl Component for LoggingComponent {
     fn start(&self, region: &str) -> tefra::Result<Stop> {
         let (name, log, is_broken) = (self.0, self.1.clone(), region == "broken");
         log.lock().unwrap().push(format!("start {name}"));
@@ -72,7 +72,7 @@ impl Component for Witness {
 #[test]
 fn a_users_components_start_in_order_and_all_stop_and_no_error_is_lost() {
     let log = Arc::<Mutex<Vec<String>>>::default();
-    let bundle = Bundle::new().with(Witness("a", log.clone())).with(Witness("b", log.clone()));
+    let bundle = Bundle::new().with(LoggingComponent("a", log.clone())).with(LoggingComponent("b", log.clone()));
     drop(bundle.start("broken").unwrap());
     assert_eq!(*log.lock().unwrap(), ["start a", "start b", "stop b", "stop a"]);
     assert_mentions(bundle.tree().unwrap_err(), &["the meter is gone"]);

@@ -7,7 +7,7 @@ use tefra::metrics::{self, Basis, Collection, Source};
 use tefra::prelude::*;
 use tefra::trace::{Recorder, Trace};
 use tefra::{ErrorKind, timers};
-use tefra_runtime::{Flush, Identity, Launched, Observer, Value};
+use tefra_runtime::{Flush, LaunchResult, Observer, Value, WeakId};
 use tefra_tests::{alone, device};
 
 use super::{assert_mentions, bits, resident};
@@ -33,9 +33,9 @@ impl Observer for Commits {
         &self,
         _: tefra_runtime::Device,
         flush: &Flush<'_>,
-        _: &Identity,
-        launch: &mut dyn FnMut() -> Launched,
-    ) -> Launched {
+        _: &WeakId,
+        launch: &mut dyn FnMut() -> LaunchResult,
+    ) -> LaunchResult {
         let (outputs, record) = launch()?;
         for (value, &node) in outputs.iter().zip(flush.outputs) {
             let node = &flush.graph[node];

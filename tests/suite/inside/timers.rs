@@ -28,10 +28,10 @@ fn timed(device: &Device, work: impl Fn() -> Tensor) -> TimerReport {
 }
 
 #[test]
-fn four_times_the_work_takes_four_times_the_ticks_and_every_invocation_is_counted() {
+fn four_times_the_work_takes_four_times_the_ticks_and_every_thread_is_counted() {
     alone(&[], || {
         let Some(device) = clocked() else { return };
-        // Each turn needs the last, and their number is not known when compiling.
+        // Each iteration depends on the last, and their number is not known when compiling.
         let code = glsl!(
             r"float churn(float value, uint turns) {
                 [[dont_unroll]] for (uint turn = 0; turn < turns; ++turn) value = fract(value * 1.7 + 0.3) + 0.1 * value;

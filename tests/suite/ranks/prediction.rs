@@ -60,7 +60,7 @@ fn the_gradients_are_the_parameters_whatever_state_the_optimizer_has() {
 }
 
 #[test]
-fn a_sum_takes_two_copies_and_a_ring_over_the_slowest_link() {
+fn an_all_reduce_takes_two_copies_and_a_ring_over_the_slowest_link() {
     let node = node(NETWORK);
     let alone = fit(&node, 1, 2, optim::Sgd::new(0.1), false);
     let across = |ranks, dtype| alone.clone().across(&node, ranks, dtype).unwrap();

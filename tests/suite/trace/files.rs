@@ -42,16 +42,16 @@ fn split(file: &[u8]) -> Frames {
     extents(file).into_iter().map(|frame| (kind(frame.start), file[frame.start + HEADER..frame.end].to_vec())).collect()
 }
 
-fn sealed(fields: &[&[u8]]) -> Vec<u8> {
+fn with_checksum(fields: &[&[u8]]) -> Vec<u8> {
     let bytes = fields.concat();
     [&bytes[..], &crc32fast::hash(&bytes).to_le_bytes()].concat()
 }
 
 fn join(version: u32, frames: &Frames) -> Vec<u8> {
-    let mut file = sealed(&[b"TEFRATRC", &version.to_le_bytes()]);
+    let mut file = with_checksum(&[b"TEFRATRC", &version.to_le_bytes()]);
     for (kind, payload) in frames {
         let (length, checksum) = (payload.len() as u64, crc32fast::hash(payload));
-        file.extend(sealed(&[&kind.to_le_bytes(), &length.to_le_bytes(), &checksum.to_le_bytes()]));
+        file.extend(with_checksum(&[&kind.to_le_bytes(), &length.to_le_bytes(), &checksum.to_le_bytes()]));
         file.extend(payload);
     }
     file
@@ -158,7 +158,7 @@ fn what_is_invalid_behind_good_checksums_is_refused_before_anything_runs() {
         assert!(refusal(is_graph, many_nodes).contains("cannot be decoded"));
         assert!(refusal(is_graph, |graph| drop(graph.splice(2..3, [252, 0, 0, 0, 64]))).contains("cannot be decoded"));
 
-        let endless = sealed(&[&TENSOR.to_le_bytes(), &u64::MAX.to_le_bytes(), &[0; 4]]);
+        let endless = with_checksum(&[&TENSOR.to_le_bytes(), &u64::MAX.to_le_bytes(), &[0; 4]]);
         let trace = open(&scratch, &[join(1, &frames[..1].to_vec()), endless].concat()).unwrap();
         assert!(trace.summary().warnings[0].contains("cut short"));
     });

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use super::machine;
 use crate::*;
 
-/// The place of the error is that of `^`, which is not part of the file.
+/// The error is expected at `^`, which is not part of the file.
 #[track_caller]
 fn refused(marked: &str, parts: &[&str]) {
     let error = Machine::parse("test.vx", &marked.replace('^', "")).expect_err(marked);
@@ -52,7 +52,7 @@ fn every_figure_of_the_fleet_has_a_source_or_was_measured() {
 }
 
 #[test]
-fn a_measurement_stands_beside_the_claim() {
+fn a_measurement_is_kept_beside_the_declared_value() {
     let h100 = Machine::load("h100").unwrap();
     let route = |machine: &Machine| machine.route("CPU_DRAM", "HBM", Bytes(46 * 63_000)).unwrap();
     assert_eq!(route(&h100).picoseconds, Some(Picoseconds(46_000_000)));
@@ -86,7 +86,7 @@ fn units_are_exact() {
 }
 
 #[test]
-fn errors_point_at_their_place_and_say_how_to_mend_it() {
+fn errors_give_their_location_and_a_fix() {
     refused("// é\nMemory A {\n\t^capcity: 1 B }", &["did you mean `capacity`?", "test.vx:3:2"]);
     refused("^Memroy A {}", &["did you mean `Memory`?"]);
     refused("Memory A { scope: ^block }", &["expected one of device, sm, cta, thread"]);
@@ -100,7 +100,7 @@ fn errors_point_at_their_place_and_say_how_to_mend_it() {
 }
 
 #[test]
-fn each_rule_of_coherence_has_a_file_that_breaks_it() {
+fn each_validation_rule_has_a_file_that_breaks_it() {
     refused("Memory A { ^within: Memory::B } Memory B { within: Memory::A }", &["cycle: A in B in A"]);
     refused("Memory HBM {} Memory A { within: Memory::^HMB }", &["not declared", "`HBM`"]);
     refused("Topology T { memory: Memory::^Main }", &["not declared"]);
@@ -139,7 +139,7 @@ fn scope_and_visibility_are_inherited() {
 }
 
 #[test]
-fn a_mark_of_byte_order_and_any_line_ends_are_fine() {
+fn a_byte_order_mark_and_any_line_endings_are_accepted() {
     let text = "// a comment\nMemory A {\n capacity: 1 KiB // another\n}\n";
     for ending in ["\r\n", "\r"] {
         assert_eq!(machine(&format!("\u{feff}{}", text.replace('\n', ending))), machine(text));
@@ -162,4 +162,26 @@ fn size_and_nesting_have_limits() {
     };
     machine(&chain(MAX_DEPTH));
     assert!(error(chain(MAX_DEPTH + 1)).contains("over 16 deep"));
+}
+
+#[test]
+fn a_built_machine_equals_its_file_and_is_validated_like_one() {
+    let build = |shared_bytes| {
+        let mut builder = MachineBuilder::default();
+        builder.space("Main").capacity = Some(Bytes(4096));
+        let shared = builder.space("Shared");
+        (shared.within, shared.scope, shared.capacity) = (Some("Main".into()), Scope::Sm, Some(Bytes(shared_bytes)));
+        builder.link("CPU_DRAM", "Main", Cost::Rate(Bytes(1000)));
+        builder.measured("Main.capacity", Quantity::Size(Bytes(4096)), "by a test");
+        builder.build("built", Some("Card"))
+    };
+    let file = machine(
+        "Memory Main { capacity: 4 KiB } Memory Shared { within: Memory::Main, scope: sm, capacity: 1 KiB }
+         Topology Card { memory: Memory::Main, transfer Memory::CPU_DRAM -> Memory::Main : 1 kB/s }
+         Evidence { measured Main.capacity: 4 KiB \"by a test\" }",
+    );
+    let (built, host) = (build(1024).unwrap(), Machine::load("host-desktop").unwrap());
+    assert_eq!(built, file);
+    assert_eq!(built.with_host(&host).unwrap(), file.with_host(&host).unwrap());
+    assert!(build(8192).unwrap_err().to_string().contains("more than the 4 KiB of `Main`"));
 }

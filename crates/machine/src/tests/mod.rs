@@ -1,5 +1,5 @@
-mod answers;
 mod files;
+mod queries;
 mod random;
 
 use crate::Machine;

@@ -45,7 +45,7 @@ impl Component for CpuTime {
     }
 }
 
-macro_rules! watchers {
+macro_rules! device_components {
     ($($(#[$doc:meta])* $name:ident => $start:ident;)*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Debug)]
@@ -70,7 +70,7 @@ macro_rules! watchers {
     )*};
 }
 
-watchers! {
+device_components! {
     /// Reads `gpu_interval`, from the start of the device's first work to the end of its last, and `gpu_busy`, the time
     /// of its dispatches and copies. It is an error on a device whose timestamps do not advance.
     GpuInterval => start_interval;
@@ -100,9 +100,9 @@ impl Tap for Intervals {
 }
 
 /// Keeps timing on until it is dropped.
-struct Timed(&'static Profiler);
+struct TimingGuard(&'static Profiler);
 
-impl Drop for Timed {
+impl Drop for TimingGuard {
     fn drop(&mut self) {
         self.0.release(Timing::On, 0);
     }
@@ -114,7 +114,7 @@ fn start_interval(device: Device, _: &str) -> Result<Stop> {
             format!("the GPU interval cannot be read: the timestamps of {device} are unsupported or stand still");
         return Err(crate::Error::new(crate::ErrorKind::Unsupported, message));
     }
-    let (intervals, timed) = (Arc::<Intervals>::default(), Timed(device.profiler()));
+    let (intervals, timed) = (Arc::<Intervals>::default(), TimingGuard(device.profiler()));
     timed.0.claim(Timing::On, 0);
     timed.0.tap(Arc::<Intervals>::downgrade(&intervals));
     on_stop(move |readings| {
@@ -131,8 +131,8 @@ fn start_timers(device: Device, _: &str) -> Result<Stop> {
 }
 
 fn start_peak(device: Device, _: &str) -> Result<Stop> {
-    let watch = runtime_device(&device).track_peak();
-    on_stop(move |readings| readings.add("peak_memory", "B", watch.peak() as f64))
+    let tracker = runtime_device(&device).track_peak();
+    on_stop(move |readings| readings.add("peak_memory", "B", tracker.peak() as f64))
 }
 
 fn start_marker(device: Device, region: &str) -> Result<Stop> {

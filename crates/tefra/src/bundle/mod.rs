@@ -86,23 +86,23 @@ impl Readings {
 }
 
 /// A region that has not ended, and the index of each node on the way to its own.
-struct Open {
+struct OpenRegion {
     number: u64,
     thread: ThreadId,
     path: Vec<usize>,
 }
 
 #[derive(Default)]
-struct Shared {
+struct CallTree {
     /// Its children are the roots.
     top: Node,
-    open: Vec<Open>,
+    open: Vec<OpenRegion>,
     started: u64,
     /// The first error of a region that was dropped.
     unreported: Option<Error>,
 }
 
-impl Shared {
+impl CallTree {
     fn node(&mut self, path: &[usize]) -> &mut Node {
         path.iter().fold(&mut self.top, |node, &child| &mut node.children[child])
     }
@@ -119,7 +119,7 @@ impl Shared {
             siblings.len() - 1
         }));
         self.started += 1;
-        self.open.push(Open { number: self.started, thread, path });
+        self.open.push(OpenRegion { number: self.started, thread, path });
         self.started
     }
 
@@ -138,7 +138,7 @@ impl Shared {
 #[must_use]
 pub struct Bundle {
     components: Vec<Arc<dyn Component>>,
-    shared: Arc<Mutex<Shared>>,
+    shared: Arc<Mutex<CallTree>>,
 }
 
 impl Bundle {
@@ -199,7 +199,7 @@ pub struct Region {
     number: Option<u64>,
     stops: Vec<Stop>,
     devices: Vec<Device>,
-    shared: Arc<Mutex<Shared>>,
+    shared: Arc<Mutex<CallTree>>,
     _on_one_thread: PhantomData<*const ()>,
 }
 

@@ -17,7 +17,7 @@ use crate::{DType, Device, Result, Tensor};
 /// A plan's third run has kernels with their sizes compiled in.
 const RUNS: usize = 3;
 
-/// What a check's results are held against, beside those of its own earlier runs.
+/// What a check's results are compared with, besides its own earlier runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reference {
@@ -45,7 +45,7 @@ impl fmt::Display for Reference {
 pub struct Check {
     /// What was computed.
     pub name: &'static str,
-    /// What it was held against.
+    /// What it was compared with.
     pub reference: Reference,
     /// The largest difference from that, as a fraction of the result's largest element; `None` if there is none to take.
     pub error: Option<f64>,
@@ -77,7 +77,7 @@ fn check(case: &Case, device: &Device, cpu: &Device) -> Check {
         None => Reference::Cpu,
     };
     let (start, mut error) = (Instant::now(), None);
-    let mut judge = || -> Result<Option<String>> {
+    let mut find_failure = || -> Result<Option<String>> {
         let first = results(case, device)?;
         let wanted = match reference {
             Reference::Arithmetic => case.exact.map(|exact| exact()),
@@ -98,7 +98,7 @@ fn check(case: &Case, device: &Device, cpu: &Device) -> Check {
         }
         Ok(None)
     };
-    let failure = judge().unwrap_or_else(|error| Some(error.to_string()));
+    let failure = find_failure().unwrap_or_else(|error| Some(error.to_string()));
     Check { name: case.name, reference, error, tolerance: case.tolerance, failure, time: start.elapsed() }
 }
 

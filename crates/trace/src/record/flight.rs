@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tefra_decisions::FlushReason;
 use tefra_files::{OutputKind, check_output, write_output};
 use tefra_graph::{NodeId, Op, Site};
-use tefra_runtime::{Device, Error, ErrorKind, Flush, Identity, Launched, Observer, Result, Value};
+use tefra_runtime::{Device, Error, ErrorKind, Flush, LaunchResult, Observer, Result, Value, WeakId};
 
 use super::exit::{EXIT_TIMEOUT, FinishOnExit, finish_at_exit, print_notice};
 use super::privacy::is_data_forbidden;
@@ -248,9 +248,9 @@ impl Observer for FlightState {
         &self,
         device: Device,
         flush: &Flush<'_>,
-        faults: &Identity,
-        launch: &mut dyn FnMut() -> Launched,
-    ) -> Launched {
+        faults: &WeakId,
+        launch: &mut dyn FnMut() -> LaunchResult,
+    ) -> LaunchResult {
         let mut guard = self.active.lock();
         // A segment is not dropped while one of its losses is unread.
         let found =

@@ -11,7 +11,7 @@ use std::time::Duration;
 use crossbeam::channel::{Receiver, bounded};
 use parking_lot::Mutex;
 use tefra_files::{OutputKind, check_output};
-use tefra_runtime::{Device, Error, ErrorKind, Flush, Identity, Launched, Observer, Result, Value};
+use tefra_runtime::{Device, Error, ErrorKind, Flush, LaunchResult, Observer, Result, Value, WeakId};
 
 use super::exit::{EXIT_TIMEOUT, FinishOnExit, finish_at_exit, print_notice};
 use super::privacy::is_data_forbidden;
@@ -206,9 +206,9 @@ impl ActiveRecording {
         &mut self,
         device: Device,
         flush: &Flush<'_>,
-        faults: &Identity,
-        launch: &mut dyn FnMut() -> Launched,
-    ) -> (Launched, Result<()>) {
+        faults: &WeakId,
+        launch: &mut dyn FnMut() -> LaunchResult,
+    ) -> (LaunchResult, Result<()>) {
         if !self.writing {
             return (launch(), Ok(()));
         }
@@ -259,9 +259,9 @@ impl Observer for RecorderState {
         &self,
         device: Device,
         flush: &Flush<'_>,
-        faults: &Identity,
-        launch: &mut dyn FnMut() -> Launched,
-    ) -> Launched {
+        faults: &WeakId,
+        launch: &mut dyn FnMut() -> LaunchResult,
+    ) -> LaunchResult {
         let mut guard = self.active.lock();
         let Some(active) = guard.as_mut() else { return launch() };
         if active.steps.begin(flush.reason) {

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use rustc_hash::FxHashMap;
-use tefra_runtime::Identity;
+use tefra_runtime::WeakId;
 
 use crate::format::Slot;
 
@@ -33,7 +33,7 @@ impl FreeList {
 /// that accumulate, such as a list of losses, are moved to a separate range so that this still holds.
 pub struct Slots {
     /// Each with the step in which it was last made or used.
-    held: FxHashMap<Identity, (Slot, u64)>,
+    held: FxHashMap<WeakId, (Slot, u64)>,
     /// For active values, and for idle ones.
     free_lists: [FreeList; 2],
     /// Reserved for the outputs of a flush that failed.
@@ -49,8 +49,8 @@ impl Default for Slots {
 }
 
 impl Slots {
-    pub fn of(&self, identity: &Identity) -> Option<Slot> {
-        self.held.get(identity).map(|&(slot, _)| slot)
+    pub fn of(&self, weak_id: &WeakId) -> Option<Slot> {
+        self.held.get(weak_id).map(|&(slot, _)| slot)
     }
 
     pub fn reserve(&mut self) -> Slot {
@@ -61,14 +61,14 @@ impl Slots {
         self.free_lists[usize::from(slot >= FIRST_IDLE_SLOT)].free.push(Reverse(slot));
     }
 
-    pub fn fill(&mut self, slot: Slot, identity: Identity) {
-        self.held.insert(identity, (slot, self.step));
+    pub fn fill(&mut self, slot: Slot, weak_id: WeakId) {
+        self.held.insert(weak_id, (slot, self.step));
     }
 
     /// The slot of something that is being used, which is given one if it has none.
-    pub fn hold(&mut self, identity: &Identity) -> Slot {
-        let slot = self.of(identity).unwrap_or_else(|| self.reserve());
-        self.fill(slot, identity.clone());
+    pub fn hold(&mut self, weak_id: &WeakId) -> Slot {
+        let slot = self.of(weak_id).unwrap_or_else(|| self.reserve());
+        self.fill(slot, weak_id.clone());
         slot
     }
 
@@ -77,8 +77,8 @@ impl Slots {
         self.abandoned.extend(slots);
     }
 
-    pub fn vacate(&mut self, identity: &Identity) -> Option<Slot> {
-        self.held.remove(identity).map(|(slot, _)| slot).inspect(|&slot| self.free(slot))
+    pub fn vacate(&mut self, weak_id: &WeakId) -> Option<Slot> {
+        self.held.remove(weak_id).map(|(slot, _)| slot).inspect(|&slot| self.free(slot))
     }
 
     /// Sets the current step, and moves values that have not been used lately to idle slots. Returns each old slot with
@@ -86,8 +86,8 @@ impl Slots {
     pub fn move_idle(&mut self, step: u64) -> Vec<(Slot, Slot)> {
         let mut moves = Vec::new();
         if std::mem::replace(&mut self.step, step) != step {
-            for (identity, (slot, used)) in &mut self.held {
-                if *slot < FIRST_IDLE_SLOT && step.saturating_sub(*used) >= IDLE_STEPS && identity.is_alive() {
+            for (weak_id, (slot, used)) in &mut self.held {
+                if *slot < FIRST_IDLE_SLOT && step.saturating_sub(*used) >= IDLE_STEPS && weak_id.is_alive() {
                     let idle = self.free_lists[1].take();
                     moves.push((std::mem::replace(slot, idle), idle));
                 }
@@ -100,7 +100,7 @@ impl Slots {
     /// Frees the slots of all that the program has dropped, and returns them.
     pub fn sweep(&mut self) -> Vec<Slot> {
         let mut released = std::mem::take(&mut self.abandoned);
-        released.extend(self.held.extract_if(|identity, _| !identity.is_alive()).map(|(_, (slot, _))| slot));
+        released.extend(self.held.extract_if(|weak_id, _| !weak_id.is_alive()).map(|(_, (slot, _))| slot));
         released.sort_unstable();
         released.iter().for_each(|&slot| self.free(slot));
         released

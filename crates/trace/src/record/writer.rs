@@ -2,7 +2,7 @@
 
 use tefra_decisions::{FlushReason, Record};
 use tefra_graph::{Graph, Op, Start, Window};
-use tefra_runtime::{Device, Flush, Identity, Launched, Result, Value};
+use tefra_runtime::{Device, Flush, LaunchResult, Result, Value, WeakId};
 
 use super::definitions::{Definitions, FrameSink};
 use super::slots::Slots;
@@ -81,7 +81,7 @@ impl TraceWriter {
         &mut self,
         device: Device,
         flush: &Flush<'_>,
-        faults: &Identity,
+        faults: &WeakId,
         steps: &StepCounter,
         detail: Detail,
     ) -> Result<OpenFlush> {
@@ -93,8 +93,8 @@ impl TraceWriter {
         let faults = self.slots.hold(faults);
         let (mut given, mut tensors, mut inputs, mut stored_inputs) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for (number, value) in flush.inputs.iter().enumerate() {
-            let identity = value.identity();
-            let is_given = self.slots.of(&identity).is_none();
+            let weak_id = value.weak_id();
+            let is_given = self.slots.of(&weak_id).is_none();
             let is_stored = detail >= if is_given { Detail::Inputs } else { Detail::Values };
             let tensor = is_stored.then(|| self.store(value)).transpose()?;
             if is_given {
@@ -102,10 +102,10 @@ impl TraceWriter {
                 tensors.extend(tensor);
             }
             stored_inputs.extend(tensor);
-            inputs.push(self.slots.hold(&identity));
+            inputs.push(self.slots.hold(&weak_id));
         }
         let donated = flush.inputs.iter().filter(|value| value.is_donated());
-        let donated = donated.filter_map(|value| self.slots.vacate(&value.identity())).collect();
+        let donated = donated.filter_map(|value| self.slots.vacate(&value.weak_id())).collect();
         let outputs: Vec<_> = flush.outputs.iter().map(|_| self.slots.reserve()).collect();
 
         let definitions = &mut self.definitions;
@@ -141,7 +141,7 @@ impl TraceWriter {
     }
 
     /// Writes the outcome of a flush.
-    pub fn end(&mut self, open: OpenFlush, launched: &Launched) -> Result<()> {
+    pub fn end(&mut self, open: OpenFlush, launched: &LaunchResult) -> Result<()> {
         if open.reason == FlushReason::OptimizerStep {
             self.definitions.resolve_new_sites();
         }
@@ -159,7 +159,7 @@ impl TraceWriter {
     fn outcome(&mut self, open: OpenFlush, values: &[Value], record: &Record) -> Result<Outcome> {
         let (mut digests, mut stored_outputs) = (Vec::new(), Vec::new());
         for (&slot, value) in open.outputs.iter().zip(values) {
-            self.slots.fill(slot, value.identity());
+            self.slots.fill(slot, value.weak_id());
             if open.detail >= Detail::Digests {
                 let array = read(value)?;
                 digests.push(array.digest());
@@ -179,7 +179,7 @@ impl TraceWriter {
 
     /// Notes that the program has read a value.
     pub fn note_read(&mut self, value: &Value) {
-        if let Some(slot) = self.slots.of(&value.identity()) {
+        if let Some(slot) = self.slots.of(&value.weak_id()) {
             self.definitions.write(Frame::Read(slot));
         }
     }

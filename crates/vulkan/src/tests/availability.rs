@@ -3,7 +3,7 @@
 use ash::vk;
 use tefra_plan::{Backend, GpuLimits, Unavailable};
 
-use super::driver::{self, Script};
+use super::driver::{self, Faults};
 use super::rig::{self, Job};
 use crate::instance::{self, Instance};
 use crate::options::Options;
@@ -17,20 +17,20 @@ fn a_missing_library_means_no_loader() {
 
 #[test]
 fn a_loader_that_refuses_means_no_instance() {
-    let Some(turn) = driver::turn() else { return };
+    let Some(lock_mock) = driver::lock_mock() else { return };
     let refuse = Some(("vkCreateInstance", vk::Result::ERROR_INCOMPATIBLE_DRIVER));
-    driver::play(Script { refuse, ..Script::default() });
-    let reason = Instance::new(turn.entry.clone(), &Options::default()).err();
+    driver::inject(Faults { refuse, ..Faults::default() });
+    let reason = Instance::new(lock_mock.entry.clone(), &Options::default()).err();
     assert_eq!(reason, Some(Unavailable::NoInstance("ERROR_INCOMPATIBLE_DRIVER".into())));
 }
 
 #[test]
 fn an_empty_or_failed_enumeration_means_no_devices() {
-    let Some(turn) = driver::turn() else { return };
+    let Some(lock_mock) = driver::lock_mock() else { return };
     let refuse = Some(("vkEnumeratePhysicalDevices", vk::Result::ERROR_INITIALIZATION_FAILED));
-    for script in [Script { no_devices: true, ..Script::default() }, Script { refuse, ..Script::default() }] {
-        driver::play(script);
-        let instance = Instance::new(turn.entry.clone(), &Options::default()).unwrap();
+    for faults in [Faults { no_devices: true, ..Faults::default() }, Faults { refuse, ..Faults::default() }] {
+        driver::inject(faults);
+        let instance = Instance::new(lock_mock.entry.clone(), &Options::default()).unwrap();
         assert_eq!((instance.unavailable(), instance.reports()), (Some(Unavailable::NoDevices), Vec::new()));
         let error = rig::open((&instance, 0), &Options::default()).err().unwrap();
         assert!(error.to_string().contains("no vulkan:0"), "{error}");
@@ -39,14 +39,14 @@ fn an_empty_or_failed_enumeration_means_no_devices() {
 
 #[test]
 fn the_first_missing_feature_is_named_and_the_device_is_still_listed() {
-    let Some(turn) = driver::turn() else { return };
+    let Some(lock_mock) = driver::lock_mock() else { return };
     for (hide, missing) in [
         ([true, true, true], "bufferDeviceAddress"),
         ([false, true, true], "scalarBlockLayout"),
         ([false, false, true], "timelineSemaphore"),
     ] {
-        driver::play(Script { hide, ..Script::default() });
-        let instance = Instance::new(turn.entry.clone(), &Options::default()).unwrap();
+        driver::inject(Faults { hide, ..Faults::default() });
+        let instance = Instance::new(lock_mock.entry.clone(), &Options::default()).unwrap();
         let reason = instance.unavailable();
         assert!(
             matches!(&reason, Some(Unavailable::MissingFeature { feature, .. }) if feature == missing),
@@ -61,13 +61,13 @@ fn the_first_missing_feature_is_named_and_the_device_is_still_listed() {
 
 #[test]
 fn listing_opens_no_device_and_an_open_one_gives_the_same_report() {
-    let Some(turn) = driver::turn() else { return };
-    driver::play(Script { refuse: Some(("vkCreateDevice", vk::Result::ERROR_UNKNOWN)), ..Script::default() });
-    let instance = Instance::new(turn.entry.clone(), &Options::default()).unwrap();
+    let Some(lock_mock) = driver::lock_mock() else { return };
+    driver::inject(Faults { refuse: Some(("vkCreateDevice", vk::Result::ERROR_UNKNOWN)), ..Faults::default() });
+    let instance = Instance::new(lock_mock.entry.clone(), &Options::default()).unwrap();
     let (place, reports) = (rig::best(Some(&instance)).unwrap(), instance.reports());
     assert_eq!(instance.unavailable(), None);
     assert!(rig::open(place, &Options::default()).is_err());
-    driver::play(Script::default());
+    driver::inject(Faults::default());
     assert_eq!(rig::open(place, &Options::default()).unwrap().report(), reports[place.1]);
 }
 

@@ -1,4 +1,4 @@
-//! A layer of the tests' own between the back end and the loader, which makes calls fail and changes their answers.
+//! A mock layer between the back end and the loader, which makes calls fail and changes their results.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::OnceLock;
@@ -11,7 +11,7 @@ use crate::instance;
 
 /// How the driver misbehaves.
 #[derive(Default)]
-pub struct Script {
+pub struct Faults {
     /// Every call of this function gives this error.
     pub refuse: Option<(&'static str, vk::Result)>,
     /// After this many calls, the next gives this error. It is cleared when that has happened.
@@ -23,33 +23,33 @@ pub struct Script {
     pub dead_clock: bool,
 }
 
-pub static SCRIPT: Mutex<Option<Script>> = Mutex::new(None);
+pub static FAULTS: Mutex<Option<Faults>> = Mutex::new(None);
 static REAL: OnceLock<Entry> = OnceLock::new();
 
-/// One test's turn at the script.
-pub struct Turn {
+/// One test's exclusive use of the mock layer.
+pub struct MockGuard {
     pub entry: Entry,
     _lifecycle: MutexGuard<'static, ()>,
 }
 
-pub fn play(script: Script) {
-    *SCRIPT.lock() = Some(script);
+pub fn inject(faults: Faults) {
+    *FAULTS.lock() = Some(faults);
 }
 
-/// The loader behind the script, where Vulkan is usable.
-pub fn turn() -> Option<Turn> {
-    static TURN: Mutex<()> = Mutex::new(());
+/// The loader behind the mock layer, where Vulkan is usable.
+pub fn lock_mock() -> Option<MockGuard> {
+    static LOCK: Mutex<()> = Mutex::new(());
     super::rig::shared(false)?;
     REAL.get_or_init(|| instance::load(None).unwrap());
-    let alone = TURN.lock();
-    play(Script::default());
-    // SAFETY: the function answers as the loader's does.
+    let alone = LOCK.lock();
+    inject(Faults::default());
+    // SAFETY: the function behaves as the loader's does.
     let entry = unsafe { Entry::from_static_fn(ash::StaticFn { get_instance_proc_addr }) };
-    Some(Turn { entry, _lifecycle: alone })
+    Some(MockGuard { entry, _lifecycle: alone })
 }
 
-fn script<T>(read: impl FnOnce(&mut Script) -> T) -> T {
-    read(SCRIPT.lock().get_or_insert_default())
+fn faults<T>(read: impl FnOnce(&mut Faults) -> T) -> T {
+    read(FAULTS.lock().get_or_insert_default())
 }
 
 fn failure(call: &str) -> Option<vk::Result> {
@@ -59,13 +59,13 @@ fn failure(call: &str) -> Option<vk::Result> {
     if POLLING.swap(polls, Ordering::Relaxed) && polls {
         return None;
     }
-    script(|script| match &mut script.fail_after {
-        Some((0, _)) => script.fail_after.take().map(|(_, error)| error),
+    faults(|faults| match &mut faults.fail_after {
+        Some((0, _)) => faults.fail_after.take().map(|(_, error)| error),
         Some((left, _)) => {
             *left -= 1;
             None
         }
-        None => script.refuse.filter(|&(name, _)| name == call).map(|(_, error)| error),
+        None => faults.refuse.filter(|&(name, _)| name == call).map(|(_, error)| error),
     })
 }
 
@@ -108,7 +108,7 @@ macro_rules! fallible {
 fallible! {
     vkCreateInstance(a: Pointer, b: Pointer, made: *mut vk::Instance) then *INSTANCE.lock() = *made;
     vkEnumeratePhysicalDevices(a: Pointer, count: *mut u32, c: Pointer)
-        then if script(|script| script.no_devices) { *count = 0; return vk::Result::SUCCESS };
+        then if faults(|faults| faults.no_devices) { *count = 0; return vk::Result::SUCCESS };
     vkCreateDevice(a: Pointer, b: Pointer, c: Pointer, d: Pointer);
     vkCreateSemaphore(a: Pointer, b: Pointer, c: Pointer, d: Pointer);
     vkCreateBuffer(a: Pointer, b: Pointer, c: Pointer, d: Pointer);
@@ -125,7 +125,7 @@ fallible! {
     vkGetSemaphoreCounterValue(a: Pointer, b: Handle, c: Pointer);
     vkCreateQueryPool(a: Pointer, b: Pointer, c: Pointer, d: Pointer);
     vkGetQueryPoolResults(a: Pointer, b: Handle, c: u32, d: u32, bytes: usize, results: *mut u8, g: u64, h: u32)
-        then if script(|script| script.dead_clock) { results.write_bytes(1, bytes) };
+        then if faults(|faults| faults.dead_clock) { results.write_bytes(1, bytes) };
     vkCreatePipelineLayout(a: Pointer, b: Pointer, c: Pointer, d: Pointer);
     vkCreateShaderModule(a: Pointer, b: Pointer, c: Pointer, d: Pointer);
     vkCreatePipelineCache(a: Pointer, b: Pointer, c: Pointer, d: Pointer);
@@ -133,7 +133,7 @@ fallible! {
 }
 
 unsafe extern "system" fn get_features(device: vk::PhysicalDevice, features: *mut vk::PhysicalDeviceFeatures2<'_>) {
-    let hide = script(|script| script.hide);
+    let hide = faults(|faults| faults.hide);
     // SAFETY: the arguments are those of the real function, and each link of the chain is of the type that it states.
     unsafe {
         real::<vk::PFN_vkGetPhysicalDeviceFeatures2>("vkGetPhysicalDeviceFeatures2")(device, features);

@@ -4,7 +4,7 @@ use ash::vk;
 use tefra_plan::{Backend, BackendError};
 use tefra_profiler::Timing;
 
-use super::driver::{self, SCRIPT, Script};
+use super::driver::{self, FAULTS, Faults};
 use super::rig::{self, Job};
 use crate::Result;
 use crate::backend::Vulkan;
@@ -16,13 +16,13 @@ fn twice<T>(attempt: impl Fn() -> Result<T>) -> Result<T> {
 }
 
 /// Makes each call of a short session fail in turn, on a new device. Each operation gets two tries.
-fn sweep(error: vk::Result, judge: impl Fn(&Vulkan, Result<[u32; 64]>)) {
-    let Some(turn) = driver::turn() else { return };
+fn sweep(error: vk::Result, check: impl Fn(&Vulkan, Result<[u32; 64]>)) {
+    let Some(lock_mock) = driver::lock_mock() else { return };
     // The minimum stages its copies, and so makes the most calls.
-    let instance = Instance::new(turn.entry.clone(), &rig::validated(true)).unwrap();
+    let instance = Instance::new(lock_mock.entry.clone(), &rig::validated(true)).unwrap();
     let place = rig::best(Some(&instance)).unwrap();
     for calls in 0.. {
-        driver::play(Script { fail_after: Some((calls, error)), ..Script::default() });
+        driver::inject(Faults { fail_after: Some((calls, error)), ..Faults::default() });
         let vulkan = twice(|| rig::open(place, &Options::default())).unwrap();
         let session = || {
             let data = twice(|| rig::filled(&vulkan, 1))?;
@@ -33,8 +33,8 @@ fn sweep(error: vk::Result, judge: impl Fn(&Vulkan, Result<[u32; 64]>)) {
             twice(|| rig::words(&vulkan, &data))
         };
         let result = session();
-        let unspent = SCRIPT.lock().take().unwrap().fail_after.is_some();
-        judge(&vulkan, result);
+        let unspent = FAULTS.lock().take().unwrap().fail_after.is_some();
+        check(&vulkan, result);
         drop(vulkan);
         assert_eq!(instance.validation.errors(), [""; 0], "a misuse or a leak after {calls} calls");
         if unspent {
@@ -71,16 +71,16 @@ fn whichever_call_loses_the_device_every_later_one_fails_in_the_same_way() {
 
 #[test]
 fn running_out_of_memory_releases_the_pool_names_the_size_and_leaves_the_device_working() {
-    let Some(turn) = driver::turn() else { return };
-    let instance = Instance::new(turn.entry.clone(), &rig::validated(false)).unwrap();
+    let Some(lock_mock) = driver::lock_mock() else { return };
+    let instance = Instance::new(lock_mock.entry.clone(), &rig::validated(false)).unwrap();
     let vulkan = rig::open(rig::best(Some(&instance)).unwrap(), &Options::default()).unwrap();
     drop(vulkan.allocate(1 << 20).unwrap());
     assert_eq!(vulkan.pool.reserved(), 1 << 20);
     let refuse = Some(("vkAllocateMemory", vk::Result::ERROR_OUT_OF_DEVICE_MEMORY));
-    driver::play(Script { refuse, ..Script::default() });
+    driver::inject(Faults { refuse, ..Faults::default() });
     assert_eq!(vulkan.allocate(500_000_000).err(), Some(BackendError::OutOfMemory { requested: 500_000_000 }));
     assert_eq!(vulkan.pool.reserved(), 0);
-    driver::play(Script::default());
+    driver::inject(Faults::default());
     let data = rig::filled(&vulkan, 1).unwrap();
     Job::chain(&vulkan, &[1]).unwrap().launch(&[&data], &[1]).unwrap();
     assert_eq!(rig::words(&vulkan, &data), Ok([2; 64]));
@@ -88,21 +88,24 @@ fn running_out_of_memory_releases_the_pool_names_the_size_and_leaves_the_device_
 
 #[test]
 fn a_pipeline_that_the_driver_refuses_is_named_and_can_be_built_later() {
-    let Some(turn) = driver::turn() else { return };
-    let instance = Instance::new(turn.entry.clone(), &Options::default()).unwrap();
+    let Some(lock_mock) = driver::lock_mock() else { return };
+    let instance = Instance::new(lock_mock.entry.clone(), &Options::default()).unwrap();
     let vulkan = rig::open(rig::best(Some(&instance)).unwrap(), &Options::default()).unwrap();
-    driver::play(Script { refuse: Some(("vkCreateComputePipelines", vk::Result::ERROR_UNKNOWN)), ..Script::default() });
+    driver::inject(Faults {
+        refuse: Some(("vkCreateComputePipelines", vk::Result::ERROR_UNKNOWN)),
+        ..Faults::default()
+    });
     let error = Job::chain(&vulkan, &[2]).err().unwrap().to_string();
     assert!(error.contains("`step 0`") && error.contains("ERROR_UNKNOWN"), "{error}");
-    driver::play(Script::default());
+    driver::inject(Faults::default());
     assert!(Job::chain(&vulkan, &[2]).is_ok());
 }
 
 #[test]
-fn a_clock_that_stands_still_is_found_out() {
-    let Some(turn) = driver::turn() else { return };
-    let instance = Instance::new(turn.entry.clone(), &Options::default()).unwrap();
+fn a_clock_that_does_not_advance_is_detected() {
+    let Some(lock_mock) = driver::lock_mock() else { return };
+    let instance = Instance::new(lock_mock.entry.clone(), &Options::default()).unwrap();
     let vulkan = rig::open(rig::best(Some(&instance)).unwrap(), &Options::default()).unwrap();
-    driver::play(Script { dead_clock: true, ..Script::default() });
+    driver::inject(Faults { dead_clock: true, ..Faults::default() });
     assert!(!vulkan.clock_advances());
 }

@@ -9,21 +9,21 @@ use super::rig::{self, Job};
 use crate::backend::Vulkan;
 use crate::{INSTANCE, OPTIONS};
 
-const PART: &str = "TEFRA_TEST_PART";
+const ROLE: &str = "TEFRA_TEST_PART";
 
-/// In a child, which part it plays.
-fn part() -> Option<String> {
-    settings::text(PART)
+/// In a child, its role.
+fn role() -> Option<String> {
+    settings::text(ROLE)
 }
 
 /// Runs the current test again in a child, where Vulkan is usable, and expects it to pass.
-fn run_child(part: &str, variables: &[(&str, &str)]) {
+fn run_child(role: &str, variables: &[(&str, &str)]) {
     if rig::shared(false).is_none() {
         return;
     }
     let output = Command::new(std::env::current_exe().unwrap())
         .args(["--exact", std::thread::current().name().unwrap(), "--nocapture"])
-        .env(PART, part)
+        .env(ROLE, role)
         .envs(variables.iter().copied())
         .output()
         .unwrap();
@@ -44,7 +44,7 @@ fn refusal() -> String {
 
 #[test]
 fn a_second_process_compiles_no_shader_even_if_the_first_was_never_closed() {
-    let Some(expected) = part() else {
+    let Some(expected) = role() else {
         let cache = tempfile::tempdir().unwrap();
         let variables = [("TEFRA_CACHE_DIR", cache.path().to_str().unwrap())];
         return ["2", "0"].into_iter().for_each(|expected| run_child(expected, &variables));
@@ -56,7 +56,7 @@ fn a_second_process_compiles_no_shader_even_if_the_first_was_never_closed() {
 
 #[test]
 fn a_process_exits_cleanly_while_threads_compile_launch_and_upload() {
-    let Some(delay) = part() else {
+    let Some(delay) = role() else {
         let cache = tempfile::tempdir().unwrap();
         let variables = [("TEFRA_CACHE_DIR", cache.path().to_str().unwrap())];
         return ["0", "3", "20", "60"].into_iter().for_each(|delay| run_child(delay, &variables));
@@ -73,21 +73,21 @@ fn a_process_exits_cleanly_while_threads_compile_launch_and_upload() {
 
 #[test]
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
-fn a_software_device_comes_to_rest_before_a_handler_that_was_registered_after_its_launch() {
+fn a_software_device_is_drained_before_a_handler_that_was_registered_after_its_launch() {
     use std::sync::atomic::{AtomicBool, Ordering};
 
-    static RESTED: AtomicBool = AtomicBool::new(false);
+    static DRAINED: AtomicBool = AtomicBool::new(false);
     extern "C" fn tear_down_the_driver() {
-        assert!(RESTED.load(Ordering::Relaxed), "the driver's handler ran first");
+        assert!(DRAINED.load(Ordering::Relaxed), "the driver's handler ran first");
     }
-    if part().is_none() {
+    if role().is_none() {
         return run_child("child", &[]);
     }
     let vulkan = leaked();
     if vulkan.device.physical.device_type != tefra_plan::DeviceType::Software {
         return eprintln!("skipped: the test needs a software device");
     }
-    crate::at_exit(|| RESTED.store(true, Ordering::Relaxed));
+    crate::at_exit(|| DRAINED.store(true, Ordering::Relaxed));
     Job::chain(vulkan, &[2]).unwrap().launch(&[&rig::filled(vulkan, 1).unwrap()], &[0]).unwrap();
     crate::exit::atexit(tear_down_the_driver);
     std::process::exit(0);
@@ -95,7 +95,7 @@ fn a_software_device_comes_to_rest_before_a_handler_that_was_registered_after_it
 
 #[test]
 fn validation_without_the_layer_is_an_error_that_says_what_to_install() {
-    if part().is_none() {
+    if role().is_none() {
         let empty = tempfile::tempdir().unwrap();
         return run_child("child", &[("TEFRA_VALIDATE", "1"), ("VK_LAYER_PATH", empty.path().to_str().unwrap())]);
     }
@@ -104,7 +104,7 @@ fn validation_without_the_layer_is_an_error_that_says_what_to_install() {
 
 #[test]
 fn a_switch_that_is_neither_on_nor_off_is_an_error_on_opening() {
-    if part().is_none() {
+    if role().is_none() {
         return run_child("child", &[("TEFRA_MIN_SPEC", "maybe")]);
     }
     assert_eq!(refusal(), "TEFRA_MIN_SPEC is `maybe`; expected 1 or 0");
@@ -112,7 +112,7 @@ fn a_switch_that_is_neither_on_nor_off_is_an_error_on_opening() {
 
 #[test]
 fn a_loader_with_no_driver_gives_no_reports_and_a_reason() {
-    if part().is_none() {
+    if role().is_none() {
         let empty = tempfile::tempdir().unwrap();
         let none = empty.path().to_str().unwrap();
         return run_child("child", &[("VK_DRIVER_FILES", none), ("VK_ICD_FILENAMES", none)]);

@@ -1,5 +1,5 @@
-//! A layer of the tests' own that adds `VK_KHR_performance_query` and compiler statistics to a real driver, and logs
-//! those calls and the markers. Kernels and copies still run on the real one.
+//! A mock layer that adds `VK_KHR_performance_query` and compiler statistics to a real driver, and logs those calls and
+//! the markers. Kernels and copies still run on the real driver.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char, c_void};
@@ -44,7 +44,7 @@ pub static STATE: Mutex<State> = Mutex::new(State {
 });
 static REAL: OnceLock<Entry> = OnceLock::new();
 
-/// The loader behind the layer, and one test's turn at it, where Vulkan is usable.
+/// The loader behind the layer, and one test's exclusive use of it, where Vulkan is usable.
 pub fn turn() -> Option<(Entry, MutexGuard<'static, ()>)> {
     static TURN: Mutex<()> = Mutex::new(());
     super::rig::shared(false)?;

@@ -1,11 +1,11 @@
-//! Users' kernels that ask for more than the device was opened with.
+//! Custom kernels that ask for more than the device was opened with.
 
 use super::rig::{self, Job};
 use crate::Result;
 use crate::backend::Vulkan;
 use crate::options::Options;
 
-/// Builds a user's kernel that stores an expression, after some extensions and a declaration.
+/// Builds a custom kernel that stores an expression, after some extensions and a declaration.
 fn build(vulkan: &Vulkan, extensions: &[&str], declaration: &str, value: &str) -> Result<()> {
     let extensions: String = extensions.iter().map(|name| format!("#extension GL_{name} : require\n")).collect();
     let text = format!(

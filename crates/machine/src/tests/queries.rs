@@ -75,7 +75,7 @@ fn admission_rounds_each_tensor_and_counts_one_replica() {
 }
 
 #[test]
-fn a_kernel_takes_the_longer_of_its_arithmetic_and_its_memory_and_a_product_both() {
+fn a_kernel_takes_the_longer_of_its_arithmetic_and_its_memory_and_a_gemm_both() {
     let card = machine(&format!("{CARD} Compute Cores {{ f32: 1 TFLOP/s, bf16: 4 TFLOP/s, product: 1 ns }}"));
     let price = |machine: &Machine, kernel, dtype, flops, bytes| {
         let Price { start, time, bound, gaps, .. } = machine.price(Work { kernel, dtype, flops, epilogue: 0, bytes });
@@ -91,7 +91,7 @@ fn a_kernel_takes_the_longer_of_its_arithmetic_and_its_memory_and_a_product_both
 }
 
 #[test]
-fn a_half_product_on_hopper_takes_the_longest_of_its_arithmetic_its_epilogue_and_its_memory() {
+fn a_half_gemm_on_hopper_takes_the_longest_of_its_arithmetic_its_epilogue_and_its_memory() {
     let hopper = machine(
         "Memory HBM { capacity: 1 GiB, bandwidth: 1 TB/s }
          Memory SMEM { within: Memory::HBM, scope: sm, capacity: 48 KiB, replicas: 132 }
@@ -114,4 +114,19 @@ fn each_kind_of_arithmetic_goes_at_its_own_rate() {
     assert_eq!([time(Kernel::Attention, "bf16", 0), time(Kernel::Attention, "f32", 0)], [4000, 8000]);
     assert_eq!([time(Kernel::Convolution, "bf16", 0), time(Kernel::Convolution, "f32", 0)], [1000, 2000]);
     assert_eq!(time(Kernel::Product, "bf16", 100), 1200);
+}
+
+#[test]
+fn of_equally_cheap_routes_the_one_with_fewest_hops_wins_and_then_the_first_declared() {
+    let hops = |links: &[&str]| {
+        let transfer = |link: &&str| format!("transfer Memory::{} -> Memory::{} : shared ", &link[..1], &link[1..]);
+        let links: String = links.iter().map(transfer).collect();
+        let text = format!(
+            "Memory A {{}} Memory B {{}} Memory C {{}} Memory D {{}} Topology T {{ memory: Memory::A {links} }}"
+        );
+        machine(&text).route("A", "D", Bytes(1)).unwrap().hops.into_iter().map(|hop| hop.to).collect::<String>()
+    };
+    assert_eq!(hops(&["AB", "BD", "AD"]), "D");
+    assert_eq!(hops(&["AB", "AC", "CD", "BD"]), "CD");
+    assert_eq!(hops(&["AB", "AC", "BD", "CD"]), "BD");
 }
