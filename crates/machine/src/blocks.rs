@@ -10,30 +10,52 @@ use crate::units::{Bandwidth, Bytes, Picoseconds, Quantity};
 /// The spaces that need no declaration. The first is the host's memory.
 pub(crate) const BUILT_IN: [&str; 5] = ["CPU_DRAM", "GPU_HBM", "NPU_HBM", "NIC_RAM", "Remote_HBM"];
 
+/// Declares an enum whose variants are read and displayed as words.
 macro_rules! keywords {
-    ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+    ($(#[$attribute:meta])* $name:ident { $($(#[$variant_attribute:meta])* $variant:ident = $word:literal,)* }) => {
+        $(#[$attribute])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
         #[serde(rename_all = "snake_case")]
         #[non_exhaustive]
-        pub enum $name { $($(#[$variant_doc])* $variant,)* }
+        pub enum $name { $($(#[$variant_attribute])* $variant,)* }
 
         impl $name {
             pub(crate) const WORDS: &[(&str, Self)] = &[$(($word, Self::$variant),)*];
+
+            /// In lower case.
+            pub fn name(self) -> &'static str {
+                Self::WORDS[self as usize].0
+            }
         }
 
         impl fmt::Display for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(Self::WORDS[*self as usize].0)
+                f.pad(self.name())
             }
         }
     };
 }
 
 keywords! {
+    /// What limits some work.
+    Bound {
+        /// The rate of operations.
+        Arithmetic = "arithmetic",
+        /// The bandwidth of memory.
+        Bandwidth = "bandwidth",
+        /// Fixed times: of dispatches and submissions, and of the host's recording.
+        Latency = "latency",
+        /// A link between spaces.
+        Transfer = "transfer",
+    }
+}
+
+keywords! {
     /// Who shares one copy of a space, widest first.
+    #[derive(Default)]
     Scope {
         /// The whole device.
+        #[default]
         Device = "device",
         /// One multiprocessor.
         Sm = "sm",
@@ -56,8 +78,10 @@ keywords! {
 
 keywords! {
     /// How the stages of a transfer into a space combine.
+    #[derive(Default)]
     Crossing {
         /// Their times add up.
+        #[default]
         Sequenced = "sequenced",
         /// They overlap, and the slowest counts.
         Streamed = "streamed",
@@ -65,7 +89,7 @@ keywords! {
 }
 
 /// A `Memory` block.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Space {
     /// Without `Memory::`.
@@ -98,21 +122,7 @@ pub struct Space {
 
 impl Space {
     pub(crate) fn named(name: &str) -> Self {
-        Self {
-            name: name.into(),
-            within: None,
-            capacity: None,
-            granule: None,
-            alignment: None,
-            bandwidth: None,
-            clock: None,
-            replicas: None,
-            managed: None,
-            scope: Scope::Device,
-            node: None,
-            crossing: Crossing::Sequenced,
-            overcommit: false,
-        }
+        Self { name: name.into(), ..Self::default() }
     }
 }
 
@@ -146,7 +156,7 @@ pub struct Link {
 }
 
 /// A `Topology` block.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Topology {
     /// Its name.
@@ -165,8 +175,7 @@ pub struct Topology {
 
 impl Topology {
     pub(crate) fn named(name: &str) -> Self {
-        let (memory, visible, dtypes, kept, links) = Default::default();
-        Self { name: name.into(), memory, visible, dtypes, kept, links }
+        Self { name: name.into(), ..Self::default() }
     }
 }
 

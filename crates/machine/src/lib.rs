@@ -20,11 +20,11 @@ mod units;
 mod validate;
 
 pub use admit::Admission;
-pub use blocks::{Compute, Cost, Crossing, Figure, Link, Managed, Measured, Scope, Space, Topology};
+pub use blocks::{Bound, Compute, Cost, Crossing, Figure, Link, Managed, Measured, Scope, Space, Topology};
 pub use builder::MachineBuilder;
 pub use error::{Location, MachineError, printable};
 pub use model::Machine;
-pub use price::{Bound, Kernel, Price, Work};
+pub use price::{Kernel, Price, Work};
 pub use print::quoted;
 pub use route::{Hop, Route};
 pub use units::{Bandwidth, Bytes, Picoseconds, Quantity};

@@ -1,39 +1,7 @@
 //! The cost model of one kernel: a start-up latency plus a roofline.
 
-use std::fmt;
-
-use serde::Serialize;
-
 use crate::units::duration;
-use crate::{Bandwidth, Machine, Managed, Picoseconds, Scope, Space};
-
-/// What limits some work.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Bound {
-    /// The rate of operations.
-    Arithmetic,
-    /// The bandwidth of memory.
-    Bandwidth,
-    /// Fixed times: of dispatches and submissions, and of the host's recording.
-    Latency,
-    /// A link between spaces.
-    Transfer,
-}
-
-impl Bound {
-    /// In lower case.
-    pub fn name(self) -> &'static str {
-        ["arithmetic", "bandwidth", "latency", "transfer"][self as usize]
-    }
-}
-
-impl fmt::Display for Bound {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
+use crate::{Bandwidth, Bound, Machine, Managed, Picoseconds, Scope, Space};
 
 /// Which rate a kernel's operations have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,9 +2,13 @@
 
 use std::any::Any;
 
-use tefra_graph::DispatchIds;
+use tefra_graph::{DispatchIds, Site};
+use tefra_profiler::metrics::{Metric, Source};
+use tefra_profiler::{Sample, ShaderClock, Wanted};
 
 use crate::{BackendError, Capabilities, DeviceReport, PipelineStatistics, Plan, Step};
+
+type Result<T> = std::result::Result<T, BackendError>;
 
 /// An allocation on a device. It may be dropped while launches that use it are in flight.
 pub trait Memory: Any + Send + Sync {}
@@ -74,46 +78,75 @@ pub trait Backend: Any + Send + Sync {
     fn capabilities(&self) -> Capabilities;
 
     /// Memory with unspecified contents, for a launch to write. `bytes` may be 0.
-    fn allocate(&self, bytes: usize) -> Result<Buffer, BackendError>;
+    fn allocate(&self, bytes: usize) -> Result<Buffer>;
 
     /// Memory with these contents. It does not wait for the launches in flight.
-    fn upload(&self, bytes: &[u8]) -> Result<Buffer, BackendError>;
+    fn upload(&self, bytes: &[u8]) -> Result<Buffer>;
 
     /// As [`Self::upload`], bound to a NUMA node or to none, whatever the home node is.
-    fn upload_to_node(&self, node: Option<u32>, bytes: &[u8]) -> Result<Buffer, BackendError> {
+    fn upload_to_node(&self, node: Option<u32>, bytes: &[u8]) -> Result<Buffer> {
         self.set_home_node(node).and_then(|()| self.upload(bytes))
     }
 
     /// Binds new memory to a NUMA node, and pins the workers there; `None` undoes it. A back end that has nodes
     /// implements [`Self::upload_to_node`] too.
-    fn set_home_node(&self, node: Option<u32>) -> Result<(), BackendError> {
+    fn set_home_node(&self, node: Option<u32>) -> Result<()> {
         let refusal = |node| format!("a tensor is to be bound to NUMA node {node}, which only the CPU back end can do");
         node.map_or(Ok(()), |node| Err(BackendError::Unsupported(refusal(node))))
     }
 
     /// Waits for the launches that use the memory, and copies out of it from a byte offset.
-    fn download(&self, memory: &dyn Memory, offset: usize, into: &mut [u8]) -> Result<(), BackendError>;
+    fn download(&self, memory: &dyn Memory, offset: usize, into: &mut [u8]) -> Result<()>;
 
     /// Whether the launches that use the memory have finished.
-    fn is_ready(&self, memory: &dyn Memory) -> Result<bool, BackendError>;
+    fn is_ready(&self, memory: &dyn Memory) -> Result<bool>;
 
     /// A clear fault cell.
-    fn fault_cell(&self) -> Result<Box<dyn FaultCell>, BackendError>;
+    fn fault_cell(&self) -> Result<Box<dyn FaultCell>>;
 
     /// Builds what the plan needs, so that launching it compiles nothing.
-    fn prepare(&self, plan: &Plan, sizes: Sizes) -> Result<Program, BackendError>;
+    fn prepare(&self, plan: &Plan, sizes: Sizes) -> Result<Program>;
 
     /// The shared memory that a custom kernel in this step declares, which only compiling it can tell; otherwise 0.
-    fn custom_shared_bytes(&self, _step: &Step) -> Result<u64, BackendError> {
+    fn custom_shared_bytes(&self, _step: &Step) -> Result<u64> {
         Ok(0)
     }
 
     /// Starts a plan, and waits only if too many are in flight. After any error but a lost device, no binding has been
     /// written, so the launch can be tried again.
-    fn launch(&self, launch: &Launch<'_>) -> Result<(), BackendError>;
+    fn launch(&self, launch: &Launch<'_>) -> Result<()>;
+
+    /// As [`Self::launch`], for a program with these `sizes`, and with a sample for each step if the back end can take
+    /// any. `sites` is empty, or has the site of each step for its markers.
+    fn launch_instrumented(&self, launch: &Launch<'_>, _: Sizes, _sites: &[Site], _: &Wanted) -> Result<Vec<Sample>> {
+        self.launch(launch).map(|()| Vec::new())
+    }
+
+    /// The clock that in-kernel timers read, if there is one that works. The first call calibrates it.
+    fn shader_clock(&self) -> Result<Option<ShaderClock>> {
+        Ok(None)
+    }
+
+    /// The metrics that come from the driver or from inside kernels.
+    fn metrics(&self) -> Result<Vec<Metric>> {
+        Ok(Vec::new())
+    }
+
+    /// Why the device has no metric from a source.
+    fn why_no_metrics(&self, _: Source) -> &'static str {
+        "the CPU back end runs no shaders"
+    }
+
+    /// The number of passes needed to collect these hardware counters.
+    fn counter_passes(&self, _counters: &[u32]) -> u32 {
+        1
+    }
+
+    /// Opens a label for other tools, or without a name closes the last.
+    fn mark(&self, _name: Option<&str>) {}
 
     /// Waits for every launch and upload, and publishes their intervals.
-    fn synchronize(&self) -> Result<(), BackendError>;
+    fn synchronize(&self) -> Result<()>;
 
     /// Returns pooled memory that nothing uses to the system.
     fn release_memory(&self);
@@ -127,7 +160,7 @@ pub trait Backend: Any + Send + Sync {
     }
 
     /// Pins the width of subgroups in programs prepared from now on; `None` undoes it.
-    fn set_subgroup_width(&self, width: Option<usize>) -> Result<(), BackendError> {
+    fn set_subgroup_width(&self, width: Option<usize>) -> Result<()> {
         match width {
             Some(_) => Err(BackendError::Unsupported("this device has no subgroups".into())),
             None => Ok(()),

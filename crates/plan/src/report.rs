@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::MatrixShape;
 
 /// The kinds of device, best first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum DeviceType {
@@ -18,6 +18,7 @@ pub enum DeviceType {
     /// A GPU seen through a virtual machine, or one that does not say what it is.
     Virtual,
     /// Tefra's CPU back end.
+    #[default]
     Cpu,
     /// A Vulkan driver that runs on the CPU.
     Software,
@@ -92,7 +93,7 @@ impl Subgroups {
 }
 
 /// What a device is and has. Limits that only a Vulkan device has are `None` for the CPU back end.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct DeviceReport {
     /// Its index among the Vulkan devices, which may change between runs.
@@ -135,25 +136,7 @@ pub struct DeviceReport {
 impl DeviceReport {
     #[doc(hidden)]
     pub fn new(name: String, device_type: DeviceType, driver: String) -> Self {
-        Self {
-            index: None,
-            name,
-            device_type,
-            driver,
-            features: Vec::new(),
-            subgroups: None,
-            max_workgroup_invocations: None,
-            max_workgroup_count: None,
-            max_shared_bytes: None,
-            max_push_constant_bytes: None,
-            compute_units: None,
-            matrices: Vec::new(),
-            native: None,
-            integer_dot_product: None,
-            heaps: Vec::new(),
-            timestamps: false,
-            unusable: None,
-        }
+        Self { name, device_type, driver, ..Self::default() }
     }
 
     /// The report of the device that plans but computes nothing.

@@ -1,8 +1,8 @@
-//! The back ends that are built in. No other module names them: the rest of the runtime sees a [`Backend`].
+//! The back ends that are built in. No other module names them: the rest of the runtime sees a [`tefra_plan::Backend`].
 
 pub(crate) use tefra_cpu::{check_node as check_numa_node, numa_nodes, report as cpu_report};
-use tefra_plan::{Backend, DeviceReport, DeviceType};
-pub(crate) use tefra_vulkan::Inspector;
+use tefra_plan::{DeviceReport, DeviceType};
+
 pub use tefra_vulkan::{at_exit, reports as vulkan_reports, unavailable as vulkan_unavailable};
 
 use crate::{Device, Error, ErrorKind, Result};
@@ -10,10 +10,6 @@ use crate::{Device, Error, ErrorKind, Result};
 /// The CPU back end, then every Vulkan device.
 pub fn all_reports() -> Vec<DeviceReport> {
     std::iter::once(cpu_report()).chain(vulkan_reports()).collect()
-}
-
-pub(crate) fn inspector(backend: &dyn Backend) -> Option<Inspector<'_>> {
-    Inspector::of(backend)
 }
 
 impl Device {

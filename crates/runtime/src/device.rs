@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 use tefra_decisions::DecisionLog;
-use tefra_plan::{Backend, BackendError, Capabilities, Counters, DeviceReport, Int8Path, PipelineStatistics, Tally};
+use tefra_plan::{Backend, BackendError, Capabilities, Counters, DeviceReport, Int8Path, Tally};
 use tefra_profiler::Profiler;
 use tefra_schedule::PlanCache;
 
@@ -123,9 +123,9 @@ impl Device {
         self.0.backend.clock_advances()
     }
 
-    /// The compiler's figures for each pipeline.
-    pub fn pipeline_statistics(self) -> Vec<PipelineStatistics> {
-        self.0.backend.pipeline_statistics()
+    /// Its back end, for queries. Memory and launches must go through the runtime.
+    pub fn backend(self) -> &'static dyn Backend {
+        &*self.0.backend
     }
 
     /// Pins the width of subgroups, or undoes that.

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use slotmap::DefaultKey;
 use tefra_graph::Site;
 use tefra_plan::{Launch, Sizes};
-use tefra_profiler::metrics::{Metric, Source};
-use tefra_profiler::{Probe, Sample, ShaderClock, Wanted};
+use tefra_profiler::metrics::Metric;
+use tefra_profiler::{Probe, Sample, Wanted};
 
-use crate::backends::{self, Inspector};
 use crate::{Device, Error, ErrorKind, Result};
 
 /// Removes a listener when it is dropped.
@@ -29,21 +28,12 @@ pub struct MarkerGuard {
 
 impl Drop for MarkerGuard {
     fn drop(&mut self) {
-        self.device.inspector().inspect(|inspector| inspector.mark(None));
+        self.device.backend().mark(None);
         self.device.0.inspection.update(|subscribers| subscribers.markers -= 1);
     }
 }
 
 impl Device {
-    fn inspector(self) -> Option<Inspector<'static>> {
-        backends::inspector(&*self.0.backend)
-    }
-
-    /// The clock that in-kernel timers read, if there is one.
-    pub fn shader_clock(self) -> Result<Option<ShaderClock>> {
-        Ok(self.inspector().map(Inspector::clock).transpose()?.flatten())
-    }
-
     /// The metrics that it can collect.
     pub fn metrics(self) -> Result<Vec<Metric>> {
         let is_timed = self.clock_advances();
@@ -56,17 +46,7 @@ impl Device {
             (Probe::ByteRate, is_timed),
         ];
         let standard = standard.into_iter().filter(|(_, offered)| *offered).map(|(probe, _)| Metric::standard(probe));
-        Ok(standard.chain(self.inspector().map(Inspector::metrics).transpose()?.into_iter().flatten()).collect())
-    }
-
-    /// Why it has no metric from a source.
-    pub fn why_unavailable(self, source: Source) -> &'static str {
-        self.inspector().map_or("the CPU back end runs no shaders", |inspector| inspector.lacks(source))
-    }
-
-    /// The number of passes needed to collect these hardware counters.
-    pub fn counter_passes(self, counters: &[u32]) -> u32 {
-        self.inspector().map_or(1, |inspector| inspector.passes(counters))
+        Ok(standard.chain(self.backend().metrics()?).collect())
     }
 
     /// Instruments launches from now on. Each one's samples go to `listener` before its flush returns.
@@ -84,7 +64,7 @@ impl Device {
     /// Opens a marker.
     pub fn mark(self, name: &str) -> MarkerGuard {
         self.0.inspection.update(|subscribers| subscribers.markers += 1);
-        self.inspector().inspect(|inspector| inspector.mark(Some(name)));
+        self.backend().mark(Some(name));
         MarkerGuard { device: self, _span: tracing::info_span!(target: "tefra::marker", "marker", name).entered() }
     }
 
@@ -96,9 +76,9 @@ impl Device {
             let scope = site.info().scope;
             tracing::trace!(target: "tefra::marker", ?kernel, scopes = ?scope.labels(), module = ?scope.module_path(), %site);
         }
-        let Some(inspector) = self.inspector() else { return Ok(self.0.backend.launch(launch)?) };
+
         let wanted = subscribers.wanted().expect("a listener that conflicts is refused");
-        let samples = inspector.launch(launch, sizes, &sites, &wanted)?;
+        let samples = self.backend().launch_instrumented(launch, sizes, &sites, &wanted)?;
         subscribers.listeners.values().for_each(|(_, listener)| listener(&samples));
         Ok(())
     }

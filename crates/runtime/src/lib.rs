@@ -31,7 +31,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use faults::Faults;
 pub use flush::Flush;
 pub use inspect::{ListenerGuard, MarkerGuard};
-pub use observer::{LaunchResult, Observer, observe, stop_observing};
+pub use observer::{LaunchFn, LaunchResult, Observer, observe, stop_observing};
 pub use peaks::PeakTracker;
 pub use pending_fault::Receipt;
 pub use rank::{Rank, path_of_rank};

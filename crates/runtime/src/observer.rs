@@ -11,19 +11,16 @@ use crate::{Device, Flush, Result, Value, WeakId};
 /// The outputs of a flush, and the record of how it ran.
 pub type LaunchResult = Result<(Vec<Value>, Record)>;
 
+/// Runs a flush, through the observers that remain.
+pub type LaunchFn<'a> = &'a mut dyn FnMut() -> LaunchResult;
+
 /// Sees every flush and every read of every device, on the thread that makes it.
 pub trait Observer: Send + Sync {
     /// Wraps a flush, under its stream's lock: it must call `launch` once, and return what that gives.
     ///
     /// The inputs may be read before that call; donated ones are overwritten by it. An input of which the observer keeps
     /// a clone is not donated. `faults` identifies the fault cell under which the flush runs.
-    fn flush(
-        &self,
-        device: Device,
-        flush: &Flush<'_>,
-        faults: &WeakId,
-        launch: &mut dyn FnMut() -> LaunchResult,
-    ) -> LaunchResult;
+    fn flush(&self, device: Device, flush: &Flush<'_>, faults: &WeakId, launch: LaunchFn<'_>) -> LaunchResult;
 
     /// Called once the program has read a value.
     fn read(&self, value: &Value);
@@ -67,7 +64,7 @@ pub(crate) fn launch_through(
     device: Device,
     flush: &Flush<'_>,
     faults: &WeakId,
-    launch: &mut dyn FnMut() -> LaunchResult,
+    launch: LaunchFn<'_>,
 ) -> LaunchResult {
     match observers.split_first() {
         Some((first, rest)) => {

@@ -65,7 +65,7 @@ pub fn missing(device: &Device) -> Result<Vec<(Source, String)>> {
     let offered = list(device)?;
     let sources = [HardwareCounters, PipelineStatistics, Compiler, InKernelTimers, Timestamps].into_iter();
     let sources = sources.filter(|&source| offered.iter().all(|metric| metric.source != source));
-    Ok(sources.map(|source| (source, runtime_device(device).why_unavailable(source).into())).collect())
+    Ok(sources.map(|source| (source, runtime_device(device).backend().why_no_metrics(source).into())).collect())
 }
 
 fn unknown(device: &Device, name: &str, offered: &[Metric]) -> Error {
@@ -79,7 +79,7 @@ fn unknown(device: &Device, name: &str, offered: &[Metric]) -> Error {
         _ => Source::Derived,
     };
     if offered.iter().all(|metric| metric.source != source) {
-        let why = runtime_device(device).why_unavailable(source);
+        let why = runtime_device(device).backend().why_no_metrics(source);
         return Error::new(ErrorKind::Unsupported, format_args!("{device} has no metric {name:?}: {why}"));
     }
     let names: Vec<_> = offered.iter().take(SHOWN).map(|metric| &*metric.name).collect();
@@ -121,14 +121,15 @@ pub fn groups(device: &Device, metrics: &[Metric], prefix: &str, description: &s
     let advice = "metrics are not enabled; call tefra::metrics::enable, or set TEFRA_ENABLE_METRICS=1";
     let hold = Hold::take().ok_or_else(|| Error::new(ErrorKind::Unavailable, advice))?;
     expect_offered(device, metrics)?;
-    Ok(inner::groups(metrics, prefix, description, &|counters| runtime_device(device).counter_passes(counters), &hold))
+    let backend = runtime_device(device).backend();
+    Ok(inner::groups(metrics, prefix, description, &|counters| backend.counter_passes(counters), &hold))
 }
 
 /// Puts each group into one set of groups that can be collected together. Their number is that of the runs it takes.
 /// It is the least possible, unless more than nine groups have hardware counters; then the search is bounded.
 pub fn sets(device: &Device, groups: &[Group]) -> Result<Vec<Set>> {
     expect_offered(device, groups.iter().flat_map(Group::metrics))?;
-    Ok(inner::sets(groups, &|counters| runtime_device(device).counter_passes(counters)))
+    Ok(inner::sets(groups, &|counters| runtime_device(device).backend().counter_passes(counters)))
 }
 
 /// Runs `work` once for each set that the metrics need, and gives a report with [`Report::measurements`].
@@ -173,7 +174,7 @@ impl Collection {
     pub fn start(device: &Device, set: &Set) -> Result<Self> {
         let (metrics, (timing, wanted), runtime) = (set.metrics(), set.needs(), runtime_device(device));
         expect_offered(device, &metrics)?;
-        let clock = if wanted.timers { runtime.shader_clock()? } else { None };
+        let clock = if wanted.timers { runtime.backend().shader_clock()? } else { None };
         let session = Session::start(device, timing, usize::MAX)?;
         let samples = Arc::<Mutex<Vec<Sample>>>::default();
         let found = samples.clone();

@@ -43,7 +43,7 @@ pub fn run<T>(device: &Device, work: impl FnOnce() -> T) -> Result<(T, TimerRepo
 pub fn start(device: &Device) -> Result<Session> {
     device.synchronize()?;
     let runtime = runtime_device(device);
-    let clock = runtime.shader_clock()?.ok_or(runtime.why_unavailable(Source::InKernelTimers));
+    let clock = runtime.backend().shader_clock()?.ok_or(runtime.backend().why_no_metrics(Source::InKernelTimers));
     let kernels = Arc::<Mutex<Vec<KernelTimes>>>::default();
     let found = kernels.clone();
     let listener = move |samples: &[Sample]| {

@@ -126,7 +126,7 @@ impl Device {
 
     /// What the driver's compiler says about each pipeline; empty where it says nothing.
     pub fn pipeline_statistics(&self) -> Vec<PipelineStatistics> {
-        self.0.pipeline_statistics()
+        self.0.backend().pipeline_statistics()
     }
 
     /// For tests: pins the width of subgroups, within the range that the report gives. `None` undoes it.

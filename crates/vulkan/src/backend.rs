@@ -6,12 +6,14 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
+use tefra_graph::Site;
 use tefra_kernels::Kernel;
 use tefra_plan::{
     Backend, BackendError, Buffer, Capabilities, Counters, DeviceReport, DeviceType, FaultCell, Launch, Memory,
     PipelineStatistics, Plan, Sizes, Step, Tile,
 };
-use tefra_profiler::{Profiler, Timing};
+use tefra_profiler::metrics::{Metric, Source};
+use tefra_profiler::{Profiler, Sample, ShaderClock, Timing, Wanted};
 
 use crate::block::MemoryKind;
 use crate::device::Device;
@@ -50,7 +52,7 @@ pub struct Vulkan {
     /// The PTX kernels, at their test sizes, that have passed their check.
     pub sound_kernels: Mutex<FxHashSet<Step>>,
     /// The clock of in-kernel timers, once it has been looked for.
-    pub shader_clock: Mutex<Option<Option<tefra_profiler::ShaderClock>>>,
+    pub shader_clock: Mutex<Option<Option<ShaderClock>>>,
     pub launches: Mutex<LaunchState>,
     pub subgroup_width: Mutex<Option<usize>>,
     clock_advances: OnceLock<bool>,
@@ -154,12 +156,12 @@ impl Vulkan {
     }
 
     /// `sites` is empty, or has the site of each step for its markers.
-    pub fn submit(&self, launch: &Launch<'_>, sites: &[tefra_graph::Site]) -> Result<()> {
+    pub fn submit(&self, launch: &Launch<'_>, sites: &[Site]) -> Result<()> {
         self.submit_as(launch, sites, true)
     }
 
     /// Work that is not the script's has no decisions to be attributed to, so it is not `profiled`.
-    pub fn submit_as(&self, launch: &Launch<'_>, sites: &[tefra_graph::Site], profiled: bool) -> Result<()> {
+    pub fn submit_as(&self, launch: &Launch<'_>, sites: &[Site], profiled: bool) -> Result<()> {
         let program = Program::recognize(&self.device, launch)?;
         let faults = self.faults_of(launch)?;
         let fault_cell = self.pool.recognize(&faults.on_device)?.address;
@@ -266,6 +268,51 @@ impl Backend for Vulkan {
         self.device.check_health()?;
         let _driver = exit::hold();
         self.submit(launch, &[])
+    }
+
+    fn launch_instrumented(
+        &self,
+        launch: &Launch<'_>,
+        sizes: Sizes,
+        sites: &[Site],
+        wanted: &Wanted,
+    ) -> Result<Vec<Sample>> {
+        self.submit_instrumented(launch, sizes, sites, wanted)
+    }
+
+    fn shader_clock(&self) -> Result<Option<ShaderClock>> {
+        let known = &mut *self.shader_clock.lock();
+        if known.is_none() {
+            *known = Some(self.choose_clock()?);
+        }
+        Ok(known.flatten())
+    }
+
+    fn metrics(&self) -> Result<Vec<Metric>> {
+        self.driver_metrics()
+    }
+
+    fn why_no_metrics(&self, source: Source) -> &'static str {
+        match source {
+            Source::HardwareCounters if self.device.physical.optional.perf_counters => {
+                "none were found when the device was opened; metrics must be enabled before that"
+            }
+            Source::HardwareCounters => "the driver lacks VK_KHR_performance_query",
+            Source::PipelineStatistics => "the driver lacks pipelineStatisticsQuery",
+            Source::Compiler => "VK_KHR_pipeline_executable_properties is missing, gives nothing, or is switched off",
+            Source::InKernelTimers => "the driver lacks VK_KHR_shader_clock, or its clock does not count up",
+            _ => "its timestamps are unsupported or do not advance",
+        }
+    }
+
+    fn counter_passes(&self, counters: &[u32]) -> u32 {
+        let _driver = exit::hold();
+        self.device.hardware.as_ref().map_or(1, |hardware| hardware.passes(counters))
+    }
+
+    fn mark(&self, name: Option<&str>) {
+        let _driver = exit::hold();
+        self.compute.with_handle(|queue| self.device.mark_queue(queue, name));
     }
 
     fn synchronize(&self) -> Result<()> {

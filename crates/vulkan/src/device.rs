@@ -8,9 +8,9 @@ use tefra_plan::{BackendError, Native};
 
 use crate::instance::{Instance, LIFECYCLE};
 use crate::matrices::MatrixFeatureChain;
-use crate::perf_counters::PerfCounters;
+use crate::perf_counters::{PerfCounter, PerfCounters};
 use crate::physical::Physical;
-use crate::profiling_features::{ProfilingFeatureChain, ProfilingFeatures};
+
 use crate::{Result, validation};
 
 /// A queue's family, and its index in that.
@@ -31,7 +31,7 @@ pub struct Device {
     /// Present if it runs PTX.
     pub binary_import: Option<nvx::binary_import::Device>,
     pub calibrate: Option<vk::PFN_vkGetCalibratedTimestampsKHR>,
-    pub offer: ProfilingFeatures,
+
     pub hardware: Option<PerfCounters>,
     pub debug: Option<ext::debug_utils::Device>,
     /// Whether the validation layer is enabled.
@@ -46,14 +46,16 @@ impl Device {
         let refused = |call: &str, error: vk::Result| {
             BackendError::Driver(format!("{} could not be opened: {call} gave {error:?}", physical.name()))
         };
-        let mut offer = ProfilingFeatures::of(instance, physical, tefra_profiler::metrics::is_enabled())
-            .map_err(|error| refused("listing its extensions and counters", error))?;
+        // Counters are listed only while metrics are enabled, because their queue family may be a slower one.
+        let wanted = physical.optional.perf_counters && tefra_profiler::metrics::is_enabled();
+        let counters = if wanted { PerfCounter::find(instance, physical) } else { Ok(None) };
+        let counters = counters.map_err(|error| refused("listing its counters", error))?;
         let family = physical.compute_family().expect("a usable device has a compute queue") as u32;
-        let family = offer.counters.as_ref().map_or(family, |&(family, _)| family);
+        let family = counters.as_ref().map_or(family, |&(family, _)| family);
         let compute = QueueId { family, index: 0 };
         let transfer = transfer_queue(physical, family);
         let statistics = statistics && physical.optional.statistics;
-        let open = |physical: &Physical| create(instance, physical, compute, transfer, statistics, &offer);
+        let open = |physical: &Physical| create(instance, physical, compute, transfer, statistics, counters.is_some());
         let mut physical = physical.clone();
         let mut opened = open(&physical);
         if opened.is_err() && physical.native == Native::Hopper {
@@ -70,14 +72,10 @@ impl Device {
         });
         Ok(Self {
             executables: statistics.then(|| khr::pipeline_executable_properties::Device::new(&instance.raw, &raw)),
-            hardware: offer
-                .counters
-                .take()
-                .map(|counters| PerfCounters::new(instance, physical.handle, &raw, counters)),
+            hardware: counters.map(|counters| PerfCounters::new(instance, physical.handle, &raw, counters)),
             debug: instance.has_markers.then(|| ext::debug_utils::Device::new(&instance.raw, &raw)),
             binary_import: (physical.native == Native::Hopper)
                 .then(|| nvx::binary_import::Device::new(&instance.raw, &raw)),
-            offer,
             raw,
             physical,
             compute,
@@ -105,6 +103,24 @@ impl Device {
         let (compute, flags) = (vk::PipelineStageFlags::COMPUTE_SHADER, vk::DependencyFlags::empty());
         // SAFETY: the caller guarantees that the buffer is recording.
         unsafe { self.raw.cmd_pipeline_barrier(commands, compute, compute | also, flags, &barrier, &[], &[]) }
+    }
+
+    /// Makes all earlier copies, and kernels if the queue `computes`, visible to all later work and to the host.
+    ///
+    /// # Safety
+    /// `commands` must be recording.
+    pub unsafe fn full_barrier(&self, commands: vk::CommandBuffer, computes: bool) {
+        use vk::{AccessFlags as Access, PipelineStageFlags as Stage};
+        let (mut stages, mut writes, mut reads) = (Stage::TRANSFER, Access::TRANSFER_WRITE, Access::TRANSFER_READ);
+        if computes {
+            stages |= Stage::COMPUTE_SHADER;
+            writes |= Access::SHADER_WRITE;
+            reads |= Access::SHADER_READ;
+        }
+        let (later, flags) = (writes | reads | Access::HOST_READ, vk::DependencyFlags::empty());
+        let barrier = [vk::MemoryBarrier::default().src_access_mask(writes).dst_access_mask(later)];
+        // SAFETY: the caller guarantees that the buffer is recording, and its family has these stages.
+        unsafe { self.raw.cmd_pipeline_barrier(commands, stages, stages | Stage::HOST, flags, &barrier, &[], &[]) }
     }
 
     /// Turns the result of the named call into the back end's. A lost device is remembered.
@@ -149,7 +165,7 @@ fn create(
     compute: QueueId,
     transfer: Option<QueueId>,
     statistics: bool,
-    offer: &ProfilingFeatures,
+    counters: bool,
 ) -> VkResult<ash::Device> {
     let queues_up_to = |last: QueueId| {
         let priorities = &[1.0, 1.0][..=last.index as usize];
@@ -162,8 +178,9 @@ fn create(
 
     let optional = &physical.optional;
     let (matrices, mut matrix_features) = (&optional.matrices, MatrixFeatureChain::default());
-    let base =
-        vk::PhysicalDeviceFeatures::default().shader_int64(optional.int64).pipeline_statistics_query(offer.invocations);
+    let base = vk::PhysicalDeviceFeatures::default()
+        .shader_int64(optional.int64)
+        .pipeline_statistics_query(optional.invocations);
     let mut v11 = vk::PhysicalDeviceVulkan11Features::default().storage_buffer16_bit_access(optional.storage16);
     let mut v12 = vk::PhysicalDeviceVulkan12Features::default()
         .buffer_device_address(true)
@@ -181,6 +198,10 @@ fn create(
         .subgroup_size_control(optional.subgroup_range.is_some())
         .compute_full_subgroups(optional.full_subgroups);
     let mut dot = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default().shader_integer_dot_product(true);
+    let mut clocks = vk::PhysicalDeviceShaderClockFeaturesKHR::default()
+        .shader_subgroup_clock(optional.subgroup_clock)
+        .shader_device_clock(optional.device_clock);
+    let mut queries = vk::PhysicalDevicePerformanceQueryFeaturesKHR::default().performance_counter_query_pools(true);
     let mut executables =
         vk::PhysicalDevicePipelineExecutablePropertiesFeaturesKHR::default().pipeline_executable_info(true);
 
@@ -213,8 +234,14 @@ fn create(
         extensions.push(khr::pipeline_executable_properties::NAME);
     }
     info = matrices.enable(info, &mut matrix_features, &mut extensions);
-    let mut inspection = ProfilingFeatureChain::default();
-    info = offer.enable(info, &mut inspection, &mut extensions);
+    if optional.subgroup_clock || optional.device_clock {
+        info = info.push_next(&mut clocks);
+        extensions.push(khr::shader_clock::NAME);
+    }
+    if counters {
+        info = info.push_next(&mut queries);
+        extensions.push(khr::performance_query::NAME);
+    }
     let extensions: Vec<_> = extensions.iter().map(|name| name.as_ptr()).collect();
     let _lifecycle = LIFECYCLE.lock();
     // SAFETY: the device offered each of these queues, features and extensions.

@@ -12,6 +12,7 @@ use tefra_profiler::{Profile, now};
 use crate::Result;
 use crate::block::Block;
 use crate::clock::TimestampClock;
+use crate::commands::{CommandPool, QueryPool};
 use crate::device::Device;
 
 /// What a queue family supports.
@@ -41,9 +42,8 @@ pub struct Frame {
     pub keeps: Option<Arc<dyn Any + Send + Sync>>,
     /// Profiles of copies made elsewhere since it was submitted, which are published after its own.
     pub later_profiles: Vec<Profile>,
-    pool: vk::CommandPool,
-    queries: vk::QueryPool,
-    query_count: usize,
+    pool: CommandPool,
+    queries: Option<QueryPool>,
     ticks: Vec<u64>,
     spans: Vec<TimedRange>,
     family: QueueFamily,
@@ -52,30 +52,10 @@ pub struct Frame {
 
 impl Frame {
     pub fn new(device: Arc<Device>, family: QueueFamily) -> Result<Self> {
-        let info = vk::CommandPoolCreateInfo::default()
-            .flags(vk::CommandPoolCreateFlags::TRANSIENT)
-            .queue_family_index(family.index);
-        // SAFETY: the device has a queue of this family.
-        let pool = device.check("vkCreateCommandPool", unsafe { device.raw.create_command_pool(&info, None) })?;
-        let mut frame = Self {
-            commands: vk::CommandBuffer::null(),
-            number: 0,
-            submitted: None,
-            keeps: None,
-            later_profiles: Vec::new(),
-            pool,
-            queries: vk::QueryPool::null(),
-            query_count: 0,
-            ticks: Vec::new(),
-            spans: Vec::new(),
-            family,
-            device,
-        };
-        let info = vk::CommandBufferAllocateInfo::default().command_pool(pool).command_buffer_count(1);
-        // SAFETY: the pool is this frame's alone.
-        let buffers = unsafe { frame.device.raw.allocate_command_buffers(&info) };
-        frame.commands = frame.device.check("vkAllocateCommandBuffers", buffers)?[0];
-        Ok(frame)
+        let pool = CommandPool::new(&device, family.index, vk::CommandPoolCreateFlags::TRANSIENT, 1)?;
+        let (number, submitted, keeps, later_profiles, queries, ticks, spans) = Default::default();
+        let commands = pool.buffers[0];
+        Ok(Self { commands, number, submitted, keeps, later_profiles, pool, queries, ticks, spans, family, device })
     }
 
     /// Starts recording into a frame that is not in flight.
@@ -86,7 +66,7 @@ impl Frame {
         let info = vk::CommandBufferBeginInfo::default().flags(vk::CommandBufferUsageFlags::ONE_TIME_SUBMIT);
         // SAFETY: the pool is this frame's alone, and the queue hands out only frames that have finished.
         unsafe {
-            let reset = device.raw.reset_command_pool(self.pool, vk::CommandPoolResetFlags::empty());
+            let reset = device.raw.reset_command_pool(self.pool.raw, vk::CommandPoolResetFlags::empty());
             device.check("vkResetCommandPool", reset)?;
             device.check("vkBeginCommandBuffer", device.raw.begin_command_buffer(self.commands, &info))
         }
@@ -98,23 +78,16 @@ impl Frame {
         if !self.family.timestamps {
             return Ok(());
         }
-        if count > self.query_count {
-            let capacity = count.next_power_of_two();
-            let info =
-                vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP).query_count(capacity as u32);
-            // SAFETY: the frame is not in flight, so nothing uses the old pool, which may be null.
-            unsafe {
-                let queries = device.check("vkCreateQueryPool", device.raw.create_query_pool(&info, None))?;
-                device.raw.destroy_query_pool(std::mem::replace(&mut self.queries, queries), None);
-            }
-            self.query_count = capacity;
-        }
+        let queries = match &self.queries {
+            Some(queries) if count <= queries.count => queries.raw,
+            _ => self.queries.insert(QueryPool::timestamps(device, count.next_power_of_two())?).raw,
+        };
         // SAFETY: the queries exist and are not in use. Without a host reset, `timestamps` implies a compute queue.
         unsafe {
             if device.physical.optional.host_query_reset {
-                device.raw.reset_query_pool(self.queries, 0, count as u32);
+                device.raw.reset_query_pool(queries, 0, count as u32);
             } else {
-                device.raw.cmd_reset_query_pool(self.commands, self.queries, 0, count as u32);
+                device.raw.cmd_reset_query_pool(self.commands, queries, 0, count as u32);
             }
         }
         Ok(())
@@ -132,10 +105,10 @@ impl Frame {
 
     fn stamp_at(&mut self, stage: vk::PipelineStageFlags) {
         if self.family.timestamps {
-            let query = self.ticks.len();
-            assert!(query < self.query_count, "more timestamps than were reserved");
+            let (query, queries) = (self.ticks.len(), self.queries.as_ref().expect("timestamps were reserved"));
+            assert!(query < queries.count, "more timestamps than were reserved");
             // SAFETY: the frame is recording, and the query has been reset and not written.
-            unsafe { self.device.raw.cmd_write_timestamp(self.commands, stage, self.queries, query as u32) };
+            unsafe { self.device.raw.cmd_write_timestamp(self.commands, stage, queries.raw, query as u32) };
         }
         self.ticks.push(0);
     }
@@ -152,17 +125,6 @@ impl Frame {
         unsafe { self.device.compute_barrier(self.commands, top) }
     }
 
-    fn memory_barrier(
-        &mut self,
-        earlier: (vk::PipelineStageFlags, vk::AccessFlags),
-        later: (vk::PipelineStageFlags, vk::AccessFlags),
-    ) {
-        let barrier = [vk::MemoryBarrier::default().src_access_mask(earlier.1).dst_access_mask(later.1)];
-        let flags = vk::DependencyFlags::empty();
-        // SAFETY: the frame is recording, and its family has these stages.
-        unsafe { self.device.raw.cmd_pipeline_barrier(self.commands, earlier.0, later.0, flags, &barrier, &[], &[]) }
-    }
-
     /// # Safety
     /// The region must lie within both blocks, which must live until the frame has finished.
     pub unsafe fn copy(&mut self, from: &Block, to: &Block, region: vk::BufferCopy) {
@@ -172,15 +134,9 @@ impl Frame {
 
     /// Ends with a barrier, so that the host and every later submission find the work done.
     pub fn end(&mut self) -> Result<()> {
-        use vk::{AccessFlags as Access, PipelineStageFlags as Stage};
-        let (mut stages, mut writes, mut reads) = (Stage::TRANSFER, Access::TRANSFER_WRITE, Access::TRANSFER_READ);
-        if self.family.computes {
-            stages |= Stage::COMPUTE_SHADER;
-            writes |= Access::SHADER_WRITE;
-            reads |= Access::SHADER_READ;
-        }
-        self.memory_barrier((stages, writes), (stages | Stage::HOST, writes | reads | Access::HOST_READ));
         // SAFETY: the frame is recording.
+        unsafe { self.device.full_barrier(self.commands, self.family.computes) };
+        // SAFETY: as above.
         self.device.check("vkEndCommandBuffer", unsafe { self.device.raw.end_command_buffer(self.commands) })
     }
 
@@ -192,11 +148,8 @@ impl Frame {
     pub fn profile(&mut self, clock: &mut TimestampClock) -> Result<Option<Profile>> {
         let Some(submitted) = self.submitted.take() else { return Ok(None) };
         let seen = now();
-        if self.family.timestamps {
-            let flags = vk::QueryResultFlags::TYPE_64 | vk::QueryResultFlags::WAIT;
-            // SAFETY: the frame wrote exactly these queries, and has finished, so the call does not block.
-            let read = unsafe { self.device.raw.get_query_pool_results(self.queries, 0, &mut self.ticks, flags) };
-            self.device.check("vkGetQueryPoolResults", read)?;
+        if let Some(queries) = &self.queries {
+            queries.read(&mut self.ticks)?;
             clock.calibrate(&self.device)?;
         }
         let first = self.ticks[0];
@@ -212,15 +165,5 @@ impl Frame {
     /// The first timestamp of a frame whose profile has been taken.
     pub fn first_ticks(&self) -> Option<u64> {
         self.ticks.first().copied()
-    }
-}
-
-impl Drop for Frame {
-    fn drop(&mut self) {
-        // SAFETY: the queue drops no frame that is in flight.
-        unsafe {
-            self.device.raw.destroy_query_pool(self.queries, None);
-            self.device.raw.destroy_command_pool(self.pool, None);
-        }
     }
 }

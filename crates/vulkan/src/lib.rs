@@ -6,6 +6,7 @@
 mod backend;
 mod block;
 mod clock;
+mod commands;
 mod device;
 mod disk;
 mod dot;
@@ -25,7 +26,7 @@ mod physical;
 mod pipeline;
 mod pipelines;
 mod pool;
-mod profiling_features;
+
 mod program;
 mod queue;
 mod spirv;
@@ -44,7 +45,7 @@ use tefra_profiler::Profiler;
 use crate::backend::Vulkan;
 pub use crate::disk::Disk;
 pub use crate::exit::at_exit;
-pub use crate::inspect::Inspector;
+
 use crate::instance::Instance;
 use crate::options::Options;
 pub use physical::SUBMISSION_FLOPS_PER_UNIT;
@@ -75,9 +76,4 @@ pub fn open(index: usize, profiler: Arc<Profiler>, counters: Arc<Counters>) -> R
     let options = OPTIONS.as_ref().map_err(Clone::clone)?;
     let instance = INSTANCE.as_ref().map_err(|reason| BackendError::Unsupported(reason.to_string()))?;
     Ok(Box::new(Vulkan::open(instance, index, options, profiler, counters)?))
-}
-
-/// The first errors that the validation layer has reported in this process, under `TEFRA_VALIDATE=1`.
-pub fn validation_errors() -> Vec<String> {
-    INSTANCE.as_ref().map_or_else(|_| Vec::new(), |instance| instance.validation.errors())
 }

@@ -78,7 +78,7 @@ impl Query<'_> {
     ///
     /// # Safety
     /// The function is one of the device's extensions', and fills an array of what `blank` is.
-    unsafe fn list<T: Clone>(&self, function: &CStr, blank: T) -> Vec<T> {
+    pub unsafe fn list<T: Clone>(&self, function: &CStr, blank: T) -> Vec<T> {
         type List<T> = unsafe extern "system" fn(vk::PhysicalDevice, *mut u32, *mut T) -> vk::Result;
         // SAFETY: the caller guarantees the signature, and `count` is the length of the array.
         unsafe {

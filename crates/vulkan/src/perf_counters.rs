@@ -6,7 +6,7 @@ use tefra_profiler::Probe;
 use tefra_profiler::metrics::Metric;
 
 use crate::instance::Instance;
-use crate::physical::text;
+use crate::physical::{Physical, text};
 
 pub struct PerfCounter {
     name: String,
@@ -16,8 +16,19 @@ pub struct PerfCounter {
 }
 
 impl PerfCounter {
-    /// Those of one queue family of a device that has the extension.
-    pub fn list(instance: &Instance, device: vk::PhysicalDevice, family: u32) -> VkResult<Vec<Self>> {
+    /// The best compute family that has counters, and its counters, on a device that has the extension.
+    pub fn find(instance: &Instance, physical: &Physical) -> VkResult<Option<(u32, Vec<Self>)>> {
+        let computes = |&family: &usize| physical.families[family].queue_flags.contains(vk::QueueFlags::COMPUTE);
+        for family in physical.compute_family().into_iter().chain((0..physical.families.len()).filter(computes)) {
+            let counters = Self::list(instance, physical.handle, family as u32)?;
+            if !counters.is_empty() {
+                return Ok(Some((family as u32, counters)));
+            }
+        }
+        Ok(None)
+    }
+
+    fn list(instance: &Instance, device: vk::PhysicalDevice, family: u32) -> VkResult<Vec<Self>> {
         let api = khr::performance_query::Instance::new(&instance.entry, &instance.raw);
         // SAFETY: the device has the extension, and both lists are as long as it says.
         let (counters, descriptions) = unsafe {

@@ -31,6 +31,12 @@ pub struct OptionalFeatures {
     pub special_floats: bool,
     pub host_query_reset: bool,
     pub statistics: bool,
+    pub subgroup_clock: bool,
+    pub device_clock: bool,
+    /// A query can count a dispatch's threads.
+    pub invocations: bool,
+    /// It has `VK_KHR_performance_query`, which is enabled only along with metrics.
+    pub perf_counters: bool,
     /// Set if there is `shaderIntegerDotProduct`.
     pub dot: Option<DotProperties>,
     /// Subgroups can shuffle, and a pipeline can ask for full ones.
@@ -61,6 +67,8 @@ struct Reported {
     executables: vk::PhysicalDevicePipelineExecutablePropertiesFeaturesKHR<'static>,
     dot: vk::PhysicalDeviceShaderIntegerDotProductProperties<'static>,
     dot_features: vk::PhysicalDeviceShaderIntegerDotProductFeatures<'static>,
+    clocks: vk::PhysicalDeviceShaderClockFeaturesKHR<'static>,
+    counters: vk::PhysicalDevicePerformanceQueryFeaturesKHR<'static>,
     nvidia: vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV<'static>,
     amd: vk::PhysicalDeviceShaderCorePropertiesAMD<'static>,
 }
@@ -92,6 +100,12 @@ impl Reported {
             properties = properties.push_next(&mut reported.dot);
             features = features.push_next(&mut reported.dot_features);
         }
+        if has(khr::shader_clock::NAME) {
+            features = features.push_next(&mut reported.clocks);
+        }
+        if has(khr::performance_query::NAME) {
+            features = features.push_next(&mut reported.counters);
+        }
         if has(nv::shader_sm_builtins::NAME) {
             properties = properties.push_next(&mut reported.nvidia);
         }
@@ -122,6 +136,10 @@ impl Reported {
             special_floats: self.v12.shader_signed_zero_inf_nan_preserve_float32 == vk::TRUE,
             host_query_reset: self.v12_features.host_query_reset == vk::TRUE,
             statistics: self.executables.pipeline_executable_info == vk::TRUE,
+            subgroup_clock: self.clocks.shader_subgroup_clock == vk::TRUE,
+            device_clock: self.clocks.shader_device_clock == vk::TRUE,
+            invocations: self.base_features.pipeline_statistics_query == vk::TRUE,
+            perf_counters: self.counters.performance_counter_query_pools == vk::TRUE,
             dot: (self.dot_features.shader_integer_dot_product == vk::TRUE).then(|| crate::dot::properties(&self.dot)),
             full_subgroups: subgroup_operations.contains(Operations::BASIC | Operations::SHUFFLE)
                 && self.width_features.compute_full_subgroups == vk::TRUE
@@ -201,13 +219,13 @@ impl Physical {
         };
         let has = |name: &CStr| extensions.iter().any(|extension| extension.extension_name_as_c_str() == Ok(name));
         let reported = Reported::query(instance, handle, has);
+        let query = Query { entry, instance, handle, has: &has, layer };
         let calibration = [khr::calibrated_timestamps::NAME, ext::calibrated_timestamps::NAME]
             .into_iter()
-            .find(|name| has(name) && calibrates_device_clock(entry, instance, handle, name));
+            .find(|name| has(name) && calibrates_device_clock(&query, name));
         let min_spec = options.min_spec;
         let mut optional = if min_spec { OptionalFeatures::default() } else { reported.optional(calibration) };
         if optional.full_subgroups && optional.storage16 && !options.no_tensor_cores {
-            let query = Query { entry, instance, handle, has: &has, layer };
             optional.matrices = query.matrices(&reported.v12_features);
             optional.matrices.elements &= reported.base.api_version >= vk::API_VERSION_1_3 && !options.no_matrix2;
         }
@@ -370,19 +388,12 @@ impl Physical {
 }
 
 /// Whether this one of the two calibration extensions, which the device has, covers the device's own clock.
-fn calibrates_device_clock(entry: &Entry, instance: &ash::Instance, handle: vk::PhysicalDevice, name: &CStr) -> bool {
+fn calibrates_device_clock(query: &Query<'_>, name: &CStr) -> bool {
     let list = if name == khr::calibrated_timestamps::NAME {
         c"vkGetPhysicalDeviceCalibrateableTimeDomainsKHR"
     } else {
         c"vkGetPhysicalDeviceCalibrateableTimeDomainsEXT"
     };
-    let mut domains = [vk::TimeDomainKHR::CLOCK_MONOTONIC; 16];
-    let mut count = domains.len() as u32;
-    // SAFETY: both names have this signature, and `count` is the length of the array.
-    let result = unsafe {
-        let Some(list) = entry.get_instance_proc_addr(instance.handle(), list.as_ptr()) else { return false };
-        let list: vk::PFN_vkGetPhysicalDeviceCalibrateableTimeDomainsKHR = std::mem::transmute(list);
-        list(handle, &mut count, domains.as_mut_ptr())
-    };
-    result == vk::Result::SUCCESS && domains.contains(&vk::TimeDomainKHR::DEVICE)
+    // SAFETY: the device has the extension, and its function lists time domains.
+    unsafe { query.list(list, vk::TimeDomainKHR::CLOCK_MONOTONIC) }.contains(&vk::TimeDomainKHR::DEVICE)
 }

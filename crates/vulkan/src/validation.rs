@@ -1,25 +1,19 @@
 //! The errors that the Khronos validation layer reports.
 
 use std::ffi::{CStr, c_void};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::OnceLock;
 
 use ash::vk;
-use parking_lot::Mutex;
+
 use tefra_plan::BackendError;
 
 use crate::Result;
 
 pub const LAYER: &CStr = c"VK_LAYER_KHRONOS_validation";
 
-/// One mistake tends to repeat with every dispatch, and the first reports are the useful ones.
-const KEPT: usize = 64;
-
-/// The errors reported under one instance.
+/// The first error under one instance. Every later call fails with it.
 #[derive(Default)]
-pub struct Log {
-    any: AtomicBool,
-    errors: Mutex<Vec<String>>,
-}
+pub struct Log(OnceLock<String>);
 
 impl Log {
     /// The description of a messenger that writes to this log.
@@ -31,16 +25,14 @@ impl Log {
             .user_data(std::ptr::from_ref(self).cast_mut().cast())
     }
 
+    #[cfg(test)]
     pub fn errors(&self) -> Vec<String> {
-        self.errors.lock().clone()
+        Vec::from_iter(self.0.get().cloned())
     }
 
     /// Fails with the first error, once there has been one.
     pub fn check(&self) -> Result<()> {
-        if self.any.load(Ordering::Acquire) {
-            return Err(BackendError::Driver(format!("Vulkan validation failed: {}", self.errors.lock()[0])));
-        }
-        Ok(())
+        self.0.get().map_or(Ok(()), |error| Err(BackendError::Driver(format!("Vulkan validation failed: {error}"))))
     }
 }
 
@@ -52,10 +44,6 @@ unsafe extern "system" fn record(
 ) -> vk::Bool32 {
     // SAFETY: the layer passes valid data, and the static log that `messenger` gave it.
     let (message, log) = unsafe { ((*data).message_as_c_str(), &*log.cast::<Log>()) };
-    let mut errors = log.errors.lock();
-    if errors.len() < KEPT {
-        errors.push(message.unwrap_or_default().to_string_lossy().into_owned());
-    }
-    log.any.store(true, Ordering::Release);
+    log.0.get_or_init(|| message.unwrap_or_default().to_string_lossy().into_owned());
     vk::FALSE
 }

@@ -84,10 +84,11 @@ fn check(case: &Case, device: &Device, cpu: &Device) -> Check {
             Reference::Cpu => Some(results(case, cpu)?),
             Reference::Itself => None,
         };
-        if let Some(worst) = wanted.and_then(|wanted| worst_difference(&first, &wanted)) {
-            error = Some(worst.error);
-            if worst.error > case.tolerance {
-                return Ok(Some(worst.to_string()));
+        if let Some((worst, result, element, got, wanted)) = wanted.and_then(|wanted| worst_difference(&first, &wanted))
+        {
+            error = Some(worst);
+            if worst > case.tolerance {
+                return Ok(Some(format!("element {element} of result {result} is {got}; expected {wanted}")));
             }
         }
         let bits = |results: &[Vec<f64>]| Vec::from_iter(results.iter().flatten().map(|number| number.to_bits()));
@@ -115,22 +116,8 @@ fn numbers(tensor: &Tensor) -> Result<Vec<f64>> {
     })
 }
 
-struct Difference {
-    result: usize,
-    element: usize,
-    got: f64,
-    wanted: f64,
-    error: f64,
-}
-
-impl fmt::Display for Difference {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { result, element, got, wanted, .. } = self;
-        write!(f, "element {element} of result {result} is {got}; expected {wanted}")
-    }
-}
-
-fn worst_difference(got: &[Vec<f64>], wanted: &[Vec<f64>]) -> Option<Difference> {
+/// The largest error, the indices of its result and its element, and the two values there.
+fn worst_difference(got: &[Vec<f64>], wanted: &[Vec<f64>]) -> Option<(f64, usize, usize, f64, f64)> {
     let differences = got.iter().zip(wanted).enumerate().flat_map(|(result, (got, wanted))| {
         let finite = wanted.iter().filter(|number| number.is_finite());
         let scale = finite.fold(f64::MIN_POSITIVE, |scale, number| scale.max(number.abs()));
@@ -140,8 +127,8 @@ fn worst_difference(got: &[Vec<f64>], wanted: &[Vec<f64>]) -> Option<Difference>
                 error if error.is_nan() => f64::INFINITY,
                 error => error,
             };
-            Difference { result, element, got, wanted, error }
+            (error, result, element, got, wanted)
         })
     });
-    differences.max_by(|a, b| a.error.total_cmp(&b.error))
+    differences.max_by(|a, b| a.0.total_cmp(&b.0))
 }

@@ -8,7 +8,9 @@ use bincode::config::Config;
 use serde::{Deserialize, Serialize};
 use tefra_runtime::{Error, ErrorKind, Result};
 
-use super::{Frame, Id};
+use super::{
+    Call, Decided, Device, Flush, Id, Nanos, Node, Outcome, Plan, Rank, Site, Slot, Span, Start, Submission, Text,
+};
 
 const MAGIC: [u8; 8] = *b"TEFRATRC";
 /// The version that is written, and the newest that is read.
@@ -66,8 +68,16 @@ fn write_payload(out: &mut impl Write, kind: u32, parts: &[&[u8]]) -> io::Result
     parts.iter().try_for_each(|part| out.write_all(part))
 }
 
-macro_rules! kinds {
-    ($($kind:literal => $variant:ident,)*) => {
+macro_rules! frames {
+    ($($(#[$doc:meta])* $kind:literal => $variant:ident($body:ty),)*) => {
+        /// What a file is a sequence of.
+        #[derive(Clone, Debug)]
+        pub enum Frame {
+            /// Dense, row-major, little-endian elements.
+            Tensor(Id, Vec<u8>),
+            $($(#[$doc])* $variant($body),)*
+        }
+
         impl Frame {
             /// Writes the frame with its header.
             pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
@@ -96,26 +106,32 @@ macro_rules! kinds {
     };
 }
 
-kinds! {
-    1 => Start,
-    2 => Device,
-    3 => Site,
-    4 => Graph,
-    5 => Sites,
-    6 => Call,
-    7 => Plan,
-    9 => Training,
-    10 => Flush,
-    11 => Outcome,
-    12 => Failure,
-    13 => Read,
-    14 => Forget,
-    15 => Submission,
-    16 => Span,
-    17 => End,
-    18 => Move,
-    0x8000_0018 => Rank,
-    0x8000_0019 => Decided,
+frames! {
+    1 => Start(Start),
+    2 => Device((Id, Device)),
+    3 => Site((Id, Site)),
+    4 => Graph((Id, Vec<Node>)),
+    /// The site of each node of a graph.
+    5 => Sites((Id, Vec<Id>)),
+    6 => Call((Id, Call)),
+    7 => Plan((Id, Plan)),
+    /// The program has an optimizer.
+    9 => Training(()),
+    10 => Flush(Flush),
+    11 => Outcome(Outcome),
+    /// The last flush failed.
+    12 => Failure(Text),
+    /// The program read a value.
+    13 => Read(Slot),
+    /// Every slot is emptied.
+    14 => Forget(()),
+    15 => Submission(Submission),
+    16 => Span(Span),
+    17 => End(Nanos),
+    /// What is in the first slot of each pair goes to the second.
+    18 => Move(Vec<(Slot, Slot)>),
+    0x8000_0018 => Rank(Rank),
+    0x8000_0019 => Decided(Decided),
 }
 
 /// Whether a reader wants the frames that hold tensors.

@@ -11,6 +11,7 @@ pub mod graphs;
 use std::fmt;
 use std::ops::Deref;
 
+pub use framing::Frame;
 use serde::{Deserialize, Deserializer, Serialize};
 
 /// Names a definition. No two definitions of a file share one, except that a [`Site`] may be defined again.
@@ -257,38 +258,6 @@ pub struct Decided {
     pub at: Nanos,
     pub site: Option<Id>,
     pub decision: Decision,
-}
-
-/// What a file is a sequence of. [`framing`] gives each its number.
-#[derive(Clone, Debug)]
-pub enum Frame {
-    Start(Start),
-    Device((Id, Device)),
-    Site((Id, Site)),
-    Graph((Id, Vec<Node>)),
-    /// The site of each node of a graph.
-    Sites((Id, Vec<Id>)),
-    Call((Id, Call)),
-    Plan((Id, Plan)),
-    /// Dense, row-major, little-endian elements.
-    Tensor(Id, Vec<u8>),
-    /// The program has an optimizer.
-    Training(()),
-    Flush(Flush),
-    Outcome(Outcome),
-    /// The last flush failed.
-    Failure(Text),
-    /// The program read a value.
-    Read(Slot),
-    /// Every slot is emptied.
-    Forget(()),
-    Submission(Submission),
-    Span(Span),
-    End(Nanos),
-    /// What is in the first slot of each pair goes to the second.
-    Move(Vec<(Slot, Slot)>),
-    Rank(Rank),
-    Decided(Decided),
 }
 
 /// Applies a [`Frame::Move`] to anything that is kept by slot.

@@ -6,15 +6,15 @@
 use std::collections::VecDeque;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Once, Weak};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tefra_decisions::FlushReason;
 use tefra_files::{OutputKind, check_output, write_output};
 use tefra_graph::{NodeId, Op, Site};
-use tefra_runtime::{Device, Error, ErrorKind, Flush, LaunchResult, Observer, Result, Value, WeakId};
+use tefra_runtime::{Device, Error, ErrorKind, Flush, LaunchFn, LaunchResult, Observer, Result, Value, WeakId};
 
-use super::exit::{EXIT_TIMEOUT, FinishOnExit, finish_at_exit, print_notice};
+use super::exit::{self, EXIT_TIMEOUT, FinishOnExit, print_notice};
 use super::privacy::is_data_forbidden;
 use super::steps::StepCounter;
 use super::writer::{Detail, TraceWriter, start_frame};
@@ -80,29 +80,10 @@ impl FlightRecorder {
             segments,
             written: Mutex::default(),
         });
-        tefra_runtime::observe(shared.clone());
-        finish_at_exit(Arc::<FlightState>::downgrade(&shared));
-        write_on_panic(Arc::downgrade(&shared));
+        exit::register(&shared);
+        exit::install_panic_hook();
         Ok(Flight(shared))
     }
-}
-
-fn write_on_panic(flight: Weak<FlightState>) {
-    static ALL: Mutex<Vec<Weak<FlightState>>> = Mutex::new(Vec::new());
-    static HOOK: Once = Once::new();
-    HOOK.call_once(|| {
-        let print = std::panic::take_hook();
-        std::panic::set_hook(Box::new(move |panic| {
-            print(panic);
-            let cause =
-                panic.location().map_or("a panic".into(), |at| format!("a panic at {}:{}", at.file(), at.line()));
-            let all: Vec<_> = ALL.lock().iter().filter_map(Weak::upgrade).collect();
-            all.iter().for_each(|flight| flight.on_panic(&cause));
-        }));
-    });
-    let mut all = ALL.lock();
-    all.retain(|flight| flight.strong_count() > 0);
-    all.push(flight);
 }
 
 #[derive(Default)]
@@ -233,24 +214,10 @@ impl FlightState {
         self.handle_finding(active, found);
         self.stop(active);
     }
-
-    /// It touches no device, since the thread may have panicked inside one. The panic may be caught, so recording goes on.
-    fn on_panic(&self, cause: &str) {
-        let has_steps = !self.segments.lock().current.is_empty();
-        if has_steps {
-            self.write(cause);
-        }
-    }
 }
 
 impl Observer for FlightState {
-    fn flush(
-        &self,
-        device: Device,
-        flush: &Flush<'_>,
-        faults: &WeakId,
-        launch: &mut dyn FnMut() -> LaunchResult,
-    ) -> LaunchResult {
+    fn flush(&self, device: Device, flush: &Flush<'_>, faults: &WeakId, launch: LaunchFn<'_>) -> LaunchResult {
         let mut guard = self.active.lock();
         // A segment is not dropped while one of its losses is unread.
         let found =
@@ -289,6 +256,14 @@ impl FinishOnExit for FlightState {
     fn on_exit(&self) {
         if let Some(mut active) = self.active.try_lock_for(EXIT_TIMEOUT) {
             self.close(&mut active);
+        }
+    }
+
+    /// It touches no device, since the thread may have panicked inside one. The panic may be caught, so recording goes on.
+    fn on_panic(&self, cause: &str) {
+        let has_steps = !self.segments.lock().current.is_empty();
+        if has_steps {
+            self.write(cause);
         }
     }
 }

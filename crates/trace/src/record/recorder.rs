@@ -11,9 +11,9 @@ use std::time::Duration;
 use crossbeam::channel::{Receiver, bounded};
 use parking_lot::Mutex;
 use tefra_files::{OutputKind, check_output};
-use tefra_runtime::{Device, Error, ErrorKind, Flush, LaunchResult, Observer, Result, Value, WeakId};
+use tefra_runtime::{Device, Error, ErrorKind, Flush, LaunchFn, LaunchResult, Observer, Result, Value, WeakId};
 
-use super::exit::{EXIT_TIMEOUT, FinishOnExit, finish_at_exit, print_notice};
+use super::exit::{self, EXIT_TIMEOUT, FinishOnExit, print_notice};
 use super::privacy::is_data_forbidden;
 use super::steps::{StepCounter, inclusive};
 use super::timings::Timings;
@@ -111,8 +111,7 @@ impl Recorder {
         let active =
             ActiveRecording { options: self, writer, steps, timings, writing: false, written_until, io_thread };
         let shared = Arc::new(RecorderState { active: Mutex::new(Some(active)), failure });
-        tefra_runtime::observe(shared.clone());
-        finish_at_exit(Arc::<RecorderState>::downgrade(&shared));
+        exit::register(&shared);
         Ok(Recording(Some(shared)))
     }
 }
@@ -207,7 +206,7 @@ impl ActiveRecording {
         device: Device,
         flush: &Flush<'_>,
         faults: &WeakId,
-        launch: &mut dyn FnMut() -> LaunchResult,
+        launch: LaunchFn<'_>,
     ) -> (LaunchResult, Result<()>) {
         if !self.writing {
             return (launch(), Ok(()));
@@ -255,13 +254,7 @@ impl RecorderState {
 }
 
 impl Observer for RecorderState {
-    fn flush(
-        &self,
-        device: Device,
-        flush: &Flush<'_>,
-        faults: &WeakId,
-        launch: &mut dyn FnMut() -> LaunchResult,
-    ) -> LaunchResult {
+    fn flush(&self, device: Device, flush: &Flush<'_>, faults: &WeakId, launch: LaunchFn<'_>) -> LaunchResult {
         let mut guard = self.active.lock();
         let Some(active) = guard.as_mut() else { return launch() };
         if active.steps.begin(flush.reason) {

@@ -1,7 +1,7 @@
 //! Running a trace again.
 
 mod check;
-mod fit;
+
 mod fused;
 mod mismatch;
 mod nan;
@@ -17,6 +17,8 @@ use std::time::Instant;
 pub use mismatch::{Checked, Element, Mismatch, MismatchKind};
 pub use nan::{InputRange, NonFinite};
 use serde::Serialize;
+use tefra_machine::Machine;
+use tefra_predict::{DryRun, Fit};
 use tefra_runtime::{Device, Result};
 
 use self::player::Player;
@@ -48,14 +50,21 @@ impl fmt::Display for Replayed {
 }
 
 impl Trace {
+    /// Schedules every flush for a machine. Nothing is computed, and no tensor is read from the file.
+    pub fn fit(&self, machine: &Machine) -> Result<Fit> {
+        let dry_run = DryRun::new(machine)?;
+        Player::for_planning(self)?.run_all(dry_run.device())?;
+        let mut fit = dry_run.finish();
+        if self.summary().devices.len() > 1 {
+            fit.notices.push("the trace has several devices, all of whose work is counted on this one".into());
+        }
+        Ok(fit)
+    }
+
     /// Schedules and runs every flush on a device. A trace of structure only runs on zeros.
     pub fn replay(&self, device: Device) -> Result<Replayed> {
-        let (started, mut player) = (Instant::now(), Player::new(self)?);
-        while let Some(flush) = player.next_flush()? {
-            let inputs = player.take_inputs(&flush, device)?;
-            player.launch(&flush, device, &inputs)?;
-        }
-        let errors = player.finish()?;
+        let started = Instant::now();
+        let errors = Player::new(self)?.run_all(device)?.finish()?;
         device.synchronize()?;
         let (steps, flushes) = (self.summary().steps, self.summary().flushes);
         Ok(Replayed { device: device.to_string(), steps, flushes, seconds: started.elapsed().as_secs_f64(), errors })

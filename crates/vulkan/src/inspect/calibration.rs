@@ -3,11 +3,11 @@
 use ash::vk;
 use tefra_profiler::ShaderClock;
 
-use super::immediate::{ImmediateCommands, QueryPool, full_barrier};
 use crate::Result;
 use crate::backend::Vulkan;
 use crate::block::MemoryKind;
 use crate::clock::TimestampClock;
+use crate::commands::{CommandPool, QueryPool};
 use crate::pipeline::{Language, Recipe};
 use crate::pool::FirstWriter;
 
@@ -26,8 +26,8 @@ fn consensus_period(periods: &mut [f64]) -> Option<f64> {
 
 impl Vulkan {
     /// The subgroup's clock, which is the finer, unless it is missing, does not advance, or wraps; then the device's.
-    pub(super) fn choose_clock(&self) -> Result<Option<ShaderClock>> {
-        let features = &self.device.offer;
+    pub fn choose_clock(&self) -> Result<Option<ShaderClock>> {
+        let features = &self.device.physical.optional;
         for (device_wide, offered) in [(false, features.subgroup_clock), (true, features.device_clock)] {
             if offered && let Some(clock) = self.try_clock(device_wide)? {
                 return Ok(Some(clock));
@@ -37,7 +37,7 @@ impl Vulkan {
     }
 
     fn try_clock(&self, device_wide: bool) -> Result<Option<ShaderClock>> {
-        let (device, source) = (&*self.device, tefra_kernels::clock_shader(device_wide));
+        let (device, source) = (&self.device, tefra_kernels::clock_shader(device_wide));
         let recipe = Recipe { kernel: &"shader clock".into(), source: &source, language: Language::PLAIN_GLSL };
         let pipeline = self.pipelines.obtain(&[recipe])?.remove(0);
         let (physical, family) = (&device.physical, device.compute.family);
@@ -47,11 +47,10 @@ impl Vulkan {
         });
         self.call(|| {
             let result = self.pool.take(MemoryKind::Host, 12, FirstWriter::Other)?;
-            let info = vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP).query_count(2);
-            let queries = QueryPool::new(device, &info)?;
-            let mut immediate = ImmediateCommands::new(device, 1)?;
+            let queries = QueryPool::timestamps(device, 2)?;
+            let mut pool = CommandPool::reusable(device, 1)?;
             // SAFETY: the buffer is recording, and the kernel takes one address, at which it writes three words.
-            immediate.record(0, |commands| unsafe {
+            pool.record(0, |commands| unsafe {
                 let (raw, stage) = (&device.raw, vk::PipelineStageFlags::BOTTOM_OF_PIPE);
                 let stamp =
                     |query| stamps.is_some().then(|| raw.cmd_write_timestamp(commands, stage, queries.raw, query));
@@ -62,12 +61,12 @@ impl Vulkan {
                 stamp(0);
                 raw.cmd_dispatch(commands, 1, 1, 1);
                 stamp(1);
-                full_barrier(device, commands);
+                device.full_barrier(commands, true);
             })?;
 
             let mut periods = Vec::new();
             for _ in 0..TRIALS {
-                self.compute.when_idle(|queue| immediate.run(queue, 0, None))?;
+                self.compute.when_idle(|queue| pool.run(queue, 0, None))?;
                 let (mut ticks, mut went_back) = ([0; 8], [0; 4]);
                 // SAFETY: the kernel has finished.
                 unsafe {
@@ -79,7 +78,7 @@ impl Vulkan {
                     return Ok(None);
                 }
                 let Some(clock) = &stamps else { break };
-                let [start, end] = queries.numbers()?;
+                let [start, end] = queries.read([0; 2])?;
                 periods.push(clock.between(start, end).as_nanos() as f64 / ticks as f64);
             }
             Ok(Some(ShaderClock::new(device_wide, consensus_period(&mut periods))))

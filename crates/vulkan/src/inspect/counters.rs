@@ -5,13 +5,14 @@
 //! the dispatch updates in place is put back in between.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use ash::vk;
 use tefra_plan::BackendError;
 use tefra_profiler::Probe;
 
-use super::immediate::{ImmediateCommands, QueryPool, full_barrier};
 use crate::Result;
+use crate::commands::{CommandPool, QueryPool};
 use crate::device::Device;
 use crate::perf_counters::PerfCounters;
 use crate::pool::Lease;
@@ -30,8 +31,8 @@ impl Drop for ProfilingLock<'_> {
 
 /// Collects counters for one launch. The fields drop in their order: the lock must outlive the command buffers.
 pub struct CounterSession<'a> {
-    immediate: ImmediateCommands<'a>,
-    queries: QueryPool<'a>,
+    commands: CommandPool,
+    queries: QueryPool,
     lock: ProfilingLock<'a>,
     indices: &'a [u32],
     passes: u32,
@@ -39,7 +40,7 @@ pub struct CounterSession<'a> {
 }
 
 impl<'a> CounterSession<'a> {
-    pub fn new(device: &'a Device, hardware: &'a PerfCounters, indices: &'a [u32]) -> Result<Self> {
+    pub fn new(device: &'a Arc<Device>, hardware: &'a PerfCounters, indices: &'a [u32]) -> Result<Self> {
         let info = vk::AcquireProfilingLockInfoKHR::default().timeout(LOCK_NANOSECONDS);
         // SAFETY: the extension is enabled.
         match unsafe { hardware.of_device.acquire_profiling_lock(&info) } {
@@ -56,7 +57,7 @@ impl<'a> CounterSession<'a> {
         let info = vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::PERFORMANCE_QUERY_KHR).query_count(1);
         let queries = QueryPool::new(device, &info.push_next(&mut chosen))?;
         Ok(Self {
-            immediate: ImmediateCommands::new(device, 3)?,
+            commands: CommandPool::reusable(device, 3)?,
             queries,
             lock,
             indices,
@@ -92,29 +93,29 @@ impl<'a> CounterSession<'a> {
                 unsafe { device.raw.cmd_copy_buffer(commands, from.buffer, to.buffer, &[region]) };
             }
             // SAFETY: the buffer is recording.
-            unsafe { full_barrier(device, commands) };
+            unsafe { device.full_barrier(commands, true) };
         };
         // A buffer that begins a performance query must not be the one that resets it.
-        self.immediate.record(PREPARE, |commands| {
+        self.commands.record(PREPARE, |commands| {
             // SAFETY: the buffer is recording, and the query is not in use.
             unsafe { device.raw.cmd_reset_query_pool(commands, pool, 0, 1) };
             copy(commands, false);
         })?;
         // SAFETY: the buffer is recording under the profiling lock, and the query is reset before it runs.
-        self.immediate.record(MEASURE, |commands| unsafe {
+        self.commands.record(MEASURE, |commands| unsafe {
             device.raw.cmd_begin_query(commands, pool, 0, vk::QueryControlFlags::empty());
             dispatch(commands);
-            full_barrier(device, commands);
+            device.full_barrier(commands, true);
             device.raw.cmd_end_query(commands, pool, 0);
         })?;
-        self.immediate.record(RESTORE, |commands| copy(commands, true))?;
+        self.commands.record(RESTORE, |commands| copy(commands, true))?;
 
-        self.immediate.run(queue, PREPARE, None)?;
+        self.commands.run(queue, PREPARE, None)?;
         for pass in 0..self.passes.max(1) {
             if pass > 0 && !saved.is_empty() {
-                self.immediate.run(queue, RESTORE, None)?;
+                self.commands.run(queue, RESTORE, None)?;
             }
-            self.immediate.run(queue, MEASURE, Some(pass))?;
+            self.commands.run(queue, MEASURE, Some(pass))?;
         }
         self.results()
     }

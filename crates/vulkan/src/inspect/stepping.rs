@@ -8,11 +8,12 @@ use tefra_plan::{BackendError, Implementation, Launch, Plan, Sizes, Step};
 use tefra_profiler::{KernelTimes, Probe, Sample, Timing, Wanted};
 
 use super::counters::CounterSession;
-use super::immediate::{QueryPool, full_barrier};
+
 use super::records;
 use crate::Result;
 use crate::backend::Vulkan;
 use crate::block::MemoryKind;
+use crate::commands::QueryPool;
 use crate::exit::Drain;
 use crate::frame::Frame;
 use crate::pool::{FirstWriter, Lease};
@@ -80,7 +81,7 @@ impl Vulkan {
         wanted: &Wanted,
         samples: &mut [Sample],
     ) -> Result<()> {
-        let (device, plan, timing) = (&*self.device, arguments.launch.plan, self.timing()?);
+        let (device, plan, timing) = (&self.device, arguments.launch.plan, self.timing()?);
         if !wanted.counters.is_empty() {
             return self.collect_counters(program, &arguments, &wanted.counters, samples);
         }
@@ -88,8 +89,9 @@ impl Vulkan {
             .query_type(vk::QueryType::PIPELINE_STATISTICS)
             .pipeline_statistics(vk::QueryPipelineStatisticFlags::COMPUTE_SHADER_INVOCATIONS)
             .query_count(1);
-        let queries =
-            (wanted.invocations && device.offer.invocations).then(|| QueryPool::new(device, &info)).transpose()?;
+        let queries = (wanted.invocations && device.physical.optional.invocations)
+            .then(|| QueryPool::new(device, &info))
+            .transpose()?;
         let arguments = Arguments { timers: timed.map_or(0, |timed| timed.on_device.address), ..arguments };
 
         let limits = device.physical.limits(None);
@@ -105,7 +107,7 @@ impl Vulkan {
                 self.compute.finish(self.compute.submit(1, record, drop)?)?;
                 self.counters.submissions.add(1);
                 if let Some(queries) = &queries {
-                    sample.figures.push((Probe::Invocations, queries.numbers::<1>()?[0] as f64));
+                    sample.figures.push((Probe::Invocations, queries.read([0])?[0] as f64));
                 }
                 Ok(())
             };
@@ -127,15 +129,15 @@ impl Vulkan {
         (program, arguments, step): (&Arc<Program>, &Arguments<'_>, usize),
         timing: Timing,
         timed: Option<&TimedProgram>,
-        queries: Option<&QueryPool<'_>>,
+        queries: Option<&QueryPool>,
     ) -> Result<()> {
-        let (device, commands) = (&*self.device, frame.commands);
+        let (device, commands) = (&self.device, frame.commands);
         let bytes = timed.map_or(0, |timed| timed.layouts[step].bytes() as u64);
         // SAFETY: the frame is recording; the records fit both buffers, and they and the query outlive the wait for it.
         unsafe {
             if let Some(timed) = timed {
                 device.raw.cmd_fill_buffer(commands, timed.on_device.buffer, 0, bytes, 0);
-                full_barrier(device, commands);
+                device.full_barrier(commands, true);
             }
             if let Some(queries) = queries {
                 device.raw.cmd_reset_query_pool(commands, queries.raw, 0, 1);
@@ -146,7 +148,7 @@ impl Vulkan {
                 device.raw.cmd_end_query(commands, queries.raw, 0);
             }
             if let Some(timed) = timed {
-                full_barrier(device, commands);
+                device.full_barrier(commands, true);
                 frame.copy(&timed.on_device, &timed.on_host, vk::BufferCopy::default().size(bytes));
             }
         }
