@@ -6,6 +6,7 @@ mod attention;
 mod backend;
 mod capabilities;
 mod counters;
+mod disk_cache;
 mod error;
 mod expr;
 mod gemm;
@@ -27,6 +28,7 @@ pub use attention::{
 pub use backend::{Backend, Buffer, Fault, FaultCell, Launch, Memory, Program, Sizes};
 pub use capabilities::{Capabilities, GpuLimits, Native};
 pub use counters::{Counter, Counters, Tally};
+pub use disk_cache::DiskCache;
 pub use error::BackendError;
 pub use expr::{Instr, Kind, ROW_GROUP, Reg, Store, Ty};
 pub use gemm::{ConvShape, Gemm, MatrixTile, MmaKind, Tile};

@@ -9,15 +9,14 @@ use rustc_hash::FxHashSet;
 use tefra_graph::Site;
 use tefra_kernels::Kernel;
 use tefra_plan::{
-    Backend, BackendError, Buffer, Capabilities, Counters, DeviceReport, DeviceType, FaultCell, Launch, Memory,
-    PipelineStatistics, Plan, Sizes, Step, Tile,
+    Backend, BackendError, Buffer, Capabilities, Counters, DeviceReport, DeviceType, DiskCache, FaultCell, Launch,
+    Memory, PipelineStatistics, Plan, Sizes, Step, Tile,
 };
 use tefra_profiler::metrics::{Metric, Source};
 use tefra_profiler::{Profiler, Sample, ShaderClock, Timing, Wanted};
 
 use crate::block::MemoryKind;
 use crate::device::Device;
-use crate::disk::Disk;
 use crate::fault::VulkanFaultCell;
 use crate::instance::Instance;
 use crate::options::Options;
@@ -86,7 +85,7 @@ impl Vulkan {
         let transfer_queue =
             device.transfer.map(|place| Queue::new(device.clone(), place, ProfileSink::After(compute.clone())));
         let pool = Arc::new(Pool::new(instance, device.clone(), compute.timeline.clone())?);
-        let disk = Disk::new(options.cache.clone());
+        let disk = DiskCache::new(options.cache.clone());
         Ok(Self {
             transfers: Transfers {
                 pool: pool.clone(),

@@ -8,7 +8,6 @@ mod block;
 mod clock;
 mod commands;
 mod device;
-mod disk;
 mod dot;
 mod exit;
 mod fault;
@@ -43,7 +42,6 @@ use tefra_plan::{Backend, BackendError, Counters, DeviceReport, Unavailable};
 use tefra_profiler::Profiler;
 
 use crate::backend::Vulkan;
-pub use crate::disk::Disk;
 pub use crate::exit::at_exit;
 
 use crate::instance::Instance;

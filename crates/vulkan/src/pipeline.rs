@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use ash::vk;
-use tefra_plan::{BackendError, Counters, PipelineStatistics};
+use tefra_plan::{BackendError, Counters, DiskCache, PipelineStatistics};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::device::Device;
-use crate::disk::Disk;
 use crate::physical::text;
 use crate::{Result, spirv};
 
@@ -70,7 +69,7 @@ impl Pipeline {
         device: &Arc<Device>,
         layout: vk::PipelineLayout,
         recipe: &Recipe<'_>,
-        disk: &Disk,
+        disk: &DiskCache,
         counters: &Counters,
     ) -> Result<Self> {
         let code = spirv::obtain(recipe.kernel, recipe.source, disk, counters)?;

@@ -7,10 +7,9 @@ use parking_lot::Mutex;
 use rayon::iter::{ParallelBridge, ParallelIterator};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use rustc_hash::{FxHashMap, FxHashSet};
-use tefra_plan::{BackendError, Counters, PipelineStatistics};
+use tefra_plan::{BackendError, Counters, DiskCache, PipelineStatistics};
 
 use crate::device::Device;
-use crate::disk::Disk;
 use crate::native::Function;
 use crate::pipeline::{Figure, Language, Pipeline, Recipe};
 use crate::{Result, exit};
@@ -79,13 +78,13 @@ pub struct Pipelines {
     pub layout: vk::PipelineLayout,
     pub idle_limit: usize,
     table: Mutex<Table>,
-    pub disk: Disk,
+    pub disk: DiskCache,
     counters: Arc<Counters>,
     device: Arc<Device>,
 }
 
 impl Pipelines {
-    pub fn new(device: Arc<Device>, disk: Disk, counters: Arc<Counters>) -> Result<Self> {
+    pub fn new(device: Arc<Device>, disk: DiskCache, counters: Arc<Counters>) -> Result<Self> {
         let bytes = device.physical.limits(None).push_constant_bytes as u32;
         let ranges = [vk::PushConstantRange::default().stage_flags(vk::ShaderStageFlags::COMPUTE).size(bytes)];
         let info = vk::PipelineLayoutCreateInfo::default().push_constant_ranges(&ranges);

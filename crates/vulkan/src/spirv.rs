@@ -5,11 +5,10 @@ use glslang::{Compiler, CompilerOptions, ShaderInput, ShaderSource, ShaderStage,
 use rustc_hash::FxHashSet;
 use spirv::{Decoration, GlslStd450Op, Op};
 use tefra_kernels::Origin;
-use tefra_plan::{BackendError, Counters};
+use tefra_plan::{BackendError, Counters, DiskCache};
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::Result;
-use crate::disk::Disk;
 
 pub const DECORATE: u32 = Op::Decorate as u32;
 
@@ -17,7 +16,7 @@ pub const DECORATE: u32 = Op::Decorate as u32;
 const TOOLCHAIN: &str = concat!("SPIR-V 1.5 with precise fma from tefra ", env!("CARGO_PKG_VERSION"));
 
 /// The SPIR-V of a kernel, from the disk if it is there.
-pub fn obtain(kernel: &str, source: &str, disk: &Disk, counters: &Counters) -> Result<Vec<u32>> {
+pub fn obtain(kernel: &str, source: &str, disk: &DiskCache, counters: &Counters) -> Result<Vec<u32>> {
     let key = xxh3_128([TOOLCHAIN, source].concat().as_bytes());
     if let Some(bytes) = disk.load(key) {
         return Ok(bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect());

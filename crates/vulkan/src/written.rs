@@ -93,9 +93,9 @@ pub fn refusal(words: &[u32], device: &Device) -> Option<String> {
                 None
             }
             (Some(Op::ReadClockKHR), [_, _, scope]) if device_scopes.contains(&scope) => {
-                (!device.offer.device_clock).then(|| "the device's clock".into())
+                (!device.physical.optional.device_clock).then(|| "the device's clock".into())
             }
-            (Some(Op::ReadClockKHR), _) => (!device.offer.subgroup_clock).then(|| "the subgroup's clock".into()),
+            (Some(Op::ReadClockKHR), _) => (!device.physical.optional.subgroup_clock).then(|| "the subgroup's clock".into()),
             _ => None,
         };
         if let Some(feature) = feature {

@@ -4,8 +4,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use tefra_plan::DeviceReport;
-use tefra_vulkan::Disk;
+use tefra_plan::{DeviceReport, DiskCache};
 
 use super::trial::GemmProblem;
 
@@ -47,17 +46,18 @@ impl Outcome {
 pub struct TuningCache {
     /// Used where the disk cannot be written.
     recent: HashMap<u128, Outcome>,
-    disk: Disk,
+    disk: DiskCache,
 }
 
 impl TuningCache {
     pub fn new(folder: Option<PathBuf>) -> Self {
-        Self { recent: HashMap::new(), disk: Disk::new(folder) }
+        Self { recent: HashMap::new(), disk: DiskCache::new(folder) }
     }
 
     /// Another release, device, driver or list of candidates gives another key.
     pub fn key(device: &DeviceReport, problem: &GemmProblem) -> u128 {
-        Disk::key(&format!("tuning by {}: {:?}", env!("CARGO_PKG_VERSION"), (&device.name, &device.driver, problem)))
+        let release = env!("CARGO_PKG_VERSION");
+        DiskCache::key(&format!("tuning by {release}: {:?}", (&device.name, &device.driver, problem)))
     }
 
     /// The outcome for a problem with so many tiles. A damaged file is none.

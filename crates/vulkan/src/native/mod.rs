@@ -9,12 +9,11 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use ash::{nvx, vk};
-use tefra_plan::{BackendError, Counters};
+use tefra_plan::{BackendError, Counters, DiskCache};
 
 use self::compiler::PtxCompiler;
 use crate::Result;
 use crate::device::Device;
-use crate::disk::Disk;
 
 use crate::pipeline::Recipe;
 
@@ -66,7 +65,7 @@ impl Device {
 
 impl Function {
     /// Compiles the recipe's PTX, unless its cubin is on disk, and loads that.
-    pub fn build(device: &Arc<Device>, recipe: &Recipe<'_>, disk: &Disk, counters: &Counters) -> Result<Self> {
+    pub fn build(device: &Arc<Device>, recipe: &Recipe<'_>, disk: &DiskCache, counters: &Counters) -> Result<Self> {
         let refused = |cause: String| {
             let (kernel, advice) = (recipe.kernel, "TEFRA_NATIVE=0 runs without PTX kernels");
             BackendError::Driver(format!("the driver cannot build the PTX kernel `{kernel}`: {cause}\n{advice}"))

@@ -6,14 +6,13 @@
 use half::{bf16, f16};
 use tefra_graph::{DType, DispatchIds, random};
 use tefra_plan::{
-    Access, AttentionKernel, Backend, BackendError, GpuLimits, Implementation, KernelKind, Launch, Plan, Program,
-    ScoreTile, Sizes, Step,
+    Access, AttentionKernel, Backend, BackendError, DiskCache, GpuLimits, Implementation, KernelKind, Launch, Plan,
+    Program, ScoreTile, Sizes, Step,
 };
 
 use super::miniature::{SCALARS, miniature};
 use crate::Result;
 use crate::backend::Vulkan;
-use crate::disk::Disk;
 use crate::matrix_check::SIMT_TILE;
 
 /// Buffers 0 and 1 are a GEMM's operands. These two are for attention, and any from the third on hold noise.
@@ -138,7 +137,7 @@ impl Vulkan {
     }
 
     fn key_of_check(&self, small: &Step) -> u128 {
-        Disk::key(&format!("{} {:?} {small:?}", env!("CARGO_PKG_VERSION"), self.device.physical.driver_identity()))
+        DiskCache::key(&format!("{} {:?} {small:?}", env!("CARGO_PKG_VERSION"), self.device.physical.driver_identity()))
     }
 
     /// The miniatures of those PTX kernels in a plan that this driver has not passed yet.

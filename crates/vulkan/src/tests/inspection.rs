@@ -1,29 +1,29 @@
 //! Hardware counters, compiler statistics and markers, against a layer that logs each call.
 
 use tefra_graph::{DType, DispatchIds, Phase, Scope, ScopeName, Site, SiteInfo};
-use tefra_plan::{Access, Buffer, BufferId, Instr, Kind, Launch, Offset, Reg, Sizes, Store, Strides, Ty};
+use tefra_plan::{Access, Backend, Buffer, BufferId, Instr, Kind, Launch, Offset, Reg, Sizes, Store, Strides, Ty};
 use tefra_profiler::metrics::{self, Hold, Source};
 use tefra_profiler::{Probe, Sample, Wanted};
 
 use super::profiling_driver::{STATE, turn};
 use super::rig::{self, Job, affine, filled, words};
+use crate::Result;
 use crate::backend::Vulkan;
 use crate::instance::Instance;
 use crate::options::Options;
-use crate::{Inspector, Result};
 
 fn take_log() -> Vec<String> {
     std::mem::take(&mut STATE.lock().log)
 }
 
-fn on_layer(test: impl Fn(&Vulkan, Inspector<'_>)) {
+fn on_layer(test: impl Fn(&Vulkan)) {
     let Some((entry, _alone)) = turn() else { return };
     metrics::enable();
     take_log();
     let instance = Instance::new(entry, &rig::validated(false)).unwrap();
     let options = Options { statistics: true, ..Options::default() };
     let vulkan = rig::open(rig::best(Some(&instance)).unwrap(), &options).unwrap();
-    test(&vulkan, Inspector::of(&vulkan).unwrap());
+    test(&vulkan);
     assert_eq!(instance.validation.errors(), [""; 0]);
 }
 
@@ -43,23 +43,17 @@ fn job(vulkan: &Vulkan) -> Job<'_> {
     Job::new(vulkan, plan, vec![affine(0, 0, 3), affine(0, 1, 5)]).unwrap()
 }
 
-fn launch(
-    inspector: Inspector<'_>,
-    job: &Job<'_>,
-    [a, b]: &[Buffer; 2],
-    sites: &[Site],
-    wanted: Wanted,
-) -> Result<Vec<Sample>> {
+fn launch(vulkan: &Vulkan, job: &Job<'_>, [a, b]: &[Buffer; 2], sites: &[Site], wanted: Wanted) -> Result<Vec<Sample>> {
     let (plan, program, faults, ids) = (&job.plan, &job.program, &*job.faults, DispatchIds::reserve(2));
     let launch = Launch { plan, program, bindings: &[&**a, &**b], scalars: &[1], faults, serial: 1, ids };
-    inspector.launch(&launch, Sizes::RunTime, sites, &wanted)
+    vulkan.launch_instrumented(&launch, Sizes::RunTime, sites, &wanted)
 }
 
 #[test]
 fn the_drivers_counters_and_statistics_become_metrics_in_sets_of_one_pass() {
-    on_layer(|_, inspector| {
+    on_layer(|vulkan| {
         assert!(take_log().contains(&"enable counters".into()));
-        let mut offered = inspector.metrics().unwrap();
+        let mut offered = vulkan.metrics().unwrap();
         offered.retain(|metric| matches!(metric.source, Source::HardwareCounters | Source::Compiler));
         let described: Vec<_> = offered.iter().map(|metric| (&*metric.name, &*metric.unit, metric.adds_up)).collect();
         let expected = [
@@ -70,7 +64,7 @@ fn the_drivers_counters_and_statistics_become_metrics_in_sets_of_one_pass() {
             ("hardware.l2_hit_ratio", "", false),
         ];
         assert_eq!(described, expected);
-        let passes = &|counters: &[u32]| inspector.passes(counters);
+        let passes = &|counters: &[u32]| vulkan.counter_passes(counters);
         let sets = metrics::sets(&metrics::groups(&offered, "", "", passes, &Hold::take().unwrap()), passes);
         assert_eq!(sets.iter().map(|set| set.needs().1.counters).collect::<Vec<_>>(), [vec![3], vec![0, 1], vec![2]]);
     });
@@ -78,11 +72,11 @@ fn the_drivers_counters_and_statistics_become_metrics_in_sets_of_one_pass() {
 
 #[test]
 fn counters_are_read_in_the_order_of_the_specification_and_each_pass_starts_from_the_same_memory() {
-    on_layer(|vulkan, inspector| {
+    on_layer(|vulkan| {
         let (job, buffers) = (job(vulkan), [2, 0].map(|word| filled(vulkan, word).unwrap()));
         take_log();
         let wanted = Wanted { counters: vec![0, 1, 2, 3], compiler: true, ..Wanted::default() };
-        let samples = launch(inspector, &job, &buffers, &[], wanted).unwrap();
+        let samples = launch(vulkan, &job, &buffers, &[], wanted).unwrap();
 
         let pass = |index| format!("submit pass {index}: begin query, bind, dispatch, barrier, end query");
         let passes = [0, 1, 2].map(pass);
@@ -106,17 +100,17 @@ fn counters_are_read_in_the_order_of_the_specification_and_each_pass_starts_from
 
 #[test]
 fn a_lock_that_another_process_holds_is_an_error_before_anything_is_written() {
-    on_layer(|vulkan, inspector| {
+    on_layer(|vulkan| {
         let (job, buffers) = (job(vulkan), [2, 0].map(|word| filled(vulkan, word).unwrap()));
         let wanted = Wanted { counters: vec![1], ..Wanted::default() };
         take_log();
         STATE.lock().is_contended = true;
-        let refused = launch(inspector, &job, &buffers, &[], wanted.clone());
+        let refused = launch(vulkan, &job, &buffers, &[], wanted.clone());
         STATE.lock().is_contended = false;
         assert!(refused.unwrap_err().to_string().contains("profiling lock"));
         assert_eq!(take_log(), ["lock"]);
 
-        launch(inspector, &job, &buffers, &[], wanted).unwrap();
+        launch(vulkan, &job, &buffers, &[], wanted).unwrap();
         assert!(!take_log().iter().any(|call| call.contains("copy") || call.contains("pass 1")));
         assert_eq!(words(vulkan, &buffers[1]).unwrap(), [36; 64]);
     });
@@ -124,7 +118,7 @@ fn a_lock_that_another_process_holds_is_an_error_before_anything_is_written() {
 
 #[test]
 fn markers_nest_as_scopes_do_and_a_plain_launch_has_none() {
-    on_layer(|vulkan, inspector| {
+    on_layer(|vulkan| {
         let (job, buffers) = (job(vulkan), [2, 0].map(|word| filled(vulkan, word).unwrap()));
         let log = take_log();
         assert!(["Tefra kernels", "step 0", "step 1"].iter().all(|name| log.contains(&format!("name {name:?}"))));
@@ -133,9 +127,9 @@ fn markers_nest_as_scopes_do_and_a_plain_launch_has_none() {
         let site = |scope, phase| Site::new(SiteInfo { file: "".into(), line: 1, scope, phase });
         let sites =
             [site(train.child(ScopeName::Path("blocks.0".into())), Phase::Forward), site(train, Phase::Backward)];
-        inspector.mark(Some("epoch"));
-        launch(inspector, &job, &buffers, &sites, Wanted::default()).unwrap();
-        inspector.mark(None);
+        vulkan.mark(Some("epoch"));
+        launch(vulkan, &job, &buffers, &sites, Wanted::default()).unwrap();
+        vulkan.mark(None);
         job.launch(&buffers.each_ref(), &[1]).unwrap();
         let marked = "submit: <train\\0, <blocks.0, <step 0, bind, dispatch, barrier, >, >, <backward, <step 1, bind, \
                       dispatch, >, >, >, barrier";

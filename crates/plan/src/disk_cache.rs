@@ -13,14 +13,14 @@ use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 const SHARDS: u128 = 32;
 
 /// The bound of one folder, and so of one file.
-pub const SHARD_BYTES: u64 = 16 << 20;
+const SHARD_BYTES: u64 = 16 << 20;
 
 /// A bounded cache of files.
-pub struct Disk {
+pub struct DiskCache {
     root: Option<PathBuf>,
 }
 
-impl Disk {
+impl DiskCache {
     /// Without a folder it keeps nothing.
     pub fn new(root: Option<PathBuf>) -> Self {
         Self { root }
@@ -100,7 +100,7 @@ mod tests {
     #[test]
     fn a_file_that_is_cut_changed_or_misplaced_is_a_miss() {
         let folder = tempfile::tempdir().unwrap();
-        let disk = Disk::new(Some(folder.path().into()));
+        let disk = DiskCache::new(Some(folder.path().into()));
         disk.store(7, b"contents");
         assert_eq!(disk.load(7).unwrap(), b"contents");
         let path = disk.path(7).unwrap();
@@ -120,7 +120,7 @@ mod tests {
     #[test]
     fn a_shard_stays_within_its_bound_and_keeps_the_newest_file() {
         let folder = tempfile::tempdir().unwrap();
-        let disk = Disk::new(Some(folder.path().into()));
+        let disk = DiskCache::new(Some(folder.path().into()));
         let keys = [0, SHARDS, 2 * SHARDS];
         keys.iter().for_each(|&key| disk.store(key, &vec![1; SHARD_BYTES as usize * 2 / 5]));
         assert_eq!(keys.iter().filter(|&&key| disk.load(key).is_some()).count(), 2);
