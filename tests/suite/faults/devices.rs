@@ -10,7 +10,7 @@ use tefra_plan::{
 
 /// When the back end fails, and how.
 #[derive(Default)]
-pub struct FaultPlan {
+pub struct Script {
     /// The calls that succeed first.
     pub after: usize,
     /// How often that call fails; a lost device fails in every call.
@@ -22,25 +22,25 @@ pub struct FaultPlan {
     pub releases: usize,
 }
 
-struct Flaky(Box<dyn Backend>, Arc<Mutex<FaultPlan>>);
+struct Flaky(Box<dyn Backend>, Arc<Mutex<Script>>);
 
-/// The CPU back end, with injected failures.
-pub fn flaky_device() -> (Device, Arc<Mutex<FaultPlan>>) {
-    let faults = Arc::<Mutex<FaultPlan>>::default();
+/// The CPU back end, behind a script.
+pub fn flaky_device() -> (Device, Arc<Mutex<Script>>) {
+    let script = Arc::<Mutex<Script>>::default();
     let device = tefra_runtime::Device::with_backend(|profiler, counters| {
-        Ok(Box::new(Flaky(tefra_cpu::open(profiler, counters)?, faults.clone())))
+        Ok(Box::new(Flaky(tefra_cpu::open(profiler, counters)?, script.clone())))
     });
-    (tefra_tensor::internal::wrap_device(device.unwrap()), faults)
+    (tefra_tensor::internal::wrap_device(device.unwrap()), script)
 }
 
 impl Flaky {
     fn call(&self, name: &'static str) -> Result<&dyn Backend, BackendError> {
-        let faults = &mut *self.1.lock().unwrap();
-        let Some(error) = faults.error.clone().filter(|_| faults.times > 0) else { return Ok(&*self.0) };
-        if faults.after > 0 {
-            faults.after -= 1;
-        } else if *faults.failing.get_or_insert(name) == name || matches!(error, BackendError::Lost(_)) {
-            faults.times -= 1;
+        let script = &mut *self.1.lock().unwrap();
+        let Some(error) = script.error.clone().filter(|_| script.times > 0) else { return Ok(&*self.0) };
+        if script.after > 0 {
+            script.after -= 1;
+        } else if *script.failing.get_or_insert(name) == name || matches!(error, BackendError::Lost(_)) {
+            script.times -= 1;
             return Err(error);
         }
         Ok(&*self.0)
@@ -130,14 +130,13 @@ fn train(device: &Device, arm: impl FnOnce(), mut failed: impl FnMut(tefra::Erro
 fn sweep(error: BackendError, times: usize) -> Vec<tefra::Error> {
     let (mut seen, is_lost) = (Vec::new(), matches!(error, BackendError::Lost(_)));
     for after in 0.. {
-        let (device, faults) = flaky_device();
-        let arm =
-            || *faults.lock().unwrap() = FaultPlan { after, times, error: Some(error.clone()), ..FaultPlan::default() };
+        let (device, script) = flaky_device();
+        let arm = || *script.lock().unwrap() = Script { after, times, error: Some(error.clone()), ..Script::default() };
         let weights = train(&device, arm, |error| {
             seen.push(error);
             !is_lost
         });
-        let FaultPlan { failing, releases, .. } = std::mem::take(&mut *faults.lock().unwrap());
+        let Script { failing, releases, .. } = std::mem::take(&mut *script.lock().unwrap());
         let Some(call) = failing else {
             assert!(after > 12, "the training made only {after} calls");
             break;
@@ -180,11 +179,10 @@ fn whichever_call_loses_the_device_the_error_has_lines() {
 
 #[test]
 fn a_loss_that_shows_only_at_the_read_names_the_operations_that_were_started() {
-    let (device, faults) = flaky_device();
+    let (device, script) = flaky_device();
     let (result, line) = (Tensor::from_slice(&[1.0_f32; 3], 3, &device).exp(), line!());
     tefra::flush().unwrap();
-    *faults.lock().unwrap() =
-        FaultPlan { times: 9, error: Some(BackendError::Lost("reset".into())), ..FaultPlan::default() };
+    *script.lock().unwrap() = Script { times: 9, error: Some(BackendError::Lost("reset".into())), ..Script::default() };
     let error = result.to_vec::<f32>().unwrap_err().to_string();
     assert!(error.contains(&format!("exp f32[3] at {}:{line}", file!())), "{error}");
 }

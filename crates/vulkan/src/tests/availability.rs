@@ -3,7 +3,7 @@
 use ash::vk;
 use tefra_plan::{Backend, GpuLimits, Unavailable};
 
-use super::driver::{self, Faults};
+use super::driver::{self, FaultPlan};
 use super::rig::{self, Job};
 use crate::instance::{self, Instance};
 use crate::options::Options;
@@ -19,7 +19,7 @@ fn a_missing_library_means_no_loader() {
 fn a_loader_that_refuses_means_no_instance() {
     let Some(lock_mock) = driver::lock_mock() else { return };
     let refuse = Some(("vkCreateInstance", vk::Result::ERROR_INCOMPATIBLE_DRIVER));
-    driver::inject(Faults { refuse, ..Faults::default() });
+    driver::inject(FaultPlan { refuse, ..FaultPlan::default() });
     let reason = Instance::new(lock_mock.entry.clone(), &Options::default()).err();
     assert_eq!(reason, Some(Unavailable::NoInstance("ERROR_INCOMPATIBLE_DRIVER".into())));
 }
@@ -28,7 +28,8 @@ fn a_loader_that_refuses_means_no_instance() {
 fn an_empty_or_failed_enumeration_means_no_devices() {
     let Some(lock_mock) = driver::lock_mock() else { return };
     let refuse = Some(("vkEnumeratePhysicalDevices", vk::Result::ERROR_INITIALIZATION_FAILED));
-    for faults in [Faults { no_devices: true, ..Faults::default() }, Faults { refuse, ..Faults::default() }] {
+    for faults in [FaultPlan { no_devices: true, ..FaultPlan::default() }, FaultPlan { refuse, ..FaultPlan::default() }]
+    {
         driver::inject(faults);
         let instance = Instance::new(lock_mock.entry.clone(), &Options::default()).unwrap();
         assert_eq!((instance.unavailable(), instance.reports()), (Some(Unavailable::NoDevices), Vec::new()));
@@ -45,7 +46,7 @@ fn the_first_missing_feature_is_named_and_the_device_is_still_listed() {
         ([false, true, true], "scalarBlockLayout"),
         ([false, false, true], "timelineSemaphore"),
     ] {
-        driver::inject(Faults { hide, ..Faults::default() });
+        driver::inject(FaultPlan { hide, ..FaultPlan::default() });
         let instance = Instance::new(lock_mock.entry.clone(), &Options::default()).unwrap();
         let reason = instance.unavailable();
         assert!(
@@ -62,12 +63,12 @@ fn the_first_missing_feature_is_named_and_the_device_is_still_listed() {
 #[test]
 fn listing_opens_no_device_and_an_open_one_gives_the_same_report() {
     let Some(lock_mock) = driver::lock_mock() else { return };
-    driver::inject(Faults { refuse: Some(("vkCreateDevice", vk::Result::ERROR_UNKNOWN)), ..Faults::default() });
+    driver::inject(FaultPlan { refuse: Some(("vkCreateDevice", vk::Result::ERROR_UNKNOWN)), ..FaultPlan::default() });
     let instance = Instance::new(lock_mock.entry.clone(), &Options::default()).unwrap();
     let (place, reports) = (rig::best(Some(&instance)).unwrap(), instance.reports());
     assert_eq!(instance.unavailable(), None);
     assert!(rig::open(place, &Options::default()).is_err());
-    driver::inject(Faults::default());
+    driver::inject(FaultPlan::default());
     assert_eq!(rig::open(place, &Options::default()).unwrap().report(), reports[place.1]);
 }
 

@@ -11,7 +11,7 @@ use crate::instance;
 
 /// How the driver misbehaves.
 #[derive(Default)]
-pub struct Faults {
+pub struct FaultPlan {
     /// Every call of this function gives this error.
     pub refuse: Option<(&'static str, vk::Result)>,
     /// After this many calls, the next gives this error. It is cleared when that has happened.
@@ -23,7 +23,7 @@ pub struct Faults {
     pub dead_clock: bool,
 }
 
-pub static FAULTS: Mutex<Option<Faults>> = Mutex::new(None);
+pub static FAULTS: Mutex<Option<FaultPlan>> = Mutex::new(None);
 static REAL: OnceLock<Entry> = OnceLock::new();
 
 /// One test's exclusive use of the mock layer.
@@ -32,7 +32,7 @@ pub struct MockGuard {
     _lifecycle: MutexGuard<'static, ()>,
 }
 
-pub fn inject(faults: Faults) {
+pub fn inject(faults: FaultPlan) {
     *FAULTS.lock() = Some(faults);
 }
 
@@ -42,13 +42,13 @@ pub fn lock_mock() -> Option<MockGuard> {
     super::rig::shared(false)?;
     REAL.get_or_init(|| instance::load(None).unwrap());
     let alone = LOCK.lock();
-    inject(Faults::default());
+    inject(FaultPlan::default());
     // SAFETY: the function behaves as the loader's does.
     let entry = unsafe { Entry::from_static_fn(ash::StaticFn { get_instance_proc_addr }) };
     Some(MockGuard { entry, _lifecycle: alone })
 }
 
-fn faults<T>(read: impl FnOnce(&mut Faults) -> T) -> T {
+fn faults<T>(read: impl FnOnce(&mut FaultPlan) -> T) -> T {
     read(FAULTS.lock().get_or_insert_default())
 }
 

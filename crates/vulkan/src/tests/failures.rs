@@ -4,7 +4,7 @@ use ash::vk;
 use tefra_plan::{Backend, BackendError};
 use tefra_profiler::Timing;
 
-use super::driver::{self, FAULTS, Faults};
+use super::driver::{self, FAULTS, FaultPlan};
 use super::rig::{self, Job};
 use crate::Result;
 use crate::backend::Vulkan;
@@ -22,7 +22,7 @@ fn sweep(error: vk::Result, check: impl Fn(&Vulkan, Result<[u32; 64]>)) {
     let instance = Instance::new(lock_mock.entry.clone(), &rig::validated(true)).unwrap();
     let place = rig::best(Some(&instance)).unwrap();
     for calls in 0.. {
-        driver::inject(Faults { fail_after: Some((calls, error)), ..Faults::default() });
+        driver::inject(FaultPlan { fail_after: Some((calls, error)), ..FaultPlan::default() });
         let vulkan = twice(|| rig::open(place, &Options::default())).unwrap();
         let session = || {
             let data = twice(|| rig::filled(&vulkan, 1))?;
@@ -77,10 +77,10 @@ fn running_out_of_memory_releases_the_pool_names_the_size_and_leaves_the_device_
     drop(vulkan.allocate(1 << 20).unwrap());
     assert_eq!(vulkan.pool.reserved(), 1 << 20);
     let refuse = Some(("vkAllocateMemory", vk::Result::ERROR_OUT_OF_DEVICE_MEMORY));
-    driver::inject(Faults { refuse, ..Faults::default() });
+    driver::inject(FaultPlan { refuse, ..FaultPlan::default() });
     assert_eq!(vulkan.allocate(500_000_000).err(), Some(BackendError::OutOfMemory { requested: 500_000_000 }));
     assert_eq!(vulkan.pool.reserved(), 0);
-    driver::inject(Faults::default());
+    driver::inject(FaultPlan::default());
     let data = rig::filled(&vulkan, 1).unwrap();
     Job::chain(&vulkan, &[1]).unwrap().launch(&[&data], &[1]).unwrap();
     assert_eq!(rig::words(&vulkan, &data), Ok([2; 64]));
@@ -91,13 +91,13 @@ fn a_pipeline_that_the_driver_refuses_is_named_and_can_be_built_later() {
     let Some(lock_mock) = driver::lock_mock() else { return };
     let instance = Instance::new(lock_mock.entry.clone(), &Options::default()).unwrap();
     let vulkan = rig::open(rig::best(Some(&instance)).unwrap(), &Options::default()).unwrap();
-    driver::inject(Faults {
+    driver::inject(FaultPlan {
         refuse: Some(("vkCreateComputePipelines", vk::Result::ERROR_UNKNOWN)),
-        ..Faults::default()
+        ..FaultPlan::default()
     });
     let error = Job::chain(&vulkan, &[2]).err().unwrap().to_string();
     assert!(error.contains("`step 0`") && error.contains("ERROR_UNKNOWN"), "{error}");
-    driver::inject(Faults::default());
+    driver::inject(FaultPlan::default());
     assert!(Job::chain(&vulkan, &[2]).is_ok());
 }
 
@@ -106,6 +106,6 @@ fn a_clock_that_does_not_advance_is_detected() {
     let Some(lock_mock) = driver::lock_mock() else { return };
     let instance = Instance::new(lock_mock.entry.clone(), &Options::default()).unwrap();
     let vulkan = rig::open(rig::best(Some(&instance)).unwrap(), &Options::default()).unwrap();
-    driver::inject(Faults { dead_clock: true, ..Faults::default() });
+    driver::inject(FaultPlan { dead_clock: true, ..FaultPlan::default() });
     assert!(!vulkan.clock_advances());
 }
