@@ -30,7 +30,7 @@ pub(crate) struct DeviceState {
     pub recent: Mutex<RecentLaunches>,
     /// `usize::MAX` for none.
     pub memory_limit: AtomicUsize,
-    pub machine_state: MachineState,
+    pub machine: MachineState,
     pub inspection: Inspection,
     pub peaks: Peaks,
     forced_int8_path: Mutex<Option<Int8Path>>,
@@ -63,7 +63,7 @@ impl Device {
             profiler,
             decisions: DecisionLog::default(),
             plans: Mutex::default(),
-            machine_state: Default::default(),
+            machine: Default::default(),
             tuner: tuner.into(),
             recent: Mutex::default(),
             memory_limit: limit.into(),

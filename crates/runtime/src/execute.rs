@@ -36,7 +36,7 @@ impl Device {
     /// Starts a graph, and returns its outputs without waiting for them.
     pub fn execute(self, flush: Flush<'_>, faults: &mut Faults) -> Result<Vec<Value>> {
         let observers = observer::current();
-        let outputs = if observers.is_empty() || self.0.machine_state.meter().is_some() {
+        let outputs = if observers.is_empty() || self.0.machine.meter().is_some() {
             self.try_execute(flush, faults, false).map(|(outputs, _)| outputs)
         } else {
             let cell = faults.weak_id();

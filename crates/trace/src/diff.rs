@@ -71,13 +71,10 @@ pub struct Diff {
 }
 
 /// A figure of both traces for each key, with the weight by which its change is ranked.
+#[derive(Default)]
 struct Deltas<K>(BTreeMap<K, (Change, f64)>);
 
 impl<K: Ord> Deltas<K> {
-    fn new() -> Self {
-        Self(BTreeMap::new())
-    }
-
     fn add(&mut self, key: K, side: Side, amount: f64, describe: impl FnOnce() -> (String, Option<String>, f64)) {
         let (change, _) = self.0.entry(key).or_insert_with(|| {
             let (what, source, weight) = describe();
@@ -168,7 +165,7 @@ impl<'t> StepReader<'t> {
 }
 
 fn decisions(reports: [(Side, &Report); 2]) -> Vec<Change> {
-    let mut deltas = Deltas::new();
+    let mut deltas = Deltas::default();
     for (side, report) in reports {
         for decision in &report.decisions {
             let of = decision.kernel.as_ref().map(|kernel| format!(" [{kernel}]")).unwrap_or_default();
@@ -180,7 +177,7 @@ fn decisions(reports: [(Side, &Report); 2]) -> Vec<Change> {
 }
 
 fn times(reports: [(Side, &Report); 2], steps: u64) -> Vec<Change> {
-    let mut deltas = Deltas::new();
+    let mut deltas = Deltas::default();
     let are_timed = reports.iter().all(|(_, report)| report.timed);
     for (side, report) in reports {
         let mut add = |what: &str, source: &Option<String>, ms: f64| {
@@ -241,7 +238,7 @@ impl Trace {
         let mut values: Vec<_> = values.into_values().collect();
         values.sort_by(|x, y| y.difference.total_cmp(&x.difference));
 
-        let mut structure = Deltas::new();
+        let mut structure = Deltas::default();
         b.count_operations(Side::B, &mut structure);
         a.count_operations(Side::A, &mut structure);
         let reports = [(Side::B, &other.report(in_b, None)?), (Side::A, &self.report(in_a, None)?)];

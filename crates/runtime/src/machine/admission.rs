@@ -24,8 +24,6 @@ pub struct MachineState {
     /// Set on a dry device.
     pub(super) simulator: OnceLock<Box<dyn Simulator>>,
     occupancy: Mutex<Occupancy>,
-    /// The derived machine's capacity, cached because every launch is checked against it.
-    ceiling: OnceLock<u64>,
 }
 
 impl MachineState {
@@ -67,7 +65,7 @@ pub struct Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let mut occupancy = self.device.0.machine_state.occupancy.lock();
+        let mut occupancy = self.device.0.machine.occupancy.lock();
         occupancy.correction -= self.correction;
         self.space.iter().for_each(|space| *occupancy.placed.entry(space.clone()).or_default() -= self.footprint);
     }
@@ -85,7 +83,7 @@ pub(super) fn at(site: Site) -> impl Fn(tefra_machine::MachineError) -> Error {
 impl Device {
     /// The bytes that the main space holds.
     fn main_space_bytes(self) -> u64 {
-        let bytes = i128::from(self.0.counters.live_bytes.get()) + self.0.machine_state.occupancy.lock().correction;
+        let bytes = i128::from(self.0.counters.live_bytes.get()) + self.0.machine.occupancy.lock().correction;
         bytes.clamp(0, u64::MAX.into()) as u64
     }
 
@@ -95,23 +93,17 @@ impl Device {
             let message = format!("out of memory on {self}, by {}: {admission}{}", machine.name(), detail());
             return Err(Error::new(ErrorKind::OutOfMemory, message));
         }
-        if !admission.fits && self.0.machine_state.occupancy.lock().warned.insert(admission.space.clone()) {
+        if !admission.fits && self.0.machine.occupancy.lock().warned.insert(admission.space.clone()) {
             tracing::warn!("by {}, {admission}", machine.name());
         }
         Ok(())
     }
 
     /// Admits one allocation, which is already among the live bytes.
-    #[inline]
     pub(crate) fn reserve(self, bytes: usize, destination: Destination<'_>) -> Result<Option<Box<Reservation>>> {
-        if self.0.machine_state.in_use.load(Ordering::Relaxed) {
-            self.reserve_in_space(bytes, destination)
-        } else {
-            Ok(None)
+        if !self.0.machine.in_use.load(Ordering::Relaxed) {
+            return Ok(None);
         }
-    }
-
-    fn reserve_in_space(self, bytes: usize, destination: Destination<'_>) -> Result<Option<Box<Reservation>>> {
         let machine = self.machine();
         let (space, placed) = match destination {
             Destination::Placed(space) if space != machine.main() => (space, Some(Arc::<str>::from(&*space.name))),
@@ -123,7 +115,7 @@ impl Device {
         }
         let footprint = footprint(space, bytes);
         let correction = if placed.is_some() { 0 } else { i128::from(footprint) } - bytes as i128;
-        let mut occupancy = self.0.machine_state.occupancy.lock();
+        let mut occupancy = self.0.machine.occupancy.lock();
         let elsewhere = placed.as_ref().map(|name| {
             let total = occupancy.placed.entry(name.clone()).or_default();
             total.checked_add(footprint).inspect(|sum| *total = *sum)
@@ -136,7 +128,7 @@ impl Device {
         let reservation =
             Reservation { device: self, space: placed, footprint, correction, is_fresh_upload: is_upload.into() };
         let required = elsewhere.unwrap_or_else(|| self.main_space_bytes());
-        match self.0.machine_state.meter().filter(|_| elsewhere.is_none()) {
+        match self.0.machine.meter().filter(|_| elsewhere.is_none()) {
             Some(meter) => meter.record(Usage::Allocation(required)),
             None => self.enforce(&machine, &space.admit_total(Bytes(required)), || {
                 format!("; the tensor that was asked for has {bytes} bytes")
@@ -148,28 +140,29 @@ impl Device {
     /// Admits all that a launch will allocate, before any of it is, and routes its inputs. A declared machine can only
     /// narrow what the device allows.
     pub(crate) fn admit_launch(self, schedule: &Schedule, flush: &Flush<'_>) -> Result<Vec<Route>> {
-        let (machine_state, derived) = (&self.0.machine_state, self.derived_machine());
+        let (state, derived) = (&self.0.machine, self.derived_machine());
         let sizes = || schedule.allocations.iter();
         let detail = || {
             let tensors = largest_tensors(&schedule.explanation, flush.graph);
-            tensors
-                .iter()
-                .fold("\nits largest tensors, by line:".into(), |text: String, line| format!("{text}\n  {line}"))
+            format!(
+                "\nits largest tensors, by line:{}",
+                String::from_iter(tensors.iter().map(|line| format!("\n  {line}")))
+            )
         };
         let mut routes = Vec::new();
-        if machine_state.in_use.load(Ordering::Relaxed) {
+        if state.in_use.load(Ordering::Relaxed) {
             let machine = self.machine();
             let required = sizes()
                 .map(|&bytes| footprint(machine.main(), bytes))
                 .fold(self.main_space_bytes(), u64::saturating_add);
-            match machine_state.meter() {
+            match state.meter() {
                 Some(meter) => meter.record(Usage::Plan(required, schedule, flush)),
                 None => self.enforce(&machine, &machine.main().admit_total(Bytes(required)), detail)?,
             }
             routes = self.route_inputs(&machine, flush)?;
         }
         let required = sizes().fold(self.0.counters.live_bytes.get(), |sum, &bytes| sum.saturating_add(bytes as u64));
-        if required > *machine_state.ceiling.get_or_init(|| derived.main().capacity.map_or(u64::MAX, |size| size.0)) {
+        if derived.main().capacity.is_some_and(|capacity| required > capacity.0) {
             let detail = || format!("; that is what the device has in all{}", detail());
             self.enforce(derived, &derived.main().admit_total(Bytes(required)), detail)?;
         }
@@ -204,7 +197,7 @@ impl Device {
         routes: Vec<Route>,
     ) {
         routes.iter().for_each(|route| self.log_transfer(route, "the plan reads it", flush.site));
-        if let Some((meter, pricing)) = self.0.machine_state.meter().zip(pricing) {
+        if let Some((meter, pricing)) = self.0.machine.meter().zip(pricing) {
             meter.record(Usage::Launch(schedule, pricing, flush, routes));
         }
     }

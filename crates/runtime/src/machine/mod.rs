@@ -32,12 +32,12 @@ impl From<MachineError> for Error {
 impl Device {
     /// The machine that [`Self::set_machine`] was given.
     pub fn declared_machine(self) -> Option<Machine> {
-        self.0.machine_state.in_use.load(Ordering::Relaxed).then(|| self.0.machine_state.declared.read().clone())?
+        self.0.machine.in_use.load(Ordering::Relaxed).then(|| self.0.machine.declared.read().clone())?
     }
 
     /// The machine that is derived from the device's report. It has capacities, but no rates.
     pub(crate) fn derived_machine(self) -> &'static Machine {
-        self.0.machine_state.derived.get_or_init(|| derive::from_report(&self.report()))
+        self.0.machine.derived.get_or_init(|| derive::from_report(&self.report()))
     }
 
     /// The declared machine, or else the derived one.
@@ -47,8 +47,8 @@ impl Device {
 
     /// Declares a machine, or goes back to the derived one. After an error nothing has changed.
     pub fn set_machine(self, machine: Option<&Machine>) -> Result<()> {
-        let (machine_state, mut plans) = (&self.0.machine_state, self.0.plans.lock());
-        if let Some(simulator) = machine_state.simulator.get() {
+        let (state, mut plans) = (&self.0.machine, self.0.plans.lock());
+        if let Some(simulator) = state.simulator.get() {
             simulator.set_machine(machine);
         } else {
             let spaces = machine.iter().flat_map(|machine| machine.spaces());
@@ -59,20 +59,20 @@ impl Device {
             }
             self.0.backend.set_home_node(machine.and_then(|machine| machine.main().node))?;
         }
-        *machine_state.declared.write() = machine.cloned();
-        machine_state.in_use.fetch_or(machine.is_some(), Ordering::Relaxed);
+        *state.declared.write() = machine.cloned();
+        state.in_use.fetch_or(machine.is_some(), Ordering::Relaxed);
         *plans = PlanCache::default();
         Ok(())
     }
 
     /// Makes it a dry device, before its first use. Its back end must compute nothing.
     pub fn set_simulator(self, simulator: impl Simulator + 'static) {
-        assert!(self.0.machine_state.simulator.set(Box::new(simulator)).is_ok(), "{self} already has a simulator");
+        assert!(self.0.machine.simulator.set(Box::new(simulator)).is_ok(), "{self} already has a simulator");
     }
 
     /// Whether it plans, but computes nothing.
     pub fn is_dry(self) -> bool {
-        self.0.machine_state.simulator.get().is_some()
+        self.0.machine.simulator.get().is_some()
     }
 
     /// Whether a convolution's kernel can also sum its results over each [`crate::ROW_GROUP`] pixels.

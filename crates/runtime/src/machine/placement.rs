@@ -25,7 +25,7 @@ impl Value {
         if route.hops.is_empty() {
             return Ok(self.clone());
         }
-        device.0.machine_state.in_use.store(true, Ordering::Relaxed);
+        device.0.machine.in_use.store(true, Ordering::Relaxed);
         let (backend, mut read) = (&device.0.backend, Ok(()));
         let storage = Storage::new_in(Destination::Placed(to), device, bytes, || {
             if device.is_dry() {
@@ -46,7 +46,7 @@ impl Value {
             None => "the script placed it".into(),
         };
         device.log_transfer(&route, &because, site);
-        if let Some(meter) = device.0.machine_state.meter() {
+        if let Some(meter) = device.0.machine.meter() {
             meter.record(Usage::Transfer(route));
         }
         Ok(Self::dense(storage, self.dtype, self.strides.count()))
