@@ -30,8 +30,7 @@ void to_shared(uint stage) {
 
 float acc[THREAD_M][THREAD_N];
 
-// One outer product, in serpentine order so that each `fma` shares an operand with the last. Then it moves on to the
-// next fragments.
+// One outer product, in serpentine order so that each `fma` shares an operand with the last. Then the next fragments.
 void advance(inout float a[THREAD_M], inout float b[THREAD_N], float a_next[THREAD_M], float b_next[THREAD_N]) {
     UNROLLED(j, THREAD_N) UNROLLED(row, THREAD_M) {
         uint i = j % 2u == 0u ? row : THREAD_M - 1u - row;
@@ -77,8 +76,7 @@ void main() {
     TIMER_STOP(load);
     float a[THREAD_M] = a_fragment(stage, 0u, thread_coord.x), b[THREAD_N] = b_fragment(stage, 0u, thread_coord.y);
     [[dont_unroll]] do {
-        // The last K step prefetches too, needlessly: a branch here would keep the compiler from spreading out the
-        // loads.
+        // The last K step prefetches too, needlessly: a branch would keep the compiler from spreading the loads.
         next += TILE_K;
         uint ahead = EVEN_K ? min(next, end - TILE_K) : next;
         if (!ONE_K_STEP) {
@@ -102,8 +100,7 @@ void main() {
         TIMER_STOP(multiply);
     } while (!ONE_K_STEP && next < end);
 
-    // The epilogue is printed for IN_FLIGHT rows only. The accumulators shift up in turn, as registers cannot be
-    // indexed.
+    // The epilogue is printed for IN_FLIGHT rows only. The accumulators shift up, as registers cannot be indexed.
     TIMER_START(epilogue);
     ROLLED(pass, THREAD_M / IN_FLIGHT) {
         if (!FETCHES_EARLY) fetch_rows(uvec3(batch_split, origin), pass * IN_FLIGHT);

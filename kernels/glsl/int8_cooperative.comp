@@ -4,8 +4,7 @@
 // while the next K step is prefetched into registers. A warp tile is MATRICES_M by MATRICES_N matrices, which reach the
 // epilogue through shared memory one at a time.
 // Contract: TILE_K divides GROUP. WIDTH is 1. Both operands have the signedness of `b`. Where `a` has the other, its
-// top bits are flipped, which shifts it by 128; the sums of the columns of `b`, found by multiplying with ones, undo
-// that.
+// top bits are flipped, which shifts it by 128; the column sums of `b`, found by multiplying with ones, undo that.
 
 #define Signed ACCUMULATOR_OF(int)
 #define Floats ACCUMULATOR_OF(float)

@@ -1,8 +1,7 @@
 // Merges sorted halves into runs of RUN.
 //
 // Tiling: a thread finds one result, by a binary search for how many of those before it come from the first half.
-// Contract: `halves` sorts each half of each run; a row's last run may be short. Of equal keys, the first half's go
-// first.
+// Contract: `halves` sorts each half of each run; a row's last run may be short. On ties, the first half goes first.
 
 int index_at(uint row, uint column) { return load_halves(uvec3(row, column, 0u))[0]; }
 uvec2 sorted_key(uint row, uint column) { return key_at(row, uint(index_at(row, column))); }

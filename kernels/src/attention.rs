@@ -11,8 +11,7 @@ use crate::source::{Dispatch, ShaderBuilder};
 use crate::template::{fill, glsl};
 use crate::{MATRIX_ELEMENTS, Parameter};
 
-/// The streamed operands of heads that run together should take at most this many bytes, so that they stay in the L2
-/// cache.
+/// The streamed operands of heads that run together should take at most this many bytes, to stay in the L2 cache.
 const CACHED_BYTES: usize = 16 << 20;
 
 /// The two operands of one head dim: Q and K, or V and the output's gradient.
@@ -87,14 +86,10 @@ fn define_sizes(source: &mut ShaderBuilder<'_>, attention: &Attention) {
         ("KEY_VALUE_GRAD", AttentionPass::KeyValueGrad),
         ("PASS", attention.pass),
     ];
-    passes.into_iter().for_each(|(name, pass)| source.constant(name, pass as usize));
+    passes.into_iter().for_each(|(name, pass)| source.define(name, pass as usize));
     let mask = attention.mask.as_ref().map_or(0, |mask| if mask.dtype == DType::Bool { 1 } else { 2 });
-    source.constants([
-        ("BOOLEAN", 1),
-        ("ADDITIVE", 2),
-        ("MASK", mask),
-        ("DROPOUT", attention.dropout.is_some().into()),
-    ]);
+    let dropout = attention.dropout.is_some().into();
+    source.constants([("BOOLEAN", 1), ("ADDITIVE", 2), ("MASK", mask), ("DROPOUT", dropout)]);
     source.define("CAUSAL", attention.causal);
     // A kernel for all sizes is needed at once, so its loops stay loops wherever they can.
     let hints = if source.sizes == Sizes::Specialized { ["[[unroll]]", ""] } else { ["[[dont_unroll]]"; 2] };
@@ -203,8 +198,8 @@ fn mainloop(
     pairs: &[OperandPair],
     size: impl Fn(usize) -> (&'static str, usize),
 ) -> usize {
-    source.constant("BLOCK_M", tile.m);
-    source.constant("BLOCK_N", tile.n);
+    source.define("BLOCK_M", tile.m);
+    source.define("BLOCK_N", tile.n);
     source.push(glsl!("attention/mainloop.glsl"));
     source.push(shared);
     for pair in pairs {
@@ -268,7 +263,7 @@ fn cooperative(
 fn decode(source: &mut ShaderBuilder<'_>, attention: &Attention, threads: usize, chunk: usize) -> Dispatch {
     let row_threads = if attention.sizes.value_dim <= 16 * VECTOR { 16 } else { 32 };
     let slices = attention.sizes.value_dim.div_ceil(row_threads * VECTOR);
-    source.constant("ROW_THREADS", row_threads);
+    source.define("ROW_THREADS", row_threads);
     source.size("SLICES", slices);
     source.size("CHUNK", chunk);
     source.push(glsl!("attention/decode.comp"));

@@ -1,5 +1,4 @@
-//! Prints a step's fused expression. Register `n` is the variable `rn`, and each instruction is one call into
-//! `glsl/lib`.
+//! Prints a step's fused expression. Register `n` is `rn`, and each instruction one call into `glsl/lib`.
 
 use tefra_graph::{DType, Reduction};
 use tefra_plan::{Instr, Kind, Reg, Step, Ty};
@@ -77,7 +76,7 @@ impl ShaderBuilder<'_> {
 
     /// Defines the constants that every section needs.
     pub fn set_width(&mut self, width: usize) {
-        self.constant("WIDTH", width);
+        self.define("WIDTH", width);
         self.define("NEXT", unit(self.vector_axis.unwrap_or(self.step.axes.len() - 1)));
     }
 

@@ -127,11 +127,8 @@ fn matrix(source: &mut ShaderBuilder<'_>, name: &str, access: &Access, [mn_axis,
         |axis: usize| access.axes[axis].stride().filter(|&stride| stride != 0).map_or(usize::MAX, isize::unsigned_abs);
     let k_major = gap(k_axis) < gap(mn_axis);
     let hooks = ["by_mn", "by_k", "locate"].map(|hook| format!("{name}_{hook}"));
-    OperandLoader {
-        hooks,
-        k_major,
-        vector: widest_vector(|width| access.is_vector(if k_major { k_axis } else { mn_axis }, width)),
-    }
+    let vector = widest_vector(|width| access.is_vector(if k_major { k_axis } else { mn_axis }, width));
+    OperandLoader { hooks, k_major, vector }
 }
 
 /// Declares the hooks of a convolution's operands.

@@ -15,9 +15,9 @@ pub(crate) fn gemm(source: &mut ShaderBuilder<'_>, gemm: &Int8Gemm) -> Result<Di
     source.define_each_step();
     source.define("A_SIGNED", a_signed);
     source.define("B_SIGNED", b_signed);
-    source.constant("SCALED", gemm.scales.is_some().into());
+    source.define("SCALED", gemm.scales.is_some().into());
     if let Some(group) = gemm.group() {
-        source.constant("GROUP", group);
+        source.define("GROUP", group);
     }
     let scales = |at: usize| gemm.scales.as_ref().map(|scales| &scales[at]);
     operand(source, ["a", "M"], &gemm.a, scales(0), [1, 2]);
@@ -34,7 +34,7 @@ pub(crate) fn gemm(source: &mut ShaderBuilder<'_>, gemm: &Int8Gemm) -> Result<Di
         let subgroup = source.limits.subgroup_width;
         return Ok(Dispatch { workgroups: tile.count(sizes), threads: tile.threads, subgroup });
     }
-    source.constant("DOT_INSTRUCTION", (gemm.path == Int8Path::Dot).into());
+    source.define("DOT_INSTRUCTION", (gemm.path == Int8Path::Dot).into());
     if gemm.path == Int8Path::Dot {
         source.require("GL_EXT_spirv_intrinsics");
     }
@@ -43,15 +43,11 @@ pub(crate) fn gemm(source: &mut ShaderBuilder<'_>, gemm: &Int8Gemm) -> Result<Di
         (false, false) => spirv::Op::UDot,
         _ => spirv::Op::SUDot,
     };
-    source.constant("DOT_OPCODE", opcode as usize);
+    source.define("DOT_OPCODE", opcode as usize);
     source.push(glsl!("include/int8_dot.glsl"));
     let Some(tile) = gemm.tile else { return Ok(gemv(source, gemm, sizes)) };
-    source.constants([
-        ("TILE_M", tile.m),
-        ("TILE_N", tile.n),
-        ("THREAD_M", tile.subtile[0]),
-        ("THREAD_N", tile.subtile[1]),
-    ]);
+    let [thread_m, thread_n] = tile.subtile;
+    source.constants([("TILE_M", tile.m), ("TILE_N", tile.n), ("THREAD_M", thread_m), ("THREAD_N", thread_n)]);
     source.push(glsl!("int8_gemm.comp"));
     Ok(Dispatch { workgroups: tile.count(sizes), threads: tile.threads, subgroup: None })
 }

@@ -1,5 +1,4 @@
-//! The GLSL of each kind of kernel starts here. That of the small ones (scans, sorts, scatters and pooling) ends here
-//! too.
+//! Dispatches each kind of kernel to its GLSL generator, and generates scans, sorts, scatters and pooling.
 
 use tefra_graph::Reduction;
 use tefra_plan::{Access, BackendError, GpuLimits, KernelKind, MmaKind, Pooling, Sizes, Step, Ty};
@@ -64,8 +63,8 @@ fn scan(source: &mut ShaderBuilder<'_>, summed: &Access, chunk: usize, carry: Op
     for (name, size) in [("ROWS", rows), ("COLUMNS", columns), ("CHUNK", chunk), ("CHUNKS", chunks)] {
         source.size(name, size);
     }
-    source.constant("ROW_THREADS", row_threads);
-    source.constant("SPAN", SCAN_SPAN);
+    source.define("ROW_THREADS", row_threads);
+    source.define("SPAN", SCAN_SPAN);
     source.define("CARRIES", u8::from(carry.is_some()));
     source.loader("load_source", summed, 1);
     if let Some(carry) = carry {
@@ -105,7 +104,7 @@ fn sort(
     for (name, size) in [("ROWS", rows), ("COLUMNS", columns), ("RUN", run)] {
         source.size(name, size);
     }
-    source.constant("CAPACITY", capacity);
+    source.define("CAPACITY", capacity);
     source.fused_expr(1, Some(Ty::I32));
     source.push(glsl!("sort.comp"));
     Ok(Dispatch::covering(rows * columns.div_ceil(run), capacity / run, source.default_threads()))
@@ -115,7 +114,7 @@ fn scatter(source: &mut ShaderBuilder<'_>, op: Reduction, index: &Access, order:
     let width = if moves_as_vector(rows, 1) { VECTOR } else { 1 };
     let ty = Ty::from(rows.dtype);
     let (combine, identity) = monoid(op, ty);
-    source.constant("IN_FLIGHT", SCATTER_IN_FLIGHT / width);
+    source.define("IN_FLIGHT", SCATTER_IN_FLIGHT / width);
     source.size("SOURCES", order.axes[0].count());
     source.loader("load_index", index, 1);
     source.loader("load_order", order, 1);

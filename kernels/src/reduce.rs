@@ -114,12 +114,12 @@ pub(crate) fn rows(source: &mut ShaderBuilder<'_>, rows: &RowReduction) -> Dispa
     for (name, size) in [("ROWS", count), ("COLUMNS", columns), ("CHUNK", chunk), ("CHUNKS", chunks)] {
         source.size(name, size);
     }
-    source.constant("ROW_THREADS", layout.row_threads);
-    source.constant("VECTORS", layout.vectors);
+    source.define("ROW_THREADS", layout.row_threads);
+    source.define("VECTORS", layout.vectors);
     let (passes, steps) = (Passes::new(step), chunk.div_ceil(rows.partials));
     let in_flight = steps_in_flight(source, &layout, steps, passes.last());
     let row_in_registers = source.sizes == Sizes::Specialized && in_flight == steps;
-    source.constant("IN_FLIGHT", layout.vectors * in_flight);
+    source.define("IN_FLIGHT", layout.vectors * in_flight);
     let items = count / layout.thread_rows * chunks;
     let whole = columns.is_multiple_of(chunk)
         && chunk.is_multiple_of(in_flight * rows.partials)
@@ -160,7 +160,7 @@ fn column_sums(source: &mut ShaderBuilder<'_>) {
         let sum = expr::column_sum_number(step, store.value.index());
         stores.push(format!("if (sum == {sum}u) store_result{number}(at, total);"));
     }
-    source.constant("COLUMN_SUMS", step.column_sums());
+    source.define("COLUMN_SUMS", step.column_sums());
     source.push(&fill(glsl!("include/column_sums.glsl"), &[("stores", &stores.join("\n"))]));
 }
 

@@ -75,3 +75,13 @@ pub struct Shader {
     /// Whether the kernel relies on full subgroups of [`tefra_plan::GpuLimits::subgroup_width`].
     pub full_subgroups: bool,
 }
+
+/// The number of a parameter in a block, to which it is added if it is new. Words that happen to be equal stay apart,
+/// or a kernel's text would depend on their values.
+pub(crate) fn intern(block: &mut Vec<Parameter>, parameter: Parameter) -> usize {
+    let is_shared = !matches!(parameter, Parameter::Word(_));
+    block.iter().position(|other| is_shared && *other == parameter).unwrap_or_else(|| {
+        block.push(parameter);
+        block.len() - 1
+    })
+}

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use tefra_graph::{Cost, DType, SlidingWindow};
 use tefra_plan::{BackendError, BufferId, GpuLimits, KernelKind, Kind, MatrixShape, Offset, Sizes, Step, Strides, Ty};
 
+use crate::shader::intern;
 use crate::template::{fill, glsl};
 use crate::{Parameter, Shader};
 
@@ -59,8 +60,7 @@ impl<'a> ShaderBuilder<'a> {
         }
     }
 
-    /// Defines `EACH_STEP`, a GEMM's loop within a K step. A kernel for all sizes should compile soon, so there it is
-    /// rolled.
+    /// Defines `EACH_STEP`, a GEMM's loop within a K step. It is rolled in a kernel for all sizes, to compile fast.
     pub fn define_each_step(&mut self) {
         self.define("EACH_STEP", if self.sizes == Sizes::Specialized { "UNROLLED" } else { "ROLLED" });
     }
@@ -111,14 +111,9 @@ impl<'a> ShaderBuilder<'a> {
         self.push(glsl!("include/cooperative.glsl"));
     }
 
-    /// Defines a number that is always compiled in.
-    pub fn constant(&mut self, name: &str, value: usize) {
-        self.define(name, value);
-    }
-
-    /// Defines several.
+    /// Defines numbers that are always compiled in.
     pub fn constants<const N: usize>(&mut self, constants: [(&str, usize); N]) {
-        constants.into_iter().for_each(|(name, value)| self.constant(name, value));
+        constants.into_iter().for_each(|(name, value)| self.define(name, value));
     }
 
     /// Defines a number that is compiled in only when sizes are.
@@ -167,15 +162,9 @@ impl<'a> ShaderBuilder<'a> {
         self.parameter(Parameter::Address(buffer))
     }
 
-    /// An expression for a field of the parameter block. Words that happen to be equal stay apart, or the text would
-    /// depend on their values.
+    /// An expression for a field of the parameter block.
     pub fn parameter(&mut self, parameter: Parameter) -> String {
-        let known =
-            self.parameters.iter().position(|other| *other == parameter && !matches!(other, Parameter::Word(_)));
-        let number = known.unwrap_or_else(|| {
-            self.parameters.push(parameter);
-            self.parameters.len() - 1
-        });
+        let number = intern(&mut self.parameters, parameter);
         format!("parameters.{}", field_name(number, &self.parameters[number]))
     }
 
@@ -183,8 +172,8 @@ impl<'a> ShaderBuilder<'a> {
     pub fn finish(mut self, dispatch: Dispatch) -> Result<Shader, BackendError> {
         let grid = fold(dispatch.workgroups, self.limits.workgroup_count)?;
         self.size("WORKGROUPS", dispatch.workgroups);
-        self.constant("INVOCATIONS", dispatch.threads);
-        self.constant("SUBGROUP", dispatch.subgroup.unwrap_or(1));
+        self.define("INVOCATIONS", dispatch.threads);
+        self.define("SUBGROUP", dispatch.subgroup.unwrap_or(1));
 
         // Pairs go first, so that each is aligned.
         let mut fields: Vec<_> = std::mem::take(&mut self.parameters).into_iter().enumerate().collect();

@@ -8,8 +8,7 @@ macro_rules! glsl {
 }
 pub(crate) use glsl;
 
-/// Replaces each hook, a dollar sign and the lower-case letters after it. Further lines of a filling are indented as
-/// the hook's line is.
+/// Replaces each hook: a dollar sign and lower-case letters. A filling's further lines get the hook's indentation.
 pub(crate) fn fill(template: &str, hooks: &[(&str, &str)]) -> String {
     let mut text = String::with_capacity(2 * template.len());
     for line in template.split_inclusive('\n') {

@@ -91,15 +91,8 @@ impl Cpu {
     ) -> Result<Self, BackendError> {
         let limit = system::memory_bytes().and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX);
         let threads = Mutex::new(Threads::new(thread_count)?);
-        Ok(Self {
-            isa,
-            thread_count,
-            threads,
-            memory: MemoryPool::new(limit),
-            nodes: Nodes::default(),
-            profiler,
-            counters,
-        })
+        let memory = MemoryPool::new(limit);
+        Ok(Self { isa, thread_count, threads, memory, nodes: Nodes::default(), profiler, counters })
     }
 
     /// Memory on the home node, if there is one.

@@ -119,8 +119,7 @@ impl Transfer {
         }
     }
 
-    /// Widens blocks along the source's contiguous axis and then transposes them, since each vectorizes only on its
-    /// own.
+    /// Widens blocks along the source's contiguous axis and then transposes: each vectorizes only on its own.
     #[inline(never)]
     unsafe fn widen_transposed(self, isa: Isa, dtype: DType) {
         const BLOCK: [usize; 2] = [256, 16];

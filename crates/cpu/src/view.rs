@@ -147,13 +147,8 @@ impl MatrixStrides {
                         let (size, strides) = ([height, columns.size[1]], [row_stride, columns.strides[1]]);
                         for fold in 0..columns.size[0] {
                             let element_offset = element_offset + fold as isize * columns.strides[0];
-                            visit(Patch {
-                                size,
-                                element_offset,
-                                strides,
-                                at: [at[0], at[1] + fold * size[1]],
-                                folded: false,
-                            });
+                            let at = [at[0], at[1] + fold * size[1]];
+                            visit(Patch { size, element_offset, strides, at, folded: false });
                         }
                     }
                 }

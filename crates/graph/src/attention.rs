@@ -35,8 +35,7 @@ impl AttentionResult {
 pub struct Attention {
     /// What is computed.
     pub result: AttentionResult,
-    /// Whether the mask is causal. The diagonal is aligned to the first key, or with a count of valid keys to the last
-    /// valid one.
+    /// Whether the mask is causal: aligned to the first key, or with a count of valid keys to the last valid one.
     pub causal: bool,
     /// Whether there is a count of valid keys.
     pub counted: bool,
@@ -53,8 +52,7 @@ struct_fields!(Attention { result, causal, counted, dropout, masked });
 pub struct AttentionOperands<T> {
     /// `[.., heads, queries, head dim]`, in a float dtype. It may have no leading axes.
     pub query: T,
-    /// `[.., kv heads, keys, head dim]`. As in grouped-query attention, each head serves a run of consecutive query
-    /// heads.
+    /// `[.., kv heads, keys, head dim]`. As in grouped-query attention, each head serves consecutive query heads.
     pub key: T,
     /// `[.., kv heads, keys, value dim]`.
     pub value: T,

@@ -6,8 +6,7 @@ use std::f64::consts::SQRT_2;
 use crate::DType;
 use crate::encoding::named_enum;
 
-/// How much work a function is for each element. Recomputation, the choice of GLSL libraries and the CPU's estimates of
-/// time follow from it.
+/// A function's work per element. Recomputation, the GLSL libraries and the CPU's time estimates follow from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cost {
     /// One instruction: cheaper to recompute than to load.
@@ -61,8 +60,7 @@ functions! {
         Ceil = "ceil", Short, f64::ceil;
         Round = "round", Short, f64::round_ties_even;
         Trunc = "trunc", Short, f64::trunc;
-        /// `e^x` in a few instructions, for where only its larger values matter. Its relative error may grow with
-        /// `|x|`, to 1e-5.
+        /// A fast `e^x`, for where only its larger values matter. Its relative error may grow with `|x|`, to 1e-5.
         FastExp = "fast_exp", Polynomial, libm::exp;
         /// The sigmoid, with the same error.
         Logistic = "logistic", Polynomial, |x| 1.0 / (1.0 + libm::exp(-x));

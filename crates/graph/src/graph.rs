@@ -37,8 +37,7 @@ pub struct Node {
     pub shape: Shape,
 }
 
-// Every flush hashes and compares all of its nodes. The derived versions would call `memcmp` and a byte hasher for each
-// short list.
+// Every flush hashes and compares all nodes. Deriving these would call `memcmp` and a byte hasher for each short list.
 impl PartialEq for Node {
     #[inline]
     fn eq(&self, other: &Self) -> bool {

@@ -11,9 +11,8 @@ use crate::{
     Attention, AxisSet, Binary, Compare, Conv, CustomKernel, DType, Reduction, SlidingWindow, Slot, Unary, Window,
 };
 
-/// Each row is `Variant(fields) = "name in traces" as name_in_reports, [operands] => invariants;`. The two names are
-/// the same without `as`. Fields are stored in their order; one that names a function or a pass completes the stored
-/// name.
+/// Each row is `Variant(fields) = "name in traces" as name_in_reports, [operands] => invariants;`. Without `as`, one
+/// name is both. Fields are stored in their order; one that names a function or a pass completes the stored name.
 macro_rules! primitives {
     (|$node:ident| $(
         $(#[$doc:meta])*
@@ -95,9 +94,8 @@ primitives! { |node|
     /// `(condition, if_true, if_false)`.
     Select = "select" as "where", [condition, a, b] =>
         require(condition.dtype == DType::Bool, "a bool condition").and(node.dtype_of(&[a, b])).and(node.broadcasts());
-    /// `(x)`. To a float: nearest, ties to even. From a float to an integer: toward zero, saturating at the ends of
-    /// `i64` for that type, `u32` and `u64`, and of `i32` for the rest, NaN giving zero. To a narrower integer: wraps.
-    /// To bool: `x != 0`.
+    /// `(x)`. To a float: nearest, ties to even. Float to integer: toward zero, NaN to 0, saturating as `i64` for
+    /// `i64`, `u32` and `u64` and as `i32` for the rest. To a narrower integer: wraps. To bool: `x != 0`.
     Cast = "cast", [_] => node.broadcasts();
 
     /// `(x)`, with the same elements in row-major order.
@@ -164,8 +162,7 @@ primitives! { |node|
         node.dtype_of(&[x]).and(node.shape_of(index)).and(indexable(x.shape[*axis]))
     };
     /// `(index [m], source [m, k])` giving `[n, k]` in `f32`, `i32` or `i64`: row `i` combines, in their order, the
-    /// rows of `source` whose index is `i`. With none, it is the reduction's identity. An index out of range is a
-    /// fault.
+    /// rows of `source` whose index is `i`. With none, it is the identity. An index out of range is a fault.
     Scatter(op: Reduction) = "scatter_" as "scatter", [index, source] => {
         let shapes = (&index.shape[..], &source.shape[..], &node.shape[..]);
         let fits = matches!(shapes, ([m], [rows, k], [_, width]) if m == rows && k == width);

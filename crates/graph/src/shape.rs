@@ -8,8 +8,7 @@ pub const MAX_RANK: usize = 16;
 /// The size of each axis, outermost first.
 pub type Shape = SmallVec<[usize; 4]>;
 
-/// A shape with these sizes. Every recorded operation needs a few, and `SmallVec`'s own ways to copy take several times
-/// as long.
+/// A shape with these sizes. Each recorded operation needs a few, and `SmallVec`'s own copies are several times slower.
 #[inline]
 pub fn shape_of(sizes: &[usize]) -> Shape {
     if sizes.len() > 4 {

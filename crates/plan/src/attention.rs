@@ -12,8 +12,7 @@ use crate::{Access, GpuLimits, MatrixShape};
 /// Which results a step has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum AttentionPass {
-    /// The output `[splits * heads, queries, value dim]`, then the row maxes and the row sums, which have one axis
-    /// each.
+    /// The output `[splits * heads, queries, value dim]`, then the row maxes and row sums, with one axis each.
     Forward,
     /// The gradient of the queries. Only on a GPU.
     QueryGrad,
@@ -60,9 +59,8 @@ impl AttentionSizes {
     }
 }
 
-/// The tile of scores that a workgroup holds at once. Its rows belong to the resident operand, whose results the
-/// workgroup computes: keys in [`AttentionPass::KeyValueGrad`], and otherwise queries. The other operand is streamed
-/// past them.
+/// The tile of scores that a workgroup holds. Its rows are those of the resident operand, whose results the workgroup
+/// computes: keys in [`AttentionPass::KeyValueGrad`], and otherwise queries. The other operand is streamed past them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ScoreTile {
     /// The resident rows.
@@ -76,8 +74,7 @@ impl ScoreTile {
     pub const THREADS: usize = 128;
     /// The columns of an operand that such a workgroup has in shared memory at once.
     pub const DEPTH: usize = 32;
-    /// The most columns of a result that a workgroup accumulates. Without tensor cores, a wider result is sliced over
-    /// several.
+    /// The most result columns that a workgroup accumulates. Without tensor cores, a wider result takes several.
     pub const MAX_SLICE: usize = 128;
 
     /// The most shared memory that it takes: both operands, the weights, and the row statistics.

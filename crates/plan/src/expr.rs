@@ -91,8 +91,7 @@ pub enum Kind {
     /// Only under [`crate::KernelKind::Reduce`]: a register of the same type, never `Bool`, combined over the row.
     Reduce(Reduction, Reg),
     /// Only where [`crate::KernelKind::sums_columns`]: an `F32` register summed over each [`ROW_GROUP`] positions of
-    /// the last axis but one, in ascending order from zero. Nothing reads it but a store, which has the groups for that
-    /// axis.
+    /// the last axis but one, in ascending order from zero. Only a store reads it, which has the groups for that axis.
     ColumnSum(Reg),
 }
 
@@ -146,19 +145,17 @@ pub struct Instr {
 
 /// A register written to memory. No two positions write one element.
 ///
-/// A store may go to the very elements that a load of the same expression reads, position for position: that is an
-/// update in place. So at each position every load comes before any store, and under [`crate::KernelKind::Reduce`]
-/// stores follow the last reduction. Neighbouring elements, even within one 32-bit word, may belong to another step of
-/// the same level.
+/// An in-place store goes to the elements that a load of the same expression reads, position for position. So at each
+/// position every load comes before any store, and under [`crate::KernelKind::Reduce`] stores follow the last
+/// reduction. Neighbouring elements, even within one 32-bit word, may belong to another step of the same level.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Store {
     /// The register, already representable in the access's dtype.
     pub value: Reg,
     /// Where it goes.
     pub to: Access,
-    /// Only under [`crate::KernelKind::Reduce`]: the register is constant along the row, and is written once for each
-    /// chunk of the row. The access's axes are then `[rows, chunks]`. Such a store is in place only if all the step's
-    /// are per row.
+    /// Only under [`crate::KernelKind::Reduce`]: the register is constant along the row, and is written once per chunk.
+    /// The access's axes are then `[rows, chunks]`. Such a store is in place only if all the step's are per row.
     pub per_row: bool,
 }
 

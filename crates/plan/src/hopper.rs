@@ -1,8 +1,7 @@
 //! All that a plan must know about the PTX kernels for NVIDIA's Hopper GPUs: which steps they support, which epilogues
 //! they fuse, their tiles, and what they need.
 //!
-//! Whether they support a step follows from its sizes and dtype alone, never from a layout, so that it cannot depend on
-//! where a flush fell.
+//! Support follows from a step's sizes and dtype, never from a layout, so it cannot depend on where a flush fell.
 
 use std::fmt;
 

@@ -159,8 +159,7 @@ impl Int8Tile {
     /// For cooperative matrices, with two rows of `subgroups_n` subgroups.
     pub fn matrices(shape: MatrixShape, subgroup: usize, subgroups_n: usize, subtile: [usize; 2], k: usize) -> Self {
         let (m, n) = (2 * subtile[0] * shape.m, subgroups_n * subtile[1] * shape.n);
-        // Each row of A and column of B has 16 bytes of padding and a scale, and each subgroup stages one matrix of
-        // results.
+        // Each row of A and column of B has 16 bytes of padding and a scale, and each subgroup stages a result matrix.
         let shared_bytes = (m + n) * (k + 20) + 2 * subgroups_n * 4 * shape.m * shape.n;
         Self { m, n, k, subtile, threads: 2 * subgroups_n * subgroup, shared_bytes }
     }

@@ -56,15 +56,13 @@ pub enum KernelKind {
     MaxPool(Pooling),
     /// `[images * h * w, channels]`. The outputs that chose an input are added in row-major order.
     MaxPoolGrad(Pooling),
-    /// `[rows, length]`: inclusive sums that start anew every `chunk` elements, in an order that follows from the
-    /// sizes.
+    /// `[rows, length]`: inclusive sums that restart every `chunk` elements, in an order that follows from the sizes.
     Scan {
         /// Axes `[rows, length]`.
         source: Access,
         /// The length of a chunk.
         chunk: usize,
-        /// Axes `[rows, chunks]`: inclusive sums of the chunks' totals. Chunk `p > 0` adds element `p - 1` to each
-        /// result.
+        /// Axes `[rows, chunks]`: the scan of the chunks' totals. Chunk `p > 0` adds element `p - 1` to each result.
         carry: Option<Access>,
     },
     /// `[rows, length]`: the `I32` indices, counted from the row's start, that sort each `run` elements of a row, as

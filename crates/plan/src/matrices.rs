@@ -12,8 +12,8 @@ pub struct MatrixShape {
     /// The dtype of both operands.
     #[serde(serialize_with = "by_name")]
     pub operands: DType,
-    /// The dtype of the accumulator: `f32` for floats, and for integers `i32`, which wraps. Those of `u8` are unsigned
-    /// in GLSL.
+    /// The accumulator's dtype: `f32` for floats, and a wrapping `i32` for integers. Those of `u8` are unsigned in
+    /// GLSL.
     #[serde(serialize_with = "by_name")]
     pub accumulator: DType,
     /// Rows of the result.

@@ -1,5 +1,4 @@
-//! One dispatch: a kernel that computes a value at each position, a fused expression that goes on from there, and its
-//! stores.
+//! One dispatch: a kernel that computes a value at each position, a fused expression on that value, and its stores.
 
 use crate::{Access, Instr, KernelKind, Kind, Reg, Store, Ty};
 
@@ -37,8 +36,7 @@ impl Step {
         passes
     }
 
-    /// The instructions that the roots depend on, themselves included, in order. The search stops at any that
-    /// `is_known`.
+    /// The roots and the instructions that they depend on, in order. The search stops at any that `is_known`.
     pub fn needed_by(&self, roots: impl IntoIterator<Item = usize>, is_known: impl Fn(usize) -> bool) -> Vec<usize> {
         let mut needed = vec![false; self.expr.len()];
         roots.into_iter().for_each(|root| needed[root] = true);

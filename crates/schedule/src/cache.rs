@@ -1,5 +1,4 @@
-//! The plan cache. A hash finds the candidates and a full comparison confirms one, so a collision cannot give a wrong
-//! plan.
+//! The plan cache. A hash finds the candidates and a full comparison confirms one, so a collision is harmless.
 
 use rustc_hash::FxHashMap;
 use slotmap::{DefaultKey, SlotMap};
@@ -66,11 +65,8 @@ impl<T> Entry<T> {
                 None => {
                     let added = request.outputs.iter().find(|node| !self.outputs.contains(node));
                     let (now, before) = (request.outputs.len(), self.outputs.len());
-                    miss(
-                        added.map(|node| node.index()),
-                        false,
-                        format!("other results are still held: {now}, where there were {before}"),
-                    )
+                    let difference = format!("other results are still held: {now}, where there were {before}");
+                    miss(added.map(|node| node.index()), false, difference)
                 }
             },
             (_, new) => {

@@ -115,8 +115,7 @@ impl Uses<'_> {
         (self.writes.first().map_or(0, |(step, _)| step.level), if outlives { u32::MAX - 1 } else { last })
     }
 
-    /// Whether it overwrites `old` in place: its writer reads each element of `old` only at the position where it
-    /// stores.
+    /// Whether it overwrites `old` in place: its writer reads each element of `old` only where it stores.
     fn follows_in_place(&self, old: &Self) -> bool {
         let Some(&(writer, to)) = self.writes.first() else { return false };
         let same = |load: &Access| {

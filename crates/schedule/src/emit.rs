@@ -79,11 +79,8 @@ pub fn emit(ir: KernelIr, memory: MemoryPlan, request: Request<'_>, capabilities
     for (number, (kernel, step)) in ir.kernels.iter().zip(&steps).enumerate() {
         facts.push(explain::facts(&ir, kernel, step, request.graph));
         let notes = explain::notes(&ir, kernel, step, &facts[number], capabilities);
-        choices.extend(notes.into_iter().map(|(node, decision)| Choice {
-            decision,
-            step: Some(number),
-            node: Some(node),
-        }));
+        let of_step = |(node, decision)| Choice { decision, step: Some(number), node: Some(node) };
+        choices.extend(notes.into_iter().map(of_step));
     }
     let batches = batches(&facts, capabilities, &mut choices);
     let outputs = ir.outputs.iter().map(|access| Output {
@@ -91,14 +88,10 @@ pub fn emit(ir: KernelIr, memory: MemoryPlan, request: Request<'_>, capabilities
         offset: access.offset.clone(),
         walk: access.axes[0].clone(),
     });
+    let labels = facts.iter().map(|step| step.label.clone()).collect();
     Schedule {
         outputs: outputs.collect(),
-        plan: Plan {
-            steps,
-            labels: facts.iter().map(|step| step.label.clone()).collect(),
-            batches,
-            buffers: memory.places,
-        },
+        plan: Plan { steps, labels, batches, buffers: memory.places },
         allocations: memory.allocations,
         explanation: Arc::new(Explanation { choices, steps: facts, peak: memory.peak, forecast: None }),
         buffer_bytes: ir.buffers.iter().map(|buffer| buffer.input.is_none().then_some(buffer.bytes)).collect(),

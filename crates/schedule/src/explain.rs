@@ -27,9 +27,8 @@ fn label(kernel: &PendingKernel, step: &Step, graph: &Graph) -> String {
     }];
     // The nodes of an attention are the results of one pass, which its name covers.
     let is_fused = !matches!(step.core, KernelKind::Attention(_));
-    for name in
-        kernel.expr.nodes.iter().filter(|&&node| is_fused && node != kernel.main).map(|&node| graph[node].op.name())
-    {
+    let fused = kernel.expr.nodes.iter().filter(|&&node| is_fused && node != kernel.main);
+    for name in fused.map(|&node| graph[node].op.name()) {
         if !names.contains(&name) {
             names.push(name);
         }
@@ -55,11 +54,8 @@ pub fn facts(ir: &KernelIr, kernel: &PendingKernel, step: &Step, graph: &Graph) 
         KernelKind::Reduce(_) => {
             let varies = step.varies_along(1);
             let operands = step.expr.iter().map(|instr| instr.kind.operands()).filter(|operands| !operands.is_empty());
-            operands
-                .map(
-                    |operands| if operands.iter().any(|reg| varies[reg.index()]) { count } else { step.axes[0] as u64 },
-                )
-                .sum()
+            let evaluations = |varies: bool| if varies { count } else { step.axes[0] as u64 };
+            operands.map(|operands| evaluations(operands.iter().any(|reg| varies[reg.index()]))).sum()
         }
         _ => count * kernel.expr.arithmetic() as u64,
     };
@@ -179,10 +175,8 @@ pub fn notes(
     let mut notes = vec![(kernel.main, kernel_decision(step, capabilities))];
     if facts.operations.len() > 1 {
         let chosen = format!("one kernel for {} operations", facts.operations.len());
-        notes.push((
-            kernel.main,
-            Decision::new(Topic::Fusion, chosen, "one for each", "their values can stay in registers"),
-        ));
+        let decision = Decision::new(Topic::Fusion, chosen, "one for each", "their values can stay in registers");
+        notes.push((kernel.main, decision));
     }
     for buffer in step.stores.iter().map(|store| ir.buffer(store.to.buffer)) {
         notes.extend(buffer.why.clone().map(|why| (buffer.node, why)));

@@ -1,5 +1,4 @@
-//! Fused expressions while they are being built. Each of their accesses has one [`Strides`] over all positions; see
-//! [`crate::layout`].
+//! Fused expressions being built. Each access has one [`Strides`] over all positions; see [`crate::layout`].
 
 use tefra_graph::{Cost, NodeId};
 use tefra_plan::{Access, Instr, Kind, Offset, Reg, Strides, Ty};
@@ -26,8 +25,7 @@ impl FusedExpr {
         Reg(index as u32)
     }
 
-    /// Appends another expression, and returns where each of its registers went. `known` may replace a load by a
-    /// register.
+    /// Appends another expression, and returns where its registers went. `known` may replace a load by a register.
     pub fn append(&mut self, other: &Self, known: impl Fn(&Access) -> Option<Reg>) -> Vec<Reg> {
         let mut moved = Vec::<Reg>::with_capacity(other.instrs.len());
         for Instr { ty, kind } in &other.instrs {

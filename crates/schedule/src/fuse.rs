@@ -197,8 +197,7 @@ impl Fusion<'_> {
         self.kernels[consumer].notes = notes;
     }
 
-    /// Gives each kernel the lowest level that it can have: fusion may have lowered a producer since its consumers got
-    /// theirs.
+    /// Gives each kernel its lowest possible level: fusion may have lowered a producer since its consumers got theirs.
     fn assign_levels(&mut self) -> Result<(), ScheduleError> {
         let mut graph = DiGraph::<KernelKey, ()>::new();
         let nodes: SecondaryMap<_, _> = self.kernels.keys().map(|key| (key, graph.add_node(key))).collect();

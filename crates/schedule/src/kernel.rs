@@ -11,8 +11,7 @@ use crate::schedule::ExtraScalar;
 /// A decision, and the node that it concerns.
 pub type Note = (NodeId, Decision);
 
-/// A future step. Each load and store has one [`Strides`] over all its positions; that of a store per row is broadcast
-/// along the row.
+/// A future step. Each access has one [`Strides`] over all positions; a per-row store's is broadcast along the row.
 #[derive(Clone)]
 pub struct PendingKernel {
     pub core: KernelKind,
@@ -49,10 +48,8 @@ impl PendingKernel {
     }
 
     pub fn axis_strides_mut(&mut self) -> impl Iterator<Item = &mut Vec<Strides>> {
-        self.expr
-            .positions_mut()
-            .map(|(_, axis_strides)| axis_strides)
-            .chain(self.stores.iter_mut().map(|store| &mut store.to.axes))
+        let stores = self.stores.iter_mut().map(|store| &mut store.to.axes);
+        self.expr.positions_mut().map(|(_, axis_strides)| axis_strides).chain(stores)
     }
 
     /// This element-wise kernel with its positions reordered, each then repeated, over new axes.

@@ -1,6 +1,5 @@
-//! The algebra of strides. During scheduling each access has one [`Strides`], over the row-major positions of a whole
-//! shape. So a reshape changes nothing, and other views split it at the shape's axes, rearrange the pieces and join
-//! them again.
+//! The algebra of strides. During scheduling each access has one [`Strides`], over a shape's row-major positions. So a
+//! reshape changes nothing, and other views split it at the axes, rearrange the pieces and join them.
 
 use tefra_plan::{Access, Dim, Strides};
 

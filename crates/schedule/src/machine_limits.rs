@@ -73,8 +73,7 @@ impl Schedule {
         explanation.choices.push(Choice { decision, step, node });
     }
 
-    /// Fits the plan to a declared machine, and returns its predicted times. `custom_shared_bytes` is as for
-    /// [`Self::admit`].
+    /// Fits the plan to a declared machine, ending with [`Self::admit`], and returns its predicted times.
     pub fn tailor(
         &mut self,
         graph: &Graph,
@@ -158,10 +157,8 @@ impl Schedule {
                     cut_before(cut.start),
                     time_of(cut),
                 );
-                self.decide(
-                    Some(cut.start),
-                    Decision::new(Topic::Batch, "start another submission", "other cuts", because),
-                );
+                let decision = Decision::new(Topic::Batch, "start another submission", "other cuts", because);
+                self.decide(Some(cut.start), decision);
             }
             self.plan.batches.extend(cuts);
         }

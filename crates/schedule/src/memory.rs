@@ -1,5 +1,4 @@
-//! Where each buffer lies: in a donated input, in an allocation of its own, or in scratch memory that later levels
-//! reuse.
+//! Where each buffer lies: in a donated input, in its own allocation, or in scratch memory that later levels reuse.
 
 mod in_place;
 mod scratch;
@@ -20,8 +19,7 @@ pub struct MemoryPlan {
     pub peak: Vec<Holding>,
 }
 
-/// Each scratch buffer with the first kernel to write it. A buffer that overwrites an operand only extends that
-/// operand's lifetime.
+/// Each scratch buffer with its first writer. A buffer that overwrites an operand only extends its lifetime.
 fn lifetimes(ir: &KernelIr, owners: &BTreeMap<BufferId, BufferId>) -> BTreeMap<BufferId, (usize, Lifetime)> {
     let mut lifetimes = BTreeMap::new();
     for (writer, kernel) in ir.kernels.iter().enumerate() {
@@ -41,8 +39,7 @@ fn lifetimes(ir: &KernelIr, owners: &BTreeMap<BufferId, BufferId>) -> BTreeMap<B
 /// Plans memory, and leaves the kernels in the order of their levels, which count up from zero without a gap.
 pub fn plan(ir: &mut KernelIr, request: Request<'_>, capabilities: &Capabilities) -> MemoryPlan {
     let donors = donate(ir, request);
-    // A PTX kernel's blocks need whole multiprocessors, and all wait for the last to start: so small kernels come
-    // after.
+    // A PTX kernel's blocks need whole multiprocessors, and all wait for the last: so small kernels come after.
     let gpu = capabilities.gpu.as_ref();
     ir.kernels.sort_by_key(|kernel| (kernel.level, kernel.core.implementation(gpu) != Implementation::Hopper));
     for (level, kernels) in ir.kernels.chunk_by_mut(|a, b| a.level == b.level).enumerate() {

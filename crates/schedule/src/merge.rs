@@ -1,6 +1,5 @@
-//! Producer-consumer fusion of two kernels. It applies when each position of the consumer needs only what the same
-//! position of the producer has in registers, once the element-wise one of the two has taken on the other's iteration
-//! order.
+//! Producer-consumer fusion. It applies when each position of the consumer needs only what the same position of the
+//! producer has in registers, once the element-wise one of the two has taken on the other's iteration order.
 
 use tefra_plan::{Access, Instr, KernelKind, Kind, Store, Strides};
 

@@ -111,8 +111,7 @@ impl<const N: usize> Kernel<N> {
         Self { gradient: Some(Arc::new(backward)), ..self }
     }
 
-    /// What to compute in its place on the CPU back end, which cannot run GLSL. Without this, running it there is an
-    /// error.
+    /// What to compute in its place on the CPU, which cannot run GLSL. Without this, running it there is an error.
     pub fn on_cpu(self, form: impl Fn([&Tensor; N]) -> Tensor + Send + Sync + 'static) -> Self {
         Self { on_cpu: Some(Arc::new(form)), ..self }
     }
@@ -126,13 +125,8 @@ impl<const N: usize> Kernel<N> {
     /// Starts a call whose result has this shape.
     #[track_caller]
     pub fn returning(&self, shape: impl Sizes) -> Call<'_, N> {
-        Call {
-            kernel: self,
-            shape: resolve_shape(&self.code.name, &shape.list()),
-            dtype: None,
-            workgroups: None,
-            flops: 0,
-        }
+        let shape = resolve_shape(&self.code.name, &shape.list());
+        Call { kernel: self, shape, dtype: None, workgroups: None, flops: 0 }
     }
 
     #[track_caller]
@@ -182,8 +176,7 @@ impl<const N: usize> Call<'_, N> {
     /// Records the call.
     ///
     /// # Panics
-    /// If the inputs are on several devices, or if a tensor is `i64`, `u32` or `u64`, or has more than 2^31 - 1
-    /// elements.
+    /// If the inputs are on several devices, or a tensor is `i64`, `u32` or `u64` or has over 2^31 - 1 elements.
     #[track_caller]
     pub fn call(self, inputs: [&Tensor; N]) -> Tensor {
         let Kernel { code, gradient, on_cpu } = self.kernel;

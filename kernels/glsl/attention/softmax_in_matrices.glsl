@@ -9,8 +9,7 @@
 #define MAP(matrix, function) coopMatPerElementNV(matrix, matrix, function)
 #define MAP_WITH(matrix, function, argument) coopMatPerElementNV(matrix, matrix, function, argument)
 
-// Once the resident rows are in registers, each keeps its statistics and its visible range in the unused tile of
-// weights.
+// Once the resident rows are in registers, their statistics and visible ranges go in the unused weight tile.
 uvec4 row_stats(uint row) { return weight_tile[(subgroup_row() + row) * WEIGHT_PITCH]; }
 uvec2 row_visible(uint row) { return weight_tile[(subgroup_row() + row) * WEIGHT_PITCH + 1u].xy; }
 

@@ -1,5 +1,4 @@
-// The first half of the fused expression: its loads at WIDTH neighbouring positions of the vector axis, which is
-// usually the last.
+// The fused expression's loads, at WIDTH neighbouring positions of the vector axis, which is usually the last.
 //
 // They are separate so that a kernel can have the loads of several groups in flight before it stores any: a compiler
 // may not move a load past a store that could alias it.

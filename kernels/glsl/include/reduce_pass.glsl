@@ -1,5 +1,4 @@
-// One pass over the row. IN_FLIGHT is a multiple of VECTORS, so each partial sum still takes its elements in ascending
-// order.
+// One pass over the row. IN_FLIGHT is a multiple of VECTORS, so each partial sum still adds in ascending order.
 void pass$suffix() {
     $starts
     if (NO_EDGES || begin < end) UNROLLED(e, THREAD_ROWS) {

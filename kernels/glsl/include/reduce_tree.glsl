@@ -1,5 +1,4 @@
-// One reduction: this thread's partial sums, and the tree that combines all those of a row into one value, which each
-// of its threads gets.
+// One reduction: this thread's partial sums, and the tree that gives all threads of a row their total.
 
 $type $name_partials[VECTORS * WIDTH];
 

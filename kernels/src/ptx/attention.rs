@@ -45,8 +45,7 @@ fn results(hooks: &mut Hooks, step: &Step) -> Value {
     (0..3).map(result).collect()
 }
 
-/// The layout of shared memory: the resident operands, the pipeline's stages, the streamed rows' statistics, and the
-/// barriers.
+/// The layout of shared memory: resident operands, pipeline stages, the streamed rows' statistics, and barriers.
 fn shared_memory(tile: FlashTile, atoms: usize, resident_operands: usize) -> (Value, usize) {
     let [resident_bytes, streamed_bytes] = [WGMMA_ROWS, tile.n].map(|rows| 2 * ATOM * atoms * rows);
     let ring = tile.warpgroups * resident_operands * resident_bytes;

@@ -31,16 +31,8 @@ fn taps(hooks: &mut Hooks, shape: &ConvShape, channels: usize, step: [isize; 2])
 /// An operand that is gathered by whole vectors of channels, given the stride between groups.
 fn gathered(access: &Access, groups: Strides, tile_mn: usize, k_major: bool, sides: [Value; 2]) -> Operand {
     let copy_width = widest_copy(|copy_width| access.offset.is_multiple_of(copy_width as isize));
-    Operand {
-        tile_mn,
-        k_major,
-        map: None,
-        stack: stack(access, groups),
-        sides,
-        image: None,
-        copy_width,
-        inner_stride: 1,
-    }
+    let stack = stack(access, groups);
+    Operand { tile_mn, k_major, map: None, stack, sides, image: None, copy_width, inner_stride: 1 }
 }
 
 /// The weights by input channel, and by tap and output channel.

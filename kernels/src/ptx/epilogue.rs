@@ -20,8 +20,7 @@ pub(super) struct Staging {
     dtype: DType,
     /// The staged register: the accumulator, or that plus the bias.
     value: Option<Reg>,
-    /// A bias, which is the same in every row. The consumers add it, so that the value can still be staged in the half
-    /// type.
+    /// A bias, which is the same in every row. The consumers add it, so the value can be staged in the half type.
     bias: Option<Reg>,
 }
 

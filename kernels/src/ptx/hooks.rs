@@ -5,6 +5,7 @@ use tefra_plan::{Access, Offset, Sizes, Strides};
 
 use super::TensorMap;
 use crate::Parameter;
+use crate::shader::intern;
 
 /// What one kernel takes at its launch.
 pub(super) struct Hooks {
@@ -18,14 +19,9 @@ impl Hooks {
         Self { sizes, parameters: vec![Parameter::TensorMaps], maps: Vec::new() }
     }
 
-    /// The register that holds a parameter. Words that happen to be equal stay apart, or the text would depend on them.
+    /// The register that holds a parameter.
     pub fn parameter(&mut self, parameter: Parameter) -> Value {
-        let is_shared = !matches!(parameter, Parameter::Word(_));
-        let number = self.parameters.iter().position(|other| is_shared && *other == parameter).unwrap_or_else(|| {
-            self.parameters.push(parameter);
-            self.parameters.len() - 1
-        });
-        format!("parameter{number}").into()
+        format!("parameter{}", intern(&mut self.parameters, parameter)).into()
     }
 
     /// An operand for a stride or a size, modulo 2^32.

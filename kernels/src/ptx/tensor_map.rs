@@ -23,8 +23,7 @@ impl TensorMap {
     /// Where the description starts.
     pub const DESCRIPTION: usize = 128;
 
-    /// The map of a batch of matrices, given which axes of the access are their rows and columns, if TMA can address
-    /// it.
+    /// The map of a batch of matrices, given the access's row and column axes, if TMA can address it.
     pub(super) fn of(access: &Access, [rows, columns]: [usize; 2], box_rows: usize) -> Option<Self> {
         let axes @ [stack, rows, columns] = [0, rows, columns].map(|axis| &access.axes[axis]);
         if !hopper::tma_can_address(axes) || !access.offset.is_multiple_of(hopper::VECTOR as isize) {

@@ -27,7 +27,7 @@ struct Compiler<'a> {
 }
 
 impl CompiledExpr {
-    /// Compiles an expression for blocks of at most this size. Along a reduced axis, a block holds a whole chunk or a
+    /// Compiles an expression for blocks up to this size. Along a reduced axis, a block holds a whole chunk or a
     /// multiple of the partial sums; and if that axis is the columns and a chunk takes several blocks, a block has one
     /// row.
     pub fn new(step: &Step, layout: Layout<'_>, block: [usize; 2], reducing: Option<ReduceSpec>) -> Self {
@@ -94,15 +94,8 @@ impl<'a> Compiler<'a> {
                 _ => instr.kind.operands().iter().fold(own, |variation, reg| variation.union(variations[reg.index()])),
             });
         }
-        Self {
-            step,
-            layout,
-            per_row,
-            variations,
-            ops: Vec::new(),
-            values: vec![None; step.expr.len()],
-            broadcasts: HashMap::new(),
-        }
+        let values = vec![None; step.expr.len()];
+        Self { step, layout, per_row, variations, ops: Vec::new(), values, broadcasts: HashMap::new() }
     }
 
     /// The values that are the same in every block, broadcast as their users need them. If every block spans all the
@@ -216,8 +209,7 @@ impl<'a> Compiler<'a> {
         self.values[index] = Some(self.push(opcode, instr.ty, variation, &operands));
     }
 
-    /// The operation that holds an instruction's value, broadcast to a variation. A full block of one number serves for
-    /// every variation.
+    /// The operation with an instruction's value, broadcast to a variation. A full block of one number serves them all.
     fn broadcast(&mut self, reg: Reg, variation: Variation) -> usize {
         let value = self.values[reg.index()].expect("an operand comes before its users");
         let variation = match self.ops[value].variation {

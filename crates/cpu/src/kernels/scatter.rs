@@ -64,8 +64,7 @@ impl Scatter {
             }
         }
         let (source, staging) = (self.source.bind(context), worker.scratch.cast::<T>().wrapping_add(BLOCK));
-        // SAFETY: the tiles partition the step; the scratch memory holds two blocks; and `index` has checked that the
-        // source has the row.
+        // SAFETY: the tiles partition the step, the scratch holds two blocks, and `index` has checked the row.
         unsafe {
             let sums = std::slice::from_raw_parts_mut(worker.scratch.cast::<T>(), tile.count());
             sums.fill(T::decode(self.op.identity(self.source.dtype)));

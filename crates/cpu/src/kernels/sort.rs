@@ -95,11 +95,8 @@ impl Kernel for Sort {
         let TileGrid { whole, tile } = self.tiling;
         let entry = with_register!(Ty::from(self.keys.dtype), K => size_of::<<K as Key>::Entry>());
         let cycles = 4 * whole[0] * whole[1] * (tile[1].ilog2() as usize + 1);
-        Requirements {
-            tasks: self.tiling.count(),
-            cycles,
-            scratch: BLOCK * size_of::<i64>() + tile[0] * tile[1] * entry,
-        }
+        let scratch = BLOCK * size_of::<i64>() + tile[0] * tile[1] * entry;
+        Requirements { tasks: self.tiling.count(), cycles, scratch }
     }
 
     unsafe fn run(&self, mut worker: Worker<'_>) {

@@ -1,7 +1,6 @@
 //! The autotuner. It times the tiles that could run a recurring plan's GEMMs, and hands the scheduler the fastest.
 //!
-//! Every candidate must give the planned tile's bits, so what the tuner finds, and whether it runs at all, changes only
-//! a plan's speed.
+//! Every candidate must give the planned tile's bits, so tuning changes only a plan's speed.
 
 mod store;
 #[cfg(test)]
@@ -28,7 +27,7 @@ const MIN_FLOPS: u64 = 1 << 30;
 
 /// One device's tuner.
 pub(crate) struct Tuner {
-    /// The time for all trials of this process. If it is set, every GEMM is tuned; if not, large ones on a GPU's tensor
+    /// The time for all trials of this process. If set, every GEMM is tuned; if not, large ones on a GPU's tensor
     /// cores.
     budget: Option<Duration>,
     spent: Duration,
@@ -110,8 +109,7 @@ impl Tuner {
         let key = TuningCache::key(&device.report(), problem);
         let planned =
             |because: String| TunedTile { tile: tiles[0], instead_of: list(tiles[1..].iter().copied()), because };
-        // A GEMM that one budget did not reach stays untuned under the same budget, or every process would spend it
-        // again.
+        // A GEMM that a budget did not reach stays untuned under that budget, or every process would spend it again.
         let known = self.store.load(key, tiles.len());
         let known = known.filter(|outcome| !matches!(outcome, Outcome::OutOfBudget { under } if *under < budget));
         let outcome = match known.clone() {

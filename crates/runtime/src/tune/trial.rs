@@ -128,8 +128,7 @@ impl GemmProblem {
         Step::new(core, &self.axes, expr, Access::contiguous(RESULT, dtype, &self.axes))
     }
 
-    /// A PTX kernel stages `f32` accumulators for its epilogue differently from rounded ones, and must be timed as it
-    /// will run.
+    /// A PTX kernel stages `f32` accumulators differently from rounded ones, and must be timed as it will run.
     fn result_dtype(&self) -> DType {
         let Gemm { a, k, chunk, .. } = &self.gemm;
         if self.tiles[0].mma == MmaKind::Wgmma && chunk >= k { a.dtype } else { DType::F32 }
@@ -150,12 +149,8 @@ impl GemmProblem {
         let mut steps = vec![(fill(&self.gemm.a), beside.clone()), (fill(&self.gemm.b), beside.clone())];
         for (number, &tile) in self.tiles.iter().enumerate() {
             let all = [rows * length];
-            let poison = Step::new(
-                KernelKind::Elementwise,
-                &all,
-                [position(&all)],
-                Access::contiguous(RESULT, DType::I32, &all),
-            );
+            let result = Access::contiguous(RESULT, DType::I32, &all);
+            let poison = Step::new(KernelKind::Elementwise, &all, [position(&all)], result);
             let hashed = [
                 Kind::Load(Access::contiguous(RESULT, bits, &[rows, length])),
                 position(&[rows, length]).1,
@@ -165,11 +160,8 @@ impl GemmProblem {
             ];
             let mut to = Access::contiguous(DIGESTS, DType::I32, &[rows, 1]);
             to.offset.fixed = (number * rows) as isize;
-            let core = KernelKind::Reduce(RowReduction {
-                partials: if length > 32 { 32 } else { 4 },
-                chunk: length,
-                across: false,
-            });
+            let partials = if length > 32 { 32 } else { 4 };
+            let core = KernelKind::Reduce(RowReduction { partials, chunk: length, across: false });
             let digest = Step::new(core, &[rows, length], hashed.map(|kind| (Ty::I32, kind)), to);
             let timed = (self.multiply(tile), format!("tuning {label}: {tile}").into());
             steps.extend([(poison, beside.clone()), timed, (digest, beside.clone())]);

@@ -20,8 +20,7 @@ pub(super) type PassKey = (AttentionPass, tefra_graph::Attention, SmallVec<[Node
 
 const READ: &str = "attention reads it from memory";
 
-/// Dense, with axes `[heads, rows, head dim]`. In memory it is `[batch, rows, heads, head dim]`, as the projections
-/// around it want.
+/// Axes `[heads, rows, head dim]`, stored densely as `[batch, rows, heads, head dim]` for the projections.
 fn heads_inside(leading: &[usize], rows: usize, head_dim: usize) -> Vec<Strides> {
     let (all, heads) = (leading.iter().product::<usize>(), if let [_, .., heads] = leading { *heads } else { 1 });
     let dims = [(all / heads, rows * heads * head_dim), (heads, head_dim)];
@@ -66,8 +65,7 @@ impl Lowering<'_> {
         }
     }
 
-    /// An operand with axes `[heads, rows, columns]`. For a kernel that reads by TMA, it is copied if TMA cannot
-    /// address it.
+    /// An operand with axes `[heads, rows, columns]`. It is copied if the kernel uses TMA and TMA cannot address it.
     fn by_head(&mut self, id: NodeId, kernel: AttentionKernel) -> Access {
         let sizes = head_axes(&self.node(id).shape);
         let by_tma = matches!(kernel, AttentionKernel::Wgmma(_));
@@ -156,13 +154,8 @@ impl Lowering<'_> {
 
         let (number, axes) = (self.ir.kernels.len(), first.axes.iter().map(Strides::count).collect());
         others.iter().for_each(|to| self.ir.buffers[to.buffer.0 as usize].writers.push(number));
-        let kernel = self.add_kernel(
-            id,
-            KernelKind::Attention(Box::new(attention)),
-            axes,
-            Term::leaf(Ty::F32, Kind::KernelOutput),
-            first,
-        );
+        let core = KernelKind::Attention(Box::new(attention));
+        let kernel = self.add_kernel(id, core, axes, Term::leaf(Ty::F32, Kind::KernelOutput), first);
         for to in others {
             kernel.stores.push(Store { value: Reg(kernel.expr.instrs.len() as u32), to, per_row: false });
             kernel.expr.instrs.push(Instr { ty: Ty::F32, kind: Kind::KernelOutput });

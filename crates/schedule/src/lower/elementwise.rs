@@ -108,12 +108,8 @@ impl Lowering<'_> {
         let index = self.checked(id, self.term(node.inputs[1]).clone(), source.shape[axis]);
         if source.count() == 0 {
             // Every index is out of range, so nothing is loaded.
-            let from = self.allocate(id, node.dtype, contiguous(0));
-            return index.then(ty, |index| Kind::Gather {
-                from: Access { axes: vec![repeated(node.count())], ..from },
-                index,
-                stride: 0,
-            });
+            let from = Access { axes: vec![repeated(node.count())], ..self.allocate(id, node.dtype, contiguous(0)) };
+            return index.then(ty, |index| Kind::Gather { from, index, stride: 0 });
         }
         let straight = |strides: &Strides| strides.split(&source.shape).filter(|axes| axes[axis].stride().is_some());
         let mut from = self.materialize_with(node.inputs[0], "a gather reads it at any index", straight);

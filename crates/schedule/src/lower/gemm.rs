@@ -11,8 +11,7 @@ use crate::layout::{channels_last, contiguous, join};
 use crate::tiling;
 
 impl Lowering<'_> {
-    /// Adds a GEMM with results `[batch, m, n]`, and the reduction of its split-K partitions. They are stored densely,
-    /// with these strides.
+    /// Adds a GEMM, and its split-K reduction. The results `[batch, m, n]` are stored with these dense strides.
     fn gemm(
         &mut self,
         id: NodeId,
@@ -33,7 +32,7 @@ impl Lowering<'_> {
             self.add_kernel(id, core, vec![splits * batch, m, n], value, partial.clone());
             let by_result =
                 Access { axes: vec![join(&[contiguous(count), Strides::strided(splits, count as isize)])], ..partial };
-            let total = self.reduce_rows(id, Term::load(by_result), Reduction::Sum, [count, splits], DType::F32);
+            let total = self.reduce_rows(id, Term::load(by_result), Reduction::Sum, [count, splits], None, DType::F32);
             self.write(id, narrowed(total, dtype), to.clone());
         }
         to

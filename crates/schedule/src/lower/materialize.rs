@@ -15,12 +15,8 @@ impl Lowering<'_> {
         let (low, high) = strides.extent();
         let bytes = if strides.count() == 0 { 0 } else { (high - low + 1) as usize * dtype.size() };
         self.ir.buffers.push(BufferInfo { bytes, node, input: None, is_output: false, writers: Vec::new(), why: None });
-        Access {
-            buffer: BufferId(self.ir.buffers.len() as u32 - 1),
-            dtype,
-            offset: Offset::default(),
-            axes: vec![strides],
-        }
+        let buffer = BufferId(self.ir.buffers.len() as u32 - 1);
+        Access { buffer, dtype, offset: Offset::default(), axes: vec![strides] }
     }
 
     /// Adds a kernel that stores a term.
@@ -76,12 +72,8 @@ impl Lowering<'_> {
     /// The layout of the last full-sized operand that this flush computes, or else of an input. So an element-wise
     /// result keeps a convolution's layout, and a parameter takes on its gradient's.
     pub(super) fn natural_order(&self, id: NodeId) -> Strides {
-        let loads = self
-            .term(id)
-            .expr
-            .instrs
-            .iter()
-            .filter_map(|instr| if let Kind::Load(access) = &instr.kind { Some(access) } else { None });
+        let instrs = self.term(id).expr.instrs.iter();
+        let loads = instrs.filter_map(|instr| if let Kind::Load(access) = &instr.kind { Some(access) } else { None });
         let full = loads.filter(|access| access.axes[0].dims().iter().all(|dim| dim.stride != 0));
         let leader = full.max_by_key(|access| (self.ir.buffer(access.buffer).input.is_none(), access.buffer));
         leader.map_or_else(|| layout::contiguous(self.node(id).count()), |access| layout::dense_like(&access.axes[0]))
@@ -126,12 +118,10 @@ impl Lowering<'_> {
         }
         let node = self.node(id);
         let why = match self.view_of(id) {
-            Some(_) => Decision::new(
-                Topic::Layout,
-                format!("copy {}{:?} into another layout", node.dtype, node.shape),
-                "a view",
-                because,
-            ),
+            Some(_) => {
+                let chosen = format!("copy {}{:?} into another layout", node.dtype, node.shape);
+                Decision::new(Topic::Layout, chosen, "a view", because)
+            }
             None => self.why_stored(id, because),
         };
         let copy = self.store(id, strides.clone(), why);

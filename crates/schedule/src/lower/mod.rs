@@ -1,6 +1,5 @@
 //! From nodes to kernels. Each node becomes a [`Term`], which its consumers inline, until something needs it in memory.
-//! Then it is materialized: a kernel stores it, and the term becomes a load. [`crate::fuse`] later fuses kernels and
-//! drops such stores.
+//! Then it is materialized: a kernel stores it, and the term becomes a load. [`crate::fuse`] may later drop it.
 
 mod attention;
 mod custom;

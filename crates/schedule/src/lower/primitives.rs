@@ -1,5 +1,4 @@
-//! The lowering of each primitive starts here. Those with small kernels (scans, sorts, scatters and pooling) end here
-//! too.
+//! Dispatches each primitive to its lowering, and lowers scans, sorts, scatters and pooling.
 
 use tefra_graph::{DType, Node, NodeId, Op, Reduction, SlidingWindow};
 use tefra_plan::{Access, KernelKind, Kind, Pooling, Ty};
@@ -82,12 +81,8 @@ impl Lowering<'_> {
         let mut run = self.capabilities.gpu.as_ref().map_or(sizes[1], |gpu| gpu.sort_run().min(sizes[1]));
         let mut halves = None;
         loop {
-            let order = self.store_output(
-                id,
-                KernelKind::Sort { keys: keys.clone(), descending, run, halves },
-                sizes,
-                DType::I32,
-            );
+            let core = KernelKind::Sort { keys: keys.clone(), descending, run, halves };
+            let order = self.store_output(id, core, sizes, DType::I32);
             if run >= sizes[1] {
                 return order;
             }
@@ -119,11 +114,8 @@ impl Lowering<'_> {
     /// An image in memory with its channels last, as one axis.
     pub(super) fn image(&mut self, id: NodeId) -> Access {
         let node = self.node(id);
-        let access = self.materialize_as(
-            id,
-            channels_last(&node.shape),
-            "convolutions and pooling read memory, with channels last",
-        );
+        let because = "convolutions and pooling read memory, with channels last";
+        let access = self.materialize_as(id, channels_last(&node.shape), because);
         Access { axes: vec![contiguous(node.count())], ..access }
     }
 

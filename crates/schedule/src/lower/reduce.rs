@@ -28,17 +28,19 @@ impl Lowering<'_> {
         totals
     }
 
-    /// Reduces each row of a term whose strides split at `[rows, length]`, in as many stages as its length needs.
+    /// Reduces each row of a term whose strides split at `[rows, length]`, in as many stages as its length needs. The
+    /// first stage takes chunks of `first_chunk`, if that is given.
     pub(super) fn reduce_rows(
         &mut self,
         id: NodeId,
         mut term: Term,
         op: Reduction,
         [rows, mut length]: [usize; 2],
+        mut first_chunk: Option<usize>,
         dtype: DType,
     ) -> Term {
         while length > 1 {
-            let chunk = tiling::rows(self.capabilities, rows, length, None).chunk;
+            let chunk = first_chunk.take().unwrap_or_else(|| tiling::rows(self.capabilities, rows, length, None).chunk);
             term = Term::load(self.reduce_chunks(id, term, op, [rows, length], chunk, dtype));
             length = length.div_ceil(chunk);
         }
@@ -74,22 +76,7 @@ impl Lowering<'_> {
             reorder.apply(strides).filter(|strides| strides.split(&sizes).is_some())
         });
         let chunk = tiling::column_chunk(self.capabilities, sizes[1]).filter(|_| of_columns);
-        self.reduce_from_chunks(id, term, op, sizes, chunk)
-    }
-
-    /// As [`Self::reduce_rows`], with chunks of a given length in the first stage, if one is given.
-    fn reduce_from_chunks(
-        &mut self,
-        id: NodeId,
-        term: Term,
-        op: Reduction,
-        sizes: [usize; 2],
-        chunk: Option<usize>,
-    ) -> Term {
-        let dtype = self.node(id).dtype;
-        let Some(chunk) = chunk else { return self.reduce_rows(id, term, op, sizes, dtype) };
-        let chunks = Term::load(self.reduce_chunks(id, term, op, sizes, chunk, dtype));
-        self.reduce_rows(id, chunks, op, [sizes[0], sizes[1].div_ceil(chunk)], dtype)
+        self.reduce_rows(id, term, op, sizes, chunk, node.dtype)
     }
 
     /// The sums of columns, from a term over `[groups, columns, ROW_GROUP]`. One accumulator adds up each group, which
@@ -104,6 +91,6 @@ impl Lowering<'_> {
         self.add_kernel(id, core, vec![groups * columns, ROW_GROUP], summed, to);
         let by_column = vec![join(&[contiguous(columns), Strides::strided(groups, columns as isize)])];
         let term = Term::load(Access { axes: by_column, ..sums });
-        self.reduce_from_chunks(id, term, Reduction::Sum, [columns, groups], (groups > 4 * CHUNK).then_some(CHUNK))
+        self.reduce_rows(id, term, Reduction::Sum, [columns, groups], (groups > 4 * CHUNK).then_some(CHUNK), DType::F32)
     }
 }

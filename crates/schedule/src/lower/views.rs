@@ -35,8 +35,7 @@ pub(super) fn broadcast_strides(strides: &Strides, from: &[usize], to: &[usize])
 }
 
 impl Lowering<'_> {
-    /// A node's term with the strides of each access changed. If some cannot be, the node goes through row-major memory
-    /// first.
+    /// A node's term with the strides of each access changed. If some cannot be, the node is made row-major first.
     pub(super) fn with_strides(
         &mut self,
         id: NodeId,
@@ -49,11 +48,8 @@ impl Lowering<'_> {
             Some(term)
         };
         attempt(self.term(id).clone()).unwrap_or_else(|| {
-            let copy = self.materialize_as(
-                id,
-                layout::contiguous(self.node(id).count()),
-                "its layout cannot be viewed in that way",
-            );
+            let row_major = layout::contiguous(self.node(id).count());
+            let copy = self.materialize_as(id, row_major, "its layout cannot be viewed in that way");
             attempt(Term::load(copy)).expect("row-major memory can be viewed in every way")
         })
     }

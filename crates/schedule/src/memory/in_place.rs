@@ -8,8 +8,7 @@ use tefra_plan::{Access, BufferId, Instr, KernelKind, Kind, Store};
 use crate::Request;
 use crate::kernel::{KernelIr, PendingKernel};
 
-/// The buffers that a store could overwrite, considering only its own kernel: those that it reads only at the stored
-/// position.
+/// The buffers that a store could overwrite, as far as its own kernel goes: those read only where it stores.
 fn overwritable(ir: &KernelIr, kernel: &PendingKernel, store: &Store) -> Vec<BufferId> {
     let target = ir.buffer(store.to.buffer);
     let is_whole = |access: &Access| {
@@ -84,8 +83,7 @@ pub fn donate(ir: &mut KernelIr, request: Request<'_>) -> BTreeMap<BufferId, Buf
     donors
 }
 
-/// For each temporary that overwrites another, the first owner of that memory. The kernels must be in the order of
-/// their levels.
+/// For each temporary that overwrites another, the first owner of that memory. Kernels must be sorted by level.
 pub fn reuse_operands(ir: &mut KernelIr) -> BTreeMap<BufferId, BufferId> {
     let (readers, mut owners, mut notes) = (ir.readers(), BTreeMap::new(), Vec::new());
     for (number, kernel) in ir.kernels.iter().enumerate() {
@@ -108,11 +106,8 @@ pub fn reuse_operands(ir: &mut KernelIr) -> BTreeMap<BufferId, BufferId> {
                 taken.push(old);
                 owners.insert(store.to.buffer, owners.get(&old).copied().unwrap_or(old));
                 let chosen = format!("write {} bytes over an operand", target.bytes);
-                notes.push((
-                    number,
-                    target.node,
-                    Decision::new(Topic::Reuse, chosen, "new memory", "it is read no more"),
-                ));
+                let decision = Decision::new(Topic::Reuse, chosen, "new memory", "it is read no more");
+                notes.push((number, target.node, decision));
             }
         }
     }

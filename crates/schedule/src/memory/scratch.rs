@@ -1,5 +1,4 @@
-//! Packing temporaries into slabs. A range is reused only from the level after its last use, so that reuse never needs
-//! a barrier of its own.
+//! Packs temporaries into slabs. A range is reused only from the level after its last use, so reuse needs no barrier.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;

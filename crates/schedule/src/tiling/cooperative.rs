@@ -3,8 +3,7 @@
 use tefra_graph::DType;
 use tefra_plan::{ConvShape, GpuLimits, MatrixShape, MatrixTile, MmaKind, Tile};
 
-use super::by_phases;
-use super::gpu::{split, tiles};
+use super::split_k::{by_phases, cheapest, tiles};
 
 /// A tile's `[m, n, k]` and its warp tile, all counted in matrices; then its stages.
 type TileSpec = ([usize; 3], [usize; 2], usize);
@@ -23,8 +22,7 @@ const TILES: [TileSpec; 10] = [
     ([1, 1, 2], [1, 1], 2),
 ];
 
-/// These are used only where the autotuner finds them faster: their speed depends on how many registers a driver gives
-/// them.
+/// Used only where the autotuner finds them faster: their speed depends on how many registers a driver gives them.
 const TUNED_TILES: [TileSpec; 6] = [
     ([8, 8, 2], [4, 4], 2),
     ([8, 8, 2], [4, 2], 2),
@@ -45,7 +43,7 @@ fn fitting<'a>(gpu: &'a GpuLimits, shape: MatrixShape, specs: &'a [TileSpec]) ->
 
 /// The cycles that a GEMM is expected to take. The rates are an H100's: that of its matrix instruction alone, and that
 /// of its shared memory. The other constants are estimates, which `tile_sweep` bears out.
-fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) -> f64 {
+pub fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) -> f64 {
     const MULTIPLICATIONS_PER_CYCLE: f64 = 1270.0;
     const SHARED_ELEMENTS_PER_CYCLE: f64 = 64.0;
     const PER_BARRIER: f64 = 40.0;
@@ -69,32 +67,15 @@ fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) 
 
 /// The cheapest tile and split-K partition size, unless the device has no matrices of the dtype, or the GEMM would
 /// leave more than half of one empty along some axis.
-pub fn gemm(
-    gpu: &GpuLimits,
-    sizes @ [_, m, n, k]: [usize; 4],
-    dtype: DType,
-    conv: Option<&ConvShape>,
-) -> Option<(Tile, usize)> {
+pub fn gemm(gpu: &GpuLimits, sizes: [usize; 4], dtype: DType, conv: Option<&ConvShape>) -> Option<(Tile, usize)> {
+    let [_, m, n, k] = sizes;
     let shape = gpu.matrices.get(dtype).filter(|shape| 2 * m >= shape.m && 2 * n >= shape.n && 2 * k >= shape.k)?;
-    let phased = by_phases(sizes, conv);
-    // Phases differ in K, so split-K would leave workgroups without work.
-    let waves = if phased.is_some() { &[0][..] } else { &[0, 1, 2, 4, 6] };
-    let splits = |tile: Tile| waves.iter().map(move |&waves| (tile, split(gpu, sizes, tile, waves)));
-    let cost = |&(tile, chunk): &(Tile, usize)| cycles(gpu.compute_units, phased.unwrap_or(sizes), tile, chunk);
-    fitting(gpu, shape, &TILES).flat_map(splits).min_by(|a, b| cost(a).total_cmp(&cost(b)))
+    cheapest(gpu, (sizes, by_phases(sizes, conv)), fitting(gpu, shape, &TILES), &[0, 1, 2, 4, 6], cycles)
 }
 
-/// Every tile that fits, with its cycles in split-K partitions of this size.
-pub fn costs(
-    gpu: &GpuLimits,
-    sizes: [usize; 4],
-    shape: MatrixShape,
-    conv: Option<&ConvShape>,
-    chunk: usize,
-) -> Vec<(Tile, f64)> {
-    let sizes = by_phases(sizes, conv).unwrap_or(sizes);
-    let all = fitting(gpu, shape, &TILES).chain(fitting(gpu, shape, &TUNED_TILES));
-    all.map(|tile| (tile, cycles(gpu.compute_units, sizes, tile, chunk))).collect()
+/// Every tile that fits.
+pub fn all_tiles(gpu: &GpuLimits, shape: MatrixShape) -> Vec<Tile> {
+    fitting(gpu, shape, &TILES).chain(fitting(gpu, shape, &TUNED_TILES)).collect()
 }
 
 #[cfg(test)]
@@ -106,7 +87,7 @@ mod tests {
     fn a_large_gemm_gets_the_largest_tile_and_every_tile_fits_its_device() {
         let (tile, chunk) = gemm(&LARGE, [1, 4096, 4096, 4096], DType::BF16, None).unwrap();
         assert_eq!(([tile.m, tile.n, tile.k], tile.threads(), chunk), ([128, 128, 64], 128, 4096));
-        assert_eq!(costs(&LARGE, [1, 64, 64, 64], SHAPE, None, 64).len(), TILES.len() + TUNED_TILES.len());
+        assert_eq!(all_tiles(&LARGE, SHAPE).len(), TILES.len() + TUNED_TILES.len());
     }
 
     #[test]

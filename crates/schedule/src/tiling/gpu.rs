@@ -2,6 +2,8 @@
 
 use tefra_plan::{GpuLimits, MmaKind, Tile};
 
+use super::split_k::{cheapest, tiles};
+
 /// The threads that one multiprocessor keeps resident.
 const RESIDENT: usize = 2048;
 
@@ -11,9 +13,6 @@ const MAX_PARTIALS: usize = 1024;
 
 /// The longest sum that is left in one piece. A bound on the length is also one on the rounding error.
 const MAX_CHUNK: usize = 65_536;
-
-/// The same for a GEMM, where one thread adds up all of K. Lavapipe ends its loops after 65,535 iterations.
-const MAX_SPLIT_K: usize = 32_768;
 
 /// The length of the chunks of a scan.
 pub const SCAN_CHUNK: usize = 1024;
@@ -28,8 +27,7 @@ pub fn row_chunk(gpu: &GpuLimits, rows: usize, length: usize) -> usize {
     length.div_ceil(splits).next_multiple_of(CHUNK_PARTIALS).clamp(8 * CHUNK_PARTIALS, MAX_CHUNK)
 }
 
-/// Long columns are always cut: a workgroup must take many side by side to read whole cache lines, and so has few
-/// threads for each.
+/// Long columns are always cut: to read whole cache lines a workgroup takes many, with few threads for each.
 pub fn column_chunk(length: usize) -> Option<usize> {
     (length > 4 * MAX_PARTIALS).then_some(256)
 }
@@ -75,7 +73,7 @@ const TUNED_TILES: [Tile; 4] =
 
 /// The cycles that a GEMM of sizes `[batch, m, n, k]` is expected to take. The constants are fitted to the output of
 /// the Vulkan back end's `tile_sweep` example.
-fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) -> f64 {
+pub fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) -> f64 {
     const LANES_PER_UNIT: f64 = 128.0;
     const PER_SHARED_READ: f64 = 2.2;
     const PER_STAGED_ELEMENT: f64 = 13.0;
@@ -97,29 +95,15 @@ fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) 
     (busiest_unit.powi(2) + one_thread.powi(2)).sqrt() + if splits > 1 { summing } else { 0.0 }
 }
 
-pub fn tiles(tile: Tile, [batch, m, n]: [usize; 3]) -> usize {
-    batch * m.div_ceil(tile.m) * n.div_ceil(tile.n)
-}
-
-/// The split-K partition size that gives each multiprocessor so many workgroups, or with 0 the largest.
-pub fn split(gpu: &GpuLimits, [batch, m, n, k]: [usize; 4], tile: Tile, waves: usize) -> usize {
-    let splits = (waves * gpu.compute_units / tiles(tile, [batch, m, n])).max(k.div_ceil(MAX_SPLIT_K));
-    k.div_ceil(splits).next_multiple_of(tile.k).min(k)
-}
-
-/// The cheapest tile and split-K partition size, among the splits that give each multiprocessor a whole number of
-/// workgroups.
+/// The cheapest tile and split-K partition size.
 pub fn gemm(gpu: &GpuLimits, sizes: [usize; 4]) -> (Tile, usize) {
-    let splits = |tile: Tile| [0, 1, 2, 4].map(|waves| (tile, split(gpu, sizes, tile, waves)));
-    let cost = |&(tile, chunk): &(Tile, usize)| cycles(gpu.compute_units, sizes, tile, chunk);
-    let candidates = TILES.into_iter().filter(|tile| tile.fits(gpu)).flat_map(splits);
-    candidates.min_by(|a, b| cost(a).total_cmp(&cost(b))).expect("the smallest tile fits every device")
+    let fitting = TILES.into_iter().filter(|tile| tile.fits(gpu));
+    cheapest(gpu, (sizes, None), fitting, &[0, 1, 2, 4], cycles).expect("the smallest tile fits every device")
 }
 
-/// Every tile that fits, with its cycles in split-K partitions of this size.
-pub fn costs(gpu: &GpuLimits, sizes: [usize; 4], chunk: usize) -> Vec<(Tile, f64)> {
-    let fitting = TILES.into_iter().chain(TUNED_TILES).filter(|tile| tile.fits(gpu));
-    fitting.map(|tile| (tile, cycles(gpu.compute_units, sizes, tile, chunk))).collect()
+/// Every tile that fits.
+pub fn all_tiles(gpu: &GpuLimits) -> Vec<Tile> {
+    TILES.into_iter().chain(TUNED_TILES).filter(|tile| tile.fits(gpu)).collect()
 }
 
 #[cfg(test)]

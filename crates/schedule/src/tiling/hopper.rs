@@ -3,15 +3,10 @@
 use tefra_graph::DType;
 use tefra_plan::{ConvShape, GpuLimits, Tile, hopper};
 
-use super::by_phases;
-use super::gpu::tiles;
+use super::split_k::{by_phases, cheapest, tiles};
 
-/// The longest sum that is left in one piece. A bound on the length is also one on the rounding error.
-const MAX_SPLIT_K: usize = 65_536;
-
-/// The cycles that a GEMM is expected to take. The rates are an H100's; the other constants are fitted to timings on an
-/// H200.
-fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) -> f64 {
+/// A GEMM's expected cycles. The rates are an H100's; the other constants are fitted to timings on an H200.
+pub fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) -> f64 {
     const MULTIPLICATIONS_PER_CYCLE: f64 = 2048.0;
     const LOADED_ELEMENTS_PER_CYCLE: f64 = 26.0;
     const PER_K_STEP: f64 = 30.0;
@@ -34,30 +29,9 @@ fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) 
 }
 
 /// The cheapest tile and split-K partition size, if these kernels support the GEMM.
-pub fn gemm(
-    gpu: &GpuLimits,
-    sizes @ [batch, m, n, k]: [usize; 4],
-    dtype: DType,
-    conv: Option<&ConvShape>,
-) -> Option<(Tile, usize)> {
+pub fn gemm(gpu: &GpuLimits, sizes: [usize; 4], dtype: DType, conv: Option<&ConvShape>) -> Option<(Tile, usize)> {
     hopper::supports_gemm(gpu, sizes, dtype, conv).ok()?;
-    let phased = by_phases(sizes, conv);
-    // Phases differ in K, so split-K would leave blocks without work.
-    let most_waves = if phased.is_some() { 0 } else { 3 };
-    let with_splits = |tile: Tile| {
-        (0..=most_waves).map(move |waves| {
-            let splits = (waves * gpu.compute_units / tiles(tile, [batch, m, n])).max(k.div_ceil(MAX_SPLIT_K));
-            (tile, k.div_ceil(splits).next_multiple_of(tile.k).min(k))
-        })
-    };
-    let cost = |&(tile, chunk): &(Tile, usize)| cycles(gpu.compute_units, phased.unwrap_or(sizes), tile, chunk);
-    hopper::gemm_tiles().flat_map(with_splits).min_by(|a, b| cost(a).total_cmp(&cost(b)))
-}
-
-/// Every tile, with its cycles in split-K partitions of this size.
-pub fn costs(gpu: &GpuLimits, sizes: [usize; 4], conv: Option<&ConvShape>, chunk: usize) -> Vec<(Tile, f64)> {
-    let sizes = by_phases(sizes, conv).unwrap_or(sizes);
-    hopper::gemm_tiles().map(|tile| (tile, cycles(gpu.compute_units, sizes, tile, chunk))).collect()
+    cheapest(gpu, (sizes, by_phases(sizes, conv)), hopper::gemm_tiles(), &[0, 1, 2, 3], cycles)
 }
 
 #[cfg(test)]

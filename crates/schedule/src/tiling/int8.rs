@@ -28,8 +28,7 @@ pub fn int8_path(capabilities: &Capabilities, dtypes: [DType; 2], [m, n]: [usize
     }
 }
 
-/// The tile of a GEMM on a GPU, unless it is GEMV-like: a large one where that fits and gives each multiprocessor a
-/// workgroup.
+/// A GEMM's tile on a GPU, unless it is GEMV-like: a large one if that fits and gives each multiprocessor a workgroup.
 pub fn int8_tile(gpu: &GpuLimits, gemm: &Int8Gemm, [batch, m, n]: [usize; 3]) -> Option<Int8Tile> {
     let fits = |tile: &Int8Tile| tile.threads <= gpu.workgroup_invocations && tile.shared_bytes <= gpu.shared_bytes;
     let fills = |tile: &Int8Tile| fits(tile) && tile.count([batch, m, n]) >= gpu.compute_units;

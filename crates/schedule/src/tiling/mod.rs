@@ -9,6 +9,7 @@ mod cpu;
 mod gpu;
 mod hopper;
 mod int8;
+mod split_k;
 
 pub use attention::attention;
 pub use int8::{int8_path, int8_tile};
@@ -17,8 +18,7 @@ use tefra_plan::{
     Capabilities, ConvShape, GpuLimits, KernelKind, MmaKind, Native, ROW_GROUP, RowReduction, Step, Tile,
 };
 
-/// How to reduce rows of at least two elements; in chunks of a given length, or else of the best one, which is at least
-/// 2.
+/// How to reduce rows of at least two elements: in chunks of the given length, or else the best, which is at least 2.
 pub fn rows(capabilities: &Capabilities, rows: usize, length: usize, chunk: Option<usize>) -> RowReduction {
     let (partials, chunk) = match &capabilities.gpu {
         Some(gpu) => {
@@ -67,22 +67,19 @@ pub fn gemm(
     (tile, chunk.min(sizes[3]))
 }
 
-/// The sizes of what a kernel on tensor cores multiplies, if it goes by phases.
-fn by_phases([batch, _, n, _]: [usize; 4], conv: Option<&ConvShape>) -> Option<[usize; 4]> {
-    conv?.phases().map(|[phases, rows, depth]| [batch * phases, rows, n, depth])
-}
-
-/// The tiles that leave a GEMM step's bits unchanged, each with its expected cycles, the cheapest first. Any other step
-/// has none.
+/// The tiles that leave a GEMM step's bits unchanged, with their expected cycles, cheapest first. Other steps have
+/// none.
 pub fn alternatives(gpu: &GpuLimits, step: &Step) -> Vec<(Tile, f64)> {
     let KernelKind::Gemm(gemm) = &step.core else { return Vec::new() };
     let sizes = [gemm.batch, step.axes[1], step.axes[2], gemm.k];
-    let conv = gemm.conv.as_ref();
-    let mut costs: Vec<_> = match gemm.tile.map(|tile| tile.mma) {
-        Some(MmaKind::Wgmma) => hopper::costs(gpu, sizes, conv, gemm.chunk),
-        Some(MmaKind::Matrices(matrix)) => cooperative::costs(gpu, sizes, matrix.shape, conv, gemm.chunk),
-        Some(MmaKind::Fma) | None => gpu::costs(gpu, sizes, gemm.chunk),
+    let phased = split_k::by_phases(sizes, gemm.conv.as_ref()).unwrap_or(sizes);
+    let (tiles, sizes, cycles): (_, _, split_k::CostModel) = match gemm.tile.map(|tile| tile.mma) {
+        Some(MmaKind::Wgmma) => (tefra_plan::hopper::gemm_tiles().collect(), phased, hopper::cycles),
+        Some(MmaKind::Matrices(matrix)) => (cooperative::all_tiles(gpu, matrix.shape), phased, cooperative::cycles),
+        Some(MmaKind::Fma) | None => (gpu::all_tiles(gpu), sizes, gpu::cycles),
     };
+    let mut costs: Vec<_> =
+        tiles.into_iter().map(|tile| (tile, cycles(gpu.compute_units, sizes, tile, gemm.chunk))).collect();
     costs.sort_by(|a, b| a.1.total_cmp(&b.1));
     costs
 }

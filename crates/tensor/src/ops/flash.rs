@@ -1,5 +1,4 @@
-//! Flash attention, which keeps no score in memory, and the same as a composite of plain operations, which can be
-//! differentiated again.
+//! Flash attention, which stores no scores, and its composite of plain operations, which can be differentiated again.
 
 use smallvec::SmallVec;
 use tefra_graph::{AttentionResult, AxisSet, DType, Op, Reduction, Shape};
@@ -41,8 +40,7 @@ impl Attending {
     }
 
     /// Odd numbers form a group under wrapping multiplication. So the product of two random ones is uniform, and
-    /// independent of all others in its row and its column, for one multiplication where Threefry would take seventy
-    /// operations.
+    /// independent of all others in its row and its column, for one multiplication against Threefry's 70 operations.
     #[track_caller]
     pub fn drop_out(&mut self, probability: f64) {
         let count = self.rows().iter().product::<usize>() + self.key.size(-2);

@@ -1,8 +1,7 @@
 //! Flash attention, one block of scores at a time.
 //!
-//! A block is stored as keys by queries, so SIMD vectors run along the queries. Then each query's max and sum are
-//! sequential over its keys, whatever the instruction set, and keys and values are multiplied in place, without
-//! packing.
+//! Blocks are keys by queries, so SIMD vectors run along the queries. Then each query's max and sum are sequential over
+//! its keys, whatever the instruction set, and keys and values are multiplied in place, without packing.
 
 mod backward;
 mod decode;
@@ -125,8 +124,7 @@ impl Kernel for AttentionKernel {
 
     unsafe fn run(&self, worker: Worker<'_>) {
         let mut scratch = ScratchAllocator { start: worker.scratch.cast(), floats: 0 };
-        // SAFETY: the caller guarantees the context, and for the scratch memory that `requirements` added up in the
-        // same way.
+        // SAFETY: the caller guarantees the context, and the scratch memory that `requirements` added up.
         unsafe {
             let launch = AttentionLaunch::new(self, worker.context);
             if self.attention.pass == AttentionPass::Forward {

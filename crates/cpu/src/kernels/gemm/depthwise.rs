@@ -86,8 +86,7 @@ impl Depthwise {
         let ([height, width], groups, columns) = (self.axes, self.tiling.whole[1], tile.size[1]);
         let (image, factors) = (self.image.bind(context).origin.cast::<T>(), self.factors.bind(context));
         let (pixel_range, taps) = if self.is_weight_gradient { (split, tile) } else { (tile, split) };
-        // SAFETY: the context has checked both operands' bounds, and the scratch memory holds a tile and then the
-        // factors.
+        // SAFETY: the context has checked both operands' bounds, and the scratch holds a tile, then the factors.
         unsafe {
             let (sums, packed) = (scratch, scratch.add(tile.count()));
             sums.write_bytes(0, tile.count());

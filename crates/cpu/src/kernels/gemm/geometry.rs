@@ -1,5 +1,4 @@
-//! Where the taps of a convolution's kernel fall in the image that it reads: `x`, or for the input gradient that of
-//! `y`.
+//! Where a convolution's taps fall in the image that it reads: `x`, or for the input gradient that of `y`.
 
 use tefra_graph::{ConvPass, SlidingWindow};
 use tefra_plan::ConvShape;

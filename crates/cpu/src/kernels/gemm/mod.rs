@@ -70,28 +70,11 @@ impl GemmKernel {
         let cycles = unswapped.min(transposed).saturating_mul(batch_splits);
         let blocking = Blocking::new(shape, size, right.is_k_major(), batch_splits, cycles, threads);
 
-        let compiled = CompiledExpr::new(
-            step,
-            &layout(swapped),
-            block_for(blocking.tile, transposes(step, layout(swapped))),
-            None,
-        );
+        let block = block_for(blocking.tile, transposes(step, layout(swapped)));
+        let compiled = CompiledExpr::new(step, &layout(swapped), block, None);
         let destination = compiled.plain_store().cloned();
-        (
-            Self {
-                left,
-                right,
-                destination,
-                swapped,
-                shape,
-                blocking,
-                batch: gemm.batch,
-                batch_splits,
-                depth: gemm.k,
-                chunk,
-            },
-            compiled,
-        )
+        let (batch, depth) = (gemm.batch, gemm.k);
+        (Self { left, right, destination, swapped, shape, blocking, batch, batch_splits, depth, chunk }, compiled)
     }
 
     /// The tiles of one GEMM, transposed so that consecutive ones share their columns.
@@ -133,16 +116,10 @@ impl GemmKernel {
             for rows in split.pieces(1, self.blocking.depth) {
                 let columns = rows.with(0, tile.start[1], tile.size[1]);
                 let place = (self.right.batch_offset(batch_index), columns.start);
+                let all_rows = self.blocking.whole[0];
                 let right = match buffers.packed {
                     Some((held, panels)) if held == place => panels,
-                    _ => self.right.as_right(
-                        context,
-                        batch_index,
-                        columns,
-                        self.shape,
-                        self.blocking.whole[0],
-                        buffers.right,
-                    ),
+                    _ => self.right.as_right(context, batch_index, columns, self.shape, all_rows, buffers.right),
                 };
                 buffers.packed = Some((place, right));
                 let Some(im2col) = skipping else {

@@ -139,15 +139,8 @@ impl Int8Kernel {
         [4 * rows * columns, rows * line, columns * line, 4 * rows * groups, self.depth].map(|n| n.next_multiple_of(64))
     }
 
-    /// Packs some rows of one GEMM, and finds their corrections.
-    unsafe fn pack_rows(
-        &self,
-        context: &LaunchContext<'_>,
-        buffers: &Buffers,
-        batch_index: usize,
-        first: usize,
-        rows: usize,
-    ) {
+    /// Packs some rows of one GEMM, from `at = [batch index, row]`, and finds their corrections.
+    unsafe fn pack_rows(&self, context: &LaunchContext<'_>, buffers: &Buffers, at: [usize; 2], rows: usize) {
         let (is_signed, widens) = (self.gemm.a.dtype == DType::I8, self.microkernels.pack == 2);
         let shift: i32 = if self.microkernels.right_signed { 128 } else { -128 };
         // A byte's value, with no branch in a loop over them.
@@ -158,7 +151,7 @@ impl Int8Kernel {
             unsafe {
                 let packed = buffers.left.add(row * self.line_bytes());
                 let bytes = slice::from_raw_parts_mut(if widens { buffers.line } else { packed }, self.depth);
-                self.k_strides[0].gather(address(&self.gemm.a, context, [batch_index, first + row, 0]), bytes);
+                self.k_strides[0].gather(address(&self.gemm.a, context, [at[0], at[1] + row, 0]), bytes);
                 vectorized!(context.isa, {
                     if widens {
                         let wide = slice::from_raw_parts_mut(packed.cast::<i16>(), self.depth);
@@ -174,32 +167,21 @@ impl Int8Kernel {
         }
     }
 
-    /// Packs some columns of one GEMM into panels. The last one stands in for those that a panel lacks.
-    unsafe fn pack_panels(
-        &self,
-        context: &LaunchContext<'_>,
-        buffers: &Buffers,
-        batch_index: usize,
-        first: usize,
-        columns: usize,
-    ) {
+    /// Packs some columns into panels, from `at = [batch index, column]`. The last stands in for those that a panel lacks.
+    unsafe fn pack_panels(&self, context: &LaunchContext<'_>, buffers: &Buffers, at: [usize; 2], columns: usize) {
         let (words, flip) = (self.depth / self.microkernels.pack, if self.flips { 0x80 } else { 0 });
         for column in 0..columns.next_multiple_of(PANEL) {
             // SAFETY: the caller guarantees that the columns exist, and the buffers were sized for them.
             unsafe {
                 let bytes = slice::from_raw_parts_mut(buffers.line, self.depth);
                 if column < columns {
-                    self.k_strides[1].gather(address(&self.gemm.b, context, [batch_index, 0, first + column]), bytes);
+                    self.k_strides[1].gather(address(&self.gemm.b, context, [at[0], 0, at[1] + column]), bytes);
                     bytes.iter_mut().for_each(|byte| *byte ^= flip);
                 }
                 let to = buffers.right.cast::<u32>().add(column / PANEL * PANEL * words + column % PANEL);
                 if self.microkernels.pack == 4 {
-                    bytes
-                        .as_chunks()
-                        .0
-                        .iter()
-                        .zip(0..)
-                        .for_each(|(&four, at)| *to.add(at * PANEL).cast::<[u8; 4]>() = four);
+                    let fours = bytes.as_chunks().0.iter().zip(0..);
+                    fours.for_each(|(&four, at)| *to.add(at * PANEL).cast::<[u8; 4]>() = four);
                 } else {
                     let wide = |pair: &[u8; 2]| pair.map(|byte| i16::from(byte as i8));
                     bytes.as_chunks().0.iter().zip(0..).for_each(|(pair, at)| *to.add(at * PANEL).cast() = wide(pair));
@@ -209,22 +191,16 @@ impl Int8Kernel {
     }
 
     /// Accumulates a part of a tile that lies within one GEMM.
-    unsafe fn run_block(
-        &self,
-        context: &LaunchContext<'_>,
-        buffers: &mut Buffers,
-        block_tile: Tile,
-        results: RawMatrix,
-    ) {
+    unsafe fn run_block(&self, context: &LaunchContext<'_>, buffers: &mut Buffers, part: Tile, results: RawMatrix) {
         let Int8Gemm { b, scales, k, .. } = &self.gemm;
         let ([rows, columns], batch_index, row, column) =
-            (block_tile.size, block_tile.start[0] / self.m, block_tile.start[0] % self.m, block_tile.start[1]);
+            (part.size, part.start[0] / self.m, part.start[0] % self.m, part.start[1]);
         let matrix = |access: &Access, at| RawMatrix {
             start: address(access, context, at),
             strides: [1, 2].map(|axis| access.axes[axis].stride().expect("scales have one stride on each axis")),
         };
         let block = Block {
-            size: block_tile.size,
+            size: part.size,
             depth: self.depth,
             group: self.group,
             left: buffers.left.cast(),
@@ -238,12 +214,12 @@ impl Int8Kernel {
         let is_packed = buffers.packed_columns.replace(place) == Some(place);
         // SAFETY: the part lies within the operands, and the routines are those of this processor.
         unsafe {
-            if buffers.packed_rows.replace(block_tile.start[0]) != Some(block_tile.start[0]) {
-                self.pack_rows(context, buffers, batch_index, row, rows);
+            if buffers.packed_rows.replace(part.start[0]) != Some(part.start[0]) {
+                self.pack_rows(context, buffers, [batch_index, row], rows);
             }
             if self.m > STRIP {
                 if !is_packed {
-                    self.pack_panels(context, buffers, batch_index, column, columns);
+                    self.pack_panels(context, buffers, [batch_index, column], columns);
                 }
                 return (self.microkernels.many_rows)(&block, buffers.right.cast());
             }
@@ -283,14 +259,10 @@ impl Kernel for Int8Kernel {
             // SAFETY: the tiles partition the step, and the caller guarantees the worker.
             unsafe {
                 while row < tile.end(0) {
-                    let block_tile = tile.with(0, row, (self.m - row % self.m).min(tile.end(0) - row));
-                    self.run_block(
-                        worker.context,
-                        &mut buffers,
-                        block_tile,
-                        results.beginning_at([row - tile.start[0], 0], 4),
-                    );
-                    row = block_tile.end(0);
+                    let part = tile.with(0, row, (self.m - row % self.m).min(tile.end(0) - row));
+                    let block_results = results.beginning_at([row - tile.start[0], 0], 4);
+                    self.run_block(worker.context, &mut buffers, part, block_results);
+                    row = part.end(0);
                 }
                 worker.expr.run(tile, Some(results));
             }
