@@ -34,7 +34,7 @@ mod tasks;
 mod train;
 
 pub use bench::{Bench, Measurement, Workload};
-pub use checkpoint::{Checkpoint, Config, Hub, Layout, OutputFolder};
+pub use checkpoint::{Checkpoint, Config, Hub, OutputFolder, WeightLayout};
 pub use families::{
     Cnn, Family, Gpt, GptConfig, Inputs, Llama, LlamaConfig, Mlp, Model, Network, ResNet, ResNetConfig, Stem,
 };
@@ -52,5 +52,6 @@ pub use tefra::nn::Lora;
 #[doc(hidden)]
 pub use train::flags;
 pub use train::{
-    LargestBatch, Metric, Preset, Recipe, RecipeFit, RecipeOptions, Run, SavedRun, Setup, Summary, Trainer, Training,
+    LargestBatch, Metric, Preset, Recipe, RecipeFit, RecipeOptions, RecipeRun, RecipeSetup, SavedRun, Summary, Trainer,
+    Training,
 };

@@ -10,7 +10,7 @@ use tefra::nn::Lora;
 use tefra::prelude::*;
 use tefra_datasets::{ReadOptions, Tokenizer};
 
-use crate::checkpoint::Layout;
+use crate::checkpoint::WeightLayout;
 use crate::error::invalid;
 use crate::families::{Inputs, Network};
 use crate::tasks::{Evaluation, Part, Prediction, Task};
@@ -40,7 +40,7 @@ pub struct Pretrained {
     #[module(skip)]
     pub(crate) is_quantized: bool,
     #[module(skip)]
-    pub(crate) layout: Layout,
+    pub(crate) layout: WeightLayout,
     /// The `config.json` that `transformers` wrote, so that saving gives back the keys that mean nothing here.
     #[module(skip)]
     pub(crate) kept_config: Map<String, Value>,

@@ -30,7 +30,7 @@ pub struct Arguments {
 
     /// What layers do with their inputs
     #[arg(long, value_name = "HOW", default_value = "dynamic")]
-    activations: Inputs,
+    activations: ActivationsFlag,
 
     /// The inputs that share a scale, a multiple of 32 [default: 64 in a language model, and else --per-channel]
     #[arg(long, value_name = "N", value_parser = group)]
@@ -53,7 +53,7 @@ pub struct Arguments {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Inputs {
+enum ActivationsFlag {
     /// Round them to 8 bits, with scales found as they come
     Dynamic,
     /// Round them with a fixed scale, found from --data
@@ -74,9 +74,9 @@ pub fn run(arguments: Arguments) -> Outcome {
         ));
     }
     let mut options = QuantizeOptions::new().keep_float(keep_float).activations(match activations {
-        Inputs::Dynamic => Activations::Dynamic,
-        Inputs::Calibrated => Activations::Calibrated,
-        Inputs::Float => Activations::Float,
+        ActivationsFlag::Dynamic => Activations::Dynamic,
+        ActivationsFlag::Calibrated => Activations::Calibrated,
+        ActivationsFlag::Float => Activations::Float,
     });
     if per_channel || group.is_some() {
         options = options.group(group);
@@ -94,7 +94,7 @@ pub fn run(arguments: Arguments) -> Outcome {
 
     let share = 100.0 * after as f64 / report.bytes_before as f64;
     let lines = [
-        table(&report),
+        layer_table(&report),
         labelled("before", format_args!("{} in f32", BinaryBytes(report.bytes_before as u64))),
         labelled("after", format_args!("{} ({share:.1}%) in {}", BinaryBytes(after), weights.display())),
     ];
@@ -112,7 +112,7 @@ fn measured(report: &QuantizeReport) -> &'static str {
     if report.observed { "output" } else { "weight" }
 }
 
-fn table(report: &QuantizeReport) -> String {
+fn layer_table(report: &QuantizeReport) -> String {
     let width = report.layers.iter().map(|layer| layer.name.len()).fold("layer".len(), usize::max);
     let line =
         |name: &str, shape: &str, error: &str, how: &str| format!("{name:<width$}  {shape:<16}  {error:>12}  {how}\n");

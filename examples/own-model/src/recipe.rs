@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use tefra::prelude::*;
 use tefra::{Error, Result};
 use tefra_datasets::{DataKind, Dataset, Loader};
-use tefra_models::{Inputs, Metric, Preset, Pretrained, Run, Setup, Training};
+use tefra_models::{Inputs, Metric, Preset, Pretrained, RecipeRun, RecipeSetup, Training};
 
 pub const PRESET: Preset = Preset { name: "bag-of-bytes", data: DataKind::Text, options: &[], start };
 
@@ -30,8 +30,8 @@ impl Dataset for Lines {
 }
 
 /// Trains on lines of a label, a tab and a text. The last fifth is held out.
-fn start(setup: Setup<'_>) -> Result<Run> {
-    let Setup { source, world, device, .. } = setup;
+fn start(setup: RecipeSetup<'_>) -> Result<RecipeRun> {
+    let RecipeSetup { source, world, device, .. } = setup;
     let text = std::fs::read_to_string(source).map_err(|cause| Error::io(source, cause))?;
     let pairs: Option<Vec<_>> = text.lines().map(|line| line.split_once('\t')).collect();
     let malformed = || Error::invalid_file(source, "expected five or more lines of a label, a tab and a text");
@@ -61,7 +61,7 @@ fn start(setup: Setup<'_>) -> Result<Run> {
         let logits = model.forward_with(Inputs::new(&test_ids).mask(&test_mask));
         Ok(logits.accuracy(&test_classes).item::<f32>()?.into())
     });
-    let checksum = Run::checksum(&(), text.as_bytes());
-    Ok(Run { training, rate, unit: ("lines", batch_size), data, notes: Vec::new(), checksum })
+    let checksum = RecipeRun::checksum(&(), text.as_bytes());
+    Ok(RecipeRun { training, rate, unit: ("lines", batch_size), data, notes: Vec::new(), checksum })
 }
 // ANCHOR_END: recipe

@@ -11,7 +11,7 @@ const DERIVED: [&str; 3] = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_f
 
 /// How a family's checkpoints differ from its modules. The default is not at all.
 #[derive(Clone, Copy, Debug)]
-pub struct Layout {
+pub struct WeightLayout {
     /// Whether the folder is in the format of `transformers`. Its `config.json` then keeps the keys that Tefra does not
     /// read, and states the weights' dtype.
     pub is_transformers: bool,
@@ -25,14 +25,14 @@ pub struct Layout {
     pub before_saving: fn(&mut StateDict),
 }
 
-impl Default for Layout {
+impl Default for WeightLayout {
     fn default() -> Self {
         let rename = |path: &str, prefix: &str| if path == HEAD { path.into() } else { format!("{prefix}{path}") };
         Self { is_transformers: false, prefix: "", rename, is_transposed: |_| false, before_saving: |_| {} }
     }
 }
 
-impl Layout {
+impl WeightLayout {
     /// That of `transformers` for a model whose paths are the same but for this prefix.
     pub fn transformers(prefix: &'static str) -> Self {
         Self { is_transformers: true, prefix, ..Self::default() }

@@ -13,6 +13,6 @@ pub(crate) mod tokenizer;
 pub use config::Config;
 pub(crate) use config::{FORMAT_VERSION, MAX_LAYERS, read_bounded};
 pub use hub::Hub;
-pub use layout::Layout;
+pub use layout::WeightLayout;
 pub use output_folder::OutputFolder;
 pub use source::Checkpoint;

@@ -8,7 +8,7 @@ use tefra::{Device, Error, Result};
 
 use super::files::Files;
 use super::layout::HEAD;
-use super::{Config, Layout, read_bounded};
+use super::{Config, WeightLayout, read_bounded};
 
 /// A model's folder while it is being opened. The task reads it first, and then the family.
 pub struct Checkpoint<'a> {
@@ -17,7 +17,7 @@ pub struct Checkpoint<'a> {
     /// Where the model is to be.
     pub device: Device,
     /// A family sets this if the folder's layout is not that of [`Model::layout`](crate::Model::layout).
-    pub layout: Option<Layout>,
+    pub layout: Option<WeightLayout>,
     pub(super) files: &'a Files,
     pub(super) tokenizer_class: &'static str,
     pub(super) input_shape: Option<[usize; 3]>,

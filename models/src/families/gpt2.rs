@@ -8,7 +8,7 @@ use tefra::prelude::*;
 
 use super::decoder::{INIT_STD, Sequence, embedding, linear, lm_head, split_heads};
 use super::{Family, Inputs, Model};
-use crate::checkpoint::{Checkpoint, Config, Layout, MAX_LAYERS};
+use crate::checkpoint::{Checkpoint, Config, MAX_LAYERS, WeightLayout};
 
 /// The sizes of a [`Gpt`].
 #[derive(Clone, Debug, PartialEq)]
@@ -189,12 +189,12 @@ impl Model for Gpt {
         true
     }
 
-    fn layout(&self) -> Layout {
-        Layout {
+    fn layout(&self) -> WeightLayout {
+        WeightLayout {
             // `transformers` makes the blocks' layers `Conv1D`s, whose weights are `[inputs, outputs]`.
             is_transposed: |path| path.starts_with("h."),
             before_saving: add_zero_biases,
-            ..Layout::transformers("transformer.")
+            ..WeightLayout::transformers("transformer.")
         }
     }
 

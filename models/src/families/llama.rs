@@ -7,7 +7,7 @@ use tefra::prelude::*;
 
 use super::decoder::{INIT_STD, Sequence, embedding, linear, lm_head, split_heads};
 use super::{Family, Inputs, Model};
-use crate::checkpoint::{Checkpoint, Config, Layout, MAX_LAYERS};
+use crate::checkpoint::{Checkpoint, Config, MAX_LAYERS, WeightLayout};
 
 /// The sizes of a [`Llama`].
 #[derive(Clone, Debug, PartialEq)]
@@ -149,8 +149,8 @@ impl Model for Llama {
         true
     }
 
-    fn layout(&self) -> Layout {
-        Layout::transformers("model.")
+    fn layout(&self) -> WeightLayout {
+        WeightLayout::transformers("model.")
     }
 
     fn config(&self) -> Value {

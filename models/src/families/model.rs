@@ -10,7 +10,7 @@ use tefra::nn::{Copies, LayerMut, Visitor};
 use tefra::prelude::*;
 
 use super::Inputs;
-use crate::checkpoint::{Checkpoint, Config, Layout};
+use crate::checkpoint::{Checkpoint, Config, WeightLayout};
 
 /// A network as tasks see it: a backbone that computes hidden states, and a head that turns them into logits.
 pub trait Model: Module + Any + fmt::Debug + Send + Sync {
@@ -44,8 +44,8 @@ pub trait Model: Module + Any + fmt::Debug + Send + Sync {
     }
 
     /// How its checkpoints name and store its tensors. By default, as it does itself.
-    fn layout(&self) -> Layout {
-        Layout::default()
+    fn layout(&self) -> WeightLayout {
+        WeightLayout::default()
     }
 
     /// Each convolution with the batch norm after it, which quantization folds into it and removes.

@@ -8,7 +8,7 @@ use tefra::options::MaxPool;
 use tefra::prelude::*;
 
 use super::{Family, Inputs, Model};
-use crate::checkpoint::{Checkpoint, Config, FORMAT_VERSION, Layout, MAX_LAYERS};
+use crate::checkpoint::{Checkpoint, Config, FORMAT_VERSION, MAX_LAYERS, WeightLayout};
 
 /// How many times wider a bottleneck's output is than its middle.
 const EXPANSION: usize = 4;
@@ -227,7 +227,8 @@ impl Family for ResNet {
                 config.only("hidden_act", "relu")?;
                 config.only("downsample_in_first_stage", false)?;
                 config.only("downsample_in_bottleneck", false)?;
-                checkpoint.layout = Some(Layout { rename: transformers_name, ..Layout::transformers("resnet.") });
+                checkpoint.layout =
+                    Some(WeightLayout { rename: transformers_name, ..WeightLayout::transformers("resnet.") });
                 ResNetConfig::read(config, classes)?
             }
             _ => ResNetConfig::read(config, classes)?,

@@ -58,7 +58,7 @@ impl<D: Examples> TestSet<D> {
 
     /// The accuracy, or the mean squared error in standardized units. The ranks share the items, and all get the result.
     fn measure(&self, network: &Network, world: &World, pass: &mut ValidationPass) -> Result<Option<(f64, Baseline)>> {
-        let data = Strided { stride: pass.stride(self.data.len(), SAMPLED_ITEMS), data: self.data.clone() };
+        let data = EveryNth { stride: pass.stride(self.data.len(), SAMPLED_ITEMS), data: self.data.clone() };
         let count = data.len();
         if count == 0 {
             return Err(invalid("the data has nothing to measure on"));
@@ -121,12 +121,12 @@ pub fn rmse(mean_squared_error: f64, scale: f64) -> Score {
 }
 
 /// Evenly spaced items.
-struct Strided<D> {
+struct EveryNth<D> {
     data: D,
     stride: usize,
 }
 
-impl<D: Dataset> Dataset for Strided<D> {
+impl<D: Dataset> Dataset for EveryNth<D> {
     type Batch = D::Batch;
 
     fn len(&self) -> usize {

@@ -13,7 +13,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::{check_finite, invalid};
 use crate::families::{Mlp, Network};
 use crate::pretrained::Pretrained;
-use crate::train::{Metric, Preset, Run, Setup, Training, split_sizes};
+use crate::train::{Metric, Preset, RecipeRun, RecipeSetup, Training, split_sizes};
 
 /// A small table needs more passes than a large one: about this many steps, within 5 to 200 epochs.
 const USUAL_STEPS: usize = 1000;
@@ -131,8 +131,8 @@ fn test_set(data: Table, encoding: &TableEncoding) -> TestSet<Table> {
     TestSet { data, input_size: encoding.features(), labels, scale: encoding.scale() }
 }
 
-fn start(setup: Setup<'_>) -> Result<Run> {
-    let Setup { source, world, device, .. } = setup;
+fn start(setup: RecipeSetup<'_>) -> Result<RecipeRun> {
+    let RecipeSetup { source, world, device, .. } = setup;
     let Splits { train, test, notes, .. } = Table::open(source, &table_options(&setup)?)?;
     let batch_size = setup.batch_size_or(64, train.len(), "rows")?;
     let steps_per_epoch = train.len() / batch_size;
@@ -145,8 +145,8 @@ fn start(setup: Setup<'_>) -> Result<Run> {
     let counts = split_sizes(train.len(), test.len(), "rows");
     let data = format!("{counts}, as {features} inputs; the target {:?} {kind}", encoding.target());
     let checksum = match setup.data_format_1 {
-        true => Run::checksum(&(&encoding, test.lines()), &[]),
-        false => Run::checksum(&encoding, &train.checksum().to_le_bytes()),
+        true => RecipeRun::checksum(&(&encoding, test.lines()), &[]),
+        false => RecipeRun::checksum(&encoding, &train.checksum().to_le_bytes()),
     };
 
     let validation = test_set(test, &encoding).validation(world);
@@ -159,11 +159,11 @@ fn start(setup: Setup<'_>) -> Result<Run> {
     });
     let metric = if has_classes { Metric::higher("accuracy") } else { Metric::lower("val_loss") };
     let training = training.validated_in_passes(metric, validation);
-    Ok(Run { training, rate, unit: ("rows", batch_size), data, notes, checksum })
+    Ok(RecipeRun { training, rate, unit: ("rows", batch_size), data, notes, checksum })
 }
 
-fn table_options(setup: &Setup<'_>) -> Result<TableOptions> {
-    let Setup { source, options: given, .. } = setup;
+fn table_options(setup: &RecipeSetup<'_>) -> Result<TableOptions> {
+    let RecipeSetup { source, options: given, .. } = setup;
     let options = match (setup.base_task::<TableColumn>()?, given.target.as_deref()) {
         (Some(TableColumn(encoding)), Some(target)) if target != encoding.target() => {
             return Err(invalid(format!("the model predicts {:?}, but --target is {target:?}", encoding.target())));

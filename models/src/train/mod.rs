@@ -23,7 +23,7 @@ mod validation;
 
 pub use fit::{LargestBatch, RecipeFit};
 pub(crate) use preset::split_sizes;
-pub use preset::{Preset, Run, Setup};
+pub use preset::{Preset, RecipeRun, RecipeSetup};
 pub use recipe::{Recipe, RecipeOptions};
 pub use run_folder::SavedRun;
 pub use trainer::{Summary, Trainer};

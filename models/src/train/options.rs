@@ -67,14 +67,14 @@ macro_rules! options {
 pub(super) use options;
 
 /// The type of an option's field.
-pub trait Field {
+pub trait OptionField {
     fn is_set(&self) -> bool;
 
     /// Takes a later value, if that is set. Lists add up.
     fn update(&mut self, later: Self);
 }
 
-impl<T> Field for Option<T> {
+impl<T> OptionField for Option<T> {
     fn is_set(&self) -> bool {
         self.is_some()
     }
@@ -84,7 +84,7 @@ impl<T> Field for Option<T> {
     }
 }
 
-impl<T> Field for Vec<T> {
+impl<T> OptionField for Vec<T> {
     fn is_set(&self) -> bool {
         !self.is_empty()
     }
@@ -94,7 +94,7 @@ impl<T> Field for Vec<T> {
     }
 }
 
-impl Field for bool {
+impl OptionField for bool {
     fn is_set(&self) -> bool {
         *self
     }

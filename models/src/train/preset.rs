@@ -24,13 +24,13 @@ pub struct Preset {
     /// Of the [options](RecipeOptions) that only some recipes have, the fields that `start` reads. The others are refused.
     pub options: &'static [&'static str],
     /// Reads the data, and builds the model, the optimizer, the loss and the validation.
-    pub start: fn(Setup<'_>) -> Result<Run>,
+    pub start: fn(RecipeSetup<'_>) -> Result<RecipeRun>,
 }
 
 /// What a [`Preset`] starts from. The options have been checked, and the generator seeded.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Setup<'a> {
+pub struct RecipeSetup<'a> {
     /// The data.
     pub source: &'a Path,
     /// What the user has set.
@@ -47,7 +47,7 @@ pub struct Setup<'a> {
 
 /// What a [`Preset`] builds.
 #[derive(Debug)]
-pub struct Run {
+pub struct RecipeRun {
     /// The run. The recipe then sets its precision, its interval of validation, and how it is saved.
     pub training: Training<Pretrained>,
     /// The peak learning rate.
@@ -62,7 +62,7 @@ pub struct Run {
     pub checksum: u32,
 }
 
-impl Run {
+impl RecipeRun {
     /// A checksum of how data is read, and of some of its bytes.
     pub fn checksum(reading: &impl Serialize, bytes: &[u8]) -> u32 {
         let mut hasher = crc32fast::Hasher::new();
@@ -72,7 +72,7 @@ impl Run {
     }
 }
 
-impl Setup<'_> {
+impl RecipeSetup<'_> {
     /// The learning rate that was set, or a default.
     pub fn rate_or(&self, default: f64) -> f64 {
         self.options.learning_rate.map_or(default, |rate| rate.0)

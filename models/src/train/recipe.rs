@@ -12,7 +12,7 @@ use tefra_datasets::{Decimal, Task, TextEncoding};
 
 #[cfg(feature = "clap")]
 use super::flags::{at_least_one, decimal, dtype, one_of, positive};
-use super::options::{Field, Given, Length, Precision, Rate, Stage, options};
+use super::options::{Given, Length, OptionField, Precision, Rate, Stage, options};
 use crate::error::invalid;
 use crate::registry;
 

@@ -9,7 +9,7 @@ use tefra_datasets::DataKind;
 
 use super::options::Rate;
 use super::training::check_precision;
-use super::{Preset, Recipe, Run, Setup, Training};
+use super::{Preset, Recipe, RecipeRun, RecipeSetup, Training};
 use crate::error::invalid;
 use crate::pretrained::Pretrained;
 use crate::registry;
@@ -32,7 +32,8 @@ impl Recipe {
         let base = self.options.from.as_ref().map(|model| Pretrained::open(model, device)).transpose()?;
         tefra::seed(self.chosen_seed());
         let (options, data_format_1) = (&self.options, self.data_format_1);
-        let run = (preset.start)(Setup { source, options, base, world, device, kind: preset.data, data_format_1 })?;
+        let run =
+            (preset.start)(RecipeSetup { source, options, base, world, device, kind: preset.data, data_format_1 })?;
         let training = self.complete(source, run);
         let (batch_size, ranks) = (training.batch_size(), world.ranks());
         if batch_size < ranks {
@@ -85,8 +86,8 @@ impl Recipe {
         }
     }
 
-    fn complete(&self, source: &Path, run: Run) -> Training<Pretrained> {
-        let Run { training, rate, unit, data, notes, checksum } = run;
+    fn complete(&self, source: &Path, run: RecipeRun) -> Training<Pretrained> {
+        let RecipeRun { training, rate, unit, data, notes, checksum } = run;
         let precision = self.options.precision.map_or(DType::F32, |precision| precision.0);
         let training = self.options.reduce_as.iter().fold(training, |training, dtype| training.reduce_as(dtype.0));
         let mut training = training.in_precision(precision).saved_by(|model, folder| model.save(folder));

@@ -18,9 +18,9 @@ type DuplicateHook<L> = fn(&dyn Any, &mut Copies) -> Box<dyn ForwardHook<L>>;
 
 /// A layer's hooks, the innermost first, each with the function that duplicates its type.
 #[derive(Debug)]
-pub(crate) struct Hooks<L>(Vec<(Box<dyn ForwardHook<L>>, DuplicateHook<L>)>);
+pub(crate) struct ForwardHooks<L>(Vec<(Box<dyn ForwardHook<L>>, DuplicateHook<L>)>);
 
-impl<L: 'static> Hooks<L> {
+impl<L: 'static> ForwardHooks<L> {
     pub fn new() -> Self {
         Self(Vec::new())
     }
@@ -62,13 +62,13 @@ impl<L: 'static> Hooks<L> {
     }
 }
 
-impl<L> Module for Hooks<L> {
+impl<L> Module for ForwardHooks<L> {
     fn visit(&self, visitor: &mut Visitor<'_>) {
         self.0.iter().for_each(|(hook, _)| hook.visit(visitor));
     }
 }
 
-impl<L: 'static> Duplicate for Hooks<L> {
+impl<L: 'static> Duplicate for ForwardHooks<L> {
     fn duplicate_with(&self, copies: &mut Copies) -> Self {
         Self(self.0.iter().map(|(hook, copy)| (copy(&**hook, copies), *copy)).collect())
     }

@@ -8,7 +8,7 @@ use tefra::prelude::*;
 use tefra_datasets::TextStream;
 
 use super::generation_config::GenerationConfig;
-use super::{Decoder, Sampling};
+use super::{LanguageModel, Sampling};
 use crate::error::invalid;
 use crate::families::Inputs;
 use crate::pretrained::Pretrained;
@@ -28,7 +28,7 @@ pub struct Token {
 /// Once the model's context is full, the earlier half of it is forgotten.
 #[must_use = "nothing is computed until it is iterated"]
 pub struct Generation<'a> {
-    decoder: Decoder<'a>,
+    decoder: LanguageModel<'a>,
     sampling: Sampling,
     config: &'a GenerationConfig,
     /// The tokens that the tokenizer has. A model may have been padded with more.

@@ -57,7 +57,7 @@ impl Pretrained {
     #[track_caller]
     pub fn for_text(network: impl Into<Network>, tokenizer: Tokenizer) -> Self {
         let network = network.into();
-        let Ok(Decoder { vocabulary, .. }) = Decoder::of(&network) else {
+        let Ok(LanguageModel { vocabulary, .. }) = LanguageModel::of(&network) else {
             panic!("for_text: expected a causal language model")
         };
         let needed = tokenizer.len();
@@ -77,21 +77,21 @@ impl Pretrained {
     }
 
     /// The parts of a language model, or the error for an action that needs one.
-    fn language_model(&self, action: &str) -> Result<(Decoder<'_>, &CausalLm)> {
+    fn language_model(&self, action: &str) -> Result<(LanguageModel<'_>, &CausalLm)> {
         let task = self.task_as().ok_or_else(|| unsuited(action, "text", self.task()))?;
-        Ok((Decoder::of(&self.network)?, task))
+        Ok((LanguageModel::of(&self.network)?, task))
     }
 }
 
 /// A network that is causal, with its sizes.
 #[derive(Clone, Copy)]
-struct Decoder<'a> {
+struct LanguageModel<'a> {
     network: &'a Network,
     context: usize,
     vocabulary: usize,
 }
 
-impl<'a> Decoder<'a> {
+impl<'a> LanguageModel<'a> {
     fn of(network: &'a Network) -> Result<Self> {
         match (network.is_causal(), network.context(), network.outputs()) {
             (true, Some(context), Some(vocabulary)) => Ok(Self { network, context, vocabulary }),
@@ -197,13 +197,13 @@ impl Task for CausalLm {
                 Text::open_as(source, Some(&self.tokenizer), reading.encoding).map(|data| (data.test, data.notes))?
             }
         };
-        let score = Score { name: "perplexity", value: Decoder::of(network)?.perplexity(text.ids())? };
+        let score = Score { name: "perplexity", value: LanguageModel::of(network)?.perplexity(text.ids())? };
         let baseline = Some(perplexity::unigram_baseline(text.ids()));
         Ok(Evaluation { score, items: text.len() - 1, unit: "token", baseline, notes })
     }
 
     fn calibration_inputs(&self, network: &Network, data: Option<&Path>, reading: ReadOptions) -> Result<Vec<Tensor>> {
-        let decoder = Decoder::of(network)?;
+        let decoder = LanguageModel::of(network)?;
         let length = decoder.context.min(CALIBRATION_TOKENS);
         let Some(source) = data else {
             // The outlier channels are much the same for any tokens.

@@ -5,7 +5,7 @@ use tefra::options::{CrossEntropy, Reduction};
 use tefra::prelude::*;
 use tefra::ranks::World;
 
-use super::Decoder;
+use super::LanguageModel;
 use crate::error::{invalid, read_finite};
 use crate::pretrained::Pretrained;
 use crate::tasks::Baseline;
@@ -27,7 +27,7 @@ impl Pretrained {
     }
 }
 
-impl Decoder<'_> {
+impl LanguageModel<'_> {
     pub fn perplexity(self, ids: &[u32]) -> Result<f64> {
         let measured = self.perplexity_among(ids, &World::alone(), &mut ValidationPass::whole())?;
         Ok(measured.expect("nothing stops the pass"))
@@ -96,8 +96,11 @@ mod tests {
             Ok(false)
         };
         let mut pass = ValidationPass { is_whole: false, must_stop: Some(&mut note), baseline: None };
-        let sampled =
-            Decoder::of(model.network()).unwrap().perplexity_among(&ids, &World::alone(), &mut pass).unwrap().unwrap();
+        let sampled = LanguageModel::of(model.network())
+            .unwrap()
+            .perplexity_among(&ids, &World::alone(), &mut pass)
+            .unwrap()
+            .unwrap();
         assert!(shares.len() == 64 && shares[63] > 0.98, "{shares:?}");
         assert!((sampled / model.perplexity(&ids[..2049]).unwrap() - 1.0).abs() < 1e-6);
     }

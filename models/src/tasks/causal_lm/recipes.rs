@@ -6,11 +6,11 @@ use tefra::prelude::*;
 use tefra_datasets::{DataKind, Loader, Splits, Text, Tokenizer};
 
 use super::perplexity::unigram_baseline;
-use super::{CausalLm, Decoder};
+use super::{CausalLm, LanguageModel};
 use crate::error::invalid;
 use crate::families::{Gpt, GptConfig, Llama, LlamaConfig, Network};
 use crate::pretrained::Pretrained;
-use crate::train::{Metric, Preset, Run, Setup, Training, split_sizes};
+use crate::train::{Metric, Preset, RecipeRun, RecipeSetup, Training, split_sizes};
 
 /// The steps over which the rate rises, unless that is more than a tenth of the run.
 const WARM_UP: usize = 100;
@@ -39,17 +39,21 @@ pub const RECIPES: [Preset; 4] = [
     }),
 ];
 
-const fn preset(name: &'static str, start: fn(Setup<'_>) -> Result<Run>) -> Preset {
+const fn preset(name: &'static str, start: fn(RecipeSetup<'_>) -> Result<RecipeRun>) -> Preset {
     Preset { name, data: DataKind::Text, options: &["encoding", "context", "tokenizer", "lora"], start }
 }
 
-fn gpt(setup: Setup<'_>, defaults: Defaults, config: fn(usize) -> GptConfig) -> Result<Run> {
+fn gpt(setup: RecipeSetup<'_>, defaults: Defaults, config: fn(usize) -> GptConfig) -> Result<RecipeRun> {
     start(setup, defaults, |vocabulary, context, device| Gpt::new(&config(vocabulary).context(context), device).into())
 }
 
 /// `build` makes a network with a vocabulary and a context.
-fn start(setup: Setup<'_>, defaults: Defaults, build: impl Fn(usize, usize, &Device) -> Network) -> Result<Run> {
-    let Setup { source, options, world, device, data_format_1, .. } = setup;
+fn start(
+    setup: RecipeSetup<'_>,
+    defaults: Defaults,
+    build: impl Fn(usize, usize, &Device) -> Network,
+) -> Result<RecipeRun> {
+    let RecipeSetup { source, options, world, device, data_format_1, .. } = setup;
     let (tokenizer, defaults) = match setup.base_task::<CausalLm>()? {
         Some(task) => {
             let rate = if options.lora.is_some() { 1e-3 } else { 1e-4 };
@@ -86,8 +90,9 @@ fn start(setup: Setup<'_>, defaults: Defaults, build: impl Fn(usize, usize, &Dev
         model.add_lora(&Lora::new(rank))?;
     }
     let data = format!("{}, of {} kinds", split_sizes(train.len(), test.len(), "tokens"), tokenizer.len());
-    let of_train = Run::checksum(&tokenizer.json(), bytemuck::cast_slice(train.ids()));
-    let checksum = if data_format_1 { of_train } else { Run::checksum(&of_train, bytemuck::cast_slice(test.ids())) };
+    let of_train = RecipeRun::checksum(&tokenizer.json(), bytemuck::cast_slice(train.ids()));
+    let checksum =
+        if data_format_1 { of_train } else { RecipeRun::checksum(&of_train, bytemuck::cast_slice(test.ids())) };
 
     let loader = Loader::new(windows, batch_size).shared_among(world).on(device);
     let world = world.clone();
@@ -96,10 +101,10 @@ fn start(setup: Setup<'_>, defaults: Defaults, build: impl Fn(usize, usize, &Dev
     })
     .validated_in_passes(Metric::lower("val_loss"), move |model, pass| {
         pass.baseline = pass.is_whole.then(|| unigram_baseline(test.ids()));
-        Ok(Decoder::of(model.network())?.perplexity_among(test.ids(), &world, pass)?.map(f64::ln))
+        Ok(LanguageModel::of(model.network())?.perplexity_among(test.ids(), &world, pass)?.map(f64::ln))
     })
     .validate_every(VALIDATE_EVERY);
-    Ok(Run { training, rate, unit: ("tokens", batch_size * context), data, notes, checksum })
+    Ok(RecipeRun { training, rate, unit: ("tokens", batch_size * context), data, notes, checksum })
 }
 
 /// A linear rise, and a cosine to a tenth of the peak.

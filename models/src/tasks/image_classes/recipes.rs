@@ -12,7 +12,7 @@ use crate::error::invalid;
 use crate::families::{Cnn, Mlp, Network, ResNet, ResNetConfig, Stem};
 use crate::pretrained::Pretrained;
 use crate::tasks::supervised::one_cycle_adamw;
-use crate::train::{Metric, Preset, Run, Setup, Training, split_sizes};
+use crate::train::{Metric, Preset, RecipeRun, RecipeSetup, Training, split_sizes};
 
 /// Larger images get the stem that shrinks them fourfold.
 const LARGEST_SMALL_IMAGE: usize = 64;
@@ -52,8 +52,8 @@ fn resnet18([channels, height, width]: [usize; 3], classes: usize, device: &Devi
 }
 
 /// `is_resnet` chooses ResNet's way of training: augmentation, and from scratch SGD and label smoothing.
-fn start(setup: Setup<'_>, build: Build, is_resnet: bool) -> Result<Run> {
-    let Setup { source, options, world, device, data_format_1, .. } = setup;
+fn start(setup: RecipeSetup<'_>, build: Build, is_resnet: bool) -> Result<RecipeRun> {
+    let RecipeSetup { source, options, world, device, data_format_1, .. } = setup;
     let Splits { train, test, notes, .. } = Images::open_with(source, &image_options(&setup)?)?;
     let is_tuned = setup.base.is_some();
     let (epochs, batch_size, rate) = match (is_tuned, is_resnet) {
@@ -68,8 +68,8 @@ fn start(setup: Setup<'_>, build: Build, is_resnet: bool) -> Result<Run> {
 
     let (preprocessing, labels) = (train.preprocessing().clone(), train.class_names().to_vec());
     let checksum = match data_format_1 {
-        true => Run::checksum(&(&preprocessing, &labels), bytemuck::cast_slice(train.labels())),
-        false => Run::checksum(&(&preprocessing, &labels, train.checksum(), test.checksum()), &[]),
+        true => RecipeRun::checksum(&(&preprocessing, &labels), bytemuck::cast_slice(train.labels())),
+        false => RecipeRun::checksum(&(&preprocessing, &labels, train.checksum(), test.checksum()), &[]),
     };
     let names = class_list(&labels);
     let mut model = match setup.base {
@@ -110,7 +110,7 @@ fn start(setup: Setup<'_>, build: Build, is_resnet: bool) -> Result<Run> {
     if is_resnet {
         training = training.validate_every(VALIDATION_GAP.next_multiple_of(steps_per_epoch));
     }
-    Ok(Run {
+    Ok(RecipeRun {
         training: training.validated_in_passes(Metric::higher("accuracy"), accuracy),
         rate,
         unit: ("images", batch_size),
@@ -120,7 +120,7 @@ fn start(setup: Setup<'_>, build: Build, is_resnet: bool) -> Result<Run> {
     })
 }
 
-fn image_options(setup: &Setup<'_>) -> Result<ImageOptions> {
+fn image_options(setup: &RecipeSetup<'_>) -> Result<ImageOptions> {
     let options = ImageOptions::new().format_1(setup.data_format_1);
     Ok(match (setup.base_task::<ImageClasses>()?, setup.options.image_size) {
         (Some(task), _) if setup.data_format_1 => {

@@ -4,7 +4,7 @@ use tefra_tensor::options::{Conv, ConvTranspose};
 use tefra_tensor::{Device, Sizes, Tensor};
 
 use super::value_of;
-use crate::nn::hooks::Hooks;
+use crate::nn::hooks::ForwardHooks;
 use crate::nn::{Forward, Init, Module, Param};
 
 /// A weight `[first, second, kernel...]` and a bias, with PyTorch's initializer.
@@ -34,7 +34,7 @@ macro_rules! convolution {
             pub(crate) weight: Param,
             pub(crate) bias: Option<Param>,
             #[module(flatten)]
-            pub(crate) hooks: Hooks<Self>,
+            pub(crate) hooks: ForwardHooks<Self>,
             #[module(skip)]
             pub(crate) options: $options,
             #[module(skip)]
@@ -47,7 +47,7 @@ macro_rules! convolution {
             pub fn new($inputs: usize, $outputs: usize, kernel: impl Sizes, device: &Device) -> Self {
                 let shape = weight_shape(stringify!($type), $channels, &kernel.list(), $spatial);
                 let (weight, bias) = parameters(&shape, $outputs, device);
-                Self { weight, bias, hooks: Hooks::new(), options: $options::new(), channels: ($inputs, $outputs) }
+                Self { weight, bias, hooks: ForwardHooks::new(), options: $options::new(), channels: ($inputs, $outputs) }
             }
 
             settings! {

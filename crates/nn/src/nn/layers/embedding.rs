@@ -2,7 +2,7 @@
 
 use tefra_tensor::{Device, Tensor};
 
-use crate::nn::hooks::Hooks;
+use crate::nn::hooks::ForwardHooks;
 use crate::nn::{Forward, Init, Module, Param};
 
 /// Maps integers of any shape to the rows of `weight`, of shape `[count, width]`. An integer out of range is an error
@@ -22,7 +22,7 @@ use crate::nn::{Forward, Init, Module, Param};
 pub struct Embedding {
     pub(crate) weight: Param,
     #[module(flatten)]
-    pub(crate) hooks: Hooks<Self>,
+    pub(crate) hooks: ForwardHooks<Self>,
     #[module(skip)]
     padding: Option<usize>,
 }
@@ -39,7 +39,7 @@ impl Embedding {
     pub fn from_parameter(weight: Param) -> Self {
         assert!(weight.dtype().is_float(), "Embedding: {weight:?} is quantized, and has scales too; use tie_to");
         assert!(weight.rank() == 2, "Embedding: expected a weight [count, width], but got {weight:?}");
-        Self { weight, hooks: Hooks::new(), padding: None }
+        Self { weight, hooks: ForwardHooks::new(), padding: None }
     }
 
     /// Gives one row no gradient. If the weight has not been given a value yet, that row starts as zeros.

@@ -3,7 +3,7 @@
 use tefra_tensor::{Device, Tensor};
 
 use super::value_of;
-use crate::nn::hooks::{ForwardHook, Hooks};
+use crate::nn::hooks::{ForwardHook, ForwardHooks};
 use crate::nn::{Duplicate, Forward, Init, Module, Param};
 
 /// `x @ weight.T + bias` over the last axis, with `weight` of shape `[outputs, inputs]`.
@@ -21,7 +21,7 @@ pub struct Linear {
     pub(crate) weight: Param,
     pub(crate) bias: Option<Param>,
     #[module(flatten)]
-    pub(crate) hooks: Hooks<Self>,
+    pub(crate) hooks: ForwardHooks<Self>,
 }
 
 impl Linear {
@@ -39,7 +39,7 @@ impl Linear {
             weight.rank() == 2 && bias.as_ref().is_none_or(|bias| bias.sizes()[..] == weight.sizes()[..1]),
             "Linear: expected a weight [outputs, inputs] and a bias [outputs], but got {weight:?} and {bias:?}"
         );
-        Self { weight, bias, hooks: Hooks::new() }
+        Self { weight, bias, hooks: ForwardHooks::new() }
     }
 
     /// Wraps or replaces what the layer computes. The hook goes around any earlier ones.

@@ -5,7 +5,7 @@ use tefra_tensor::{DType, Result, Tensor, custom_gradient, is_grad_enabled};
 use super::observer::Observer;
 use super::weights::{Scales, image_scales, scales_of};
 use super::{Activations, Quantization, refuse};
-use crate::nn::hooks::Hooks;
+use crate::nn::hooks::ForwardHooks;
 use crate::nn::layers::value_of;
 use crate::nn::{Conv2d, Embedding, ForwardHook, Linear, Module, Param};
 
@@ -27,13 +27,13 @@ fn fake_quantized(x: &Tensor, group: Option<usize>) -> Tensor {
 
 impl Int8 {
     /// A layer's hook, or for a plain layer an empty one.
-    pub fn of<L: 'static>(hooks: &Hooks<L>) -> &Self {
+    pub fn of<L: 'static>(hooks: &ForwardHooks<L>) -> &Self {
         static PLAIN: Int8 = Int8 { scales: None, observer: None, fake: None };
         hooks.get().unwrap_or(&PLAIN)
     }
 
     /// Changes a layer's hook. It is the innermost, since it reads the weight; an empty one is not installed.
-    pub fn update<L: 'static>(hooks: &mut Hooks<L>, change: impl FnOnce(&mut Self))
+    pub fn update<L: 'static>(hooks: &mut ForwardHooks<L>, change: impl FnOnce(&mut Self))
     where
         Self: ForwardHook<L>,
     {
