@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
-use tefra_decisions::{FlushReason, Record};
+use tefra_decisions::{FlushReason, FlushRecord};
 use tefra_profiler::HostActivity;
 
 use crate::intervals::IntervalSet;
@@ -44,7 +44,7 @@ pub struct Advice {
 }
 
 pub struct Analyzer<'a> {
-    pub records: &'a [&'a Record],
+    pub records: &'a [&'a FlushRecord],
     pub timeline: &'a Timeline,
     pub locations: &'a mut LocationCache,
     pub is_gpu: bool,
@@ -76,7 +76,7 @@ impl<'a> Analyzer<'a> {
     fn stalling_reads(&mut self, computing: &IntervalSet) -> Vec<Advice> {
         // Without an optimizer, as in evaluation, every flush is a step.
         let trains = self.records.iter().any(|record| record.reason == FlushReason::OptimizerStep);
-        let ends_step = |record: &Record| match record.reason {
+        let ends_step = |record: &FlushRecord| match record.reason {
             FlushReason::OptimizerStep => true,
             FlushReason::Initializer => false,
             _ => !trains,

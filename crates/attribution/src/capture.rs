@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use tefra_decisions::{DecisionLog, Entry, Topic};
-use tefra_profiler::{Offered, Profiler, Timing, now};
+use tefra_decisions::{DecisionLog, LogEntry, Topic};
+use tefra_profiler::{EventCounts, Profiler, Timing, now};
 
-use crate::{DeviceFacts, Window};
+use crate::{DeviceInfo, ProfileWindow};
 
 /// A flush of views alone is logged but submits nothing, so the log must be longer than the ring.
 const FLUSHES_PER_SUBMISSION: usize = 4;
@@ -17,7 +17,7 @@ pub struct Capture<'a> {
     timing: Timing,
     submissions: usize,
     started: Duration,
-    offered: Offered,
+    offered: EventCounts,
     published: u64,
 }
 
@@ -31,19 +31,20 @@ impl<'a> Capture<'a> {
     }
 
     /// The region so far. Synchronize the device first.
-    pub fn window(&self, device: DeviceFacts) -> Window {
+    pub fn window(&self, device: DeviceInfo) -> ProfileWindow {
         let (mut profiles, spans, offered) = self.profiler.since(self.offered);
         let wall = self.started..now();
         profiles.drain(..profiles.len().saturating_sub(self.submissions));
 
         let (mut entries, published) = self.log.since(self.published);
         let mut published = published - self.published;
-        let is_choice = |entry: &Entry| matches!(entry, Entry::Single(decision) if decision.topic == Topic::Device);
+        let is_choice =
+            |entry: &LogEntry| matches!(entry, LogEntry::Single(decision) if decision.topic == Topic::Device);
         if let Some(choice) = self.log.choice_of_device().filter(|_| !entries.iter().any(is_choice)) {
-            entries.insert(0, Entry::Single(choice));
+            entries.insert(0, LogEntry::Single(choice));
             published += 1;
         }
-        Window { device, timing: self.timing, wall, profiles, spans, entries, offered, published }
+        ProfileWindow { device, timing: self.timing, wall, profiles, spans, entries, offered, published }
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use serde::Serialize;
-use tefra_decisions::{Decision, Entry, Explanation, Record, Topic};
+use tefra_decisions::{Decision, Explanation, FlushRecord, LogEntry, Topic};
 use tefra_graph::{DispatchId, Site};
 
 use crate::location::{LocationCache, SourceLocation};
@@ -116,17 +116,17 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn new(entries: &[&Entry]) -> Self {
+    pub fn new(entries: &[&LogEntry]) -> Self {
         let mut catalog = Self::default();
         let mut plans = FxHashMap::<(*const Explanation, &[Site]), PlanEntry>::default();
         for entry in entries {
             let counted = match entry {
-                Entry::Single(decision) => {
+                LogEntry::Single(decision) => {
                     let number = catalog.intern_decision(decision, None, decision.source);
                     catalog.standalone.extend(decision.dispatch.zip(decision.source.map(|site| (number, site))));
                     vec![number]
                 }
-                Entry::Flush(record) => {
+                LogEntry::Flush(record) => {
                     let key = (Arc::as_ptr(&record.explanation), &*record.sites);
                     let plan = plans.entry(key).or_insert_with(|| catalog.describe(record));
                     catalog.add_flush(record, plan)
@@ -138,7 +138,7 @@ impl Catalog {
     }
 
     /// Returns all the flush's decisions.
-    fn add_flush(&mut self, record: &Record, plan: &PlanEntry) -> Vec<usize> {
+    fn add_flush(&mut self, record: &FlushRecord, plan: &PlanEntry) -> Vec<usize> {
         let flush = self.flushes.len();
         self.dispatches.extend(record.ids.iter().enumerate().map(|(step, id)| (id, (plan.first_work + step, flush))));
         let own = record.decisions().take(record.decision_count() - record.explanation.choices.len());
@@ -148,7 +148,7 @@ impl Catalog {
         all
     }
 
-    fn describe(&mut self, record: &Record) -> PlanEntry {
+    fn describe(&mut self, record: &FlushRecord) -> PlanEntry {
         let (first_work, explanation) = (self.works.len(), &record.explanation);
         for (number, step) in explanation.steps.iter().enumerate() {
             let operations = step.operations.iter().map(|(name, node)| {

@@ -1,4 +1,4 @@
-//! The join of timings and decisions, and its reports. [`Report::new`] is a pure function of a [`Window`], which comes
+//! The join of timings and decisions, and its reports. [`Report::new`] is a pure function of a [`ProfileWindow`], which comes
 //! from a live device or from a file. This crate knows no back end.
 
 mod advice;
@@ -24,7 +24,7 @@ pub use advice::{Advice, AdviceKind};
 pub use capture::Capture;
 pub use catalog::{CountedDecision, Operation};
 pub use host::HostRow;
-pub use measurements::{DispatchMetrics, KernelMetrics, Measurements, Pass};
+pub use measurements::{DispatchMetrics, KernelMetrics, Measurements, MetricsPass};
 pub use memory::{MemoryOwner, MemoryPeak, MemoryRole};
 pub use merged::{Merged, RankRow};
 pub use output::Format;
@@ -34,7 +34,7 @@ pub use report::Report;
 pub use rows::Row;
 pub use timers::TimerReport;
 pub use tree::{Node, Reading, Tree};
-pub use window::{DeviceFacts, Window};
+pub use window::{DeviceInfo, ProfileWindow};
 
 #[cfg(test)]
 mod tests;

@@ -13,13 +13,13 @@ use tefra_profiler::{KernelTimes, Probe, Sample, ShaderClock, Timing};
 use crate::catalog::Catalog;
 use crate::timeline::{CompleteWindow, Timeline};
 use crate::timers::ticks;
-use crate::{TimerReport, Window};
+use crate::{ProfileWindow, TimerReport};
 
 /// One run of the work, and what was collected from it.
 #[doc(hidden)]
-pub struct Pass {
+pub struct MetricsPass {
     pub metrics: Vec<Metric>,
-    pub window: Window,
+    pub window: ProfileWindow,
     pub samples: Vec<Sample>,
     /// Set if timers were on.
     pub clock: Option<ShaderClock>,
@@ -103,7 +103,7 @@ impl DispatchSample<'_> {
 /// For each kernel and metric, the weighted sum of its values, and the sum of the weights.
 type Totals = FxHashMap<(String, String), (f64, f64)>;
 
-impl Pass {
+impl MetricsPass {
     fn dispatches(&self, totals: &mut Totals) -> Vec<DispatchMetrics> {
         let complete = CompleteWindow::of(&self.window);
         let mut catalog = Catalog::new(&complete.entries);
@@ -161,8 +161,9 @@ fn by_kernel(dispatches: &[DispatchMetrics], metrics: &[Metric], totals: &Totals
 
 impl Measurements {
     /// Joins the passes by dispatch, or says how their work differed. Also returns the window of the least disturbed.
-    pub(crate) fn join(metrics: Vec<Metric>, passes: &[Pass]) -> Result<(Self, &Window), String> {
-        let disturbance = |pass: &&Pass| [Timing::On, Timing::Isolated, Timing::Off].map(|t| t != pass.window.timing);
+    pub(crate) fn join(metrics: Vec<Metric>, passes: &[MetricsPass]) -> Result<(Self, &ProfileWindow), String> {
+        let disturbance =
+            |pass: &&MetricsPass| [Timing::On, Timing::Isolated, Timing::Off].map(|t| t != pass.window.timing);
         let base = passes.iter().min_by_key(disturbance).ok_or("there is no metric to collect")?;
         let mut totals = Totals::default();
         let mut by_dispatch = base.dispatches(&mut totals);
@@ -181,14 +182,14 @@ impl Measurements {
             }
             by_dispatch.iter_mut().zip(others).for_each(|(joined, other)| joined.values.extend(other.values));
         }
-        let names = |pass: &Pass| pass.metrics.iter().map(|metric| metric.name.clone()).collect();
+        let names = |pass: &MetricsPass| pass.metrics.iter().map(|metric| metric.name.clone()).collect();
         let measurements = Self {
             by_kernel: by_kernel(&by_dispatch, &metrics, &totals),
             by_dispatch,
             metrics,
             replays: passes.len(),
             sets: passes.iter().map(names).collect(),
-            timers: passes.iter().find_map(Pass::timers),
+            timers: passes.iter().find_map(MetricsPass::timers),
         };
         Ok((measurements, &base.window))
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 use serde::Serialize;
-use tefra_decisions::{Record, Role};
+use tefra_decisions::{BufferRole, FlushRecord};
 
 use crate::location::LocationCache;
 
@@ -52,7 +52,7 @@ pub struct MemoryPeak {
     pub owners: Vec<MemoryOwner>,
 }
 
-pub fn peak(records: &[&Record], locations: &mut LocationCache) -> Option<MemoryPeak> {
+pub fn peak(records: &[&FlushRecord], locations: &mut LocationCache) -> Option<MemoryPeak> {
     let record = records.iter().max_by_key(|record| record.live_bytes)?;
     let mut held = BTreeMap::<_, u64>::new();
     let mut other = record.live_bytes;
@@ -61,12 +61,12 @@ pub fn peak(records: &[&Record], locations: &mut LocationCache) -> Option<Memory
     let mains: FxHashMap<_, _> =
         steps.flat_map(|step| step.operations.iter().map(|&(_, node)| (node, step.main))).collect();
     for buffer in &record.explanation.peak {
-        let main = mains.get(&buffer.node).filter(|_| buffer.role == Role::Temporary);
+        let main = mains.get(&buffer.node).filter(|_| buffer.role == BufferRole::Temporary);
         let location = locations.of(record.sites[main.unwrap_or(&buffer.node).index()]);
         let role = match buffer.role {
-            Role::Input => MemoryRole::Input,
-            Role::Output => MemoryRole::Output,
-            Role::Temporary => MemoryRole::Temporary,
+            BufferRole::Input => MemoryRole::Input,
+            BufferRole::Output => MemoryRole::Output,
+            BufferRole::Temporary => MemoryRole::Temporary,
         };
         let bytes =
             held.entry((role, location.module.clone(), Some(location.source.clone()), location.backward)).or_default();

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
-use tefra_decisions::Record;
+use tefra_decisions::FlushRecord;
 
 use crate::catalog::DeviceWork;
 use crate::timeline::Timeline;
@@ -59,7 +59,7 @@ pub fn gaps(timeline: &Timeline, works: &[DeviceWork]) -> Vec<Gap> {
 }
 
 /// For each machine that predicted something, what its predictions rest on.
-pub fn notices(records: &[&Record]) -> Vec<String> {
+pub fn notices(records: &[&FlushRecord]) -> Vec<String> {
     let mut machines = BTreeMap::<_, [BTreeSet<&str>; 2]>::new();
     for forecast in records.iter().filter_map(|record| record.explanation.forecast.as_ref()) {
         let [unverified, gaps] = machines.entry(&forecast.machine).or_default();

@@ -12,7 +12,9 @@ use crate::catalog::{Catalog, DeviceWork, WorkOrigin};
 use crate::rows::{NO_MODULE, NO_SCOPE, RowBuilder, UNKNOWN};
 use crate::timeline::{CompleteWindow, Timeline};
 use crate::units::{self, milliseconds};
-use crate::{Advice, CountedDecision, HostRow, Measurements, MemoryPeak, Pass, Row, Window, host, memory};
+use crate::{
+    Advice, CountedDecision, HostRow, Measurements, MemoryPeak, MetricsPass, ProfileWindow, Row, host, memory,
+};
 
 /// Where the time of a region went, and why. It displays as tables for a terminal, and serializes under the names of
 /// its fields.
@@ -94,7 +96,7 @@ pub struct TimelineDetail {
 
 impl Report {
     #[doc(hidden)]
-    pub fn new(window: &Window) -> Self {
+    pub fn new(window: &ProfileWindow) -> Self {
         let complete = CompleteWindow::of(window);
         let records = complete.records();
         let mut catalog = Catalog::new(&complete.entries);
@@ -151,7 +153,7 @@ impl Report {
 
     /// The report of the least disturbed of some passes, with the `metrics` of all; or how their work differed.
     #[doc(hidden)]
-    pub fn with_metrics(metrics: Vec<Metric>, passes: &[Pass]) -> Result<Self, String> {
+    pub fn with_metrics(metrics: Vec<Metric>, passes: &[MetricsPass]) -> Result<Self, String> {
         let (measurements, window) = Measurements::join(metrics, passes)?;
         Ok(Self { measurements: Some(measurements), ..Self::new(window) })
     }

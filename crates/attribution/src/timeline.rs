@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::time::Duration;
 
 use rustc_hash::FxHashSet;
-use tefra_decisions::{Entry, Record};
+use tefra_decisions::{FlushRecord, LogEntry};
 use tefra_profiler::{HostActivity, Profile, Timing};
 
-use crate::Window;
+use crate::ProfileWindow;
 use crate::catalog::Catalog;
 use crate::intervals::{self, IntervalSet, TimeRange};
 
@@ -57,13 +57,13 @@ fn computes(profile: &Profile) -> bool {
 /// The end of a window, from which nothing has been dropped.
 pub struct CompleteWindow<'a> {
     pub truncated: bool,
-    pub entries: Vec<&'a Entry>,
+    pub entries: Vec<&'a LogEntry>,
     wall: Range<Duration>,
     profiles: Vec<&'a Profile>,
 }
 
 impl<'a> CompleteWindow<'a> {
-    pub fn of(window: &'a Window) -> Self {
+    pub fn of(window: &'a ProfileWindow) -> Self {
         let (mut wall, mut entries) = (window.wall.clone(), Vec::from_iter(&window.entries));
         let mut profiles: Vec<_> = window.profiles.iter().map(|profile| &**profile).collect();
         let lost_spans = window.offered.spans > window.spans.len() as u64;
@@ -83,8 +83,8 @@ impl<'a> CompleteWindow<'a> {
             let ids: FxHashSet<_> = parts.filter_map(|part| part.dispatch).collect();
             let mut reached = false;
             entries.retain(|entry| match entry {
-                Entry::Single(_) => true,
-                Entry::Flush(record) => {
+                LogEntry::Single(_) => true,
+                LogEntry::Flush(record) => {
                     reached = reached || record.ids.iter().any(|id| ids.contains(&id));
                     reached
                 }
@@ -95,10 +95,10 @@ impl<'a> CompleteWindow<'a> {
     }
 
     /// The flushes, as the catalog numbers them.
-    pub fn records(&self) -> Vec<&'a Record> {
+    pub fn records(&self) -> Vec<&'a FlushRecord> {
         self.entries
             .iter()
-            .filter_map(|entry| if let Entry::Flush(record) = entry { Some(record) } else { None })
+            .filter_map(|entry| if let LogEntry::Flush(record) = entry { Some(record) } else { None })
             .collect()
     }
 
@@ -110,7 +110,7 @@ impl<'a> CompleteWindow<'a> {
 }
 
 impl Timeline {
-    pub fn new(window: &Window, complete: &CompleteWindow<'_>, catalog: &mut Catalog) -> Self {
+    pub fn new(window: &ProfileWindow, complete: &CompleteWindow<'_>, catalog: &mut Catalog) -> Self {
         let mut timeline = Self {
             origin: complete.wall.start,
             length: complete.range(complete.wall.start, Duration::MAX).end,

@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tefra_decisions::Entry;
-use tefra_profiler::{HostSpan, Offered, Profile, Timing};
+use tefra_decisions::LogEntry;
+use tefra_profiler::{EventCounts, HostSpan, Profile, Timing};
 
 /// What a report says about its device.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct DeviceFacts {
+pub struct DeviceInfo {
     /// `cpu` or `vulkan:N`.
     pub selector: String,
     /// Its name.
@@ -22,9 +22,9 @@ pub struct DeviceFacts {
 
 /// What one device kept of one region of a run.
 #[derive(Clone, Debug, Default)]
-pub struct Window {
+pub struct ProfileWindow {
     /// The device.
-    pub device: DeviceFacts,
+    pub device: DeviceInfo,
     /// How the work was timed. Under [`Timing::Off`] a report counts the dispatches of `entries`, and gives no times.
     pub timing: Timing,
     /// The whole region, on the clock of the profiles. If the window is truncated, a report covers only its end.
@@ -34,9 +34,9 @@ pub struct Window {
     /// The last host spans of the region, in the order of their ends.
     pub spans: Vec<HostSpan>,
     /// The last entries of the decisions log, oldest first. Every node and step that a record names must be within it.
-    pub entries: Vec<Entry>,
+    pub entries: Vec<LogEntry>,
     /// The submissions and spans of the region, kept or not. Where no more were offered than kept, none is missing.
-    pub offered: Offered,
+    pub offered: EventCounts,
     /// The decisions of the region, kept or not.
     pub published: u64,
 }

@@ -8,7 +8,7 @@ use crate::{Decision, FlushReason, Topic};
 
 /// A decision of the scheduler, which holds for every run of its plan.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Choice {
+pub struct PlanDecision {
     /// The decision, without a dispatch or a source.
     pub decision: Decision,
     /// The step that it shaped.
@@ -19,7 +19,7 @@ pub struct Choice {
 
 /// What one step of a plan does.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct StepFacts {
+pub struct StepInfo {
     /// The label of its intervals: the kernel, what is fused into it, and its sizes.
     pub label: Arc<str>,
     /// The operations that it holds, in the order of their recording.
@@ -36,7 +36,7 @@ pub struct StepFacts {
 
 /// Why memory is held during a flush.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Role {
+pub enum BufferRole {
     /// It existed before: a parameter, an optimizer's state, a batch.
     Input,
     /// It outlives the flush.
@@ -47,13 +47,13 @@ pub enum Role {
 
 /// A buffer that is alive when a plan's memory peaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Holding {
+pub struct PeakBuffer {
     /// The node whose value it holds.
     pub node: NodeId,
     /// Its size.
     pub bytes: u64,
     /// Why it is held.
-    pub role: Role,
+    pub role: BufferRole,
 }
 
 /// The predicted time of one dispatch, with its share of the wait before its level.
@@ -82,18 +82,18 @@ pub struct Forecast {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Explanation {
     /// Its decisions. Every step has at least one.
-    pub choices: Vec<Choice>,
+    pub choices: Vec<PlanDecision>,
     /// Its steps.
-    pub steps: Vec<StepFacts>,
+    pub steps: Vec<StepInfo>,
     /// The buffers that are alive at the level where its memory peaks.
-    pub peak: Vec<Holding>,
+    pub peak: Vec<PeakBuffer>,
     /// What a declared machine predicts for its steps.
     pub forecast: Option<Forecast>,
 }
 
 /// Why a flush found no plan in the cache.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Miss {
+pub struct CacheMiss {
     /// How it differs from the most similar recent flush.
     pub difference: String,
     /// The first node that differs.
@@ -104,7 +104,7 @@ pub struct Miss {
 
 /// One run of a plan. It is all that a flush publishes; it expands into decisions when someone reads them.
 #[derive(Clone, Debug)]
-pub struct Record {
+pub struct FlushRecord {
     /// The plan's explanation, shared by all its runs.
     pub explanation: Arc<Explanation>,
     /// Where each node was recorded this time.
@@ -116,14 +116,14 @@ pub struct Record {
     /// The line that caused it.
     pub site: Site,
     /// Set if the plan had to be made.
-    pub miss: Option<Miss>,
+    pub miss: Option<CacheMiss>,
     /// The number of runs so far, if this one had the plan's kernels specialized.
     pub specialized_after: Option<usize>,
     /// The device's live bytes while it ran, those of tensors that it does not touch included.
     pub live_bytes: u64,
 }
 
-impl Record {
+impl FlushRecord {
     /// The number of decisions that it expands into.
     pub fn decision_count(&self) -> usize {
         1 + usize::from(self.miss.is_some())

@@ -5,5 +5,7 @@ mod explanation;
 mod log;
 
 pub use decision::{Decision, FlushReason, Topic};
-pub use explanation::{Choice, Explanation, Forecast, Holding, Miss, Predicted, Record, Role, StepFacts};
-pub use log::{DecisionLog, Entry};
+pub use explanation::{
+    BufferRole, CacheMiss, Explanation, FlushRecord, Forecast, PeakBuffer, PlanDecision, Predicted, StepInfo,
+};
+pub use log::{DecisionLog, LogEntry};

@@ -5,17 +5,17 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
-use crate::{Decision, Record};
+use crate::{Decision, FlushRecord};
 
 /// What the log keeps: a whole flush, or a decision made outside one.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
-pub enum Entry {
-    Flush(Record),
+pub enum LogEntry {
+    Flush(FlushRecord),
     Single(Decision),
 }
 
-impl Entry {
+impl LogEntry {
     /// The number of decisions that it expands into.
     pub fn decision_count(&self) -> u64 {
         match self {
@@ -27,7 +27,7 @@ impl Entry {
 
 #[derive(Default)]
 struct LogState {
-    entries: VecDeque<Entry>,
+    entries: VecDeque<LogEntry>,
     published: u64,
     /// The capacity that the script has set.
     requested: usize,
@@ -37,7 +37,7 @@ struct LogState {
 }
 
 impl LogState {
-    fn push(&mut self, entry: Entry, capacity: usize) {
+    fn push(&mut self, entry: LogEntry, capacity: usize) {
         self.published += entry.decision_count();
         self.entries.push_back(entry);
         self.trim(capacity);
@@ -68,7 +68,7 @@ impl DecisionLog {
         let flushes = state.claims.iter().copied().fold(state.requested, usize::max);
         let was_off = self.capacity.swap(flushes, Ordering::Relaxed) == 0;
         if let Some(choice) = state.choice_of_device.clone().filter(|_| was_off && flushes > 0) {
-            state.push(Entry::Single(choice), flushes);
+            state.push(LogEntry::Single(choice), flushes);
         }
         state.trim(flushes);
         state.entries.shrink_to_fit();
@@ -84,8 +84,8 @@ impl DecisionLog {
         let mut decisions = Vec::new();
         for entry in self.entries() {
             match entry {
-                Entry::Flush(record) => decisions.extend(record.decisions()),
-                Entry::Single(decision) => decisions.push(decision),
+                LogEntry::Flush(record) => decisions.extend(record.decisions()),
+                LogEntry::Single(decision) => decisions.push(decision),
             }
         }
         decisions
@@ -98,7 +98,7 @@ impl DecisionLog {
 
     /// The entries that are kept, oldest first.
     #[doc(hidden)]
-    pub fn entries(&self) -> Vec<Entry> {
+    pub fn entries(&self) -> Vec<LogEntry> {
         self.state.lock().entries.iter().cloned().collect()
     }
 
@@ -120,7 +120,7 @@ impl DecisionLog {
 
     /// The kept entries that came after [`Self::published`] was `mark`, and what it is now.
     #[doc(hidden)]
-    pub fn since(&self, mark: u64) -> (Vec<Entry>, u64) {
+    pub fn since(&self, mark: u64) -> (Vec<LogEntry>, u64) {
         let state = self.state.lock();
         let (mut first, mut before) = (state.entries.len(), state.published);
         while first > 0 && before > mark {
@@ -132,7 +132,7 @@ impl DecisionLog {
 
     /// Adds an entry, if the log is on.
     #[doc(hidden)]
-    pub fn publish(&self, entry: Entry) {
+    pub fn publish(&self, entry: LogEntry) {
         if self.capacity() > 0 {
             self.state.lock().push(entry, self.capacity());
         }
@@ -142,7 +142,7 @@ impl DecisionLog {
     #[doc(hidden)]
     pub fn publish_choice_of_device(&self, decision: Decision) {
         if self.state.lock().choice_of_device.replace(decision.clone()).as_ref() != Some(&decision) {
-            self.publish(Entry::Single(decision));
+            self.publish(LogEntry::Single(decision));
         }
     }
 

@@ -12,7 +12,7 @@ use mpi::collective::SystemOperation;
 use mpi::environment::Universe;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::*;
-use tefra_ranks::{Place, Transport, World};
+use tefra_ranks::{RankInfo, Transport, World};
 use tefra_runtime::{Error, ErrorKind, Result};
 
 /// A wait polls for this long before it starts to sleep.
@@ -26,7 +26,7 @@ pub fn init() -> Result<World> {
 
 struct Mpi {
     world: SimpleCommunicator,
-    place: Place,
+    rank_info: RankInfo,
     /// How long to wait for the others at a collective.
     timeout: Option<Duration>,
     /// Dropping it finalizes MPI, so it comes last.
@@ -46,8 +46,8 @@ impl Mpi {
         }
         let world = universe.world();
         let local_rank = world.split_shared(world.rank()).rank() as usize;
-        let place = Place { rank: world.rank() as usize, ranks: world.size() as usize, local_rank };
-        Ok(Self { world, place, timeout, _universe: universe })
+        let rank_info = RankInfo { rank: world.rank() as usize, ranks: world.size() as usize, local_rank };
+        Ok(Self { world, rank_info, timeout, _universe: universe })
     }
 
     /// The communicator, once all ranks are here. A blocking collective would spin until then, on a core that the
@@ -70,8 +70,8 @@ impl Mpi {
 }
 
 impl Transport for Mpi {
-    fn place(&self) -> Place {
-        self.place
+    fn rank_info(&self) -> RankInfo {
+        self.rank_info
     }
 
     fn disable_timeout(&mut self) {

@@ -5,8 +5,8 @@ mod results;
 
 use std::time::{Duration, Instant};
 
-use tefra_attribution::{Capture, DeviceFacts, Report, Row};
-use tefra_decisions::Entry;
+use tefra_attribution::{Capture, DeviceInfo, Report, Row};
+use tefra_decisions::LogEntry;
 use tefra_machine::{Bandwidth, Bytes, Cost, Machine, Managed, Quantity, Scope, quoted};
 use tefra_profiler::Timing;
 use tefra_runtime::DeviceType;
@@ -117,7 +117,7 @@ impl Probe {
         repeat(WARM_UP)?;
         let runs = ((self.window.as_secs_f64() / timed(|| repeat(1))?) as usize).clamp(1, 200);
         let (report, clock_advances) = (device.report(), device.clock_advances());
-        let facts = DeviceFacts { is_gpu: report.index.is_some(), clock_advances, ..DeviceFacts::default() };
+        let facts = DeviceInfo { is_gpu: report.index.is_some(), clock_advances, ..DeviceInfo::default() };
         let mut run = Measurement { seconds: 0.0, flops: 0.0, bytes: 0.0, dispatches: 0.0 };
         run.seconds = median(|| {
             let capture = Capture::start(device.profiler(), device.decisions(), Timing::On, PROFILED_SUBMISSIONS);
@@ -306,7 +306,7 @@ fn recording_latency(window: Duration) -> Result<f64> {
     device.decisions().set_capacity(1);
     (0..WARM_UP).try_for_each(|_| once())?;
     let operations = match device.decisions().entries().last() {
-        Some(Entry::Flush(record)) => record.sites.len(),
+        Some(LogEntry::Flush(record)) => record.sites.len(),
         _ => unreachable!("the log keeps the last flush"),
     };
     device.decisions().set_capacity(0);

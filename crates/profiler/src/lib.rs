@@ -9,7 +9,7 @@ mod statistics;
 mod timers;
 
 pub use interval::{HostActivity, HostSpan, Interval, Profile, SubmissionId, now};
-pub use probe::{Probe, Sample, Wanted};
-pub use ring::{Offered, Profiler, Tap, Timing};
+pub use probe::{Probe, ProbeRequest, Sample};
+pub use ring::{EventCounts, ProfileObserver, Profiler, Timing};
 pub use statistics::Statistics;
-pub use timers::{KernelTimes, Region, ShaderClock, Sums, Waves};
+pub use timers::{KernelTimes, Region, RegionCounters, ShaderClock, Waves};

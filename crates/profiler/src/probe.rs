@@ -37,7 +37,7 @@ pub enum Probe {
 
 /// What to find out about each dispatch.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Wanted {
+pub struct ProbeRequest {
     /// The regions of kernels that have marks.
     pub timers: bool,
     /// The count of invocations.
@@ -50,7 +50,7 @@ pub struct Wanted {
     pub undisturbed: bool,
 }
 
-impl Wanted {
+impl ProbeRequest {
     /// Whether dispatches must run one at a time, with the host waiting for each.
     pub fn steps_through(&self) -> bool {
         self.timers || self.invocations || !self.counters.is_empty()

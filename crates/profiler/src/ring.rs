@@ -27,7 +27,7 @@ pub enum Timing {
 
 /// Observes every event that a profiler gets, whatever the ring's capacity. It is called under the profiler's lock.
 #[doc(hidden)]
-pub trait Tap: Send + Sync {
+pub trait ProfileObserver: Send + Sync {
     /// A finished submission.
     fn profile(&self, profile: &Arc<Profile>);
 
@@ -41,9 +41,9 @@ struct Ring {
     requested: (Timing, usize),
     /// What captures in progress need. The ring serves the greatest need.
     claims: Vec<(Timing, usize)>,
-    observers: Vec<Weak<dyn Tap>>,
+    observers: Vec<Weak<dyn ProfileObserver>>,
     capacity: usize,
-    offered: Offered,
+    offered: EventCounts,
     last: Option<Arc<Profile>>,
     profiles: VecDeque<Arc<Profile>>,
     spans: VecDeque<HostSpan>,
@@ -59,7 +59,7 @@ impl Ring {
 /// How many events a ring has been given, whether it kept them or not.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Offered {
+pub struct EventCounts {
     pub submissions: u64,
     pub spans: u64,
 }
@@ -132,8 +132,8 @@ impl Profiler {
     /// Holds timing and capacity at no less than these until [`Self::release`], whatever anyone else sets. Returns what
     /// has been offered so far.
     #[doc(hidden)]
-    pub fn claim(&self, timing: Timing, submissions: usize) -> Offered {
-        let mut offered = Offered::default();
+    pub fn claim(&self, timing: Timing, submissions: usize) -> EventCounts {
+        let mut offered = EventCounts::default();
         self.adjust(|ring| {
             ring.claims.push((timing, submissions));
             offered = ring.offered;
@@ -153,18 +153,18 @@ impl Profiler {
 
     /// What the ring still holds of all that came after `mark`, and how much that was.
     #[doc(hidden)]
-    pub fn since(&self, mark: Offered) -> (Vec<Arc<Profile>>, Vec<HostSpan>, Offered) {
+    pub fn since(&self, mark: EventCounts) -> (Vec<Arc<Profile>>, Vec<HostSpan>, EventCounts) {
         let ring = self.ring.lock();
         let (submissions, spans) = (ring.offered.submissions - mark.submissions, ring.offered.spans - mark.spans);
-        (latest(&ring.profiles, submissions), latest(&ring.spans, spans), Offered { submissions, spans })
+        (latest(&ring.profiles, submissions), latest(&ring.spans, spans), EventCounts { submissions, spans })
     }
 
     /// Subscribes an observer to all further events, for as long as it lives.
     #[doc(hidden)]
-    pub fn tap(&self, tap: Weak<dyn Tap>) {
+    pub fn subscribe(&self, observer: Weak<dyn ProfileObserver>) {
         let mut ring = self.ring.lock();
-        ring.observers.retain(|tap| tap.strong_count() > 0);
-        ring.observers.push(tap);
+        ring.observers.retain(|observer| observer.strong_count() > 0);
+        ring.observers.push(observer);
     }
 
     /// Takes a finished submission from a back end.
@@ -172,7 +172,7 @@ impl Profiler {
     pub fn publish(&self, profile: Profile) {
         let profile = Arc::new(profile);
         let mut ring = self.ring.lock();
-        ring.observers.iter().filter_map(Weak::upgrade).for_each(|tap| tap.profile(&profile));
+        ring.observers.iter().filter_map(Weak::upgrade).for_each(|observer| observer.profile(&profile));
         if ring.capacity > 0 {
             ring.offered.submissions += 1;
             ring.profiles.push_back(profile.clone());
@@ -192,7 +192,7 @@ impl Profiler {
         let mut ring = self.ring.lock();
         ring.offered.spans += 1;
         let span = HostSpan::new(activity, start..now(), site);
-        ring.observers.iter().filter_map(Weak::upgrade).for_each(|tap| tap.span(&span));
+        ring.observers.iter().filter_map(Weak::upgrade).for_each(|observer| observer.span(&span));
         ring.spans.push_back(span);
         ring.trim();
         result

@@ -26,7 +26,7 @@ impl ShaderClock {
 /// The passes of one workgroup's invocations through one region.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Sums {
+pub struct RegionCounters {
     pub count: u64,
     pub total: u64,
     /// These three take a pass of 2^32 ticks or more as 2^32 - 1.
@@ -66,10 +66,10 @@ pub struct Region {
 impl Region {
     /// `None` if no invocation went through it.
     #[doc(hidden)]
-    pub fn of(name: &str, workgroups: &[Sums]) -> Option<Self> {
+    pub fn of(name: &str, workgroups: &[RegionCounters]) -> Option<Self> {
         let entered = || workgroups.iter().filter(|sums| sums.count > 0);
         let (min, max) = (entered().map(|sums| sums.min).min()?, entered().map(|sums| sums.max).max()?);
-        let sum = |part: fn(&Sums) -> u64| entered().map(part).fold(0, u64::saturating_add);
+        let sum = |part: fn(&RegionCounters) -> u64| entered().map(part).fold(0, u64::saturating_add);
         let (count, total) = (sum(|sums| sums.count), sum(|sums| sums.total));
         let mean = total as f64 / count as f64;
         let squares: f64 = entered().map(|sums| sums.squares as f64).sum();
@@ -215,8 +215,8 @@ impl KernelTimes {
 mod tests {
     use super::*;
 
-    fn sums(passes: &[u32]) -> Sums {
-        Sums {
+    fn sums(passes: &[u32]) -> RegionCounters {
+        RegionCounters {
             count: passes.len() as u64,
             total: passes.iter().map(|&ticks| u64::from(ticks)).sum(),
             min: passes.iter().copied().min().unwrap_or(0),

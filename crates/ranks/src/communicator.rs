@@ -34,7 +34,7 @@ pub struct Communicator {
 
 impl Communicator {
     pub fn new(transport: Box<dyn Transport>) -> Self {
-        Self { ranks: transport.place().ranks, transport, ended: None, profiled_on: None }
+        Self { ranks: transport.rank_info().ranks, transport, ended: None, profiled_on: None }
     }
 
     fn timed(&mut self, collective: impl FnOnce(&mut dyn Transport)) {

@@ -10,5 +10,5 @@ mod world;
 
 pub use launcher::{join, join_without_mpi};
 pub use replica::Replica;
-pub use transport::{Place, Transport};
+pub use transport::{RankInfo, Transport};
 pub use world::World;

@@ -2,7 +2,7 @@
 
 /// A process's rank, the world size, and its local rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct RankInfo {
     /// Its number, from 0.
     pub rank: usize,
     /// The number of processes.
@@ -15,7 +15,7 @@ pub struct Place {
 /// thread that opened the transport. A call that cannot complete ends the job. Dropping it is the last collective.
 pub trait Transport {
     /// This process's rank and the world size.
-    fn place(&self) -> Place;
+    fn rank_info(&self) -> RankInfo;
 
     /// Lifts any limit on how long the next calls wait for the other ranks.
     fn disable_timeout(&mut self) {}

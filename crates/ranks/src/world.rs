@@ -15,7 +15,7 @@ use tefra_tensor::internal::{SiteGuard, current_site, export, runtime_device};
 use tefra_tensor::{DType, Device, RandomState, Tensor};
 
 use crate::communicator::Communicator;
-use crate::{Place, Transport};
+use crate::{RankInfo, Transport};
 
 type CommTask = Box<dyn FnOnce(&mut Communicator) + Send>;
 
@@ -63,24 +63,24 @@ fn comm_thread_panicked() -> Error {
 /// rank, nothing is sent.
 #[derive(Clone)]
 pub struct World {
-    place: Place,
+    rank_info: RankInfo,
     comm_thread: Option<Arc<CommThread>>,
 }
 
 impl World {
     /// A world of this process alone, whatever has started it.
     pub fn alone() -> Self {
-        Self { place: Place { rank: 0, ranks: 1, local_rank: 0 }, comm_thread: None }
+        Self { rank_info: RankInfo { rank: 0, ranks: 1, local_rank: 0 }, comm_thread: None }
     }
 
     /// The world of a transport, which is opened on a thread of its own.
     #[doc(hidden)]
     pub fn over<T: Transport + 'static>(open: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Self> {
-        let ((opened, place), (tasks, queue)) = (bounded(1), unbounded::<CommTask>());
+        let ((opened, rank_info), (tasks, queue)) = (bounded(1), unbounded::<CommTask>());
         let run = move || match open() {
             Err(error) => drop(opened.send(Err(error))),
             Ok(transport) => {
-                drop(opened.send(Ok(transport.place())));
+                drop(opened.send(Ok(transport.rank_info())));
                 let mut comm = Communicator::new(Box::new(transport));
                 queue.iter().for_each(|task| task(&mut comm));
                 comm.leave();
@@ -88,23 +88,23 @@ impl World {
         };
         let thread = std::thread::Builder::new().name("tefra-ranks".into()).spawn(run)?;
         let comm_thread = CommThread { running: Some((tasks, thread)), device: OnceLock::new() };
-        let place: Place = place.recv().map_err(|_| comm_thread_panicked())??;
-        Ok(Self { place, comm_thread: (place.ranks > 1).then(|| Arc::new(comm_thread)) })
+        let rank_info: RankInfo = rank_info.recv().map_err(|_| comm_thread_panicked())??;
+        Ok(Self { rank_info, comm_thread: (rank_info.ranks > 1).then(|| Arc::new(comm_thread)) })
     }
 
     /// This process's number, from 0.
     pub fn rank(&self) -> usize {
-        self.place.rank
+        self.rank_info.rank
     }
 
     /// The number of processes.
     pub fn ranks(&self) -> usize {
-        self.place.ranks
+        self.rank_info.ranks
     }
 
     /// This process's number among those of its machine, by which [`Device::best`] picks its GPU.
     pub fn local_rank(&self) -> usize {
-        self.place.local_rank
+        self.rank_info.local_rank
     }
 
     /// Whether this is rank 0, which is the one to print and to save.

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
-use tefra_decisions::{Entry, Miss, Record};
+use tefra_decisions::{CacheMiss, FlushRecord, LogEntry};
 use tefra_graph::{DispatchIds, Site};
 use tefra_plan::{Launch, Memory, Program, Sizes};
 use tefra_profiler::HostActivity;
@@ -53,7 +53,12 @@ impl Device {
         Ok((outputs, record.expect("a record was asked for")))
     }
 
-    fn try_execute(self, flush: Flush<'_>, faults: &mut Faults, explain: bool) -> Result<(Vec<Value>, Option<Record>)> {
+    fn try_execute(
+        self,
+        flush: Flush<'_>,
+        faults: &mut Faults,
+        explain: bool,
+    ) -> Result<(Vec<Value>, Option<FlushRecord>)> {
         tracing::trace!("flushing {} operations at {}, as {}", flush.graph.nodes().len(), flush.site, flush.reason);
         let (cached, miss) = self.plan_for(flush)?;
         let runs = cached.runs.fetch_add(1, Ordering::Relaxed) + 1;
@@ -72,7 +77,7 @@ impl Device {
             if **sites != *flush.graph.sites() {
                 *sites = flush.graph.sites().into();
             }
-            let record = Record {
+            let record = FlushRecord {
                 explanation: cached.best().0.explanation.clone(),
                 sites: sites.clone(),
                 ids,
@@ -83,7 +88,7 @@ impl Device {
                 live_bytes,
             };
             drop(sites);
-            self.decisions().publish(Entry::Flush(record.clone()));
+            self.decisions().publish(LogEntry::Flush(record.clone()));
             record
         });
         Ok((outputs, record))
@@ -94,7 +99,7 @@ impl Device {
         self.0.backend.capabilities().gpu.is_some()
     }
 
-    fn plan_for(self, flush: Flush<'_>) -> Result<(Arc<CachedPlan>, Option<Miss>)> {
+    fn plan_for(self, flush: Flush<'_>) -> Result<(Arc<CachedPlan>, Option<CacheMiss>)> {
         let layouts: Vec<_> = flush.inputs.iter().map(Value::layout).collect();
         let request = Request { graph: flush.graph, inputs: &layouts, outputs: flush.outputs };
         let miss = match self.0.plans.lock().find(request) {

@@ -6,7 +6,7 @@ use slotmap::DefaultKey;
 use tefra_graph::Site;
 use tefra_plan::{Launch, Sizes};
 use tefra_profiler::metrics::Metric;
-use tefra_profiler::{Probe, Sample, Wanted};
+use tefra_profiler::{Probe, Sample, ProbeRequest};
 
 use crate::{Device, Error, ErrorKind, Result};
 
@@ -50,7 +50,11 @@ impl Device {
     }
 
     /// Instruments launches from now on. Each one's samples go to `listener` before its flush returns.
-    pub fn listen(self, wanted: Wanted, listener: impl Fn(&[Sample]) + Send + Sync + 'static) -> Result<ListenerGuard> {
+    pub fn listen(
+        self,
+        wanted: ProbeRequest,
+        listener: impl Fn(&[Sample]) + Send + Sync + 'static,
+    ) -> Result<ListenerGuard> {
         self.0.inspection.update(|subscribers| {
             if subscribers.wanted().and_then(|others| others.and(&wanted)).is_none() {
                 let message =

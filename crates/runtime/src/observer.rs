@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::RwLock;
-use tefra_decisions::{Decision, Entry, Record};
+use tefra_decisions::{Decision, FlushRecord, LogEntry};
 
 use crate::{Device, Flush, Result, Value, WeakId};
 
 /// The outputs of a flush, and the record of how it ran.
-pub type LaunchResult = Result<(Vec<Value>, Record)>;
+pub type LaunchResult = Result<(Vec<Value>, FlushRecord)>;
 
 /// Runs a flush, through the observers that remain.
 pub type LaunchFn<'a> = &'a mut dyn FnMut() -> LaunchResult;
@@ -33,7 +33,7 @@ impl Device {
     /// Tells the log and the observers of a decision that belongs to no flush.
     pub fn decide(self, decision: &Decision) {
         current().iter().for_each(|observer| observer.decided(self, decision));
-        self.decisions().publish(Entry::Single(decision.clone()));
+        self.decisions().publish(LogEntry::Single(decision.clone()));
     }
 }
 

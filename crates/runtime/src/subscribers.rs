@@ -5,21 +5,21 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use slotmap::{DefaultKey, SlotMap};
-use tefra_profiler::{Sample, Wanted};
+use tefra_profiler::{ProbeRequest, Sample};
 
 type Listener = Arc<dyn Fn(&[Sample]) + Send + Sync>;
 
 #[derive(Clone, Default)]
 pub(crate) struct Subscribers {
-    pub listeners: SlotMap<DefaultKey, (Wanted, Listener)>,
+    pub listeners: SlotMap<DefaultKey, (ProbeRequest, Listener)>,
     /// The open markers, and one more under `TEFRA_MARKERS`.
     pub markers: usize,
 }
 
 impl Subscribers {
     /// All that the listeners want; `None` if one launch cannot collect it.
-    pub fn wanted(&self) -> Option<Wanted> {
-        self.listeners.values().try_fold(Wanted::default(), |all, (wanted, _)| all.and(wanted))
+    pub fn wanted(&self) -> Option<ProbeRequest> {
+        self.listeners.values().try_fold(ProbeRequest::default(), |all, (wanted, _)| all.and(wanted))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use slotmap::{DefaultKey, SlotMap};
-use tefra_decisions::Miss;
+use tefra_decisions::CacheMiss;
 use tefra_graph::{Node, NodeId, Op};
 
 use crate::{InputLayout, Request};
@@ -31,12 +31,12 @@ impl<T> Entry<T> {
     }
 
     /// How similar the request is to this entry's, and the first difference.
-    fn compare(&self, request: Request<'_>) -> ((usize, usize), Miss) {
+    fn compare(&self, request: Request<'_>) -> ((usize, usize), CacheMiss) {
         let nodes = request.graph.nodes();
         let pairs = || self.nodes.iter().zip(nodes);
         let same_ops = pairs().take_while(|(old, new)| old.op.name() == new.op.name()).count();
         let shared = pairs().take_while(|(old, new)| old == new).count();
-        let miss = |node: Option<usize>, shape_changed, difference: String| Miss {
+        let miss = |node: Option<usize>, shape_changed, difference: String| CacheMiss {
             difference,
             node: node.map(|node| NodeId(node as u32)),
             shape_changed,
@@ -96,7 +96,7 @@ impl<T> Default for PlanCache<T> {
 
 impl<T> PlanCache<T> {
     /// What is kept for this request, or else how it differs from the most similar recent one.
-    pub fn find(&mut self, request: Request<'_>) -> Result<T, Miss>
+    pub fn find(&mut self, request: Request<'_>) -> Result<T, CacheMiss>
     where
         T: Clone,
     {
@@ -114,7 +114,8 @@ impl<T> PlanCache<T> {
             .rev()
             .map(|entry| entry.compare(request))
             .max_by_key(|(likeness, _)| *likeness);
-        let unlike = || Miss { difference: "no recent flush resembles it".into(), node: None, shape_changed: false };
+        let unlike =
+            || CacheMiss { difference: "no recent flush resembles it".into(), node: None, shape_changed: false };
         Err(nearest
             .filter(|((same_ops, _), _)| 2 * same_ops >= request.graph.nodes().len())
             .map_or_else(unlike, |(_, miss)| miss))

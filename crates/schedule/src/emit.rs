@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tefra_decisions::{Choice, Decision, Explanation, StepFacts, Topic};
+use tefra_decisions::{Decision, Explanation, PlanDecision, StepInfo, Topic};
 use tefra_plan::{Capabilities, KernelKind, Plan, Step, Strides};
 
 use crate::kernel::{KernelIr, PendingKernel};
@@ -52,7 +52,7 @@ fn step(kernel: &PendingKernel) -> Step {
     Step { core: kernel.core, axes, expr: kernel.expr.instrs, stores: kernel.stores, level: kernel.level }
 }
 
-fn batches(facts: &[StepFacts], capabilities: &Capabilities, choices: &mut Vec<Choice>) -> Vec<Range<usize>> {
+fn batches(facts: &[StepInfo], capabilities: &Capabilities, choices: &mut Vec<PlanDecision>) -> Vec<Range<usize>> {
     let (mut batches, mut start, mut load) = (Vec::new(), 0, 0_u64);
     for (number, step) in facts.iter().enumerate() {
         let cost =
@@ -62,7 +62,7 @@ fn batches(facts: &[StepFacts], capabilities: &Capabilities, choices: &mut Vec<C
             let because = "so many operations in one submission could set off the driver's watchdog";
             let decision = Decision::new(Topic::Batch, "start another submission", "a longer one", because);
             let decision = decision.with_figures(load as usize, capabilities.submission_flops as usize);
-            choices.push(Choice { decision, step: Some(number), node: Some(step.main) });
+            choices.push(PlanDecision { decision, step: Some(number), node: Some(step.main) });
             batches.push(start..number);
             (start, load) = (number, cost);
         }
@@ -73,13 +73,17 @@ fn batches(facts: &[StepFacts], capabilities: &Capabilities, choices: &mut Vec<C
 
 pub fn emit(ir: KernelIr, memory: MemoryPlan, request: Request<'_>, capabilities: &Capabilities) -> Schedule {
     let steps: Vec<_> = ir.kernels.iter().map(step).collect();
-    let mut choices: Vec<_> =
-        ir.notes.iter().cloned().map(|(node, decision)| Choice { decision, step: None, node: Some(node) }).collect();
+    let mut choices: Vec<_> = ir
+        .notes
+        .iter()
+        .cloned()
+        .map(|(node, decision)| PlanDecision { decision, step: None, node: Some(node) })
+        .collect();
     let mut facts = Vec::new();
     for (number, (kernel, step)) in ir.kernels.iter().zip(&steps).enumerate() {
         facts.push(explain::facts(&ir, kernel, step, request.graph));
         let notes = explain::notes(&ir, kernel, step, &facts[number], capabilities);
-        let of_step = |(node, decision)| Choice { decision, step: Some(number), node: Some(node) };
+        let of_step = |(node, decision)| PlanDecision { decision, step: Some(number), node: Some(node) };
         choices.extend(notes.into_iter().map(of_step));
     }
     let batches = batches(&facts, capabilities, &mut choices);

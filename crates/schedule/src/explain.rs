@@ -1,6 +1,6 @@
 //! What reports say of each step: its label, its FLOPs and bytes, and the decisions behind it.
 
-use tefra_decisions::{Decision, StepFacts, Topic};
+use tefra_decisions::{Decision, StepInfo, Topic};
 use tefra_graph::{DType, Graph};
 use tefra_plan::hopper::{self, NotInPtx};
 use tefra_plan::{
@@ -47,7 +47,7 @@ fn label(kernel: &PendingKernel, step: &Step, graph: &Graph) -> String {
     format!("{}{more} {}", names.join("+"), sizes.iter().map(usize::to_string).collect::<Vec<_>>().join("x"))
 }
 
-pub fn facts(ir: &KernelIr, kernel: &PendingKernel, step: &Step, graph: &Graph) -> StepFacts {
+pub fn facts(ir: &KernelIr, kernel: &PendingKernel, step: &Step, graph: &Graph) -> StepInfo {
     let count = kernel.count() as u64;
     let expr = match step.core {
         // What is constant along a row is computed once for it.
@@ -69,7 +69,7 @@ pub fn facts(ir: &KernelIr, kernel: &PendingKernel, step: &Step, graph: &Graph) 
     nodes.push(kernel.main);
     nodes.sort_unstable();
     nodes.dedup();
-    StepFacts {
+    StepInfo {
         label: label(kernel, step, graph).into(),
         operations: nodes.into_iter().map(|node| (graph[node].op.name().into(), node)).collect(),
         main: kernel.main,
@@ -169,7 +169,7 @@ pub fn notes(
     ir: &KernelIr,
     kernel: &PendingKernel,
     step: &Step,
-    facts: &StepFacts,
+    facts: &StepInfo,
     capabilities: &Capabilities,
 ) -> Vec<Note> {
     let mut notes = vec![(kernel.main, kernel_decision(step, capabilities))];

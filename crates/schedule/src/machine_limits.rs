@@ -5,7 +5,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tefra_decisions::{Choice, Decision, Role, Topic};
+use tefra_decisions::{BufferRole, Decision, PlanDecision, Topic};
 use tefra_graph::{Graph, NodeId};
 use tefra_machine::{Bytes, Machine, Picoseconds, Space};
 use tefra_plan::{Capabilities, GpuLimits, Implementation, KernelKind};
@@ -70,7 +70,7 @@ impl Schedule {
     fn decide(&mut self, step: Option<usize>, decision: Decision) {
         let explanation = Arc::make_mut(&mut self.explanation);
         let node = step.map(|step| explanation.steps[step].main);
-        explanation.choices.push(Choice { decision, step, node });
+        explanation.choices.push(PlanDecision { decision, step, node });
     }
 
     /// Fits the plan to a declared machine, ending with [`Self::admit`], and returns its predicted times.
@@ -196,7 +196,7 @@ impl Schedule {
             let admitted = decision(space, "the most shared memory that a kernel takes", admission.required.0);
             admitted.into_iter().for_each(|decision| self.decide(Some(step), decision));
         }
-        let inputs = self.explanation.peak.iter().filter(|held| held.role == Role::Input).map(|held| held.bytes);
+        let inputs = self.explanation.peak.iter().filter(|held| held.role == BufferRole::Input).map(|held| held.bytes);
         let sizes = inputs.chain(self.allocations.iter().map(|&bytes| bytes as u64));
         let peak = sizes.map(|bytes| footprint(machine.main(), bytes)).fold(0, u64::saturating_add);
         decision(machine.main(), "the plan's peak", peak).into_iter().for_each(|decision| self.decide(None, decision));

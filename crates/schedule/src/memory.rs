@@ -5,7 +5,7 @@ mod scratch;
 
 use std::collections::BTreeMap;
 
-use tefra_decisions::{Decision, Holding, Role, Topic};
+use tefra_decisions::{BufferRole, Decision, PeakBuffer, Topic};
 use tefra_plan::{ALIGNMENT, BufferId, Capabilities, Implementation, Place};
 
 use self::in_place::{donate, reuse_operands};
@@ -16,7 +16,7 @@ use crate::kernel::KernelIr;
 pub struct MemoryPlan {
     pub places: Vec<Place>,
     pub allocations: Vec<usize>,
-    pub peak: Vec<Holding>,
+    pub peak: Vec<PeakBuffer>,
 }
 
 /// Each scratch buffer with its first writer. A buffer that overwrites an operand only extends its lifetime.
@@ -49,18 +49,18 @@ pub fn plan(ir: &mut KernelIr, request: Request<'_>, capabilities: &Capabilities
     let mut places = vec![Place { binding: 0, offset: 0 }; ir.buffers.len()];
     let (mut allocations, mut peak) = (Vec::new(), Vec::new());
     let holding =
-        |buffer: &crate::kernel::BufferInfo, role| Holding { node: buffer.node, bytes: buffer.bytes as u64, role };
+        |buffer: &crate::kernel::BufferInfo, role| PeakBuffer { node: buffer.node, bytes: buffer.bytes as u64, role };
     for (index, buffer) in ir.buffers.iter().enumerate() {
         if let Some(donor) = donors.get(&BufferId(index as u32)) {
             places[index].binding = ir.buffer(*donor).input.expect("only inputs are donated");
         } else if let Some(input) = buffer.input {
             places[index].binding = input;
-            peak.push(holding(buffer, Role::Input));
+            peak.push(holding(buffer, BufferRole::Input));
         } else if buffer.is_output || (buffer.bytes == 0 && request.inputs.len() + allocations.len() == 0) {
             // An empty buffer that is no output needs only some binding to point at.
             places[index].binding = request.inputs.len() + allocations.len();
             allocations.push(buffer.bytes);
-            peak.push(holding(buffer, Role::Output));
+            peak.push(holding(buffer, BufferRole::Output));
         }
     }
     let owners = reuse_operands(ir);
@@ -79,7 +79,7 @@ pub fn plan(ir: &mut KernelIr, request: Request<'_>, capabilities: &Capabilities
     }
     owners.iter().for_each(|(reuser, owner)| places[reuser.0 as usize] = places[owner.0 as usize]);
     let at_peak = lifetimes.iter().filter(|(_, (_, lifetime))| (lifetime.first..=lifetime.last).contains(&fullest));
-    peak.extend(at_peak.map(|(&id, _)| holding(ir.buffer(id), Role::Temporary)));
+    peak.extend(at_peak.map(|(&id, _)| holding(ir.buffer(id), BufferRole::Temporary)));
     allocations.extend(slabs);
     MemoryPlan { places, allocations, peak }
 }

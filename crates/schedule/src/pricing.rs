@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use tefra_decisions::{Forecast, Predicted, StepFacts};
+use tefra_decisions::{Forecast, Predicted, StepInfo};
 use tefra_graph::{Graph, Op};
 use tefra_machine::{Bound, Kernel, Machine, Picoseconds, Work};
 
@@ -17,7 +17,7 @@ pub struct Pricing {
     pub gaps: BTreeSet<String>,
 }
 
-fn work(graph: &Graph, step: &StepFacts) -> Work {
+fn work(graph: &Graph, step: &StepInfo) -> Work {
     // A copy or a split-K reduction has a matmul as its main operation too, so the label must say which kernel this is.
     let name = step.label.split(['+', ' ']).next().unwrap_or_default();
     let kernel = match name {
@@ -40,7 +40,7 @@ fn work(graph: &Graph, step: &StepFacts) -> Work {
 
 impl Pricing {
     /// On a GPU the dispatches of a level start together, and wait once; on a CPU each waits for itself.
-    pub fn new(machine: &Machine, graph: &Graph, steps: &[StepFacts]) -> Self {
+    pub fn new(machine: &Machine, graph: &Graph, steps: &[StepInfo]) -> Self {
         let mut pricing = Self::default();
         let dispatch = pricing.latency(machine, "dispatch");
         let overlap = machine.shared_memory().is_some();

@@ -22,9 +22,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tefra_attribution::Pass;
+use tefra_attribution::MetricsPass;
 pub use tefra_attribution::{DispatchMetrics, KernelMetrics, Measurements};
-use tefra_profiler::metrics::{self as inner, Hold};
+use tefra_profiler::metrics::{self as inner, CollectionGuard};
 pub use tefra_profiler::metrics::{Basis, Group, Metric, Set, Source};
 use tefra_profiler::{Sample, ShaderClock};
 use tefra_runtime::{ListenerGuard, read_metrics_variable};
@@ -119,7 +119,7 @@ fn expect_offered<'a>(device: &Device, metrics: impl IntoIterator<Item = &'a Met
 pub fn groups(device: &Device, metrics: &[Metric], prefix: &str, description: &str) -> Result<Vec<Group>> {
     read_metrics_variable()?;
     let advice = "metrics are not enabled; call tefra::metrics::enable, or set TEFRA_ENABLE_METRICS=1";
-    let hold = Hold::take().ok_or_else(|| Error::new(ErrorKind::Unavailable, advice))?;
+    let hold = CollectionGuard::take().ok_or_else(|| Error::new(ErrorKind::Unavailable, advice))?;
     expect_offered(device, metrics)?;
     let backend = runtime_device(device).backend();
     Ok(inner::groups(metrics, prefix, description, &|counters| backend.counter_passes(counters), &hold))
@@ -148,7 +148,7 @@ pub fn collect<T>(device: &Device, metrics: &[Metric], mut work: impl FnMut() ->
     join(metrics, &passes)
 }
 
-fn join(metrics: &[Metric], passes: &[Pass]) -> Result<Report> {
+fn join(metrics: &[Metric], passes: &[MetricsPass]) -> Result<Report> {
     let distinct = metrics.iter().enumerate().filter(|&(at, metric)| !metrics[..at].contains(metric));
     Report::with_metrics(distinct.map(|(_, metric)| metric.clone()).collect(), passes)
         .map_err(|why| Error::new(ErrorKind::Invalid, why))
@@ -162,7 +162,7 @@ pub struct Collection {
     samples: Arc<Mutex<Vec<Sample>>>,
     clock: Option<ShaderClock>,
     _listener: ListenerGuard,
-    _hold: Hold,
+    _hold: CollectionGuard,
 }
 
 impl Collection {
@@ -183,9 +183,14 @@ impl Collection {
     }
 
     #[track_caller]
-    fn into_pass(self) -> Result<Pass> {
+    fn into_pass(self) -> Result<MetricsPass> {
         let window = self.session.window()?;
-        Ok(Pass { metrics: self.metrics, window, samples: std::mem::take(&mut self.samples.lock()), clock: self.clock })
+        Ok(MetricsPass {
+            metrics: self.metrics,
+            window,
+            samples: std::mem::take(&mut self.samples.lock()),
+            clock: self.clock,
+        })
     }
 
     /// Finishes this thread's pending work, and gives a report with [`Report::measurements`].

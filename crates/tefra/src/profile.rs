@@ -20,7 +20,7 @@ pub use tefra_attribution::{
     Advice, AdviceKind, CountedDecision, Format, Gap, HostRow, MemoryOwner, MemoryPeak, MemoryRole, Operation, Report,
     Row,
 };
-use tefra_attribution::{Capture, DeviceFacts};
+use tefra_attribution::{Capture, DeviceInfo};
 pub use tefra_graph::{DispatchId, Site};
 pub use tefra_profiler::{HostActivity, HostSpan, Interval, Profile, Profiler, SubmissionId, Timing};
 
@@ -99,7 +99,7 @@ impl Options {
 #[must_use = "profiling stops when the session is dropped"]
 pub struct Session {
     device: Device,
-    facts: DeviceFacts,
+    facts: DeviceInfo,
     capture: Capture<'static>,
 }
 
@@ -107,7 +107,7 @@ impl Session {
     #[track_caller]
     pub(crate) fn start(device: &Device, timing: Timing, window: usize) -> Result<Self> {
         let report = device.report();
-        let facts = DeviceFacts {
+        let facts = DeviceInfo {
             selector: report.selector(),
             is_gpu: report.index.is_some(),
             name: report.name,
@@ -123,7 +123,7 @@ impl Session {
 
     /// Finishes this thread's pending work, and gives the region so far.
     #[track_caller]
-    pub(crate) fn window(&self) -> Result<tefra_attribution::Window> {
+    pub(crate) fn window(&self) -> Result<tefra_attribution::ProfileWindow> {
         self.device.synchronize()?;
         Ok(self.capture.window(self.facts.clone()))
     }

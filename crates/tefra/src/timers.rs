@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 pub use tefra_attribution::TimerReport;
 use tefra_profiler::metrics::Source;
 pub use tefra_profiler::{KernelTimes, Region, ShaderClock, Statistics, Waves};
-use tefra_profiler::{Sample, Wanted};
+use tefra_profiler::{ProbeRequest, Sample};
 use tefra_runtime::ListenerGuard;
 use tefra_tensor::internal::runtime_device;
 
@@ -49,7 +49,7 @@ pub fn start(device: &Device) -> Result<Session> {
     let listener = move |samples: &[Sample]| {
         samples.iter().flat_map(|sample| &sample.timers).for_each(|times| times.add_to(&mut found.lock()));
     };
-    let _listener = runtime.listen(Wanted { timers: true, ..Wanted::default() }, listener)?;
+    let _listener = runtime.listen(ProbeRequest { timers: true, ..ProbeRequest::default() }, listener)?;
     Ok(Session { device: *device, clock, kernels, _listener })
 }
 

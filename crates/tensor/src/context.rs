@@ -31,13 +31,13 @@ pub fn is_grad_enabled() -> bool {
 /// # Ok::<(), Error>(())
 /// ```
 pub fn no_grad<T>(work: impl FnOnce() -> T) -> T {
-    let _guard = GradGuard::set(false);
+    let _guard = GradModeGuard::set(false);
     work()
 }
 
 thread_local_guard! {
     /// Sets the grad mode until it is dropped.
-    pub struct GradGuard(GRAD_ENABLED: bool)
+    pub struct GradModeGuard(GRAD_ENABLED: bool)
 }
 
 /// Runs `work` under a name, which reports show beside its operations and their gradients. Scopes nest.

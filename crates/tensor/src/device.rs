@@ -3,13 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use tefra_decisions::{DecisionLog, FlushReason};
+use tefra_decisions::DecisionLog;
 use tefra_runtime::{DeviceReport, DeviceType, Error, PipelineStatistics, Profiler, Result, Tally, Unavailable};
-
-use crate::Tensor;
-use crate::context::{GradGuard, current_site};
-use crate::stream::Stream;
-use crate::tensor::Source;
 
 /// A place where tensors live and operations run: the CPU, or a Vulkan device.
 ///
@@ -145,15 +140,6 @@ impl Device {
     pub fn force_int8_path(&self, path: Option<tefra_runtime::Int8Path>) -> Result<()> {
         self.0.force_int8_path(path)
     }
-
-    /// Runs this thread's pending operations on the device, and waits until the device has finished all its work.
-    #[track_caller]
-    pub fn synchronize(&self) -> Result<()> {
-        let (stream, site) = (Stream::current(*self), current_site());
-        stream.flush(FlushReason::Requested, site)?;
-        self.profiler().host(tefra_runtime::HostActivity::Read, site, || self.0.synchronize())?;
-        stream.report_fault(site)
-    }
 }
 
 impl FromStr for Device {
@@ -174,45 +160,6 @@ impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(&self.0, f)
     }
-}
-
-/// Starts this thread's pending operations, on every device, without waiting for them.
-#[track_caller]
-pub fn flush() -> Result<()> {
-    flush_because(FlushReason::Requested)
-}
-
-/// Flushes each of this thread's streams, even if one fails, and reports a fault that is already known.
-#[track_caller]
-pub fn flush_because(reason: FlushReason) -> Result<()> {
-    let site = current_site();
-    let mut result = Ok(());
-    for stream in Stream::all() {
-        let flushed = stream.flush(reason, site);
-        result = result.and(flushed).and_then(|()| stream.report_fault(site));
-    }
-    result
-}
-
-/// A handle to the outcome of this thread's next flush on a device.
-pub fn next_launch(device: &Device) -> Result<tefra_runtime::Receipt> {
-    Stream::current(*device).next_launch()
-}
-
-/// Computes a tensor into memory of its own, now, and leaves this thread's pending operations as they are. If that
-/// fails, the tensor carries the error, which is returned beside it.
-#[track_caller]
-pub fn evaluate_apart(device: &Device, make: impl FnOnce() -> Tensor) -> (Tensor, Result<()>) {
-    let (site, _no_grad) = (current_site(), GradGuard::set(false));
-    let _outside = (crate::autograd::checkpoint::RegionGuard::suspend(), crate::autocast::AutocastGuard::off());
-    Stream::apart(*device, || {
-        let _site = crate::context::SiteGuard::at(site);
-        let made = make();
-        let tensor = if let Source::Filled { .. } = made.data.source { made.opaque() } else { made.detach() };
-        drop(made);
-        let result = tensor.value(FlushReason::Initializer, site).map(drop);
-        (tensor, result)
-    })
 }
 
 /// The runtime's handle.

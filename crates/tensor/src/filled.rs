@@ -6,13 +6,13 @@ use std::sync::Arc;
 use tefra_graph::{DType, Shape, shape_of};
 
 use crate::free_list::FreeList;
-use crate::stream::{Data, Source};
+use crate::stream::{DataSource, TensorData};
 use crate::{Device, Scalar, Tensor};
 
 /// This thread's filled tensors. Nothing signals that one is dropped, so a periodic sweep finds them.
 struct FilledPool {
-    free: FreeList<Data>,
-    live: Vec<Arc<Data>>,
+    free: FreeList<TensorData>,
+    live: Vec<Arc<TensorData>>,
     /// The length of `live` at which to sweep next: twice what survived the last sweep.
     sweep_at: usize,
 }
@@ -22,15 +22,15 @@ thread_local! {
 }
 
 impl Tensor {
-    /// One number everywhere. See [`Source::Filled`] for `structural`.
+    /// One number everywhere. See [`DataSource::Filled`] for `structural`.
     pub(crate) fn filled(value: Scalar, structural: bool, dtype: DType, shape: Shape, device: Device) -> Self {
-        let source = Source::Filled { bits: value.encode(dtype), structural };
+        let source = DataSource::Filled { bits: value.encode(dtype), structural };
         POOL.with_borrow_mut(|FilledPool { free, live, sweep_at }| {
             if free.is_empty() && live.len() >= *sweep_at {
                 live.extract_if(.., |data| Arc::strong_count(data) == 1).for_each(|data| free.recycle(data));
                 *sweep_at = 2 * live.len() + 16;
             }
-            let data = free.allocate(|| Data::new(shape_of(&shape), dtype, device, source));
+            let data = free.allocate(|| TensorData::new(shape_of(&shape), dtype, device, source));
             live.push(data.clone());
             data.into()
         })

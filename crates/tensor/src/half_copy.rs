@@ -9,21 +9,21 @@ use tefra_graph::{DType, Op};
 use tefra_runtime::Value;
 
 use crate::context::{current_site, is_grad_enabled};
-use crate::stream::Data;
+use crate::stream::TensorData;
 use crate::tensor::{HalfCopyLink, Tensor};
 
 impl HalfCopyLink {
     /// The copy, unless it has been dropped or its flush failed.
-    fn computed(&self) -> Option<Arc<Data>> {
+    fn computed(&self) -> Option<Arc<TensorData>> {
         self.copy.upgrade().filter(|copy| matches!(copy.result.get(), Some(Ok(_))))
     }
 }
 
 /// Records whether autocast casts one parameter.
 #[derive(Default)]
-pub struct CastWatch(Arc<HalfCopyLink>);
+pub struct CastTracker(Arc<HalfCopyLink>);
 
-impl CastWatch {
+impl CastTracker {
     /// The same tensor, whose casts are reported here.
     pub fn watch(&self, mut value: Tensor) -> Tensor {
         value.half = Some(match value.half.take() {
@@ -77,7 +77,7 @@ impl Tensor {
             Some(offset) => stored.view_at(offset, self.shape()),
             None => stored,
         };
-        let is_tracked = Self::any_tracked(&[self]);
-        Some(if is_tracked { copy.with_primitive_grad_fn(Op::Cast, 0, &[self], current_site()) } else { copy })
+        let needs_grad = Self::needs_grad(&[self]);
+        Some(if needs_grad { copy.with_primitive_grad_fn(Op::Cast, 0, &[self], current_site()) } else { copy })
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tefra_graph::{CustomKernel, DType, KernelSource, Op, Shape};
 
 use crate::args::resolve_shape;
-use crate::autograd::Needs;
+use crate::autograd::ToSave;
 use crate::context::SiteGuard;
 use crate::{Error, Result, Sizes, Tensor, custom_gradient};
 
@@ -209,9 +209,9 @@ impl<const N: usize> Call<'_, N> {
             None => {
                 let at = std::panic::Location::caller();
                 let advice = "give it one with Kernel::gradient, or detach its inputs";
-                result.with_rule(
+                result.with_grad_fn(
                     &inputs,
-                    |_| Needs::NOTHING,
+                    |_| ToSave::NOTHING,
                     move |_| panic!("the kernel `{name}` at {at} has no gradient; {advice}"),
                 )
             }

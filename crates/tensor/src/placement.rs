@@ -5,9 +5,9 @@ use std::sync::Arc;
 use tefra_decisions::FlushReason;
 use tefra_machine::Machine;
 
-use crate::autograd::Needs;
+use crate::autograd::ToSave;
 use crate::context::current_site;
-use crate::tensor::{Data, Source};
+use crate::stream::{DataSource, TensorData};
 use crate::{Device, Result, Tensor};
 
 impl Device {
@@ -47,11 +47,12 @@ impl Tensor {
     #[track_caller]
     pub fn place(&self, space: &str) -> Result<Self> {
         let site = current_site();
-        let stored = if let Source::Filled { .. } = self.data.source { self.detach().opaque() } else { self.detach() };
+        let stored =
+            if let DataSource::Filled { .. } = self.data.source { self.detach().opaque() } else { self.detach() };
         let value = stored.value(FlushReason::Read, site)?.expect("it is no mere number").place(space, site)?;
         let placed: Self =
-            Arc::new(Data::given(self.data.shape.clone(), self.dtype(), self.device(), Ok(value))).into();
-        Ok(placed.with_rule(&[self], |_| Needs::NOTHING, |back| back.each(|_| back.gradient.clone())))
+            Arc::new(TensorData::materialized(self.data.shape.clone(), self.dtype(), self.device(), Ok(value))).into();
+        Ok(placed.with_grad_fn(&[self], |_| ToSave::NOTHING, |ctx| ctx.grad_inputs(|_| ctx.grad_output.clone())))
     }
 
     /// The space that [`Tensor::place`] put it in, or else the main one.

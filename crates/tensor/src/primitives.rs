@@ -6,7 +6,7 @@ use tefra_graph::{
     AxisSet, DType, MAX_RANK, Op, Reduction, Shape, Slot, Start, Window, element_count, same_items, shape_of,
 };
 
-use crate::context::{GradGuard, current_site};
+use crate::context::{GradModeGuard, current_site};
 use crate::stream::{OpRequest, Stream};
 use crate::{Device, Tensor, generator};
 
@@ -37,7 +37,7 @@ impl SliceSpec {
 #[track_caller]
 pub fn commit(new: &Tensor, old: &Tensor) -> crate::Result<Tensor> {
     assert!(same_items(new.shape(), old.shape()) && new.dtype() == old.dtype(), "cannot replace {old:?} with {new:?}");
-    let _no_grad = GradGuard::set(false);
+    let _no_grad = GradModeGuard::set(false);
     let result = Tensor::primitive(Op::Commit, &[new, old], old.dtype(), shape_of(old.shape()));
     match result.data.result.get() {
         Some(Err(error)) => Err(error.clone()),
@@ -60,7 +60,7 @@ impl Tensor {
         let addressable = shape.len() <= MAX_RANK && element_count(shape).is_some();
         assert!(addressable, "{}: the shape {shape:?} has too many axes or elements", op.name());
         let site = current_site();
-        let tracked = dtype.is_float() && Self::any_tracked(operands);
+        let tracked = dtype.is_float() && Self::needs_grad(operands);
         // Pushing builds the list in place, where `collect` would reserve and then move it, for every operation.
         let mut datas = SmallVec::<[_; 4]>::new();
         operands.iter().for_each(|operand| datas.push(&operand.data));
@@ -81,7 +81,7 @@ impl Tensor {
 
     /// Records an operation of this tensor alone, which keeps its dtype.
     #[track_caller]
-    pub(crate) fn derive(&self, op: Op, shape: Shape) -> Self {
+    pub(crate) fn unary_op(&self, op: Op, shape: Shape) -> Self {
         Self::primitive(op, &[self], self.dtype(), shape)
     }
 
@@ -107,7 +107,7 @@ impl Tensor {
     /// The same value, hidden from common subexpression elimination.
     #[track_caller]
     pub(crate) fn opaque(&self) -> Self {
-        self.derive(Op::Opaque, self.data.shape.clone())
+        self.unary_op(Op::Opaque, self.data.shape.clone())
     }
 
     /// As `opaque`, detached, and scheduled no earlier than `other`.
@@ -120,13 +120,13 @@ impl Tensor {
     /// As `reshape`, unchecked.
     #[track_caller]
     pub(crate) fn reshaped(&self, shape: &[usize]) -> Self {
-        if same_items(self.shape(), shape) { self.same() } else { self.derive(Op::Reshape, shape_of(shape)) }
+        if same_items(self.shape(), shape) { self.alias() } else { self.unary_op(Op::Reshape, shape_of(shape)) }
     }
 
     /// As `expand`, unchecked.
     #[track_caller]
     pub(crate) fn expanded(&self, shape: &[usize]) -> Self {
-        if same_items(self.shape(), shape) { self.same() } else { self.derive(Op::Expand, shape_of(shape)) }
+        if same_items(self.shape(), shape) { self.alias() } else { self.unary_op(Op::Expand, shape_of(shape)) }
     }
 
     /// As `permute`, unchecked.
@@ -134,9 +134,9 @@ impl Tensor {
     pub(crate) fn permuted(&self, order: &[usize]) -> Self {
         let shape = order.iter().map(|&axis| self.shape()[axis]).collect();
         if order.is_sorted() {
-            self.same()
+            self.alias()
         } else {
-            self.derive(Op::Permute(order.iter().map(|&axis| axis as u8).collect()), shape)
+            self.unary_op(Op::Permute(order.iter().map(|&axis| axis as u8).collect()), shape)
         }
     }
 
@@ -178,7 +178,7 @@ impl Tensor {
         let sizes = self.shape().iter().enumerate();
         let shape =
             sizes.filter_map(|(axis, &size)| if axes.contains(axis) { keepdim.then_some(1) } else { Some(size) });
-        self.to_dtype(self.accumulator()).derive(Op::Reduce(op, axes), shape.collect())
+        self.to_dtype(self.accumulator()).unary_op(Op::Reduce(op, axes), shape.collect())
     }
 
     /// These integers as `i32`; one outside `0..size` is a fault at the caller's line.

@@ -8,13 +8,13 @@ use tefra_runtime::{Error, ErrorKind, Result, Value};
 
 use crate::args::resolve_shape;
 use crate::context::current_site;
-use crate::stream::{Data, Source, Stream};
+use crate::stream::{DataSource, Stream, TensorData};
 use crate::{Device, Element, Sizes, Tensor, element};
 
 /// Copies out a tensor's elements for another rank. Reports do not count it among the script's reads.
 #[track_caller]
 pub fn export(tensor: &Tensor, bytes: &mut [u8]) -> Result<()> {
-    if let Source::Filled { bits, .. } = tensor.data.source {
+    if let DataSource::Filled { bits, .. } = tensor.data.source {
         element::fill(bytes, tensor.dtype(), bits);
     }
     tensor.value(FlushReason::Read, current_site())?.map_or(Ok(()), |value| value.export(bytes))
@@ -43,12 +43,12 @@ impl Tensor {
         let bools: Option<Vec<u8>> =
             (dtype == DType::Bool).then(|| bytes.iter().map(|&byte| (byte != 0).into()).collect());
         let value = Value::upload(device.0, dtype, bools.as_deref().unwrap_or(bytes), current_site());
-        Arc::new(Data::given(shape, dtype, *device, value)).into()
+        Arc::new(TensorData::materialized(shape, dtype, *device, value)).into()
     }
 
     /// The tensor's device memory, after a flush if it is pending; `None` for a filled tensor, which has none.
     pub(crate) fn value(&self, reason: FlushReason, site: Site) -> Result<Option<&Value>> {
-        if let (Source::Recorded(stream), None) = (&self.data.source, self.data.result.get()) {
+        if let (DataSource::Recorded(stream), None) = (&self.data.source, self.data.result.get()) {
             // The tensor carries any error that concerns it.
             drop(stream.flush(reason, site));
             let lost = || Err(Error::new(ErrorKind::Internal, crate::stream::PANICKED));
@@ -60,7 +60,7 @@ impl Tensor {
     #[track_caller]
     fn read_into(&self, bytes: &mut [u8]) -> Result<()> {
         let site = current_site();
-        if let Source::Filled { bits, .. } = self.data.source {
+        if let DataSource::Filled { bits, .. } = self.data.source {
             element::fill(bytes, self.dtype(), bits);
         }
         let read = self.value(FlushReason::Read, site)?.map_or(Ok(()), |value| value.read(bytes, site));

@@ -21,7 +21,7 @@ use crate::free_list::FreeList;
 const NODE_BUDGET: usize = 1 << 16;
 /// Pending operations keep their inputs alive. Those of a GPT-2 step are 1.5 GB.
 const BYTE_BUDGET: usize = 8 << 30;
-/// The low bits of [`Data::cached_node`], which hold the node. The rest is the epoch.
+/// The low bits of [`TensorData::cached_node`], which hold the node. The rest is the epoch.
 const NODE_BITS: u32 = 22;
 
 pub const PANICKED: &str = "the flush that was to compute this tensor panicked";
@@ -32,7 +32,7 @@ thread_local! {
 }
 
 /// Stream capture: is called with each operation that this thread records, and its result.
-pub type CaptureHook = fn(&OpRequest<'_>, &Arc<Data>);
+pub type CaptureHook = fn(&OpRequest<'_>, &Arc<TensorData>);
 
 thread_local_guard! {
     /// Installs a capture hook, or suspends the one that is installed, until it is dropped.
@@ -40,35 +40,35 @@ thread_local_guard! {
 }
 
 /// Where a tensor's elements come from.
-pub enum Source {
+pub enum DataSource {
     /// An operation in this stream. The tensor is pending until the stream is flushed.
     Recorded(Arc<Stream>),
     /// One number everywhere, which each flush that uses it records anew. A `structural` one is a constant of the graph;
     /// any other is a run-time input, which can change without a new plan.
     Filled { bits: u64, structural: bool },
     /// Device memory that was there from the start, as after an upload.
-    Given,
+    Materialized,
 }
 
 /// What all handles to one tensor share.
-pub struct Data {
+pub struct TensorData {
     pub shape: Shape,
     pub dtype: DType,
     pub device: Device,
-    pub source: Source,
+    pub source: DataSource,
     /// Its node in the stream that last used it, tagged with that stream's epoch.
     cached_node: AtomicU64,
     /// Its device memory once it has been computed, or the reason why it could not be.
     pub result: OnceLock<Result<Value>>,
 }
 
-impl Data {
-    pub fn new(shape: Shape, dtype: DType, device: Device, source: Source) -> Self {
+impl TensorData {
+    pub fn new(shape: Shape, dtype: DType, device: Device, source: DataSource) -> Self {
         Self { shape, dtype, device, source, cached_node: AtomicU64::new(0), result: OnceLock::new() }
     }
 
-    pub fn given(shape: Shape, dtype: DType, device: Device, result: Result<Value>) -> Self {
-        Self { result: result.into(), ..Self::new(shape, dtype, device, Source::Given) }
+    pub fn materialized(shape: Shape, dtype: DType, device: Device, result: Result<Value>) -> Self {
+        Self { result: result.into(), ..Self::new(shape, dtype, device, DataSource::Materialized) }
     }
 }
 
@@ -103,11 +103,11 @@ struct PendingGraph {
     inputs: Vec<Value>,
     input_bytes: usize,
     /// The result of each pending operation. Those with another handle at the flush are its outputs.
-    handles: Vec<(NodeId, Arc<Data>)>,
+    handles: Vec<(NodeId, Arc<TensorData>)>,
     /// What `handles` held when the owning thread exited.
-    weak_handles: Vec<(NodeId, Weak<Data>)>,
+    weak_handles: Vec<(NodeId, Weak<TensorData>)>,
     /// Each entry has this stream as its source, and no result.
-    free_list: FreeList<Data>,
+    free_list: FreeList<TensorData>,
     outputs: Vec<NodeId>,
     faults: Faults,
 }
@@ -117,7 +117,7 @@ pub struct OpRequest<'a> {
     pub op: &'a Op,
     /// The key of a random operation, or the run-time start of a slice. The stream assigns its slot.
     pub scalar: u64,
-    pub operands: &'a [&'a Arc<Data>],
+    pub operands: &'a [&'a Arc<TensorData>],
     pub dtype: DType,
     pub shape: &'a [usize],
     pub site: Site,
@@ -125,7 +125,7 @@ pub struct OpRequest<'a> {
 
 impl PendingGraph {
     #[inline(always)]
-    fn push(&mut self, op: Op, data: &Data, inputs: SmallVec<[NodeId; 4]>, site: Site) -> NodeId {
+    fn push(&mut self, op: Op, data: &TensorData, inputs: SmallVec<[NodeId; 4]>, site: Site) -> NodeId {
         let node = self.graph.push(Node { op, inputs, dtype: data.dtype, shape: shape_of(&data.shape) }, site);
         if node.0 < 1 << NODE_BITS {
             data.cached_node.store(self.epoch << NODE_BITS | u64::from(node.0), Ordering::Relaxed);
@@ -135,7 +135,7 @@ impl PendingGraph {
 
     /// The node of a tensor, which must not be pending in another stream.
     #[inline]
-    fn node_for(&mut self, data: &Data, site: Site) -> Result<NodeId> {
+    fn node_for(&mut self, data: &TensorData, site: Site) -> Result<NodeId> {
         let cached = data.cached_node.load(Ordering::Relaxed);
         if cached >> NODE_BITS == self.epoch {
             Ok(NodeId(cached as u32 & ((1 << NODE_BITS) - 1)))
@@ -146,10 +146,10 @@ impl PendingGraph {
 
     /// Adds a node for a number or a computed tensor.
     #[inline(never)]
-    fn push_input(&mut self, data: &Data, site: Site) -> Result<NodeId> {
+    fn push_input(&mut self, data: &TensorData, site: Site) -> Result<NodeId> {
         let op = match data.source {
-            Source::Filled { bits, structural: true } => Op::Constant(bits),
-            Source::Filled { bits, structural: false } => Op::Scalar(self.graph.push_scalar(bits)),
+            DataSource::Filled { bits, structural: true } => Op::Constant(bits),
+            DataSource::Filled { bits, structural: false } => Op::Scalar(self.graph.push_scalar(bits)),
             _ => {
                 let result = data.result.get().expect("a tensor outside the stream has been flushed");
                 let value = self.faults.admit(result.as_ref().map_err(Clone::clone)?)?;
@@ -162,13 +162,13 @@ impl PendingGraph {
     }
 
     /// Adds an operation, none of whose operands is pending in a stream other than this `stream`.
-    fn record(&mut self, stream: &Arc<Stream>, operation: &OpRequest<'_>) -> Arc<Data> {
+    fn record(&mut self, stream: &Arc<Stream>, operation: &OpRequest<'_>) -> Arc<TensorData> {
         let &OpRequest { op, scalar, operands, dtype, shape, site } = operation;
         let (mut op, mut inputs) = (op.clone(), SmallVec::new());
         for operand in operands {
             match self.node_for(operand, site) {
                 Ok(node) => inputs.push(node),
-                Err(error) => return Data::given(shape.into(), dtype, stream.device, Err(error)).into(),
+                Err(error) => return TensorData::materialized(shape.into(), dtype, stream.device, Err(error)).into(),
             }
         }
         match &mut op {
@@ -178,7 +178,8 @@ impl PendingGraph {
             }
             _ => {}
         }
-        let fresh = |shape| Data::new(shape_of(shape), dtype, stream.device, Source::Recorded(stream.clone()));
+        let fresh =
+            |shape| TensorData::new(shape_of(shape), dtype, stream.device, DataSource::Recorded(stream.clone()));
         // A recycled entry's cached node is of an earlier epoch, so it never matches.
         let data =
             self.free_list.reuse_or(shape, |old, shape| (old.shape, old.dtype) = (shape_of(shape), dtype), fresh);
@@ -209,7 +210,7 @@ impl PendingGraph {
             return Ok(());
         }
         self.outputs.clear();
-        let mut live = SmallVec::<[Arc<Data>; 16]>::new();
+        let mut live = SmallVec::<[Arc<TensorData>; 16]>::new();
         let weak_handles = self.weak_handles.drain(..).filter_map(|(node, handle)| Some((node, handle.upgrade()?)));
         for (node, data) in weak_handles {
             self.outputs.push(node);
@@ -276,7 +277,7 @@ impl Stream {
     }
 
     /// Runs `work` on a temporary side stream. This thread's own stream is not flushed, and nothing is captured.
-    pub fn apart<T>(device: Device, work: impl FnOnce() -> T) -> T {
+    pub fn with_side_stream<T>(device: Device, work: impl FnOnce() -> T) -> T {
         struct Restore(Device, Option<StreamOwner>);
         impl Drop for Restore {
             fn drop(&mut self) {
@@ -310,13 +311,13 @@ impl Stream {
 
     /// The stream in which a tensor is pending, unless that is this one.
     #[inline]
-    fn foreign_stream<'a>(&self, data: &'a Data) -> Option<&'a Self> {
-        let Source::Recorded(stream) = &data.source else { return None };
+    fn foreign_stream<'a>(&self, data: &'a TensorData) -> Option<&'a Self> {
+        let DataSource::Recorded(stream) = &data.source else { return None };
         (!std::ptr::eq(&**stream, self) && data.result.get().is_none()).then_some(stream)
     }
 
     /// Locks the stream, once no operand is pending in another.
-    fn lock_after_dependencies(&self, operands: &[&Arc<Data>], site: Site) -> MutexGuard<'_, PendingGraph> {
+    fn lock_after_dependencies(&self, operands: &[&Arc<TensorData>], site: Site) -> MutexGuard<'_, PendingGraph> {
         for stream in operands.iter().filter_map(|data| self.foreign_stream(data)) {
             // The operand carries any error.
             drop(stream.flush(FlushReason::OtherThread, site));
@@ -329,7 +330,7 @@ impl Stream {
     }
 
     /// Adds an operation to this thread's stream. If an operand has failed, the result has failed in the same way.
-    pub fn record(device: Device, operation: &OpRequest<'_>) -> Arc<Data> {
+    pub fn record(device: Device, operation: &OpRequest<'_>) -> Arc<TensorData> {
         // The fast path borrows the stream, which saves a reference count. It must not flush, because a flush calls
         // observers that may borrow the streams too.
         let without_flush = STREAMS.with_borrow(|streams| {

@@ -7,7 +7,7 @@ use tefra_graph::{DType, Shape};
 
 use crate::Device;
 use crate::autograd::GradNode;
-pub(crate) use crate::stream::{Data, Source};
+use crate::stream::TensorData;
 
 /// An array of numbers on a device. It is a cheap handle to a value that never changes.
 ///
@@ -25,7 +25,7 @@ pub(crate) use crate::stream::{Data, Source};
 #[derive(Clone)]
 #[must_use = "a tensor never changes: an operation returns a new one"]
 pub struct Tensor {
-    pub(crate) data: Arc<Data>,
+    pub(crate) data: Arc<TensorData>,
     /// Its node on the autograd tape, if it requires a gradient.
     pub(crate) grad_node: Option<Arc<GradNode>>,
     /// Set on the value of a parameter.
@@ -37,14 +37,14 @@ pub struct Tensor {
 pub struct HalfCopyLink {
     /// The dtype of the latest cast with gradients enabled. All values of a parameter share it.
     pub requested: Arc<Mutex<Option<DType>>>,
-    pub copy: Weak<Data>,
+    pub copy: Weak<TensorData>,
     /// Set if the copy is a flat buffer: the offset of this weight in it.
     pub offset: Option<usize>,
 }
 
 #[doc(hidden)]
-impl From<Arc<Data>> for Tensor {
-    fn from(data: Arc<Data>) -> Self {
+impl From<Arc<TensorData>> for Tensor {
+    fn from(data: Arc<TensorData>) -> Self {
         Self { data, grad_node: None, half: None }
     }
 }

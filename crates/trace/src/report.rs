@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use tefra_attribution::{DeviceFacts, Report, Window};
-use tefra_decisions::{Entry, Explanation, Record};
+use tefra_attribution::{DeviceInfo, ProfileWindow, Report};
+use tefra_decisions::{Explanation, FlushRecord, LogEntry};
 use tefra_graph::DispatchIds;
 use tefra_predict::with_forecast;
 use tefra_profiler::{HostSpan, Profile, Timing};
@@ -24,9 +24,9 @@ fn time(nanos: Nanos) -> Duration {
     Duration::from_nanos(nanos.min(LONGEST))
 }
 
-fn record(flush: &RecordedFlush<'_>) -> Option<Record> {
+fn record(flush: &RecordedFlush<'_>) -> Option<FlushRecord> {
     let results = flush.results.as_ref()?;
-    Some(Record {
+    Some(FlushRecord {
         explanation: results.explanation.clone(),
         sites: flush.sites.clone(),
         ids: DispatchIds::reserve(results.explanation.steps.len()),
@@ -76,8 +76,8 @@ impl Trace {
     pub fn report(&self, steps: RangeInclusive<u64>, selector: Option<&str>) -> Result<Report> {
         let device = self.device_to_report(&steps, selector)?;
         let is_its = |id| self.catalog.devices.get(id, "device").is_ok_and(|other| other.selector == device.selector);
-        let mut window = Window::default();
-        window.entries.extend(device.choice.as_ref().map(|choice| Entry::Single(choice.into())));
+        let mut window = ProfileWindow::default();
+        window.entries.extend(device.choice.as_ref().map(|choice| LogEntry::Single(choice.into())));
 
         let (mut cursor, mut plans) = (self.cursor()?, FxHashMap::default());
         let mut forecasts = FxHashMap::default();
@@ -98,7 +98,7 @@ impl Trace {
                             record.explanation = forecasts.entry(key).or_insert_with(priced).clone();
                         }
                         plans.insert(flush.frame.serial, (record.explanation.clone(), record.ids));
-                        window.entries.push(Entry::Flush(record));
+                        window.entries.push(LogEntry::Flush(record));
                     }
                 }
                 Event::Flush(flush) if began.is_some() => drop(ended.get_or_insert(flush.frame.since)),
@@ -112,7 +112,7 @@ impl Trace {
                 Event::Decided(decided, source) if is_its(decided.device) && is_within(decided.at, began, ended) => {
                     let mut decision = tefra_decisions::Decision::from(&decided.decision);
                     decision.source = source;
-                    window.entries.push(Entry::Single(decision));
+                    window.entries.push(LogEntry::Single(decision));
                 }
                 Event::Span(span, site) if is_its(span.device) && is_within(span.started, began, ended) => {
                     let range = time(span.started)..time(span.started) + time(span.duration);
@@ -131,7 +131,7 @@ impl Trace {
             (_, false) => Timing::On,
             (_, true) => Timing::Isolated,
         };
-        window.device = DeviceFacts {
+        window.device = DeviceInfo {
             selector: device.selector.0.clone(),
             name: device.name.0.clone(),
             is_gpu: &*device.selector != "cpu",

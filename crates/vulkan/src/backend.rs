@@ -13,7 +13,7 @@ use tefra_plan::{
     Memory, PipelineStatistics, Plan, Sizes, Step, Tile,
 };
 use tefra_profiler::metrics::{Metric, Source};
-use tefra_profiler::{Profiler, Sample, ShaderClock, Timing, Wanted};
+use tefra_profiler::{Profiler, Sample, ShaderClock, Timing, ProbeRequest};
 
 use crate::block::MemoryKind;
 use crate::device::Device;
@@ -274,7 +274,7 @@ impl Backend for Vulkan {
         launch: &Launch<'_>,
         sizes: Sizes,
         sites: &[Site],
-        wanted: &Wanted,
+        wanted: &ProbeRequest,
     ) -> Result<Vec<Sample>> {
         self.submit_instrumented(launch, sizes, sites, wanted)
     }

@@ -180,7 +180,7 @@ fn a_bucket_is_all_reduced_before_the_rest_of_the_pass_is_recorded_and_reports_s
         let report = session.finish().unwrap();
         let said = report.decisions.iter().filter(|decision| decision.topic == Topic::Collective);
         let said: Vec<_> = said.map(|decision| decision.chosen.as_str()).collect();
-        assert!(said.contains(&"sum bucket 1 of 2 over 2 ranks: 4 bytes of f32"), "{said:?}");
+        assert!(said.contains(&"all-reduce bucket 1 of 2 over 2 ranks: 4 bytes of f32"), "{said:?}");
         assert!(said.contains(&"broadcast 4 bytes from rank 0"), "{said:?}");
         let mut timeline = Vec::new();
         report.write(Format::Perfetto, &mut timeline).unwrap();

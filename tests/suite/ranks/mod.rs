@@ -8,14 +8,14 @@ mod trainer;
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
-use tefra::ranks::{Place, Transport, World};
+use tefra::ranks::{RankInfo, Transport, World};
 
 /// What each rank has brought to each collective so far.
 type Mailboxes = (Mutex<Vec<Vec<Vec<u8>>>>, Condvar);
 
 /// Stands in for MPI, and panics where that would hang or mix up messages.
 struct ThreadTransport {
-    place: Place,
+    rank_info: RankInfo,
     mailboxes: Arc<Mailboxes>,
 }
 
@@ -23,8 +23,8 @@ impl ThreadTransport {
     fn collect_from_all(&self, own: &[u8]) -> Vec<Vec<u8>> {
         let (mailboxes, changed) = &*self.mailboxes;
         let mut mailboxes = mailboxes.lock().unwrap();
-        let round = mailboxes[self.place.rank].len();
-        mailboxes[self.place.rank].push(own.into());
+        let round = mailboxes[self.rank_info.rank].len();
+        mailboxes[self.rank_info.rank].push(own.into());
         changed.notify_all();
         let is_short = |mailboxes: &mut Vec<Vec<Vec<u8>>>| mailboxes.iter().any(|brought| brought.len() <= round);
         let (mailboxes, wait) = changed.wait_timeout_while(mailboxes, Duration::from_secs(300), is_short).unwrap();
@@ -36,8 +36,8 @@ impl ThreadTransport {
 }
 
 impl Transport for ThreadTransport {
-    fn place(&self) -> Place {
-        self.place
+    fn rank_info(&self) -> RankInfo {
+        self.rank_info
     }
 
     fn all_gather(&mut self, own: &[u8], all: &mut [u8]) {
@@ -45,9 +45,9 @@ impl Transport for ThreadTransport {
     }
 
     fn all_to_all(&mut self, outgoing: &[u8], incoming: &mut [u8]) {
-        let size = outgoing.len() / self.place.ranks;
+        let size = outgoing.len() / self.rank_info.ranks;
         for (piece, theirs) in incoming.chunks_mut(size).zip(self.collect_from_all(outgoing)) {
-            piece.copy_from_slice(&theirs[self.place.rank * size..][..size]);
+            piece.copy_from_slice(&theirs[self.rank_info.rank * size..][..size]);
         }
     }
 
@@ -69,7 +69,7 @@ fn outcomes<T: Send>(ranks: usize, script: impl Fn(World) -> T + Sync) -> Vec<st
     std::thread::scope(|scope| {
         let start = |rank| {
             let transport =
-                ThreadTransport { place: Place { rank, ranks, local_rank: rank }, mailboxes: mailboxes.clone() };
+                ThreadTransport { rank_info: RankInfo { rank, ranks, local_rank: rank }, mailboxes: mailboxes.clone() };
             scope.spawn(move || script(World::over(|| Ok(transport)).unwrap()))
         };
         (0..ranks).map(start).collect::<Vec<_>>().into_iter().map(|rank| rank.join()).collect()

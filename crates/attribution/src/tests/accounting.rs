@@ -1,7 +1,7 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tefra_decisions::{Holding, Role};
+use tefra_decisions::{BufferRole, PeakBuffer};
 
 use super::*;
 use crate::host::ACTIVITIES;
@@ -16,7 +16,7 @@ fn total(rows: &[Row]) -> f64 {
     rows.iter().map(|row| row.ms).sum()
 }
 
-fn ten_submissions() -> Window {
+fn ten_submissions() -> ProfileWindow {
     let mut window = gpu_window(1000);
     for start in (0..1000).step_by(100) {
         submit(&mut window, start + 10..start + 60, &[(0..50, 1)]);
@@ -140,7 +140,7 @@ fn a_dead_clock_is_stated_first_and_leaves_the_buckets_unknown() {
 
 #[test]
 fn without_timing_the_dispatches_are_still_counted() {
-    let report = Report::new(&Window { timing: Timing::Off, profiles: Vec::new(), ..ten_submissions() });
+    let report = Report::new(&ProfileWindow { timing: Timing::Off, profiles: Vec::new(), ..ten_submissions() });
     assert_eq!((report.by_source[0].count, report.host_ms), (10, None));
     assert!(report.to_string().starts_with("! Not timed"), "{report}");
 }
@@ -149,9 +149,12 @@ fn without_timing_the_dispatches_are_still_counted() {
 fn the_peak_is_that_of_the_fullest_flush_and_its_owners_add_up() {
     let mut window = ten_submissions();
     let record = submit(&mut window, 970..980, &[(0..5, 1), (5..10, 1)]);
-    let holding = |node, bytes, role| Holding { node: NodeId(node), bytes, role };
-    Arc::make_mut(&mut record.explanation).peak =
-        vec![holding(0, 100, Role::Input), holding(1, 300, Role::Temporary), holding(1, 200, Role::Temporary)];
+    let holding = |node, bytes, role| PeakBuffer { node: NodeId(node), bytes, role };
+    Arc::make_mut(&mut record.explanation).peak = vec![
+        holding(0, 100, BufferRole::Input),
+        holding(1, 300, BufferRole::Temporary),
+        holding(1, 200, BufferRole::Temporary),
+    ];
     record.live_bytes = 640;
     submit(&mut window, 990..995, &[(0..5, 1)]).live_bytes = 639;
     let peak = Report::new(&window).memory.unwrap();

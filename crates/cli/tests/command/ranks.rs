@@ -220,7 +220,7 @@ fn the_traces_merge_to_show_the_straggler_and_one_replays_alone() {
     assert_eq!(json(&mut here("trace show run.rank1.trace"))["rank"], 1);
     assert_eq!(json(&mut here("trace replay run.rank1.trace --check"))["passed"], true);
     let report = json(&mut here("trace report run.rank1.trace --steps 2"));
-    let is_sum = |decision: &&Value| decision["chosen"].as_str().unwrap().starts_with("sum bucket");
+    let is_sum = |decision: &&Value| decision["chosen"].as_str().unwrap().starts_with("all-reduce bucket");
     assert_eq!(report["decisions"].as_array().unwrap().iter().filter(is_sum).count(), 2, "{}", report["decisions"]);
     assert!(report["host"].as_array().unwrap().iter().any(|row| row["activity"] == "ranks"));
 

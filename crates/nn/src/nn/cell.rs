@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use tefra_graph::Shape;
-use tefra_tensor::internal::{CastWatch, commit, evaluate_apart, fresh_id, leaf};
+use tefra_tensor::internal::{CastTracker, commit, evaluate_eagerly, fresh_id, leaf};
 use tefra_tensor::{DType, Device, RandomState, Result, Tensor, autocast_dtype, is_grad_enabled};
 
 use super::Init;
@@ -29,10 +29,10 @@ impl Form {
     #[track_caller]
     pub fn evaluate(&self, make: impl FnOnce() -> Tensor) -> (Tensor, Result<()>) {
         if self.shape.len() != 4 {
-            return evaluate_apart(&self.device, make);
+            return evaluate_eagerly(&self.device, make);
         }
-        let (stored, result) = evaluate_apart(&self.device, || make().permute([0, 2, 3, 1]));
-        let (value, viewed) = evaluate_apart(&self.device, || stored.permute([0, 3, 1, 2]));
+        let (stored, result) = evaluate_eagerly(&self.device, || make().permute([0, 2, 3, 1]));
+        let (value, viewed) = evaluate_eagerly(&self.device, || stored.permute([0, 3, 1, 2]));
         (value, result.and(viewed))
     }
 
@@ -40,7 +40,7 @@ impl Form {
     #[track_caller]
     pub fn convert(&self, tensor: &Tensor) -> Result<Tensor> {
         let moved = tensor.detach().to_device(&self.device);
-        let (converted, result) = evaluate_apart(&self.device, || moved.to_dtype(self.dtype));
+        let (converted, result) = evaluate_eagerly(&self.device, || moved.to_dtype(self.dtype));
         result.map(|()| converted)
     }
 }
@@ -62,7 +62,7 @@ impl Content {
     #[track_caller]
     pub fn holding(value: &Tensor) -> Self {
         // The tensor carries any error.
-        Self::Ready(evaluate_apart(&value.device(), || value.detach()).0)
+        Self::Ready(evaluate_eagerly(&value.device(), || value.detach()).0)
     }
 }
 
@@ -71,7 +71,7 @@ pub struct Cell {
     pub id: u64,
     is_parameter: bool,
     frozen: AtomicBool,
-    pub casts: CastWatch,
+    pub casts: CastTracker,
     /// A parameter's tensor is a leaf under `id`, frozen or not.
     content: Mutex<Content>,
     /// A buffer's value before the forward passes in `f16` that have assigned it since the last step.
@@ -81,7 +81,7 @@ pub struct Cell {
 impl Cell {
     #[track_caller]
     pub fn new(is_parameter: bool, content: Content) -> Self {
-        let (id, casts) = (fresh_id(), CastWatch::default());
+        let (id, casts) = (fresh_id(), CastTracker::default());
         let mut cell = Self {
             id,
             is_parameter,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tefra_tensor::internal::{evaluate_apart, part};
+use tefra_tensor::internal::{evaluate_eagerly, part};
 use tefra_tensor::{Result, Tensor};
 
 /// The vector. It is always computed, or a commit.
@@ -36,5 +36,5 @@ impl Part {
 /// A computed view of a vector's elements from `start` on. One plan serves every start.
 #[track_caller]
 pub fn computed_part(whole: &Tensor, start: usize, shape: &[usize]) -> (Tensor, Result<()>) {
-    evaluate_apart(&whole.device(), || whole.narrow(0, start, shape.iter().product::<usize>()).reshape(shape))
+    evaluate_eagerly(&whole.device(), || whole.narrow(0, start, shape.iter().product::<usize>()).reshape(shape))
 }

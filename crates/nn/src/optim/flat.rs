@@ -8,7 +8,7 @@
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use tefra_tensor::internal::{evaluate_apart, flatten_tensors};
+use tefra_tensor::internal::{evaluate_eagerly, flatten_tensors};
 use tefra_tensor::{DType, Result, Tensor};
 
 use super::groups::Membership;
@@ -141,7 +141,7 @@ impl FlatBuckets {
             return;
         }
         let join = |tensors: Vec<Tensor>| {
-            let (flat, result) = evaluate_apart(&tensors[0].device(), || flatten_tensors(tensors.iter()));
+            let (flat, result) = evaluate_eagerly(&tensors[0].device(), || flatten_tensors(tensors.iter()));
             result.map(|()| flat)
         };
         let kinds = 0..states[&cells[0].id].state.len();

@@ -1,6 +1,6 @@
 //! Dynamic loss scaling, as PyTorch's `GradScaler`. The scale, and whether a step is skipped, stay on the device.
 
-use tefra_tensor::internal::{commit, evaluate_apart, gradient_map};
+use tefra_tensor::internal::{commit, evaluate_eagerly, gradient_map};
 use tefra_tensor::{DType, Device, Gradients, Result, Scalar, Tensor};
 
 use super::clip::total_norm;
@@ -48,7 +48,7 @@ pub struct LossScale {
 /// A scalar in device memory rather than a constant, so that the first step has the same plan as all later ones.
 pub fn device_scalar(value: impl Into<Scalar>, dtype: DType, device: &Device) -> Tensor {
     // After a failure the tensor carries the error.
-    evaluate_apart(device, || Tensor::zeros((), device).to_dtype(dtype).full_like(value)).0
+    evaluate_eagerly(device, || Tensor::zeros((), device).to_dtype(dtype).full_like(value)).0
 }
 
 /// Takes buffers with their values from before the step, and returns them with the values to store: the old ones if the

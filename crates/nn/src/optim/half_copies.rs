@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use tefra_tensor::internal::{evaluate_apart, replaceable_half_copy, with_half_copy};
+use tefra_tensor::internal::{evaluate_eagerly, replaceable_half_copy, with_half_copy};
 use tefra_tensor::{DType, Device, Tensor};
 
 use super::base::OptimizerBase;
@@ -84,7 +84,7 @@ impl OptimizerBase {
     #[track_caller]
     fn make_copies(&mut self, device: &Device, candidates: Vec<CopyCandidate>) {
         let mut made = Vec::new();
-        drop(evaluate_apart(device, || {
+        drop(evaluate_eagerly(device, || {
             made.extend(candidates.iter().map(|candidate| with_half_copy(&candidate.weight, candidate.dtype, None)));
             made[0].1.clone()
         }));

@@ -6,8 +6,8 @@
 use serde::Serialize;
 
 use super::partition::partition;
-use super::{Hold, Metric};
-use crate::{Probe, Timing, Wanted};
+use super::{CollectionGuard, Metric};
+use crate::{Probe, ProbeRequest, Timing};
 
 /// The driver's answer to how many passes some hardware counters need.
 pub type Passes<'a> = &'a dyn Fn(&[u32]) -> u32;
@@ -78,7 +78,7 @@ pub struct Group {
     description: String,
     metrics: Vec<Metric>,
     #[serde(skip)]
-    hold: Hold,
+    hold: CollectionGuard,
 }
 
 impl Group {
@@ -117,7 +117,7 @@ impl Set {
 
     /// How a run must be timed and probed to collect it.
     #[doc(hidden)]
-    pub fn needs(&self) -> (Timing, Wanted) {
+    pub fn needs(&self) -> (Timing, ProbeRequest) {
         let metrics = self.metrics();
         let any = |test: fn(&Probe) -> bool| metrics.iter().any(|metric| test(&metric.probe));
         let timing = if any(|probe| matches!(probe, Probe::Isolated | Probe::FlopRate | Probe::ByteRate)) {
@@ -127,7 +127,7 @@ impl Set {
         } else {
             Timing::Off
         };
-        let wanted = Wanted {
+        let wanted = ProbeRequest {
             timers: any(|probe| matches!(probe, Probe::Ticks | Probe::Imbalance | Probe::Tail)),
             invocations: any(|probe| *probe == Probe::Invocations),
             compiler: any(|probe| matches!(probe, Probe::Compiler(_))),
@@ -138,13 +138,19 @@ impl Set {
     }
 
     #[doc(hidden)]
-    pub fn hold(&self) -> Hold {
+    pub fn hold(&self) -> CollectionGuard {
         self.groups[0].hold.clone()
     }
 }
 
 /// Puts each metric into one group, with those whose resources do not overlap.
-pub fn groups(metrics: &[Metric], prefix: &str, description: &str, passes: Passes<'_>, hold: &Hold) -> Vec<Group> {
+pub fn groups(
+    metrics: &[Metric],
+    prefix: &str,
+    description: &str,
+    passes: Passes<'_>,
+    hold: &CollectionGuard,
+) -> Vec<Group> {
     let metrics = distinct(metrics.iter());
     let group = |(number, part): (usize, Vec<usize>)| Group {
         name: format!("{prefix}{number}"),

@@ -9,4 +9,4 @@ mod tests;
 
 pub use grouping::{Group, Passes, Set, groups, sets};
 pub use metric::{Basis, Metric, Source};
-pub use switch::{Hold, disable, enable, is_enabled};
+pub use switch::{CollectionGuard, disable, enable, is_enabled};

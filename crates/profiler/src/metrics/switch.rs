@@ -29,9 +29,9 @@ pub fn disable() -> Result<(), usize> {
 
 /// Keeps collection enabled while it lives.
 #[derive(Debug)]
-pub struct Hold(());
+pub struct CollectionGuard(());
 
-impl Hold {
+impl CollectionGuard {
     /// `None` if collection is not enabled.
     pub fn take() -> Option<Self> {
         *GUARDS.lock().as_mut()? += 1;
@@ -39,13 +39,13 @@ impl Hold {
     }
 }
 
-impl Clone for Hold {
+impl Clone for CollectionGuard {
     fn clone(&self) -> Self {
         Self::take().expect("a guard keeps collection enabled")
     }
 }
 
-impl Drop for Hold {
+impl Drop for CollectionGuard {
     fn drop(&mut self) {
         *GUARDS.lock().as_mut().expect("a guard keeps collection enabled") -= 1;
     }

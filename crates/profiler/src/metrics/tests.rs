@@ -75,7 +75,7 @@ fn requests(counters: u32, count: std::ops::Range<usize>) -> impl Strategy<Value
 /// Every metric lands in one set, no set has a conflict, and up to nine metrics need the fewest replays possible.
 fn check_grouping(hardware: &Hardware, metrics: &[Metric], list_length: usize) {
     enable();
-    let (guard, passes) = (Hold::take().unwrap(), &|counters: &[u32]| hardware.passes(counters));
+    let (guard, passes) = (CollectionGuard::take().unwrap(), &|counters: &[u32]| hardware.passes(counters));
     // Groups from one list, and from several, which only sets can bring together.
     for length in [metrics.len().max(1), list_length] {
         let groups: Vec<_> = metrics.chunks(length).flat_map(|list| groups(list, "g", "", passes, &guard)).collect();

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
-use tefra_decisions::{Decision, Entry, Topic};
+use tefra_decisions::{Decision, LogEntry, Topic};
 use tefra_graph::Site;
 use tefra_machine::{Admission, Bytes, Machine, Route, Space};
 use tefra_schedule::{Pricing, Schedule};
@@ -208,7 +208,7 @@ impl Device {
             let mut decision =
                 Decision::new(Topic::Transfer, format!("move {route}{caveat}"), "a dearer route", because);
             decision.source = Some(site);
-            self.decisions().publish(Entry::Single(decision));
+            self.decisions().publish(LogEntry::Single(decision));
         }
     }
 }

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tefra_decisions::{Decision, Entry, Topic};
+use tefra_decisions::{Decision, LogEntry, Topic};
 use tefra_graph::{Binary, DType, DispatchId, DispatchIds, Reduction, Site, Slot};
 use tefra_plan::{
     Access, BufferId, Gemm, GpuLimits, KernelKind, Kind, Launch, MmaKind, Offset, Place, Plan, Reg, RowReduction,
     Sizes, Step, Tile, Ty,
 };
-use tefra_profiler::{Profile, Profiler, Tap, Timing};
+use tefra_profiler::{Profile, ProfileObserver, Profiler, Timing};
 
 use super::store::Outcome;
 use crate::value::Storage;
@@ -72,7 +72,7 @@ struct Stopwatch<'a> {
 #[derive(Default)]
 struct Times(Mutex<Vec<(DispatchId, Duration)>>);
 
-impl Tap for Times {
+impl ProfileObserver for Times {
     fn profile(&self, profile: &Arc<Profile>) {
         self.0.lock().extend(profile.parts().iter().filter_map(|part| Some((part.dispatch?, part.duration))));
     }
@@ -83,7 +83,7 @@ impl Tap for Times {
 impl<'a> Stopwatch<'a> {
     fn start(profiler: &'a Profiler) -> Self {
         let times = Arc::<Times>::default();
-        profiler.tap(Arc::<Times>::downgrade(&times));
+        profiler.subscribe(Arc::<Times>::downgrade(&times));
         profiler.claim(Timing::On, 0);
         Self { profiler, times }
     }
@@ -187,7 +187,7 @@ impl GemmProblem {
                 }
             };
             (decision.dispatch, decision.source) = (Some(id), Some(site));
-            device.decisions().publish(Entry::Single(decision));
+            device.decisions().publish(LogEntry::Single(decision));
         }
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use cpu_time::ProcessTime;
 use parking_lot::Mutex;
-use tefra_profiler::{HostSpan, Profile, Profiler, Tap, Timing};
+use tefra_profiler::{HostSpan, Profile, ProfileObserver, Profiler, Timing};
 use tefra_tensor::internal::runtime_device;
 
 use super::{Component, Readings, Statistics, Stop};
@@ -88,7 +88,7 @@ device_components! {
 #[derive(Default)]
 struct Intervals(Mutex<(Option<Range<Duration>>, Duration)>);
 
-impl Tap for Intervals {
+impl ProfileObserver for Intervals {
     fn profile(&self, profile: &Arc<Profile>) {
         let (whole, busy) = &mut *self.0.lock();
         let (start, end) = (profile.started(), profile.started() + profile.whole().duration);
@@ -116,7 +116,7 @@ fn start_interval(device: Device, _: &str) -> Result<Stop> {
     }
     let (intervals, timed) = (Arc::<Intervals>::default(), TimingGuard(device.profiler()));
     timed.0.claim(Timing::On, 0);
-    timed.0.tap(Arc::<Intervals>::downgrade(&intervals));
+    timed.0.subscribe(Arc::<Intervals>::downgrade(&intervals));
     on_stop(move |readings| {
         drop(timed);
         let (whole, busy) = intervals.0.lock().clone();

@@ -12,7 +12,7 @@ use tefra_graph::{DType, Op, Shape, Site};
 
 use super::saved_tensor::{PackGuard, Packed, UnpackCache};
 use crate::context::{backward_site, is_grad_enabled};
-use crate::stream::{CaptureGuard, Data, OpRequest, Stream};
+use crate::stream::{CaptureGuard, OpRequest, Stream, TensorData};
 use crate::{Device, Tensor};
 
 enum LoggedOperand {
@@ -21,7 +21,7 @@ enum LoggedOperand {
     /// The checkpoint's input.
     Input,
     /// Any other tensor from outside the region, such as a weight.
-    External(Arc<Data>),
+    External(Arc<TensorData>),
 }
 
 struct LoggedOp {
@@ -36,7 +36,7 @@ struct LoggedOp {
 
 /// One call of [`Tensor::checkpoint`].
 struct RegionLog {
-    input: Arc<Data>,
+    input: Arc<TensorData>,
     log: Mutex<Vec<LoggedOp>>,
 }
 
@@ -44,35 +44,28 @@ struct RegionLog {
 struct OpenRegion {
     region: Arc<RegionLog>,
     /// The log index of each result, by address. The weak handle keeps the address from being reused.
-    results: FxHashMap<*const Data, (Weak<Data>, usize)>,
+    results: FxHashMap<*const TensorData, (Weak<TensorData>, usize)>,
 }
 
 thread_local! {
     static OPEN: RefCell<Option<OpenRegion>> = const { RefCell::new(None) };
 }
 
-/// Replaces this thread's open region until it is dropped.
-pub struct RegionGuard(Option<OpenRegion>);
-
-impl RegionGuard {
-    /// Keeps operations out of any region.
-    pub fn suspend() -> Self {
-        Self(OPEN.take())
-    }
-}
+/// Closes this thread's region when it is dropped.
+struct RegionGuard;
 
 impl Drop for RegionGuard {
     fn drop(&mut self) {
-        OPEN.set(self.0.take());
+        OPEN.set(None);
     }
 }
 
 /// The capture hook. It leaves out commits, so that state such as running statistics is not updated twice.
-fn log_operation(operation: &OpRequest<'_>, result: &Arc<Data>) {
+fn log_operation(operation: &OpRequest<'_>, result: &Arc<TensorData>) {
     let &OpRequest { op, scalar, operands, dtype, shape, site } = operation;
     OPEN.with_borrow_mut(|open| {
         let Some(OpenRegion { region, results }) = open.as_mut().filter(|_| *op != Op::Commit) else { return };
-        let operand = |&data: &&Arc<Data>| match results.get(&Arc::as_ptr(data)) {
+        let operand = |&data: &&Arc<TensorData>| match results.get(&Arc::as_ptr(data)) {
             Some(&(_, index)) => LoggedOperand::Logged(index),
             None if Arc::ptr_eq(data, &region.input) => LoggedOperand::Input,
             None => LoggedOperand::External(data.clone()),
@@ -98,7 +91,7 @@ struct Activation {
 }
 
 /// The pack hook.
-fn pack_activation(data: &Arc<Data>) -> Option<Arc<dyn Packed>> {
+fn pack_activation(data: &Arc<TensorData>) -> Option<Arc<dyn Packed>> {
     OPEN.with_borrow(|open| {
         let OpenRegion { region, results } = open.as_ref()?;
         let &(_, index) = results.get(&Arc::as_ptr(data))?;
@@ -107,9 +100,9 @@ fn pack_activation(data: &Arc<Data>) -> Option<Arc<dyn Packed>> {
 }
 
 impl Packed for Activation {
-    fn unpack(&self, grad_output: &Tensor, cache: &mut UnpackCache) -> Arc<Data> {
+    fn unpack(&self, grad_output: &Tensor, cache: &mut UnpackCache) -> Arc<TensorData> {
         // The backward pass may itself run inside a region, whose log must not get these operations.
-        let _outside = RegionGuard::suspend();
+        let _outside = CaptureGuard::set(None);
         let cached = cache.take().and_then(|cached| cached.downcast::<Recomputation>().ok());
         let mut recomputation = cached
             .filter(|cached| Arc::ptr_eq(&cached.region, &self.region))
@@ -123,8 +116,8 @@ impl Packed for Activation {
 /// What a backward pass has recomputed of the region that it is in.
 struct Recomputation {
     region: Arc<RegionLog>,
-    input: Arc<Data>,
-    results: FxHashMap<usize, Arc<Data>>,
+    input: Arc<TensorData>,
+    results: FxHashMap<usize, Arc<TensorData>>,
 }
 
 impl Recomputation {
@@ -138,7 +131,7 @@ impl Recomputation {
     }
 
     /// Records a logged operation again, after those that it depends on.
-    fn result(&mut self, wanted: usize) -> Arc<Data> {
+    fn result(&mut self, wanted: usize) -> Arc<TensorData> {
         let (log, mut stack) = (self.region.log.lock(), vec![wanted]);
         while let Some(&index) = stack.last() {
             let &LoggedOp { ref op, scalar, ref operands, dtype, ref shape, site, device } = &log[index];
@@ -174,8 +167,8 @@ impl Tensor {
             return work(self);
         }
         let region = Arc::new(RegionLog { input: self.data.clone(), log: Mutex::default() });
-        let _region = RegionGuard(OPEN.replace(Some(OpenRegion { region, results: FxHashMap::default() })));
-        let _hooks = (CaptureGuard::set(Some(log_operation)), PackGuard::set(Some(pack_activation)));
+        OPEN.set(Some(OpenRegion { region, results: FxHashMap::default() }));
+        let _guards = (RegionGuard, CaptureGuard::set(Some(log_operation)), PackGuard::set(Some(pack_activation)));
         work(self)
     }
 }

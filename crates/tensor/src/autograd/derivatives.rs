@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tefra_graph::{AxisSet, Binary, Conv, ConvPass, Op, Reduction, Shape, Site, Start, Unary, Window};
 
-use super::node::{BackwardCtx, GradFn, Needs};
+use super::node::{BackwardCtx, GradFn, ToSave};
 use crate::Tensor;
 use crate::args::constant;
 use crate::primitives::SliceSpec;
@@ -17,9 +17,11 @@ impl Tensor {
             let sizes = inputs.iter().map(|input| input.shape()[axis]);
             let slices: Vec<_> = sizes.scan(0, |end, size| Some((std::mem::replace(end, *end + size), size))).collect();
             let split = GradFn::Custom(Arc::new(move |ctx| {
-                ctx.each(|input| ctx.gradient.sliced(SliceSpec::fixed(axis, slices[input].0), slices[input].1))
+                ctx.grad_inputs(|input| {
+                    ctx.grad_output.sliced(SliceSpec::fixed(axis, slices[input].0), slices[input].1)
+                })
             }));
-            return self.attach_grad_fn(split, inputs, |_| Needs::NOTHING, site);
+            return self.attach_grad_fn(split, inputs, |_| ToSave::NOTHING, site);
         }
         let to_save = to_save(&op);
         let length = if let Op::Overwrite(window) = &op { inputs[1].shape()[window.axis] } else { 0 };
@@ -28,8 +30,8 @@ impl Tensor {
 }
 
 /// The tensors to save for the gradient of each input.
-fn to_save(op: &Op) -> [Needs; 3] {
-    let (none, output, first, second) = (Needs::NOTHING, Needs::OUTPUT, Needs::input(0), Needs::input(1));
+fn to_save(op: &Op) -> [ToSave; 3] {
+    let (none, output, first, second) = (ToSave::NOTHING, ToSave::OUTPUT, ToSave::input(0), ToSave::input(1));
     match op {
         Op::Unary(
             Unary::Exp | Unary::FastExp | Unary::Expm1 | Unary::Sqrt | Unary::Tan | Unary::Tanh | Unary::Logistic,
@@ -48,7 +50,7 @@ fn to_save(op: &Op) -> [Needs; 3] {
 
 /// The gradient of one input. See [`GradFn::Primitive`] for `scalar` and `length`.
 pub fn grad_input(op: &Op, scalar: u64, length: usize, ctx: &BackwardCtx<'_>, input: usize) -> Tensor {
-    let (g, shape) = (ctx.gradient, ctx.input_shape(input));
+    let (g, shape) = (ctx.grad_output, ctx.input_shape(input));
     let spec = |&Window { axis, start, step }: &Window| match start {
         Start::Fixed(start) => SliceSpec { axis, start, step, moving: false },
         Start::Moving(_) => SliceSpec { axis, start: scalar as usize, step, moving: true },
@@ -70,7 +72,7 @@ pub fn grad_input(op: &Op, scalar: u64, length: usize, ctx: &BackwardCtx<'_>, in
         (Op::Overwrite(window), _) => g.sliced(spec(window), shape[window.axis]),
         (&Op::Unfold { axis, step }, _) => fold(g, shape, axis, step),
         (&Op::Reduce(op, axes), _) => reduction(op, axes, ctx),
-        (Op::Cumsum, _) => g.flip(-1).derive(Op::Cumsum, shape.into()).flip(-1),
+        (Op::Cumsum, _) => g.flip(-1).unary_op(Op::Cumsum, shape.into()).flip(-1),
         (&Op::Gather(axis), _) => scatter_into(g, shape, axis, &ctx.input(1)),
         (Op::Scatter(Reduction::Sum), _) => g.gathered(0, &ctx.input(0).reshaped(&[shape[0], 1]).expanded(shape)),
         (Op::Matmul, 0) => matmul_summed_to(g, &ctx.input(1).transpose(-1, -2), shape),
@@ -112,9 +114,9 @@ fn matmul_summed_to(a: &Tensor, b: &Tensor, shape: &[usize]) -> Tensor {
 
 /// A formula of several operations is computed in `f32`, so that a half type is rounded once.
 fn unary(op: Unary, ctx: &BackwardCtx<'_>) -> Tensor {
-    let (x, y) = (|| ctx.input(0).widened(), || ctx.output().widened());
+    let (x, y) = (|| ctx.input(0).to_f32(), || ctx.output().to_f32());
     let is_exact = matches!(op, Unary::Neg | Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc);
-    let g = &if is_exact { ctx.gradient.clone() } else { ctx.gradient.widened() };
+    let g = &if is_exact { ctx.grad_output.clone() } else { ctx.grad_output.to_f32() };
     match op {
         Unary::Neg => -g,
         Unary::Abs => g * x().sign(),
@@ -136,8 +138,8 @@ fn unary(op: Unary, ctx: &BackwardCtx<'_>) -> Tensor {
 
 fn binary(op: Binary, ctx: &BackwardCtx<'_>, first: bool) -> Tensor {
     let is_multi_step = matches!((op, first), (Binary::Div | Binary::Rem, false) | (Binary::Pow | Binary::Atan2, _));
-    let widened = |tensor: Tensor| if is_multi_step { tensor.widened() } else { tensor };
-    let (g, a, b) = (&widened(ctx.gradient.clone()), || widened(ctx.input(0)), || widened(ctx.input(1)));
+    let to_f32 = |tensor: Tensor| if is_multi_step { tensor.to_f32() } else { tensor };
+    let (g, a, b) = (&to_f32(ctx.grad_output.clone()), || to_f32(ctx.input(0)), || to_f32(ctx.input(1)));
     match (op, first) {
         (Binary::Add, _) | (Binary::Sub | Binary::Rem, true) => g.clone(),
         (Binary::Sub, false) => -g,
@@ -165,7 +167,7 @@ fn reduction(op: Reduction, axes: AxisSet, ctx: &BackwardCtx<'_>) -> Tensor {
     let shape = ctx.input_shape(0);
     let kept: Shape =
         shape.iter().enumerate().map(|(axis, &size)| if axes.contains(axis) { 1 } else { size }).collect();
-    let g = ctx.gradient.reshaped(&kept);
+    let g = ctx.grad_output.reshaped(&kept);
     let total = |x: &Tensor| x.reduced(Reduction::Sum, axes, true);
     match op {
         Reduction::Sum => g.expanded(shape),
@@ -189,7 +191,7 @@ fn reduction(op: Reduction, axes: AxisSet, ctx: &BackwardCtx<'_>) -> Tensor {
 
 /// The three passes are the partial derivatives of one trilinear form, so each one's gradients are the other two.
 fn convolution(conv: Conv, ctx: &BackwardCtx<'_>, input: usize) -> Tensor {
-    let (g, other) = (ctx.gradient, &ctx.input(1 - input));
+    let (g, other) = (ctx.grad_output, &ctx.input(1 - input));
     let (pass, operands) = match (conv.pass, input) {
         (ConvPass::Forward, 0) => (ConvPass::InputGrad, [g, other]),
         (ConvPass::Forward, _) => (ConvPass::WeightGrad, [g, other]),

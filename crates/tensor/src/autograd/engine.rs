@@ -12,7 +12,7 @@ use super::derivatives;
 use super::node::{BackwardCtx, GradFn, GradNode};
 use crate::Tensor;
 use crate::autocast::AutocastGuard;
-use crate::context::{GradGuard, SiteGuard, backward_site};
+use crate::context::{GradModeGuard, SiteGuard, backward_site};
 
 /// Where a backward pass starts: a result's node, and its gradient.
 pub type Root = (Arc<GradNode>, Tensor);
@@ -62,7 +62,7 @@ pub fn run_backward(
     BackwardOptions { retain_graph, create_graph, stop_at, early_leaves }: BackwardOptions,
     mut visit: impl FnMut(&GradNode, &Tensor),
 ) {
-    let _modes = (GradGuard::set(create_graph), AutocastGuard::off());
+    let _modes = (GradModeGuard::set(create_graph), AutocastGuard::off());
     let (mut queue, unpack_cache) = (NodeQueue { nodes: BTreeMap::new(), early_leaves }, RefCell::default());
     for (node, gradient) in roots {
         let _site = SiteGuard::at(backward_site(node.site));
@@ -89,10 +89,10 @@ pub fn run_backward(
             let input = state.edges[0].node.as_ref().expect("a slice is on the tape because its input is");
             queue.accumulator(input).add_slice(axis, start, gradient);
         } else {
-            let ctx = BackwardCtx { gradient: &gradient, node: &node, state: &state, unpack_cache: &unpack_cache };
+            let ctx = BackwardCtx { grad_output: &gradient, node: &node, state: &state, unpack_cache: &unpack_cache };
             let grad_inputs = match &state.grad_fn {
                 GradFn::Primitive { op, scalar, length } => {
-                    ctx.each(|input| derivatives::grad_input(op, *scalar, *length, &ctx, input))
+                    ctx.grad_inputs(|input| derivatives::grad_input(op, *scalar, *length, &ctx, input))
                 }
                 GradFn::Custom(backward) => backward(&ctx),
             };

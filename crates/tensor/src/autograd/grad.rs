@@ -1,7 +1,7 @@
 //! Differentiation with more control than `backward` gives: `torch.autograd.grad` and `torch.autograd.Function`.
 
 use super::engine::{BackwardOptions, Root, root, run_backward};
-use super::node::Needs;
+use super::node::ToSave;
 use crate::{Gradients, Tensor};
 
 /// Gradients for chosen inputs, of several results or of one with many elements, and of higher order.
@@ -128,12 +128,12 @@ pub fn custom_gradient<const N: usize>(
         !output.requires_grad(),
         "custom_gradient: the function uses a tensor that requires a gradient but is not among the inputs"
     );
-    output.with_rule(
+    output.with_grad_fn(
         &inputs,
-        |_| Needs::ALL,
+        |_| ToSave::ALL,
         move |ctx| {
-            let gradients = backward(ctx.gradient, std::array::from_fn(|number| ctx.input(number)), &ctx.output());
-            ctx.each(|number| {
+            let gradients = backward(ctx.grad_output, std::array::from_fn(|number| ctx.input(number)), &ctx.output());
+            ctx.grad_inputs(|number| {
                 let (got, want) = (gradients[number].shape(), ctx.input_shape(number));
                 assert!(
                     got == want,

@@ -6,7 +6,7 @@
 
 mod accumulator;
 mod backward;
-pub mod checkpoint;
+mod checkpoint;
 mod derivatives;
 mod engine;
 mod grad;
@@ -17,4 +17,4 @@ mod saved_tensor;
 pub use backward::{Gradients, gradient_map};
 pub use grad::{Grad, custom_gradient};
 pub use grad_hook::backward_with_grad_hook;
-pub use node::{GradNode, Needs, fresh_id, leaf, leaf_id};
+pub use node::{GradNode, ToSave, fresh_id, leaf, leaf_id};

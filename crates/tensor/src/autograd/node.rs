@@ -26,9 +26,9 @@ pub fn fresh_id() -> u64 {
 
 /// Which tensors to save for the gradient of one input, as with PyTorch's `save_for_backward`.
 #[derive(Clone, Copy, Default)]
-pub struct Needs(u64);
+pub struct ToSave(u64);
 
-impl Needs {
+impl ToSave {
     pub const NOTHING: Self = Self(0);
     pub const OUTPUT: Self = Self(1 << 63);
     /// Every input, and the output.
@@ -43,7 +43,7 @@ impl Needs {
     }
 }
 
-impl std::ops::BitOr for Needs {
+impl std::ops::BitOr for ToSave {
     type Output = Self;
 
     fn bitor(self, other: Self) -> Self {
@@ -124,7 +124,7 @@ impl Drop for GradNode {
 /// The argument of a backward function: PyTorch's `ctx`, with the incoming gradient.
 pub struct BackwardCtx<'a> {
     /// The gradient of the output.
-    pub gradient: &'a Tensor,
+    pub grad_output: &'a Tensor,
     pub(super) node: &'a Arc<GradNode>,
     pub(super) state: &'a BackwardState,
     pub(super) unpack_cache: &'a RefCell<UnpackCache>,
@@ -133,7 +133,7 @@ pub struct BackwardCtx<'a> {
 impl BackwardCtx<'_> {
     fn unpack(&self, saved: Option<&SavedTensor>, grad_node: Option<Arc<GradNode>>) -> Tensor {
         let saved = saved.expect("the backward function declared that it saves this");
-        Tensor { data: saved.unpack(self.gradient, &mut self.unpack_cache.borrow_mut()), grad_node, half: None }
+        Tensor { data: saved.unpack(self.grad_output, &mut self.unpack_cache.borrow_mut()), grad_node, half: None }
     }
 
     /// A saved input.
@@ -153,7 +153,7 @@ impl BackwardCtx<'_> {
     }
 
     /// Calls `grad_input` for each input that requires a gradient.
-    pub fn each(&self, mut grad_input: impl FnMut(usize) -> Tensor) -> GradInputs {
+    pub fn grad_inputs(&self, mut grad_input: impl FnMut(usize) -> Tensor) -> GradInputs {
         let edges = self.state.edges.iter().enumerate();
         edges.map(|(index, edge)| edge.node.is_some().then(|| grad_input(index))).collect()
     }
@@ -189,12 +189,12 @@ impl Tensor {
     }
 
     /// The result of an identity operation: this tensor, detached under `no_grad`.
-    pub(crate) fn same(&self) -> Self {
+    pub(crate) fn alias(&self) -> Self {
         if is_grad_enabled() { self.clone() } else { self.detach() }
     }
 
     /// Whether a float result of these inputs requires a gradient.
-    pub(crate) fn any_tracked(inputs: &[&Self]) -> bool {
+    pub(crate) fn needs_grad(inputs: &[&Self]) -> bool {
         inputs.iter().any(|input| input.requires_grad()) && is_grad_enabled()
     }
 
@@ -212,16 +212,16 @@ impl Tensor {
         self,
         grad_fn: GradFn,
         inputs: &[&Self],
-        to_save: impl Fn(usize) -> Needs,
+        to_save: impl Fn(usize) -> ToSave,
         site: Site,
     ) -> Self {
         let requiring_grad = inputs.iter().enumerate().filter(|(_, input)| input.requires_grad());
-        let to_save = requiring_grad.fold(Needs::NOTHING, |all, (index, _)| all | to_save(index));
+        let to_save = requiring_grad.fold(ToSave::NOTHING, |all, (index, _)| all | to_save(index));
         let edge = |(index, input): (usize, &&Self)| Edge {
             node: input.grad_node.clone(),
             saved: to_save.has_input(index).then(|| SavedTensor::new(&input.data)),
         };
-        let saved_output = (to_save.0 & Needs::OUTPUT.0 != 0).then(|| SavedTensor::new(&self.data));
+        let saved_output = (to_save.0 & ToSave::OUTPUT.0 != 0).then(|| SavedTensor::new(&self.data));
         let edges = inputs.iter().enumerate().map(edge).collect();
         self.with_grad_node(None, Some(BackwardState { grad_fn, edges, saved_output }), site)
     }
@@ -231,27 +231,27 @@ impl Tensor {
     /// The function should get its tensors from the [`BackwardCtx`], so that it can be differentiated again. A tensor
     /// that it captures instead must be detached, and is a constant to a second derivative.
     #[track_caller]
-    pub(crate) fn with_rule(
+    pub(crate) fn with_grad_fn(
         self,
         inputs: &[&Self],
-        to_save: impl Fn(usize) -> Needs,
+        to_save: impl Fn(usize) -> ToSave,
         backward: impl Fn(&BackwardCtx<'_>) -> GradInputs + Send + Sync + 'static,
     ) -> Self {
-        if self.dtype().is_float() && Self::any_tracked(inputs) {
+        if self.dtype().is_float() && Self::needs_grad(inputs) {
             self.attach_grad_fn(GradFn::Custom(Arc::new(backward)), inputs, to_save, current_site())
         } else {
             self
         }
     }
 
-    /// As [`Tensor::with_rule`], for a result of one input, whose gradient `backward` returns.
+    /// As [`Tensor::with_grad_fn`], for a result of one input, whose gradient `backward` returns.
     #[track_caller]
     pub(crate) fn with_unary_grad_fn(
         self,
         input: &Self,
-        to_save: Needs,
+        to_save: ToSave,
         backward: impl Fn(&BackwardCtx<'_>) -> Self + Send + Sync + 'static,
     ) -> Self {
-        self.with_rule(&[input], |_| to_save, move |ctx| ctx.each(|_| backward(ctx)))
+        self.with_grad_fn(&[input], |_| to_save, move |ctx| ctx.grad_inputs(|_| backward(ctx)))
     }
 }

@@ -6,10 +6,10 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use crate::Tensor;
-use crate::stream::Data;
+use crate::stream::TensorData;
 
 /// Returns a stand-in for a tensor that is being saved, or `None` to save the tensor itself.
-pub type PackHook = fn(&Arc<Data>) -> Option<Arc<dyn Packed>>;
+pub type PackHook = fn(&Arc<TensorData>) -> Option<Arc<dyn Packed>>;
 
 /// State that [`Packed::unpack`] may keep until the backward pass ends.
 pub type UnpackCache = Option<Box<dyn Any>>;
@@ -17,7 +17,7 @@ pub type UnpackCache = Option<Box<dyn Any>>;
 /// A stand-in for a saved tensor.
 pub trait Packed: Send + Sync {
     /// The tensor, for a backward function that has received `grad_output`.
-    fn unpack(&self, grad_output: &Tensor, cache: &mut UnpackCache) -> Arc<Data>;
+    fn unpack(&self, grad_output: &Tensor, cache: &mut UnpackCache) -> Arc<TensorData>;
 }
 
 thread_local! {
@@ -31,16 +31,16 @@ thread_local_guard! {
 
 #[derive(Clone)]
 pub enum SavedTensor {
-    Plain(Arc<Data>),
+    Plain(Arc<TensorData>),
     Packed(Arc<dyn Packed>),
 }
 
 impl SavedTensor {
-    pub fn new(data: &Arc<Data>) -> Self {
+    pub fn new(data: &Arc<TensorData>) -> Self {
         PACK_HOOK.get().and_then(|pack| pack(data)).map_or_else(|| Self::Plain(data.clone()), Self::Packed)
     }
 
-    pub fn unpack(&self, grad_output: &Tensor, cache: &mut UnpackCache) -> Arc<Data> {
+    pub fn unpack(&self, grad_output: &Tensor, cache: &mut UnpackCache) -> Arc<TensorData> {
         match self {
             Self::Plain(data) => data.clone(),
             Self::Packed(packed) => packed.unpack(grad_output, cache),

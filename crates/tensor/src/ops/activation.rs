@@ -7,7 +7,7 @@ use tefra_graph::Unary;
 use super::options::{Approximate, Softplus};
 use super::promotion::floating;
 use crate::args::constant;
-use crate::autograd::Needs;
+use crate::autograd::ToSave;
 use crate::{Axis, Operand, Tensor};
 
 /// `sqrt(2 / pi)`.
@@ -35,8 +35,8 @@ impl Tensor {
     #[track_caller]
     pub fn relu(&self) -> Self {
         // The output shows where the input was positive, and the next layer saves it anyway.
-        untracked!(self.maximum(constant(false))).with_unary_grad_fn(self, Needs::OUTPUT, |ctx| {
-            ctx.output().le(constant(0)).where_cond(constant(0), ctx.gradient)
+        no_grad!(self.maximum(constant(false))).with_unary_grad_fn(self, ToSave::OUTPUT, |ctx| {
+            ctx.output().le(constant(0)).where_cond(constant(0), ctx.grad_output)
         })
     }
 
@@ -50,10 +50,10 @@ impl Tensor {
     /// `1 / (1 + e^-x)`.
     #[track_caller]
     pub fn sigmoid(&self) -> Self {
-        untracked!(((-self.widened()).exp() + constant(1)).reciprocal().to_dtype(floating(self.dtype())))
-            .with_unary_grad_fn(self, Needs::OUTPUT, |ctx| {
-                let y = ctx.output().widened();
-                ctx.gradient.widened() * (-&y + constant(1)) * &y
+        no_grad!(((-self.to_f32()).exp() + constant(1)).reciprocal().to_dtype(floating(self.dtype())))
+            .with_unary_grad_fn(self, ToSave::OUTPUT, |ctx| {
+                let y = ctx.output().to_f32();
+                ctx.grad_output.to_f32() * (-&y + constant(1)) * &y
             })
     }
 
@@ -179,7 +179,7 @@ impl Tensor {
         self.expect_float("glu");
         let (axis, shape) = (self.existing_axis("glu", axis), self.shape());
         assert!(shape[axis].is_multiple_of(2), "glu: axis {axis} of shape {shape:?} cannot be halved");
-        let halves = self.widened().chunk(2, axis);
+        let halves = self.to_f32().chunk(2, axis);
         (&halves[0] * halves[1].sigmoid()).to_dtype(self.dtype())
     }
 }

@@ -4,7 +4,7 @@ use tefra_graph::{Binary, Compare, DType, Op};
 
 use super::promotion::{common_shape, floating, promote, result_type, result_type_of};
 use crate::args::{Arg, constant};
-use crate::autograd::Needs;
+use crate::autograd::ToSave;
 use crate::{Device, Operand, Tensor};
 
 pub(super) fn device_of(a: &Arg<'_>, b: &Arg<'_>) -> Device {
@@ -85,9 +85,9 @@ impl Tensor {
         let (min, max, device) = (min.arg(), max.arg(), self.device());
         let dtype = result_type_of(&[&self.arg(), &min, &max]);
         let (x, min, max) = (self.to_dtype(dtype), min.to_tensor(dtype, device), max.to_tensor(dtype, device));
-        untracked!(x.maximum(&*min).minimum(&*max)).with_rule(
+        no_grad!(x.maximum(&*min).minimum(&*max)).with_grad_fn(
             &[&x, &min, &max],
-            |_| Needs::input(0) | Needs::input(1) | Needs::input(2),
+            |_| ToSave::input(0) | ToSave::input(1) | ToSave::input(2),
             |ctx| {
                 let [x, min, max] = [0, 1, 2].map(|operand| ctx.input(operand));
                 let passes = |operand| match operand {
@@ -95,7 +95,7 @@ impl Tensor {
                     1 => x.lt(&min).logical_and(min.lt(&max)),
                     _ => x.gt(&max).logical_or(max.lt(&min)),
                 };
-                ctx.each(|operand| passes(operand).where_cond(ctx.gradient, constant(0)))
+                ctx.grad_inputs(|operand| passes(operand).where_cond(ctx.grad_output, constant(0)))
             },
         )
     }
@@ -117,7 +117,7 @@ impl Tensor {
     pub fn lerp(&self, end: &Self, weight: impl Operand) -> Self {
         self.expect_float("lerp");
         self.expect_same_dtype("lerp", end);
-        let (start, end, weight) = (self.widened(), end.widened(), weight.arg());
+        let (start, end, weight) = (self.to_f32(), end.to_f32(), weight.arg());
         let (weight, distance) = (&*weight.to_tensor(DType::F32, self.device()), &end - &start);
         let near_start = weight.detach().abs().lt(constant(0.5));
         near_start

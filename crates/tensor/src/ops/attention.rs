@@ -82,7 +82,7 @@ impl Tensor {
             common = both;
         }
         let heads = |x: &Self| if x.rank() > 2 { x.size(-3) } else { 1 };
-        let (mut shared, mut operands) = (common.clone(), [key.same(), value.same()]);
+        let (mut shared, mut operands) = (common.clone(), [key.alias(), value.alias()]);
         if heads(key) == heads(value) {
             shared.last_mut().into_iter().for_each(|count| *count = heads(key));
         } else if enable_gqa {

@@ -8,7 +8,7 @@ use super::options::{CrossEntropy, NllLoss, Reduction};
 use super::reduction::ReduceDims;
 use crate::args::constant;
 use crate::autocast::upcast;
-use crate::autograd::Needs;
+use crate::autograd::ToSave;
 use crate::{Tensor, is_grad_enabled};
 
 /// The class axis of some scores.
@@ -25,7 +25,7 @@ fn classes(name: &str, scores: &Tensor) -> (usize, ReduceDims) {
 fn class_weights(name: &str, scores: &Tensor, weight: Option<&Tensor>) -> Option<Tensor> {
     let ((axis, dims), weight) = (classes(name, scores), weight?);
     weight.expect_shape(name, "a weight", &[dims.count]);
-    Some(weight.widened().along(axis, scores.rank()))
+    Some(weight.to_f32().along(axis, scores.rank()))
 }
 
 /// Labels, with an axis of size 1 where the scores have their classes.
@@ -60,7 +60,7 @@ impl Labels {
     #[track_caller]
     fn divisor(&self, reduction: Reduction, weights: Option<&Tensor>) -> Option<Tensor> {
         match (reduction, weights) {
-            (Reduction::Mean, None) => Some(self.is_counted.sum_to_size(&[]).widened()),
+            (Reduction::Mean, None) => Some(self.is_counted.sum_to_size(&[]).to_f32()),
             (Reduction::Mean, Some(weights)) => Some(self.is_counted.where_cond(weights, constant(0)).sum_to_size(&[])),
             (Reduction::BatchMean, _) => {
                 Some(Tensor::filled(self.index.size(0).into(), true, DType::F32, [][..].into(), self.index.device()))
@@ -101,21 +101,21 @@ impl Labels {
     fn fused_cross_entropy(self, logits: &Tensor, reduction: Reduction) -> Tensor {
         let (x, divisor) = (logits.detach(), self.divisor(reduction, None));
         let largest = self.dims.reduce(Max, &x);
-        let total = self.dims.reduce(Sum, &(x.widened() - &largest).float_unary(FastExp));
+        let total = self.dims.reduce(Sum, &(x.to_f32() - &largest).float_unary(FastExp));
         // A sum picks the label's score, where a gather would keep the gradient from overwriting the logits.
-        let label_logit = x.arange_along(self.axis).eq(&self.index).where_cond(x.opaque().widened(), constant(0));
+        let label_logit = x.arange_along(self.axis).eq(&self.index).where_cond(x.opaque().to_f32(), constant(0));
         let losses = total.log() - (self.dims.reduce(Sum, &label_logit) - &largest);
         self.reduce(&losses, reduction, divisor.as_ref(), upcast(x.dtype())).with_unary_grad_fn(
             logits,
-            Needs::input(0),
+            ToSave::input(0),
             move |ctx| {
-                let x = ctx.input(0).opaque().widened();
+                let x = ctx.input(0).opaque().to_f32();
                 let probabilities = if is_grad_enabled() {
                     x.softmax(self.axis)
                 } else {
                     (&x - &largest).float_unary(FastExp) * (1.0 / &total)
                 };
-                let g = ctx.gradient.widened();
+                let g = ctx.grad_output.to_f32();
                 let scale = match (reduction, &divisor) {
                     (Reduction::None, _) => g.reshaped(self.index.shape()),
                     (_, None) => g,
@@ -156,8 +156,8 @@ impl Tensor {
         if target.dtype().is_float() {
             target.expect_shape(NAME, "integer labels, or probabilities", self.shape());
             assert!(ignore_index < 0, "{NAME}: ignore_index is for labels, but the target holds probabilities");
-            let target = target.widened() * (1.0 - smoothing) + smoothing / dims.count as f64;
-            let terms = (self.widened().log_softmax(axis) * target).weighted(weights.as_ref());
+            let target = target.to_f32() * (1.0 - smoothing) + smoothing / dims.count as f64;
+            let terms = (self.to_f32().log_softmax(axis) * target).weighted(weights.as_ref());
             return dims.finish(&-dims.reduce(Sum, &terms), DType::F32).reduce_losses(reduction, self.dtype());
         }
         let labels = Labels::new(NAME, self, target, ignore_index);
@@ -165,7 +165,7 @@ impl Tensor {
             return labels.fused_cross_entropy(self, reduction);
         }
         labels
-            .loss(&self.widened().log_softmax(axis), weights, label_smoothing, reduction)
+            .loss(&self.to_f32().log_softmax(axis), weights, label_smoothing, reduction)
             .to_dtype(upcast(self.dtype()))
     }
 
@@ -181,7 +181,7 @@ impl Tensor {
         let options = options.into();
         let weights = class_weights("nll_loss", self, options.weight.as_ref());
         let labels = Labels::new("nll_loss", self, target, options.ignore_index);
-        labels.loss(&self.widened(), weights, None, options.reduction).to_dtype(upcast(self.dtype()))
+        labels.loss(&self.to_f32(), weights, None, options.reduction).to_dtype(upcast(self.dtype()))
     }
 
     /// The fraction of samples whose largest score is that of their label, as a 0-dim `f32` tensor. Shapes and labels
@@ -189,7 +189,7 @@ impl Tensor {
     #[track_caller]
     pub fn accuracy(&self, labels: &Self) -> Self {
         let labels = Labels::new("accuracy", self, labels, CrossEntropy::new().ignore_index);
-        let hits = self.arg_extreme(Max, labels.dims).eq(&labels.index).widened();
+        let hits = self.arg_extreme(Max, labels.dims).eq(&labels.index).to_f32();
         labels.reduce(&hits, Reduction::Mean, labels.divisor(Reduction::Mean, None).as_ref(), DType::F32)
     }
 
@@ -197,8 +197,8 @@ impl Tensor {
     #[track_caller]
     pub(super) fn weighted(&self, weight: Option<&Self>) -> Self {
         match weight {
-            Some(weight) => self * weight.widened(),
-            None => self.same(),
+            Some(weight) => self * weight.to_f32(),
+            None => self.alias(),
         }
     }
 
@@ -206,7 +206,7 @@ impl Tensor {
     #[track_caller]
     pub(super) fn reduce_losses(&self, reduction: Reduction, dtype: DType) -> Self {
         let reduced = match reduction {
-            Reduction::None => self.same(),
+            Reduction::None => self.alias(),
             Reduction::Mean => self.mean(..),
             Reduction::Sum => self.sum(..),
             Reduction::BatchMean => self.sum(..) / constant(self.shape().first().copied().unwrap_or(1)),

@@ -103,7 +103,7 @@ impl Operands<'_> {
                 bias.expect_shape(self.name, "a bias", &[channels]);
                 let bias = bias.autocasted();
                 input.expect_same_dtype(self.name, &bias);
-                Tensor::product_plus(op, [&input, &weight], shape, &bias.along(0, 3))
+                Tensor::gemm_with_bias(op, [&input, &weight], shape, &bias.along(0, 3))
             }
             None => Tensor::primitive(op, &[&input, &weight], input.dtype(), shape),
         };

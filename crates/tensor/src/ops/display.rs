@@ -52,7 +52,7 @@ impl Tensor {
         if self.dtype().is_integer() {
             return Ok(self.to_dtype(DType::I64).to_vec::<i64>()?.iter().map(i64::to_string).collect());
         }
-        let values = self.widened().to_vec::<f32>()?;
+        let values = self.to_f32().to_vec::<f32>()?;
         let magnitudes = values.iter().map(|value| value.abs()).filter(|value| value.is_finite());
         let largest = magnitudes.fold(0.0, f32::max);
         let is_plain = largest == 0.0 || (1e-3..1e8).contains(&largest);

@@ -26,7 +26,7 @@ impl Division {
         common_shape(name, dividend.shape(), divisor.shape());
         match b {
             _ if dtype.is_float() => {}
-            Arg::Tensor(_) => divisor = divisor.derive(Op::CheckDivisor, divisor.shape().into()),
+            Arg::Tensor(_) => divisor = divisor.unary_op(Op::CheckDivisor, divisor.shape().into()),
             Arg::Scalar(value) | Arg::Constant(value) => {
                 assert!(value.to_f64() != 0.0, "{name}: integer division by zero")
             }
@@ -101,7 +101,7 @@ impl Tensor {
     #[track_caller]
     pub fn div_with(&self, other: impl Operand, rounding_mode: Rounding) -> Self {
         let division = Division::new("div", &self.arg(), &other.arg());
-        untracked!(division.quotient(rounding_mode).to_dtype(division.result))
+        no_grad!(division.quotient(rounding_mode).to_dtype(division.result))
             .with_zero_gradient(&[&division.dividend, &division.divisor])
     }
 

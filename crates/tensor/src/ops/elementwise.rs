@@ -5,7 +5,7 @@ use tefra_graph::{Binary, DType, Op, Unary};
 use super::arithmetic::binary;
 use super::promotion::floating;
 use crate::args::constant;
-use crate::autograd::Needs;
+use crate::autograd::ToSave;
 use crate::context::SiteGuard;
 use crate::{Operand, Tensor};
 
@@ -23,7 +23,7 @@ impl Tensor {
     /// A function that gives floats, of integers too.
     #[track_caller]
     pub(super) fn float_unary(&self, op: Unary) -> Self {
-        self.to_dtype(floating(self.dtype())).derive(Op::Unary(op), self.data.shape.clone())
+        self.to_dtype(floating(self.dtype())).unary_op(Op::Unary(op), self.data.shape.clone())
     }
 
     /// A function that magnifies rounding or overflows easily, and so is `f32` under autocast.
@@ -35,7 +35,7 @@ impl Tensor {
     /// A function that leaves integers as they are.
     #[track_caller]
     fn rounding(&self, op: Unary) -> Self {
-        if self.dtype().is_float() { self.float_unary(op) } else { self.same() }
+        if self.dtype().is_float() { self.float_unary(op) } else { self.alias() }
     }
 
     functions! { precise_unary:
@@ -79,7 +79,7 @@ impl Tensor {
     #[track_caller]
     pub fn to_dtype(&self, dtype: DType) -> Self {
         if self.dtype() == dtype {
-            self.same()
+            self.alias()
         } else {
             Self::primitive(Op::Cast, &[self], dtype, self.data.shape.clone())
         }
@@ -89,9 +89,9 @@ impl Tensor {
     #[track_caller]
     pub fn abs(&self) -> Self {
         if self.dtype() == DType::Bool {
-            self.same()
+            self.alias()
         } else {
-            self.derive(Op::Unary(Unary::Abs), self.data.shape.clone())
+            self.unary_op(Op::Unary(Unary::Abs), self.data.shape.clone())
         }
     }
 
@@ -137,7 +137,7 @@ impl Tensor {
 
     /// The elements as `f32`, in which every formula of several steps is computed.
     #[track_caller]
-    pub(crate) fn widened(&self) -> Self {
+    pub(crate) fn to_f32(&self) -> Self {
         self.to_dtype(DType::F32)
     }
 
@@ -149,15 +149,15 @@ impl Tensor {
         derivative: impl Fn(&Self) -> Self + Send + Sync + 'static,
     ) -> Self {
         let _site = SiteGuard::here();
-        untracked!(value(&self.widened()).to_dtype(floating(self.dtype()))).with_unary_grad_fn(
+        no_grad!(value(&self.to_f32()).to_dtype(floating(self.dtype()))).with_unary_grad_fn(
             self,
-            Needs::input(0),
+            ToSave::input(0),
             move |ctx| {
                 // A false dependency on the gradient keeps the recomputation from being merged with the forward pass or
                 // scheduled beside it, where its results would hold memory until now.
                 let x = ctx.input(0);
-                let x = ctx.gradient.isnan().where_cond(&x, &x);
-                ctx.gradient.widened() * derivative(&x.widened())
+                let x = ctx.grad_output.isnan().where_cond(&x, &x);
+                ctx.grad_output.to_f32() * derivative(&x.to_f32())
             },
         )
     }
@@ -165,14 +165,18 @@ impl Tensor {
     /// A result that is a step function of its operands: their gradients are zero.
     #[track_caller]
     pub(super) fn with_zero_gradient(self, operands: &[&Self]) -> Self {
-        self.with_rule(operands, |_| Needs::NOTHING, |ctx| ctx.each(|at| ctx.gradient.zeros_of(ctx.input_shape(at))))
+        self.with_grad_fn(
+            operands,
+            |_| ToSave::NOTHING,
+            |ctx| ctx.grad_inputs(|at| ctx.grad_output.zeros_of(ctx.input_shape(at))),
+        )
     }
 
     /// -1, 0 or 1. As in PyTorch, the sign of NaN is 0.
     #[track_caller]
     pub fn sign(&self) -> Self {
         if self.dtype() == DType::Bool {
-            return self.same();
+            return self.alias();
         }
         let sign = self.gt(constant(0)).to_dtype(self.dtype()) - self.lt(constant(0)).to_dtype(self.dtype());
         sign.with_zero_gradient(&[self])

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 use tefra_graph::{AttentionResult, AxisSet, DType, Op, Reduction, Shape};
 
 use crate::args::constant;
-use crate::autograd::Needs;
+use crate::autograd::ToSave;
 use crate::context::is_grad_enabled;
 use crate::{Scalar, Tensor};
 
@@ -54,33 +54,33 @@ impl Attending {
     #[track_caller]
     pub fn output(&self) -> Tensor {
         let operands = self.operands();
-        let learns_mask = self.mask.as_ref().is_some_and(|mask| Tensor::any_tracked(&[mask]));
+        let learns_mask = self.mask.as_ref().is_some_and(|mask| Tensor::needs_grad(&[mask]));
         if learns_mask || operands.iter().any(|operand| operand.numel() == 0) {
             let weights = self.dropped(&self.weights()).to_dtype(self.query.dtype());
             return weights.matmul(&self.expand_kv(&self.value));
         }
-        let output = untracked!(self.record(AttentionResult::Output, &operands));
-        if !Tensor::any_tracked(&operands) {
+        let output = no_grad!(self.record(AttentionResult::Output, &operands));
+        if !Tensor::needs_grad(&operands) {
             return output;
         }
-        let row_max = untracked!(self.record(AttentionResult::Peak, &operands));
-        let row_sum = untracked!(self.record(AttentionResult::Total, &operands));
+        let row_max = no_grad!(self.record(AttentionResult::Peak, &operands));
+        let row_sum = no_grad!(self.record(AttentionResult::Total, &operands));
         let (op, count) = (self.op(AttentionResult::Output), operands.len());
         let saved: SmallVec<[_; 12]> = operands.iter().copied().chain([&row_max, &row_sum]).collect();
-        output.with_rule(
+        output.with_grad_fn(
             &saved,
-            |_| Needs::ALL,
-            move |back| {
-                let this = Self::saved(op, &(0..count).map(|number| back.input(number)).collect::<SmallVec<[_; 9]>>());
+            |_| ToSave::ALL,
+            move |ctx| {
+                let this = Self::saved(op, &(0..count).map(|number| ctx.input(number)).collect::<SmallVec<[_; 9]>>());
                 if is_grad_enabled() {
-                    let gradients = this.composite_gradients(back.gradient);
-                    return back.each(|number| gradients[number].clone());
+                    let gradients = this.composite_gradients(ctx.grad_output);
+                    return ctx.grad_inputs(|number| gradients[number].clone());
                 }
-                let sums = [back.input(count), back.input(count + 1), deltas(&back.output(), back.gradient)];
+                let sums = [ctx.input(count), ctx.input(count + 1), deltas(&ctx.output(), ctx.grad_output)];
                 let operands: SmallVec<[_; 13]> =
-                    this.operands().into_iter().chain([back.gradient]).chain(&sums).collect();
+                    this.operands().into_iter().chain([ctx.grad_output]).chain(&sums).collect();
                 let results = [AttentionResult::QueryGrad, AttentionResult::KeyGrad, AttentionResult::ValueGrad];
-                back.each(|number| this.record(results[number], &operands))
+                ctx.grad_inputs(|number| this.record(results[number], &operands))
             },
         )
     }
@@ -150,11 +150,11 @@ impl Attending {
     #[track_caller]
     fn weights(&self) -> Tensor {
         let (queries, keys, masked) = (self.query.size(-2), self.key.size(-2), constant(f64::NEG_INFINITY));
-        let transposed = self.expand_kv(&self.key).widened().transpose(-1, -2);
-        let mut scores = self.query.widened().matmul(&transposed) * &self.scale;
+        let transposed = self.expand_kv(&self.key).to_f32().transpose(-1, -2);
+        let mut scores = self.query.to_f32().matmul(&transposed) * &self.scale;
         match &self.mask {
             Some(mask) if mask.dtype() == DType::Bool => scores = mask.where_cond(scores, masked),
-            Some(mask) => scores += mask.widened(),
+            Some(mask) => scores += mask.to_f32(),
             None => {}
         }
         let visible = match (self.causal, &self.valid) {
@@ -180,8 +180,8 @@ impl Attending {
 
     /// The gradients of the queries, the keys and the values.
     fn composite_gradients(&self, gradient: &Tensor) -> [Tensor; 3] {
-        let (weights, gradient, last) = (self.weights(), gradient.widened(), self.query.rank() - 1);
-        let [key, value] = [&self.key, &self.value].map(|shared| self.expand_kv(shared).widened());
+        let (weights, gradient, last) = (self.weights(), gradient.to_f32(), self.query.rank() - 1);
+        let [key, value] = [&self.key, &self.value].map(|shared| self.expand_kv(shared).to_f32());
         let d_weights = self.dropped(&gradient.matmul(&value.transpose(-1, -2)));
         let mean = (&d_weights * &weights).reduced(Reduction::Sum, AxisSet(1 << last), true);
         let d_scores = (d_weights - mean) * &weights * &self.scale;
@@ -191,7 +191,7 @@ impl Attending {
         };
         [
             d_scores.matmul(&key),
-            over_group(d_scores.transpose(-1, -2).matmul(&self.query.widened())),
+            over_group(d_scores.transpose(-1, -2).matmul(&self.query.to_f32())),
             over_group(self.dropped(&weights).transpose(-1, -2).matmul(&gradient)),
         ]
     }
@@ -200,5 +200,5 @@ impl Attending {
 /// FlashAttention's delta: each query's dot product of its output with that output's gradient.
 fn deltas(output: &Tensor, gradient: &Tensor) -> Tensor {
     let last = AxisSet(1 << (gradient.rank() - 1));
-    (gradient.widened() * output.widened()).reduced(Reduction::Sum, last, false)
+    (gradient.to_f32() * output.to_f32()).reduced(Reduction::Sum, last, false)
 }

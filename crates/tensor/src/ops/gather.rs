@@ -4,7 +4,7 @@
 use tefra_graph::{DType, Reduction, Shape};
 
 use crate::args::{Arg, constant};
-use crate::autograd::Needs;
+use crate::autograd::ToSave;
 use crate::{Axis, Operand, Tensor};
 
 impl Tensor {
@@ -29,7 +29,7 @@ impl Tensor {
         let result = x
             .detach()
             .gathered(axis, &expanded)
-            .with_unary_grad_fn(&x, Needs::NOTHING, move |ctx| ctx.gradient.scatter_add_slices(axis, &index, size));
+            .with_unary_grad_fn(&x, ToSave::NOTHING, move |ctx| ctx.grad_output.scatter_add_slices(axis, &index, size));
         if self.rank() == 0 { result.reshaped(&[]) } else { result }
     }
 
@@ -39,7 +39,7 @@ impl Tensor {
         let (axis, x) = (self.axis("index_add", axis), self.at_least_1d());
         self.expect_same_dtype("index_add", source);
         assert!(index.rank() <= 1, "index_add: the index must be a vector, but its shape is {:?}", index.shape());
-        let source = if self.rank() == 0 { source.at_least_1d() } else { source.same() };
+        let source = if self.rank() == 0 { source.at_least_1d() } else { source.alias() };
         source.expect_shape("index_add", "a source", &x.shape_with(axis, index.numel()));
         let added = source.scatter_add_slices(axis, &index.as_index("index_add").flat(), x.shape()[axis]);
         (x + added).to_dtype(self.dtype()).reshaped(self.shape())
@@ -94,9 +94,9 @@ impl Tensor {
     #[track_caller]
     pub(super) fn gather_one(&self, axis: usize, index: &Self) -> Self {
         let index = index.clone();
-        self.detach().gathered(axis, &index).with_unary_grad_fn(self, Needs::NOTHING, move |ctx| {
-            let positions = ctx.gradient.zeros_of(ctx.input_shape(0)).arange_along(axis);
-            positions.eq(index.checked_index(positions.numel())).where_cond(ctx.gradient, constant(0))
+        self.detach().gathered(axis, &index).with_unary_grad_fn(self, ToSave::NOTHING, move |ctx| {
+            let positions = ctx.grad_output.zeros_of(ctx.input_shape(0)).arange_along(axis);
+            positions.eq(index.checked_index(positions.numel())).where_cond(ctx.grad_output, constant(0))
         })
     }
 
@@ -129,8 +129,8 @@ impl Tensor {
         let last = order.unsqueeze(1).scattered(Reduction::Max, &offsets, self.numel()).flat();
         let written = values.detach().gathered(0, &last.maximum(constant(0)));
         let (is_written, stays) = (last.ge(constant(0)), last.gathered(0, &offsets).eq(order));
-        let written = written.with_unary_grad_fn(values, Needs::NOTHING, move |ctx| {
-            stays.where_cond(ctx.gradient.gathered(0, &offsets), constant(0))
+        let written = written.with_unary_grad_fn(values, ToSave::NOTHING, move |ctx| {
+            stays.where_cond(ctx.grad_output.gathered(0, &offsets), constant(0))
         });
         is_written.where_cond(written, self.flat()).reshaped(self.shape())
     }
@@ -180,7 +180,7 @@ impl Tensor {
     /// The first `sizes[axis]` indices of each axis.
     #[track_caller]
     fn narrow_to(&self, sizes: &[usize]) -> Self {
-        let mut result = self.same();
+        let mut result = self.alias();
         for (axis, &size) in sizes.iter().enumerate() {
             result = result.leading(axis, size);
         }

@@ -211,7 +211,7 @@ impl ResolvedIndex {
 
     #[track_caller]
     fn read(&self, x: &Tensor) -> Tensor {
-        let mut x = x.same();
+        let mut x = x.alias();
         for &(spec, count) in &self.slices {
             x = x.slice_at_runtime(spec, count);
         }
@@ -280,7 +280,7 @@ impl Tensor {
             let offsets = selection.read(&Self::iota(self.shape().into(), self.device()));
             return self.put(&offsets.flat(), &broadcast_value(&value.arg(), self, offsets.shape()).flat());
         }
-        let mut nested = vec![self.same()];
+        let mut nested = vec![self.alias()];
         for &(spec, count) in &selection.slices {
             nested.push(nested[nested.len() - 1].sliced(spec, count));
         }

@@ -7,7 +7,7 @@ use super::options::{Conv, IntegerDot, PadMode, Rounding};
 use super::promotion::common_shape;
 use crate::Tensor;
 use crate::args::constant;
-use crate::autograd::Needs;
+use crate::autograd::ToSave;
 use crate::primitives::SliceSpec;
 
 impl Tensor {
@@ -65,7 +65,7 @@ impl Tensor {
             assert!(scales.dtype() == DType::F32, "{name}: expected scales in f32, but got {scales:?}");
             scales.expect_shape(name, "scales", &operand.shape_with(axis, groups));
         }
-        assert!(!Self::any_tracked(&[scales, other_scales]), "{name}: the scales can get no gradient; detach them");
+        assert!(!Self::needs_grad(&[scales, other_scales]), "{name}: the scales can get no gradient; detach them");
         Self::primitive(Op::Int8Matmul, &[self, other, scales, other_scales], DType::F32, shape)
     }
 
@@ -116,7 +116,7 @@ impl Tensor {
             shape.push(extents[axis]);
             let taps = SliceSpec { step: dilation[axis] as isize, ..SliceSpec::fixed(4 + axis, 0) };
             windows =
-                windows.derive(Op::Unfold { axis: 1 + axis, step: stride[axis] }, shape).sliced(taps, w[2 + axis]);
+                windows.unary_op(Op::Unfold { axis: 1 + axis, step: stride[axis] }, shape).sliced(taps, w[2 + axis]);
         }
         let (height, width, reduced_size) = (windows.shape()[1], windows.shape()[2], inputs * w[2] * w[3]);
         let windows = windows.reshaped(&[images * height * width, groups, inputs, w[2] * w[3]]).permuted(&[1, 0, 3, 2]);
@@ -154,7 +154,7 @@ impl Tensor {
         assert!(fits, "{name}: shapes {:?} and {:?} must end in equal sizes", self.shape(), other.shape());
         let (a, b) = match options.packed {
             Some([first, second]) => (self.unpacked(first), other.unpacked(second)),
-            None => (self.same(), other.same()),
+            None => (self.alias(), other.alias()),
         };
         let (width, unsigned) = (a.dtype().size(), a.dtype().is_unsigned() && b.dtype().is_unsigned());
         let usual =
@@ -188,7 +188,7 @@ impl Tensor {
         let (axis, shape) = (self.existing_axis("quantize_int8", -1), self.shape());
         let fits = shape[axis] > 0 && shape[axis].is_multiple_of(groups);
         assert!(fits, "quantize_int8: the last axis of shape {shape:?} does not make {groups} groups");
-        let grouped = self.detach().widened().reshaped(&[&shape[..axis], &[groups, shape[axis] / groups]].concat());
+        let grouped = self.detach().to_f32().reshaped(&[&shape[..axis], &[groups, shape[axis] / groups]].concat());
         // Zeros must not be divided by zero.
         let scales = grouped.abs().amax(crate::keepdim(-1)).maximum(constant(1e-30)) / constant(127);
         (
@@ -214,13 +214,13 @@ impl Tensor {
         self.expect_float("fake_quantize");
         scale.expect_float("fake_quantize");
         scale.expect_broadcasts_to("fake_quantize", "a scale", self.shape());
-        assert!(!Self::any_tracked(&[scale]), "fake_quantize: the scale can get no gradient; detach it");
-        let steps = (self.detach().widened() / scale).round();
+        assert!(!Self::needs_grad(&[scale]), "fake_quantize: the scale can get no gradient; detach it");
+        let steps = (self.detach().to_f32() / scale).round();
         let saturates = steps.abs().gt(constant(127));
         (steps.clamp(constant(-127), constant(127)) * scale).to_dtype(self.dtype()).with_unary_grad_fn(
             self,
-            Needs::NOTHING,
-            move |ctx| saturates.where_cond(constant(0), ctx.gradient),
+            ToSave::NOTHING,
+            move |ctx| saturates.where_cond(constant(0), ctx.grad_output),
         )
     }
 

@@ -72,7 +72,7 @@ impl Tensor {
         if mode == Interpolation::Area {
             return self.adaptive_means(&counts);
         }
-        let mut x = if picks { self.same() } else { self.widened() };
+        let mut x = if picks { self.alias() } else { self.to_f32() };
         for (axis, (count, step)) in (2..).zip(axes) {
             let step = if align_corners { (shape[axis] - 1) as f64 / (count - 1).max(1) as f64 } else { step };
             x = x.resampled(axis, count, step, mode, align_corners);
@@ -87,9 +87,9 @@ impl Tensor {
             return self.repeat_interleave(count / size, axis);
         }
         if mode == Interpolation::Linear && count == size {
-            return self.same();
+            return self.alias();
         }
-        let output = Self::iota([count][..].into(), self.device()).widened();
+        let output = Self::iota([count][..].into(), self.device()).to_f32();
         let centers = (&output + constant(0.5)) * step;
         let position = match mode {
             Interpolation::Nearest => return self.at(axis, &(output * step)),

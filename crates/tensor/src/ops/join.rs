@@ -127,7 +127,7 @@ impl Tensor {
     #[track_caller]
     fn repeated(&self, axis: usize, place: usize, count: usize) -> Self {
         if count == 1 {
-            return self.same();
+            return self.alias();
         }
         let lifted = self.unsqueeze(place);
         lifted.expanded(&lifted.shape_with(place, count)).flatten(axis, axis + 1)
@@ -139,7 +139,7 @@ impl Tensor {
     pub fn roll(&self, shifts: impl Sizes, axes: impl Axes) -> Self {
         assert!(!axes.keeps(), "roll: keepdim is for reductions");
         let (mut result, axes) = match axes.axes().filter(|axes| !axes.is_empty()) {
-            Some(axes) => (self.same(), axes),
+            Some(axes) => (self.alias(), axes),
             None => (self.flat(), 0.list()),
         };
         let shifts = shifts.list();
@@ -186,7 +186,7 @@ impl Tensor {
         let (pad, shape) = (pad.list(), self.shape());
         let paired = pad.len().is_multiple_of(2) && pad.len() <= 2 * self.rank();
         assert!(paired, "pad: {pad:?} must hold two entries for each of the last axes of shape {shape:?}");
-        let mut result = self.same();
+        let mut result = self.alias();
         for (axis, pair) in (0..self.rank()).rev().zip(pad.chunks(2)) {
             let added = [pair[0].max(0) as usize, pair[1].max(0) as usize];
             let cut = [pair[0].min(0).unsigned_abs(), pair[1].min(0).unsigned_abs()];
@@ -203,7 +203,7 @@ impl Tensor {
     fn cut(&self, axis: usize, [before, after]: [usize; 2]) -> Self {
         let (size, cut) = (self.shape()[axis], before.saturating_add(after));
         assert!(cut <= size, "pad: cannot cut {before} and {after} from axis {axis} of shape {:?}", self.shape());
-        if cut == 0 { self.same() } else { self.sliced(SliceSpec::fixed(axis, before), size - cut) }
+        if cut == 0 { self.alias() } else { self.sliced(SliceSpec::fixed(axis, before), size - cut) }
     }
 
     /// This tensor with something before and after it along an axis.
@@ -217,7 +217,7 @@ impl Tensor {
             PadMode::Circular => most <= size,
         };
         assert!(fits, "pad: axis {axis} of shape {:?} is too short for {mode:?} padding of {most}", self.shape());
-        let mut parts = vec![self.same()];
+        let mut parts = vec![self.alias()];
         for (count, is_before) in [(before, true), (after, false)].into_iter().filter(|&(count, _)| count > 0) {
             let shape: Shape = self.shape_with(axis, count);
             let from = |start| SliceSpec::fixed(axis, start);

@@ -7,7 +7,7 @@ use super::promotion::concat_shapes;
 use crate::Tensor;
 use crate::args::constant;
 use crate::autocast::matmul_dtype;
-use crate::autograd::Needs;
+use crate::autograd::ToSave;
 use crate::context::{SiteGuard, current_site};
 
 impl Tensor {
@@ -76,7 +76,7 @@ impl Tensor {
         if !addend.dtype().is_float() || mat1.dtype() != mat2.dtype() || mat1.size(1) != mat2.size(0) {
             return mat1.matmul_as_is(&mat2) + addend;
         }
-        Self::product_plus(Op::Matmul, [&mat1, &mat2], shape_of(&[mat1.size(0), mat2.size(1)]), &addend)
+        Self::gemm_with_bias(Op::Matmul, [&mat1, &mat2], shape_of(&[mat1.size(0), mat2.size(1)]), &addend)
     }
 
     /// `beta * self + alpha * (mat1 @ mat2)`.
@@ -88,7 +88,7 @@ impl Tensor {
         mat1.expect_same_dtype("addmm", &mat2);
         // A half type is rounded once, at the end.
         let (addend, mat1, mat2) =
-            if dtype.is_float() { (addend.widened(), mat1.widened(), mat2.widened()) } else { (addend, mat1, mat2) };
+            if dtype.is_float() { (addend.to_f32(), mat1.to_f32(), mat2.to_f32()) } else { (addend, mat1, mat2) };
         let addend = Self::full((), beta.to_f64() == 0.0, &self.device()).where_cond(constant(false), addend * beta);
         (mat1.matmul_as_is(&mat2) * alpha + addend).to_dtype(dtype)
     }
@@ -106,13 +106,13 @@ impl Tensor {
 
     /// A matmul or a convolution, plus an addend of its operands' dtype. A half type is rounded once, after the addition.
     #[track_caller]
-    pub(super) fn product_plus(op: Op, operands: [&Self; 2], shape: Shape, addend: &Self) -> Self {
+    pub(super) fn gemm_with_bias(op: Op, operands: [&Self; 2], shape: Shape, addend: &Self) -> Self {
         if addend.dtype() == DType::F32 {
             return Self::primitive(op, &operands, DType::F32, shape) + addend;
         }
-        let sums = untracked!(Self::primitive(op.clone(), &operands, DType::F32, shape));
+        let sums = no_grad!(Self::primitive(op.clone(), &operands, DType::F32, shape));
         let mut proxy = addend.zeros_of(sums.shape());
-        if Self::any_tracked(&operands) {
+        if Self::needs_grad(&operands) {
             proxy = proxy.with_primitive_grad_fn(op, 0, &operands, current_site());
         }
         sums.add_bias_and_round(&proxy, addend)
@@ -122,8 +122,8 @@ impl Tensor {
     /// which stands on the tape for the sums, so that their backward function runs in the half type.
     #[track_caller]
     fn add_bias_and_round(&self, proxy: &Self, bias: &Self) -> Self {
-        let result = untracked!((self + bias.widened()).to_dtype(bias.dtype()));
-        result.with_rule(&[proxy, bias], |_| Needs::NOTHING, |ctx| ctx.each(|_| ctx.gradient.clone()))
+        let result = no_grad!((self + bias.to_f32()).to_dtype(bias.dtype()));
+        result.with_grad_fn(&[proxy, bias], |_| ToSave::NOTHING, |ctx| ctx.grad_inputs(|_| ctx.grad_output.clone()))
     }
 
     /// The product of each element of one vector with each of another, as a matrix.
@@ -154,12 +154,12 @@ impl Tensor {
         // Matmul's own backward function would give the weight's gradient transposed in memory, and the updated weight
         // would take that layout.
         let with_backward = |output: Self| {
-            output.with_rule(
+            output.with_grad_fn(
                 &[&rows, weight],
-                |operand| Needs::input(1 - operand),
+                |operand| ToSave::input(1 - operand),
                 move |ctx| {
-                    let g = ctx.gradient.reshaped(&[count, outputs]);
-                    ctx.each(|operand| {
+                    let g = ctx.grad_output.reshaped(&[count, outputs]);
+                    ctx.grad_inputs(|operand| {
                         if operand == 0 { g.matmul(&ctx.input(1)) } else { g.transpose(0, 1).matmul(&ctx.input(0)) }
                     })
                 },
@@ -169,13 +169,13 @@ impl Tensor {
         let is_half = matches!(dtype, DType::BF16 | DType::F16) && weight.dtype() == dtype;
         match bias.filter(|bias| is_half && matmul_dtype(bias.dtype()) == dtype) {
             Some(bias) => {
-                let operands = [&rows, &untracked!(weight.transpose(0, 1))];
-                let sums = untracked!(
+                let operands = [&rows, &no_grad!(weight.transpose(0, 1))];
+                let sums = no_grad!(
                     Self::primitive(Op::Matmul, &operands, DType::F32, shape_of(&[count, outputs])).reshaped(&shape)
                 );
                 sums.add_bias_and_round(&with_backward(rows.zeros_of(&shape)), &bias.autocasted())
             }
-            None => with_backward(untracked!(rows.matmul(&weight.transpose(0, 1)).reshaped(&shape))).add_bias(bias),
+            None => with_backward(no_grad!(rows.matmul(&weight.transpose(0, 1)).reshaped(&shape))).add_bias(bias),
         }
     }
 

@@ -7,7 +7,7 @@ use super::options::{Bce, BceWithLogits, HuberLoss, KlDiv, Reduction, SmoothL1Lo
 use super::promotion::{common_shape, result_type};
 use crate::args::constant;
 use crate::autocast::upcast;
-use crate::autograd::Needs;
+use crate::autograd::ToSave;
 use crate::{Operand, Tensor};
 
 /// Declares losses with their default options, under which each is the mean over the elements.
@@ -48,10 +48,10 @@ impl Tensor {
         let common = common_shape(name, ours, theirs);
         assert!(
             common.iter().product::<usize>() <= self.numel().max(target.numel()),
-            "{name}: an input of shape {ours:?} and a target of shape {theirs:?} would both be stretched, to {common:?}; \
+            "{name}: an input of shape {ours:?} and a target of shape {theirs:?} would both be broadcast, to {common:?}; \
              give them one shape with squeeze or reshape, or with expand if every pair is meant"
         );
-        (self.widened(), target.widened(), upcast(result_type(&self.arg(), &target.arg())))
+        (self.to_f32(), target.to_f32(), upcast(result_type(&self.arg(), &target.arg())))
     }
 
     /// As [`Tensor::mse_loss`], with any reduction.
@@ -98,16 +98,16 @@ impl Tensor {
     pub fn binary_cross_entropy_with(&self, target: &Self, options: impl Into<Bce>) -> Self {
         let options = options.into();
         let (x, target, dtype) = self.binary_operands("binary_cross_entropy", target, &[&options.weight]);
-        let losses = untracked!({
+        let losses = no_grad!({
             let (yes, no) = (x.log().maximum(constant(-100)), (-&x).log1p().maximum(constant(-100)));
             target.is_probability().where_cond((&target - constant(1)) * no - &target * yes, constant(f64::NAN))
         });
-        let losses = losses.with_rule(
+        let losses = losses.with_grad_fn(
             &[&x, &target],
-            |_| Needs::input(0) | Needs::input(1),
+            |_| ToSave::input(0) | ToSave::input(1),
             |ctx| {
-                let (g, x) = (ctx.gradient, ctx.input(0));
-                ctx.each(|operand| match operand {
+                let (g, x) = (ctx.grad_output, ctx.input(0));
+                ctx.grad_inputs(|operand| match operand {
                     0 => g * (&x - ctx.input(1)) / ((-&x + constant(1)) * &x).clamp_min(constant(1e-12)),
                     _ => g * ((-&x).log1p() - x.log()),
                 })

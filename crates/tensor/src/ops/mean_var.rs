@@ -16,8 +16,8 @@ const CACHE_ELEMENTS: usize = 1 << 21;
 #[track_caller]
 pub(super) fn centered(x: &Tensor, mean: Option<&Tensor>) -> Tensor {
     match mean {
-        Some(mean) => x.opaque().widened() - mean,
-        None => x.opaque().widened(),
+        Some(mean) => x.opaque().to_f32() - mean,
+        None => x.opaque().to_f32(),
     }
 }
 
@@ -76,10 +76,10 @@ impl MeanVar {
         let rows = x.movedim(1, -1).reshaped(&[groups, ROW_GROUP, channels]);
         let within = ReduceDims::with_keepdim(&rows, [1].into_iter().collect());
         let scale = 1.0 / ROW_GROUP as f64;
-        let mean = within.reduce(Sum, &rows.widened()) * constant(scale);
-        let square = within.reduce(Sum, &rows.widened().square()) * constant(scale);
+        let mean = within.reduce(Sum, &rows.to_f32()) * constant(scale);
+        let square = within.reduce(Sum, &rows.to_f32().square()) * constant(scale);
         // The square of the mean has too many bits, so it is taken off in two parts.
-        let leading = mean.to_dtype(DType::BF16).widened();
+        let leading = mean.to_dtype(DType::BF16).to_f32();
         let variance = (square - leading.square() - (&mean - &leading) * (&mean + &leading)).abs();
         let merged = if groups > MAX_CHUNKS { 1 << groups.trailing_zeros().min(7) } else { 1 };
         let shape = [groups / merged, merged, channels];

@@ -4,9 +4,9 @@
 //! a [`crate::context::SiteGuard`], so that panics and profiles name the script's line.
 
 /// Evaluates an expression under `no_grad`, keeping the caller's line, which a closure would lose.
-macro_rules! untracked {
+macro_rules! no_grad {
     ($work:expr) => {{
-        let _no_grad = crate::context::GradGuard::set(false);
+        let _no_grad = crate::context::GradModeGuard::set(false);
         $work
     }};
 }

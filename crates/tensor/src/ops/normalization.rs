@@ -10,7 +10,7 @@ use super::promotion::{common_shape, floating, promote};
 use super::reduction::ReduceDims;
 use crate::args::constant;
 use crate::autocast::upcast;
-use crate::autograd::Needs;
+use crate::autograd::ToSave;
 use crate::{Axes, Axis, Sizes, Tensor, is_grad_enabled, keepdim};
 
 /// Which elements are normalized together, and how.
@@ -64,18 +64,18 @@ impl Norm {
     #[track_caller]
     fn apply(self, x: &Tensor, statistics: NormStats, [weight, bias]: [Option<Tensor>; 2]) -> Tensor {
         let dtype = upcast(x.dtype());
-        let result = untracked!(statistics.normalized(x).affine(weight.as_ref(), bias.as_ref()).to_dtype(dtype));
+        let result = no_grad!(statistics.normalized(x).affine(weight.as_ref(), bias.as_ref()).to_dtype(dtype));
         let operands: SmallVec<[_; 3]> = [Some(x), weight.as_ref(), bias.as_ref()].into_iter().flatten().collect();
         let weighted = weight.is_some();
         let needs = move |operand| match operand {
-            0 if weighted => Needs::input(0) | Needs::input(1),
-            0 | 1 => Needs::input(0),
-            _ => Needs::NOTHING,
+            0 if weighted => ToSave::input(0) | ToSave::input(1),
+            0 | 1 => ToSave::input(0),
+            _ => ToSave::NOTHING,
         };
-        result.with_rule(&operands, needs, move |ctx| {
-            let g = ctx.gradient.widened();
+        result.with_grad_fn(&operands, needs, move |ctx| {
+            let g = ctx.grad_output.to_f32();
             let statistics = || if is_grad_enabled() { self.statistics(&ctx.input(0)).0 } else { statistics.clone() };
-            ctx.each(|operand| match operand {
+            ctx.grad_inputs(|operand| match operand {
                 0 => self.input_gradient(&g, &ctx.input(0), weighted.then(|| ctx.input(1)), &statistics()),
                 1 if weighted => &g * statistics().normalized(&ctx.input(0)),
                 _ => g.clone(),
@@ -95,20 +95,20 @@ impl Norm {
     /// sums give all three gradients.
     #[track_caller]
     fn apply_per_channel(self, x: &Tensor, statistics: NormStats, weight: &Tensor, bias: &Tensor) -> Tensor {
-        let result = untracked!(statistics.normalized(x).affine(Some(weight), Some(bias)).to_dtype(x.dtype()));
-        result.with_rule(
+        let result = no_grad!(statistics.normalized(x).affine(Some(weight), Some(bias)).to_dtype(x.dtype()));
+        result.with_grad_fn(
             &[x, weight, bias],
-            |_| Needs::input(0) | Needs::input(1),
+            |_| ToSave::input(0) | ToSave::input(1),
             move |ctx| {
-                let (g, x) = (ctx.gradient.widened(), ctx.input(0));
+                let (g, x) = (ctx.grad_output.to_f32(), ctx.input(0));
                 let statistics = if is_grad_enabled() { self.channel_statistics(&x).0 } else { statistics.clone() };
                 let sums = [&g * statistics.normalized(&x), g.clone()].map(|terms| self.dims.reduce(Sum, &terms));
-                ctx.each(|operand| {
+                ctx.grad_inputs(|operand| {
                     if operand > 0 {
                         return sums[operand - 1].clone();
                     }
                     let [along_output, mean] = sums.each_ref().map(|sum| sum / constant(self.dims.count));
-                    let scale = &statistics.rstd * ctx.input(1).widened();
+                    let scale = &statistics.rstd * ctx.input(1).to_f32();
                     (&g - mean - statistics.normalized(&x) * along_output) * scale
                 })
             },
@@ -135,7 +135,7 @@ impl Tensor {
     #[track_caller]
     fn affine(&self, weight: Option<&Self>, bias: Option<&Self>) -> Self {
         match bias {
-            Some(bias) => self.weighted(weight) + bias.widened(),
+            Some(bias) => self.weighted(weight) + bias.to_f32(),
             None => self.weighted(weight),
         }
     }
@@ -227,7 +227,7 @@ impl Tensor {
         self.expect_float(NAME);
         assert!(training || running.is_some(), "{NAME}: outside training, it needs running statistics");
         if shape == [0] {
-            return self.same();
+            return self.alias();
         }
         assert!(shape.len() >= 2, "{NAME}: expected [batch, channels, ..], but the shape is {shape:?}");
         let (channels, mut channel_shape) = (&shape[1..2], vec![1; shape.len()]);
@@ -239,8 +239,8 @@ impl Tensor {
             statistic.expect_shape(NAME, "running statistics", channels);
         }
         if let Some((mean, variance)) = running.as_ref().filter(|_| !training) {
-            let scale = (variance.widened().reshaped(&channel_shape) + eps).rsqrt().weighted(weight.as_ref());
-            let centered = self.widened() - mean.widened().reshaped(&channel_shape);
+            let scale = (variance.to_f32().reshaped(&channel_shape) + eps).rsqrt().weighted(weight.as_ref());
+            let centered = self.to_f32() - mean.to_f32().reshaped(&channel_shape);
             return centered.affine(Some(&scale), bias.as_ref()).to_dtype(self.dtype());
         }
 
@@ -254,7 +254,7 @@ impl Tensor {
         if let (Some((running_mean, running_variance)), Some(mean), 1..) = (running, &statistics.mean, dims.count) {
             let unbiased = variance * constant(dims.count as f64 / (dims.count - 1) as f64);
             for (running, batch) in [(running_mean, mean), (running_variance, &unbiased)] {
-                let updated = running.detach().widened() * (1.0 - momentum) + batch.flat() * momentum;
+                let updated = running.detach().to_f32() * (1.0 - momentum) + batch.flat() * momentum;
                 *running = updated.to_dtype(running.dtype());
             }
         }
@@ -277,7 +277,7 @@ impl Tensor {
     #[track_caller]
     pub fn normalize_with(&self, axes: impl Axes, options: Normalize) -> Self {
         self.expect_float("normalize");
-        let x = self.widened();
+        let x = self.to_f32();
         (&x / x.vector_norm_with(keepdim(axes), options.p).clamp_min(options.eps)).to_dtype(upcast(self.dtype()))
     }
 
@@ -291,7 +291,7 @@ impl Tensor {
     #[track_caller]
     pub fn cosine_similarity_with(&self, other: &Self, axis: impl Axis, eps: f64) -> Self {
         let shape = common_shape("cosine_similarity", self.shape(), other.shape());
-        let mut units = [self.widened().expanded(&shape), other.widened().expanded(&shape)];
+        let mut units = [self.to_f32().expanded(&shape), other.to_f32().expanded(&shape)];
         let axis = units[0].axis("cosine_similarity", axis);
         for x in &mut units {
             // As in PyTorch, the gradient does not see the bound.

@@ -67,7 +67,7 @@ impl Neg for &Tensor {
     #[track_caller]
     fn neg(self) -> Tensor {
         assert!(self.dtype() != DType::Bool, "neg: the tensor is bool; use logical_not");
-        self.derive(Op::Unary(Unary::Neg), self.data.shape.clone())
+        self.unary_op(Op::Unary(Unary::Neg), self.data.shape.clone())
     }
 }
 

@@ -41,7 +41,7 @@ impl Tensor {
         assert!(divisor_override != Some(0), "avg_pool2d: the divisor is zero");
         let (axes, counts) =
             self.windows("avg_pool2d", &kernel_size, &MaxPool { stride, padding, ceil_mode, ..MaxPool::new() });
-        let (mut windows, mut divisor) = (self.widened(), self.zeros_of(&[]).widened() + constant(1));
+        let (mut windows, mut divisor) = (self.to_f32(), self.zeros_of(&[]).to_f32() + constant(1));
         for ((axis, window), count) in (self.rank() - 2..).zip(axes).zip(counts) {
             let (size, reach) = (self.shape()[axis], (count - 1) * window.stride + window.kernel);
             let added = [window.padding, reach.saturating_sub(size + window.padding)];
@@ -112,9 +112,9 @@ impl Tensor {
     /// Adaptive pooling of the last axes.
     #[track_caller]
     pub(super) fn adaptive_means(&self, counts: &[usize]) -> Self {
-        let (first, mut x) = (self.rank() - counts.len(), self.widened());
+        let (first, mut x) = (self.rank() - counts.len(), self.to_f32());
         // One division, after the sum, leaves the mean of equal whole numbers exact.
-        let mut divisor = self.zeros_of(&[]).widened() + constant(1);
+        let mut divisor = self.zeros_of(&[]).to_f32() + constant(1);
         // Each pooled axis becomes two: the window, and the position in it.
         for (axis, &count) in (first..self.rank()).zip(counts).rev() {
             let size = self.shape()[axis];

@@ -72,7 +72,7 @@ impl Tensor {
     #[track_caller]
     pub fn bernoulli(&self) -> Self {
         self.expect_float("bernoulli");
-        let drawn = Self::rand(self.shape(), &self.device()).lt(self.detach().widened()).to_dtype(self.dtype());
+        let drawn = Self::rand(self.shape(), &self.device()).lt(self.detach().to_f32()).to_dtype(self.dtype());
         self.is_probability().where_cond(drawn, constant(f64::NAN))
     }
 
@@ -94,7 +94,7 @@ impl Tensor {
     #[track_caller]
     pub fn multinomial_with(&self, num_samples: usize, replacement: bool) -> Self {
         self.expect_float("multinomial");
-        let (last, weights, shape) = (self.existing_axis("multinomial", -1), self.detach().widened(), self.shape());
+        let (last, weights, shape) = (self.existing_axis("multinomial", -1), self.detach().to_f32(), self.shape());
         let enough = shape[last] > 0 && (replacement || num_samples <= shape[last]);
         assert!(enough, "multinomial: cannot draw {num_samples} indices from the last axis of shape {shape:?}");
         let drawn = if replacement && num_samples > 1 {
@@ -134,7 +134,7 @@ impl Tensor {
         self.expect_float("dropout");
         assert!((0.0..=1.0).contains(&p), "dropout: the probability must be from 0 to 1, but is {p}");
         if p == 0.0 {
-            return self.same();
+            return self.alias();
         }
         let scale = if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 };
         Self::rand(self.shape(), &self.device()).ge(p).where_cond(self * scale, constant(0))

@@ -5,7 +5,7 @@ use tefra_graph::{AxisSet, DType, Op, Reduction, Shape};
 use super::promotion::floating;
 use crate::args::{constant, resolve_axes};
 use crate::autocast::upcast;
-use crate::autograd::Needs;
+use crate::autograd::ToSave;
 use crate::{Axes, Axis, Tensor};
 
 /// The resolved axes of a reduction.
@@ -123,7 +123,7 @@ impl Tensor {
     /// `log(sum(exp(x)))`, without overflow.
     #[track_caller]
     pub fn logsumexp(&self, axes: impl Axes) -> Self {
-        let (dims, x) = (ReduceDims::new("logsumexp", self, &axes), self.widened());
+        let (dims, x) = (ReduceDims::new("logsumexp", self, &axes), self.to_f32());
         let largest = dims.reduce(Reduction::Max, &x.detach());
         let shift = largest.isinf().where_cond(constant(0), &largest);
         dims.finish(&(dims.reduce(Reduction::Sum, &(x - &shift).exp()).log() + shift), upcast(floating(self.dtype())))
@@ -159,7 +159,7 @@ impl Tensor {
 
     #[track_caller]
     fn variance(&self, dims: ReduceDims, correction: f64) -> Self {
-        let x = self.widened();
+        let x = self.to_f32();
         let centered = &x - dims.mean(&x);
         // The mean of what is left is the rounding error of the first, which would count as variance.
         dims.reduce(Reduction::Sum, &(&centered - dims.mean(&centered.detach())).square())
@@ -189,21 +189,21 @@ impl Tensor {
         } else {
             ReduceDims::new("vector_norm", self, &axes)
         };
-        let x = self.widened();
+        let x = self.to_f32();
         let norm = match ord {
-            0.0 => dims.reduce(Reduction::Sum, &x.ne(constant(0))).widened().with_zero_gradient(&[&x]),
+            0.0 => dims.reduce(Reduction::Sum, &x.ne(constant(0))).to_f32().with_zero_gradient(&[&x]),
             1.0 => dims.reduce(Reduction::Sum, &x.abs()),
             2.0 => dims.reduce(Reduction::Sum, &x.square()).root(),
             f64::INFINITY => dims.reduce(Reduction::Max, &x.abs()),
             f64::NEG_INFINITY => dims.reduce(Reduction::Min, &x.abs()),
-            _ => untracked!(dims.reduce(Reduction::Sum, &x.abs().pow(ord)).pow(1.0 / ord)).with_unary_grad_fn(
+            _ => no_grad!(dims.reduce(Reduction::Sum, &x.abs().pow(ord)).pow(1.0 / ord)).with_unary_grad_fn(
                 &x,
-                Needs::input(0) | Needs::OUTPUT,
+                ToSave::input(0) | ToSave::OUTPUT,
                 move |ctx| {
                     let (x, norm) = (ctx.input(0), ctx.output());
                     let flat = x.eq(constant(0)).logical_or(norm.eq(constant(0)));
                     let share = flat.where_cond(constant(1), x.abs()) / flat.where_cond(constant(1), norm);
-                    flat.where_cond(constant(0), ctx.gradient * x.sign() * share.pow(ord - 1.0))
+                    flat.where_cond(constant(0), ctx.grad_output * x.sign() * share.pow(ord - 1.0))
                 },
             ),
         };
@@ -215,7 +215,7 @@ impl Tensor {
     pub fn cumsum(&self, axis: impl Axis) -> Self {
         let (axis, x) = (self.axis("cumsum", axis), self.in_sum_dtype());
         let rows = x.to_dtype(x.accumulator()).at_least_1d().transpose(axis, -1);
-        rows.derive(Op::Cumsum, rows.shape().into()).transpose(axis, -1).reshaped(self.shape()).to_dtype(x.dtype())
+        rows.unary_op(Op::Cumsum, rows.shape().into()).transpose(axis, -1).reshaped(self.shape()).to_dtype(x.dtype())
     }
 
     #[track_caller]
@@ -227,11 +227,11 @@ impl Tensor {
     #[track_caller]
     pub(crate) fn sum_to_size(&self, shape: &[usize]) -> Self {
         if self.shape() == shape {
-            return self.same();
+            return self.alias();
         }
         let added = self.rank() - shape.len();
         let axes: AxisSet =
             (0..self.rank()).filter(|&axis| axis < added || shape[axis - added] != self.shape()[axis]).collect();
-        self.to_dtype(self.accumulator()).derive(Op::Reduce(Reduction::Sum, axes), shape.into())
+        self.to_dtype(self.accumulator()).unary_op(Op::Reduce(Reduction::Sum, axes), shape.into())
     }
 }

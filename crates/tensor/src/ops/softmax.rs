@@ -5,7 +5,7 @@ use tefra_graph::Reduction::{Max, Sum};
 use super::reduction::ReduceDims;
 use crate::args::constant;
 use crate::autocast::upcast;
-use crate::autograd::Needs;
+use crate::autograd::ToSave;
 use crate::{Axis, Tensor, keepdim};
 
 impl Tensor {
@@ -14,7 +14,7 @@ impl Tensor {
     pub fn softmax(&self, axis: impl Axis) -> Self {
         self.expect_float("softmax");
         let dims = ReduceDims::new("softmax", self, &keepdim(axis.signed()));
-        let exps = untracked!((self.widened() - dims.reduce(Max, self)).exp());
+        let exps = no_grad!((self.to_f32() - dims.reduce(Max, self)).exp());
         self.normalized(&exps, dims.reduce(Sum, &exps), dims)
     }
 
@@ -22,7 +22,7 @@ impl Tensor {
     #[track_caller]
     pub(super) fn masked_softmax(&self) -> Self {
         let dims = ReduceDims::new("softmax", self, &keepdim(-1));
-        let exps = untracked!((self.widened() - dims.reduce(Max, self).maximum(constant(f32::MIN))).exp());
+        let exps = no_grad!((self.to_f32() - dims.reduce(Max, self).maximum(constant(f32::MIN))).exp());
         // Any other row holds an exponential of exactly 1.
         self.normalized(&exps, dims.reduce(Sum, &exps).maximum(constant(1)), dims)
     }
@@ -31,8 +31,8 @@ impl Tensor {
     /// between 1 and the row's length, so its reciprocal neither overflows nor loses bits.
     #[track_caller]
     fn normalized(&self, exps: &Self, total: Self, dims: ReduceDims) -> Self {
-        (exps * (1.0 / total)).to_dtype(upcast(self.dtype())).with_unary_grad_fn(self, Needs::OUTPUT, move |ctx| {
-            let (g, y) = (ctx.gradient.widened(), ctx.output().widened());
+        (exps * (1.0 / total)).to_dtype(upcast(self.dtype())).with_unary_grad_fn(self, ToSave::OUTPUT, move |ctx| {
+            let (g, y) = (ctx.grad_output.to_f32(), ctx.output().to_f32());
             (&g - dims.reduce(Sum, &(&g * &y))) * &y
         })
     }
@@ -42,13 +42,13 @@ impl Tensor {
     pub fn log_softmax(&self, axis: impl Axis) -> Self {
         self.expect_float("log_softmax");
         let dims = ReduceDims::new("log_softmax", self, &keepdim(axis.signed()));
-        let shifted = untracked!(self.widened() - dims.reduce(Max, self));
+        let shifted = no_grad!(self.to_f32() - dims.reduce(Max, self));
         (&shifted - dims.reduce(Sum, &shifted.exp()).log()).to_dtype(upcast(self.dtype())).with_unary_grad_fn(
             self,
-            Needs::OUTPUT,
+            ToSave::OUTPUT,
             move |ctx| {
-                let g = ctx.gradient.widened();
-                &g - ctx.output().opaque().widened().exp() * dims.reduce(Sum, &g)
+                let g = ctx.grad_output.to_f32();
+                &g - ctx.output().opaque().to_f32().exp() * dims.reduce(Sum, &g)
             },
         )
     }

@@ -42,7 +42,7 @@ impl Tensor {
         let index = self.arg_extreme(op, dims);
         let values = match dims.axes.iter().next() {
             Some(axis) => self.gather_one(axis, &index),
-            None => self.same(),
+            None => self.alias(),
         };
         (dims.finish(&values, self.dtype()), dims.finish(&index, DType::I64))
     }
@@ -107,7 +107,7 @@ impl Tensor {
     #[track_caller]
     fn sorted_prefix(&self, axis: usize, count: usize, order: Order) -> (Self, Self) {
         if self.rank() == 0 {
-            return (self.same(), Self::filled(0.into(), true, DType::I64, Shape::new(), self.device()));
+            return (self.alias(), Self::filled(0.into(), true, DType::I64, Shape::new(), self.device()));
         }
         let index = self.sort_indices(axis, order).leading(axis, count);
         (self.gathered(axis, &index), index.to_dtype(DType::I64))

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use tefra_graph::DType;
 
 use super::promotion::common_shape;
-use crate::autograd::Needs;
+use crate::autograd::ToSave;
 use crate::primitives::SliceSpec;
-use crate::stream::{Data, Source};
+use crate::stream::{DataSource, TensorData};
 use crate::{Device, Result, Tensor};
 
 impl Tensor {
@@ -17,18 +17,18 @@ impl Tensor {
     pub fn to_device(&self, device: &Device) -> Self {
         let (from, shape, dtype) = (self.device(), self.data.shape.clone(), self.dtype());
         if from == *device {
-            return self.same();
+            return self.alias();
         }
         let moved = match self.data.source {
-            Source::Filled { bits, structural } => {
-                Arc::new(Data::new(shape, dtype, *device, Source::Filled { bits, structural })).into()
+            DataSource::Filled { bits, structural } => {
+                Arc::new(TensorData::new(shape, dtype, *device, DataSource::Filled { bits, structural })).into()
             }
             _ => match self.to_bytes() {
                 Ok(bytes) => Self::from_bytes(&bytes, dtype, &shape[..], device),
-                Err(error) => Arc::new(Data::given(shape, dtype, *device, Err(error))).into(),
+                Err(error) => Arc::new(TensorData::materialized(shape, dtype, *device, Err(error))).into(),
             },
         };
-        moved.with_unary_grad_fn(self, Needs::NOTHING, move |ctx| ctx.gradient.to_device(&from))
+        moved.with_unary_grad_fn(self, ToSave::NOTHING, move |ctx| ctx.grad_output.to_device(&from))
     }
 
     /// The `i64` coordinates of the nonzero elements, as `[count, rank]` in row-major order. It is a read.

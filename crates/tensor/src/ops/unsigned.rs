@@ -10,7 +10,7 @@ impl Tensor {
     /// Numbers in the same order as these that a primitive can compare: these themselves, unless they are `u64`.
     #[track_caller]
     pub(crate) fn comparable(&self) -> Self {
-        if self.dtype() == DType::U64 { self.to_dtype(DType::I64) + constant(i64::MIN) } else { self.same() }
+        if self.dtype() == DType::U64 { self.to_dtype(DType::I64) + constant(i64::MIN) } else { self.alias() }
     }
 
     /// What stands for an operation on `u64` for which [`Op::reads_sign`] holds.
@@ -18,7 +18,7 @@ impl Tensor {
     pub(crate) fn unsigned_primitive(op: Op, operands: &[&Self], dtype: DType, shape: Shape) -> Self {
         let first = operands[0];
         match op {
-            Op::Unary(Unary::Abs) => first.same(),
+            Op::Unary(Unary::Abs) => first.alias(),
             Op::Binary(Binary::Max) => first.gt(operands[1]).where_cond(first, operands[1]),
             Op::Binary(Binary::Min) => first.lt(operands[1]).where_cond(first, operands[1]),
             Op::Compare(_) => Self::primitive(op, &[&first.comparable(), &operands[1].comparable()], dtype, shape),

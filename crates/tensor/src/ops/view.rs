@@ -4,7 +4,7 @@ use tefra_graph::{Op, Shape, broadcast};
 
 use super::promotion::concat_shapes;
 use crate::args::{List, constant, resolve_axes, resolve_axis, resolve_shape};
-use crate::autograd::Needs;
+use crate::autograd::ToSave;
 use crate::primitives::SliceSpec;
 use crate::{Axes, Axis, Sizes, Tensor};
 
@@ -61,7 +61,7 @@ impl Tensor {
     /// The order reversed along some axes.
     #[track_caller]
     pub fn flip(&self, axes: impl Sizes) -> Self {
-        let mut result = self.same();
+        let mut result = self.alias();
         for axis in resolve_axes("flip", Some(axes.list()), self.shape()).iter() {
             let size = self.shape()[axis];
             result = result.sliced(SliceSpec { step: -1, ..SliceSpec::fixed(axis, size.saturating_sub(1)) }, size);
@@ -158,7 +158,7 @@ impl Tensor {
         }
         let mut shape = x.shape_with(axis, (x.shape()[axis] - size) / step + 1);
         shape.push(size);
-        x.derive(Op::Unfold { axis, step: step.min(x.shape()[axis] + 1) }, shape)
+        x.unary_op(Op::Unfold { axis, step: step.min(x.shape()[axis] + 1) }, shape)
     }
 
     /// The diagonal of the first two axes, as a new last axis.
@@ -190,22 +190,22 @@ impl Tensor {
         if count != 1 || !moving || i32::try_from(size).is_err() {
             return self.sliced(spec, count);
         }
-        self.detach().sliced(spec, count).with_unary_grad_fn(self, Needs::NOTHING, move |ctx| {
-            let is_own = ctx.gradient.zeros_of(ctx.input_shape(0)).arange_along(axis).eq(start);
-            is_own.where_cond(ctx.gradient, constant(0))
+        self.detach().sliced(spec, count).with_unary_grad_fn(self, ToSave::NOTHING, move |ctx| {
+            let is_own = ctx.grad_output.zeros_of(ctx.input_shape(0)).arange_along(axis).eq(start);
+            is_own.where_cond(ctx.grad_output, constant(0))
         })
     }
 
     /// The first `count` indices of an axis.
     #[track_caller]
     pub(super) fn leading(&self, axis: usize, count: usize) -> Self {
-        if count == self.shape()[axis] { self.same() } else { self.sliced(SliceSpec::fixed(axis, 0), count) }
+        if count == self.shape()[axis] { self.alias() } else { self.sliced(SliceSpec::fixed(axis, 0), count) }
     }
 
     /// A 0-dim tensor as a vector, for operations along an axis, which accept one.
     #[track_caller]
     pub(super) fn at_least_1d(&self) -> Self {
-        if self.rank() == 0 { self.reshaped(&[1]) } else { self.same() }
+        if self.rank() == 0 { self.reshaped(&[1]) } else { self.alias() }
     }
 
     /// The elements as a vector.

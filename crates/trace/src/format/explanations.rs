@@ -1,7 +1,9 @@
 //! Decisions and the explanations of plans, to and from the format. They only describe a run, so an unknown name from a
 //! newer Tefra is read as the most general known one, and the file stays usable.
 
-use tefra_decisions::{Choice, Decision, Explanation, FlushReason, Holding, Miss, Role, StepFacts, Topic};
+use tefra_decisions::{
+    BufferRole, CacheMiss, Decision, Explanation, FlushReason, PeakBuffer, PlanDecision, StepInfo, Topic,
+};
 use tefra_graph::NodeId;
 use tefra_profiler::HostActivity;
 
@@ -22,7 +24,7 @@ names!(activity_name, parse_activity, HostActivity {
     Schedule = "schedule", Compile = "compile", Launch = "launch", Read = "read", Upload = "upload",
     LoaderWait = "loader_wait", Collective = "collective", RankWait = "rank_wait",
 } else "other");
-names!(role_name, parse_role, Role { Input = "input", Output = "output", Temporary = "temporary" });
+names!(role_name, parse_role, BufferRole { Input = "input", Output = "output", Temporary = "temporary" });
 
 impl From<&Decision> for format::Decision {
     fn from(decision: &Decision) -> Self {
@@ -50,12 +52,12 @@ impl From<&format::Decision> for Decision {
 
 impl From<&Explanation> for format::Plan {
     fn from(explanation: &Explanation) -> Self {
-        let decision = |choice: &Choice| format::Decision {
+        let decision = |choice: &PlanDecision| format::Decision {
             dispatch: choice.step.map(|step| step as u32),
             node: choice.node.map(|node| node.0),
             ..(&choice.decision).into()
         };
-        let dispatch = |step: &StepFacts| format::Dispatch {
+        let dispatch = |step: &StepInfo| format::Dispatch {
             label: (*step.label).into(),
             operations: step.operations.iter().map(|(name, node)| ((**name).into(), node.0)).collect(),
             main: step.main.0,
@@ -63,7 +65,7 @@ impl From<&Explanation> for format::Plan {
             flops: step.flops,
             bytes: step.bytes,
         };
-        let holding = |held: &Holding| format::Holding {
+        let holding = |held: &PeakBuffer| format::PeakBuffer {
             node: held.node.0,
             bytes: held.bytes,
             role: role_name(held.role).into(),
@@ -91,10 +93,10 @@ impl format::Plan {
         let mut explanation = Explanation::default();
         for stored in &self.decisions {
             let step = stored.dispatch.map(|step| step as usize);
-            explanation.choices.push(Choice { decision: stored.into(), step, node: stored.node.map(&mut node) });
+            explanation.choices.push(PlanDecision { decision: stored.into(), step, node: stored.node.map(&mut node) });
         }
         for stored in &self.dispatches {
-            explanation.steps.push(StepFacts {
+            explanation.steps.push(StepInfo {
                 label: (*stored.label).into(),
                 operations: stored.operations.iter().map(|(name, number)| ((**name).into(), node(*number))).collect(),
                 main: node(stored.main),
@@ -104,22 +106,22 @@ impl format::Plan {
             });
         }
         for stored in &self.peak {
-            let role = parse_role(&stored.role).unwrap_or(Role::Temporary);
-            explanation.peak.push(Holding { node: node(stored.node), bytes: stored.bytes, role });
+            let role = parse_role(&stored.role).unwrap_or(BufferRole::Temporary);
+            explanation.peak.push(PeakBuffer { node: node(stored.node), bytes: stored.bytes, role });
         }
         Ok((explanation, nodes))
     }
 }
 
-impl From<&Miss> for format::Miss {
-    fn from(miss: &Miss) -> Self {
-        let Miss { difference, node, shape_changed } = miss;
+impl From<&CacheMiss> for format::CacheMiss {
+    fn from(miss: &CacheMiss) -> Self {
+        let CacheMiss { difference, node, shape_changed } = miss;
         Self { difference: difference.as_str().into(), node: node.map(|node| node.0), shape_changed: *shape_changed }
     }
 }
 
-impl From<&format::Miss> for Miss {
-    fn from(miss: &format::Miss) -> Self {
+impl From<&format::CacheMiss> for CacheMiss {
+    fn from(miss: &format::CacheMiss) -> Self {
         Self { difference: miss.difference.0.clone(), node: miss.node.map(NodeId), shape_changed: miss.shape_changed }
     }
 }

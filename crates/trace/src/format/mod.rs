@@ -144,7 +144,7 @@ pub struct Dispatch {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Holding {
+pub struct PeakBuffer {
     pub node: u32,
     pub bytes: u64,
     pub role: Text,
@@ -155,7 +155,7 @@ pub struct Holding {
 pub struct Plan {
     pub decisions: Vec<Decision>,
     pub dispatches: Vec<Dispatch>,
-    pub peak: Vec<Holding>,
+    pub peak: Vec<PeakBuffer>,
 }
 
 /// A flush is about to run.
@@ -175,7 +175,7 @@ pub struct Flush {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Miss {
+pub struct CacheMiss {
     pub difference: Text,
     pub node: Option<u32>,
     pub shape_changed: bool,
@@ -204,7 +204,7 @@ pub struct Stored {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outcome {
     pub plan: Id,
-    pub miss: Option<Miss>,
+    pub miss: Option<CacheMiss>,
     pub specialized_after: Option<u64>,
     pub live_bytes: u64,
     /// One for each output.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tefra_graph::DispatchIds;
-use tefra_profiler::{HostSpan, Interval, Profile, Tap, Timing};
+use tefra_profiler::{HostSpan, Interval, Profile, ProfileObserver, Timing};
 use tefra_runtime::Device;
 
 use super::definitions::Definitions;
@@ -34,7 +34,7 @@ struct PendingIntervals {
     spans: Mutex<Vec<HostSpan>>,
 }
 
-impl Tap for PendingIntervals {
+impl ProfileObserver for PendingIntervals {
     fn profile(&self, profile: &Arc<Profile>) {
         if !(RECORDER_IS_READING.get() && profile.parts().iter().all(|part| &*part.label == "download")) {
             self.profiles.lock().push(profile.clone());
@@ -84,7 +84,7 @@ impl Timings {
     fn timed(&mut self, device: Device) -> &mut TimedDevice {
         let place = self.0.iter().position(|timed| timed.device == device).unwrap_or_else(|| {
             let pending = Arc::new(PendingIntervals::default());
-            device.profiler().tap(Arc::<PendingIntervals>::downgrade(&pending));
+            device.profiler().subscribe(Arc::<PendingIntervals>::downgrade(&pending));
             device.profiler().claim(Timing::On, 0);
             self.0.push(TimedDevice { device, pending, flushes: VecDeque::new() });
             self.0.len() - 1

@@ -1,6 +1,6 @@
 //! From flushes to frames.
 
-use tefra_decisions::{FlushReason, Record};
+use tefra_decisions::{FlushReason, FlushRecord};
 use tefra_graph::{Graph, Op, Start, Window};
 use tefra_runtime::{Device, Flush, LaunchResult, Result, Value, WeakId};
 
@@ -156,7 +156,7 @@ impl TraceWriter {
         Ok(())
     }
 
-    fn outcome(&mut self, open: OpenFlush, values: &[Value], record: &Record) -> Result<Outcome> {
+    fn outcome(&mut self, open: OpenFlush, values: &[Value], record: &FlushRecord) -> Result<Outcome> {
         let (mut digests, mut stored_outputs) = (Vec::new(), Vec::new());
         for (&slot, value) in open.outputs.iter().zip(values) {
             self.slots.fill(slot, value.weak_id());

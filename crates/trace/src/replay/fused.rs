@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::ops::ControlFlow;
 
-use tefra_decisions::{Explanation, FlushReason, Record, StepFacts};
+use tefra_decisions::{Explanation, FlushReason, FlushRecord, StepInfo};
 use tefra_graph::{Graph, NodeId};
 use tefra_runtime::{Device, Faults, Flush, Result, Value};
 
@@ -18,7 +18,7 @@ pub fn run_whole(
     device: Device,
     inputs: &[HostTensor],
     outputs: &[NodeId],
-) -> Result<(Vec<HostTensor>, Record)> {
+) -> Result<(Vec<HostTensor>, FlushRecord)> {
     let inputs = HostTensor::upload_all(inputs, device, flush.site)?;
     let is_held = |(_, slot): &(&Value, &u32)| !flush.call.donated.contains(slot);
     let _held: Vec<_> = inputs.iter().zip(&flush.call.inputs).filter(is_held).map(|(value, _)| value.clone()).collect();
@@ -36,7 +36,7 @@ pub fn view_base(graph: &Graph, mut node: NodeId) -> NodeId {
 }
 
 /// The operations of a kernel that no other of them uses. It stores these anyway, so wanting them changes little.
-fn kernel_outputs(graph: &Graph, step: &StepFacts) -> Vec<NodeId> {
+fn kernel_outputs(graph: &Graph, step: &StepInfo) -> Vec<NodeId> {
     let nodes = || step.operations.iter().map(|&(_, node)| node);
     let used: Vec<_> = nodes().flat_map(|node| &graph[node].inputs).map(|&input| view_base(graph, input)).collect();
     nodes().filter(|node| !used.contains(node)).collect()

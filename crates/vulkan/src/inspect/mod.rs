@@ -14,7 +14,7 @@ use tefra_graph::Site;
 use tefra_kernels::Clocks;
 use tefra_plan::{Backend, Launch, Sizes};
 use tefra_profiler::metrics::Metric;
-use tefra_profiler::{Probe, Sample, Wanted};
+use tefra_profiler::{Probe, Sample, ProbeRequest};
 
 use crate::backend::Vulkan;
 use crate::pipeline::{Figure, Language, Recipe};
@@ -58,7 +58,7 @@ impl Vulkan {
         launch: &Launch<'_>,
         sizes: Sizes,
         sites: &[Site],
-        wanted: &Wanted,
+        wanted: &ProbeRequest,
     ) -> Result<Vec<Sample>> {
         let (device, plain) = (&self.device, Program::recognize(&self.device, launch)?);
         device.check_health()?;
@@ -74,7 +74,7 @@ impl Vulkan {
             Sample { dispatch, timers: None, figures: figures.collect() }
         };
         let mut samples: Vec<_> = launch.ids.iter().enumerate().map(sample).collect();
-        if timed.is_none() && !(Wanted { timers: false, ..wanted.clone() }).steps_through() {
+        if timed.is_none() && !(ProbeRequest { timers: false, ..wanted.clone() }).steps_through() {
             return self.submit(launch, sites).map(|()| samples);
         }
 

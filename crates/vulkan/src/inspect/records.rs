@@ -3,15 +3,15 @@
 use std::ops::Range;
 
 use tefra_kernels::Records;
-use tefra_profiler::{KernelTimes, Region, Sums, Waves};
+use tefra_profiler::{KernelTimes, Region, RegionCounters, Waves};
 
 fn from_words(words: &[u32]) -> u128 {
     words.iter().rev().fold(0, |high, &word| high << 32 | u128::from(word))
 }
 
-fn sums(words: &[u32]) -> Sums {
+fn sums(words: &[u32]) -> RegionCounters {
     let (count, total) = (from_words(&words[..2]) as u64, from_words(&words[2..4]) as u64);
-    Sums { count, total, min: !words[4], max: words[5], squares: from_words(&words[6..9]) }
+    RegionCounters { count, total, min: !words[4], max: words[5], squares: from_words(&words[6..9]) }
 }
 
 /// When a workgroup ran, if that took less than 2^31 ticks.

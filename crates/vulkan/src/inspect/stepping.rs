@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ash::vk;
 use tefra_kernels::{Clocks, Records};
 use tefra_plan::{BackendError, Implementation, Launch, Plan, Sizes, Step};
-use tefra_profiler::{KernelTimes, Probe, Sample, Timing, Wanted};
+use tefra_profiler::{KernelTimes, Probe, ProbeRequest, Sample, Timing};
 
 use super::counters::CounterSession;
 
@@ -78,7 +78,7 @@ impl Vulkan {
         program: &Arc<Program>,
         arguments: Arguments<'_>,
         timed: Option<&TimedProgram>,
-        wanted: &Wanted,
+        wanted: &ProbeRequest,
         samples: &mut [Sample],
     ) -> Result<()> {
         let (device, plan, timing) = (&self.device, arguments.launch.plan, self.timing()?);

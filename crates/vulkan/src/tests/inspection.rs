@@ -3,7 +3,7 @@
 use tefra_graph::{DType, DispatchIds, Phase, Scope, ScopeName, Site, SiteInfo};
 use tefra_plan::{Access, Backend, Buffer, BufferId, Instr, Kind, Launch, Offset, Reg, Sizes, Store, Strides, Ty};
 use tefra_profiler::metrics::{self, Hold, Source};
-use tefra_profiler::{Probe, Sample, Wanted};
+use tefra_profiler::{Probe, Sample, ProbeRequest};
 
 use super::profiling_driver::{STATE, turn};
 use super::rig::{self, Job, affine, filled, words};
@@ -43,7 +43,7 @@ fn job(vulkan: &Vulkan) -> Job<'_> {
     Job::new(vulkan, plan, vec![affine(0, 0, 3), affine(0, 1, 5)]).unwrap()
 }
 
-fn launch(vulkan: &Vulkan, job: &Job<'_>, [a, b]: &[Buffer; 2], sites: &[Site], wanted: Wanted) -> Result<Vec<Sample>> {
+fn launch(vulkan: &Vulkan, job: &Job<'_>, [a, b]: &[Buffer; 2], sites: &[Site], wanted: ProbeRequest) -> Result<Vec<Sample>> {
     let (plan, program, faults, ids) = (&job.plan, &job.program, &*job.faults, DispatchIds::reserve(2));
     let launch = Launch { plan, program, bindings: &[&**a, &**b], scalars: &[1], faults, serial: 1, ids };
     vulkan.launch_instrumented(&launch, Sizes::RunTime, sites, &wanted)
@@ -75,7 +75,7 @@ fn counters_are_read_in_the_order_of_the_specification_and_each_pass_starts_from
     on_layer(|vulkan| {
         let (job, buffers) = (job(vulkan), [2, 0].map(|word| filled(vulkan, word).unwrap()));
         take_log();
-        let wanted = Wanted { counters: vec![0, 1, 2, 3], compiler: true, ..Wanted::default() };
+        let wanted = ProbeRequest { counters: vec![0, 1, 2, 3], compiler: true, ..ProbeRequest::default() };
         let samples = launch(vulkan, &job, &buffers, &[], wanted).unwrap();
 
         let pass = |index| format!("submit pass {index}: begin query, bind, dispatch, barrier, end query");
@@ -102,7 +102,7 @@ fn counters_are_read_in_the_order_of_the_specification_and_each_pass_starts_from
 fn a_lock_that_another_process_holds_is_an_error_before_anything_is_written() {
     on_layer(|vulkan| {
         let (job, buffers) = (job(vulkan), [2, 0].map(|word| filled(vulkan, word).unwrap()));
-        let wanted = Wanted { counters: vec![1], ..Wanted::default() };
+        let wanted = ProbeRequest { counters: vec![1], ..ProbeRequest::default() };
         take_log();
         STATE.lock().is_contended = true;
         let refused = launch(vulkan, &job, &buffers, &[], wanted.clone());
@@ -128,7 +128,7 @@ fn markers_nest_as_scopes_do_and_a_plain_launch_has_none() {
         let sites =
             [site(train.child(ScopeName::Path("blocks.0".into())), Phase::Forward), site(train, Phase::Backward)];
         vulkan.mark(Some("epoch"));
-        launch(vulkan, &job, &buffers, &sites, Wanted::default()).unwrap();
+        launch(vulkan, &job, &buffers, &sites, ProbeRequest::default()).unwrap();
         vulkan.mark(None);
         job.launch(&buffers.each_ref(), &[1]).unwrap();
         let marked = "submit: <train\\0, <blocks.0, <step 0, bind, dispatch, barrier, >, >, <backward, <step 1, bind, \
