@@ -32,7 +32,7 @@ pub use timers::{Clocks, Records, clock_shader, timed_shader};
 /// The kernel of each step, on a device with these limits.
 pub fn kernels(steps: &[Step], limits: &GpuLimits, sizes: Sizes) -> Result<Vec<Kernel>, BackendError> {
     let mut printer = ptx::Printer::default();
-    let kernel = |step: &Step| match step.core.implementation(Some(limits)) {
+    let kernel = |step: &Step| match step.kind.implementation(Some(limits)) {
         Implementation::Hopper => printer.step(step, limits, sizes).map(Kernel::Ptx),
         _ => shader(step, limits, sizes).map(Kernel::Shader),
     };

@@ -22,7 +22,7 @@ pub(crate) fn print<'a>(
     sizes: Sizes,
 ) -> Result<(ShaderBuilder<'a>, Dispatch), BackendError> {
     let mut source = ShaderBuilder::new(step, limits, sizes);
-    let dispatch = match &step.core {
+    let dispatch = match &step.kind {
         KernelKind::Elementwise => elementwise::map(&mut source),
         KernelKind::Reduce(rows) => reduce::rows(&mut source, rows),
         KernelKind::Gemm(gemm) => {
@@ -33,7 +33,7 @@ pub(crate) fn print<'a>(
             }
         }
         KernelKind::Int8Gemm(gemm) => int8::gemm(&mut source, gemm)?,
-        KernelKind::Attention(core) => attention::attention(&mut source, core)?,
+        KernelKind::Attention(kind) => attention::attention(&mut source, kind)?,
         KernelKind::MaxPool(pool) => {
             source.define("VALUES_ARE_X", u8::from(pool.values == pool.x));
             pooling(&mut source, pool, glsl!("max_pool.comp"))

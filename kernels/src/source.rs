@@ -229,7 +229,7 @@ fn field_name(number: usize, parameter: &Parameter) -> String {
 fn libraries(step: &Step, needs_i64: bool) -> Vec<&'static str> {
     let has = |test: fn(&Kind) -> bool| step.expr.iter().any(|instr| test(&instr.kind));
     let faults = has(|kind| matches!(kind, Kind::NoFault | Kind::Check { .. }))
-        || matches!(step.core, KernelKind::Custom { .. });
+        || matches!(step.kind, KernelKind::Custom { .. });
     let wide = faults
         || needs_i64
         || step.expr.iter().any(|instr| instr.ty == Ty::I64)

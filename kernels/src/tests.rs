@@ -33,14 +33,14 @@ fn dense(buffer: u32, dtype: DType, axes: &[usize]) -> Access {
 }
 
 /// A step that stores its last register.
-fn step(core: KernelKind, axes: &[usize], expr: Vec<(Ty, Kind)>, result: DType) -> Step {
+fn step(kind: KernelKind, axes: &[usize], expr: Vec<(Ty, Kind)>, result: DType) -> Step {
     let stores = vec![Store { value: Reg(expr.len() as u32 - 1), to: dense(0, result, axes), per_row: false }];
     let expr = expr.into_iter().map(|(ty, kind)| Instr { ty, kind }).collect();
-    Step { core, axes: axes.to_vec(), expr, stores, level: 0 }
+    Step { kind, axes: axes.to_vec(), expr, stores, level: 0 }
 }
 
-fn bare(core: KernelKind, axes: &[usize], result: DType) -> Step {
-    step(core, axes, vec![(result.into(), Kind::KernelOutput)], result)
+fn bare(kind: KernelKind, axes: &[usize], result: DType) -> Step {
+    step(kind, axes, vec![(result.into(), Kind::KernelOutput)], result)
 }
 
 fn every_float_function() -> Step {

@@ -17,7 +17,7 @@
 //! | Build a network | [`Mlp`], [`Cnn`], [`ResNet`], [`Gpt`], [`Llama`] |
 //! | Open, use, adapt, quantize and save a checkpoint | [`Pretrained`] |
 //! | Train as `tefra train` does, or with your own model and loss | [`Recipe`] or [`Training`], and then [`Trainer`] |
-//! | Add an architecture, or a use for one | [`Model`] and [`Family`]; [`Task`] and [`Preset`] |
+//! | Add an architecture, or a use for one | [`Model`] and [`Family`]; [`ModelTask`] and [`Preset`] |
 //! | Time a step | [`Bench`] |
 //!
 //! The Cargo feature `hub` fetches `hf:owner/name`, and `clap` makes flags of [`RecipeOptions`]. A published tokenizer
@@ -44,8 +44,8 @@ pub use registry::{register_family, register_recipe, register_task};
 /// Its `Value` is how a family and a task write their config.
 pub use serde_json;
 pub use tasks::{
-    Baseline, CausalLm, ClassScore, Evaluation, Generation, Guess, ImageClasses, Part, Prediction, Sampling, Score,
-    TableColumn, Task, Token,
+    Baseline, CausalLm, ClassScore, Evaluation, Generation, Guess, ImageClasses, ModelTask, Part, Prediction, Sampling,
+    Score, TableColumn, Token,
 };
 pub use tefra::nn::Lora;
 #[cfg(feature = "clap")]

@@ -13,9 +13,9 @@ use tefra_datasets::{ReadOptions, Tokenizer};
 use crate::checkpoint::WeightLayout;
 use crate::error::invalid;
 use crate::families::{Inputs, Network};
-use crate::tasks::{Evaluation, Part, Prediction, Task};
+use crate::tasks::{Evaluation, ModelTask, Part, Prediction};
 
-/// A [`Network`] with its [`Task`], which has its labels, vocabulary and preprocessing. It is a module, with the
+/// A [`Network`] with its [`ModelTask`], which has its labels, vocabulary and preprocessing. It is a module, with the
 /// network's parameters under the same paths, so an optimizer trains it as it is.
 ///
 /// ```no_run
@@ -32,7 +32,7 @@ pub struct Pretrained {
     #[module(flatten)]
     pub(crate) network: Network,
     #[module(skip)]
-    pub(crate) task: Arc<dyn Task>,
+    pub(crate) task: Arc<dyn ModelTask>,
     #[module(skip)]
     pub(crate) task_name: &'static str,
     #[module(skip)]
@@ -52,7 +52,7 @@ impl Pretrained {
     /// # Panics
     /// If the task needs another number of outputs than the model's head has.
     #[track_caller]
-    pub fn new<T: Task>(network: impl Into<Network>, task: T) -> Self {
+    pub fn new<T: ModelTask>(network: impl Into<Network>, task: T) -> Self {
         let network = network.into();
         if let Some((has, needs)) = network.outputs().zip(task.outputs()) {
             assert!(has == needs, "Pretrained: the network has {has} outputs, but the task needs {needs}");
@@ -60,7 +60,7 @@ impl Pretrained {
         Self::from_parts(network, Arc::new(task), T::name())
     }
 
-    pub(crate) fn from_parts(network: Network, task: Arc<dyn Task>, task_name: &'static str) -> Self {
+    pub(crate) fn from_parts(network: Network, task: Arc<dyn ModelTask>, task_name: &'static str) -> Self {
         let layout = network.layout();
         Self { network, task, task_name, lora: None, is_quantized: false, layout, kept_config: Map::new() }
     }
@@ -71,12 +71,12 @@ impl Pretrained {
     }
 
     /// What the model is for.
-    pub fn task(&self) -> &dyn Task {
+    pub fn task(&self) -> &dyn ModelTask {
         &*self.task
     }
 
     /// The task, if it has this type.
-    pub fn task_as<T: Task>(&self) -> Option<&T> {
+    pub fn task_as<T: ModelTask>(&self) -> Option<&T> {
         (self.task() as &dyn Any).downcast_ref()
     }
 

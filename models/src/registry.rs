@@ -8,7 +8,7 @@ use crate::checkpoint::{Checkpoint, Config};
 use crate::families::{Cnn, Family, Gpt, Llama, Mlp, Network, ResNet};
 use crate::tasks::causal_lm::{self, CausalLm};
 use crate::tasks::image_classes::{self, ImageClasses};
-use crate::tasks::{Task, table};
+use crate::tasks::{ModelTask, table};
 use crate::train::Preset;
 
 struct Registry {
@@ -43,7 +43,7 @@ pub fn register_family<F: Family>() {
 }
 
 /// As [`register_family`], for the folders of a task.
-pub fn register_task<T: Task>() {
+pub fn register_task<T: ModelTask>() {
     registry().tasks.push(TaskRow::of::<T>());
 }
 
@@ -71,11 +71,11 @@ impl FamilyRow {
 #[derive(Clone, Copy)]
 pub(crate) struct TaskRow {
     pub name: &'static str,
-    pub open: fn(&Checkpoint<'_>) -> Result<Arc<dyn Task>>,
+    pub open: fn(&Checkpoint<'_>) -> Result<Arc<dyn ModelTask>>,
 }
 
 impl TaskRow {
-    fn of<T: Task>() -> Self {
+    fn of<T: ModelTask>() -> Self {
         Self { name: T::name(), open: |checkpoint| Ok(Arc::new(T::open(checkpoint)?)) }
     }
 }

@@ -197,7 +197,7 @@ impl Backend for Cpu {
 
     fn prepare(&self, plan: &Plan, _: Sizes) -> Result<Program, BackendError> {
         for step in &plan.steps {
-            if let tefra_plan::KernelKind::Custom { kernel, .. } = &step.core {
+            if let tefra_plan::KernelKind::Custom { kernel, .. } = &step.kind {
                 return Err(BackendError::Unsupported(format!(
                     "the kernel {:?} is GLSL, which the CPU back end cannot run; use a Vulkan device, or give it a form \
                      for the CPU with Kernel::on_cpu",

@@ -29,7 +29,7 @@ impl Bounds {
                 Kind::Load(access) => Some(access),
                 _ => None,
             });
-            let accesses = step.core.accesses().into_iter().chain(loads).chain(step.stores.iter().map(|s| &s.to));
+            let accesses = step.kind.accesses().into_iter().chain(loads).chain(step.stores.iter().map(|s| &s.to));
             for reach in accesses.filter_map(AccessRange::of) {
                 if reach.offset.moving.is_empty() {
                     let bytes = reach.bytes(reach.offset.fixed);

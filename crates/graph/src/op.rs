@@ -140,11 +140,13 @@ primitives! { |node|
     /// `(x)` in `f32`, `i32` or `i64`: inclusive sums along the last axis.
     Cumsum = "cumsum", [x] =>
         node.keeps_dtype().and(node.accumulates()).and(node.shape_of(x)).and(require(!x.shape.is_empty(), "an axis"));
+    // ANCHOR: argsort
     /// `(x)`: the `i32` indices that sort the last axis. The sort is stable, and NaN is larger than every number.
     Argsort { descending: bool } = "argsort", [x] => {
         indexable(*node.shape.last().ok_or("an axis")?)?;
         node.shape_of(x).and(require(node.dtype == DType::I32, "i32"))
     };
+    // ANCHOR_END: argsort
     /// `(index)`: the same integers as `i32`. One outside `0..size` is a fault.
     CheckIndex(size: usize) = "check_index", [x] => {
         node.shape_of(x).and(indexable(*size))?;

@@ -4,7 +4,7 @@ use std::any::Any;
 
 use tefra_graph::{DispatchIds, Site};
 use tefra_profiler::metrics::{Metric, Source};
-use tefra_profiler::{Sample, ShaderClock, ProbeRequest};
+use tefra_profiler::{ProbeRequest, Sample, ShaderClock};
 
 use crate::{BackendError, Capabilities, DeviceReport, PipelineStatistics, Plan, Step};
 
@@ -118,7 +118,13 @@ pub trait Backend: Any + Send + Sync {
 
     /// As [`Self::launch`], for a program with these `sizes`, and with a sample for each step if the back end can take
     /// any. `sites` is empty, or has the site of each step for its markers.
-    fn launch_instrumented(&self, launch: &Launch<'_>, _: Sizes, _sites: &[Site], _: &ProbeRequest) -> Result<Vec<Sample>> {
+    fn launch_instrumented(
+        &self,
+        launch: &Launch<'_>,
+        _: Sizes,
+        _sites: &[Site],
+        _: &ProbeRequest,
+    ) -> Result<Vec<Sample>> {
         self.launch(launch).map(|()| Vec::new())
     }
 

@@ -186,7 +186,7 @@ fn column_sum_bytes(expr: &[Instr]) -> usize {
 impl Step {
     /// The kind of kernel, for reports.
     pub fn kernel_name(&self) -> &'static str {
-        match &self.core {
+        match &self.kind {
             KernelKind::Elementwise => "map",
             KernelKind::Reduce(_) => "rows",
             KernelKind::Gemm(Gemm { conv: Some(shape), .. }) => shape.conv.pass.name(),
@@ -204,7 +204,7 @@ impl Step {
 
     /// For the decision log: what a kernel with no tile to choose does, instead of what, and why.
     pub fn rationale(&self) -> (String, &'static str, &'static str) {
-        match &self.core {
+        match &self.kind {
             KernelKind::Elementwise => {
                 ("an element-wise kernel".into(), "a tiled one", "each result needs only its own position")
             }
@@ -235,7 +235,7 @@ impl Step {
     /// The arithmetic operations of the kernel, without those of its fused expression.
     pub fn kernel_flops(&self) -> u64 {
         let count = self.axes.iter().product::<usize>() as u64;
-        match &self.core {
+        match &self.kind {
             KernelKind::Elementwise | KernelKind::Reduce(_) => 0,
             KernelKind::Gemm(gemm) => {
                 // A strided convolution's gradient skips the taps that fall between its outputs.
@@ -259,7 +259,7 @@ impl Step {
     pub fn shared_bytes(&self, gpu: &GpuLimits) -> usize {
         /// The values of one type that a workgroup exchanges at once: 256 vectors, or one for each of 1,024 threads.
         const EXCHANGED: usize = 1024;
-        match &self.core {
+        match &self.kind {
             KernelKind::Gemm(gemm) => gemm.tile.map_or(0, |tile| tile.shared_bytes()),
             KernelKind::Int8Gemm(gemm) => gemm.tile.map_or(256 * size_of::<i32>(), |tile| tile.shared_bytes),
             KernelKind::Attention(attention) => attention.shared_bytes(),
@@ -279,7 +279,7 @@ impl Step {
     /// The longest sum of a SPIR-V kernel whose loops grow with its sizes.
     pub fn longest_sum(&self) -> Option<LongestSum> {
         // An iteration adds at least one term of a GEMM, and four of a scatter. The margin is for the other loops.
-        let (terms, within_loop_limit) = match &self.core {
+        let (terms, within_loop_limit) = match &self.kind {
             KernelKind::Gemm(gemm) => (gemm.chunk, 56_000),
             // Operands that cannot be read by whole words take an iteration for each byte of each of a few rows.
             KernelKind::Int8Gemm(gemm) => {

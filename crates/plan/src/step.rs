@@ -6,7 +6,7 @@ use crate::{Access, Instr, KernelKind, Kind, Reg, Store, Ty};
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Step {
     /// What runs before the fused expression.
-    pub core: KernelKind,
+    pub kind: KernelKind,
     /// The size of each axis of positions, none of them zero. Loads and stores have these axes.
     pub axes: Vec<usize>,
     /// The fused expression. Every instruction is needed by some store.
@@ -19,11 +19,11 @@ pub struct Step {
 
 impl Step {
     /// A step at level 0 that stores its last register: once for each row, if it reduces rows.
-    pub fn new(core: KernelKind, axes: &[usize], expr: impl IntoIterator<Item = (Ty, Kind)>, to: Access) -> Self {
+    pub fn new(kind: KernelKind, axes: &[usize], expr: impl IntoIterator<Item = (Ty, Kind)>, to: Access) -> Self {
         let expr: Vec<_> = expr.into_iter().map(|(ty, kind)| Instr { ty, kind }).collect();
         let stores =
-            vec![Store { value: Reg(expr.len() as u32 - 1), to, per_row: matches!(core, KernelKind::Reduce(_)) }];
-        Self { core, axes: axes.into(), expr, stores, level: 0 }
+            vec![Store { value: Reg(expr.len() as u32 - 1), to, per_row: matches!(kind, KernelKind::Reduce(_)) }];
+        Self { kind, axes: axes.into(), expr, stores, level: 0 }
     }
 
     /// For each instruction, the number of passes over a row that must end before it can be computed.
@@ -67,6 +67,6 @@ impl Step {
 
     /// The memory that the kernel and the fused expression read.
     pub fn reads(&self) -> impl Iterator<Item = &Access> {
-        self.core.accesses().into_iter().chain(self.expr.iter().filter_map(|instr| instr.kind.access()))
+        self.kind.accesses().into_iter().chain(self.expr.iter().filter_map(|instr| instr.kind.access()))
     }
 }

@@ -183,7 +183,7 @@ impl Device {
             storage: storages[output.binding].clone(),
             dtype: flush.graph[node].dtype,
             offset: output.offset.resolve(&scalars) as usize,
-            strides: output.walk.clone(),
+            strides: output.strides.clone(),
             fault: faults.pending(serials[node.index()]),
             alive: Arc::default(),
         });

@@ -6,7 +6,7 @@ use slotmap::DefaultKey;
 use tefra_graph::Site;
 use tefra_plan::{Launch, Sizes};
 use tefra_profiler::metrics::Metric;
-use tefra_profiler::{Probe, Sample, ProbeRequest};
+use tefra_profiler::{Probe, ProbeRequest, Sample};
 
 use crate::{Device, Error, ErrorKind, Result};
 

@@ -149,6 +149,6 @@ impl Value {
     /// What a plan may know about it.
     pub(crate) fn layout(&self) -> InputLayout {
         let donated = self.is_donated();
-        InputLayout { walk: self.strides.clone(), start: InputStart::of(self.offset), donated }
+        InputLayout { strides: self.strides.clone(), start: InputStart::of(self.offset), donated }
     }
 }

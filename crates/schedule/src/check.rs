@@ -23,7 +23,7 @@ fn reach<'a>(dims: impl Iterator<Item = &'a Dim>) -> (isize, isize) {
 fn touched(step: &Step) -> Checked<Vec<(&Access, Dim)>> {
     let none = Dim { size: 1, stride: 0 };
     let mut all: Vec<_> = step
-        .core
+        .kind
         .accesses()
         .into_iter()
         .chain(step.stores.iter().map(|store| &store.to))
@@ -205,7 +205,7 @@ pub fn check(schedule: &Schedule, inputs: usize) -> Checked<Vec<LaunchBound>> {
     }
     for level in steps.chunk_by(|a, b| a.level == b.level) {
         let any = |test: fn(&Kind) -> bool| level.iter().flat_map(|step| &step.expr).any(|instr| test(&instr.kind));
-        let has_custom = level.iter().any(|step| matches!(step.core, tefra_plan::KernelKind::Custom { .. }));
+        let has_custom = level.iter().any(|step| matches!(step.kind, tefra_plan::KernelKind::Custom { .. }));
         if any(|kind| *kind == Kind::NoFault) && (has_custom || any(|kind| matches!(kind, Kind::Check { .. }))) {
             return Err(format!("level {} both raises faults and looks for them", level[0].level));
         }

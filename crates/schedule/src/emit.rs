@@ -23,10 +23,10 @@ fn step(kernel: &PendingKernel) -> Step {
         kernel.reordered(&reorder, 1, &kernel.axes)
     };
     let mut kernel =
-        (kernel.core == KernelKind::Elementwise).then(in_memory_order).flatten().unwrap_or_else(|| kernel.clone());
+        (kernel.kind == KernelKind::Elementwise).then(in_memory_order).flatten().unwrap_or_else(|| kernel.clone());
     let axes = kernel.axes.clone();
     // The results of an attention have axes of their own already.
-    let is_flat = !matches!(kernel.core, KernelKind::Attention(_));
+    let is_flat = !matches!(kernel.kind, KernelKind::Attention(_));
     for axis_strides in kernel.axis_strides_mut().filter(|_| is_flat) {
         *axis_strides =
             axis_strides[0].split(&axes).expect("lowering and fusion keep all strides divisible at the axes");
@@ -37,7 +37,7 @@ fn step(kernel: &PendingKernel) -> Step {
         *rows = rows.dims().iter().copied().filter(|dim| dim.stride != 0).collect();
         sums_columns = true;
     }
-    if let KernelKind::Reduce(rows) = &mut kernel.core {
+    if let KernelKind::Reduce(rows) = &mut kernel.kind {
         for store in kernel.stores.iter_mut().filter(|store| store.per_row) {
             store.to.axes[1] = contiguous(axes[1].div_ceil(rows.chunk));
         }
@@ -49,7 +49,7 @@ fn step(kernel: &PendingKernel) -> Step {
             strides.filter(|strides| !strides.contains(&0)).map(|[row, along]| if row < along { 1 } else { -1 });
         rows.across = !sums_columns && votes.sum::<i32>() > 0;
     }
-    Step { core: kernel.core, axes, expr: kernel.expr.instrs, stores: kernel.stores, level: kernel.level }
+    Step { kind: kernel.kind, axes, expr: kernel.expr.instrs, stores: kernel.stores, level: kernel.level }
 }
 
 fn batches(facts: &[StepInfo], capabilities: &Capabilities, choices: &mut Vec<PlanDecision>) -> Vec<Range<usize>> {
@@ -90,7 +90,7 @@ pub fn emit(ir: KernelIr, memory: MemoryPlan, request: Request<'_>, capabilities
     let outputs = ir.outputs.iter().map(|access| Output {
         binding: memory.places[access.buffer.0 as usize].binding,
         offset: access.offset.clone(),
-        walk: access.axes[0].clone(),
+        strides: access.axes[0].clone(),
     });
     let labels = facts.iter().map(|step| step.label.clone()).collect();
     Schedule {

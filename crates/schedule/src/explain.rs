@@ -16,7 +16,7 @@ const NAMED: usize = 4;
 
 fn label(kernel: &PendingKernel, step: &Step, graph: &Graph) -> String {
     let is_copy = kernel.expr.nodes.is_empty();
-    let mut names = vec![match &step.core {
+    let mut names = vec![match &step.kind {
         KernelKind::Elementwise if is_copy && step.reads().next().is_none() => "fill",
         KernelKind::Elementwise if is_copy => "copy",
         KernelKind::Reduce(_) if matches!(graph[kernel.main].op, tefra_graph::Op::Attention(_)) => "attention_parts",
@@ -26,7 +26,7 @@ fn label(kernel: &PendingKernel, step: &Step, graph: &Graph) -> String {
         _ => step.kernel_name(),
     }];
     // The nodes of an attention are the results of one pass, which its name covers.
-    let is_fused = !matches!(step.core, KernelKind::Attention(_));
+    let is_fused = !matches!(step.kind, KernelKind::Attention(_));
     let fused = kernel.expr.nodes.iter().filter(|&&node| is_fused && node != kernel.main);
     for name in fused.map(|&node| graph[node].op.name()) {
         if !names.contains(&name) {
@@ -35,7 +35,7 @@ fn label(kernel: &PendingKernel, step: &Step, graph: &Graph) -> String {
     }
     let more = if names.len() > NAMED { "+.." } else { "" };
     names.truncate(NAMED);
-    let sizes = match &step.core {
+    let sizes = match &step.kind {
         KernelKind::Gemm(gemm) if gemm.batch > 1 => vec![gemm.batch, step.axes[1], step.axes[2], gemm.k],
         KernelKind::Gemm(gemm) => vec![step.axes[1], step.axes[2], gemm.k],
         KernelKind::Int8Gemm(gemm) => [&step.axes[usize::from(step.axes[0] == 1)..], &[gemm.k]].concat(),
@@ -49,7 +49,7 @@ fn label(kernel: &PendingKernel, step: &Step, graph: &Graph) -> String {
 
 pub fn facts(ir: &KernelIr, kernel: &PendingKernel, step: &Step, graph: &Graph) -> StepInfo {
     let count = kernel.count() as u64;
-    let expr = match step.core {
+    let expr = match step.kind {
         // What is constant along a row is computed once for it.
         KernelKind::Reduce(_) => {
             let varies = step.varies_along(1);
@@ -145,7 +145,7 @@ fn attention_decision(attention: &Attention, gpu: Option<&GpuLimits>) -> Decisio
 pub fn kernel_decision(step: &Step, capabilities: &Capabilities) -> Decision {
     let decision =
         |chosen: String, instead_of: &str, because: &str| Decision::new(Topic::Kernel, chosen, instead_of, because);
-    match &step.core {
+    match &step.kind {
         KernelKind::Reduce(rows) => {
             let direction = if rows.across { "across rows" } else { "along rows" };
             let chosen = format!(
@@ -181,7 +181,7 @@ pub fn notes(
     for buffer in step.stores.iter().map(|store| ir.buffer(store.to.buffer)) {
         notes.extend(buffer.why.clone().map(|why| (buffer.node, why)));
     }
-    if matches!(&step.core, KernelKind::Gemm(gemm) if gemm.conv.is_some()) {
+    if matches!(&step.kind, KernelKind::Gemm(gemm) if gemm.conv.is_some()) {
         let because = "each tap then reads contiguous channels";
         notes.push((kernel.main, Decision::new(Topic::Layout, "channels last in memory", "channels first", because)));
     }

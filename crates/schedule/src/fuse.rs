@@ -123,7 +123,7 @@ impl Fusion<'_> {
         if delay > 0 && (!may_wait || self.awaited.contains_key(producer)) {
             return Err("it also needs a later result, and others wait for that kernel".into());
         }
-        if delay > 1 && self.kernels[producer].core != KernelKind::Elementwise {
+        if delay > 1 && self.kernels[producer].kind != KernelKind::Elementwise {
             return Err("it also needs a much later result, which would hold that kernel up".into());
         }
 
@@ -135,7 +135,7 @@ impl Fusion<'_> {
                 || self.readers[store.to.buffer.0 as usize].is_empty()
         });
         merged.expr.retain(merged.stores.iter_mut().map(|store| &mut store.value));
-        if !merged.core.implementation(self.gpu).accepts_epilogue(&merged.expr.instrs, &merged.stores) {
+        if !merged.kind.implementation(self.gpu).accepts_epilogue(&merged.expr.instrs, &merged.stores) {
             return Err(
                 "that is a PTX kernel, whose epilogue has only operations known to give their GLSL's bits".into()
             );
@@ -160,7 +160,7 @@ impl Fusion<'_> {
         // Element-wise producers come first: once they are fused, their own producers become candidates.
         dependencies.sort_by_key(|&other| {
             (
-                self.kernels[other].core != KernelKind::Elementwise,
+                self.kernels[other].kind != KernelKind::Elementwise,
                 Reverse((self.kernels[other].level, self.numbers[other])),
             )
         });

@@ -14,7 +14,7 @@ pub type Note = (NodeId, Decision);
 /// A future step. Each access has one [`Strides`] over all positions; a per-row store's is broadcast along the row.
 #[derive(Clone)]
 pub struct PendingKernel {
-    pub core: KernelKind,
+    pub kind: KernelKind,
     pub axes: Vec<usize>,
     pub expr: FusedExpr,
     pub stores: Vec<Store>,
@@ -35,12 +35,12 @@ impl PendingKernel {
     }
 
     pub fn reads(&self) -> impl Iterator<Item = &Access> {
-        self.core.accesses().into_iter().chain(self.expr.accesses())
+        self.kind.accesses().into_iter().chain(self.expr.accesses())
     }
 
     /// Whether its results are partial sums, which a later kernel adds up.
     pub fn is_split(&self) -> bool {
-        match &self.core {
+        match &self.kind {
             KernelKind::Reduce(rows) => rows.chunk < self.axes[1],
             KernelKind::Gemm(gemm) => gemm.chunk < gemm.k,
             _ => false,

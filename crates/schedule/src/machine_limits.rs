@@ -102,17 +102,17 @@ impl Schedule {
         for choice in choices.filter(|choice| choice.decision.topic == Topic::Kernel) {
             let Some(number) = choice.step else { continue };
             let step = &mut self.plan.steps[number];
-            if let KernelKind::Int8Gemm(gemm) = &mut step.core {
+            if let KernelKind::Int8Gemm(gemm) = &mut step.kind {
                 gemm.tile = tiling::int8_tile(gpu, gemm, [0, 1, 2].map(|axis| step.axes[axis]));
                 choice.decision = int8_decision(gemm, &step.axes, narrowed);
                 continue;
             }
             // A machine file describes the shared memory of SPIR-V kernels, and does not bound these.
-            if step.core.implementation(Some(gpu)) == Implementation::Hopper {
+            if step.kind.implementation(Some(gpu)) == Implementation::Hopper {
                 continue;
             }
             let tiles = tiling::alternatives(gpu, step);
-            let (Some(&(tile, cycles)), KernelKind::Gemm(gemm)) = (tiles.first(), &mut step.core) else { continue };
+            let (Some(&(tile, cycles)), KernelKind::Gemm(gemm)) = (tiles.first(), &mut step.kind) else { continue };
             let chosen = match gemm.tile.replace(tile) == Some(tile) {
                 true => choice.decision.chosen.clone(),
                 false => format!("{} on {tile}, with its sums split as for the device", step.kernel_name()),

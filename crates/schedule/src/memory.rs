@@ -41,7 +41,7 @@ pub fn plan(ir: &mut KernelIr, request: Request<'_>, capabilities: &Capabilities
     let donors = donate(ir, request);
     // A PTX kernel's blocks need whole multiprocessors, and all wait for the last: so small kernels come after.
     let gpu = capabilities.gpu.as_ref();
-    ir.kernels.sort_by_key(|kernel| (kernel.level, kernel.core.implementation(gpu) != Implementation::Hopper));
+    ir.kernels.sort_by_key(|kernel| (kernel.level, kernel.kind.implementation(gpu) != Implementation::Hopper));
     for (level, kernels) in ir.kernels.chunk_by_mut(|a, b| a.level == b.level).enumerate() {
         kernels.iter_mut().for_each(|kernel| kernel.level = level as u32);
     }

@@ -44,7 +44,7 @@ fn in_producer_order(
 fn align(producer: &PendingKernel, consumer: &PendingKernel) -> Result<(PendingKernel, PendingKernel), &'static str> {
     let fused_loads = fused_loads(producer, consumer);
     let &(load, store) = fused_loads.first().ok_or("it must wait for that kernel to finish")?;
-    match (&producer.core, &consumer.core) {
+    match (&producer.kind, &consumer.kind) {
         (_, KernelKind::Elementwise) => {
             Ok((producer.clone(), in_producer_order(producer, consumer, &load.axes[0], store).ok_or(ELSEWHERE)?))
         }
@@ -66,7 +66,7 @@ fn align(producer: &PendingKernel, consumer: &PendingKernel) -> Result<(PendingK
 /// and values that were sliced from one projection go straight into the gradient of that.
 fn fuse_copy_into_attention(producer: &PendingKernel, consumer: &PendingKernel) -> Option<PendingKernel> {
     let (KernelKind::Elementwise, [Instr { kind: Kind::Load(load), .. }], [copy]) =
-        (&consumer.core, &consumer.expr.instrs[..], &consumer.stores[..])
+        (&consumer.kind, &consumer.expr.instrs[..], &consumer.stores[..])
     else {
         return None;
     };
@@ -88,10 +88,10 @@ pub fn merge(ir: &KernelIr, producer: &PendingKernel, consumer: &PendingKernel) 
         .instrs
         .iter()
         .filter_map(|instr| if let Kind::Gather { from, .. } = &instr.kind { Some(from) } else { None });
-    if consumer.core.accesses().into_iter().chain(gathered).any(|access| source(producer, access).is_some()) {
+    if consumer.kind.accesses().into_iter().chain(gathered).any(|access| source(producer, access).is_some()) {
         return Err(ELSEWHERE);
     }
-    if [producer, consumer].iter().any(|kernel| matches!(kernel.core, KernelKind::Custom { .. })) {
+    if [producer, consumer].iter().any(|kernel| matches!(kernel.kind, KernelKind::Custom { .. })) {
         return Err("nothing is fused into a custom kernel");
     }
     if producer.is_split() || consumer.is_split() {
@@ -100,7 +100,7 @@ pub fn merge(ir: &KernelIr, producer: &PendingKernel, consumer: &PendingKernel) 
     if fused_loads(producer, consumer).iter().any(|(load, _)| ir.buffer(load.buffer).writers.len() > 1) {
         return Err("several kernels write what it reads");
     }
-    if matches!(producer.core, KernelKind::Attention(_)) {
+    if matches!(producer.kind, KernelKind::Attention(_)) {
         return fuse_copy_into_attention(producer, consumer)
             .ok_or("attention has no epilogue, and can absorb only a copy");
     }
@@ -109,8 +109,8 @@ pub fn merge(ir: &KernelIr, producer: &PendingKernel, consumer: &PendingKernel) 
         return Err(ELSEWHERE);
     }
 
-    let leads = consumer.core != KernelKind::Elementwise
-        || (merged.core == KernelKind::Elementwise && consumer.expr.arithmetic() > merged.expr.arithmetic());
+    let leads = consumer.kind != KernelKind::Elementwise
+        || (merged.kind == KernelKind::Elementwise && consumer.expr.arithmetic() > merged.expr.arithmetic());
     let stores = &merged.stores;
     let moved = merged
         .expr
@@ -119,7 +119,7 @@ pub fn merge(ir: &KernelIr, producer: &PendingKernel, consumer: &PendingKernel) 
     merged.after.extend(consumer.after);
     merged.notes.extend(consumer.notes);
     if leads {
-        (merged.core, merged.main) = (consumer.core, consumer.main);
+        (merged.kind, merged.main) = (consumer.kind, consumer.main);
     }
     Ok(merged)
 }

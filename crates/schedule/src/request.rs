@@ -27,7 +27,7 @@ impl InputStart {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct InputLayout {
     /// Maps its row-major positions to element offsets.
-    pub walk: Strides,
+    pub strides: Strides,
     /// Where it begins.
     pub start: InputStart,
     /// Whether the plan may overwrite its buffer, which is then exactly its size.

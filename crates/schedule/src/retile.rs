@@ -26,7 +26,7 @@ impl Schedule {
         for (number, TunedTile { tile, instead_of, because }) in winners {
             let step = &mut schedule.plan.steps[*number];
             let admitted = capabilities.gpu.as_ref().is_some_and(|gpu| tile_candidates(gpu, step).contains(tile));
-            match &mut step.core {
+            match &mut step.kind {
                 KernelKind::Gemm(gemm) if admitted => gemm.tile = Some(*tile),
                 _ => return Err(ScheduleError::Unsound(format!("step {number} was to get {tile}, not meant for it"))),
             }

@@ -26,7 +26,7 @@ pub struct Output {
     /// Its first element.
     pub offset: Offset,
     /// Maps its row-major positions to element offsets.
-    pub walk: Strides,
+    pub strides: Strides,
 }
 
 /// A range of elements, around an offset, that must lie within a buffer; known only at launch.

@@ -37,7 +37,7 @@ impl Script {
 
     fn input(&mut self, shape: &[usize], donated: bool) -> NodeId {
         self.inputs.push(InputLayout {
-            walk: Strides::strided(shape.iter().product(), 1),
+            strides: Strides::strided(shape.iter().product(), 1),
             start: InputStart::Zero,
             donated,
         });
@@ -106,7 +106,7 @@ fn views_cost_no_dispatch_and_no_memory() {
     let schedule = script.schedule(&[flat]);
     assert!(schedule.plan.steps.is_empty() && schedule.allocations.is_empty());
     let output = &schedule.outputs[0];
-    assert_eq!([0, 1, 6, 23].map(|position| output.offset.fixed + output.walk.at(position)), [7, 15, 5, 41]);
+    assert_eq!([0, 1, 6, 23].map(|position| output.offset.fixed + output.strides.at(position)), [7, 15, 5, 41]);
 }
 
 #[test]
@@ -133,7 +133,7 @@ fn a_softmax_is_one_reduction_kernel_with_one_store() {
     let result = script.like(Op::Binary(Binary::Div), &[raised, total]);
     let [step] = &script.schedule(&[result]).plan.steps[..] else { panic!("expected one step") };
     assert_eq!(step.expr.iter().filter(|instr| matches!(instr.kind, Kind::Reduce(..))).count(), 2);
-    assert!(matches!(step.core, KernelKind::Reduce(_)) && step.stores.len() == 1 && step.reads().count() == 1);
+    assert!(matches!(step.kind, KernelKind::Reduce(_)) && step.stores.len() == 1 && step.reads().count() == 1);
 }
 
 #[test]

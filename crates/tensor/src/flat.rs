@@ -17,7 +17,7 @@ pub fn flatten_tensors<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Tensor 
 /// A view of a flat buffer that stands in for `like`: it has its shape and its autograd node, and its casts are reported
 /// as that tensor's. The offset is a constant of the plan, so kernels know the alignment.
 #[track_caller]
-pub fn part(flat: &Tensor, offset: usize, like: &Tensor) -> Tensor {
+pub fn flat_view(flat: &Tensor, offset: usize, like: &Tensor) -> Tensor {
     let half = like.half.as_ref().map(|own| match &flat.half {
         Some(link) => {
             Arc::new(HalfCopyLink { copy: link.copy.clone(), offset: Some(offset), ..HalfCopyLink::clone(own) })

@@ -60,7 +60,7 @@ pub mod internal {
     pub use crate::autograd::{backward_with_grad_hook, fresh_id, gradient_map, leaf, leaf_id};
     pub use crate::context::{ScopeGuard, SiteGuard, current_site, enter_label, enter_module};
     pub use crate::device::{runtime_device, wrap_device};
-    pub use crate::flat::{flatten_tensors, part};
+    pub use crate::flat::{flat_view, flatten_tensors};
     pub use crate::flush::{evaluate_eagerly, flush_because, next_launch};
     pub use crate::half_copy::{CastTracker, replaceable_half_copy, with_half_copy};
     pub use crate::primitives::commit;

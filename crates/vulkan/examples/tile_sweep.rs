@@ -182,14 +182,14 @@ impl Case {
         let float = |kind| Instr { ty: Ty::F32, kind };
         let to = access(if splits > 1 { PARTIAL } else { RESULT }, &[(splits, m * n), (m, n), (n, 1)]);
         let gemm = Step {
-            core: KernelKind::Gemm(Gemm { chunk, tile: Some(tile), ..self.gemm.clone() }),
+            kind: KernelKind::Gemm(Gemm { chunk, tile: Some(tile), ..self.gemm.clone() }),
             axes: vec![splits, m, n],
             expr: vec![float(Kind::KernelOutput)],
             stores: vec![Store { value: Reg(0), to, per_row: false }],
             level: 0,
         };
         let sum = (splits > 1).then(|| Step {
-            core: KernelKind::Reduce(RowReduction {
+            kind: KernelKind::Reduce(RowReduction {
                 partials: (splits / 2).next_power_of_two().clamp(4, 64),
                 chunk: splits,
                 across: true,

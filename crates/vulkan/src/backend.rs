@@ -13,7 +13,7 @@ use tefra_plan::{
     Memory, PipelineStatistics, Plan, Sizes, Step, Tile,
 };
 use tefra_profiler::metrics::{Metric, Source};
-use tefra_profiler::{Profiler, Sample, ShaderClock, Timing, ProbeRequest};
+use tefra_profiler::{ProbeRequest, Profiler, Sample, ShaderClock, Timing};
 
 use crate::block::MemoryKind;
 use crate::device::Device;

@@ -27,8 +27,8 @@ fn gemm(dtype: DType, [m, n, k]: [usize; 3], tile: Tile, transposed: bool, [from
         Access { buffer: BufferId(buffer as u32), dtype, offset: Offset::default(), axes }
     };
     let (a, b) = (matrix(from, dtype, [m, k], transposed), matrix(from + 1, dtype, [k, n], transposed));
-    let core = KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv: None });
-    Step::new(core, &[1, m, n], [(Ty::F32, Kind::KernelOutput)], matrix(to, DType::F32, [m, n], false))
+    let kind = KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv: None });
+    Step::new(kind, &[1, m, n], [(Ty::F32, Kind::KernelOutput)], matrix(to, DType::F32, [m, n], false))
 }
 
 fn operand(dtype: DType, seed: u64, count: usize) -> Vec<u8> {
@@ -46,7 +46,7 @@ impl Vulkan {
         let mut tiles = Vec::new();
         for step in &plan.steps {
             if let KernelKind::Gemm(Gemm { tile: Some(tile @ Tile { mma: MmaKind::Matrices(matrix), .. }), .. }) =
-                step.core
+                step.kind
                 && !tiles.contains(&(tile, matrix.shape))
                 && !self.sound_tiles.lock().contains(&tile)
             {

@@ -11,7 +11,7 @@ use crate::spirv::{instructions, translate};
 
 /// The shared memory that a user's code in this step declares, which only compiling it can tell. It needs no device.
 pub fn written_shared_bytes(step: &Step, limits: &GpuLimits) -> Result<u64> {
-    let KernelKind::Custom { kernel, .. } = &step.core else { return Ok(0) };
+    let KernelKind::Custom { kernel, .. } = &step.kind else { return Ok(0) };
     let shader = tefra_kernels::shader(step, limits, Sizes::RunTime)?;
     Ok(shared_bytes(&translate(&kernel.name, &shader.source)?))
 }
@@ -95,7 +95,9 @@ pub fn refusal(words: &[u32], device: &Device) -> Option<String> {
             (Some(Op::ReadClockKHR), [_, _, scope]) if device_scopes.contains(&scope) => {
                 (!device.physical.optional.device_clock).then(|| "the device's clock".into())
             }
-            (Some(Op::ReadClockKHR), _) => (!device.physical.optional.subgroup_clock).then(|| "the subgroup's clock".into()),
+            (Some(Op::ReadClockKHR), _) => {
+                (!device.physical.optional.subgroup_clock).then(|| "the subgroup's clock".into())
+            }
             _ => None,
         };
         if let Some(feature) = feature {

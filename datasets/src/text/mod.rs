@@ -110,8 +110,12 @@ impl Text {
 
     /// As [`Text::open_as`], divided as the runs and models of format 1 did.
     #[doc(hidden)]
-    pub fn open_format_1(source: &Path, tokenizer: Option<&Tokenizer>, encoding: TextEncoding) -> Result<Splits<Self>> {
-        Self::read(source, tokenizer, encoding, Division::ByPosition, LIMITS)
+    pub fn open_format_1(
+        source: impl AsRef<Path>,
+        tokenizer: Option<&Tokenizer>,
+        encoding: TextEncoding,
+    ) -> Result<Splits<Self>> {
+        Self::read(source.as_ref(), tokenizer, encoding, Division::ByPosition, LIMITS)
     }
 
     /// All of a text, to evaluate a model on, and the notes that [`Text::open`] would give.

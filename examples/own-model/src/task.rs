@@ -7,7 +7,7 @@ use tefra::prelude::*;
 use tefra::{Error, Result};
 use tefra_datasets::ReadOptions;
 use tefra_models::serde_json::{Value, json};
-use tefra_models::{Checkpoint, Guess, Inputs, Network, Prediction, Task};
+use tefra_models::{Checkpoint, Guess, Inputs, ModelTask, Network, Prediction};
 
 /// Gives each line of a file one of several labels.
 #[derive(Debug)]
@@ -26,7 +26,7 @@ pub fn encode(texts: &[&str], device: &Device) -> [Tensor; 2] {
     [ids, mask].map(|values| Tensor::from_slice(&values, [texts.len(), length], device))
 }
 
-impl Task for LineClasses {
+impl ModelTask for LineClasses {
     fn name() -> &'static str {
         "line-classes"
     }

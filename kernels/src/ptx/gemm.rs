@@ -24,7 +24,7 @@ pub(super) fn gemm(
     if gemm.chunk < gemm.k && !gemm.chunk.is_multiple_of(ATOM) {
         return Err(unsupported(step, "a split within a K step"));
     }
-    let sums_columns = step.column_sums() == 0 || step.core.sums_columns(&step.axes, &step.expr, limits);
+    let sums_columns = step.column_sums() == 0 || step.kind.sums_columns(&step.axes, &step.expr, limits);
     if !sums_columns || !Implementation::Hopper.accepts_epilogue(&step.expr, &step.stores) {
         return Err(unsupported(step, "that epilogue"));
     }

@@ -101,7 +101,7 @@ pub(crate) struct Printer {
 impl Printer {
     pub fn step(&mut self, step: &Step, limits: &GpuLimits, sizes: Sizes) -> Result<Ptx, BackendError> {
         let mut hooks = Hooks::new(sizes);
-        let spec = match &step.core {
+        let spec = match &step.kind {
             KernelKind::Gemm(gemm) => gemm::gemm(&mut hooks, step, gemm, limits)?,
             KernelKind::Attention(attention) => attention::attention(&mut hooks, step, attention)?,
             _ => unreachable!("no PTX kernel runs {}", step.kernel_name()),

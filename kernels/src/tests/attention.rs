@@ -41,7 +41,7 @@ fn step(pass: AttentionPass, kernel: AttentionKernel, dtype: DType, [length, hea
     let expr = vec![Instr { ty: Ty::F32, kind: Kind::KernelOutput }; results.len()];
     let stores = results.into_iter().zip(0..).map(|(to, result)| Store { value: Reg(result), to, per_row: false });
     Step {
-        core: KernelKind::Attention(Box::new(attention)),
+        kind: KernelKind::Attention(Box::new(attention)),
         axes: axes.into(),
         expr,
         stores: stores.collect(),

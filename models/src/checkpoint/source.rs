@@ -46,12 +46,12 @@ impl Checkpoint<'_> {
         self.find(name)?.map(|path| read_bounded(&path).map_err(|cause| Error::io(&path, cause))).transpose()
     }
 
-    /// For a family that is sized to its data: the task's [`input_shape`](crate::Task::input_shape).
+    /// For a family that is sized to its data: the task's [`input_shape`](crate::ModelTask::input_shape).
     pub fn input_shape(&self) -> Result<[usize; 3]> {
         self.input_shape.ok_or_else(|| self.config.wrong("model_type", "needs a task whose inputs have one shape"))
     }
 
-    /// For a family that is sized to its data: the task's [`outputs`](crate::Task::outputs).
+    /// For a family that is sized to its data: the task's [`outputs`](crate::ModelTask::outputs).
     pub fn outputs(&self) -> Result<usize> {
         self.outputs.ok_or_else(|| self.config.wrong("model_type", "needs a task that gives its number of outputs"))
     }

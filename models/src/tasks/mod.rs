@@ -13,4 +13,4 @@ pub use causal_lm::{CausalLm, Generation, Sampling, Token};
 pub use image_classes::ImageClasses;
 pub use results::{Baseline, ClassScore, Evaluation, Guess, Part, Prediction, Score};
 pub use table::TableColumn;
-pub use task::Task;
+pub use task::ModelTask;

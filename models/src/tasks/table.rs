@@ -8,7 +8,7 @@ use tefra::prelude::*;
 use tefra_datasets::{DataKind, Loader, ReadOptions, Splits, Table, TableEncoding, TableOptions};
 
 use super::supervised::{MAX_BATCH_ELEMENTS, TestSet, calibration_batches, guesses, one_cycle_adamw, rmse};
-use super::{Evaluation, Part, Prediction, Score, Task};
+use super::{Evaluation, ModelTask, Part, Prediction, Score};
 use crate::checkpoint::Checkpoint;
 use crate::error::{check_finite, invalid};
 use crate::families::{Mlp, Network};
@@ -45,7 +45,7 @@ impl Pretrained {
     }
 }
 
-impl Task for TableColumn {
+impl ModelTask for TableColumn {
     fn name() -> &'static str {
         "table"
     }

@@ -15,13 +15,13 @@ use crate::families::Network;
 
 /// What a model's inputs are and what its outputs mean: all that a folder holds beside the network. Folders of a task
 /// open once it is [registered](crate::register_task). What a task does not implement is an error that says so.
-pub trait Task: Any + Debug + Send + Sync {
+pub trait ModelTask: Any + Debug + Send + Sync {
     /// What `config.json` calls it.
     fn name() -> &'static str
     where
         Self: Sized;
 
-    /// Reads back what [`Task::write_config`] and [`Task::files`] gave.
+    /// Reads back what [`ModelTask::write_config`] and [`ModelTask::files`] gave.
     fn open(checkpoint: &Checkpoint<'_>) -> Result<Self>
     where
         Self: Sized;
@@ -96,6 +96,6 @@ pub trait Task: Any + Debug + Send + Sync {
 }
 
 /// The error for an action that needs a model of another task.
-pub(super) fn unsuited(action: &str, needed: &str, task: &(impl Task + ?Sized)) -> Error {
+pub(super) fn unsuited(action: &str, needed: &str, task: &(impl ModelTask + ?Sized)) -> Error {
     invalid(format_args!("{action} needs a model of {needed}, but this is a model of {}", task.subject()))
 }

@@ -12,7 +12,7 @@ use tefra_datasets::DataKind;
 use super::{RecipeOptions, Training};
 use crate::error::invalid;
 use crate::pretrained::Pretrained;
-use crate::tasks::Task;
+use crate::tasks::ModelTask;
 
 /// A recipe's row in the registry: how the recipe of a name trains on one kind of data.
 #[derive(Clone, Copy, Debug)]
@@ -96,7 +96,7 @@ impl RecipeSetup<'_> {
     }
 
     /// The task of the model to fine-tune, if there is one. It is an error if that is another task.
-    pub fn base_task<T: Task>(&self) -> Result<Option<&T>> {
+    pub fn base_task<T: ModelTask>(&self) -> Result<Option<&T>> {
         let (Some(base), Some(path)) = (&self.base, &self.options.from) else { return Ok(None) };
         let unsuited =
             || invalid(format!("{} is not a model of {}, which is what the data is", path.display(), self.kind));

@@ -25,7 +25,7 @@ fn the_doctor_passes_the_device_and_leaves_the_generator_alone() {
 #[test]
 fn the_doctor_finds_matmuls_that_are_wrong_by_a_thousandth() {
     let wrong = wrong_device(Some("wrong"), 1.001, |step, kind| {
-        matches!((&step.core, kind), (KernelKind::Gemm(_), Kind::KernelOutput))
+        matches!((&step.kind, kind), (KernelKind::Gemm(_), Kind::KernelOutput))
     });
     let failed = Vec::from_iter(failures(&wrong).into_iter().map(|(name, _)| name));
     assert!(["product, f32", "linear layer and loss"].iter().all(|name| failed.contains(name)), "{failed:?}");

@@ -2,11 +2,11 @@
 
 mod attention;
 mod files;
+mod flat_updates;
 mod half_copies;
 mod layers;
 mod lora;
 mod modules;
-mod packs;
 mod peers;
 mod precision;
 mod reports;

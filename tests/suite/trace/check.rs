@@ -29,7 +29,7 @@ fn train_cnn(device: &Device, steps: usize) {
 }
 
 fn is_gemm(step: &Step, kind: &Kind) -> bool {
-    matches!((&step.core, kind), (KernelKind::Gemm(_), Kind::KernelOutput))
+    matches!((&step.kind, kind), (KernelKind::Gemm(_), Kind::KernelOutput))
 }
 
 fn applies(kind: &Kind, function: Unary) -> bool {
@@ -67,7 +67,7 @@ fn attention_passes_on_another_device_unless_its_scale_is_off_by_one_percent() {
             let mixed = x.scaled_dot_product_attention_with(&x.sin(), &x.cos(), options);
             mixed.square().sum(..).backward().get(&x).unwrap().to_bytes().unwrap();
         });
-        let is_attention = |step: &Step, _: &Kind| matches!(step.core, KernelKind::Attention(_));
+        let is_attention = |step: &Step, _: &Kind| matches!(step.kind, KernelKind::Attention(_));
         let other =
             if device() == cpu { wrong_device(Some("another"), 1.0 + f32::EPSILON, is_attention) } else { device() };
         let checked = file.open().check(&other).unwrap();
@@ -76,7 +76,7 @@ fn attention_passes_on_another_device_unless_its_scale_is_off_by_one_percent() {
         let found = mismatch(&file, &wrong_device(Some("another"), 1.01, is_attention));
         assert_eq!(&*found.operation.name, "attention");
         let is_backward =
-            |step: &Step, _: &Kind| matches!(&step.core, KernelKind::Attention(pass) if pass.backward.is_some());
+            |step: &Step, _: &Kind| matches!(&step.kind, KernelKind::Attention(pass) if pass.backward.is_some());
         let found = mismatch(&file, &wrong_device(Some("another"), 1.01, is_backward));
         assert_eq!(&*found.operation.name, "attention_query_grad");
     });

@@ -29,7 +29,7 @@ pub fn wrong_device(name: Option<&'static str>, factor: f32, choice: Choice) -> 
 /// Multiplies the result of one instruction by a scalar, for all that uses it. An attention has no instructions to
 /// speak of, and gets the scalar as its scale.
 fn scale(step: &mut Step, at: usize, factor: Slot) {
-    if let KernelKind::Attention(attention) = &mut step.core {
+    if let KernelKind::Attention(attention) = &mut step.kind {
         attention.scale = ScalarOperand::Scalar(factor);
         return;
     }

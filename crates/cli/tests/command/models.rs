@@ -57,6 +57,25 @@ fn an_untrained_models_perplexity_is_about_the_size_of_its_vocabulary() {
     }
 }
 
+#[test]
+fn a_text_that_was_cut_after_training_has_no_held_out_part_to_score() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |words: &str| within(&folder, &format!("{words} --device cpu"));
+    let lines = |count| String::from_iter((0..count).map(|line| format!("{}\n", line * line * 7919 % 10_007)));
+    fs::write(folder.path().join("whole.txt"), lines(400)).unwrap();
+    fs::write(folder.path().join("cut.txt"), lines(300)).unwrap();
+    let trained = json(&mut run("train gpt-tiny --data whole.txt --context 8 --steps 1 --out model"));
+    json(&mut run("quantize model --out int8"));
+    let held_out = json(&mut run("eval model --data whole.txt --held-out"));
+    let ratio = held_out["perplexity"].as_f64().unwrap() / trained["val_loss"].as_f64().unwrap().exp();
+    assert!((ratio - 1.0).abs() < 1e-5, "{held_out} against {trained}");
+    for model in ["model", "int8"] {
+        let mut eval = run(&format!("eval {model} --data cut.txt --held-out"));
+        expect_error(1, &mut eval, &["cut.txt", "may have been trained on"]);
+    }
+    assert_eq!(json(&mut run("eval model --data cut.txt"))["items"], lines(300).len() - 1);
+}
+
 /// A BMP file of 8 x 8 grey pixels, dark but for one row.
 fn stripe(row: usize) -> Vec<u8> {
     let header = [246_u32, 0, 54, 40, 8, 8, 24 << 16 | 1, 0, 192, 0, 0, 0, 0].map(u32::to_le_bytes);

@@ -34,7 +34,7 @@ impl Dispatch {
         fn boxed((kernel, expr): (impl Kernel + 'static, CompiledExpr)) -> (Box<dyn Kernel>, CompiledExpr) {
             (Box::new(kernel), expr)
         }
-        let (kernel, expr) = match &step.core {
+        let (kernel, expr) = match &step.kind {
             KernelKind::Elementwise => boxed(elementwise::Elementwise::new(step)),
             KernelKind::Reduce(rows) => boxed(reduce::ReduceKernel::new(step, rows)),
             KernelKind::Gemm(gemm @ Gemm { conv: Some(shape), .. }) if Depthwise::suits(shape) => {

@@ -33,7 +33,7 @@ fn check_strides(sizes: &[usize], cut: usize, layouts: [Layout; 3], across: bool
     let [(a, a_count), (b, b_count), (out, _)] = layouts.map(|layout| laid_out(sizes, layout));
     let mut case = Case::new(&Vec::from_iter(axes(&a).iter().map(Strides::count)));
     if cut > 0 {
-        case.step.core = KernelKind::Reduce(RowReduction { partials: 1, chunk: case.step.axes[1], across });
+        case.step.kind = KernelKind::Reduce(RowReduction { partials: 1, chunk: case.step.axes[1], across });
     }
     let (wide, narrow) = (Vec::from_iter(0..a_count as i32), Vec::from_iter((0..b_count).map(|at| at as i8)));
     let (first, second) = (case.load(DType::I32, &wide, axes(&a)), case.load(DType::I8, &narrow, axes(&b)));
@@ -172,7 +172,7 @@ fn canonical_sum(values: impl Iterator<Item = f32>, partials: usize) -> f32 {
 /// A step over rows whose first instruction loads `x`, given in row-major order but laid out either way.
 fn over_rows(x: &[f32], [rows, length]: [usize; 2], settings: RowReduction, transposed: bool) -> (Case, Reg) {
     let mut case = Case::new(&[rows, length]);
-    case.step.core = KernelKind::Reduce(settings);
+    case.step.kind = KernelKind::Reduce(settings);
     let loaded = if transposed {
         let columns: Vec<f32> = (0..x.len()).map(|at| x[at % rows * length + at / rows]).collect();
         case.load(DType::F32, &columns, dense(&[length, rows]).into_iter().rev().collect())

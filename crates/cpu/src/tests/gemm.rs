@@ -60,7 +60,7 @@ fn check_gemm(shape @ [batch, m, n, k]: [usize; 4], dtype: DType, chunk: usize, 
     let sums = chains(shape, chunk, |[batch_index, row, column, depth]| {
         (x[offset_at(&a.axes, [batch_index, row, depth])], y[offset_at(&b.axes, [batch_index, depth, column])])
     });
-    case.step.core = KernelKind::Gemm(Gemm { a, b, batch, k, chunk, tile: None, conv: None });
+    case.step.kind = KernelKind::Gemm(Gemm { a, b, batch, k, chunk, tile: None, conv: None });
     let sum = case.push(Ty::F32, Kind::KernelOutput);
     let loaded = case.load(
         DType::F32,
@@ -137,9 +137,9 @@ fn check_convolution(conv: Conv, images: usize, size: [u32; 2], [c, o]: [usize; 
     let mut case = Case::new(&[k.div_ceil(chunk) * groups, m, n]);
     let operands = [[0, 1], [2, 1], [2, 0]][pass as usize];
     let [a, b] = operands.map(|role| case.floats(dtype, &tensors[role], dense(&[counts[role]])));
-    let core = KernelKind::Gemm(Gemm { a, b, batch: groups, k, chunk, tile: None, conv: Some(shape) });
+    let kind = KernelKind::Gemm(Gemm { a, b, batch: groups, k, chunk, tile: None, conv: Some(shape) });
     let expected = chains([groups, m, n, k], chunk, |at| conv_term(&shape, &tensors, at));
-    assert_same(&case.run_kernel(core, DType::F32), &expected, (shape, chunk, dtype));
+    assert_same(&case.run_kernel(kind, DType::F32), &expected, (shape, chunk, dtype));
 }
 
 proptest! {

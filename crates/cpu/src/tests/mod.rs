@@ -85,7 +85,7 @@ impl Outcome {
 impl Case {
     fn new(axes: &[usize]) -> Self {
         let step =
-            Step { core: KernelKind::Elementwise, axes: axes.into(), expr: Vec::new(), stores: Vec::new(), level: 0 };
+            Step { kind: KernelKind::Elementwise, axes: axes.into(), expr: Vec::new(), stores: Vec::new(), level: 0 };
         Self { step, memory: Vec::new(), scalars: Vec::new() }
     }
 
@@ -133,8 +133,8 @@ impl Case {
     }
 
     /// The outputs of a kernel.
-    fn run_kernel<T: Pod>(mut self, core: KernelKind, dtype: DType) -> Vec<T> {
-        self.step.core = core;
+    fn run_kernel<T: Pod>(mut self, kind: KernelKind, dtype: DType) -> Vec<T> {
+        self.step.kind = kind;
         let value = self.push(dtype.into(), Kind::KernelOutput);
         let out = self.store(value, dtype);
         self.run().get(&out)

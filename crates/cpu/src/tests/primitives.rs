@@ -31,10 +31,10 @@ fn check_pooling(sliding: SlidingWindow, [input, output]: [[usize; 2]; 2], chann
     let x: Vec<f32> =
         integers(0, inputs, 7).map(|at| [0.0, 1.0, 1.0, -2.0, 3.0, f32::NEG_INFINITY, f32::NAN][at]).collect();
     let choices: Vec<_> = (0..outputs).map(|at| choice(&x, sliding, [input, output], channels, at)).collect();
-    let run = |core: fn(Pooling) -> KernelKind, values: &[f32], results: usize| {
+    let run = |kind: fn(Pooling) -> KernelKind, values: &[f32], results: usize| {
         let mut case = Case::new(&[results / channels, channels]);
         let [x, values] = [&x[..], values].map(|floats| case.floats(dtype, floats, dense(&[floats.len()])));
-        case.run_kernel::<f32>(core(Pooling { x, values, sliding, input, output }), DType::F32)
+        case.run_kernel::<f32>(kind(Pooling { x, values, sliding, input, output }), DType::F32)
     };
 
     let values: Vec<f32> = integers(1, inputs, 200).map(|value| value as f32).collect();
@@ -97,8 +97,8 @@ fn a_sort_is_stable_in_both_directions_with_equal_zeros_and_nan_largest() {
                 order.sort_by_key(|&at| if descending { !ranks[row[at as usize]] } else { ranks[row[at as usize]] });
                 order
             });
-            let core = KernelKind::Sort { keys, descending, run: length, halves: None };
-            assert_eq!(case.run_kernel::<i32>(core, DType::I32), Vec::from_iter(expected));
+            let kind = KernelKind::Sort { keys, descending, run: length, halves: None };
+            assert_eq!(case.run_kernel::<i32>(kind, DType::I32), Vec::from_iter(expected));
         }
     }
 }
@@ -116,12 +116,12 @@ fn a_scatter_adds_rows_in_their_order_and_skips_those_with_no_destination() {
         }
         let mut case = Case::new(&[n, k]);
         let [index, order] = [&indices, &sorted].map(|list| case.buffer(DType::I32, list, dense(&[m])));
-        let core = KernelKind::Scatter {
+        let kind = KernelKind::Scatter {
             op: Reduction::Sum,
             index,
             order,
             source: case.buffer(DType::F32, &x, dense(&[m, k])),
         };
-        assert_same(&case.run_kernel(core, DType::F32), &expected, [m, n, k]);
+        assert_same(&case.run_kernel(kind, DType::F32), &expected, [m, n, k]);
     }
 }

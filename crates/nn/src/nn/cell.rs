@@ -9,22 +9,22 @@ use tefra_tensor::internal::{CastTracker, commit, evaluate_eagerly, fresh_id, le
 use tefra_tensor::{DType, Device, RandomState, Result, Tensor, autocast_dtype, is_grad_enabled};
 
 use super::Init;
-use super::flat::{FlatParams, Part};
+use super::flat::{FlatParams, FlatSlice};
 
 /// Everything about a tensor but its elements.
 #[derive(Clone, PartialEq)]
-pub struct Form {
+pub struct TensorSpec {
     pub shape: Shape,
     pub dtype: DType,
     pub device: Device,
 }
 
-impl Form {
+impl TensorSpec {
     pub fn of(tensor: &Tensor) -> Self {
         Self { shape: tensor.shape().into(), dtype: tensor.dtype(), device: tensor.device() }
     }
 
-    /// Computes a new tensor of this form now. One with four axes is most likely a convolution's weight or its state, and
+    /// Computes a new tensor of this spec now. One with four axes is most likely a convolution's weight or its state, and
     /// gets its channels last, as its gradients will have them; so even its first update is in place.
     #[track_caller]
     pub fn evaluate(&self, make: impl FnOnce() -> Tensor) -> (Tensor, Result<()>) {
@@ -48,14 +48,14 @@ impl Form {
 #[derive(Clone)]
 pub enum Content {
     /// An initializer that has not run, with the random numbers that were set aside for it.
-    Lazy(Init, RandomState, Form),
+    Lazy(Init, RandomState, TensorSpec),
     Ready(Tensor),
-    Part(Part),
+    FlatSlice(FlatSlice),
 }
 
 impl Content {
-    pub fn lazy(init: Init, form: Form) -> Self {
-        Self::Lazy(init, RandomState::fork(), form)
+    pub fn lazy(init: Init, spec: TensorSpec) -> Self {
+        Self::Lazy(init, RandomState::fork(), spec)
     }
 
     /// A value in memory of its own, which a failed step can fall back to.
@@ -98,7 +98,8 @@ impl Cell {
     pub fn duplicate(&self) -> Self {
         let content = self.content.lock().clone();
         // The tensor carries any error.
-        let content = if let Content::Part(part) = content { Content::Ready(part.computed().0) } else { content };
+        let content =
+            if let Content::FlatSlice(slice) = content { Content::Ready(slice.computed().0) } else { content };
         let copy = Self::new(self.is_parameter, content);
         copy.set_frozen(self.frozen.load(Ordering::Relaxed));
         copy
@@ -112,10 +113,10 @@ impl Cell {
         self.frozen.store(frozen, Ordering::Relaxed);
     }
 
-    pub fn form(&self) -> Form {
+    pub fn spec(&self) -> TensorSpec {
         match &*self.content.lock() {
-            Content::Lazy(.., form) => form.clone(),
-            Content::Ready(value) | Content::Part(Part { like: value, .. }) => Form::of(value),
+            Content::Lazy(.., spec) => spec.clone(),
+            Content::Ready(value) | Content::FlatSlice(FlatSlice { like: value, .. }) => TensorSpec::of(value),
         }
     }
 
@@ -125,8 +126,8 @@ impl Cell {
         let content = self.content.lock().clone();
         let value = match content {
             Content::Ready(value) => value,
-            Content::Part(part) => part.value(),
-            Content::Lazy(init, random, form) => self.initialize(&init, random, &form),
+            Content::FlatSlice(slice) => slice.value(),
+            Content::Lazy(init, random, spec) => self.initialize(&init, random, &spec),
         };
         if value.requires_grad() && !self.is_trainable() { value.detach() } else { value }
     }
@@ -135,13 +136,13 @@ impl Cell {
     #[track_caller]
     pub fn computed_value(&self) -> Result<Tensor> {
         let content = self.content.lock().clone();
-        let Content::Part(part) = content else { return Ok(self.value()) };
-        let (value, result) = part.computed();
+        let Content::FlatSlice(slice) = content else { return Ok(self.value()) };
+        let (value, result) = slice.computed();
         result.map(|()| value)
     }
 
     pub fn is_part_of(&self, flat: &FlatParams) -> bool {
-        matches!(&*self.content.lock(), Content::Part(part) if Arc::ptr_eq(&part.flat, flat))
+        matches!(&*self.content.lock(), Content::FlatSlice(slice) if Arc::ptr_eq(&slice.flat, flat))
     }
 
     /// Changes an initializer that has not run. A value stays as it is.
@@ -153,23 +154,23 @@ impl Cell {
 
     /// Runs outside the lock, since an initializer may read other cells. After a failure, the next use tries again.
     #[track_caller]
-    fn initialize(&self, init: &Init, random: RandomState, form: &Form) -> Tensor {
-        let make = || random.apply(|| init.make(&form.shape, &form.device)).to_dtype(form.dtype);
+    fn initialize(&self, init: &Init, random: RandomState, spec: &TensorSpec) -> Tensor {
+        let make = || random.apply(|| init.make(&spec.shape, &spec.device)).to_dtype(spec.dtype);
         let checked = || {
             let value = make();
-            let (shape, device) = (&form.shape, form.device);
+            let (shape, device) = (&spec.shape, spec.device);
             assert!(
-                Form::of(&value) == *form,
+                TensorSpec::of(&value) == *spec,
                 "an initializer was asked for shape {shape:?} on {device}, but it made {value:?}"
             );
             value
         };
-        let (value, result) = form.evaluate(checked);
+        let (value, result) = spec.evaluate(checked);
         let value = self.taped(value);
         let mut content = self.content.lock();
         match &*content {
             Content::Ready(earlier) => return earlier.clone(),
-            Content::Part(part) => return part.value(),
+            Content::FlatSlice(slice) => return slice.value(),
             Content::Lazy(..) if result.is_ok() => *content = Content::Ready(value.clone()),
             Content::Lazy(..) => {}
         }
@@ -185,7 +186,7 @@ impl Cell {
     fn prepared(&self, content: Content) -> Content {
         match content {
             Content::Ready(value) => Content::Ready(self.taped(value)),
-            Content::Part(part) => Content::Part(Part { like: self.taped(part.like), ..part }),
+            Content::FlatSlice(slice) => Content::FlatSlice(FlatSlice { like: self.taped(slice.like), ..slice }),
             lazy => lazy,
         }
     }
@@ -200,7 +201,7 @@ impl Cell {
     #[track_caller]
     pub fn assign(&self, new: &Tensor) -> Result<()> {
         let old = self.computed_value()?;
-        assert!(Form::of(new) == Form::of(&old), "assign: expected {old:?}, but the new value is {new:?}");
+        assert!(TensorSpec::of(new) == TensorSpec::of(&old), "assign: expected {old:?}, but the new value is {new:?}");
         let new = commit(new, &old)?;
         let may_be_skipped =
             !self.is_parameter && is_grad_enabled() && [autocast_dtype(), old.dtype()].contains(&DType::F16);
@@ -217,12 +218,12 @@ impl Cell {
 
     /// The content on another device or in another dtype. An initializer that has not run still does not.
     #[track_caller]
-    pub fn converted(&self, form: Form) -> Result<Content> {
+    pub fn converted(&self, spec: TensorSpec) -> Result<Content> {
         let content = self.content.lock().clone();
         Ok(match content {
-            Content::Lazy(init, random, _) => Content::Lazy(init, random, form),
-            Content::Ready(value) => Content::Ready(form.convert(&value)?),
-            Content::Part(part) => Content::Ready(form.convert(&part.computed().0)?),
+            Content::Lazy(init, random, _) => Content::Lazy(init, random, spec),
+            Content::Ready(value) => Content::Ready(spec.convert(&value)?),
+            Content::FlatSlice(slice) => Content::Ready(spec.convert(&slice.computed().0)?),
         })
     }
 }

@@ -16,7 +16,7 @@ use tefra_files::Replacement;
 use tefra_tensor::internal::SiteGuard;
 use tefra_tensor::{DType, Device, Error, Result, Tensor};
 
-use super::cell::Form;
+use super::cell::TensorSpec;
 use super::state::{StateDict, naming};
 
 const VERSION_KEY: &str = "tefra.version";
@@ -174,7 +174,7 @@ fn read(path: &Path, device: &Device) -> Result<StateDict> {
                 bytes.as_chunks().0.iter().flat_map(|&wide| (f64::from_le_bytes(wide) as f32).to_le_bytes()).collect();
         }
         let tensor = Tensor::from_bytes(&bytes, dtype, &entry.shape, device);
-        tensors.insert(name, Form::of(&tensor).convert(&tensor).map_err(|error| naming(path, &error))?);
+        tensors.insert(name, TensorSpec::of(&tensor).convert(&tensor).map_err(|error| naming(path, &error))?);
     }
     if let Some(stated) = metadata.remove(CHECKSUM_KEY).filter(|stated| *stated != checksum.text()) {
         let message = format!(

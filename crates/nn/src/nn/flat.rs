@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tefra_tensor::internal::{evaluate_eagerly, part};
+use tefra_tensor::internal::{evaluate_eagerly, flat_view};
 use tefra_tensor::{Result, Tensor};
 
 /// The vector. It is always computed, or a commit.
@@ -11,7 +11,7 @@ pub type FlatParams = Arc<Mutex<Tensor>>;
 
 /// One parameter's place there.
 #[derive(Clone)]
-pub struct Part {
+pub struct FlatSlice {
     pub flat: FlatParams,
     pub start: usize,
     /// Has its shape, and no memory. Every use shares this one's place on the tape, so gradients add up in the order
@@ -19,22 +19,22 @@ pub struct Part {
     pub like: Tensor,
 }
 
-impl Part {
+impl FlatSlice {
     #[track_caller]
     pub fn value(&self) -> Tensor {
-        part(&self.flat.lock().clone(), self.start, &self.like)
+        flat_view(&self.flat.lock().clone(), self.start, &self.like)
     }
 
     /// The value as a computed view. It carries any error.
     #[track_caller]
     pub fn computed(&self) -> (Tensor, Result<()>) {
         let whole = self.flat.lock().clone();
-        computed_part(&whole, self.start, self.like.shape())
+        computed_slice(&whole, self.start, self.like.shape())
     }
 }
 
 /// A computed view of a vector's elements from `start` on. One plan serves every start.
 #[track_caller]
-pub fn computed_part(whole: &Tensor, start: usize, shape: &[usize]) -> (Tensor, Result<()>) {
+pub fn computed_slice(whole: &Tensor, start: usize, shape: &[usize]) -> (Tensor, Result<()>) {
     evaluate_eagerly(&whole.device(), || whole.narrow(0, start, shape.iter().product::<usize>()).reshape(shape))
 }

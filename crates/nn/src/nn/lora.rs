@@ -91,7 +91,7 @@ impl Lora {
         let adapted = merged.iter().filter_map(|(name, _)| Some(name.strip_suffix("lora.a.weight")?.to_owned()));
         for layer in adapted.collect::<Vec<_>>() {
             let path = format!("{layer}weight");
-            if !cells.iter().any(|named| named.paths == [path.as_str()] && named.cell.form().dtype.is_float()) {
+            if !cells.iter().any(|named| named.paths == [path.as_str()] && named.cell.spec().dtype.is_float()) {
                 return refuse(format!("an adapter cannot be merged into `{path}`, which is quantized or tied"));
             }
             let [weight, b, a] = ["weight", "lora.b.weight", "lora.a.weight"]

@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 use tefra_tensor::internal::SiteGuard;
 use tefra_tensor::{DType, Device, Error, ErrorKind, Result, Tensor};
 
-use super::cell::Form;
+use super::cell::TensorSpec;
 use super::state::{self, Loading};
 use super::visitor::{Leaf, walk};
 use super::{Buffer, LayerMut, Mismatch, Param, StateDict, Visitor, summary};
@@ -88,14 +88,14 @@ pub trait Module {
     /// Moves every parameter and buffer to a device, or on an error none. An optimizer's state follows at its next step.
     #[track_caller]
     fn move_to(&self, device: &Device) -> Result<()> {
-        convert(self, |form| Form { device: *device, ..form })
+        convert(self, |form| TensorSpec { device: *device, ..form })
     }
 
     /// Converts every float parameter and buffer to a float dtype, or on an error none.
     #[track_caller]
     fn cast_to(&self, dtype: DType) -> Result<()> {
         assert!(dtype.is_float(), "cast_to: expected a float dtype, but got {dtype}");
-        convert(self, |form| if form.dtype.is_float() { Form { dtype, ..form } } else { form })
+        convert(self, |form| if form.dtype.is_float() { TensorSpec { dtype, ..form } } else { form })
     }
 
     /// Tells reports the paths of this module's layers. An optimizer's first step, saving and loading do it too, so
@@ -173,10 +173,10 @@ fn distinct<T>(module: &(impl Module + ?Sized), pick: impl Fn(Leaf<'_>) -> Optio
 }
 
 #[track_caller]
-fn convert(module: &(impl Module + ?Sized), change: impl Fn(Form) -> Form) -> Result<()> {
+fn convert(module: &(impl Module + ?Sized), change: impl Fn(TensorSpec) -> TensorSpec) -> Result<()> {
     let _site = SiteGuard::here();
     let cells = distinct(module, |leaf| leaf.cell().cloned());
-    let contents: Vec<_> = cells.iter().map(|(_, cell)| cell.converted(change(cell.form()))).collect::<Result<_>>()?;
+    let contents: Vec<_> = cells.iter().map(|(_, cell)| cell.converted(change(cell.spec()))).collect::<Result<_>>()?;
     cells.iter().zip(contents).for_each(|((_, cell), content)| cell.store(content));
     Ok(())
 }

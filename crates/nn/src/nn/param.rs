@@ -8,7 +8,7 @@ use tefra_graph::Shape;
 use tefra_tensor::internal::{ScopeGuard, enter_module, fresh_id};
 use tefra_tensor::{DType, Device, RandomState, Result, Sizes, Tensor};
 
-use super::cell::{Cell, Content, Form};
+use super::cell::{Cell, Content, TensorSpec};
 use super::visitor::Leaf;
 use super::{Copies, Duplicate, Init, Module, Visitor};
 
@@ -44,8 +44,8 @@ macro_rules! cell_handle {
             /// first use, and so not at all if a checkpoint is loaded before that.
             #[track_caller]
             pub fn new(shape: impl Sizes, init: Init, device: &Device) -> Self {
-                let form = Form::of(&Tensor::zeros(shape, device));
-                Self::around(Arc::new(Cell::new($is_parameter, Content::lazy(init, form))))
+                let spec = TensorSpec::of(&Tensor::zeros(shape, device));
+                Self::around(Arc::new(Cell::new($is_parameter, Content::lazy(init, spec))))
             }
 
             /// One that starts with this value.
@@ -86,7 +86,7 @@ macro_rules! cell_handle {
 
             /// Discards the value, and starts again from another initializer.
             pub fn reset(&self, init: Init) {
-                self.cell.store(Content::lazy(init, self.cell.form()));
+                self.cell.store(Content::lazy(init, self.cell.spec()));
             }
 
             /// The size of each axis. Like the other facts below, it does not run the initializer.
@@ -95,7 +95,7 @@ macro_rules! cell_handle {
             }
 
             pub(crate) fn sizes(&self) -> Shape {
-                self.cell.form().shape
+                self.cell.spec().shape
             }
 
             /// The number of axes.
@@ -110,12 +110,12 @@ macro_rules! cell_handle {
 
             /// The type of the elements.
             pub fn dtype(&self) -> DType {
-                self.cell.form().dtype
+                self.cell.spec().dtype
             }
 
             /// The device that holds it.
             pub fn device(&self) -> Device {
-                self.cell.form().device
+                self.cell.spec().device
             }
         }
 
@@ -133,7 +133,7 @@ macro_rules! cell_handle {
 
         impl fmt::Debug for $type {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                let Form { shape, dtype, device } = self.cell.form();
+                let TensorSpec { shape, dtype, device } = self.cell.spec();
                 write!(f, "{}({dtype}{shape:?}, {device})", stringify!($type))
             }
         }
@@ -157,8 +157,8 @@ impl Param {
 impl Buffer {
     /// A 0-dim `i64` that starts at zero. It takes no place in the random sequence.
     pub(crate) fn counter(device: &Device) -> Self {
-        let form = Form { shape: Shape::new(), dtype: DType::I64, device: *device };
-        Self::around(Arc::new(Cell::new(false, Content::Lazy(Init::zeros(), RandomState::new(0, 0), form))))
+        let spec = TensorSpec { shape: Shape::new(), dtype: DType::I64, device: *device };
+        Self::around(Arc::new(Cell::new(false, Content::Lazy(Init::zeros(), RandomState::new(0, 0), spec))))
     }
 }
 

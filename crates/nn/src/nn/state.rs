@@ -10,7 +10,7 @@ use tefra_tensor::internal::SiteGuard;
 use tefra_tensor::{Device, Error, ErrorKind, Result, Tensor};
 
 use super::Module;
-use super::cell::{Cell, Content, Form};
+use super::cell::{Cell, Content, TensorSpec};
 use super::visitor::walk;
 
 /// Tensors by name, and notes about them: the content of a safetensors file.
@@ -159,8 +159,8 @@ impl Mismatch {
         Self { extra: state.tensors.keys().cloned().collect(), ..Self::default() }
     }
 
-    /// The tensor of this name, if it fits the form. If it does not, that is noted.
-    pub(crate) fn claim<'a>(&mut self, state: &'a StateDict, name: &str, form: &Form) -> Option<&'a Tensor> {
+    /// The tensor of this name, if it fits the spec. If it does not, that is noted.
+    pub(crate) fn claim<'a>(&mut self, state: &'a StateDict, name: &str, spec: &TensorSpec) -> Option<&'a Tensor> {
         let Some(tensor) = state.get(name) else {
             self.missing.push(name.into());
             return None;
@@ -168,11 +168,11 @@ impl Mismatch {
         if let Ok(position) = self.extra.binary_search_by(|extra| extra.as_str().cmp(name)) {
             self.extra.remove(position);
         }
-        let converts = tensor.dtype() == form.dtype || tensor.dtype().is_float() && form.dtype.is_float();
-        if converts && tensor.shape() == &form.shape[..] {
+        let converts = tensor.dtype() == spec.dtype || tensor.dtype().is_float() && spec.dtype.is_float();
+        if converts && tensor.shape() == &spec.shape[..] {
             return Some(tensor);
         }
-        let (dtype, shape) = (form.dtype, &form.shape);
+        let (dtype, shape) = (spec.dtype, &spec.shape);
         self.misshapen.push(name.into());
         self.details.push(format!("expected {dtype}{shape:?}, found {}{:?}", tensor.dtype(), tensor.shape()));
         None
@@ -222,7 +222,7 @@ pub(crate) fn cells(module: &(impl Module + ?Sized)) -> Vec<NamedCell> {
 /// The device to read a module's files onto: that of its first cell.
 #[track_caller]
 pub(crate) fn home_of(module: &(impl Module + ?Sized)) -> Result<Device> {
-    cells(module).first().map_or_else(Device::cpu, |named| Ok(named.cell.form().device))
+    cells(module).first().map_or_else(Device::cpu, |named| Ok(named.cell.spec().device))
 }
 
 /// The same error, after the name of the file that it concerns.
@@ -243,12 +243,12 @@ impl<'a> Loading<'a> {
         module.register_paths();
         let (mut mismatch, mut matches) = (Mismatch::against(state), Vec::new());
         for NamedCell { paths, cell } in cells(module) {
-            let form = cell.form();
+            let spec = cell.spec();
             let mut present = paths.iter().filter(|path| state.get(path).is_some());
             let first = present.next().unwrap_or(&paths[0]);
-            let tensor = mismatch.claim(state, first, &form);
+            let tensor = mismatch.claim(state, first, &spec);
             for other in present {
-                if let (Some(tensor), Some(twin)) = (tensor, mismatch.claim(state, other, &form))
+                if let (Some(tensor), Some(twin)) = (tensor, mismatch.claim(state, other, &spec))
                     && tensor.to_bytes()? != twin.to_bytes()?
                 {
                     let message = format!("`{first}` and `{other}` differ, but the model ties them");
@@ -264,7 +264,7 @@ impl<'a> Loading<'a> {
     #[track_caller]
     pub fn finish(self) -> Result<Mismatch> {
         let _site = SiteGuard::here();
-        let values: Vec<_> = self.matches.iter().map(|(cell, new)| cell.form().convert(new)).collect::<Result<_>>()?;
+        let values: Vec<_> = self.matches.iter().map(|(cell, new)| cell.spec().convert(new)).collect::<Result<_>>()?;
         self.matches.iter().zip(values).for_each(|((cell, _), value)| cell.store(Content::Ready(value)));
         Ok(self.mismatch)
     }

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use rustc_hash::FxHashMap;
 
 use super::Module;
-use super::cell::Form;
+use super::cell::TensorSpec;
 use super::visitor::{Leaf, walk};
 
 pub fn table(module: &(impl Module + ?Sized)) -> String {
@@ -14,7 +14,7 @@ pub fn table(module: &(impl Module + ?Sized)) -> String {
     let (mut total, mut trainable, mut bytes) = (0, 0, 0);
     walk(module, |path, leaf| {
         let Some(cell) = leaf.cell() else { return };
-        let Form { shape, dtype, .. } = cell.form();
+        let TensorSpec { shape, dtype, .. } = cell.spec();
         let count: usize = shape.iter().product();
         let note = if let Some(first) = first_paths.get(&cell.id) {
             format!("tied to {first}")

@@ -4,7 +4,7 @@ use tefra_tensor::internal::{SiteGuard, commit};
 use tefra_tensor::{DType, Result};
 
 use super::rule::fraction;
-use crate::nn::cell::{Content, Form};
+use crate::nn::cell::{Content, TensorSpec};
 use crate::nn::visitor::{Leaf, walk};
 use crate::nn::{Buffer, Duplicate, Module, state};
 
@@ -62,7 +62,10 @@ impl<M: Module + Duplicate> WeightAverage<M> {
         });
         walk(model, |_, leaf| latest.extend(leaf.cell().map(|cell| cell.value().detach())));
         assert!(
-            averages.iter().map(|(cell, _)| cell.form().shape).eq(latest.iter().map(|value| Form::of(value).shape)),
+            averages
+                .iter()
+                .map(|(cell, _)| cell.spec().shape)
+                .eq(latest.iter().map(|value| TensorSpec::of(value).shape)),
             "update: the model's tensors differ in number or in shape from those of the average"
         );
 

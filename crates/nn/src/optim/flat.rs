@@ -14,7 +14,7 @@ use tefra_tensor::{DType, Result, Tensor};
 use super::groups::Membership;
 use super::param_state::{CellValues, Cells, ParamStates, StateTensors, state_mut};
 use crate::nn::cell::{Cell, Content};
-use crate::nn::flat::{FlatParams, Part, computed_part};
+use crate::nn::flat::{FlatParams, FlatSlice, computed_slice};
 
 /// A bucket holds its memory from its first gradient to its last, so it should not span a whole large model.
 const MAX_BUCKET_ELEMENTS: usize = 1 << 24;
@@ -47,7 +47,7 @@ pub struct FlatBuckets {
 pub fn offsets(cells: &[Arc<Cell>]) -> impl Iterator<Item = (&Arc<Cell>, usize)> {
     cells.iter().scan(0, |end, cell| {
         let offset = *end;
-        *end += cell.form().shape.iter().product::<usize>();
+        *end += cell.spec().shape.iter().product::<usize>();
         Some((cell, offset))
     })
 }
@@ -61,7 +61,7 @@ impl FlatBucket {
     #[track_caller]
     pub fn states(&self) -> Result<Vec<(u64, StateTensors)>> {
         let state_of = |(cell, offset): (&Arc<Cell>, usize)| {
-            let parts = self.state.iter().map(|flat| computed_part(flat, offset, &cell.form().shape));
+            let parts = self.state.iter().map(|flat| computed_slice(flat, offset, &cell.spec().shape));
             Ok((cell.id, parts.map(|(part, result)| result.map(|()| part)).collect::<Result<_>>()?))
         };
         offsets(&self.cells).map(state_of).collect()
@@ -82,7 +82,7 @@ pub fn bucket_gradients(paired: CellValues, group: impl Fn(&Cell) -> Option<Memb
             && gradient.rank() <= 2
             && count.is_multiple_of(ALIGNMENT)
             && (1..=MAX_BUCKET_ELEMENTS).contains(&count)
-            && cell.form().dtype == DType::F32;
+            && cell.spec().dtype == DType::F32;
         let mut index = sorted.len();
         if fits {
             let kind = (membership, gradient.device());
@@ -155,7 +155,7 @@ impl FlatBuckets {
         };
         for (cell, offset) in offsets(&cells) {
             let like = cell.value().zeros_like();
-            cell.store(Content::Part(Part { flat: weights.clone(), start: offset, like }));
+            cell.store(Content::FlatSlice(FlatSlice { flat: weights.clone(), start: offset, like }));
             state_mut(states, cell).state.clear();
         }
         self.all.push(FlatBucket { cells, weights, state });

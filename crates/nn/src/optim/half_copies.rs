@@ -24,7 +24,7 @@ struct CopyCandidate {
 }
 
 fn elements(cell: &Cell) -> usize {
-    cell.form().shape.iter().product()
+    cell.spec().shape.iter().product()
 }
 
 impl OptimizerBase {

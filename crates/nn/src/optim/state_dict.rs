@@ -12,7 +12,7 @@ use super::grad_scaler::{LossScale, is_scale};
 use super::groups::{Membership, paths_of_parameters};
 use super::param_state::ParamState;
 use super::step_count::{RecentSteps, UpdateCount};
-use crate::nn::cell::Form;
+use crate::nn::cell::TensorSpec;
 use crate::nn::{Mismatch, Module, StateDict, state};
 
 const KIND_KEY: &str = "optimizer";
@@ -108,7 +108,7 @@ impl OptimizerBase {
             // A parameter that had never been updated has no state.
             let Some(updates) = count(saved, &updates_key(&path))? else { continue };
             let membership = Membership::new(&self.groups, &paths[&param.cell.id], &param);
-            let form = Form { dtype: DType::F32, ..param.cell.form() };
+            let form = TensorSpec { dtype: DType::F32, ..param.cell.spec() };
             if let Some(reason) = self.groups[membership.group].rule.unsupported_shape(&form.shape) {
                 return Err(invalid(format_args!("`{path}` is {param:?}, but {reason}")));
             }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use tefra_tensor::internal::{commit, part, with_half_copy};
+use tefra_tensor::internal::{commit, flat_view, with_half_copy};
 use tefra_tensor::{DType, Device, Result, Tensor};
 
 use super::base::OptimizerBase;
@@ -12,7 +12,7 @@ use super::grad_scaler::device_scalar;
 use super::groups::ParamGroup;
 use super::param_state::{Cells, ParamState, StateTensors, UpdateKey, state_mut};
 use super::rule::{Hyperparams, UpdateFn, non_negative};
-use crate::nn::cell::{Cell, Content, Form};
+use crate::nn::cell::{Cell, Content, TensorSpec};
 
 /// What a step will store for one parameter, or for a flat bucket.
 pub struct NewValues {
@@ -116,7 +116,7 @@ impl OptimizerBase {
                 let (value, single) = (cell.computed_value()?, Cells::from([cell.clone()]));
                 let (weight, half_copy) = (value.detach(), self.copy_to_update(&single, &value));
                 self.init_state(cell, &weight)?;
-                let own = if cells.len() == 1 { gradient.clone() } else { part(gradient, start, &weight) };
+                let own = if cells.len() == 1 { gradient.clone() } else { flat_view(gradient, start, &weight) };
                 let entry = &self.states[&cell.id];
                 let staged = updates.of(self, entry, device)?.stage(single, &weight, &own, &entry.state)?;
                 results.push(staged.with_copy(half_copy));
@@ -149,12 +149,12 @@ impl OptimizerBase {
         let state = match entry.state.first() {
             Some(tensor) if tensor.device() == device => return Ok(()),
             Some(tensor) => {
-                let form = Form { device, ..Form::of(tensor) };
+                let form = TensorSpec { device, ..TensorSpec::of(tensor) };
                 entry.state.iter().map(|tensor| form.convert(tensor)).collect::<Result<_>>()?
             }
             None => {
                 let zeros = |_| {
-                    let (zeros, result) = Form::of(weight).evaluate(|| Tensor::zeros(weight.shape(), &device));
+                    let (zeros, result) = TensorSpec::of(weight).evaluate(|| Tensor::zeros(weight.shape(), &device));
                     result.map(|()| zeros)
                 };
                 self.groups[entry.membership.group].state_names().iter().map(zeros).collect::<Result<_>>()?

@@ -29,7 +29,7 @@ fn planned(columns: usize) -> Option<(Device, Graph, Schedule)> {
     };
     let operands = [push(Op::Input(0), &[], &[3, 8]), push(Op::Input(1), &[], &[8, columns])];
     let outputs = &[push(Op::Matmul, &operands, &[3, columns])];
-    let layout = |count| InputLayout { walk: Strides::strided(count, 1), start: InputStart::Zero, donated: false };
+    let layout = |count| InputLayout { strides: Strides::strided(count, 1), start: InputStart::Zero, donated: false };
     let request = Request { graph: &graph, inputs: &[24, 8 * columns].map(layout), outputs };
     let schedule = tefra_schedule::schedule(request, &device.0.backend.capabilities()).unwrap();
     Some((device, graph, schedule))
@@ -73,7 +73,7 @@ fn a_tile_that_gives_other_bits_is_refused() {
     let mut problem = groups(&schedule, &device.0.backend.capabilities()).remove(0).problem;
     problem.tiles.truncate(3);
     let mut plan = problem.plan();
-    let KernelKind::Gemm(gemm) = &mut plan.steps[gemm_step(1)].core else { panic!("it is not a GEMM") };
+    let KernelKind::Gemm(gemm) = &mut plan.steps[gemm_step(1)].kind else { panic!("it is not a GEMM") };
     (gemm.k, gemm.chunk) = (4, 4);
     let outcome = problem.benchmark(&plan, device, Site::here(), Duration::ZERO).unwrap();
     assert!(matches!(&outcome, Outcome::Won { winner: 0 | 2, refused } if *refused == [1]), "{outcome:?}");

@@ -109,7 +109,7 @@ pub fn gemm_step(candidate: usize) -> usize {
 impl GemmProblem {
     /// That of a step, if it is a GEMM of floats with a choice of tiles.
     pub fn of(step: &Step, gpu: &GpuLimits) -> Option<Self> {
-        let KernelKind::Gemm(gemm @ Gemm { a, b, tile: Some(planned), .. }) = &step.core else { return None };
+        let KernelKind::Gemm(gemm @ Gemm { a, b, tile: Some(planned), .. }) = &step.kind else { return None };
         let alternatives = tefra_schedule::tile_candidates(gpu, step).into_iter().filter(|tile| tile != planned);
         let tiles: Vec<_> = [*planned].into_iter().chain(alternatives.take(MAX_ALTERNATIVES)).collect();
         let gemm = Gemm { a: moved(a, 0), b: moved(b, 1), ..gemm.clone() };
@@ -121,11 +121,11 @@ impl GemmProblem {
     }
 
     fn multiply(&self, tile: Tile) -> Step {
-        let core = KernelKind::Gemm(Gemm { tile: Some(tile), ..self.gemm.clone() });
+        let kind = KernelKind::Gemm(Gemm { tile: Some(tile), ..self.gemm.clone() });
         let dtype = self.result_dtype();
         let rounded = (dtype != DType::F32).then_some(Kind::Narrow(dtype, Reg(0)));
         let expr = [Kind::KernelOutput].into_iter().chain(rounded).map(|kind| (Ty::F32, kind));
-        Step::new(core, &self.axes, expr, Access::contiguous(RESULT, dtype, &self.axes))
+        Step::new(kind, &self.axes, expr, Access::contiguous(RESULT, dtype, &self.axes))
     }
 
     /// A PTX kernel stages `f32` accumulators differently from rounded ones, and must be timed as it will run.
@@ -161,8 +161,8 @@ impl GemmProblem {
             let mut to = Access::contiguous(DIGESTS, DType::I32, &[rows, 1]);
             to.offset.fixed = (number * rows) as isize;
             let partials = if length > 32 { 32 } else { 4 };
-            let core = KernelKind::Reduce(RowReduction { partials, chunk: length, across: false });
-            let digest = Step::new(core, &[rows, length], hashed.map(|kind| (Ty::I32, kind)), to);
+            let kind = KernelKind::Reduce(RowReduction { partials, chunk: length, across: false });
+            let digest = Step::new(kind, &[rows, length], hashed.map(|kind| (Ty::I32, kind)), to);
             let timed = (self.multiply(tile), format!("tuning {label}: {tile}").into());
             steps.extend([(poison, beside.clone()), timed, (digest, beside.clone())]);
         }

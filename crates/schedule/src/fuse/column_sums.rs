@@ -15,7 +15,7 @@ use crate::layout::Reorder;
 fn sums_row_groups(kernel: &PendingKernel) -> bool {
     let instrs = &kernel.expr.instrs;
     let is_sum = |reg: tefra_plan::Reg| matches!(instrs[reg.index()].kind, Kind::Reduce(Reduction::Sum, _));
-    matches!(kernel.core, KernelKind::Reduce(RowReduction { partials: 1, chunk: ROW_GROUP, .. }))
+    matches!(kernel.kind, KernelKind::Reduce(RowReduction { partials: 1, chunk: ROW_GROUP, .. }))
         && kernel.axes[1] == ROW_GROUP
         && kernel.stores.iter().all(|store| is_sum(store.value))
         && !kernel.expr.has(|kind| kind.operands().into_iter().any(is_sum))
@@ -64,8 +64,8 @@ fn hosting(host: &PendingKernel, sums: &PendingKernel, gpu: &GpuLimits) -> Optio
     both.notes.push((sums.main, Decision::new(Topic::Fusion, chosen, "reading them again", because)));
     let fits = both.expr.instrs.len() <= MAX_INSTRUCTIONS
         && both.expr.accesses().count() + both.stores.len() <= MAX_ACCESSES
-        && both.core.sums_columns(&both.axes, &both.expr.instrs, gpu)
-        && both.core.implementation(Some(gpu)).accepts_epilogue(&both.expr.instrs, &both.stores);
+        && both.kind.sums_columns(&both.axes, &both.expr.instrs, gpu)
+        && both.kind.implementation(Some(gpu)).accepts_epilogue(&both.expr.instrs, &both.stores);
     fits.then_some(both)
 }
 

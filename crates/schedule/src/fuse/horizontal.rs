@@ -13,7 +13,7 @@ pub(super) fn full_loads(kernel: &PendingKernel) -> impl Iterator<Item = &Access
 }
 
 fn joined(first: &PendingKernel, second: &PendingKernel) -> Option<PendingKernel> {
-    if first.core != second.core || first.axes != second.axes {
+    if first.kind != second.kind || first.axes != second.axes {
         return None;
     }
     let mut both = first.clone();
@@ -31,7 +31,7 @@ pub fn fuse_horizontally(ir: &mut KernelIr) {
     let mut latest_reader = FxHashMap::<(u32, Access), usize>::default();
     for kernel in std::mem::take(&mut ir.kernels) {
         // A commit may still move to a later level.
-        if !matches!(kernel.core, KernelKind::Reduce(_)) || kernel.expr.commits() {
+        if !matches!(kernel.kind, KernelKind::Reduce(_)) || kernel.expr.commits() {
             kernels.push(kernel);
             continue;
         }

@@ -154,8 +154,8 @@ impl Lowering<'_> {
 
         let (number, axes) = (self.ir.kernels.len(), first.axes.iter().map(Strides::count).collect());
         others.iter().for_each(|to| self.ir.buffers[to.buffer.0 as usize].writers.push(number));
-        let core = KernelKind::Attention(Box::new(attention));
-        let kernel = self.add_kernel(id, core, axes, Term::leaf(Ty::F32, Kind::KernelOutput), first);
+        let kind = KernelKind::Attention(Box::new(attention));
+        let kernel = self.add_kernel(id, kind, axes, Term::leaf(Ty::F32, Kind::KernelOutput), first);
         for to in others {
             kernel.stores.push(Store { value: Reg(kernel.expr.instrs.len() as u32), to, per_row: false });
             kernel.expr.instrs.push(Instr { ty: Ty::F32, kind: Kind::KernelOutput });

@@ -20,7 +20,7 @@ impl Lowering<'_> {
         }
         let tensors = node.inputs.iter().map(|&operand| self.node(operand)).chain([node]);
         let tensors = tensors.map(|tensor| (tensor.dtype, tensor.shape.clone())).collect();
-        let core =
+        let kind =
             KernelKind::Custom { kernel: kernel.clone(), inputs, tensors, tag: self.slot(ExtraScalar::Site(id)) };
         let to = self.allocate(id, node.dtype, contiguous(node.count()));
 
@@ -28,7 +28,7 @@ impl Lowering<'_> {
         let commit_kernels = self.commit_kernels.clone();
         self.fault_raisers.push(self.ir.kernels.len());
         let term = Term::leaf(node.dtype.into(), Kind::KernelOutput);
-        self.add_kernel(id, core, vec![node.count()], term, to.clone()).after.extend(commit_kernels);
+        self.add_kernel(id, kind, vec![node.count()], term, to.clone()).after.extend(commit_kernels);
         Term::load(to)
     }
 }

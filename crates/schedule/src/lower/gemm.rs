@@ -22,14 +22,14 @@ impl Lowering<'_> {
     ) -> Access {
         let ([batch, m, n, k], dtype) = (sizes, self.node(id).dtype);
         let (tile, chunk) = tiling::gemm(self.capabilities, sizes, a.dtype, conv.as_ref());
-        let core = KernelKind::Gemm(Gemm { a, b, batch, k, chunk, tile, conv });
+        let kind = KernelKind::Gemm(Gemm { a, b, batch, k, chunk, tile, conv });
         let (splits, count, value) = (k.div_ceil(chunk), batch * m * n, Term::leaf(Ty::F32, Kind::KernelOutput));
         let to = self.allocate(id, dtype, strides);
         if splits == 1 {
-            self.add_kernel(id, core, vec![batch, m, n], narrowed(value, dtype), to.clone());
+            self.add_kernel(id, kind, vec![batch, m, n], narrowed(value, dtype), to.clone());
         } else {
             let partial = self.allocate(id, DType::F32, contiguous(splits * count));
-            self.add_kernel(id, core, vec![splits * batch, m, n], value, partial.clone());
+            self.add_kernel(id, kind, vec![splits * batch, m, n], value, partial.clone());
             let by_result =
                 Access { axes: vec![join(&[contiguous(count), Strides::strided(splits, count as isize)])], ..partial };
             let total = self.reduce_rows(id, Term::load(by_result), Reduction::Sum, [count, splits], None, DType::F32);

@@ -23,7 +23,7 @@ impl Lowering<'_> {
     pub(super) fn add_kernel(
         &mut self,
         main: NodeId,
-        core: KernelKind,
+        kind: KernelKind,
         axes: Vec<usize>,
         term: Term,
         to: Access,
@@ -39,13 +39,13 @@ impl Lowering<'_> {
             self.fault_raisers.push(number);
         }
         self.ir.buffers[to.buffer.0 as usize].writers.push(number);
-        let stores = vec![Store { value: term.root, to, per_row: matches!(core, KernelKind::Reduce(_)) }];
+        let stores = vec![Store { value: term.root, to, per_row: matches!(kind, KernelKind::Reduce(_)) }];
         let mut expr = term.expr;
-        if !expr.nodes.contains(&main) && core != KernelKind::Elementwise {
+        if !expr.nodes.contains(&main) && kind != KernelKind::Elementwise {
             expr.nodes.push(main);
         }
         self.ir.kernels.push(PendingKernel {
-            core,
+            kind,
             axes,
             expr,
             stores,

@@ -115,7 +115,7 @@ impl<'a> Lowering<'a> {
         if let InputStart::MultipleOf(unit) = given.start {
             offset.moving.push((self.slot(ExtraScalar::Start { input, unit }), unit as isize));
         }
-        let access = Access { offset, ..self.allocate(id, node.dtype, given.walk.clone()) };
+        let access = Access { offset, ..self.allocate(id, node.dtype, given.strides.clone()) };
         self.ir.buffers[access.buffer.0 as usize].input = Some(input);
         Term::load(access)
     }

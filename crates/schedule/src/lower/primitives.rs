@@ -47,9 +47,9 @@ impl Lowering<'_> {
     }
 
     /// Adds a kernel that stores its output, in the order of its positions.
-    fn store_output(&mut self, id: NodeId, core: KernelKind, axes: [usize; 2], dtype: DType) -> Access {
+    fn store_output(&mut self, id: NodeId, kind: KernelKind, axes: [usize; 2], dtype: DType) -> Access {
         let to = self.allocate(id, dtype, contiguous(axes[0] * axes[1]));
-        self.add_kernel(id, core, axes.to_vec(), Term::leaf(dtype.into(), Kind::KernelOutput), to.clone());
+        self.add_kernel(id, kind, axes.to_vec(), Term::leaf(dtype.into(), Kind::KernelOutput), to.clone());
         to
     }
 
@@ -81,8 +81,8 @@ impl Lowering<'_> {
         let mut run = self.capabilities.gpu.as_ref().map_or(sizes[1], |gpu| gpu.sort_run().min(sizes[1]));
         let mut halves = None;
         loop {
-            let core = KernelKind::Sort { keys: keys.clone(), descending, run, halves };
-            let order = self.store_output(id, core, sizes, DType::I32);
+            let kind = KernelKind::Sort { keys: keys.clone(), descending, run, halves };
+            let order = self.store_output(id, kind, sizes, DType::I32);
             if run >= sizes[1] {
                 return order;
             }
@@ -129,10 +129,10 @@ impl Lowering<'_> {
         let (input, output) = ([x.shape[2], x.shape[3]], [pooled.shape[2], pooled.shape[3]]);
         let pool =
             Pooling { x: self.image(node.inputs[0]), values: self.image(node.inputs[1]), sliding, input, output };
-        let core = if forward { KernelKind::MaxPool(pool) } else { KernelKind::MaxPoolGrad(pool) };
+        let kind = if forward { KernelKind::MaxPool(pool) } else { KernelKind::MaxPoolGrad(pool) };
         let to = self.allocate(id, node.dtype, contiguous(node.count()));
         let term = super::elementwise::narrowed(Term::leaf(Ty::F32, Kind::KernelOutput), node.dtype);
-        self.add_kernel(id, core, vec![node.count() / node.shape[1], node.shape[1]], term, to.clone());
+        self.add_kernel(id, kind, vec![node.count() / node.shape[1], node.shape[1]], term, to.clone());
         Term::load(Access { axes: vec![channels_last(&node.shape)], ..to })
     }
 }

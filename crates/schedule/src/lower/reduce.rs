@@ -23,8 +23,8 @@ impl Lowering<'_> {
         let totals = self.allocate(id, dtype, contiguous(rows * chunks));
         let to =
             Access { axes: vec![join(&[Strides::strided(rows, chunks as isize), repeated(length)])], ..totals.clone() };
-        let core = KernelKind::Reduce(tiling::rows(self.capabilities, rows, length, Some(chunk)));
-        self.add_kernel(id, core, vec![rows, length], term.then(dtype.into(), |x| Kind::Reduce(op, x)), to);
+        let kind = KernelKind::Reduce(tiling::rows(self.capabilities, rows, length, Some(chunk)));
+        self.add_kernel(id, kind, vec![rows, length], term.then(dtype.into(), |x| Kind::Reduce(op, x)), to);
         totals
     }
 
@@ -86,9 +86,9 @@ impl Lowering<'_> {
         let groups = rows / ROW_GROUP;
         let sums = self.allocate(id, DType::F32, contiguous(groups * columns));
         let to = Access { axes: vec![join(&[contiguous(groups * columns), repeated(ROW_GROUP)])], ..sums.clone() };
-        let core = KernelKind::Reduce(RowReduction { partials: 1, chunk: ROW_GROUP, across: false });
+        let kind = KernelKind::Reduce(RowReduction { partials: 1, chunk: ROW_GROUP, across: false });
         let summed = term.then(Ty::F32, |terms| Kind::Reduce(Reduction::Sum, terms));
-        self.add_kernel(id, core, vec![groups * columns, ROW_GROUP], summed, to);
+        self.add_kernel(id, kind, vec![groups * columns, ROW_GROUP], summed, to);
         let by_column = vec![join(&[contiguous(columns), Strides::strided(groups, columns as isize)])];
         let term = Term::load(Access { axes: by_column, ..sums });
         self.reduce_rows(id, term, Reduction::Sum, [columns, groups], (groups > 4 * CHUNK).then_some(CHUNK), DType::F32)

@@ -26,7 +26,7 @@ fn overwritable(ir: &KernelIr, kernel: &PendingKernel, store: &Store) -> Vec<Buf
             kernel.expr.instrs.iter().filter(|instr| instr.kind.access().is_some_and(|access| access.buffer == id));
         buffer.bytes == target.bytes
             && !buffer.is_output
-            && kernel.core.accesses().iter().all(|access| access.buffer != id)
+            && kernel.kind.accesses().iter().all(|access| access.buffer != id)
             && reads.all(|instr| here(&instr.kind))
     };
     kernel.expr.accesses().map(|access| access.buffer).filter(fits).collect()
@@ -87,7 +87,7 @@ pub fn donate(ir: &mut KernelIr, request: Request<'_>) -> BTreeMap<BufferId, Buf
 pub fn reuse_operands(ir: &mut KernelIr) -> BTreeMap<BufferId, BufferId> {
     let (readers, mut owners, mut notes) = (ir.readers(), BTreeMap::new(), Vec::new());
     for (number, kernel) in ir.kernels.iter().enumerate() {
-        if !matches!(kernel.core, KernelKind::Elementwise | KernelKind::Reduce(_)) {
+        if !matches!(kernel.kind, KernelKind::Elementwise | KernelKind::Reduce(_)) {
             continue;
         }
         let mut taken = Vec::new();

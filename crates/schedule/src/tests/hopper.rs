@@ -12,7 +12,7 @@ impl Script {
     }
 
     fn half_input(&mut self, shape: &[usize], start: InputStart) -> NodeId {
-        self.inputs.push(InputLayout { walk: Strides::strided(shape.iter().product(), 1), start, donated: false });
+        self.inputs.push(InputLayout { strides: Strides::strided(shape.iter().product(), 1), start, donated: false });
         self.half(Op::Input(self.inputs.len() as u32 - 1), &[], shape)
     }
 
@@ -28,7 +28,7 @@ impl Script {
 }
 
 fn implementations(schedule: &Schedule) -> Vec<Implementation> {
-    schedule.plan.steps.iter().map(|step| step.core.implementation(Some(&HOPPER))).collect()
+    schedule.plan.steps.iter().map(|step| step.kind.implementation(Some(&HOPPER))).collect()
 }
 
 #[test]

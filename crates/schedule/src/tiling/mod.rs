@@ -70,7 +70,7 @@ pub fn gemm(
 /// The tiles that leave a GEMM step's bits unchanged, with their expected cycles, cheapest first. Other steps have
 /// none.
 pub fn alternatives(gpu: &GpuLimits, step: &Step) -> Vec<(Tile, f64)> {
-    let KernelKind::Gemm(gemm) = &step.core else { return Vec::new() };
+    let KernelKind::Gemm(gemm) = &step.kind else { return Vec::new() };
     let sizes = [gemm.batch, step.axes[1], step.axes[2], gemm.k];
     let phased = split_k::by_phases(sizes, gemm.conv.as_ref()).unwrap_or(sizes);
     let (tiles, sizes, cycles): (_, _, split_k::CostModel) = match gemm.tile.map(|tile| tile.mma) {

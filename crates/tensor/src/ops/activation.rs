@@ -122,6 +122,7 @@ impl Tensor {
         )
     }
 
+    // ANCHOR: mish
     /// `x * tanh(softplus(x))`.
     #[track_caller]
     pub fn mish(&self) -> Self {
@@ -134,6 +135,7 @@ impl Tensor {
             },
         )
     }
+    // ANCHOR_END: mish
 
     /// `x` where it is positive, and `e^x - 1` elsewhere.
     #[track_caller]

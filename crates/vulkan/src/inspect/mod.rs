@@ -14,7 +14,7 @@ use tefra_graph::Site;
 use tefra_kernels::Clocks;
 use tefra_plan::{Backend, Launch, Sizes};
 use tefra_profiler::metrics::Metric;
-use tefra_profiler::{Probe, Sample, ProbeRequest};
+use tefra_profiler::{Probe, ProbeRequest, Sample};
 
 use crate::backend::Vulkan;
 use crate::pipeline::{Figure, Language, Recipe};

@@ -51,7 +51,7 @@ impl Vulkan {
     pub(super) fn with_timers(&self, plan: &Plan, sizes: Sizes, clocks: Clocks) -> Result<TimedProgram> {
         let width = *self.subgroup_width.lock();
         let limits = self.device.physical.limits(width);
-        let timed = |step: &Step| match step.core.implementation(Some(&limits)) {
+        let timed = |step: &Step| match step.kind.implementation(Some(&limits)) {
             Implementation::Hopper => {
                 let kernel = tefra_kernels::kernels(std::slice::from_ref(step), &limits, sizes)?.remove(0);
                 Ok((kernel, Records::default()))
@@ -96,7 +96,7 @@ impl Vulkan {
 
         let limits = device.physical.limits(None);
         for (step, sample) in samples.iter_mut().enumerate() {
-            if timed.is_some() && plan.steps[step].core.implementation(Some(&limits)) == Implementation::Hopper {
+            if timed.is_some() && plan.steps[step].kind.implementation(Some(&limits)) == Implementation::Hopper {
                 sample.timers = Some(KernelTimes::opaque(&plan.labels[step]));
             }
             let timed = timed.filter(|timed| timed.layouts[step].bytes() > 0);

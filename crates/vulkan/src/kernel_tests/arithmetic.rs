@@ -186,8 +186,8 @@ fn gathered_values_can_be_raised_to_odd_powers_and_summed() {
         (Ty::F32, Kind::Binary(Binary::Pow, Reg(3), Reg(0))),
         (Ty::F32, Kind::Reduce(Reduction::Sum, Reg(4))),
     ];
-    let core = KernelKind::Reduce(RowReduction { partials: 32, chunk: count, across: false });
-    let step = step(core, &[1, count], expr, vec![(4, row(2, 1)), (5, row(3, 1))]);
+    let kind = KernelKind::Reduce(RowReduction { partials: 32, chunk: count, across: false });
+    let step = step(kind, &[1, count], expr, vec![(4, row(2, 1)), (5, row(3, 1))]);
     let got = run(device, &step, Sizes::RunTime, &[to_bytes(&indices), to_bytes(&table)]);
     let powers: Vec<_> = indices.iter().map(|&index| table[index as usize].powi(index as i32)).collect();
     assert_eq!(to_floats(&got[0]), powers);

@@ -69,13 +69,13 @@ fn a_split_batch_with_a_bias_has_the_same_bits_under_every_tile_and_layout() {
                 };
                 let ((a, a_bytes), (b, b_bytes)) = (operand(0, &a, m, k), operand(1, &b, k, n));
                 let tile = Some(tile(device, shape, counts, subtile, stages));
-                let core = KernelKind::Gemm(Gemm { a, b, batch: 2, k, chunk, tile, conv: None });
+                let kind = KernelKind::Gemm(Gemm { a, b, batch: 2, k, chunk, tile, conv: None });
                 let load = Kind::Load(access(2, DType::F32, &[(4, 0), (m, 0), (n, 1)]));
                 let expr =
                     [Kind::KernelOutput, load, Kind::Binary(Binary::Add, Reg(0), Reg(1))].map(|kind| (Ty::F32, kind));
                 let stores = vec![(2, access(3, DType::F32, &[(4, m * n), (m, n), (n, 1)]))];
                 let inputs = [a_bytes, b_bytes, to_bytes(&bias)];
-                run(device, &step(core, &[4, m, n], expr.into(), stores), sizes, &inputs).remove(0)
+                run(device, &step(kind, &[4, m, n], expr.into(), stores), sizes, &inputs).remove(0)
             });
             assert!(results.iter().all(|result| *result == results[0]), "{shape}, {m}x{n}x{k}");
             for (i, got) in to_floats(&results[0]).into_iter().enumerate() {

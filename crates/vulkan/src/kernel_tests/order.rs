@@ -48,9 +48,9 @@ fn dependent_reductions_follow_the_canonical_order_in_every_layout() {
                 Kind::Reduce(Reduction::Sum, Reg(2)),
                 Kind::Binary(Binary::Add, Reg(0), Reg(3)),
             ];
-            let core = KernelKind::Reduce(RowReduction { partials, chunk: length, across });
+            let kind = KernelKind::Reduce(RowReduction { partials, chunk: length, across });
             let stores = vec![(4, access(1, DType::F32, &by_rows))];
-            let step = step(core, &[rows, length], expr.map(|kind| (Ty::F32, kind)).into(), stores);
+            let step = step(kind, &[rows, length], expr.map(|kind| (Ty::F32, kind)).into(), stores);
             let input = if across { transposed(&values, rows) } else { values.clone() };
             let got = to_floats(&run(device, &step, sizes, &[to_bytes(&input)])[0]);
             assert_eq!(got, want, "{rows} rows of {length} in {partials} partial sums, across: {across}");
@@ -77,9 +77,9 @@ fn a_gemm_has_the_same_bits_under_every_tile_and_layout() {
         };
         let ((a, a_bytes), (b, b_bytes)) = (operand(0, &a, m, k), operand(1, &b, k, n));
         let tile = Some(Tile { m: tile_m, n: tile_n, k: tile_k, subtile, mma: MmaKind::Fma });
-        let core = KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk, tile, conv: None });
+        let kind = KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk, tile, conv: None });
         let stores = vec![(0, access(2, DType::F32, &[(2, m * n), (m, n), (n, 1)]))];
-        run(device, &step(core, &[2, m, n], vec![(Ty::F32, Kind::KernelOutput)], stores), sizes, &[a_bytes, b_bytes])
+        run(device, &step(kind, &[2, m, n], vec![(Ty::F32, Kind::KernelOutput)], stores), sizes, &[a_bytes, b_bytes])
             .remove(0)
     });
     assert!(results.iter().all(|result| *result == results[0]));

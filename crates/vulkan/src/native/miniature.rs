@@ -23,7 +23,7 @@ impl Buffers {
 
 /// It has the step's tile, transpositions and operations, at ragged sizes of several tiles and K steps.
 pub fn miniature(step: &Step) -> Step {
-    match &step.core {
+    match &step.kind {
         KernelKind::Gemm(gemm) => of_gemm(step, gemm),
         KernelKind::Attention(attention) => of_attention(attention),
         _ => unreachable!("no PTX kernel runs {}", step.kernel_name()),
@@ -82,8 +82,8 @@ fn of_gemm(step: &Step, gemm: &Gemm) -> Step {
         }
     }
     let stores = step.stores.iter().map(|store| Store { to: buffers.next(store.to.dtype, &axes), ..*store }).collect();
-    let core = KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv });
-    Step { core, axes, expr, stores, level: 0 }
+    let kind = KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv });
+    Step { kind, axes, expr, stores, level: 0 }
 }
 
 fn of_attention(attention: &Attention) -> Step {
@@ -124,7 +124,7 @@ fn of_attention(attention: &Attention) -> Step {
         per_row: false,
     };
     Step {
-        core: KernelKind::Attention(Box::new(attention)),
+        kind: KernelKind::Attention(Box::new(attention)),
         axes: results[0].1.clone(),
         expr: vec![Instr { ty: Ty::F32, kind: Kind::KernelOutput }; results.len()],
         stores: (0..).zip(&results).map(store).collect(),

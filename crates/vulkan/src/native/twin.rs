@@ -23,7 +23,7 @@ pub const FIRST_FREE: u32 = 4;
 /// The same step on the kernel that uses no tensor cores.
 pub fn reference(step: &Step) -> Step {
     let mut reference = step.clone();
-    match &mut reference.core {
+    match &mut reference.kind {
         KernelKind::Gemm(gemm) => gemm.tile = Some(SIMT_TILE),
         KernelKind::Attention(attention) => attention.kernel = AttentionKernel::Tiles(ScoreTile { m: 16, n: 32 }),
         _ => {}
@@ -80,7 +80,7 @@ pub fn contents(steps: &[Step], scalars: &[u64], value: impl Fn(u32, usize, f32)
 /// far off as rounding its weights and itself to `bf16` explains.
 fn first_mismatch(step: &Step, got: &[f64], wanted: &[f64]) -> Option<usize> {
     const NEIGHBOURS: usize = 12;
-    let tolerance = if matches!(step.core, KernelKind::Attention(_)) { 1.0 / 64.0 } else { 0.0 };
+    let tolerance = if matches!(step.kind, KernelKind::Attention(_)) { 1.0 / 64.0 } else { 0.0 };
     // Below its least normal number, `f16` has a fixed spacing.
     let least = if step.stores[0].to.dtype == DType::F16 { 1e-4 } else { 1e-28 };
     let agrees = |at: usize| {
@@ -142,7 +142,7 @@ impl Vulkan {
 
     /// The miniatures of those PTX kernels in a plan that this driver has not passed yet.
     pub fn unchecked_kernels(&self, plan: &Plan, limits: &GpuLimits) -> Vec<Step> {
-        let in_ptx = plan.steps.iter().filter(|step| step.core.implementation(Some(limits)) == Implementation::Hopper);
+        let in_ptx = plan.steps.iter().filter(|step| step.kind.implementation(Some(limits)) == Implementation::Hopper);
         let (mut unchecked, mut sound) = (Vec::new(), self.sound_kernels.lock());
         for small in in_ptx.map(miniature) {
             if sound.contains(&small) || unchecked.contains(&small) {

@@ -2,8 +2,8 @@
 
 use tefra_graph::{DType, DispatchIds, Phase, Scope, ScopeName, Site, SiteInfo};
 use tefra_plan::{Access, Backend, Buffer, BufferId, Instr, Kind, Launch, Offset, Reg, Sizes, Store, Strides, Ty};
-use tefra_profiler::metrics::{self, Hold, Source};
-use tefra_profiler::{Probe, Sample, ProbeRequest};
+use tefra_profiler::metrics::{self, CollectionGuard, Source};
+use tefra_profiler::{Probe, ProbeRequest, Sample};
 
 use super::profiling_driver::{STATE, turn};
 use super::rig::{self, Job, affine, filled, words};
@@ -43,7 +43,13 @@ fn job(vulkan: &Vulkan) -> Job<'_> {
     Job::new(vulkan, plan, vec![affine(0, 0, 3), affine(0, 1, 5)]).unwrap()
 }
 
-fn launch(vulkan: &Vulkan, job: &Job<'_>, [a, b]: &[Buffer; 2], sites: &[Site], wanted: ProbeRequest) -> Result<Vec<Sample>> {
+fn launch(
+    vulkan: &Vulkan,
+    job: &Job<'_>,
+    [a, b]: &[Buffer; 2],
+    sites: &[Site],
+    wanted: ProbeRequest,
+) -> Result<Vec<Sample>> {
     let (plan, program, faults, ids) = (&job.plan, &job.program, &*job.faults, DispatchIds::reserve(2));
     let launch = Launch { plan, program, bindings: &[&**a, &**b], scalars: &[1], faults, serial: 1, ids };
     vulkan.launch_instrumented(&launch, Sizes::RunTime, sites, &wanted)
@@ -65,7 +71,7 @@ fn the_drivers_counters_and_statistics_become_metrics_in_sets_of_one_pass() {
         ];
         assert_eq!(described, expected);
         let passes = &|counters: &[u32]| vulkan.counter_passes(counters);
-        let sets = metrics::sets(&metrics::groups(&offered, "", "", passes, &Hold::take().unwrap()), passes);
+        let sets = metrics::sets(&metrics::groups(&offered, "", "", passes, &CollectionGuard::take().unwrap()), passes);
         assert_eq!(sets.iter().map(|set| set.needs().1.counters).collect::<Vec<_>>(), [vec![3], vec![0, 1], vec![2]]);
     });
 }

@@ -20,13 +20,14 @@ use self::generation_config::GenerationConfig;
 pub use self::recipes::RECIPES;
 pub use self::sampling::Sampling;
 use super::task::unsuited;
-use super::{Evaluation, Part, Score, Task};
+use super::{Evaluation, ModelTask, Part, Score};
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::tokenizer::{ADDED_TOKENS, SPECIAL_TOKENS_MAP, TOKENIZER, TOKENIZER_CONFIG};
 use crate::error::invalid;
 use crate::families::Network;
 use crate::pretrained::Pretrained;
 
+const HELD_OUT_KEY: &str = "tefra_held_out";
 const GENERATION_CONFIG: &str = "generation_config.json";
 /// Files that `transformers` needs beside a model, and that are saved as they came.
 const COMPANIONS: [&str; 5] =
@@ -47,6 +48,8 @@ pub struct CausalLm {
     /// A setting that Tefra lacks is an error only for whoever generates.
     generation: Result<GenerationConfig>,
     companions: BTreeMap<&'static str, Vec<u8>>,
+    /// The checksum of the tokens that a recipe held out, if one trained the model.
+    held_out: Option<u32>,
 }
 
 impl Pretrained {
@@ -72,6 +75,7 @@ impl Pretrained {
             generation: Ok(GenerationConfig::default()),
             companions: [(TOKENIZER_CONFIG, format!("{config:#}\n").into())].into(),
             tokenizer,
+            held_out: None,
         };
         Self::new(network, task.with_generation_file(&Map::new()))
     }
@@ -111,6 +115,10 @@ impl<'a> LanguageModel<'a> {
     }
 }
 
+fn checksum_of(text: &Text) -> u32 {
+    crc32fast::hash(bytemuck::cast_slice(text.ids()))
+}
+
 impl CausalLm {
     /// They are written even where there are none, since the defaults of `transformers` are ids in other vocabularies.
     fn write_special_ids(&self, config: &mut Value) {
@@ -129,7 +137,7 @@ impl CausalLm {
     }
 }
 
-impl Task for CausalLm {
+impl ModelTask for CausalLm {
     fn name() -> &'static str {
         "causal-lm"
     }
@@ -158,6 +166,7 @@ impl Task for CausalLm {
             eos: ids("eos_token_id")?,
             generation: GenerationConfig::read(generation.as_ref().unwrap_or(config)),
             companions: BTreeMap::new(),
+            held_out: config.optional(HELD_OUT_KEY)?,
         };
         for name in COMPANIONS {
             task.companions.extend(checkpoint.bytes(name)?.map(|contents| (name, contents)));
@@ -167,6 +176,7 @@ impl Task for CausalLm {
 
     fn write_config(&self, _: &Network, config: &mut Value) {
         self.write_special_ids(config);
+        self.held_out.into_iter().for_each(|checksum| config[HELD_OUT_KEY] = checksum.into());
     }
 
     fn subject(&self) -> &'static str {
@@ -197,6 +207,11 @@ impl Task for CausalLm {
                 Text::open_as(source, Some(&self.tokenizer), reading.encoding).map(|data| (data.test, data.notes))?
             }
         };
+        if part == Part::HeldOut && self.held_out.is_some_and(|checksum| checksum != checksum_of(&text)) {
+            let cause = "its last tenth is not what was held out from this model, and may have been trained on; \
+                         give the text as it was then, or measure a new text whole, without --held-out";
+            return Err(Error::invalid_file(source, cause));
+        }
         let score = Score { name: "perplexity", value: LanguageModel::of(network)?.perplexity(text.ids())? };
         let baseline = Some(perplexity::unigram_baseline(text.ids()));
         Ok(Evaluation { score, items: text.len() - 1, unit: "token", baseline, notes })

@@ -1,12 +1,14 @@
 //! The recipes for text, with nanoGPT's optimizer and schedule.
 
+use std::sync::Arc;
+
 use tefra::Result;
 use tefra::nn::Lora;
 use tefra::prelude::*;
 use tefra_datasets::{DataKind, Loader, Splits, Text, Tokenizer};
 
 use super::perplexity::unigram_baseline;
-use super::{CausalLm, LanguageModel};
+use super::{CausalLm, LanguageModel, checksum_of};
 use crate::error::invalid;
 use crate::families::{Gpt, GptConfig, Llama, LlamaConfig, Network};
 use crate::pretrained::Pretrained;
@@ -62,8 +64,8 @@ fn start(
         None => (options.tokenizer.as_ref().map(Tokenizer::load).transpose()?, defaults),
     };
     let tokenizer = tokenizer.map(|tokenizer| tokenizer.format_1(data_format_1));
-    let Splits { train, test, notes, .. } =
-        Text::open_as(source, tokenizer.as_ref(), options.encoding.unwrap_or_default())?;
+    let open = if data_format_1 { Text::open_format_1 } else { Text::open_as };
+    let Splits { train, test, notes, .. } = open(source, tokenizer.as_ref(), options.encoding.unwrap_or_default())?;
     let longest = setup.base.as_ref().and_then(Pretrained::context).unwrap_or(usize::MAX);
     let context = options.context.unwrap_or(defaults.context.min(longest));
     if context > longest {
@@ -86,6 +88,8 @@ fn start(
     let tokenizer = train.tokenizer();
     let mut model =
         setup.base.unwrap_or_else(|| Pretrained::for_text(build(tokenizer.len(), context, device), tokenizer.clone()));
+    let task = model.task_as::<CausalLm>().expect("the base model's task was checked").clone();
+    model.task = Arc::new(CausalLm { held_out: (!data_format_1).then(|| checksum_of(&test)), ..task });
     if let Some(rank) = options.lora {
         model.add_lora(&Lora::new(rank))?;
     }

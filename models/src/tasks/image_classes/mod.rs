@@ -15,7 +15,7 @@ use self::formats::PREPROCESSOR_CONFIG;
 pub use self::recipes::RECIPES;
 use super::supervised::{TestSet, calibration_batches, guesses};
 use super::task::unsuited;
-use super::{Evaluation, Part, Prediction, Task};
+use super::{Evaluation, ModelTask, Part, Prediction};
 use crate::checkpoint::Checkpoint;
 use crate::error::invalid;
 use crate::families::Network;
@@ -83,7 +83,7 @@ fn test_set(data: Images, labels: &[String]) -> TestSet<Images> {
     TestSet { input_size: data.shape().iter().product(), data, labels: labels.into(), scale: 1.0 }
 }
 
-impl Task for ImageClasses {
+impl ModelTask for ImageClasses {
     fn name() -> &'static str {
         "image-classes"
     }

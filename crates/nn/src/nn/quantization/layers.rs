@@ -8,7 +8,7 @@ use super::hook::Int8;
 use super::observer::Observer;
 use super::weights::{Scales, TINY};
 use super::{Activations, Quantization, Quantize, refuse};
-use crate::nn::cell::Form;
+use crate::nn::cell::TensorSpec;
 use crate::nn::{BatchNorm, Conv2d, Embedding, Init, Linear, Param};
 
 /// The kinds of layer, with what sets them apart.
@@ -90,10 +90,10 @@ macro_rules! quantize {
             }
 
             fn expect_quantized(&mut self, settings: &Quantization) -> Result<()> {
-                let ($layer, form) = (&*self, self.weight.cell.form());
+                let ($layer, form) = (&*self, self.weight.cell.spec());
                 let settings = $kind.validate(settings, &self.weight, Int8::of(&self.hooks))?;
                 let shape = $kind.order().iter().map(|&axis| form.shape[axis]).collect();
-                let (weight, scales) = Scales::expected(Form { shape, ..form }, self.weight.scope_id, settings)?;
+                let (weight, scales) = Scales::expected(TensorSpec { shape, ..form }, self.weight.scope_id, settings)?;
                 self.weight = weight;
                 Int8::update(&mut self.hooks, |hook| *hook = Int8::quantized(Some(scales)));
                 Ok(())

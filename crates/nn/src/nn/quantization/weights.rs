@@ -7,7 +7,7 @@ use tefra_tensor::{DType, RandomState, Result, Tensor, autocast, keepdim};
 
 use super::observer::InputStats;
 use super::{Activations, Quantization, refuse};
-use crate::nn::cell::{Cell, Content, Form};
+use crate::nn::cell::{Cell, Content, TensorSpec};
 use crate::nn::{Buffer, Init, Module, Param};
 
 /// The largest integer that is used. Leaving out -128 keeps the range symmetric.
@@ -89,10 +89,14 @@ impl Scales {
     }
 
     /// Zeros in the place of what [`Self::of`] gives for a weight of this form.
-    pub fn expected(form: Form, scope_id: u64, settings: Quantization) -> Result<(Param, Self)> {
+    pub fn expected(form: TensorSpec, scope_id: u64, settings: Quantization) -> Result<(Param, Self)> {
         let (outputs, inputs) = (form.shape[0], form.shape[1..].iter().product());
         let zeros = |shape: &[usize], dtype| {
-            Content::Lazy(Init::zeros(), RandomState::new(0, 0), Form { shape: shape.into(), dtype, ..form.clone() })
+            Content::Lazy(
+                Init::zeros(),
+                RandomState::new(0, 0),
+                TensorSpec { shape: shape.into(), dtype, ..form.clone() },
+            )
         };
         let buffer = |shape: &[usize], dtype| Buffer {
             cell: Arc::new(Cell::new(false, zeros(shape, dtype))),

@@ -191,11 +191,11 @@ fn references(step: &Step) -> Vec<Step> {
         let mut terms = access(spare, DType::F32, &[(groups, ROW_GROUP * n), (ROW_GROUP, n)]);
         terms.axes[0] = [terms.axes[0].dims()[0], Dim { size: n, stride: 1 }].into_iter().collect();
         let expr = vec![(Ty::F32, Kind::Load(terms)), (Ty::F32, Kind::Reduce(Reduction::Sum, Reg(0)))];
-        let (core, to) = (
+        let (kind, to) = (
             KernelKind::Reduce(RowReduction { partials: 1, chunk: ROW_GROUP, across: true }),
             access(sums, DType::F32, &[(groups * n, 1), (1, 0)]),
         );
-        let mut sum = crate::kernel_tests::step(core, &[groups * n, ROW_GROUP], expr, vec![(1, to)]);
+        let mut sum = crate::kernel_tests::step(kind, &[groups * n, ROW_GROUP], expr, vec![(1, to)]);
         sum.stores[0].per_row = true;
         summing.push(sum);
     }

@@ -86,7 +86,7 @@ fn the_check_before_first_use_passes_every_kernel_and_sees_a_wrong_one() {
     for case in [&cases[0], &cases[cases.len() - 1]] {
         let small = miniature(&case.step);
         let mut other = reference(&small);
-        match &mut other.core {
+        match &mut other.kind {
             tefra_plan::KernelKind::Gemm(gemm) => gemm.b.offset.fixed = 8,
             tefra_plan::KernelKind::Attention(attention) => attention.causal ^= true,
             _ => unreachable!(),

@@ -57,11 +57,11 @@ fn operations() -> Vec<Operation> {
 }
 
 impl Operation {
-    fn step(&self, core: KernelKind, result: usize) -> Step {
+    fn step(&self, kind: KernelKind, result: usize) -> Step {
         let Self(from, instructions, to) = self;
         let loads = OPERANDS.map(|buffer| (Ty::from(*from), Kind::Load(whole(buffer, *from))));
         step(
-            core,
+            kind,
             &[1, SIDE, SIDE],
             [&loads, &instructions[..]].concat(),
             vec![(1 + instructions.len(), whole(result, *to))],
