@@ -9,7 +9,7 @@ use tefra_datasets::{Images, Tokenizer};
 use tefra_models::{Gpt, GptConfig, Mlp, Pretrained};
 use tempfile::TempDir;
 
-use crate::harness::{expect_error, expect_status, json, seeded_cpu, stripes, tefra};
+use crate::harness::{expect_error, expect_status, json, seeded_cpu, stripes, tefra, within};
 
 fn saved(model: Pretrained) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
