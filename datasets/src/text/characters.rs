@@ -26,14 +26,10 @@ impl Characters {
         }
         let file: Value = serde_json::from_str(json).ok()?;
         let characters = Self::of(&String::from_iter(file["model"]["vocab"].as_object()?.keys().map(String::as_str)));
-        (characters.to_value() == file).then_some(characters)
+        (characters.to_json() == file).then_some(characters)
     }
 
-    pub fn to_json(&self) -> String {
-        format!("{:#}\n", self.to_value())
-    }
-
-    fn to_value(&self) -> Value {
+    pub fn to_json(&self) -> Value {
         let vocabulary: Map<_, _> =
             self.0.iter().enumerate().map(|(id, token)| (token.to_string(), id.into())).collect();
         json!({

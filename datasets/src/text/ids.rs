@@ -28,9 +28,11 @@ pub struct Encoder<'a> {
 }
 
 impl<'a> Encoder<'a> {
-    pub fn new(tokenizer: &'a Tokenizer, limits: Limits) -> Self {
-        let ids = Spool::new(limits.ids_in_memory.saturating_mul(size_of::<u32>()));
-        Self { tokenizer, limits, text: String::new(), done: 0, ids }
+    /// `before` are the tokens that go before any text.
+    pub fn new(tokenizer: &'a Tokenizer, limits: Limits, before: &[u32]) -> Result<Self> {
+        let mut ids = Spool::new(limits.ids_in_memory.saturating_mul(size_of::<u32>()));
+        ids.extend(before)?;
+        Ok(Self { tokenizer, limits, text: String::new(), done: 0, ids })
     }
 
     pub fn push(&mut self, piece: &str) -> Result<()> {
@@ -44,11 +46,6 @@ impl<'a> Encoder<'a> {
             .or_else(|| last_gap_after(fresh, |character| !character.is_whitespace()))
             .unwrap_or(fresh.len());
         self.encode_until(self.done + cut)
-    }
-
-    /// Puts tokens before any text.
-    pub fn begin(&mut self, ids: &[u32]) -> Result<()> {
-        self.ids.extend(ids)
     }
 
     /// Puts tokens after all the text.

@@ -50,12 +50,14 @@ const RECORD_ENDINGS: [&str; 3] = ["json", "jsonl", "ndjson"];
 type Pieces<'a> = &'a dyn Fn(&mut dyn FnMut(&str) -> Result<()>) -> Result<()>;
 
 /// How a text is divided.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Division {
     /// Nothing is held out.
     Whole,
     /// The last tenth is, whatever it repeats.
     ByPosition,
+    /// The same, and no tokens are put around either part.
+    Format1,
     ByContent,
 }
 
@@ -115,7 +117,7 @@ impl Text {
         tokenizer: Option<&Tokenizer>,
         encoding: TextEncoding,
     ) -> Result<Splits<Self>> {
-        Self::read(source.as_ref(), tokenizer, encoding, Division::ByPosition, LIMITS)
+        Self::read(source.as_ref(), tokenizer, encoding, Division::Format1, LIMITS)
     }
 
     /// All of a text, to evaluate a model on, and the notes that [`Text::open`] would give.
@@ -144,22 +146,18 @@ impl Text {
             let sources = Sources { installed: None, cache: cache_folder("shakespeare"), url: SHAKESPEARE_URL };
             let text = String::from_utf8(sources.obtain(&SHAKESPEARE, download)?).map_err(invalid)?;
             // It cannot be edited, and published results hold out its last tenth.
-            let division = if let Division::Whole = division { division } else { Division::ByPosition };
+            let division = if division == Division::ByContent { Division::ByPosition } else { division };
             let pieces: Pieces = &|visit| text.split_inclusive("\n\n").try_for_each(visit);
             return Self::split(source, pieces, tokenizer, division, limits);
         }
         if DataKind::of(source)? == DataKind::Images {
-            return Err(Error::io(
-                source,
-                "expected a text file or shakespeare, but this is a folder or a set of images",
-            ));
+            let cause = "expected a text file or shakespeare, but this is a folder or a set of images";
+            return Err(Error::io(source, cause));
         }
         if has_ending(source, &RECORD_ENDINGS) {
-            let advice = "write the text to learn to a .txt file, or rename this one so to learn the JSON itself";
-            return Err(Error::invalid_file(
-                source,
-                format_args!("expected plain text, but this holds records; {advice}"),
-            ));
+            let cause = "expected plain text, but this holds records; \
+                         write the text to learn to a .txt file, or rename this one so to learn the JSON itself";
+            return Err(Error::invalid_file(source, cause));
         }
         let file = TextFile::open(source, encoding)?;
         let mut data = Self::split(source, &|visit| file.for_each_piece(visit), tokenizer, division, limits)?;
@@ -175,12 +173,13 @@ impl Text {
         limits: Limits,
     ) -> Result<Splits<Self>> {
         let (characters, tokenizer) = count_characters(source, pieces, tokenizer)?;
-        let (mut train, mut test) = (Encoder::new(&tokenizer, limits), Encoder::new(&tokenizer, limits));
-        let [before, after] = if tokenizer.is_bare { Default::default() } else { tokenizer.around_a_text()? };
-        train.begin(&before).and(test.begin(&before))?;
+        let [before, after] =
+            if division == Division::Format1 { Default::default() } else { tokenizer.around_a_text()? };
+        let encoder = || Encoder::new(&tokenizer, limits, &before);
+        let (mut train, mut test) = (encoder()?, encoder()?);
         let (spans, note) = match division {
             Division::Whole => (vec![(Side::Train, characters)], None),
-            Division::ByPosition => (held_out::by_position(characters), None),
+            Division::ByPosition | Division::Format1 => (held_out::by_position(characters), None),
             Division::ByContent => held_out::by_content(pieces, characters)?,
         };
         let (mut spans, mut side, mut left) = (spans.into_iter(), Side::Train, 0);
@@ -203,9 +202,11 @@ impl Text {
             let name = format!("the {which} of {}", source.display()).into();
             encoder.finish(&after).map(|ids| Self { ids: Arc::new(ids), tokenizer: tokenizer.clone(), name })
         };
-        let mut data = Splits::new(part(train, "first nine tenths")?, part(test, "last tenth")?);
-        data.notes.extend(note);
-        Ok(data)
+        Ok(Splits {
+            train: part(train, "first nine tenths")?,
+            test: part(test, "last tenth")?,
+            notes: Vec::from_iter(note),
+        })
     }
 
     /// The number of tokens.

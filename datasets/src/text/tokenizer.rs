@@ -40,14 +40,13 @@ pub trait Vocabulary: Send + Sync {
 pub struct Tokenizer {
     pub(super) vocabulary: Arc<dyn Vocabulary>,
     json: Arc<str>,
-    pub(super) is_bare: bool,
 }
 
 impl Tokenizer {
     /// A token for each different character of this text, numbered in the order of Unicode.
     pub fn characters(text: &str) -> Self {
         let characters = Characters::of(text);
-        Self { json: characters.to_json().into(), vocabulary: Arc::new(characters), is_bare: false }
+        Self { json: format!("{:#}\n", characters.to_json()).into(), vocabulary: Arc::new(characters) }
     }
 
     /// Reads a `tokenizer.json` of at most 256 MiB. See [`Tokenizer::from_json`].
@@ -70,14 +69,7 @@ impl Tokenizer {
             Some(characters) => Arc::new(characters),
             None => subwords::from_json(json)?,
         };
-        Ok(Self { vocabulary, json: json.into(), is_bare: false })
-    }
-
-    /// The same, which puts no tokens around a [`Text`](crate::Text), as in a run of format 1.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn format_1(self, is_format_1: bool) -> Self {
-        Self { is_bare: is_format_1, ..self }
+        Ok(Self { vocabulary, json: json.into() })
     }
 
     /// The text of its `tokenizer.json`, which Hugging Face's libraries read too.

@@ -63,7 +63,6 @@ fn start(
         }
         None => (options.tokenizer.as_ref().map(Tokenizer::load).transpose()?, defaults),
     };
-    let tokenizer = tokenizer.map(|tokenizer| tokenizer.format_1(data_format_1));
     let open = if data_format_1 { Text::open_format_1 } else { Text::open_as };
     let Splits { train, test, notes, .. } = open(source, tokenizer.as_ref(), options.encoding.unwrap_or_default())?;
     let longest = setup.base.as_ref().and_then(Pretrained::context).unwrap_or(usize::MAX);
@@ -79,11 +78,8 @@ fn start(
         return Err(invalid(format!("the last tenth of {} is too short to validate on", source.display())));
     }
     let too_long = || invalid(format!("{steps} steps of {batch_size} windows are more than can be counted"));
-    let windows = train.random_windows(
-        context,
-        steps.checked_mul(batch_size).ok_or_else(too_long)?,
-        options.seed.unwrap_or(0),
-    )?;
+    let count = steps.checked_mul(batch_size).ok_or_else(too_long)?;
+    let windows = train.random_windows(context, count, options.seed.unwrap_or(0))?;
 
     let tokenizer = train.tokenizer();
     let mut model =
