@@ -1,10 +1,12 @@
 //! What every download has in common: the proxy and the certificates that the environment names.
 
-use tefra::{Error, ErrorKind, Result};
+use tefra::Result;
 use ureq::config::ConfigBuilder;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::typestate::AgentScope;
 use ureq::{Agent, Proxy, ProxyProtocol};
+
+use crate::messages::invalid;
 
 /// The settings of a client for an address and those that it redirects to. It trusts the system's certificates, or the
 /// bundled ones on a system that has none.
@@ -16,10 +18,7 @@ pub fn client_for(address: &str) -> Result<ConfigBuilder<AgentScope>> {
     let roots = match chosen {
         _ if !system.is_empty() => RootCerts::new_with_certs(&system),
         Some((name, path)) if is_secure(address) => {
-            return Err(Error::new(
-                ErrorKind::Invalid,
-                format_args!("{name} is {path:?}, which has no PEM certificate"),
-            ));
+            return Err(invalid(format_args!("{name} is {path:?}, which has no PEM certificate")));
         }
         _ => RootCerts::WebPki,
     };
@@ -38,8 +37,7 @@ pub fn proxy_for(address: &str, variable: impl Fn(&str) -> Option<String>) -> Re
     let own = if is_secure(address) { "HTTPS_PROXY" } else { "HTTP_PROXY" };
     let Some((value, name)) = either_case(own).or_else(|| either_case("ALL_PROXY")) else { return Ok(None) };
     // The value may hold a password, so it is not shown.
-    let wrong =
-        |what: &str| Error::new(ErrorKind::Invalid, format_args!("{name} {what}; set {own} to http://HOST:PORT"));
+    let wrong = |what: &str| invalid(format_args!("{name} {what}; set {own} to http://HOST:PORT"));
     let given = Proxy::new(value.trim()).map_err(|_| wrong("is not the address of a proxy"))?;
 
     let mut proxy = Proxy::builder(given.protocol()).host(given.host()).port(given.port());

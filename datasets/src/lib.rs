@@ -51,9 +51,10 @@ mod text;
 /// What Tefra's sibling crates need. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::files::replace_file;
+    pub use crate::files::{read_up_to, replace_file};
     #[cfg(feature = "download")]
     pub use crate::http::client_for;
+    pub use crate::messages::invalid;
 }
 
 pub use charset::TextEncoding;

@@ -20,30 +20,17 @@ pub struct Published<'a> {
     pub sha256: &'a str,
 }
 
-pub fn sha256(contents: &[u8]) -> String {
-    Sha256::digest(contents).iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 impl Published<'_> {
     pub fn published_name(&self) -> String {
         format!("{}{}", self.name, if self.gzipped { ".gz" } else { "" })
     }
 
-    /// Its copy in a folder, gzipped or not.
-    pub fn find_in(&self, folder: &Path) -> Option<PathBuf> {
-        [folder.join(self.published_name()), folder.join(self.name)].into_iter().find(|path| path.is_file())
-    }
-
-    /// The unpacked contents of a copy, if they are right.
-    pub fn read(&self, path: &Path) -> Result<Vec<u8>> {
-        self.verified(File::open(path).map_err(|cause| Error::io(path, cause))?, path)
-    }
-
-    /// As [`Published::read`]; `origin` is for messages.
+    /// The unpacked contents of a copy, if they are right. `origin` is for messages.
     pub fn verified(&self, file: impl Read, origin: &Path) -> Result<Vec<u8>> {
         let contents = unpacked(file).and_then(|contents| read_up_to(contents, self.size + 1));
         let contents = contents.map_err(|cause| read_error(origin, cause))?;
-        let (expected, found) = (self.sha256, sha256(&contents));
+        let expected = self.sha256;
+        let found: String = Sha256::digest(&contents).iter().map(|byte| format!("{byte:02x}")).collect();
         if found != expected {
             let cause = format!("the file is damaged: unpacked, its SHA-256 should be {expected}, but is {found}");
             return Err(Error::invalid_file(origin, cause));
@@ -70,10 +57,13 @@ impl Sources<'_> {
         file: &Published,
         download: impl Fn(&Published, &str, Option<&Path>) -> Result<Vec<u8>>,
     ) -> Result<Vec<u8>> {
-        let mut damage = String::new();
+        let (name, mut damage) = (file.published_name(), String::new());
         let folders = [self.installed, self.cache.as_deref()];
-        for path in folders.into_iter().flatten().filter_map(|folder| file.find_in(folder)) {
-            match file.read(&path) {
+        let copy_in =
+            |folder: &Path| [folder.join(&name), folder.join(file.name)].into_iter().find(|path| path.is_file());
+        for path in folders.into_iter().flatten().filter_map(copy_in) {
+            let copy = File::open(&path).map_err(|cause| Error::io(&path, cause));
+            match copy.and_then(|copy| file.verified(copy, &path)) {
                 Ok(contents) => return Ok(contents),
                 Err(error) => {
                     tracing::warn!("{error}; looking for another copy");
@@ -81,7 +71,6 @@ impl Sources<'_> {
                 }
             }
         }
-        let name = file.published_name();
         download(file, &format!("{}/{name}", self.url), self.cache.as_deref()).map_err(|error| {
             let places =
                 Vec::from_iter(folders.iter().flatten().map(|folder| folder.display().to_string())).join(" or ");

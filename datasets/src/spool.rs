@@ -100,8 +100,5 @@ fn scratch_file() -> io::Result<File> {
 
 fn unwritable(cause: io::Error) -> Error {
     let advice = "make room in the cache, or move it with TEFRA_CACHE_DIR";
-    Error::new(
-        ErrorKind::Io,
-        format_args!("data that is too large for memory cannot be kept on disk ({cause}); {advice}"),
-    )
+    Error::new(ErrorKind::Io, format!("data that is too large for memory cannot be kept on disk ({cause}); {advice}"))
 }

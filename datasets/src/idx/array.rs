@@ -17,50 +17,23 @@ const MAX_COUNT: usize = 1 << 28;
 const MAX_BYTES: u64 = 1 << 40;
 const PIECE_BYTES: usize = 1 << 20;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum IdxType {
-    U8,
-    I8,
-    I16,
-    I32,
-    F32,
-    F64,
+/// A type of element.
+#[derive(Clone, Copy)]
+struct IdxType {
+    code: u8,
+    size: usize,
+    from_bits: fn(u64) -> f64,
 }
 
-impl IdxType {
-    fn from_code(code: u8) -> Option<Self> {
-        match code {
-            0x08 => Some(Self::U8),
-            0x09 => Some(Self::I8),
-            0x0b => Some(Self::I16),
-            0x0c => Some(Self::I32),
-            0x0d => Some(Self::F32),
-            0x0e => Some(Self::F64),
-            _ => None,
-        }
-    }
-
-    fn size(self) -> usize {
-        match self {
-            Self::U8 | Self::I8 => 1,
-            Self::I16 => 2,
-            Self::I32 | Self::F32 => 4,
-            Self::F64 => 8,
-        }
-    }
-
-    fn decode(self, bytes: &[u8]) -> f64 {
-        let bits = bytes.iter().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
-        match self {
-            Self::U8 => f64::from(bits as u8),
-            Self::I8 => f64::from(bits as i8),
-            Self::I16 => f64::from(bits as i16),
-            Self::I32 => f64::from(bits as i32),
-            Self::F32 => f64::from(f32::from_bits(bits as u32)),
-            Self::F64 => f64::from_bits(bits),
-        }
-    }
-}
+const UNSIGNED_BYTE: u8 = 0x08;
+const TYPES: [IdxType; 6] = [
+    IdxType { code: UNSIGNED_BYTE, size: 1, from_bits: |bits| f64::from(bits as u8) },
+    IdxType { code: 0x09, size: 1, from_bits: |bits| f64::from(bits as i8) },
+    IdxType { code: 0x0b, size: 2, from_bits: |bits| f64::from(bits as i16) },
+    IdxType { code: 0x0c, size: 4, from_bits: |bits| f64::from(bits as i32) },
+    IdxType { code: 0x0d, size: 4, from_bits: |bits| f64::from(f32::from_bits(bits as u32)) },
+    IdxType { code: 0x0e, size: 8, from_bits: f64::from_bits },
+];
 
 /// A file's contents: unpacked if they begin as gzip does, whatever the file is called.
 pub fn unpacked<'a>(mut file: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
@@ -86,7 +59,7 @@ pub struct IdxArray {
     pub path: PathBuf,
     pub shape: Vec<usize>,
     element: IdxType,
-    bytes: Store<u8>,
+    pub bytes: Store<u8>,
 }
 
 impl IdxArray {
@@ -110,10 +83,10 @@ impl IdxArray {
         let promised = |what: &dyn Display| {
             Error::invalid_file(path, format_args!("the IDX header gives the shape {shape:?}, {what}"))
         };
-        let expected = shape.iter().try_fold(element.size(), |bytes, &size| bytes.checked_mul(size));
+        let expected = shape.iter().try_fold(element.size, |bytes, &size| bytes.checked_mul(size));
         let expected = expected.ok_or_else(|| promised(&"which no file can hold; the header is damaged"))?;
         let count = shape.first().copied().unwrap_or(1);
-        if count > MAX_COUNT || expected / element.size() / count.max(1) > MAX_COUNT || expected as u64 > MAX_BYTES {
+        if count > MAX_COUNT || expected / element.size / count.max(1) > MAX_COUNT || expected as u64 > MAX_BYTES {
             let limits = "at most 2^28 items of 2^28 elements, and 1 TiB in all";
             return Err(promised(&format_args!(
                 "but a file may have {limits}; is the header damaged or not big-endian?"
@@ -140,29 +113,22 @@ impl IdxArray {
         Error::invalid_file(&self.path, cause)
     }
 
-    /// The elements, of any type, exactly.
-    pub fn numbers(&self) -> impl Iterator<Item = f64> {
-        self.bytes.chunks_exact(self.element.size()).map(|bytes| self.element.decode(bytes))
-    }
-
-    /// One element, by its place in row-major order.
+    /// One element, exactly, by its place in row-major order.
     pub fn number(&self, place: usize) -> f64 {
-        self.element.decode(&self.bytes[place * self.element.size()..][..self.element.size()])
+        let IdxType { size, from_bits, .. } = self.element;
+        from_bits(self.bytes[place * size..][..size].iter().fold(0, |bits, &byte| bits << 8 | u64::from(byte)))
     }
 
     /// Whether the elements are unsigned bytes.
     pub fn holds_bytes(&self) -> bool {
-        self.element == IdxType::U8
-    }
-
-    pub fn into_bytes(self) -> Store<u8> {
-        self.bytes
+        self.element.code == UNSIGNED_BYTE
     }
 }
 
 fn parse_magic(magic: &[u8]) -> Result<(IdxType, usize), String> {
+    let type_of = |code| TYPES.into_iter().find(|known| known.code == code);
     if let [0, 0, code, rank] = *magic
-        && let Some(element) = IdxType::from_code(code)
+        && let Some(element) = type_of(code)
     {
         return Ok((element, rank.into()));
     }
@@ -173,9 +139,7 @@ fn parse_magic(magic: &[u8]) -> Result<(IdxType, usize), String> {
         [b'<', ..] => "; it looks like a web page, so a download may have failed",
         b"vers" => "; it looks like a Git LFS pointer, so run `git lfs pull`",
         [0x1f, 0x8b, ..] => "; it was gzipped twice, so unpack it once",
-        [_, code, 0, 0] if IdxType::from_code(*code).is_some() => {
-            "; it was written little-endian, but IDX is big-endian"
-        }
+        [_, code, 0, 0] if type_of(*code).is_some() => "; it was written little-endian, but IDX is big-endian",
         _ => "",
     };
     Err(format!("expected an IDX file, which begins like [00, 00, 08, 03], but it begins {magic:02x?}{hint}"))

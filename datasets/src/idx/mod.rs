@@ -64,14 +64,15 @@ fn labels_of(labels: &IdxArray, images: &IdxArray, classes: usize, why: &str) ->
         let (path, expected) = (images.path.display(), images.shape[0]);
         return Err(labels.invalid(format_args!("there are {count} labels, but {path} has {expected} images")));
     }
-    let check = |(index, label): (usize, f64)| {
+    let check = |index| {
+        let label = labels.number(index);
         if label.fract() == 0.0 && (0.0..classes as f64).contains(&label) {
             return Ok(label as i64);
         }
         let expected = format!("a whole number from 0 to {}{why}", classes - 1);
         Err(labels.invalid(format_args!("the label of image {index} is {label}; expected {expected}")))
     };
-    labels.numbers().enumerate().map(check).collect()
+    (0..count).map(check).collect()
 }
 
 /// How an array holds its images.
@@ -100,7 +101,7 @@ impl ImageLayout {
 
     fn pixels(&self, images: IdxArray, memory: usize) -> Result<Pixels> {
         if images.holds_bytes() && !self.channels_last {
-            return Ok(Pixels::Bytes(images.into_bytes()));
+            return Ok(Pixels::Bytes(images.bytes));
         }
         if images.holds_bytes() {
             return self.channels_first(&images, memory, |pixel, _| Ok(pixel as u8)).map(Pixels::Bytes);

@@ -38,7 +38,7 @@ pub fn read(root: &Path, options: &ImageOptions) -> Result<Splits<Images>> {
         notes.push(format!("what is transparent is taken to be white, in the images with alpha: {transparent}"));
     }
     let channels = if headers.iter().any(|header| header.has_colour) { 3 } else { 1 };
-    let chosen = options.preprocessing.clone().or_else(|| options.sizing(channels));
+    let chosen = options.chosen_preprocessing(channels);
     let preprocessing = chosen.unwrap_or_else(|| default_sizing(&headers, channels, &mut notes));
     preprocessing.check_sizes()?;
 
@@ -67,9 +67,7 @@ pub fn read(root: &Path, options: &ImageOptions) -> Result<Splits<Images>> {
             preprocessing: preprocessing.clone(),
         })
     };
-    let mut data = Splits::new(part(&train)?, part(&test)?);
-    data.notes = notes;
-    Ok(data)
+    Ok(Splits { train: part(&train)?, test: part(&test)?, notes })
 }
 
 fn check_classes(root: &Path, classes: &[&String], train: &[Labelled]) -> Result<()> {

@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use tefra::{Error, Result};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::layout::Role;
 use crate::kind::has_ending;
 use crate::messages::{canonical, listed};
 use crate::parallel;
@@ -19,6 +18,34 @@ const IMAGE_ENDINGS: [&str; 8] = ["png", "jpg", "jpeg", "jpe", "jfif", "webp", "
 const OTHER_IMAGE_ENDINGS: [&str; 10] = ["tif", "tiff", "heic", "heif", "avif", "jxl", "jp2", "ppm", "pgm", "dcm"];
 /// Folders within a class. Only a loop of links goes deeper.
 const MAX_DEPTH: usize = 16;
+/// The first of these that has classes is held out.
+const TEST_NAMES: [&str; 8] = ["val", "valid", "validation", "dev", "test", "testing", "eval", "evaluation"];
+/// What the name of a part may end in, as in `trainset`.
+const PART_ENDINGS: [&str; 5] = ["", "set", "data", "dataset", "images"];
+
+/// What a folder's name says that it is for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Role {
+    Train,
+    /// With its place in the order of preference.
+    Test(usize),
+}
+
+impl Role {
+    /// That of a name which is nothing else, such as `Train`.
+    fn of_word(word: &str) -> Option<Self> {
+        let word = word.to_lowercase();
+        let is_train = ["train", "training"].contains(&&word[..]);
+        is_train.then_some(Self::Train).or_else(|| TEST_NAMES.iter().position(|name| *name == word).map(Self::Test))
+    }
+
+    /// That of some word in a name, such as `training_set`, `seg_test` or `TestData`. It may also be a class's name.
+    fn within(name: &str) -> Option<Self> {
+        let name = name.to_lowercase();
+        let mut words = name.split(|character: char| !character.is_alphabetic());
+        words.find_map(|word| PART_ENDINGS.iter().find_map(|ending| Self::of_word(word.strip_suffix(ending)?)))
+    }
+}
 
 /// An image file, and the name of its class.
 pub type Labelled = (PathBuf, String);
@@ -42,8 +69,7 @@ pub fn list(root: &Path, split: Split, classes: Option<&[String]>) -> Result<Lis
         train = lister.classes(&unwrapped(folder)?)?;
     }
     if train.is_empty() {
-        let is_unlabelled_split = train_folder.is_some() && !test_folders.is_empty();
-        if is_unlabelled_split {
+        if train_folder.is_some() && !test_folders.is_empty() {
             return Err(Error::invalid_file(root, "expected a folder for each class inside the train folder"));
         }
         // A `train` without folders of its own is a class, beside `car` and `plane`.
@@ -73,11 +99,8 @@ pub fn list(root: &Path, split: Split, classes: Option<&[String]>) -> Result<Lis
     if train.is_empty() {
         let expected =
             "a folder of images for each class, CIFAR's binary files, or IDX files such as train-images-idx3-ubyte";
-        let found = if lister.strays.iter().any(|file| has_ending(file, &IMAGE_ENDINGS)) {
-            "images of no class"
-        } else {
-            "none"
-        };
+        let has_images = lister.strays.iter().any(|file| has_ending(file, &IMAGE_ENDINGS));
+        let found = if has_images { "images of no class" } else { "none" };
         return Err(Error::invalid_file(root, format_args!("expected {expected}, but there are {found}")));
     }
     let is_divided = !test.is_empty();

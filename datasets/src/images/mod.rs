@@ -5,7 +5,6 @@ mod cifar;
 #[cfg(feature = "codecs")]
 mod codecs;
 mod folder;
-mod layout;
 mod listing;
 mod normalization;
 mod options;
@@ -48,16 +47,6 @@ pub enum Pixels {
     Floats(Store<f32>),
     /// With a checksum of their contents.
     Files(Vec<PathBuf>, u64),
-}
-
-impl Pixels {
-    fn is_mapped(&self) -> bool {
-        match self {
-            Self::Bytes(bytes) => bytes.is_mapped(),
-            Self::Floats(floats) => floats.is_mapped(),
-            Self::Files(..) => false,
-        }
-    }
 }
 
 /// What the start of an image file says.
@@ -110,9 +99,7 @@ impl Images {
         }
         let mut data = match Self::open_arrays(source, options.memory)? {
             Some(mut data) => {
-                if let Some(preprocessing) =
-                    options.preprocessing.clone().or_else(|| options.sizing(data.train.shape()[0]))
-                {
+                if let Some(preprocessing) = options.chosen_preprocessing(data.train.shape()[0]) {
                     data.train.refit(preprocessing.clone(), source)?;
                     data.test.refit(preprocessing, source)?;
                 } else if options.classes.is_none() {
@@ -166,9 +153,11 @@ impl Images {
         let normalization = train.measure().expect("arrays can be read");
         train.preprocessing = train.preprocessing.with_normalization(normalization);
         let test = Self { pixels: test.0.into(), labels: test.1, ..train.clone() };
-        let is_mapped = train.pixels.is_mapped() || test.pixels.is_mapped();
-        let note = is_mapped.then(|| "the images are too many to hold in memory, so batches are read from disk".into());
-        Splits { notes: Vec::from_iter(note), ..Splits::new(train, test) }
+        let is_mapped =
+            |part: &Self| matches!(*part.pixels, Pixels::Bytes(Store::Mapped(_)) | Pixels::Floats(Store::Mapped(_)));
+        let note = "the images are too many to hold in memory, so batches are read from disk";
+        let notes = Vec::from_iter((is_mapped(&train) || is_mapped(&test)).then(|| note.into()));
+        Splits { train, test, notes }
     }
 
     /// The number of images.
@@ -257,22 +246,19 @@ impl Images {
     }
 
     fn measure(&self) -> Result<Normalization> {
-        match (&*self.pixels, self.unfitted) {
-            (Pixels::Floats(floats), _) => Ok(Normalization::of_floats(floats, self.shape())),
-            (Pixels::Bytes(bytes), None) => Ok(Normalization::of_bytes(bytes, self.shape())),
+        let shape = self.shape();
+        Ok(match (&*self.pixels, self.unfitted) {
+            (Pixels::Floats(floats), _) => Normalization::of_floats(floats, shape),
+            (Pixels::Bytes(bytes), None) => Normalization::of_bytes(bytes, shape),
             _ => {
                 let sample = Vec::from_iter((0..self.len()).step_by(self.len().div_ceil(MEASURED_IMAGES).max(1)));
                 let images = self.fitted(&sample)?;
-                Ok(match images.iter().any(Picture::is_16_bit) {
-                    true => {
-                        Normalization::of_floats(&Vec::from_iter(images.iter().flat_map(Picture::floats)), self.shape())
-                    }
-                    false => {
-                        Normalization::of_bytes(&Vec::from_iter(images.iter().flat_map(Picture::bytes)), self.shape())
-                    }
-                })
+                match images.iter().any(Picture::is_16_bit) {
+                    true => Normalization::of_floats(&Vec::from_iter(images.iter().flat_map(Picture::floats)), shape),
+                    false => Normalization::of_bytes(&Vec::from_iter(images.iter().flat_map(Picture::bytes)), shape),
+                }
             }
-        }
+        })
     }
 
     /// Decodes or resizes images that are not in memory as a batch needs them.

@@ -87,9 +87,9 @@ impl ImageOptions {
         Self { memory: bytes, ..self }
     }
 
-    /// What gives images with these channels the chosen size, if one was chosen. It does not normalize.
-    pub(super) fn sizing(&self, channels: usize) -> Option<Preprocessing> {
-        let [height, width] = self.size?;
+    /// The one that was given; or what gives images with these channels the chosen size, and does not normalize.
+    pub(super) fn chosen_preprocessing(&self, channels: usize) -> Option<Preprocessing> {
+        let Some([height, width]) = self.size else { return self.preprocessing.clone() };
         let stretching = Preprocessing::new([channels, height, width]);
         Some(if height == width { stretching.with_resize(crate::Resize::ShorterSide(height)) } else { stretching })
     }

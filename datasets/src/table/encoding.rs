@@ -218,10 +218,8 @@ impl TableEncoding {
     ) -> Result<(Table, Parts)> {
         let columns = Vec::from_iter(self.inputs.iter().chain(with_target.then_some(&self.target)));
         let sources = columns.iter().map(|column| column.source(&sheet)).collect::<Result<Vec<_>>>()?;
-        let places = Vec::from_iter(sources.iter().map(|source| source.place));
-        let numeric = Vec::from_iter(
-            places.iter().zip(&columns).filter(|(_, column)| column.is_numeric()).map(|(&place, _)| place),
-        );
+        let numeric =
+            Vec::from_iter((0..columns.len()).filter(|&at| columns[at].is_numeric()).map(|at| sources[at].place));
         let decimal = decimal_of(&mut sheet, &numeric, decimal, self.decimal)?.unwrap_or(Decimal::Point);
 
         let mut readers =
@@ -238,7 +236,7 @@ impl TableEncoding {
             if target.iter().any(|target| target.is_nan()) {
                 let classes = listed(self.class_names().unwrap_or_default());
                 let cause = format!("is not among the model's classes, which are {classes}");
-                return Err(sheet.invalid_cell(row, places[self.inputs.len()], cause));
+                return Err(sheet.invalid_cell(row, sources[self.inputs.len()].place, cause));
             }
             gaps.iter_mut().zip(inputs).filter(|(_, value)| value.is_nan()).for_each(|(gaps, _)| gaps.push(row.line));
             values.extend(inputs)?;
@@ -266,12 +264,11 @@ impl TableEncoding {
             sheet.note_lines(format_args!("column {} has {what}", quoted(&column.name)), gaps);
         }
         let (values, mut notes) = (values.finish()?, sheet.notes);
-        notes.extend(
-            (with_target && values.is_mapped())
-                .then(|| "the rows are too many to hold in memory, so batches are read from disk".into()),
-        );
-        let rows = EncodedRows { encoding: self.clone(), values, targets: with_target.then_some(targets), notes };
-        Ok((Table::new(rows, lines), parts))
+        if with_target && values.is_mapped() {
+            notes.push("the rows are too many to hold in memory, so batches are read from disk".into());
+        }
+        let file = EncodedRows { encoding: self.clone(), values, targets: with_target.then_some(targets), notes };
+        Ok((Table { file: file.into(), rows: (0..lines.len()).collect(), lines: lines.into() }, parts))
     }
 }
 

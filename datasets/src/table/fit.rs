@@ -67,16 +67,14 @@ pub fn fit(path: &Path, options: &TableOptions) -> Result<(Table, Parts)> {
     if train.is_empty() {
         return Err(sheet.invalid("every row is held out, so there is none to learn from; hold out a smaller part"));
     }
-    let (name, kind) = (
-        sheet.names[target].clone(),
-        match classes {
-            Some(categories) => ColumnKind::Category { categories },
-            None => {
-                let input = Input { place: target, is_numeric: true, dates: None };
-                measured(&sheet, &[input], decimal, train, is_format_1, 1.0)?.remove(0)
-            }
-        },
-    );
+    let name = sheet.names[target].clone();
+    let kind = match classes {
+        Some(categories) => ColumnKind::Category { categories },
+        None => {
+            let input = Input { place: target, is_numeric: true, dates: None };
+            measured(&sheet, &[input], decimal, train, is_format_1, 1.0)?.remove(0)
+        }
+    };
     sheet.notes.push(match &kind {
         ColumnKind::Category { categories } => {
             format!("the target {} is read as the classes {}", quoted(&name), listed(categories))
@@ -206,14 +204,11 @@ fn choose_inputs(sheet: &mut Sheet, target: usize, options: &TableOptions) -> Re
     let columns =
         Vec::from_iter((0..sheet.names.len()).filter(|column| *column != target && !ignored.contains(column)));
     let all_counts = CellCounts::of(sheet, &columns);
-    let wordy = Vec::from_iter(
-        columns.iter().zip(&all_counts).filter(|(_, counts)| !counts.holds_numbers()).map(|(&column, _)| column),
-    );
+    let wordy = Vec::from_iter((0..columns.len()).filter(|&at| !all_counts[at].holds_numbers()).map(|at| columns[at]));
     // The empty cell may be among them, and is not counted.
     let different = different_cells(sheet, &wordy, 0..sheet.len(), MANY_CATEGORIES + 1);
-    let different = HashMap::<usize, usize>::from_iter(
-        wordy.into_iter().zip(different).map(|(column, cells)| (column, cells.len() - usize::from(cells.contains("")))),
-    );
+    let different = different.into_iter().map(|cells| cells.len() - usize::from(cells.contains("")));
+    let different: HashMap<usize, usize> = wordy.into_iter().zip(different).collect();
     for (column, counts) in columns.into_iter().zip(all_counts) {
         let name = &sheet.names[column];
         if name.is_empty() {

@@ -83,14 +83,8 @@ impl Table {
             lines: rows.iter().map(|&row| whole.lines[row]).collect(),
             rows: rows.into(),
         });
-        let mut data = Splits::new(train, test);
-        data.notes = whole.notes().into();
-        data.notes.push(format!("{} of {} rows are held out", data.test.len(), whole.len()));
-        Ok(data)
-    }
-
-    fn new(file: EncodedRows, lines: Vec<usize>) -> Self {
-        Self { file: file.into(), rows: (0..lines.len()).collect(), lines: lines.into() }
+        let held_out = format!("{} of {} rows are held out", test.len(), whole.len());
+        Ok(Splits { train, test, notes: [whole.notes(), &[held_out]].concat() })
     }
 
     /// The number of rows.

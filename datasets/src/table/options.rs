@@ -44,15 +44,14 @@ pub struct TableOptions {
 impl TableOptions {
     /// Predicts the column with this name from the others.
     pub fn new(target: impl Into<String>) -> Self {
-        let (ignored, categorical, split) = Default::default();
         Self {
             target: target.into(),
             task: None,
-            ignored,
-            categorical,
+            ignored: Vec::new(),
+            categorical: Vec::new(),
             numeric: Vec::new(),
             reading: ReadOptions::new(),
-            split,
+            split: Split::default(),
             encoding: None,
             memory: super::MEMORY,
         }
