@@ -1,12 +1,7 @@
 //! Errors that the whole crate makes.
 
-use std::fmt::Display;
-
-use tefra::{DType, Error, ErrorKind, Result, Tensor};
-
-pub fn invalid(message: impl Display) -> Error {
-    Error::new(ErrorKind::Invalid, message)
-}
+use tefra::{DType, Result, Tensor};
+pub use tefra_datasets::internal::invalid;
 
 /// Fails if a model's outputs hold an infinity or a NaN, from which no answer follows.
 pub fn check_finite(outputs: &[f32]) -> Result<()> {

@@ -179,11 +179,9 @@ impl Pretrained {
             layer.set_observing(true);
             options.for_layer(shape, is_language).map(drop)
         })?;
-        if options.keep_float >= count {
-            return Err(invalid(format!(
-                "keeping {} layers in floating point leaves none of the {count}",
-                options.keep_float
-            )));
+        let kept = options.keep_float;
+        if kept >= count {
+            return Err(invalid(format!("keeping {kept} layers in floating point leaves none of the {count}")));
         }
         let batches = self.task.calibration_inputs(&self.network, options.data.as_deref(), options.reading)?;
         for batch in &batches {
@@ -194,7 +192,7 @@ impl Pretrained {
         let mut layers = plan(&mut network, options, is_language)?;
         let mut worst_first: Vec<_> = layers.iter_mut().collect();
         worst_first.sort_by(|a, b| b.error.total_cmp(&a.error));
-        worst_first[..options.keep_float].iter_mut().for_each(|layer| layer.quantization = None);
+        worst_first[..kept].iter_mut().for_each(|layer| layer.quantization = None);
         let mut planned = layers.iter_mut();
         network.each_layer(&mut |_, _, layer| {
             let planned = planned.next().expect("the layers are the same");

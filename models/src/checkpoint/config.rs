@@ -2,13 +2,14 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use tefra::{Error, ErrorKind, Result};
+use tefra_datasets::internal::read_up_to;
 
 /// Far above any real size, and low enough that the product of two cannot overflow.
 const MAX_SIZE: usize = 1 << 24;
@@ -129,13 +130,10 @@ impl Config {
 
 /// The contents of a file of settings. The largest published ones, with tens of thousands of labels, have a few MB.
 pub fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
-    const MAX_BYTES: u64 = 64 << 20;
-    let mut contents = Vec::new();
-    if File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut contents)? as u64 > MAX_BYTES {
-        return Err(io::Error::new(
-            io::ErrorKind::FileTooLarge,
-            "expected at most 64 MiB of settings, but the file is larger",
-        ));
+    const MAX_BYTES: usize = 64 << 20;
+    let contents = read_up_to(File::open(path)?, MAX_BYTES + 1)?;
+    if contents.len() > MAX_BYTES {
+        return Err(io::Error::other("expected at most 64 MiB of settings, but the file is larger"));
     }
     Ok(contents)
 }

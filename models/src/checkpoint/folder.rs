@@ -42,7 +42,7 @@ impl Pretrained {
 
     fn read(files: &Files, device: &Device) -> Result<Self> {
         let config = &Config::read(&files.require(CONFIG)?)?;
-        quantized::check_config(config)?;
+        config.only(quantized::CONFIG_KEY, quantized::config())?;
         config.only("auto_map", Value::Null)?;
         config.only("pruned_heads", serde_json::json!({}))?;
         let family = registry::family(config)?;
@@ -131,7 +131,7 @@ impl Pretrained {
             config.values.extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.into())));
         }
         if self.is_quantized {
-            config.values.insert(quantized::CONFIG_KEY.into(), quantized::write_config());
+            config.values.insert(quantized::CONFIG_KEY.into(), quantized::config());
         }
         config.values.sort_keys();
         config.values.into()

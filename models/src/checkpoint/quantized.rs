@@ -9,7 +9,6 @@ use tefra::nn::{Activations, Lora, Quantization, StateDict};
 use tefra::prelude::*;
 use tefra::{Error, Result};
 
-use super::Config;
 use crate::error::invalid;
 use crate::pretrained::Pretrained;
 
@@ -56,13 +55,9 @@ fn damaged(because: impl std::fmt::Display) -> Error {
     invalid(format_args!("the weights' note `{NOTE_KEY}` cannot be used: {because}"))
 }
 
-pub fn write_config() -> Value {
+/// The value of [`CONFIG_KEY`]. Any other is refused: that of another method, or of another version.
+pub fn config() -> Value {
     json!({ "quant_method": METHOD, "version": VERSION })
-}
-
-/// Refuses any quantization but Tefra's own, in the version that this one reads.
-pub fn check_config(config: &Config) -> Result<()> {
-    config.only(CONFIG_KEY, write_config())
 }
 
 impl Pretrained {
@@ -82,11 +77,9 @@ impl Pretrained {
     /// Gives a new model the layers that a note describes, and then their tensors.
     pub(super) fn load_quantized(&mut self, note: &str, tensors: &StateDict) -> Result<()> {
         let note: Value = serde_json::from_str(note).map_err(damaged)?;
-        if note["version"] != VERSION {
-            return Err(damaged(format!(
-                "its version is {}, and this Tefra reads {VERSION}; use a newer one",
-                note["version"]
-            )));
+        let version = &note["version"];
+        if *version != VERSION {
+            return Err(damaged(format!("its version is {version}, and this Tefra reads {VERSION}; use a newer one")));
         }
         let mut note = Note::deserialize(note).map_err(damaged)?;
         self.network.remove_norms(|conv, _| {

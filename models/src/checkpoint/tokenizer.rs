@@ -103,10 +103,9 @@ fn apply_spaces(file: &mut Value, config: &Config, class: &str) -> Result<()> {
                 Some(steps) => &mut steps[..],
                 None => std::slice::from_mut(&mut file["pre_tokenizer"]),
             };
-            steps
-                .iter_mut()
-                .filter(|step| step["type"] == "ByteLevel")
-                .for_each(|step| step["add_prefix_space"] = prefix.into());
+            for step in steps.iter_mut().filter(|step| step["type"] == "ByteLevel") {
+                step["add_prefix_space"] = prefix.into();
+            }
         }
         ("LlamaTokenizer", _) if prefix.or(legacy).is_some() && file["model"]["byte_fallback"] == true => {
             let scheme = match (prefix.unwrap_or(true), legacy.unwrap_or(false)) {

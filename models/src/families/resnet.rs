@@ -148,10 +148,8 @@ impl ResNet {
     pub(crate) fn timm_architecture(&self) -> Option<(&'static str, usize)> {
         let ResNetConfig { classes, channels, widths, .. } = self.config;
         let standard = |&(depths, bottleneck)| ResNetConfig::standard(depths, bottleneck, classes).channels(channels);
-        TIMM_ARCHITECTURES
-            .iter()
-            .find(|(_, blocks)| standard(blocks) == self.config)
-            .map(|(name, _)| (*name, widths[3]))
+        let (name, _) = TIMM_ARCHITECTURES.iter().find(|(_, blocks)| standard(blocks) == self.config)?;
+        Some((name, widths[3]))
     }
 }
 
@@ -195,14 +193,14 @@ impl Model for ResNet {
     fn config(&self) -> Value {
         let sizes = &self.config;
         json!({
-                "model_type": "tefra-resnet",
-                "format_version": FORMAT_VERSION,
-                "stem": if sizes.stem == Stem::Small { "small" } else { "imagenet" },
-                "num_channels": sizes.channels,
-                "embedding_size": sizes.stem_width,
-                "layer_type": if sizes.bottleneck { "bottleneck" } else { "basic" },
-                "depths": sizes.depths,
-                "hidden_sizes": sizes.widths,
+            "model_type": "tefra-resnet",
+            "format_version": FORMAT_VERSION,
+            "stem": if sizes.stem == Stem::Small { "small" } else { "imagenet" },
+            "num_channels": sizes.channels,
+            "embedding_size": sizes.stem_width,
+            "layer_type": if sizes.bottleneck { "bottleneck" } else { "basic" },
+            "depths": sizes.depths,
+            "hidden_sizes": sizes.widths,
         })
     }
 }

@@ -26,6 +26,14 @@ impl Series {
             Self::Metric(index) => 2 + index as i64,
         }
     }
+
+    pub fn name(self, metrics: &[String]) -> &str {
+        match self {
+            Self::Loss => "loss",
+            Self::Rate => "learning_rate",
+            Self::Metric(index) => &metrics[index],
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,20 +41,6 @@ pub struct Point {
     pub step: usize,
     pub series: Series,
     pub value: f64,
-}
-
-impl Point {
-    pub fn new(step: usize, series: Series, value: f64) -> Self {
-        Self { step, series, value }
-    }
-
-    pub fn name<'a>(&self, metrics: &'a [String]) -> &'a str {
-        match self.series {
-            Series::Loss => "loss",
-            Series::Rate => "learning_rate",
-            Series::Metric(index) => &metrics[index],
-        }
-    }
 }
 
 /// A line of JSON for points of one step. A value that is not finite is `null`.
@@ -57,20 +51,16 @@ pub fn json_line(points: &[Point], metrics: &[String]) -> String {
             Series::Loss => serde_json::to_string(&(point.value as f32)),
             Series::Rate | Series::Metric(_) => serde_json::to_string(&point.value),
         };
-        format!(",{}:{}", json!(point.name(metrics)), value.expect("a number can be written"))
+        format!(",{}:{}", json!(point.series.name(metrics)), value.expect("a number can be written"))
     };
     format!("{{\"step\":{}{}}}\n", points[0].step, points.iter().map(field).collect::<String>())
 }
 
 /// Points in the order in which they were logged.
 #[derive(Debug, Default)]
-pub struct History(Vec<Point>);
+pub struct History(pub Vec<Point>);
 
 impl History {
-    pub fn extend(&mut self, points: &[Point]) {
-        self.0.extend(points);
-    }
-
     /// The points as they were logged together: a loss with its rate, or a metric.
     pub fn entries(&self) -> impl Iterator<Item = &[Point]> {
         self.0.chunk_by(|_, next| next.series == Series::Rate)
@@ -99,11 +89,9 @@ impl History {
         let damaged = || invalid("the tensor `history` is missing, or is not rows of a step, a series and a value");
         let rows = rows.filter(|rows| rows.dtype() == DType::I64 && matches!(rows.shape(), [_, 3]));
         let point = |row: &[i64]| {
-            let series = [Series::Loss, Series::Rate]
-                .into_iter()
-                .chain((0..metrics).map(Series::Metric))
-                .find(|known| known.number() == row[1]);
-            Some(Point::new(row[0].try_into().ok()?, series?, f64::from_bits(row[2] as u64)))
+            let mut known = [Series::Loss, Series::Rate].into_iter().chain((0..metrics).map(Series::Metric));
+            let series = known.find(|series| series.number() == row[1])?;
+            Some(Point { step: row[0].try_into().ok()?, series, value: f64::from_bits(row[2] as u64) })
         };
         let rows = rows.ok_or_else(damaged)?.to_vec::<i64>()?;
         rows.chunks(3).map(point).collect::<Option<_>>().map(Self).ok_or_else(damaged)

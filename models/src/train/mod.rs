@@ -3,7 +3,6 @@
 //! A [`Training`] takes steps with any module, optimizer, data and loss. A [`Trainer`] runs one to its end, with progress,
 //! validation and checkpoints. A [`Recipe`] builds one from a [`Preset`], which pairs a family with a task, and options.
 
-mod batches;
 mod events;
 pub(crate) mod fit;
 #[cfg(feature = "clap")]

@@ -37,7 +37,8 @@ macro_rules! options {
         impl RecipeOptions {
             /// The options that are set, but for the length.
             pub(super) fn given(&self) -> impl Iterator<Item = Given> {
-                let all = [$(self.$field.is_set().then(|| Given {
+                let unset = Self::default();
+                let all = [$((self.$field != unset.$field).then(|| Given {
                     name: stringify!($field),
                     is_zero: (&self.$field as &dyn std::any::Any).downcast_ref() == Some(&Some(0_usize)),
                     only: None $(.or(Some((Stage::$stage, $subject))))?,
@@ -68,37 +69,23 @@ pub(super) use options;
 
 /// The type of an option's field.
 pub trait OptionField {
-    fn is_set(&self) -> bool;
-
     /// Takes a later value, if that is set. Lists add up.
     fn update(&mut self, later: Self);
 }
 
 impl<T> OptionField for Option<T> {
-    fn is_set(&self) -> bool {
-        self.is_some()
-    }
-
     fn update(&mut self, later: Self) {
         *self = later.or(self.take());
     }
 }
 
 impl<T> OptionField for Vec<T> {
-    fn is_set(&self) -> bool {
-        !self.is_empty()
-    }
-
     fn update(&mut self, later: Self) {
         self.extend(later);
     }
 }
 
 impl OptionField for bool {
-    fn is_set(&self) -> bool {
-        *self
-    }
-
     fn update(&mut self, later: Self) {
         *self |= later;
     }
@@ -150,14 +137,8 @@ pub struct Length {
     pub steps: Option<usize>,
 }
 
-impl Length {
-    pub(super) fn in_steps(self, steps_per_epoch: usize) -> Option<usize> {
-        self.steps.or(self.epochs.map(|epochs| epochs.saturating_mul(steps_per_epoch)))
-    }
-}
-
 /// A learning rate. It is saved as text, since readers of JSON may round the last bit of a number.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Rate(pub f64);
 
@@ -176,7 +157,7 @@ impl TryFrom<String> for Rate {
 }
 
 /// A dtype, saved by its name.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "&'static str")]
 pub struct Precision(pub DType);
 

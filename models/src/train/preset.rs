@@ -9,6 +9,7 @@ use tefra::ranks::World;
 use tefra::{Device, Result};
 use tefra_datasets::DataKind;
 
+use super::options::Length;
 use super::{RecipeOptions, Training};
 use crate::error::invalid;
 use crate::pretrained::Pretrained;
@@ -81,18 +82,16 @@ impl RecipeSetup<'_> {
     /// The batch size for a training set of this many items; the default shrinks to a small one.
     pub fn batch_size_or(&self, default: usize, items: usize, noun: &str) -> Result<usize> {
         let batch_size = self.options.batch_size.unwrap_or(default.min(items));
-        match (1..=items).contains(&batch_size) {
-            true => Ok(batch_size),
-            false => {
-                Err(invalid(format!("the batch size is {batch_size}; expected 1 to {items}, the training {noun}")))
-            }
+        if !(1..=items).contains(&batch_size) {
+            return Err(invalid(format!("the batch size is {batch_size}; expected 1 to {items}, the training {noun}")));
         }
+        Ok(batch_size)
     }
 
     /// The length that was set, in steps, or a default.
     pub fn steps_or(&self, default: usize, steps_per_epoch: usize) -> usize {
-        let given = self.options.length.and_then(|length| length.in_steps(steps_per_epoch));
-        given.unwrap_or(default)
+        let Some(Length { epochs, steps }) = self.options.length else { return default };
+        steps.or(epochs.map(|epochs| epochs.saturating_mul(steps_per_epoch))).unwrap_or(default)
     }
 
     /// The task of the model to fine-tune, if there is one. It is an error if that is another task.

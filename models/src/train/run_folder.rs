@@ -148,10 +148,6 @@ impl RunFolder {
         if self.is_staged { self.path.join(STAGING) } else { self.path.clone() }
     }
 
-    pub fn best(&self) -> PathBuf {
-        self.path().join(BEST)
-    }
-
     /// Takes the folder's run as this one, and loads its checkpoint if it has one.
     pub fn resume<M: Module>(&mut self, training: &mut Training<M>) -> Result<History> {
         self.is_described = true;
@@ -210,7 +206,7 @@ impl RunFolder {
         let Some(Logs { metrics, events, names }) = &mut self.logs else { return Ok(()) };
         let line = json_line(points, names);
         metrics.write_all(line.as_bytes()).map_err(|cause| Error::io(self.path.join(METRICS), cause))?;
-        let record = |point: &Point| events::scalar(time(), point.step, point.name(names), point.value as f32);
+        let record = |point: &Point| events::scalar(time(), point.step, point.series.name(names), point.value as f32);
         let records: Vec<u8> = points.iter().flat_map(record).collect();
         events.write_all(&records).map_err(|cause| Error::io(self.path.join(EVENTS), cause))
     }

@@ -71,7 +71,7 @@ impl Recipe {
     fn check(&self, preset: &Preset) -> Result<()> {
         let options = &self.options;
         options.given().try_for_each(|option| option.check(preset.options, options.from.is_some()))?;
-        if options.length.and_then(|length| length.in_steps(1)) == Some(0) {
+        if options.length.and_then(|length| length.steps.or(length.epochs)) == Some(0) {
             return Err(invalid("the length of the run is 0; expected at least 1"));
         }
         options.precision.map_or(Ok(()), |precision| check_precision(precision.0))?;

@@ -13,6 +13,7 @@ use super::interrupt::Interrupts;
 use super::progress::Progress;
 use super::run_folder::{RunFolder, SavedRun};
 use super::{Training, ValidationPass};
+use crate::checkpoint::output_folder::BEST;
 use crate::error::invalid;
 use crate::tasks::Baseline;
 
@@ -270,7 +271,8 @@ impl<M: Module> Trainer<M> {
         while let Some((step, loss, rate)) = self.pending.front()
             && let Some(loss) = loss.try_item::<f32>()?
         {
-            let points = [Point::new(*step, Series::Loss, loss.into()), Point::new(*step, Series::Rate, *rate)];
+            let point = |series, value| Point { step: *step, series, value };
+            let points = [point(Series::Loss, loss.into()), point(Series::Rate, *rate)];
             self.pending.pop_front();
             self.log(&points)?;
         }
@@ -278,7 +280,7 @@ impl<M: Module> Trainer<M> {
     }
 
     fn log(&mut self, points: &[Point]) -> Result<()> {
-        self.history.extend(points);
+        self.history.0.extend(points);
         self.folder.as_mut().map_or(Ok(()), |folder| folder.log(points))
     }
 
@@ -312,7 +314,7 @@ impl<M: Module> Trainer<M> {
             return Err(diverged("the result of validation", value, step));
         }
         for (index, &value) in values.iter().enumerate() {
-            self.log(&[Point::new(step, Series::Metric(index), value)])?;
+            self.log(&[Point { step, series: Series::Metric(index), value }])?;
         }
         if !is_last {
             self.training.metrics().zip(values).for_each(|(metric, value)| progress.show_metric(metric.name(), value));
@@ -320,7 +322,7 @@ impl<M: Module> Trainer<M> {
         if let Some(folder) = &self.folder
             && self.best().is_some_and(|(best_step, _)| best_step == step)
         {
-            self.training.save(folder.best())?;
+            self.training.save(folder.path().join(BEST))?;
         }
         Ok(true)
     }

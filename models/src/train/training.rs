@@ -11,7 +11,6 @@ use tefra::ranks::{Replica, World};
 use tefra::{Gradients, RandomState, Result};
 use tefra_datasets::{Dataset, Loader};
 
-use super::batches::Batches;
 use super::{Metric, Recipe, ValidationPass};
 use crate::error::invalid;
 
@@ -88,14 +87,12 @@ impl<M: Module> Training<M> {
             ("precision", json!(DType::F32.name())),
         ];
         let world = loader.world().clone();
-        let mut batches = Batches::new(loader, steps);
+        let mut batch_of_step = batches_by_step(loader, steps);
         model.train();
         Self {
             model,
             optimizer: Box::new(optimizer),
-            loss: Box::new(move |model, step| {
-                Ok((loss(model, batches.of_step(step)?), batches.loader.items_in(step % steps_per_epoch)))
-            }),
+            loss: Box::new(move |model, step| batch_of_step(step).map(|(batch, items)| (loss(model, batch), items))),
             validations: Vec::new(),
             save: Box::new(|model, folder| model.state_dict().save(folder.join("model.safetensors"))),
             model_files: vec!["model.safetensors", "config.json"],
@@ -364,6 +361,22 @@ impl<M: Module> Training<M> {
     /// For the run of a [`Recipe`], lines to show the user: what the data is, and what was skipped, filled or inferred.
     pub fn notes(&self) -> &[String] {
         &self.notes
+    }
+}
+
+/// Gives the batch of the step with an index, and the number of items that this rank has in it.
+fn batches_by_step<D: Dataset>(loader: Loader<D>, steps: usize) -> impl FnMut(usize) -> Result<(D::Batch, usize)> {
+    // The rest of the epoch, and the step that it starts with.
+    let mut ahead = None;
+    move |step| {
+        let (per_epoch, next) = (loader.batches(), step + 1);
+        let mut epoch = match ahead.take() {
+            Some((first, epoch)) if first == step => epoch,
+            _ => loader.epoch_from(step / per_epoch, step % per_epoch),
+        };
+        let batch = epoch.next().expect("the epoch has a batch for each of its steps")?;
+        ahead = (!next.is_multiple_of(per_epoch) && next < steps).then_some((next, epoch));
+        Ok((batch, loader.items_in(step % per_epoch)))
     }
 }
 

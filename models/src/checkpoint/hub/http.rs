@@ -29,8 +29,7 @@ pub fn backoff(retries: u32) -> Duration {
 /// One revision of one model, on a hub.
 pub struct HubClient {
     agent: Agent,
-    endpoint: String,
-    token: Option<String>,
+    hub: Hub,
     /// Whether the hub has refused the token, which a public model does not need.
     is_token_stale: AtomicBool,
     model: String,
@@ -61,12 +60,11 @@ impl HubClient {
             .http_status_as_error(false)
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .accept_encoding("identity")
-            .build();
-        let (endpoint, token) = (hub.endpoint.clone(), hub.token.clone());
+            .build()
+            .into();
         Ok(Self {
-            agent: agent.into(),
-            endpoint,
-            token,
+            agent,
+            hub: hub.clone(),
             is_token_stale: false.into(),
             model: model.into(),
             revision: revision.into(),
@@ -82,7 +80,7 @@ impl HubClient {
     }
 
     fn unknown(&self) -> Error {
-        let Self { endpoint, model, revision, .. } = self;
+        let Self { hub: Hub { endpoint, .. }, model, revision, .. } = self;
         let message = format!("{endpoint} has no model {model} with a config.json at {revision}; check the name");
         Error::new(ErrorKind::Io, message)
     }
@@ -114,13 +112,15 @@ impl HubClient {
     }
 
     fn url(&self, file: &str) -> String {
-        format!("{}/{}/resolve/{}/{file}", self.endpoint, self.model, self.revision.replace('/', "%2F"))
+        format!("{}/{}/resolve/{}/{file}", self.hub.endpoint, self.model, self.revision.replace('/', "%2F"))
     }
 
     /// Adds the token to a request for a URL on the hub itself.
     fn authorized<B>(&self, request: RequestBuilder<B>, url: &str) -> RequestBuilder<B> {
-        match &self.token {
-            Some(token) if origin(url) == origin(&self.endpoint) && !self.is_token_stale.load(Ordering::Relaxed) => {
+        match &self.hub.token {
+            Some(token)
+                if origin(url) == origin(&self.hub.endpoint) && !self.is_token_stale.load(Ordering::Relaxed) =>
+            {
                 request.header("Authorization", format!("Bearer {token}"))
             }
             _ => request,
@@ -133,7 +133,7 @@ impl HubClient {
         for _ in 0..=MAX_REDIRECTS {
             let request = || self.authorized(self.agent.head(&url), &url).config().max_redirects(0).build().call();
             let mut reply = with_retries(&url, retries, request)?;
-            if reply.status() == 401 && self.token.is_some() && !self.is_token_stale.swap(true, Ordering::Relaxed) {
+            if reply.status() == 401 && self.hub.token.is_some() && !self.is_token_stale.swap(true, Ordering::Relaxed) {
                 reply = with_retries(&url, retries, request)?;
             }
             let header = |name| header(&reply, name);

@@ -53,15 +53,14 @@ impl LanguageModel<'_> {
                 return Ok(None);
             }
             measured += end - start;
-            if turn != Some(world.rank()) {
-                start = end + gap;
-                continue;
+            if turn == Some(world.rank()) {
+                let inputs = self.upload(&ids[start..end], rows)?;
+                let targets = self.upload(&ids[start + 1..=end], rows)?.flatten(0, 1);
+                let summed = CrossEntropy::new().reduction(Reduction::Sum);
+                let loss =
+                    network.infer(|| network.forward(&inputs).flatten(0, 1).cross_entropy_with(&targets, summed));
+                total += read_finite(&loss)?;
             }
-            let inputs = self.upload(&ids[start..end], rows)?;
-            let targets = self.upload(&ids[start + 1..=end], rows)?.flatten(0, 1);
-            let summed = CrossEntropy::new().reduction(Reduction::Sum);
-            let loss = network.infer(|| network.forward(&inputs).flatten(0, 1).cross_entropy_with(&targets, summed));
-            total += read_finite(&loss)?;
             start = end + gap;
         }
         Ok(Some((world.sum(total)? / measured as f64).exp()))
