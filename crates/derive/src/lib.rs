@@ -38,17 +38,13 @@ pub fn glsl(input: TokenStream) -> TokenStream {
 #[proc_macro_attribute]
 pub fn scoped(arguments: TokenStream, item: TokenStream) -> TokenStream {
     let mut method = parse_macro_input!(item as ImplItemFn);
-    let mistake = if !arguments.is_empty() {
-        Some("`scoped` takes no arguments; for a name of your own, call `tefra::scope`")
-    } else if method.sig.receiver().is_none() {
-        Some("`scoped` needs a method that takes `self`; elsewhere, call `tefra::scope`")
-    } else {
-        None
-    };
-    if let Some(message) = mistake {
-        return Error::new_spanned(&method.sig, message).into_compile_error().into();
+    let refuse = |message| Error::new_spanned(&method.sig, message).into_compile_error().into();
+    if !arguments.is_empty() {
+        return refuse("`scoped` takes no arguments; for a name of your own, call `tefra::scope`");
     }
-    let receiver = method.sig.receiver().map(|receiver| receiver.self_token);
+    let Some(receiver) = method.sig.receiver().map(|receiver| receiver.self_token) else {
+        return refuse("`scoped` needs a method that takes `self`; elsewhere, call `tefra::scope`");
+    };
     method.block.stmts.insert(0, parse_quote!(let _module_scope = ::tefra::internal::enter::<Self>(&#receiver);));
     method.into_token_stream().into()
 }

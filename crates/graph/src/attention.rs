@@ -1,8 +1,8 @@
 //! The attention primitive: its results, its operands and their invariants.
 
 use crate::encoding::{named_enum, struct_fields};
-use crate::invariants::{Checked, broadcasts_to, require};
-use crate::{DType, Node};
+use crate::invariants::{Checked, require};
+use crate::{DType, Node, broadcasts_to};
 
 named_enum! {
     /// Which result of an attention a node is. Nodes that differ in nothing else share their kernels.
@@ -73,16 +73,17 @@ pub struct AttentionOperands<T> {
 
 impl Attention {
     /// Names the operands, if there are as many as there should be.
-    pub fn operands<T: Copy>(&self, all: &[T]) -> Option<AttentionOperands<T>> {
-        fn take<T: Copy, const N: usize>(rest: &mut &[T], present: bool) -> Option<Option<[T; N]>> {
+    pub fn operands<T: Clone>(&self, all: &[T]) -> Option<AttentionOperands<T>> {
+        fn take<T: Clone, const N: usize>(rest: &mut &[T], present: bool) -> Option<Option<[T; N]>> {
             if !present {
                 return Some(None);
             }
             let (taken, later) = rest.split_first_chunk()?;
             *rest = later;
-            Some(Some(*taken))
+            Some(Some(taken.clone()))
         }
-        let (&[query, key, value, scale], mut rest) = all.split_first_chunk()?;
+        let mut rest = all;
+        let [query, key, value, scale] = take(&mut rest, true)??;
         let valid = take(&mut rest, self.counted)?.map(|[valid]| valid);
         let dropout = take(&mut rest, self.dropout)?;
         let mask = take(&mut rest, self.masked)?.map(|[mask]| mask);

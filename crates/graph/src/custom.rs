@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::encoding::{Decoder, Encoded, Field};
+use crate::invariants::{Checked, require};
 use crate::{DType, Node};
 
 /// A custom kernel's GLSL, with its location for error messages.
@@ -49,20 +50,15 @@ impl CustomKernel {
     }
 
     /// The invariants of a call.
-    pub(crate) fn check(&self, operands: &[&Node], result: &Node) -> Result<(), &'static str> {
+    pub(crate) fn check(&self, operands: &[&Node], result: &Node) -> Checked {
         let mut names = self.inputs.iter().chain(self.constants.iter().map(|(name, _)| name));
         let fits = |node: &Node| Self::takes(node.dtype) && i32::try_from(node.count()).is_ok();
-        if self.inputs.len() != operands.len() || !names.all(|name| Self::is_identifier(name)) {
-            Err("a GLSL identifier for each operand and constant")
-        } else if !operands.iter().copied().chain([result]).all(fits) {
-            Err("tensors of at most 2^31 - 1 elements, whose integers fit i32")
-        } else if self.invocations == 0 || (self.workgroups == 0 && result.count() > 0) {
-            Err("at least one invocation")
-        } else if self.source.line > i32::MAX as u32 / 2 {
-            Err("a line that a file can have")
-        } else {
-            Ok(())
-        }
+        let named = self.inputs.len() == operands.len() && names.all(|name| Self::is_identifier(name));
+        require(named, "a GLSL identifier for each operand and constant")?;
+        let all_fit = operands.iter().copied().chain([result]).all(fits);
+        require(all_fit, "tensors of at most 2^31 - 1 elements, whose integers fit i32")?;
+        require(self.invocations > 0 && (self.workgroups > 0 || result.count() == 0), "at least one invocation")?;
+        require(self.source.line <= i32::MAX as u32 / 2, "a line that a file can have")
     }
 }
 

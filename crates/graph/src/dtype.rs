@@ -4,53 +4,40 @@ use std::fmt;
 
 use half::{bf16, f16};
 
-/// The type of a tensor's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum DType {
-    /// One byte, 0 or 1.
-    Bool,
-    /// Unsigned, 8 bits.
-    U8,
-    /// Signed, 8 bits.
-    I8,
-    /// Signed, 32 bits.
-    I32,
-    /// Signed, 64 bits: the type of indices and labels.
-    I64,
-    /// IEEE half precision.
-    F16,
-    /// The upper half of an `F32`.
-    BF16,
-    /// IEEE single precision.
-    F32,
-    /// Signed, 16 bits.
-    I16,
-    /// Unsigned, 16 bits.
-    U16,
-    /// Unsigned, 32 bits.
-    U32,
-    /// Unsigned, 64 bits. It has no integer division, and floats convert to it through `I64`.
-    U64,
+use crate::encoding::named_enum;
+
+named_enum! {
+    /// The type of a tensor's elements. Each is named as Rust spells it: `f32`, `bf16`, `bool`.
+    #[non_exhaustive]
+    DType {
+        /// One byte, 0 or 1.
+        Bool = "bool",
+        /// Unsigned, 8 bits.
+        U8 = "u8",
+        /// Signed, 8 bits.
+        I8 = "i8",
+        /// Signed, 32 bits.
+        I32 = "i32",
+        /// Signed, 64 bits: the type of indices and labels.
+        I64 = "i64",
+        /// IEEE half precision.
+        F16 = "f16",
+        /// The upper half of an `F32`.
+        BF16 = "bf16",
+        /// IEEE single precision.
+        F32 = "f32",
+        /// Signed, 16 bits.
+        I16 = "i16",
+        /// Unsigned, 16 bits.
+        U16 = "u16",
+        /// Unsigned, 32 bits.
+        U32 = "u32",
+        /// Unsigned, 64 bits. It has no integer division, and floats convert to it through `I64`.
+        U64 = "u64",
+    }
 }
 
 impl DType {
-    /// Every dtype.
-    pub const ALL: &[Self] = &[
-        Self::Bool,
-        Self::U8,
-        Self::I8,
-        Self::I32,
-        Self::I64,
-        Self::F16,
-        Self::BF16,
-        Self::F32,
-        Self::I16,
-        Self::U16,
-        Self::U32,
-        Self::U64,
-    ];
-
     /// Bytes per element.
     pub const fn size(self) -> usize {
         match self {
@@ -74,24 +61,6 @@ impl DType {
     /// Whether this is an integer type with no negative numbers.
     pub const fn is_unsigned(self) -> bool {
         matches!(self, Self::U8 | Self::U16 | Self::U32 | Self::U64)
-    }
-
-    /// The name as Rust spells it: `f32`, `bf16`, `bool`.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Bool => "bool",
-            Self::U8 => "u8",
-            Self::I8 => "i8",
-            Self::I32 => "i32",
-            Self::I64 => "i64",
-            Self::F16 => "f16",
-            Self::BF16 => "bf16",
-            Self::F32 => "f32",
-            Self::I16 => "i16",
-            Self::U16 => "u16",
-            Self::U32 => "u32",
-            Self::U64 => "u64",
-        }
     }
 
     /// A number converted to this dtype, in the encoding of [`crate::Graph::scalars`].

@@ -30,12 +30,6 @@ impl Decoder<'_> {
     pub fn list<T: Field, C: FromIterator<T>>(&mut self, count: usize) -> Option<C> {
         (0..count).map(|_| self.field()).collect()
     }
-
-    /// The choice whose name is all that is left of the operation's.
-    pub fn choice<T: Copy>(&mut self, all: &[T], name_of: fn(T) -> &'static str) -> Option<T> {
-        let name = std::mem::take(&mut self.name);
-        all.iter().copied().find(|&choice| name_of(choice) == name)
-    }
 }
 
 /// A field of an operation.
@@ -101,7 +95,7 @@ macro_rules! named_enum {
             pub const ALL: &[Self] = &[$(Self::$variant),+];
 
             /// Its name in reports and in kernels.
-            pub fn name(self) -> &'static str {
+            pub const fn name(self) -> &'static str {
                 match self { $(Self::$variant => [$($name,)? $stored][0],)+ }
             }
 
@@ -116,7 +110,8 @@ macro_rules! named_enum {
             }
 
             fn decode(from: &mut $crate::encoding::Decoder<'_>) -> Option<Self> {
-                from.choice(Self::ALL, Self::stored_name)
+                let name = std::mem::take(&mut from.name);
+                Self::ALL.iter().copied().find(|variant| variant.stored_name() == name)
             }
         }
     };

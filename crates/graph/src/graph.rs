@@ -1,6 +1,5 @@
 //! A recorded stream of operations.
 
-use std::fmt;
 use std::hash::{Hash, Hasher};
 
 use rustc_hash::FxHasher;
@@ -146,7 +145,8 @@ impl Graph {
 }
 
 /// A node that breaks an invariant.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("node {} ({op}) is invalid: expected {expected}", node.0)]
 pub struct Violation {
     /// The first such node.
     pub node: NodeId,
@@ -155,14 +155,6 @@ pub struct Violation {
     /// What should have held.
     pub expected: &'static str,
 }
-
-impl fmt::Display for Violation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "node {} ({}) is invalid: expected {}", self.node.0, self.op, self.expected)
-    }
-}
-
-impl std::error::Error for Violation {}
 
 impl std::ops::Index<NodeId> for Graph {
     type Output = Node;

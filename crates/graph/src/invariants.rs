@@ -1,6 +1,6 @@
 //! The checks from which each primitive's invariants are built.
 
-use crate::{Conv, DType, Node, SlidingWindow, Slot, Start, Window, broadcast};
+use crate::{Conv, DType, Node, SlidingWindow, Slot, Start, Window, broadcasts_to};
 
 /// The size of a quantization group in [`crate::Op::Int8Matmul`] is a multiple of this.
 pub const GROUP_UNIT: usize = 32;
@@ -10,10 +10,6 @@ pub(crate) type Checked = Result<(), &'static str>;
 
 pub(crate) fn require(holds: bool, expected: &'static str) -> Checked {
     if holds { Ok(()) } else { Err(expected) }
-}
-
-pub(crate) fn broadcasts_to(from: &[usize], to: &[usize]) -> bool {
-    broadcast(from, to).is_some_and(|shape| shape[..] == *to)
 }
 
 pub(crate) fn same_but(a: &[usize], b: &[usize], axis: usize) -> bool {

@@ -25,5 +25,5 @@ pub use geometry::{Conv, ConvPass, SlidingWindow, Start, Window};
 pub use graph::{Graph, Node, NodeId, Slot, Violation};
 pub use invariants::GROUP_UNIT;
 pub use op::Op;
-pub use shape::{AxisSet, MAX_RANK, Shape, broadcast, element_count, same_items, shape_of};
+pub use shape::{AxisSet, MAX_RANK, Shape, broadcast, broadcasts_to, element_count, same_items, shape_of};
 pub use site::{Phase, Scope, ScopeName, Site, SiteInfo, name_cell};

@@ -45,6 +45,11 @@ pub fn broadcast(a: &[usize], b: &[usize]) -> Option<Shape> {
     Some(shape)
 }
 
+/// Whether `from` broadcasts to `to` without making it larger.
+pub fn broadcasts_to(from: &[usize], to: &[usize]) -> bool {
+    broadcast(from, to).is_some_and(|shape| shape[..] == *to)
+}
+
 /// A set of axes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct AxisSet(pub u32);
