@@ -270,7 +270,7 @@ impl<T: Operand + ?Sized> Operand for &T {
 }
 
 macro_rules! scalars {
-    ($($type:ty => $make:expr),* $(,)?) => {$(
+    ($($($type:ty),+ => $make:expr;)*) => {$($(
         impl From<$type> for Scalar {
             fn from(value: $type) -> Self {
                 $make(value)
@@ -282,22 +282,15 @@ macro_rules! scalars {
                 Arg::Scalar((*self).into())
             }
         }
-    )*};
+    )+)*};
 }
 scalars! {
-    bool => Scalar::Bool,
-    u8 => |value| Scalar::Integer(i64::from(value)),
-    i8 => |value| Scalar::Integer(i64::from(value)),
-    u16 => |value| Scalar::Integer(i64::from(value)),
-    i16 => |value| Scalar::Integer(i64::from(value)),
-    u32 => |value| Scalar::Integer(i64::from(value)),
-    i32 => |value| Scalar::Integer(i64::from(value)),
-    u64 => |value| i64::try_from(value).map_or(Scalar::Float(value as f64), Scalar::Integer),
-    i64 => Scalar::Integer,
-    usize => |value| Scalar::from(value as u64),
-    isize => |value| Scalar::Integer(value as i64),
-    f32 => |value| Scalar::Float(f64::from(value)),
-    f64 => Scalar::Float,
-    half::f16 => |value| Scalar::Float(f64::from(value)),
-    half::bf16 => |value| Scalar::Float(f64::from(value)),
+    bool => Scalar::Bool;
+    u8, i8, u16, i16, u32, i32 => |value| Scalar::Integer(i64::from(value));
+    i64 => Scalar::Integer;
+    u64 => |value| i64::try_from(value).map_or(Scalar::Float(value as f64), Scalar::Integer);
+    usize => |value| Scalar::from(value as u64);
+    isize => |value| Scalar::Integer(value as i64);
+    f32, half::f16, half::bf16 => |value| Scalar::Float(f64::from(value));
+    f64 => Scalar::Float;
 }

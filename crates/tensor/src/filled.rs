@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use tefra_graph::{DType, Shape, shape_of};
+use tefra_graph::{DType, shape_of};
 
 use crate::free_list::FreeList;
 use crate::stream::{DataSource, TensorData};
@@ -23,14 +23,14 @@ thread_local! {
 
 impl Tensor {
     /// One number everywhere. See [`DataSource::Filled`] for `structural`.
-    pub(crate) fn filled(value: Scalar, structural: bool, dtype: DType, shape: Shape, device: Device) -> Self {
+    pub(crate) fn filled(value: Scalar, structural: bool, dtype: DType, shape: &[usize], device: Device) -> Self {
         let source = DataSource::Filled { bits: value.encode(dtype), structural };
         POOL.with_borrow_mut(|FilledPool { free, live, sweep_at }| {
             if free.is_empty() && live.len() >= *sweep_at {
                 live.extract_if(.., |data| Arc::strong_count(data) == 1).for_each(|data| free.recycle(data));
                 *sweep_at = 2 * live.len() + 16;
             }
-            let data = free.allocate(|| TensorData::new(shape_of(&shape), dtype, device, source));
+            let data = free.allocate(|| TensorData::new(shape_of(shape), dtype, device, source));
             live.push(data.clone());
             data.into()
         })
@@ -38,6 +38,6 @@ impl Tensor {
 
     /// Zeros of any shape, with this tensor's dtype and device.
     pub(crate) fn zeros_of(&self, shape: &[usize]) -> Self {
-        Self::filled(0.into(), true, self.dtype(), shape.into(), self.device())
+        Self::filled(0.into(), true, self.dtype(), shape, self.device())
     }
 }

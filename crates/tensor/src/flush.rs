@@ -42,9 +42,9 @@ pub fn next_launch(device: &Device) -> Result<tefra_runtime::Receipt> {
 }
 
 /// Computes a tensor into memory of its own, now, and leaves this thread's pending operations as they are. If that
-/// fails, the tensor carries the error, which is returned beside it.
+/// fails, the tensor carries the error; see [`Tensor::into_result`].
 #[track_caller]
-pub fn evaluate_eagerly(device: &Device, make: impl FnOnce() -> Tensor) -> (Tensor, Result<()>) {
+pub fn evaluate_eagerly(device: &Device, make: impl FnOnce() -> Tensor) -> Tensor {
     let (site, _no_grad) = (current_site(), GradModeGuard::set(false));
     let _autocast = AutocastGuard::off();
     Stream::with_side_stream(*device, || {
@@ -52,7 +52,7 @@ pub fn evaluate_eagerly(device: &Device, make: impl FnOnce() -> Tensor) -> (Tens
         let made = make();
         let tensor = if let DataSource::Filled { .. } = made.data.source { made.opaque() } else { made.detach() };
         drop(made);
-        let result = tensor.value(FlushReason::Initializer, site).map(drop);
-        (tensor, result)
+        drop(tensor.value(FlushReason::Initializer, site));
+        tensor
     })
 }

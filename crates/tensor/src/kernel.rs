@@ -204,17 +204,14 @@ impl<const N: usize> Call<'_, N> {
         let workgroups = if count == 0 { 0 } else { self.kernel.positive("workgroups", workgroups) };
         let op = Op::Custom(Arc::new(CustomKernel { workgroups, flops: self.flops, ..code.clone() }));
         let result = Tensor::primitive(op, &inputs.map(Tensor::detach).each_ref(), dtype, self.shape);
-        match gradient.clone() {
-            Some(backward) => custom_gradient(inputs, |_| result, move |g, inputs, result| backward(g, inputs, result)),
-            None => {
-                let at = std::panic::Location::caller();
-                let advice = "give it one with Kernel::gradient, or detach its inputs";
-                result.with_grad_fn(
-                    &inputs,
-                    |_| ToSave::NOTHING,
-                    move |_| panic!("the kernel `{name}` at {at} has no gradient; {advice}"),
-                )
-            }
+        if let Some(backward) = gradient.clone() {
+            return custom_gradient(inputs, |_| result, move |g, inputs, result| backward(g, inputs, result));
         }
+        let at = std::panic::Location::caller();
+        result.with_grad_fn(&inputs, ToSave::NOTHING, move |_| {
+            panic!(
+                "the kernel `{name}` at {at} has no gradient; give it one with Kernel::gradient, or detach its inputs"
+            )
+        })
     }
 }

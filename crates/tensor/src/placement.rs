@@ -52,7 +52,7 @@ impl Tensor {
         let value = stored.value(FlushReason::Read, site)?.expect("it is no mere number").place(space, site)?;
         let placed: Self =
             Arc::new(TensorData::materialized(self.data.shape.clone(), self.dtype(), self.device(), Ok(value))).into();
-        Ok(placed.with_grad_fn(&[self], |_| ToSave::NOTHING, |ctx| ctx.grad_inputs(|_| ctx.grad_output.clone())))
+        Ok(placed.with_grad_fn(&[self], ToSave::NOTHING, |ctx| ctx.grad_inputs(|_| ctx.grad_output.clone())))
     }
 
     /// The space that [`Tensor::place`] put it in, or else the main one.

@@ -38,11 +38,7 @@ impl SliceSpec {
 pub fn commit(new: &Tensor, old: &Tensor) -> crate::Result<Tensor> {
     assert!(same_items(new.shape(), old.shape()) && new.dtype() == old.dtype(), "cannot replace {old:?} with {new:?}");
     let _no_grad = GradModeGuard::set(false);
-    let result = Tensor::primitive(Op::Commit, &[new, old], old.dtype(), shape_of(old.shape()));
-    match result.data.result.get() {
-        Some(Err(error)) => Err(error.clone()),
-        _ => Ok(result),
-    }
+    Tensor::primitive(Op::Commit, &[new, old], old.dtype(), shape_of(old.shape())).into_result()
 }
 
 impl Tensor {

@@ -57,6 +57,15 @@ impl Tensor {
         self.data.result.get().map(|result| result.as_ref().map_err(Clone::clone)).transpose()
     }
 
+    /// This tensor, or its error if it has failed already. It runs nothing.
+    #[doc(hidden)]
+    pub fn into_result(self) -> Result<Self> {
+        match self.data.result.get() {
+            Some(Err(error)) => Err(error.clone()),
+            _ => Ok(self),
+        }
+    }
+
     #[track_caller]
     fn read_into(&self, bytes: &mut [u8]) -> Result<()> {
         let site = current_site();

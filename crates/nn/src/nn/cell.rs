@@ -27,21 +27,19 @@ impl TensorSpec {
     /// Computes a new tensor of this spec now. One with four axes is most likely a convolution's weight or its state, and
     /// gets its channels last, as its gradients will have them; so even its first update is in place.
     #[track_caller]
-    pub fn evaluate(&self, make: impl FnOnce() -> Tensor) -> (Tensor, Result<()>) {
+    pub fn evaluate(&self, make: impl FnOnce() -> Tensor) -> Tensor {
         if self.shape.len() != 4 {
             return evaluate_eagerly(&self.device, make);
         }
-        let (stored, result) = evaluate_eagerly(&self.device, || make().permute([0, 2, 3, 1]));
-        let (value, viewed) = evaluate_eagerly(&self.device, || stored.permute([0, 3, 1, 2]));
-        (value, result.and(viewed))
+        let stored = evaluate_eagerly(&self.device, || make().permute([0, 2, 3, 1]));
+        evaluate_eagerly(&self.device, || stored.permute([0, 3, 1, 2]))
     }
 
     /// The tensor on this device and in this dtype, computed now.
     #[track_caller]
     pub fn convert(&self, tensor: &Tensor) -> Result<Tensor> {
         let moved = tensor.detach().to_device(&self.device);
-        let (converted, result) = evaluate_eagerly(&self.device, || moved.to_dtype(self.dtype));
-        result.map(|()| converted)
+        evaluate_eagerly(&self.device, || moved.to_dtype(self.dtype)).into_result()
     }
 }
 
@@ -58,11 +56,16 @@ impl Content {
         Self::Lazy(init, RandomState::fork(), spec)
     }
 
+    /// Zeros that take no place in the random sequence.
+    pub fn zeros(shape: &[usize], dtype: DType, device: Device) -> Self {
+        Self::Lazy(Init::zeros(), RandomState::new(0, 0), TensorSpec { shape: shape.into(), dtype, device })
+    }
+
     /// A value in memory of its own, which a failed step can fall back to.
     #[track_caller]
     pub fn holding(value: &Tensor) -> Self {
         // The tensor carries any error.
-        Self::Ready(evaluate_eagerly(&value.device(), || value.detach()).0)
+        Self::Ready(evaluate_eagerly(&value.device(), || value.detach()))
     }
 }
 
@@ -80,7 +83,7 @@ pub struct Cell {
 
 impl Cell {
     #[track_caller]
-    pub fn new(is_parameter: bool, content: Content) -> Self {
+    pub fn new(is_parameter: bool, content: Content) -> Arc<Self> {
         let (id, casts) = (fresh_id(), CastTracker::default());
         let mut cell = Self {
             id,
@@ -91,15 +94,14 @@ impl Cell {
             before_step: None.into(),
         };
         *cell.content.get_mut() = cell.prepared(content);
-        cell
+        Arc::new(cell)
     }
 
     /// A cell with the same content and a new id.
-    pub fn duplicate(&self) -> Self {
+    pub fn duplicate(&self) -> Arc<Self> {
         let content = self.content.lock().clone();
         // The tensor carries any error.
-        let content =
-            if let Content::FlatSlice(slice) = content { Content::Ready(slice.computed().0) } else { content };
+        let content = if let Content::FlatSlice(slice) = content { Content::Ready(slice.computed()) } else { content };
         let copy = Self::new(self.is_parameter, content);
         copy.set_frozen(self.frozen.load(Ordering::Relaxed));
         copy
@@ -111,6 +113,10 @@ impl Cell {
 
     pub fn set_frozen(&self, frozen: bool) {
         self.frozen.store(frozen, Ordering::Relaxed);
+    }
+
+    pub fn numel(&self) -> usize {
+        self.spec().shape.iter().product()
     }
 
     pub fn spec(&self) -> TensorSpec {
@@ -136,9 +142,7 @@ impl Cell {
     #[track_caller]
     pub fn computed_value(&self) -> Result<Tensor> {
         let content = self.content.lock().clone();
-        let Content::FlatSlice(slice) = content else { return Ok(self.value()) };
-        let (value, result) = slice.computed();
-        result.map(|()| value)
+        if let Content::FlatSlice(slice) = content { slice.computed().into_result() } else { Ok(self.value()) }
     }
 
     pub fn is_part_of(&self, flat: &FlatParams) -> bool {
@@ -155,23 +159,18 @@ impl Cell {
     /// Runs outside the lock, since an initializer may read other cells. After a failure, the next use tries again.
     #[track_caller]
     fn initialize(&self, init: &Init, random: RandomState, spec: &TensorSpec) -> Tensor {
-        let make = || random.apply(|| init.make(&spec.shape, &spec.device)).to_dtype(spec.dtype);
-        let checked = || {
-            let value = make();
-            let (shape, device) = (&spec.shape, spec.device);
-            assert!(
-                TensorSpec::of(&value) == *spec,
-                "an initializer was asked for shape {shape:?} on {device}, but it made {value:?}"
-            );
+        let TensorSpec { shape, dtype, device } = spec;
+        let value = self.taped(spec.evaluate(|| {
+            let value = random.apply(|| init.make(shape, device)).to_dtype(*dtype);
+            let fits = TensorSpec::of(&value) == *spec;
+            assert!(fits, "an initializer was asked for shape {shape:?} on {device}, but it made {value:?}");
             value
-        };
-        let (value, result) = spec.evaluate(checked);
-        let value = self.taped(value);
+        }));
         let mut content = self.content.lock();
         match &*content {
             Content::Ready(earlier) => return earlier.clone(),
             Content::FlatSlice(slice) => return slice.value(),
-            Content::Lazy(..) if result.is_ok() => *content = Content::Ready(value.clone()),
+            Content::Lazy(..) if value.clone().into_result().is_ok() => *content = Content::Ready(value.clone()),
             Content::Lazy(..) => {}
         }
         value
@@ -223,7 +222,7 @@ impl Cell {
         Ok(match content {
             Content::Lazy(init, random, _) => Content::Lazy(init, random, spec),
             Content::Ready(value) => Content::Ready(spec.convert(&value)?),
-            Content::FlatSlice(slice) => Content::Ready(spec.convert(&slice.computed().0)?),
+            Content::FlatSlice(slice) => Content::Ready(spec.convert(&slice.computed())?),
         })
     }
 }

@@ -25,6 +25,6 @@ pub struct Copies(FxHashMap<u64, Arc<Cell>>);
 
 impl Copies {
     pub(super) fn of(&mut self, cell: &Cell) -> Arc<Cell> {
-        self.0.entry(cell.id).or_insert_with(|| Arc::new(cell.duplicate())).clone()
+        self.0.entry(cell.id).or_insert_with(|| cell.duplicate()).clone()
     }
 }

@@ -27,35 +27,84 @@ const METADATA_NAME: &str = "__metadata__";
 /// The format's own bound.
 const LARGEST_HEADER: u64 = 100_000_000;
 
-const DTYPES: [(DType, Dtype); 12] = [
-    (DType::Bool, Dtype::BOOL),
-    (DType::U8, Dtype::U8),
-    (DType::I8, Dtype::I8),
-    (DType::I32, Dtype::I32),
-    (DType::I64, Dtype::I64),
-    (DType::F16, Dtype::F16),
-    (DType::BF16, Dtype::BF16),
-    (DType::F32, Dtype::F32),
-    (DType::I16, Dtype::I16),
-    (DType::U16, Dtype::U16),
-    (DType::U32, Dtype::U32),
-    (DType::U64, Dtype::U64),
-];
-
 impl StateDict {
     /// Reads a safetensors file, whoever wrote it, onto a device. The file is closed before this returns.
     #[track_caller]
     pub fn load(path: impl AsRef<Path>, device: &Device) -> Result<Self> {
-        let _site = SiteGuard::here();
-        read(path.as_ref(), device)
+        let (_site, path) = (SiteGuard::here(), path.as_ref());
+        let mut file = File::open(path).map_err(|cause| Error::io(path, cause))?;
+        let header = read_header(path, &mut file)?;
+        let mut metadata: BTreeMap<_, _> = header.metadata().clone().into_iter().flatten().collect();
+        if let Some(version) = metadata.remove(VERSION_KEY).filter(|version| version != VERSION) {
+            let message = format!("its format version is {version:?}, and this Tefra reads {VERSION}; use a newer one");
+            return Err(Error::invalid_file(path, message));
+        }
+
+        let mut entries: Vec<_> = header.tensors().into_iter().collect();
+        entries.sort_by_key(|(_, entry)| entry.data_offsets);
+        let (mut tensors, mut checksum, mut bytes) = (BTreeMap::new(), Checksum::default(), Vec::new());
+        for (name, entry) in entries {
+            let refused = |cause: String| Error::invalid_file(path, format_args!("the tensor {name:?} {cause}"));
+            let stored = if entry.dtype == Dtype::F64 { Dtype::F32 } else { entry.dtype };
+            // The format's names for Tefra's dtypes are Tefra's own, in capitals.
+            let stored = format!("{stored:?}").to_lowercase();
+            let Some(&dtype) = DType::ALL.iter().find(|dtype| dtype.name() == stored) else {
+                return Err(refused(format!("is {:?}, which Tefra does not have; convert it first", entry.dtype)));
+            };
+            if entry.shape.len() > tefra_tensor::internal::MAX_RANK
+                || tefra_graph::element_count(&entry.shape).is_none()
+            {
+                return Err(refused(format!("has the shape {:?}, which is too large", entry.shape)));
+            }
+            let size = entry.data_offsets.1 - entry.data_offsets.0;
+            bytes.clear();
+            let read = (&mut file).take(size as u64).read_to_end(&mut bytes).map_err(|cause| Error::io(path, cause))?;
+            if read != size {
+                return Err(refused("was cut short while it was being read".into()));
+            }
+            checksum.add(&bytes);
+            if entry.dtype == Dtype::F64 {
+                let narrowed = |&wide: &[u8; 8]| (f64::from_le_bytes(wide) as f32).to_le_bytes();
+                bytes = bytes.as_chunks().0.iter().flat_map(narrowed).collect();
+            }
+            let tensor = Tensor::from_bytes(&bytes, dtype, &entry.shape, device);
+            tensors.insert(name, TensorSpec::of(&tensor).convert(&tensor).map_err(|error| naming(path, &error))?);
+        }
+        if let Some(stated) = metadata.remove(CHECKSUM_KEY).filter(|stated| *stated != checksum.text()) {
+            let message = format!(
+                "it is damaged: the checksum of its tensors is {}, but it was written with {stated:?}; \
+                 a tool that changes tensors on purpose must drop `{CHECKSUM_KEY}` from the metadata",
+                checksum.text()
+            );
+            return Err(Error::invalid_file(path, message));
+        }
+        Ok(Self { tensors, metadata })
     }
 
     /// Writes a safetensors file. An older file stays whole until the new one is, and the same content gives the same
     /// bytes.
     #[track_caller]
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let _site = SiteGuard::here();
-        write(path.as_ref(), self)
+        let (_site, path) = (SiteGuard::here(), path.as_ref());
+        if self.get(METADATA_NAME).is_some() {
+            return Err(Error::invalid_file(path, format_args!("no tensor may be named `{METADATA_NAME}`")));
+        }
+        // The widest first, so that each is aligned for a reader that maps the file.
+        let mut tensors: Vec<_> = self.iter().collect();
+        tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
+
+        let failed = |cause: io::Error| Error::io(path, format_args!("cannot be written: {cause}"));
+        let file = Replacement::of(path).map_err(failed)?;
+        let mut checksum = Checksum::default();
+        file.file().write_all(&header(&tensors, &self.metadata, &checksum)).map_err(failed)?;
+        for (_, tensor) in &tensors {
+            let bytes = tensor.to_bytes().map_err(|error| naming(path, &error))?;
+            checksum.add(&bytes);
+            file.file().write_all(&bytes).map_err(failed)?;
+        }
+        file.file().rewind().map_err(failed)?;
+        file.file().write_all(&header(&tensors, &self.metadata, &checksum)).map_err(failed)?;
+        file.finish().map_err(failed)
     }
 }
 
@@ -83,35 +132,13 @@ fn header(tensors: &[(&str, &Tensor)], notes: &BTreeMap<String, String>, checksu
     let mut start = 0;
     for (name, tensor) in tensors {
         let end = start + tensor.numel() * tensor.dtype().size();
-        let (_, dtype) = DTYPES.iter().find(|(ours, _)| *ours == tensor.dtype()).expect("every dtype is listed");
+        let dtype = tensor.dtype().name().to_uppercase();
         entries.insert(name, json!({ "data_offsets": [start, end], "dtype": dtype, "shape": tensor.shape() }));
         start = end;
     }
     let mut text = serde_json::to_vec(&entries).expect("the keys are strings");
     text.resize(text.len().next_multiple_of(8), b' ');
     [&(text.len() as u64).to_le_bytes()[..], &text].concat()
-}
-
-fn write(path: &Path, state: &StateDict) -> Result<()> {
-    if state.get(METADATA_NAME).is_some() {
-        return Err(Error::invalid_file(path, format_args!("no tensor may be named `{METADATA_NAME}`")));
-    }
-    // The widest first, so that each is aligned for a reader that maps the file.
-    let mut tensors: Vec<_> = state.iter().collect();
-    tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
-
-    let failed = |cause: io::Error| Error::io(path, format_args!("cannot be written: {cause}"));
-    let file = Replacement::of(path).map_err(failed)?;
-    let mut checksum = Checksum::default();
-    file.file().write_all(&header(&tensors, &state.metadata, &checksum)).map_err(failed)?;
-    for (_, tensor) in &tensors {
-        let bytes = tensor.to_bytes().map_err(|error| naming(path, &error))?;
-        checksum.add(&bytes);
-        file.file().write_all(&bytes).map_err(failed)?;
-    }
-    file.file().rewind().map_err(failed)?;
-    file.file().write_all(&header(&tensors, &state.metadata, &checksum)).map_err(failed)?;
-    file.finish().map_err(failed)
 }
 
 fn read_header(path: &Path, file: &mut File) -> Result<Metadata> {
@@ -139,50 +166,4 @@ fn read_header(path: &Path, file: &mut File) -> Result<Metadata> {
         return Err(damaged(format!("its header lists {promised} bytes of tensors, but {present} follow")));
     }
     Ok(header)
-}
-
-fn read(path: &Path, device: &Device) -> Result<StateDict> {
-    let mut file = File::open(path).map_err(|cause| Error::io(path, cause))?;
-    let header = read_header(path, &mut file)?;
-    let mut metadata: BTreeMap<_, _> = header.metadata().clone().into_iter().flatten().collect();
-    if let Some(version) = metadata.remove(VERSION_KEY).filter(|version| version != VERSION) {
-        let message = format!("its format version is {version:?}, and this Tefra reads {VERSION}; use a newer one");
-        return Err(Error::invalid_file(path, message));
-    }
-
-    let mut entries: Vec<_> = header.tensors().into_iter().collect();
-    entries.sort_by_key(|(_, entry)| entry.data_offsets);
-    let (mut tensors, mut checksum, mut bytes) = (BTreeMap::new(), Checksum::default(), Vec::new());
-    for (name, entry) in entries {
-        let refused = |cause: String| Error::invalid_file(path, format_args!("the tensor {name:?} {cause}"));
-        let stored = if entry.dtype == Dtype::F64 { Dtype::F32 } else { entry.dtype };
-        let Some(&(dtype, _)) = DTYPES.iter().find(|(_, theirs)| *theirs == stored) else {
-            return Err(refused(format!("is {:?}, which Tefra does not have; convert it first", entry.dtype)));
-        };
-        if entry.shape.len() > tefra_tensor::internal::MAX_RANK || tefra_graph::element_count(&entry.shape).is_none() {
-            return Err(refused(format!("has the shape {:?}, which is too large", entry.shape)));
-        }
-        let size = entry.data_offsets.1 - entry.data_offsets.0;
-        bytes.clear();
-        let read = (&mut file).take(size as u64).read_to_end(&mut bytes).map_err(|cause| Error::io(path, cause))?;
-        if read != size {
-            return Err(refused("was cut short while it was being read".into()));
-        }
-        checksum.add(&bytes);
-        if entry.dtype == Dtype::F64 {
-            bytes =
-                bytes.as_chunks().0.iter().flat_map(|&wide| (f64::from_le_bytes(wide) as f32).to_le_bytes()).collect();
-        }
-        let tensor = Tensor::from_bytes(&bytes, dtype, &entry.shape, device);
-        tensors.insert(name, TensorSpec::of(&tensor).convert(&tensor).map_err(|error| naming(path, &error))?);
-    }
-    if let Some(stated) = metadata.remove(CHECKSUM_KEY).filter(|stated| *stated != checksum.text()) {
-        let message = format!(
-            "it is damaged: the checksum of its tensors is {}, but it was written with {stated:?}; \
-             a tool that changes tensors on purpose must drop `{CHECKSUM_KEY}` from the metadata",
-            checksum.text()
-        );
-        return Err(Error::invalid_file(path, message));
-    }
-    Ok(StateDict { tensors, metadata })
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tefra_tensor::Tensor;
 use tefra_tensor::internal::{evaluate_eagerly, flat_view};
-use tefra_tensor::{Result, Tensor};
 
 /// The vector. It is always computed, or a commit.
 pub type FlatParams = Arc<Mutex<Tensor>>;
@@ -27,7 +27,7 @@ impl FlatSlice {
 
     /// The value as a computed view. It carries any error.
     #[track_caller]
-    pub fn computed(&self) -> (Tensor, Result<()>) {
+    pub fn computed(&self) -> Tensor {
         let whole = self.flat.lock().clone();
         computed_slice(&whole, self.start, self.like.shape())
     }
@@ -35,6 +35,6 @@ impl FlatSlice {
 
 /// A computed view of a vector's elements from `start` on. One plan serves every start.
 #[track_caller]
-pub fn computed_slice(whole: &Tensor, start: usize, shape: &[usize]) -> (Tensor, Result<()>) {
+pub fn computed_slice(whole: &Tensor, start: usize, shape: &[usize]) -> Tensor {
     evaluate_eagerly(&whole.device(), || whole.narrow(0, start, shape.iter().product::<usize>()).reshape(shape))
 }

@@ -4,12 +4,11 @@ use std::path::Path;
 
 use rustc_hash::FxHashSet;
 use tefra_tensor::internal::SiteGuard;
-use tefra_tensor::{DType, Device, Error, ErrorKind, Result, Tensor};
+use tefra_tensor::{DType, Device, Result, Tensor};
 
 use super::cell::TensorSpec;
-use super::state::{self, Loading};
 use super::visitor::{Leaf, walk};
-use super::{Buffer, LayerMut, Mismatch, Param, StateDict, Visitor, summary};
+use super::{Buffer, LayerMut, Mismatch, Param, StateDict, Visitor, state, summary};
 
 /// A tree of parameters and buffers, each with a path such as `blocks.3.attn.weight`. Derive it.
 ///
@@ -88,14 +87,14 @@ pub trait Module {
     /// Moves every parameter and buffer to a device, or on an error none. An optimizer's state follows at its next step.
     #[track_caller]
     fn move_to(&self, device: &Device) -> Result<()> {
-        convert(self, |form| TensorSpec { device: *device, ..form })
+        convert(self, |spec| TensorSpec { device: *device, ..spec })
     }
 
     /// Converts every float parameter and buffer to a float dtype, or on an error none.
     #[track_caller]
     fn cast_to(&self, dtype: DType) -> Result<()> {
         assert!(dtype.is_float(), "cast_to: expected a float dtype, but got {dtype}");
-        convert(self, |form| if form.dtype.is_float() { TensorSpec { dtype, ..form } } else { form })
+        convert(self, |spec| if spec.dtype.is_float() { TensorSpec { dtype, ..spec } } else { spec })
     }
 
     /// Tells reports the paths of this module's layers. An optimizer's first step, saving and loading do it too, so
@@ -119,17 +118,13 @@ pub trait Module {
     /// match exactly, it changes nothing, and the error lists every difference.
     #[track_caller]
     fn load_state_dict(&self, state: &StateDict) -> Result<()> {
-        let loading = Loading::of(self, state)?;
-        match loading.mismatch.is_empty() {
-            true => loading.finish().map(drop),
-            false => Err(Error::new(ErrorKind::Invalid, loading.mismatch)),
-        }
+        state::load(self, state, true).map(drop)
     }
 
     /// Takes the values whose names and shapes match, and returns the differences: for a new head, or adapters.
     #[track_caller]
     fn load_matching(&self, state: &StateDict) -> Result<Mismatch> {
-        Loading::of(self, state)?.finish()
+        state::load(self, state, false)
     }
 
     /// Writes [`Module::state_dict`] as a safetensors file; see [`StateDict::save`].

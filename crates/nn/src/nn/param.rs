@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use tefra_graph::Shape;
 use tefra_tensor::internal::{ScopeGuard, enter_module, fresh_id};
-use tefra_tensor::{DType, Device, RandomState, Result, Sizes, Tensor};
+use tefra_tensor::{DType, Device, Result, Sizes, Tensor};
 
 use super::cell::{Cell, Content, TensorSpec};
 use super::visitor::Leaf;
@@ -45,13 +45,13 @@ macro_rules! cell_handle {
             #[track_caller]
             pub fn new(shape: impl Sizes, init: Init, device: &Device) -> Self {
                 let spec = TensorSpec::of(&Tensor::zeros(shape, device));
-                Self::around(Arc::new(Cell::new($is_parameter, Content::lazy(init, spec))))
+                Self::around(Cell::new($is_parameter, Content::lazy(init, spec)))
             }
 
             /// One that starts with this value.
             #[track_caller]
             pub fn from_tensor(value: &Tensor) -> Self {
-                Self::around(Arc::new(Cell::new($is_parameter, Content::holding(value))))
+                Self::around(Cell::new($is_parameter, Content::holding(value)))
             }
 
             fn around(cell: Arc<Cell>) -> Self {
@@ -105,7 +105,7 @@ macro_rules! cell_handle {
 
             /// The number of elements.
             pub fn numel(&self) -> usize {
-                self.sizes().iter().product()
+                self.cell.numel()
             }
 
             /// The type of the elements.
@@ -155,10 +155,9 @@ impl Param {
 }
 
 impl Buffer {
-    /// A 0-dim `i64` that starts at zero. It takes no place in the random sequence.
-    pub(crate) fn counter(device: &Device) -> Self {
-        let spec = TensorSpec { shape: Shape::new(), dtype: DType::I64, device: *device };
-        Self::around(Arc::new(Cell::new(false, Content::Lazy(Init::zeros(), RandomState::new(0, 0), spec))))
+    /// Zeros of any dtype. They take no place in the random sequence.
+    pub(crate) fn zeros(shape: &[usize], dtype: DType, device: Device) -> Self {
+        Self::around(Cell::new(false, Content::zeros(shape, dtype, device)))
     }
 }
 

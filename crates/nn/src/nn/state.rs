@@ -230,42 +230,33 @@ pub(crate) fn naming(path: &Path, error: &Error) -> Error {
     Error::new(error.kind(), format_args!("{}: {error}", path.display()))
 }
 
-/// A load that has been checked, and has changed nothing yet.
-pub(super) struct Loading<'a> {
-    pub mismatch: Mismatch,
-    matches: Vec<(Arc<Cell>, &'a Tensor)>,
-}
-
-impl<'a> Loading<'a> {
-    /// A tied cell may come under any of its paths; under several, the values must agree.
-    #[track_caller]
-    pub fn of(module: &(impl Module + ?Sized), state: &'a StateDict) -> Result<Self> {
-        module.register_paths();
-        let (mut mismatch, mut matches) = (Mismatch::against(state), Vec::new());
-        for NamedCell { paths, cell } in cells(module) {
-            let spec = cell.spec();
-            let mut present = paths.iter().filter(|path| state.get(path).is_some());
-            let first = present.next().unwrap_or(&paths[0]);
-            let tensor = mismatch.claim(state, first, &spec);
-            for other in present {
-                if let (Some(tensor), Some(twin)) = (tensor, mismatch.claim(state, other, &spec))
-                    && tensor.to_bytes()? != twin.to_bytes()?
-                {
-                    let message = format!("`{first}` and `{other}` differ, but the model ties them");
-                    return Err(Error::new(ErrorKind::Invalid, message));
-                }
+/// Stores every tensor that matches, or on an error none. With `strict`, any mismatch is an error.
+///
+/// A tied cell may come under any of its paths; under several, the values must agree.
+#[track_caller]
+pub(super) fn load(module: &(impl Module + ?Sized), state: &StateDict, strict: bool) -> Result<Mismatch> {
+    module.register_paths();
+    let (mut mismatch, mut matches) = (Mismatch::against(state), Vec::new());
+    for NamedCell { paths, cell } in cells(module) {
+        let spec = cell.spec();
+        let mut present = paths.iter().filter(|path| state.get(path).is_some());
+        let first = present.next().unwrap_or(&paths[0]);
+        let tensor = mismatch.claim(state, first, &spec);
+        for other in present {
+            if let (Some(tensor), Some(twin)) = (tensor, mismatch.claim(state, other, &spec))
+                && tensor.to_bytes()? != twin.to_bytes()?
+            {
+                let message = format!("`{first}` and `{other}` differ, but the model ties them");
+                return Err(Error::new(ErrorKind::Invalid, message));
             }
-            matches.extend(tensor.map(|tensor| (cell, tensor)));
         }
-        Ok(Self { mismatch, matches })
+        matches.extend(tensor.map(|tensor| (cell, tensor)));
     }
-
-    /// Stores every match, or on an error none.
-    #[track_caller]
-    pub fn finish(self) -> Result<Mismatch> {
-        let _site = SiteGuard::here();
-        let values: Vec<_> = self.matches.iter().map(|(cell, new)| cell.spec().convert(new)).collect::<Result<_>>()?;
-        self.matches.iter().zip(values).for_each(|((cell, _), value)| cell.store(Content::Ready(value)));
-        Ok(self.mismatch)
+    if strict && !mismatch.is_empty() {
+        return Err(Error::new(ErrorKind::Invalid, mismatch));
     }
+    let _site = SiteGuard::here();
+    let values: Vec<_> = matches.iter().map(|(cell, new)| cell.spec().convert(new)).collect::<Result<_>>()?;
+    matches.iter().zip(values).for_each(|((cell, _), value)| cell.store(Content::Ready(value)));
+    Ok(mismatch)
 }

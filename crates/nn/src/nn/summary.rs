@@ -1,7 +1,5 @@
 //! A module as a table.
 
-use std::fmt::Write;
-
 use rustc_hash::FxHashMap;
 
 use super::Module;
@@ -33,16 +31,15 @@ pub fn table(module: &(impl Module + ?Sized)) -> String {
         rows.push([path.to_string(), format!("{dtype}{shape:?}"), grouped(count), note]);
     });
 
-    let [names, tensors, counts] = [0, 1, 2].map(|column| rows.iter().map(|row| row[column].chars().count()).max());
-    let [names, tensors, counts] = [names, tensors, counts].map(Option::unwrap_or_default);
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let [names, tensors, counts] = [0, 1, 2].map(width);
     let mut text = String::new();
     for [name, tensor, count, note] in &rows {
         text += format!("{name:names$}  {tensor:tensors$}  {count:>counts$}  {note}").trim_end();
         text.push('\n');
     }
     let (total, trainable, bytes) = (grouped(total), grouped(trainable), grouped(bytes));
-    write!(text, "{total} parameters, {trainable} trainable; {bytes} bytes in all").expect("a string can grow");
-    text
+    text + &format!("{total} parameters, {trainable} trainable; {bytes} bytes in all")
 }
 
 /// A number with commas between its thousands.

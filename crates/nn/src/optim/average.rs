@@ -35,7 +35,7 @@ impl<M: Module + Duplicate> WeightAverage<M> {
     pub fn uniform(model: &M) -> Result<Self> {
         let module = model.duplicate();
         module.freeze();
-        Ok(Self { n_averaged: Buffer::counter(&state::home_of(model)?), module, decay: None })
+        Ok(Self { n_averaged: Buffer::zeros(&[], DType::I64, state::home_of(model)?), module, decay: None })
     }
 
     /// An average that keeps `decay` of itself at each update after the first.
@@ -61,11 +61,9 @@ impl<M: Module + Duplicate> WeightAverage<M> {
             averages.extend(leaf.cell().map(|cell| (cell.clone(), matches!(leaf, Leaf::Param(_)))))
         });
         walk(model, |_, leaf| latest.extend(leaf.cell().map(|cell| cell.value().detach())));
+        let shapes = latest.iter().map(|value| TensorSpec::of(value).shape);
         assert!(
-            averages
-                .iter()
-                .map(|(cell, _)| cell.spec().shape)
-                .eq(latest.iter().map(|value| TensorSpec::of(value).shape)),
+            averages.iter().map(|(cell, _)| cell.spec().shape).eq(shapes),
             "update: the model's tensors differ in number or in shape from those of the average"
         );
 

@@ -1,10 +1,8 @@
 //! The state and the settings that every optimizer has.
 
-use std::any::Any;
 use std::sync::OnceLock;
 
-use tefra_tensor::internal::{SiteGuard, enter_label};
-use tefra_tensor::{Gradients, Tensor};
+use tefra_tensor::Tensor;
 
 use super::Schedule;
 use super::clip::Clipping;
@@ -15,6 +13,7 @@ use super::param_state::ParamStates;
 use super::rule::{UpdateRule, non_negative};
 use super::step_count::RecentSteps;
 
+#[derive(Default)]
 pub struct OptimizerBase {
     /// The optimizer's own, which is the default, and then those that were added.
     pub(super) groups: Vec<ParamGroup>,
@@ -39,19 +38,7 @@ impl OptimizerBase {
     pub(super) fn new(rule: impl UpdateRule, schedule: impl Schedule + 'static, decay: f64) -> Self {
         non_negative("the learning rate", schedule.rate(0));
         let (rule, schedule) = (Box::new(rule), Box::new(schedule));
-        Self {
-            groups: vec![ParamGroup { select: None, rule, schedule, decay, decay_only: None }],
-            clipping: Clipping::default(),
-            allows_missing: false,
-            scaling: ScalerConfig::default(),
-            loss_scale: OnceLock::new(),
-            flat_buckets: FlatBuckets::default(),
-            half_copies: Vec::new(),
-            states: ParamStates::default(),
-            steps: 0,
-            recent_steps: RecentSteps::default(),
-            attempts: 0,
-        }
+        Self { groups: vec![ParamGroup { select: None, rule, schedule, decay, decay_only: None }], ..Self::default() }
     }
 
     #[track_caller]
@@ -67,11 +54,6 @@ impl OptimizerBase {
         self.groups.push(ParamGroup { select: Some(select), ..other.groups.remove(0) });
     }
 
-    /// The default group's update rule, which must be an `R`.
-    pub(super) fn rule_mut<R: UpdateRule>(&mut self) -> &mut R {
-        (&mut *self.groups[0].rule as &mut dyn Any).downcast_mut().expect("an optimizer keeps its kind of rule")
-    }
-
     /// For a setting that decides what state a parameter has.
     #[track_caller]
     pub(super) fn assert_unused(&self, setting: &str) {
@@ -80,13 +62,6 @@ impl OptimizerBase {
 
     pub(super) fn steps(&self) -> u64 {
         self.steps - u64::from(self.recent_steps.voided())
-    }
-
-    #[track_caller]
-    pub(super) fn scaled_backward(&self, loss: &Tensor) -> Gradients {
-        let _scope = enter_label("optimizer");
-        let _site = SiteGuard::here();
-        self.loss_scale.get_or_init(|| LossScale::new(self.scaling.init_scale, [0, 0], &loss.device())).backward(loss)
     }
 
     /// Whether every gradient must be there before any update.

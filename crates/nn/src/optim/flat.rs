@@ -47,7 +47,7 @@ pub struct FlatBuckets {
 pub fn offsets(cells: &[Arc<Cell>]) -> impl Iterator<Item = (&Arc<Cell>, usize)> {
     cells.iter().scan(0, |end, cell| {
         let offset = *end;
-        *end += cell.spec().shape.iter().product::<usize>();
+        *end += cell.numel();
         Some((cell, offset))
     })
 }
@@ -62,7 +62,7 @@ impl FlatBucket {
     pub fn states(&self) -> Result<Vec<(u64, StateTensors)>> {
         let state_of = |(cell, offset): (&Arc<Cell>, usize)| {
             let parts = self.state.iter().map(|flat| computed_slice(flat, offset, &cell.spec().shape));
-            Ok((cell.id, parts.map(|(part, result)| result.map(|()| part)).collect::<Result<_>>()?))
+            Ok((cell.id, parts.map(Tensor::into_result).collect::<Result<_>>()?))
         };
         offsets(&self.cells).map(state_of).collect()
     }
@@ -141,8 +141,7 @@ impl FlatBuckets {
             return;
         }
         let join = |tensors: Vec<Tensor>| {
-            let (flat, result) = evaluate_eagerly(&tensors[0].device(), || flatten_tensors(tensors.iter()));
-            result.map(|()| flat)
+            evaluate_eagerly(&tensors[0].device(), || flatten_tensors(tensors.iter())).into_result()
         };
         let kinds = 0..states[&cells[0].id].state.len();
         let state = kinds.map(|kind| join(cells.iter().map(|cell| states[&cell.id].state[kind].clone()).collect()));

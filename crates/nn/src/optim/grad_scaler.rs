@@ -48,7 +48,7 @@ pub struct LossScale {
 /// A scalar in device memory rather than a constant, so that the first step has the same plan as all later ones.
 pub fn device_scalar(value: impl Into<Scalar>, dtype: DType, device: &Device) -> Tensor {
     // After a failure the tensor carries the error.
-    evaluate_eagerly(device, || Tensor::zeros((), device).to_dtype(dtype).full_like(value)).0
+    evaluate_eagerly(device, || Tensor::zeros((), device).to_dtype(dtype).full_like(value))
 }
 
 /// Takes buffers with their values from before the step, and returns them with the values to store: the old ones if the
@@ -105,14 +105,10 @@ impl LossScale {
         let grows = growth_tracker.ge(i64::from(config.growth_interval));
         let factor = finite.where_cond(grows.where_cond(2.0, 1.0), 0.5);
         let scale = (&self.scale * factor).maximum(*SCALES.start()).minimum(*SCALES.end());
-        let next = Self {
-            scale: commit(&scale, &self.scale)?,
-            growth_tracker: commit(
-                &finite.logical_and(grows.logical_not()).where_cond(growth_tracker, 0),
-                &self.growth_tracker,
-            )?,
-            skipped: commit(&finite.where_cond(&self.skipped, &self.skipped + 1), &self.skipped)?,
-        };
-        Ok((finite, next))
+        let scale = commit(&scale, &self.scale)?;
+        let growth_tracker = finite.logical_and(grows.logical_not()).where_cond(growth_tracker, 0);
+        let growth_tracker = commit(&growth_tracker, &self.growth_tracker)?;
+        let skipped = commit(&finite.where_cond(&self.skipped, &self.skipped + 1), &self.skipped)?;
+        Ok((finite, Self { scale, growth_tracker, skipped }))
     }
 }

@@ -23,10 +23,6 @@ struct CopyCandidate {
     dtype: DType,
 }
 
-fn elements(cell: &Cell) -> usize {
-    cell.spec().shape.iter().product()
-}
-
 impl OptimizerBase {
     /// The dtype in which one copy of these parameters would save memory traffic.
     ///
@@ -34,8 +30,8 @@ impl OptimizerBase {
     pub(super) fn copy_dtype(&self, cells: &[Arc<Cell>]) -> Option<DType> {
         let cast_of = |cell: &Arc<Cell>| self.states[&cell.id].cast;
         let dtype = cells.iter().find_map(cast_of)?;
-        let cast: usize = cells.iter().filter(|cell| cast_of(cell) == Some(dtype)).map(|cell| elements(cell)).sum();
-        (3 * cast >= 2 * cells.iter().map(|cell| elements(cell)).sum::<usize>()).then_some(dtype)
+        let cast: usize = cells.iter().filter(|cell| cast_of(cell) == Some(dtype)).map(|cell| cell.numel()).sum();
+        (3 * cast >= 2 * cells.iter().map(|cell| cell.numel()).sum::<usize>()).then_some(dtype)
     }
 
     /// The copy that this step's update of a weight is to overwrite.

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use tefra_tensor::internal::{SiteGuard, enter_label};
 use tefra_tensor::{Gradients, Result, Tensor};
 
 use super::LossScale;
@@ -38,7 +39,9 @@ pub trait Optimizer: Sealed + Send + Sync {
     #[track_caller]
     #[must_use = "gradients are returned, not stored: give them to an optimizer's step"]
     fn scaled_backward(&self, loss: &Tensor) -> Gradients {
-        self.base().scaled_backward(loss)
+        let _scope = enter_label("optimizer");
+        let (_site, base) = (SiteGuard::here(), self.base());
+        base.loss_scale.get_or_init(|| LossScale::new(base.scaling.init_scale, [0, 0], &loss.device())).backward(loss)
     }
 
     /// The present scale, and the steps skipped so far; `None` before the first [`Optimizer::scaled_backward`].
@@ -114,7 +117,8 @@ macro_rules! optimizer {
                 }
 
                 fn rule(&mut self) -> &mut $rule {
-                    self.0.rule_mut()
+                    let rule: &mut dyn std::any::Any = &mut *self.0.groups[0].rule;
+                    rule.downcast_mut().expect("an optimizer keeps its kind of rule")
                 }
 
                 /// Sets the weight decay.

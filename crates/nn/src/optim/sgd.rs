@@ -65,9 +65,7 @@ impl UpdateRule for SgdRule {
         Box::new(move |weight, gradient, state| {
             let mut direction = with_decay(gradient, weight);
             if let [buffer] = state {
-                let fresh = gradient_weight
-                    .as_ref()
-                    .map_or_else(|| direction.clone(), |gradient_weight| &direction * gradient_weight);
+                let fresh = gradient_weight.as_ref().map_or_else(|| direction.clone(), |share| &direction * share);
                 *buffer = &*buffer * &momentum + fresh;
                 direction = if nesterov { direction + &*buffer * &momentum } else { buffer.clone() };
             }

@@ -108,13 +108,13 @@ impl OptimizerBase {
             // A parameter that had never been updated has no state.
             let Some(updates) = count(saved, &updates_key(&path))? else { continue };
             let membership = Membership::new(&self.groups, &paths[&param.cell.id], &param);
-            let form = TensorSpec { dtype: DType::F32, ..param.cell.spec() };
-            if let Some(reason) = self.groups[membership.group].rule.unsupported_shape(&form.shape) {
+            let spec = TensorSpec { dtype: DType::F32, ..param.cell.spec() };
+            if let Some(reason) = self.groups[membership.group].rule.unsupported_shape(&spec.shape) {
                 return Err(invalid(format_args!("`{path}` is {param:?}, but {reason}")));
             }
             let names = self.groups[membership.group].state_names().iter();
-            let found = names.filter_map(|name| mismatch.claim(saved, &format!("{path}.{name}"), &form));
-            let state = found.map(|tensor| form.convert(tensor)).collect::<Result<_>>()?;
+            let found = names.filter_map(|name| mismatch.claim(saved, &format!("{path}.{name}"), &spec));
+            let state = found.map(|tensor| spec.convert(tensor)).collect::<Result<_>>()?;
             let updates = UpdateCount::starting_at(updates);
             states.insert(param.cell.id, ParamState { state, updates, ..ParamState::new(membership) });
         }

@@ -98,11 +98,8 @@ impl OptimizerBase {
             }
             any_trainable = true;
             if !self.states.contains_key(&cell.id) {
-                let membership = Membership::new(
-                    &self.groups,
-                    &paths.get_or_insert_with(|| paths_of_parameters(model))[&cell.id],
-                    param,
-                );
+                let paths = paths.get_or_insert_with(|| paths_of_parameters(model));
+                let membership = Membership::new(&self.groups, &paths[&cell.id], param);
                 if let Some(reason) = self.groups[membership.group].rule.unsupported_shape(&param.sizes()) {
                     refused.get_or_insert_with(|| format!("`{path}` is {param:?}, but {reason}"));
                     return;

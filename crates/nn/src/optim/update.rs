@@ -149,14 +149,12 @@ impl OptimizerBase {
         let state = match entry.state.first() {
             Some(tensor) if tensor.device() == device => return Ok(()),
             Some(tensor) => {
-                let form = TensorSpec { device, ..TensorSpec::of(tensor) };
-                entry.state.iter().map(|tensor| form.convert(tensor)).collect::<Result<_>>()?
+                let spec = TensorSpec { device, ..TensorSpec::of(tensor) };
+                entry.state.iter().map(|tensor| spec.convert(tensor)).collect::<Result<_>>()?
             }
             None => {
-                let zeros = |_| {
-                    let (zeros, result) = TensorSpec::of(weight).evaluate(|| Tensor::zeros(weight.shape(), &device));
-                    result.map(|()| zeros)
-                };
+                let zeros =
+                    |_| TensorSpec::of(weight).evaluate(|| Tensor::zeros(weight.shape(), &device)).into_result();
                 self.groups[entry.membership.group].state_names().iter().map(zeros).collect::<Result<_>>()?
             }
         };

@@ -128,19 +128,15 @@ pub fn custom_gradient<const N: usize>(
         !output.requires_grad(),
         "custom_gradient: the function uses a tensor that requires a gradient but is not among the inputs"
     );
-    output.with_grad_fn(
-        &inputs,
-        |_| ToSave::ALL,
-        move |ctx| {
-            let gradients = backward(ctx.grad_output, std::array::from_fn(|number| ctx.input(number)), &ctx.output());
-            ctx.grad_inputs(|number| {
-                let (got, want) = (gradients[number].shape(), ctx.input_shape(number));
-                assert!(
-                    got == want,
-                    "the custom gradient at {at} gave shape {got:?} for input {number}, whose shape is {want:?}"
-                );
-                gradients[number].clone()
-            })
-        },
-    )
+    output.with_grad_fn(&inputs, ToSave::ALL, move |ctx| {
+        let gradients = backward(ctx.grad_output, std::array::from_fn(|number| ctx.input(number)), &ctx.output());
+        ctx.grad_inputs(|number| {
+            let (got, want) = (gradients[number].shape(), ctx.input_shape(number));
+            assert!(
+                got == want,
+                "the custom gradient at {at} gave shape {got:?} for input {number}, whose shape is {want:?}"
+            );
+            gradients[number].clone()
+        })
+    })
 }

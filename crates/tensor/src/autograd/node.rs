@@ -24,7 +24,7 @@ pub fn fresh_id() -> u64 {
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
-/// Which tensors to save for the gradient of one input, as with PyTorch's `save_for_backward`.
+/// Which tensors to save for a backward function, as with PyTorch's `save_for_backward`.
 #[derive(Clone, Copy, Default)]
 pub struct ToSave(u64);
 
@@ -36,6 +36,12 @@ impl ToSave {
 
     pub const fn input(index: usize) -> Self {
         Self(1 << index)
+    }
+
+    /// What the inputs that require a gradient need between them, given what each needs.
+    pub fn needed_by(inputs: &[&Tensor], needs: impl Fn(usize) -> Self) -> Self {
+        let requiring_grad = inputs.iter().enumerate().filter(|(_, input)| input.requires_grad());
+        requiring_grad.fold(Self::NOTHING, |all, (index, _)| all | needs(index))
     }
 
     fn has_input(self, index: usize) -> bool {
@@ -215,8 +221,7 @@ impl Tensor {
         to_save: impl Fn(usize) -> ToSave,
         site: Site,
     ) -> Self {
-        let requiring_grad = inputs.iter().enumerate().filter(|(_, input)| input.requires_grad());
-        let to_save = requiring_grad.fold(ToSave::NOTHING, |all, (index, _)| all | to_save(index));
+        let to_save = ToSave::needed_by(inputs, to_save);
         let edge = |(index, input): (usize, &&Self)| Edge {
             node: input.grad_node.clone(),
             saved: to_save.has_input(index).then(|| SavedTensor::new(&input.data)),
@@ -234,11 +239,11 @@ impl Tensor {
     pub(crate) fn with_grad_fn(
         self,
         inputs: &[&Self],
-        to_save: impl Fn(usize) -> ToSave,
+        to_save: ToSave,
         backward: impl Fn(&BackwardCtx<'_>) -> GradInputs + Send + Sync + 'static,
     ) -> Self {
         if self.dtype().is_float() && Self::needs_grad(inputs) {
-            self.attach_grad_fn(GradFn::Custom(Arc::new(backward)), inputs, to_save, current_site())
+            self.attach_grad_fn(GradFn::Custom(Arc::new(backward)), inputs, |_| to_save, current_site())
         } else {
             self
         }
@@ -252,6 +257,6 @@ impl Tensor {
         to_save: ToSave,
         backward: impl Fn(&BackwardCtx<'_>) -> Self + Send + Sync + 'static,
     ) -> Self {
-        self.with_grad_fn(&[input], |_| to_save, move |ctx| ctx.grad_inputs(|_| backward(ctx)))
+        self.with_grad_fn(&[input], to_save, move |ctx| ctx.grad_inputs(|_| backward(ctx)))
     }
 }

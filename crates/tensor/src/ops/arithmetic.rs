@@ -85,19 +85,16 @@ impl Tensor {
         let (min, max, device) = (min.arg(), max.arg(), self.device());
         let dtype = result_type_of(&[&self.arg(), &min, &max]);
         let (x, min, max) = (self.to_dtype(dtype), min.to_tensor(dtype, device), max.to_tensor(dtype, device));
-        no_grad!(x.maximum(&*min).minimum(&*max)).with_grad_fn(
-            &[&x, &min, &max],
-            |_| ToSave::input(0) | ToSave::input(1) | ToSave::input(2),
-            |ctx| {
-                let [x, min, max] = [0, 1, 2].map(|operand| ctx.input(operand));
-                let passes = |operand| match operand {
-                    0 => x.ge(&min).logical_and(x.le(&max)),
-                    1 => x.lt(&min).logical_and(min.lt(&max)),
-                    _ => x.gt(&max).logical_or(max.lt(&min)),
-                };
-                ctx.grad_inputs(|operand| passes(operand).where_cond(ctx.grad_output, constant(0)))
-            },
-        )
+        let inputs = ToSave::input(0) | ToSave::input(1) | ToSave::input(2);
+        no_grad!(x.maximum(&*min).minimum(&*max)).with_grad_fn(&[&x, &min, &max], inputs, |ctx| {
+            let [x, min, max] = [0, 1, 2].map(|operand| ctx.input(operand));
+            let passes = |operand| match operand {
+                0 => x.ge(&min).logical_and(x.le(&max)),
+                1 => x.lt(&min).logical_and(min.lt(&max)),
+                _ => x.gt(&max).logical_or(max.lt(&min)),
+            };
+            ctx.grad_inputs(|operand| passes(operand).where_cond(ctx.grad_output, constant(0)))
+        })
     }
 
     /// Each element raised to at least `min`. Unlike with [`Tensor::maximum`], one at the bound gets the whole gradient.

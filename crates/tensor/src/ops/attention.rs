@@ -2,7 +2,7 @@
 
 use tefra_graph::{Shape, broadcast};
 
-use super::flash::Attending;
+use super::flash::FlashAttention;
 use super::options::Attention;
 use crate::Tensor;
 use crate::autocast::AutocastGuard;
@@ -52,13 +52,13 @@ impl Tensor {
             assert!(!mask.dtype().is_integer(), "{NAME}: the mask must be bools or floats, but it is {mask:?}");
         }
         let scale = scale.unwrap_or(1.0 / (self.size(-1).max(1) as f64).sqrt());
-        let mut attention = Attending::new(operands, scale, is_causal, attn_mask);
+        let mut attention = FlashAttention::new(operands, scale, is_causal, attn_mask);
         if let Some(valid) = valid_keys {
             assert!(valid <= key.size(-2), "{NAME}: valid_keys is {valid}, but the keys have shape {k:?}");
-            attention.count_valid(valid);
+            attention.set_valid_keys(valid);
         }
         if dropout_p > 0.0 {
-            attention.drop_out(dropout_p);
+            attention.set_dropout(dropout_p);
         }
         attention.output()
     }

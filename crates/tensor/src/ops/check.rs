@@ -1,6 +1,6 @@
 //! The checks that many operations share, and their messages.
 
-use tefra_graph::broadcast;
+use tefra_graph::broadcasts_to;
 
 use crate::args::{List, resolve_axis};
 use crate::{Axis, Tensor};
@@ -9,8 +9,7 @@ impl Tensor {
     /// The size of one axis.
     #[track_caller]
     pub fn size(&self, axis: impl Axis) -> usize {
-        assert!(self.rank() > 0, "size: a 0-dim tensor has no axes");
-        self.shape()[self.axis("size", axis)]
+        self.shape()[self.existing_axis("size", axis)]
     }
 
     #[track_caller]
@@ -38,7 +37,7 @@ impl Tensor {
     /// Panics unless this tensor, in its `role`, broadcasts to a shape without making it larger.
     #[track_caller]
     pub(super) fn expect_broadcasts_to(&self, name: &str, role: &str, shape: &[usize]) {
-        let fits = broadcast(self.shape(), shape).is_some_and(|common| common[..] == *shape);
+        let fits = broadcasts_to(self.shape(), shape);
         assert!(fits, "{name}: {role} of shape {:?} does not broadcast to shape {shape:?}", self.shape());
     }
 
@@ -46,7 +45,7 @@ impl Tensor {
     #[track_caller]
     pub(super) fn as_index(&self, name: &str) -> Self {
         assert!(self.dtype().is_integer(), "{name}: indices must be integers, but got {self:?}");
-        if self.dtype() == self.accumulator() { self.clone() } else { self.to_dtype(self.accumulator()) }
+        self.to_dtype(self.accumulator())
     }
 
     /// Resolves an axis for an operation that takes no 0-dim tensor.

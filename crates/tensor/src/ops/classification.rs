@@ -17,7 +17,7 @@ fn classes(name: &str, scores: &Tensor) -> (usize, ReduceDims) {
     scores.expect_float(name);
     assert!(scores.rank() > 0, "{name}: the scores need an axis of classes, but they are 0-dim");
     let axis = usize::from(scores.rank() > 1);
-    (axis, ReduceDims { keepdim: false, ..ReduceDims::with_keepdim(scores, [axis].into_iter().collect()) })
+    (axis, ReduceDims { keepdim: false, ..ReduceDims::with_keepdim(scores, [axis]) })
 }
 
 /// The weights of the classes, along their axis.
@@ -63,7 +63,7 @@ impl Labels {
             (Reduction::Mean, None) => Some(self.is_counted.sum_to_size(&[]).to_f32()),
             (Reduction::Mean, Some(weights)) => Some(self.is_counted.where_cond(weights, constant(0)).sum_to_size(&[])),
             (Reduction::BatchMean, _) => {
-                Some(Tensor::filled(self.index.size(0).into(), true, DType::F32, [][..].into(), self.index.device()))
+                Some(Tensor::filled(self.index.size(0).into(), true, DType::F32, &[], self.index.device()))
             }
             _ => None,
         }
@@ -105,26 +105,23 @@ impl Labels {
         // A sum picks the label's score, where a gather would keep the gradient from overwriting the logits.
         let label_logit = x.arange_along(self.axis).eq(&self.index).where_cond(x.opaque().to_f32(), constant(0));
         let losses = total.log() - (self.dims.reduce(Sum, &label_logit) - &largest);
-        self.reduce(&losses, reduction, divisor.as_ref(), upcast(x.dtype())).with_unary_grad_fn(
-            logits,
-            ToSave::input(0),
-            move |ctx| {
-                let x = ctx.input(0).opaque().to_f32();
-                let probabilities = if is_grad_enabled() {
-                    x.softmax(self.axis)
-                } else {
-                    (&x - &largest).float_unary(FastExp) * (1.0 / &total)
-                };
-                let g = ctx.grad_output.to_f32();
-                let scale = match (reduction, &divisor) {
-                    (Reduction::None, _) => g.reshaped(self.index.shape()),
-                    (_, None) => g,
-                    (_, Some(divisor)) => g / divisor,
-                };
-                let errors = probabilities - x.arange_along(self.axis).eq(&self.index);
-                self.is_counted.where_cond(&errors * &scale, constant(0))
-            },
-        )
+        let loss = self.reduce(&losses, reduction, divisor.as_ref(), upcast(x.dtype()));
+        loss.with_unary_grad_fn(logits, ToSave::input(0), move |ctx| {
+            let x = ctx.input(0).opaque().to_f32();
+            let probabilities = if is_grad_enabled() {
+                x.softmax(self.axis)
+            } else {
+                (&x - &largest).float_unary(FastExp) * (1.0 / &total)
+            };
+            let g = ctx.grad_output.to_f32();
+            let scale = match (reduction, &divisor) {
+                (Reduction::None, _) => g.reshaped(self.index.shape()),
+                (_, None) => g,
+                (_, Some(divisor)) => g / divisor,
+            };
+            let errors = probabilities - x.arange_along(self.axis).eq(&self.index);
+            self.is_counted.where_cond(&errors * &scale, constant(0))
+        })
     }
 }
 
@@ -164,9 +161,8 @@ impl Tensor {
         if weights.is_none() && label_smoothing.is_none() {
             return labels.fused_cross_entropy(self, reduction);
         }
-        labels
-            .loss(&self.to_f32().log_softmax(axis), weights, label_smoothing, reduction)
-            .to_dtype(upcast(self.dtype()))
+        let logs = self.to_f32().log_softmax(axis);
+        labels.loss(&logs, weights, label_smoothing, reduction).to_dtype(upcast(self.dtype()))
     }
 
     /// The mean of minus the element that each label names, of log-probabilities `[batch, classes, ..]`.

@@ -10,20 +10,20 @@ impl Tensor {
     /// `f32` zeros.
     #[track_caller]
     pub fn zeros(shape: impl Sizes, device: &Device) -> Self {
-        Self::filled(0.into(), true, DType::F32, resolve_shape("zeros", &shape.list()), *device)
+        Self::filled(0.into(), true, DType::F32, &resolve_shape("zeros", &shape.list()), *device)
     }
 
     /// `f32` ones.
     #[track_caller]
     pub fn ones(shape: impl Sizes, device: &Device) -> Self {
-        Self::filled(1.into(), true, DType::F32, resolve_shape("ones", &shape.list()), *device)
+        Self::filled(1.into(), true, DType::F32, &resolve_shape("ones", &shape.list()), *device)
     }
 
     /// One value everywhere: `f32` for a float, `i64` for an integer, or `bool`.
     #[track_caller]
     pub fn full(shape: impl Sizes, value: impl Into<Scalar>, device: &Device) -> Self {
         let value = value.into();
-        Self::filled(value, false, value.dtype(), resolve_shape("full", &shape.list()), *device)
+        Self::filled(value, false, value.dtype(), &resolve_shape("full", &shape.list()), *device)
     }
 
     /// Zeros with this tensor's shape, dtype and device.
@@ -33,7 +33,7 @@ impl Tensor {
 
     /// Ones with this tensor's shape, dtype and device.
     pub fn ones_like(&self) -> Self {
-        Self::filled(1.into(), true, self.dtype(), self.data.shape.clone(), self.device())
+        Self::filled(1.into(), true, self.dtype(), self.shape(), self.device())
     }
 
     /// One value everywhere, with this tensor's shape, dtype and device.
@@ -41,7 +41,7 @@ impl Tensor {
     pub fn full_like(&self, value: impl Into<Scalar>) -> Self {
         let (value, dtype) = (value.into(), self.dtype());
         assert!(value.fits(dtype), "full_like: the number {value:?} does not fit in {dtype}");
-        Self::filled(value, false, dtype, self.data.shape.clone(), self.device())
+        Self::filled(value, false, dtype, self.shape(), self.device())
     }
 
     /// `0, 1, ...` up to but not including `end`: `i64` for an integer, and `f32` for a float.

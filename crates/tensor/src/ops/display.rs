@@ -23,10 +23,8 @@ impl Display for Tensor {
             self.shape().iter().map(|&size| self.numel() > SUMMARY_THRESHOLD && size > 2 * EDGE_ITEMS).collect();
         let mut shown = self.detach();
         for axis in (0..self.rank()).filter(|&axis| shortened[axis]) {
-            shown = Self::cat(
-                [shown.leading(axis, EDGE_ITEMS), shown.narrow(axis, -(EDGE_ITEMS as isize), EDGE_ITEMS)],
-                axis,
-            );
+            let ends = [shown.leading(axis, EDGE_ITEMS), shown.narrow(axis, -(EDGE_ITEMS as isize), EDGE_ITEMS)];
+            shown = Self::cat(ends, axis);
         }
         match shown.strings(f.precision().unwrap_or(4)) {
             Ok(strings) if strings.is_empty() => f.write_str("[]")?,

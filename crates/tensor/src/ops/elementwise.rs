@@ -79,20 +79,18 @@ impl Tensor {
     #[track_caller]
     pub fn to_dtype(&self, dtype: DType) -> Self {
         if self.dtype() == dtype {
-            self.alias()
-        } else {
-            Self::primitive(Op::Cast, &[self], dtype, self.data.shape.clone())
+            return self.alias();
         }
+        Self::primitive(Op::Cast, &[self], dtype, self.data.shape.clone())
     }
 
     /// The absolute value.
     #[track_caller]
     pub fn abs(&self) -> Self {
         if self.dtype() == DType::Bool {
-            self.alias()
-        } else {
-            self.unary_op(Op::Unary(Unary::Abs), self.data.shape.clone())
+            return self.alias();
         }
+        self.unary_op(Op::Unary(Unary::Abs), self.data.shape.clone())
     }
 
     /// `x * x`. As in PyTorch, bools give `i64`.
@@ -149,27 +147,22 @@ impl Tensor {
         derivative: impl Fn(&Self) -> Self + Send + Sync + 'static,
     ) -> Self {
         let _site = SiteGuard::here();
-        no_grad!(value(&self.to_f32()).to_dtype(floating(self.dtype()))).with_unary_grad_fn(
-            self,
-            ToSave::input(0),
-            move |ctx| {
-                // A false dependency on the gradient keeps the recomputation from being merged with the forward pass or
-                // scheduled beside it, where its results would hold memory until now.
-                let x = ctx.input(0);
-                let x = ctx.grad_output.isnan().where_cond(&x, &x);
-                ctx.grad_output.to_f32() * derivative(&x.to_f32())
-            },
-        )
+        let result = no_grad!(value(&self.to_f32()).to_dtype(floating(self.dtype())));
+        result.with_unary_grad_fn(self, ToSave::input(0), move |ctx| {
+            // A false dependency on the gradient keeps the recomputation from being merged with the forward pass or
+            // scheduled beside it, where its results would hold memory until now.
+            let x = ctx.input(0);
+            let x = ctx.grad_output.isnan().where_cond(&x, &x);
+            ctx.grad_output.to_f32() * derivative(&x.to_f32())
+        })
     }
 
     /// A result that is a step function of its operands: their gradients are zero.
     #[track_caller]
     pub(super) fn with_zero_gradient(self, operands: &[&Self]) -> Self {
-        self.with_grad_fn(
-            operands,
-            |_| ToSave::NOTHING,
-            |ctx| ctx.grad_inputs(|at| ctx.grad_output.zeros_of(ctx.input_shape(at))),
-        )
+        self.with_grad_fn(operands, ToSave::NOTHING, |ctx| {
+            ctx.grad_inputs(|at| ctx.grad_output.zeros_of(ctx.input_shape(at)))
+        })
     }
 
     /// -1, 0 or 1. As in PyTorch, the sign of NaN is 0.

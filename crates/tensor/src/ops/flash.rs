@@ -1,15 +1,15 @@
 //! Flash attention, which stores no scores, and its composite of plain operations, which can be differentiated again.
 
 use smallvec::SmallVec;
-use tefra_graph::{AttentionResult, AxisSet, DType, Op, Reduction, Shape};
+use tefra_graph::{AttentionOperands, AttentionResult, AxisSet, DType, Op, Reduction};
 
 use crate::args::constant;
 use crate::autograd::ToSave;
 use crate::context::is_grad_enabled;
 use crate::{Scalar, Tensor};
 
-/// The operands of an attention, checked and broadcast as [`tefra_graph::AttentionOperands`] describes them.
-pub(super) struct Attending {
+/// The operands of an attention, checked and broadcast as [`AttentionOperands`] describes them.
+pub(super) struct FlashAttention {
     causal: bool,
     query: Tensor,
     key: Tensor,
@@ -20,14 +20,14 @@ pub(super) struct Attending {
     mask: Option<Tensor>,
 }
 
-impl Attending {
+impl FlashAttention {
     pub fn new([query, key, value]: [Tensor; 3], scale: f64, causal: bool, mask: Option<Tensor>) -> Self {
-        let scale = Tensor::filled(scale.into(), false, DType::F32, Shape::new(), query.device());
+        let scale = Tensor::filled(scale.into(), false, DType::F32, &[], query.device());
         Self { causal, query, key, value, scale, valid: None, dropout: None, mask }
     }
 
     fn scalar(&self, value: impl Into<Scalar>, dtype: DType) -> Tensor {
-        Tensor::filled(value.into(), false, dtype, Shape::new(), self.query.device())
+        Tensor::filled(value.into(), false, dtype, &[], self.query.device())
     }
 
     /// The shape with one element for each query.
@@ -35,14 +35,14 @@ impl Attending {
         &self.query.shape()[..self.query.rank() - 1]
     }
 
-    pub fn count_valid(&mut self, keys: usize) {
+    pub fn set_valid_keys(&mut self, keys: usize) {
         self.valid = Some(self.scalar(keys, DType::I32));
     }
 
     /// Odd numbers form a group under wrapping multiplication. So the product of two random ones is uniform, and
     /// independent of all others in its row and its column, for one multiplication against Threefry's 70 operations.
     #[track_caller]
-    pub fn drop_out(&mut self, probability: f64) {
+    pub fn set_dropout(&mut self, probability: f64) {
         let count = self.rows().iter().product::<usize>() + self.key.size(-2);
         let seeds = Tensor::random(DType::I32, [count][..].into(), self.query.device()) * constant(2) + constant(1);
         let threshold = ((probability - 0.5) * 2_f64.powi(32)).round() as i32;
@@ -67,22 +67,18 @@ impl Attending {
         let row_sum = no_grad!(self.record(AttentionResult::Total, &operands));
         let (op, count) = (self.op(AttentionResult::Output), operands.len());
         let saved: SmallVec<[_; 12]> = operands.iter().copied().chain([&row_max, &row_sum]).collect();
-        output.with_grad_fn(
-            &saved,
-            |_| ToSave::ALL,
-            move |ctx| {
-                let this = Self::saved(op, &(0..count).map(|number| ctx.input(number)).collect::<SmallVec<[_; 9]>>());
-                if is_grad_enabled() {
-                    let gradients = this.composite_gradients(ctx.grad_output);
-                    return ctx.grad_inputs(|number| gradients[number].clone());
-                }
-                let sums = [ctx.input(count), ctx.input(count + 1), deltas(&ctx.output(), ctx.grad_output)];
-                let operands: SmallVec<[_; 13]> =
-                    this.operands().into_iter().chain([ctx.grad_output]).chain(&sums).collect();
-                let results = [AttentionResult::QueryGrad, AttentionResult::KeyGrad, AttentionResult::ValueGrad];
-                ctx.grad_inputs(|number| this.record(results[number], &operands))
-            },
-        )
+        output.with_grad_fn(&saved, ToSave::ALL, move |ctx| {
+            let this = Self::saved(op, &(0..count).map(|number| ctx.input(number)).collect::<SmallVec<[_; 9]>>());
+            if is_grad_enabled() {
+                let gradients = this.composite_gradients(ctx.grad_output);
+                return ctx.grad_inputs(|number| gradients[number].clone());
+            }
+            let sums = [ctx.input(count), ctx.input(count + 1), deltas(&ctx.output(), ctx.grad_output)];
+            let operands: SmallVec<[_; 13]> =
+                this.operands().into_iter().chain([ctx.grad_output]).chain(&sums).collect();
+            let results = [AttentionResult::QueryGrad, AttentionResult::KeyGrad, AttentionResult::ValueGrad];
+            ctx.grad_inputs(|number| this.record(results[number], &operands))
+        })
     }
 
     fn op(&self, result: AttentionResult) -> tefra_graph::Attention {
@@ -96,17 +92,9 @@ impl Attending {
     }
 
     fn saved(op: tefra_graph::Attention, operands: &[Tensor]) -> Self {
-        let named = op.operands(&operands.iter().collect::<SmallVec<[_; 9]>>()).expect("all the operands were saved");
-        Self {
-            causal: op.causal,
-            query: named.query.clone(),
-            key: named.key.clone(),
-            value: named.value.clone(),
-            scale: named.scale.clone(),
-            valid: named.valid.cloned(),
-            dropout: named.dropout.map(|dropout| dropout.map(Tensor::clone)),
-            mask: named.mask.cloned(),
-        }
+        let AttentionOperands { query, key, value, scale, valid, dropout, mask, .. } =
+            op.operands(operands).expect("all the operands were saved");
+        Self { causal: op.causal, query, key, value, scale, valid, dropout, mask }
     }
 
     #[track_caller]

@@ -168,10 +168,8 @@ impl ResolvedIndex {
         index.push_items(&mut items);
         let named = items.iter().filter(|item| !matches!(item, IndexItem::NewAxis | IndexItem::Ellipsis)).count();
         assert!(named <= shape.len(), "{named} indices are too many for shape {shape:?}");
-        assert!(
-            items.iter().filter(|item| matches!(item, IndexItem::Ellipsis)).count() <= 1,
-            "an index may have one Ellipsis"
-        );
+        let ellipses = items.iter().filter(|item| matches!(item, IndexItem::Ellipsis)).count();
+        assert!(ellipses <= 1, "an index may have one Ellipsis");
         for item in items {
             let taken = match item {
                 IndexItem::NewAxis => 0,
@@ -184,9 +182,8 @@ impl ResolvedIndex {
                 IndexItem::At(at) => {
                     let size = shape[axis] as isize;
                     assert!((-size..size).contains(&at), "index {at} is outside axis {axis} of shape {shape:?}");
-                    selection
-                        .slices
-                        .push((SliceSpec { axis, start: at.rem_euclid(size) as usize, step: 1, moving: true }, 1));
+                    let start = at.rem_euclid(size) as usize;
+                    selection.slices.push((SliceSpec { axis, start, step: 1, moving: true }, 1));
                 }
                 IndexItem::Slice(slice) => {
                     let (spec, count) = slice.spec(axis, shape[axis]);
@@ -224,7 +221,7 @@ impl ResolvedIndex {
         let mut order: Shape = (0..x.rank()).filter(|axis| !indexed.contains(axis)).collect();
         order.insert_from_slice(place, &indexed);
         let merged = x.permuted(&order).flatten(place, place + indexed.len() - 1);
-        let mut flat = Tensor::filled(0.into(), true, DType::I32, Shape::new(), x.device());
+        let mut flat = Tensor::filled(0.into(), true, DType::I32, &[], x.device());
         for (axis, index) in &self.tensors {
             let size = self.shape[*axis];
             common_shape("index", flat.shape(), index.shape());

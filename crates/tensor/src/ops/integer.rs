@@ -1,10 +1,11 @@
 //! Exact integer arithmetic: dot products of every width, and int8 matmuls and convolutions.
 
-use tefra_graph::{DType, GROUP_UNIT, Op, Reduction, Shape, broadcast};
+use tefra_graph::{DType, GROUP_UNIT, Op, Reduction, Shape};
 
 use super::check::per_axis;
+use super::linalg::matmul_batch;
 use super::options::{Conv, IntegerDot, PadMode, Rounding};
-use super::promotion::common_shape;
+use super::promotion::{common_shape, concat_shapes};
 use crate::Tensor;
 use crate::args::constant;
 use crate::autograd::ToSave;
@@ -22,17 +23,10 @@ impl Tensor {
         self.expect_bytes(name);
         other.expect_bytes(name);
         let (a, b) = (self.shape(), other.shape());
-        let ([a_batch @ .., m, k], [b_batch @ .., reduced_size, n]) = (a, b) else {
+        let ([.., m, _], [.., _, n]) = (a, b) else {
             panic!("{name}: expected matrices or batches of them, but got shapes {a:?} and {b:?}")
         };
-        assert!(
-            k == reduced_size,
-            "{name}: shapes {a:?} and {b:?} do not match: the inner sizes are {k} and {reduced_size}"
-        );
-        let Some(batch) = broadcast(a_batch, b_batch) else {
-            panic!("{name}: the batch axes of shapes {a:?} and {b:?} do not broadcast")
-        };
-        batch.iter().chain([m, n]).copied().collect()
+        concat_shapes(&[&matmul_batch(name, a, b), &[*m, *n]])
     }
 
     /// The exact `[.., m, k] @ [.., k, n]` of `i8` or `u8` operands, in `i32`, which wraps. Batch axes broadcast.
@@ -191,10 +185,8 @@ impl Tensor {
         let grouped = self.detach().to_f32().reshaped(&[&shape[..axis], &[groups, shape[axis] / groups]].concat());
         // Zeros must not be divided by zero.
         let scales = grouped.abs().amax(crate::keepdim(-1)).maximum(constant(1e-30)) / constant(127);
-        (
-            (grouped / &scales).round().to_dtype(DType::I8).reshaped(shape),
-            scales.reshaped(&self.shape_with(axis, groups)),
-        )
+        let integers = (grouped / &scales).round().to_dtype(DType::I8).reshaped(shape);
+        (integers, scales.reshaped(&self.shape_with(axis, groups)))
     }
 
     /// The nearest of the multiples -127 to 127 of `scale`, which broadcasts to this tensor: what quantizing to `i8` and
@@ -217,11 +209,8 @@ impl Tensor {
         assert!(!Self::needs_grad(&[scale]), "fake_quantize: the scale can get no gradient; detach it");
         let steps = (self.detach().to_f32() / scale).round();
         let saturates = steps.abs().gt(constant(127));
-        (steps.clamp(constant(-127), constant(127)) * scale).to_dtype(self.dtype()).with_unary_grad_fn(
-            self,
-            ToSave::NOTHING,
-            move |ctx| saturates.where_cond(constant(0), ctx.grad_output),
-        )
+        let rounded = (steps.clamp(constant(-127), constant(127)) * scale).to_dtype(self.dtype());
+        rounded.with_unary_grad_fn(self, ToSave::NOTHING, move |ctx| saturates.where_cond(constant(0), ctx.grad_output))
     }
 
     /// The four bytes of each word in turn, the lowest first.
@@ -241,7 +230,7 @@ impl Tensor {
     #[track_caller]
     fn saturating_sum(&self, other: &Self) -> Self {
         let (dtype, sum) = (self.dtype(), self + other);
-        let end = |bits: i64| Self::filled(bits.into(), true, dtype, Shape::new(), self.device());
+        let end = |bits: i64| Self::filled(bits.into(), true, dtype, &[], self.device());
         if dtype.is_unsigned() {
             return sum.lt(self).where_cond(end(-1), &sum);
         }

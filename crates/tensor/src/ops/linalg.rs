@@ -1,6 +1,6 @@
 //! Matmul, and the operations built on it.
 
-use tefra_graph::{DType, Op, Reduction, Shape, broadcast, shape_of};
+use tefra_graph::{DType, Op, Reduction, Shape, broadcast, broadcasts_to, shape_of};
 
 use super::options::Addmm;
 use super::promotion::concat_shapes;
@@ -9,6 +9,18 @@ use crate::args::constant;
 use crate::autocast::matmul_dtype;
 use crate::autograd::ToSave;
 use crate::context::{SiteGuard, current_site};
+
+/// The batch axes of a matmul of these shapes, whose inner sizes must match.
+#[track_caller]
+pub(super) fn matmul_batch(name: &str, a: &[usize], b: &[usize]) -> Shape {
+    let (a_batch, b_batch) = (&a[..a.len().saturating_sub(2)], &b[..b.len().saturating_sub(2)]);
+    let (k, other_k) = (a[a.len() - 1], b[b_batch.len()]);
+    assert!(k == other_k, "{name}: shapes {a:?} and {b:?} do not match: the inner sizes are {k} and {other_k}");
+    let Some(batch) = broadcast(a_batch, b_batch) else {
+        panic!("{name}: the batch axes of shapes {a:?} and {b:?} do not broadcast")
+    };
+    batch
+}
 
 impl Tensor {
     /// The matrix product. Batch axes broadcast; a vector stands for a row on the left and a column on the right.
@@ -35,11 +47,7 @@ impl Tensor {
         }
         let (a_batch, b_batch) = (&a[..a.len().saturating_sub(2)], &b[..b.len().saturating_sub(2)]);
         let (rows, columns) = (&a[a_batch.len()..a.len() - 1], &b[b_batch.len() + 1..]);
-        let (k, other_k) = (a[a.len() - 1], b[b_batch.len()]);
-        assert!(k == other_k, "matmul: shapes {a:?} and {b:?} do not match: the inner sizes are {k} and {other_k}");
-        let Some(batch) = broadcast(a_batch, b_batch) else {
-            panic!("matmul: the batch axes of shapes {a:?} and {b:?} do not broadcast")
-        };
+        let (k, batch) = (a[a.len() - 1], matmul_batch("matmul", a, b));
 
         let (m, n) = (rows.iter().product(), columns.iter().product());
         let right = other.reshaped(&concat_shapes(&[b_batch, &[k, n]]));
@@ -123,7 +131,7 @@ impl Tensor {
     #[track_caller]
     fn add_bias_and_round(&self, proxy: &Self, bias: &Self) -> Self {
         let result = no_grad!((self + bias.to_f32()).to_dtype(bias.dtype()));
-        result.with_grad_fn(&[proxy, bias], |_| ToSave::NOTHING, |ctx| ctx.grad_inputs(|_| ctx.grad_output.clone()))
+        result.with_grad_fn(&[proxy, bias], ToSave::NOTHING, |ctx| ctx.grad_inputs(|_| ctx.grad_output.clone()))
     }
 
     /// The product of each element of one vector with each of another, as a matrix.
@@ -145,7 +153,7 @@ impl Tensor {
         );
         let shape = concat_shapes(&[&x[..x.len() - 1], &w[..w.len() - 1]]);
         if let Some(bias) = bias {
-            let fits = broadcast(bias.shape(), &shape).is_some_and(|both| both == shape);
+            let fits = broadcasts_to(bias.shape(), &shape);
             assert!(fits, "linear: a bias of shape {:?} does not match an output of shape {shape:?}", bias.shape());
         }
         let &[outputs, inputs] = w else { return self.matmul(weight).add_bias(bias) };
@@ -153,17 +161,14 @@ impl Tensor {
         let (rows, weight) = (self.autocasted().reshaped(&[count, inputs]), &*weight.autocasted());
         // Matmul's own backward function would give the weight's gradient transposed in memory, and the updated weight
         // would take that layout.
+        let to_save = ToSave::needed_by(&[&rows, weight], |operand| ToSave::input(1 - operand));
         let with_backward = |output: Self| {
-            output.with_grad_fn(
-                &[&rows, weight],
-                |operand| ToSave::input(1 - operand),
-                move |ctx| {
-                    let g = ctx.grad_output.reshaped(&[count, outputs]);
-                    ctx.grad_inputs(|operand| {
-                        if operand == 0 { g.matmul(&ctx.input(1)) } else { g.transpose(0, 1).matmul(&ctx.input(0)) }
-                    })
-                },
-            )
+            output.with_grad_fn(&[&rows, weight], to_save, move |ctx| {
+                let g = ctx.grad_output.reshaped(&[count, outputs]);
+                ctx.grad_inputs(|operand| {
+                    if operand == 0 { g.matmul(&ctx.input(1)) } else { g.transpose(0, 1).matmul(&ctx.input(0)) }
+                })
+            })
         };
         let (_site, dtype) = (SiteGuard::here(), rows.dtype());
         let is_half = matches!(dtype, DType::BF16 | DType::F16) && weight.dtype() == dtype;

@@ -102,17 +102,13 @@ impl Tensor {
             let (yes, no) = (x.log().maximum(constant(-100)), (-&x).log1p().maximum(constant(-100)));
             target.is_probability().where_cond((&target - constant(1)) * no - &target * yes, constant(f64::NAN))
         });
-        let losses = losses.with_grad_fn(
-            &[&x, &target],
-            |_| ToSave::input(0) | ToSave::input(1),
-            |ctx| {
-                let (g, x) = (ctx.grad_output, ctx.input(0));
-                ctx.grad_inputs(|operand| match operand {
-                    0 => g * (&x - ctx.input(1)) / ((-&x + constant(1)) * &x).clamp_min(constant(1e-12)),
-                    _ => g * ((-&x).log1p() - x.log()),
-                })
-            },
-        );
+        let losses = losses.with_grad_fn(&[&x, &target], ToSave::input(0) | ToSave::input(1), |ctx| {
+            let (g, x) = (ctx.grad_output, ctx.input(0));
+            ctx.grad_inputs(|operand| match operand {
+                0 => g * (&x - ctx.input(1)) / ((-&x + constant(1)) * &x).clamp_min(constant(1e-12)),
+                _ => g * ((-&x).log1p() - x.log()),
+            })
+        });
         losses.weighted(options.weight.as_ref()).reduce_losses(options.reduction, dtype)
     }
 

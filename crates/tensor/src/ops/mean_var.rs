@@ -41,24 +41,19 @@ impl MeanVar {
     /// Of equal chunks of `[batch, channels, ..]` along the first axis; `None` if the batch is small.
     #[track_caller]
     pub fn of_chunks(x: &Tensor) -> Option<Self> {
-        match Self::of_row_groups(x) {
-            None => Self::of_samples(x),
-            found => found,
-        }
-    }
-
-    /// Each chunk is a few samples.
-    #[track_caller]
-    fn of_samples(x: &Tensor) -> Option<Self> {
         const MIN_CHUNK: usize = 256;
+        if let Some(chunks) = Self::of_row_groups(x) {
+            return Some(chunks);
+        }
         if x.numel() <= CACHE_ELEMENTS {
             return None;
         }
+        // Each chunk is a few samples.
         let (batch, channels) = (x.shape()[0], x.shape()[1]);
         let pixels = x.numel() / (batch * channels);
         let samples = (MIN_CHUNK.div_ceil(pixels)..batch).find(|&samples| batch.is_multiple_of(samples))?;
         let chunks = x.reshaped(&[batch / samples, samples, channels, pixels]);
-        Some(Self::of(&chunks, ReduceDims::with_keepdim(&chunks, [1, 3].into_iter().collect())))
+        Some(Self::of(&chunks, ReduceDims::with_keepdim(&chunks, [1, 3])))
     }
 
     /// From sums and sums of squares over groups of pixels, which a GPU convolution can compute in its epilogue.
@@ -74,7 +69,7 @@ impl MeanVar {
         }
         let groups = x.numel() / (channels * ROW_GROUP);
         let rows = x.movedim(1, -1).reshaped(&[groups, ROW_GROUP, channels]);
-        let within = ReduceDims::with_keepdim(&rows, [1].into_iter().collect());
+        let within = ReduceDims::with_keepdim(&rows, [1]);
         let scale = 1.0 / ROW_GROUP as f64;
         let mean = within.reduce(Sum, &rows.to_f32()) * constant(scale);
         let square = within.reduce(Sum, &rows.to_f32().square()) * constant(scale);
@@ -90,7 +85,7 @@ impl MeanVar {
     /// Merges the chunks along an axis, which is kept.
     #[track_caller]
     pub fn combined(self, axis: usize) -> Self {
-        let between = ReduceDims::with_keepdim(&self.mean, [axis].into_iter().collect());
+        let between = ReduceDims::with_keepdim(&self.mean, [axis]);
         let Self { mean, variance } = Self::of(&self.mean, between);
         Self { mean, variance: variance + between.mean(&self.variance) }
     }

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 use tefra_graph::Reduction::Sum;
-use tefra_graph::{AxisSet, Shape};
+use tefra_graph::Shape;
 
 use super::mean_var::{MeanVar, centered};
 use super::options::{BatchNorm, Normalize};
@@ -72,7 +72,7 @@ impl Norm {
             0 | 1 => ToSave::input(0),
             _ => ToSave::NOTHING,
         };
-        result.with_grad_fn(&operands, needs, move |ctx| {
+        result.with_grad_fn(&operands, ToSave::needed_by(&operands, needs), move |ctx| {
             let g = ctx.grad_output.to_f32();
             let statistics = || if is_grad_enabled() { self.statistics(&ctx.input(0)).0 } else { statistics.clone() };
             ctx.grad_inputs(|operand| match operand {
@@ -96,39 +96,38 @@ impl Norm {
     #[track_caller]
     fn apply_per_channel(self, x: &Tensor, statistics: NormStats, weight: &Tensor, bias: &Tensor) -> Tensor {
         let result = no_grad!(statistics.normalized(x).affine(Some(weight), Some(bias)).to_dtype(x.dtype()));
-        result.with_grad_fn(
-            &[x, weight, bias],
-            |_| ToSave::input(0) | ToSave::input(1),
-            move |ctx| {
-                let (g, x) = (ctx.grad_output.to_f32(), ctx.input(0));
-                let statistics = if is_grad_enabled() { self.channel_statistics(&x).0 } else { statistics.clone() };
-                let sums = [&g * statistics.normalized(&x), g.clone()].map(|terms| self.dims.reduce(Sum, &terms));
-                ctx.grad_inputs(|operand| {
-                    if operand > 0 {
-                        return sums[operand - 1].clone();
-                    }
-                    let [along_output, mean] = sums.each_ref().map(|sum| sum / constant(self.dims.count));
-                    let scale = &statistics.rstd * ctx.input(1).to_f32();
-                    (&g - mean - statistics.normalized(&x) * along_output) * scale
-                })
-            },
-        )
+        result.with_grad_fn(&[x, weight, bias], ToSave::input(0) | ToSave::input(1), move |ctx| {
+            let (g, x) = (ctx.grad_output.to_f32(), ctx.input(0));
+            let statistics = if is_grad_enabled() { self.channel_statistics(&x).0 } else { statistics.clone() };
+            let sums = [&g * statistics.normalized(&x), g.clone()].map(|terms| self.dims.reduce(Sum, &terms));
+            ctx.grad_inputs(|operand| {
+                if operand > 0 {
+                    return sums[operand - 1].clone();
+                }
+                let [along_output, mean] = sums.each_ref().map(|sum| sum / constant(self.dims.count));
+                let scale = &statistics.rstd * ctx.input(1).to_f32();
+                (&g - mean - statistics.normalized(&x) * along_output) * scale
+            })
+        })
     }
 }
 
-/// A weight, a bias or a running statistic, checked to have one shape and given another.
+/// A weight and a bias, checked to have one shape and given another.
 #[track_caller]
-fn checked_reshape(
+fn reshape_affine(
     name: &str,
-    role: &str,
-    tensor: Option<&Tensor>,
+    affine: [Option<&Tensor>; 2],
     expected: &[usize],
     shape: &[usize],
-) -> Option<Tensor> {
-    let tensor = tensor?;
-    tensor.expect_float(name);
-    tensor.expect_shape(name, role, expected);
-    Some(tensor.reshaped(shape))
+) -> [Option<Tensor>; 2] {
+    let mut reshaped = [None, None];
+    for (index, role) in ["a weight", "a bias"].into_iter().enumerate() {
+        let Some(tensor) = affine[index] else { continue };
+        tensor.expect_float(name);
+        tensor.expect_shape(name, role, expected);
+        reshaped[index] = Some(tensor.reshaped(shape));
+    }
+    reshaped
 }
 
 impl Tensor {
@@ -182,11 +181,8 @@ impl Tensor {
         let last = &shape[first..];
         let fits = !sizes.is_empty() && last.list() == sizes;
         assert!(fits, "{name}: expected the sizes of one or more last axes of shape {shape:?}, but got {sizes:?}");
-        let affine = [
-            checked_reshape(name, "a weight", affine[0], last, last),
-            checked_reshape(name, "a bias", affine[1], last, last),
-        ];
-        let norm = Norm { dims: ReduceDims::with_keepdim(self, (first..shape.len()).collect()), centers, eps };
+        let affine = reshape_affine(name, affine, last, last);
+        let norm = Norm { dims: ReduceDims::with_keepdim(self, first..shape.len()), centers, eps };
         norm.apply(self, norm.statistics(&self.detach()).0, affine)
     }
 
@@ -201,11 +197,8 @@ impl Tensor {
         assert!(divides, "{NAME}: axis 1 of shape {shape:?} does not make {num_groups} groups of channels");
         let (channels, grouped) = (&shape[1..2], [num_groups, shape[1] / num_groups, 1]);
         let x = self.reshaped(&[shape[0], grouped[0], grouped[1], shape[2..].iter().product()]);
-        let affine = [
-            checked_reshape(NAME, "a weight", weight, channels, &grouped),
-            checked_reshape(NAME, "a bias", bias, channels, &grouped),
-        ];
-        let norm = Norm { dims: ReduceDims::with_keepdim(&x, [2, 3].into_iter().collect()), centers: true, eps };
+        let affine = reshape_affine(NAME, [weight, bias], channels, &grouped);
+        let norm = Norm { dims: ReduceDims::with_keepdim(&x, [2, 3]), centers: true, eps };
         norm.apply(&x, norm.statistics(&x.detach()).0, affine).reshaped(shape)
     }
 
@@ -232,8 +225,7 @@ impl Tensor {
         assert!(shape.len() >= 2, "{NAME}: expected [batch, channels, ..], but the shape is {shape:?}");
         let (channels, mut channel_shape) = (&shape[1..2], vec![1; shape.len()]);
         channel_shape[1] = shape[1];
-        let weight = checked_reshape(NAME, "a weight", weight, channels, &channel_shape);
-        let bias = checked_reshape(NAME, "a bias", bias, channels, &channel_shape);
+        let [weight, bias] = reshape_affine(NAME, [weight, bias], channels, &channel_shape);
         for statistic in running.iter().flat_map(|(mean, variance)| [mean, variance]) {
             statistic.expect_float(NAME);
             statistic.expect_shape(NAME, "running statistics", channels);
@@ -244,7 +236,7 @@ impl Tensor {
             return centered.affine(Some(&scale), bias.as_ref()).to_dtype(self.dtype());
         }
 
-        let dims = ReduceDims::with_keepdim(self, (0..shape.len()).filter(|&axis| axis != 1).collect::<AxisSet>());
+        let dims = ReduceDims::with_keepdim(self, (0..shape.len()).filter(|&axis| axis != 1));
         assert!(
             dims.count != 1,
             "{NAME}: training needs more than one value for each channel, but the shape is {shape:?}"
@@ -259,12 +251,8 @@ impl Tensor {
             }
         }
         let zeros = self.zeros_of(&channel_shape);
-        norm.apply_per_channel(
-            self,
-            statistics,
-            &weight.unwrap_or_else(|| zeros.ones_like()),
-            bias.as_ref().unwrap_or(&zeros),
-        )
+        let weight = weight.unwrap_or_else(|| zeros.ones_like());
+        norm.apply_per_channel(self, statistics, &weight, bias.as_ref().unwrap_or(&zeros))
     }
 
     /// Divided by the Euclidean norm over some axes, or by 1e-12 where that is less.

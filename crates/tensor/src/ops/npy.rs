@@ -38,11 +38,8 @@ fn check_header(file: &[u8]) -> Result<(), &'static str> {
     }
     let number = |digits: &[u8]| str::from_utf8(digits).ok()?.parse::<usize>().ok();
     let numbers = text.split(|byte| !byte.is_ascii_digit()).filter(|digits| !digits.is_empty()).map(number);
-    numbers
-        .collect::<Option<Vec<_>>>()
-        .and_then(|sizes| element_count(&sizes))
-        .map(drop)
-        .ok_or("its shape is too large")
+    let sizes: Option<Vec<_>> = numbers.collect();
+    sizes.and_then(|sizes| element_count(&sizes)).map(drop).ok_or("its shape is too large")
 }
 
 impl NpyArray {

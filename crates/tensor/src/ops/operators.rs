@@ -19,7 +19,7 @@ macro_rules! operator {
     ($trait:ident $method:ident, $assign:ident $assign_method:ident) => {
         operator!(@tensor $trait $method, Tensor, &Tensor);
         // With a second type of float or of integer here, Rust could not infer the type of `(0.5 * x).exp()`.
-        operator!(@number $trait $method, f64, i64);
+        operator!(@number $trait $method, f64: Tensor, f64: &Tensor, i64: Tensor, i64: &Tensor);
 
         /// Points the handle at the result. Other handles keep the old value.
         impl<T: Operand> $assign<T> for Tensor {
@@ -39,11 +39,7 @@ macro_rules! operator {
             }
         }
     )*};
-    (@number $trait:ident $method:ident, $($left:ty),*) => {$(
-        operator!(@pair $trait $method, $left, Tensor);
-        operator!(@pair $trait $method, $left, &Tensor);
-    )*};
-    (@pair $trait:ident $method:ident, $left:ty, $right:ty) => {
+    (@number $trait:ident $method:ident, $($left:ty: $right:ty),*) => {$(
         impl $trait<$right> for $left {
             type Output = Tensor;
 
@@ -52,7 +48,7 @@ macro_rules! operator {
                 apply(Binary::$trait, Operand::arg(&self), other.arg())
             }
         }
-    };
+    )*};
 }
 
 operator!(Add add, AddAssign add_assign);

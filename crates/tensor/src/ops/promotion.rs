@@ -64,12 +64,10 @@ pub fn floating(dtype: DType) -> DType {
 /// The shape that two broadcast to.
 #[track_caller]
 pub fn common_shape(name: &str, a: &[usize], b: &[usize]) -> Shape {
-    match broadcast(a, b) {
-        Some(shape) => shape,
-        None => {
-            panic!("{name}: shapes {a:?} and {b:?} do not broadcast; from the last axis on, sizes must be equal or 1")
-        }
-    }
+    let Some(shape) = broadcast(a, b) else {
+        panic!("{name}: shapes {a:?} and {b:?} do not broadcast; from the last axis on, sizes must be equal or 1")
+    };
+    shape
 }
 
 /// One shape from several lists of sizes.
@@ -89,7 +87,7 @@ impl Arg<'_> {
                     value.fits(dtype),
                     "the number {value:?} does not fit in {dtype}; convert the tensor with to_dtype first"
                 );
-                Cow::Owned(Tensor::filled(*value, matches!(self, Self::Constant(_)), dtype, Shape::new(), device))
+                Cow::Owned(Tensor::filled(*value, matches!(self, Self::Constant(_)), dtype, &[], device))
             }
         }
     }

@@ -20,10 +20,12 @@ pub(super) struct ReduceDims {
 impl ReduceDims {
     #[track_caller]
     pub fn new(name: &str, x: &Tensor, axes: &impl Axes) -> Self {
-        Self { keepdim: axes.keeps(), ..Self::with_keepdim(x, resolve_axes(name, axes.axes(), x.shape())) }
+        let (keepdim, axes) = (axes.keeps(), resolve_axes(name, axes.axes(), x.shape()));
+        Self { axes, keepdim, count: axes.iter().map(|axis| x.shape()[axis]).product() }
     }
 
-    pub fn with_keepdim(x: &Tensor, axes: AxisSet) -> Self {
+    pub fn with_keepdim(x: &Tensor, axes: impl IntoIterator<Item = usize>) -> Self {
+        let axes = AxisSet::from_iter(axes);
         Self { axes, keepdim: true, count: axes.iter().map(|axis| x.shape()[axis]).product() }
     }
 
@@ -107,17 +109,15 @@ impl Tensor {
     /// Whether some element is nonzero.
     #[track_caller]
     pub fn any(&self, axes: impl Axes) -> Self {
-        ReduceDims::new("any", self, &axes)
-            .apply(Reduction::Max, &self.to_dtype(DType::Bool), DType::I32)
-            .gt(constant(0))
+        let dims = ReduceDims::new("any", self, &axes);
+        dims.apply(Reduction::Max, &self.to_dtype(DType::Bool), DType::I32).gt(constant(0))
     }
 
     /// Whether every element is nonzero.
     #[track_caller]
     pub fn all(&self, axes: impl Axes) -> Self {
-        ReduceDims::new("all", self, &axes)
-            .apply(Reduction::Min, &self.to_dtype(DType::Bool), DType::I32)
-            .gt(constant(0))
+        let dims = ReduceDims::new("all", self, &axes);
+        dims.apply(Reduction::Min, &self.to_dtype(DType::Bool), DType::I32).gt(constant(0))
     }
 
     /// `log(sum(exp(x)))`, without overflow.

@@ -43,13 +43,10 @@ impl Tensor {
         self.expect_float("log_softmax");
         let dims = ReduceDims::new("log_softmax", self, &keepdim(axis.signed()));
         let shifted = no_grad!(self.to_f32() - dims.reduce(Max, self));
-        (&shifted - dims.reduce(Sum, &shifted.exp()).log()).to_dtype(upcast(self.dtype())).with_unary_grad_fn(
-            self,
-            ToSave::OUTPUT,
-            move |ctx| {
-                let g = ctx.grad_output.to_f32();
-                &g - ctx.output().opaque().to_f32().exp() * dims.reduce(Sum, &g)
-            },
-        )
+        let logs = &shifted - dims.reduce(Sum, &shifted.exp()).log();
+        logs.to_dtype(upcast(self.dtype())).with_unary_grad_fn(self, ToSave::OUTPUT, move |ctx| {
+            let g = ctx.grad_output.to_f32();
+            &g - ctx.output().opaque().to_f32().exp() * dims.reduce(Sum, &g)
+        })
     }
 }

@@ -1,6 +1,6 @@
 //! Extremes with their positions, and sorting. NaN counts as larger than every number, and indices are `i64`.
 
-use tefra_graph::{DType, Op, Reduction, Shape};
+use tefra_graph::{DType, Op, Reduction};
 
 use super::options::Order;
 use super::reduction::ReduceDims;
@@ -107,7 +107,7 @@ impl Tensor {
     #[track_caller]
     fn sorted_prefix(&self, axis: usize, count: usize, order: Order) -> (Self, Self) {
         if self.rank() == 0 {
-            return (self.alias(), Self::filled(0.into(), true, DType::I64, Shape::new(), self.device()));
+            return (self.alias(), Self::filled(0.into(), true, DType::I64, &[], self.device()));
         }
         let index = self.sort_indices(axis, order).leading(axis, count);
         (self.gathered(axis, &index), index.to_dtype(DType::I64))

@@ -1,6 +1,6 @@
 //! Views, which copy nothing.
 
-use tefra_graph::{Op, Shape, broadcast};
+use tefra_graph::{Op, Shape, broadcasts_to};
 
 use super::promotion::concat_shapes;
 use crate::args::{List, constant, resolve_axes, resolve_axis, resolve_shape};
@@ -53,7 +53,7 @@ impl Tensor {
             *size = own as isize;
         }
         let shape = resolve_shape("expand", &sizes);
-        let fits = broadcast(self.shape(), &shape).is_some_and(|common| common == shape);
+        let fits = broadcasts_to(self.shape(), &shape);
         assert!(fits, "expand: shape {:?} does not broadcast to {given:?}; only sizes of 1 can grow", self.shape());
         self.expanded(&shape)
     }

@@ -1,7 +1,7 @@
 //! Normalizing layers. Each `weight` starts as ones, and each `bias` as zeros.
 
 use tefra_tensor::internal::SiteGuard;
-use tefra_tensor::{Device, Sizes, Tensor, options};
+use tefra_tensor::{DType, Device, Sizes, Tensor, options};
 
 use super::value_of;
 use crate::internal::enter;
@@ -168,7 +168,7 @@ impl BatchNorm {
         let running = Some(Running {
             running_mean: Buffer::new(channels, Init::zeros(), device),
             running_var: Buffer::new(channels, Init::ones(), device),
-            num_batches_tracked: Buffer::counter(device),
+            num_batches_tracked: Buffer::zeros(&[], DType::I64, *device),
         });
         let (weight, bias) = (weight(channels, device), bias(channels, device));
         Self { weight, bias, running, mode: Mode::default(), momentum: 0.1, eps: 1e-5 }
@@ -212,12 +212,8 @@ impl Forward for BatchNorm {
             return input.batch_norm(None, weight.as_ref(), bias.as_ref(), options.training(true));
         };
         let (mut mean, mut variance, training) = (running_mean.value(), running_var.value(), self.mode.is_training());
-        let output = input.batch_norm(
-            Some((&mut mean, &mut variance)),
-            weight.as_ref(),
-            bias.as_ref(),
-            options.training(training),
-        );
+        let running = Some((&mut mean, &mut variance));
+        let output = input.batch_norm(running, weight.as_ref(), bias.as_ref(), options.training(training));
         if training {
             // If the input has failed, the statistics stay, and the output carries the error to a read or a step.
             let updated = running_mean.assign(&mean).and_then(|()| running_var.assign(&variance));

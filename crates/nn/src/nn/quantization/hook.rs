@@ -3,7 +3,7 @@
 use tefra_tensor::{DType, Result, Tensor, custom_gradient, is_grad_enabled};
 
 use super::observer::Observer;
-use super::weights::{Scales, image_scales, scales_of};
+use super::weights::{IMAGE, Scales, absmax_scales};
 use super::{Activations, Quantization, refuse};
 use crate::nn::hooks::ForwardHooks;
 use crate::nn::layers::value_of;
@@ -22,7 +22,7 @@ pub(super) struct Int8 {
 /// Floats rounded as `i8` would round them, in groups along the last axis or else all along it.
 fn fake_quantized(x: &Tensor, group: Option<usize>) -> Tensor {
     let grouped = x.reshape([-1, group.unwrap_or(x.size(-1)) as isize]);
-    grouped.fake_quantize(&scales_of(&grouped.detach().to_dtype(DType::F32))).reshape(x.shape())
+    grouped.fake_quantize(&absmax_scales(&grouped.detach().to_dtype(DType::F32), -1)).reshape(x.shape())
 }
 
 impl Int8 {
@@ -102,7 +102,7 @@ impl ForwardHook<Conv2d> for Int8 {
         self.observer.iter().for_each(|observer| observer.observe(input, -3));
         let Some(scales) = &self.scales else {
             let input = match self.fakes_input() {
-                Some(_) => input.fake_quantize(&image_scales(&input.detach().to_dtype(DType::F32))),
+                Some(_) => input.fake_quantize(&absmax_scales(&input.detach().to_dtype(DType::F32), IMAGE)),
                 None => input.clone(),
             };
             return input.conv2d_with(&self.float_weight(weight), bias.as_ref(), options.clone());

@@ -90,10 +90,10 @@ macro_rules! quantize {
             }
 
             fn expect_quantized(&mut self, settings: &Quantization) -> Result<()> {
-                let ($layer, form) = (&*self, self.weight.cell.spec());
+                let ($layer, spec) = (&*self, self.weight.cell.spec());
                 let settings = $kind.validate(settings, &self.weight, Int8::of(&self.hooks))?;
-                let shape = $kind.order().iter().map(|&axis| form.shape[axis]).collect();
-                let (weight, scales) = Scales::expected(TensorSpec { shape, ..form }, self.weight.scope_id, settings)?;
+                let shape = $kind.order().iter().map(|&axis| spec.shape[axis]).collect();
+                let (weight, scales) = Scales::expected(TensorSpec { shape, ..spec }, self.weight.scope_id, settings)?;
                 self.weight = weight;
                 Int8::update(&mut self.hooks, |hook| *hook = Int8::quantized(Some(scales)));
                 Ok(())

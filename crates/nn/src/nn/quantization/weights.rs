@@ -1,24 +1,25 @@
 //! The arithmetic of quantized weights. Each is seen as a matrix `[outputs, inputs]`.
 
-use std::sync::Arc;
-
 use tefra_tensor::options::Conv;
-use tefra_tensor::{DType, RandomState, Result, Tensor, autocast, keepdim};
+use tefra_tensor::{Axes, DType, Result, Tensor, autocast, keepdim};
 
 use super::observer::InputStats;
 use super::{Activations, Quantization, refuse};
 use crate::nn::cell::{Cell, Content, TensorSpec};
-use crate::nn::{Buffer, Init, Module, Param};
+use crate::nn::{Buffer, Module, Param};
 
 /// The largest integer that is used. Leaving out -128 keeps the range symmetric.
 const LARGEST: f32 = 127.0;
 /// The least magnitude that a scale is made for, so that zeros do not divide by zero.
 pub const TINY: f32 = 1e-30;
 
-/// The scale for each row, with the last axis kept.
+/// The axes of an image, which has one scale.
+pub const IMAGE: [isize; 3] = [-3, -2, -1];
+
+/// The scales that fit the largest magnitude along these axes, which are kept.
 #[track_caller]
-pub fn scales_of(x: &Tensor) -> Tensor {
-    x.abs().amax(keepdim(-1)).clamp_min(TINY) / LARGEST
+pub fn absmax_scales(x: &Tensor, axes: impl Axes) -> Tensor {
+    x.abs().amax(keepdim(axes)).clamp_min(TINY) / LARGEST
 }
 
 /// What a quantized layer holds beside its integers `q`. The weight is `q * weight_scale`, but for the outliers'
@@ -39,7 +40,7 @@ pub struct Scales {
 
 /// A parameter that never has a gradient, with the scope id of the one that it replaces.
 fn frozen(content: Content, scope_id: u64) -> Param {
-    Param { cell: Arc::new(Cell::new(false, content)), scope_id }
+    Param { cell: Cell::new(false, content), scope_id }
 }
 
 impl Scales {
@@ -70,7 +71,8 @@ impl Scales {
         let channels = stats.filter(|_| settings.outliers > 0).map(|stats| stats.energy.topk(settings.outliers, 0).1);
         let mask = channels.as_ref().map(|channels| channels.one_hot(inputs).any(0));
         let masked = |x: &Tensor| mask.as_ref().map_or_else(|| x.clone(), |mask| x.masked_fill(mask, 0));
-        let input_scale = stats.filter(|_| is_calibrated).map(|stats| scales_of(&masked(&stats.largest)).squeeze(0));
+        let input_scale =
+            stats.filter(|_| is_calibrated).map(|stats| absmax_scales(&masked(&stats.largest), -1).squeeze(0));
         let (integers, scales) = masked(&matrix).quantize_int8(groups);
 
         // A concatenation is row-major, which the GEMMs read fastest.
@@ -88,20 +90,10 @@ impl Scales {
         weight.device().synchronize().map(|()| (integers, scales))
     }
 
-    /// Zeros in the place of what [`Self::of`] gives for a weight of this form.
-    pub fn expected(form: TensorSpec, scope_id: u64, settings: Quantization) -> Result<(Param, Self)> {
-        let (outputs, inputs) = (form.shape[0], form.shape[1..].iter().product());
-        let zeros = |shape: &[usize], dtype| {
-            Content::Lazy(
-                Init::zeros(),
-                RandomState::new(0, 0),
-                TensorSpec { shape: shape.into(), dtype, ..form.clone() },
-            )
-        };
-        let buffer = |shape: &[usize], dtype| Buffer {
-            cell: Arc::new(Cell::new(false, zeros(shape, dtype))),
-            scope_id: tefra_tensor::internal::fresh_id(),
-        };
+    /// Zeros in the place of what [`Self::of`] gives for a weight of this spec.
+    pub fn expected(spec: TensorSpec, scope_id: u64, settings: Quantization) -> Result<(Param, Self)> {
+        let (outputs, inputs) = (spec.shape[0], spec.shape[1..].iter().product());
+        let buffer = |shape: &[usize], dtype| Buffer::zeros(shape, dtype, spec.device);
         let outliers = Some(settings.outliers).filter(|&count| count > 0);
         let scales = Self {
             weight_scale: buffer(&[settings.groups(inputs)?, outputs], DType::F32),
@@ -111,7 +103,7 @@ impl Scales {
             outlier_weight: outliers.map(|count| buffer(&[count, outputs], DType::F32)),
             settings,
         };
-        Ok((frozen(zeros(&form.shape, DType::I8), scope_id), scales))
+        Ok((frozen(Content::zeros(&spec.shape, DType::I8, spec.device), scope_id), scales))
     }
 
     /// The same cells, for a layer that shares the weight.
@@ -229,7 +221,7 @@ impl QuantizedWeight {
         }
         let scales = match &self.input_scale {
             Some(scale) => scale.clone(),
-            None => image_scales(&x),
+            None => absmax_scales(&x, IMAGE),
         };
         let x = (x / &scales).round().clamp(-LARGEST, LARGEST).to_dtype(DType::I8);
         x.conv2d_int8(&self.integers.permute([0, 3, 1, 2]), options.clone())
@@ -242,10 +234,4 @@ impl QuantizedWeight {
         let weight = self.after(images).dequantized().permute([0, 3, 1, 2]);
         images.to_dtype(DType::F32).conv2d_with(&weight, None, options.clone()).to_dtype(DType::F32)
     }
-}
-
-/// The scale for each image, with its three axes kept.
-#[track_caller]
-pub fn image_scales(images: &Tensor) -> Tensor {
-    images.abs().amax(keepdim([-3, -2, -1])).clamp_min(TINY) / LARGEST
 }
