@@ -4,7 +4,7 @@ use clap::Args;
 use indicatif::{BinaryBytes, HumanCount};
 use serde_json::{Value, json};
 use tefra::Device;
-use tefra::device::{DeviceReport, DotProperties, Native, Subgroups};
+use tefra::device::{DeviceReport, DotProperties, Heap, Native, Subgroups};
 
 use crate::options::device_failure;
 use crate::output::{Outcome, Report};
@@ -55,19 +55,15 @@ pub fn describe(report: &DeviceReport) -> String {
         wrapped(features.map(|feature| &*feature.name))
     };
     let bytes = |bytes: usize| BinaryBytes(bytes as u64).to_string();
-    let heaps = report
-        .heaps
-        .iter()
-        .map(|heap| format!("{}{}", BinaryBytes(heap.bytes), if heap.device_local { "" } else { " of the host's" }));
+    let heap =
+        |heap: &Heap| format!("{}{}", BinaryBytes(heap.bytes), if heap.device_local { "" } else { " of the host's" });
+    let units = if report.index.is_some() { "multiprocessors" } else { "threads" };
     let counts = |counts: [usize; 3]| counts.map(|count| HumanCount(count as u64).to_string()).join(" x ");
     let facts: [(&str, Vec<String>); 16] = [
         ("unusable", report.unusable.iter().map(ToString::to_string).collect()),
         ("driver", vec![report.driver.clone()]),
-        (
-            if report.index.is_some() { "multiprocessors" } else { "threads" },
-            report.compute_units.iter().map(ToString::to_string).collect(),
-        ),
-        ("memory", heaps.collect()),
+        (units, report.compute_units.iter().map(ToString::to_string).collect()),
+        ("memory", report.heaps.iter().map(heap).collect()),
         ("subgroup width", report.subgroups.iter().map(widths).collect()),
         ("workgroup size", report.max_workgroup_invocations.iter().map(|most| format!("up to {most}")).collect()),
         ("workgroups", report.max_workgroup_count.iter().map(|&most| format!("up to {}", counts(most))).collect()),

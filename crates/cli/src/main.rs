@@ -55,7 +55,8 @@ enum Command {
     Completions(completions::Arguments),
 }
 
-fn run(command: Command, as_json: bool) -> ExitCode {
+fn main() -> ExitCode {
+    let Cli { command, json: as_json } = Cli::parse();
     if let Err(error) = show_warnings() {
         return output::finish(Err(Failure::Usage(error.to_string())), as_json);
     }
@@ -80,9 +81,4 @@ fn run(command: Command, as_json: bool) -> ExitCode {
 fn show_warnings() -> tefra::Result<()> {
     let is_chosen = std::env::var_os("TEFRA_LOG").is_some_and(|level| !level.is_empty());
     tefra::log::set_level(if is_chosen { tefra::log::level()? } else { tefra::log::Level::Warn })
-}
-
-fn main() -> ExitCode {
-    let Cli { command, json } = Cli::parse();
-    run(command, json)
 }

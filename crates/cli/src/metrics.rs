@@ -8,8 +8,8 @@ use tefra::metrics::{self, Metric};
 use tefra::profile::Format;
 use tefra::trace::Trace;
 
-use crate::options::{DeviceOption, device_failure};
-use crate::output::{Failure, Outcome, Report, labelled, note};
+use crate::options::{DeviceOption, check_output, device_failure, is_same_file};
+use crate::output::{Failure, Outcome, Report, labelled};
 
 /// Say what can be measured about each dispatch
 #[derive(Args)]
@@ -65,10 +65,10 @@ pub fn run(Arguments { command: Command::List(device) }: Arguments) -> Outcome {
 
 pub fn replay(arguments: &Replays, trace: &Trace) -> Outcome {
     if let Some(page) = &arguments.html {
-        if page.canonicalize().is_ok_and(|page| arguments.file.canonicalize().is_ok_and(|file| file == page)) {
+        if is_same_file(page, &arguments.file) {
             return Err(Failure::Usage(format!("--html {} would overwrite the trace", page.display())));
         }
-        crate::options::check_output(page, tefra_files::OutputKind::Page)?;
+        check_output(page, tefra_files::OutputKind::Page)?;
     }
     metrics::enable();
     let device = arguments.device.open()?;
@@ -76,15 +76,12 @@ pub fn replay(arguments: &Replays, trace: &Trace) -> Outcome {
     let saved = arguments.html.as_ref().map(|page| profile.save(Format::Html, page).map(|()| page));
 
     let measurements = profile.measurements.take().expect("a collection gives measurements");
-    let mut report = Report::new(measurements.to_string().trim_end().into(), json!(measurements));
+    let mut report = Report::of(&measurements);
     report.json["device"] = json!(device.to_string());
     report.json["profile"] = json!(profile);
     match saved {
         Some(Ok(page)) => report.text += &format!("\n\n{}", labelled("page", page.display())),
-        Some(Err(error)) => {
-            note(format_args!("error: {error}"));
-            report.status = std::process::ExitCode::FAILURE;
-        }
+        Some(Err(error)) => report.fail(error),
         None => {}
     }
     Ok(report)

@@ -72,9 +72,8 @@ pub struct ReadingOptions {
 
 impl ReadingOptions {
     pub fn options(&self) -> ReadOptions {
-        self.decimal
-            .into_iter()
-            .fold(ReadOptions::new().encoding(self.encoding.unwrap_or_default()), ReadOptions::decimal)
+        let options = ReadOptions::new().encoding(self.encoding.unwrap_or_default());
+        self.decimal.map_or(options, |decimal| options.decimal(decimal))
     }
 }
 
@@ -82,6 +81,11 @@ impl ReadingOptions {
 pub fn check_output(path: &Path, kind: OutputKind) -> tefra::Result<()> {
     let refused = |cause| tefra::Error::io(path, format_args!("cannot be written: {cause}"));
     tefra_files::check_output(path, kind).map_err(refused)
+}
+
+/// Whether two paths lead to one file or folder that exists.
+pub fn is_same_file(a: &Path, b: &Path) -> bool {
+    a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
 }
 
 /// A selector that means nothing is wrong usage; a device that is not there is a failure.

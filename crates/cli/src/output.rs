@@ -9,6 +9,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use serde::Serialize;
 use serde_json::{Value, json};
 
 /// How a command ended.
@@ -28,6 +29,17 @@ pub struct Report {
 impl Report {
     pub fn new(text: String, json: Value) -> Self {
         Self { text, json, status: ExitCode::SUCCESS, spooled: None }
+    }
+
+    /// A result as it displays, and as it serializes.
+    pub fn of(result: &(impl Display + Serialize)) -> Self {
+        Self::new(result.to_string().trim_end().into(), json!(result))
+    }
+
+    /// Tells of an error that fails the command, which still prints its result.
+    pub fn fail(&mut self, error: impl Display) {
+        note(format_args!("error: {error}"));
+        self.status = ExitCode::FAILURE;
     }
 
     /// With the exit status of a yes or a no.
@@ -67,15 +79,8 @@ pub fn plain_json(value: &Value) -> String {
 }
 
 fn escaped(text: &str, escape: fn(char) -> String) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        match character {
-            '\n' | '\t' => shown.push(character),
-            _ if character.is_control() => shown += &escape(character),
-            _ => shown.push(character),
-        }
-    }
-    shown
+    let steers = |c: char| c.is_control() && !matches!(c, '\n' | '\t');
+    text.chars().map(|c| if steers(c) { escape(c) } else { c.into() }).collect()
 }
 
 /// Writes a line to standard error, unless this process keeps quiet.

@@ -10,7 +10,7 @@ use tefra_files::OutputKind;
 use tefra_models::flags::at_least_one;
 
 use crate::options::check_output;
-use crate::output::{Report, labelled, note};
+use crate::output::{Report, labelled};
 
 /// The flags of every command that can be profiled. Each implies `--profile`.
 #[derive(Args)]
@@ -68,10 +68,7 @@ impl ProfileOptions {
             // The run itself may have written there since.
             match check_output(path, kind_of(format)).and_then(|()| Ok(profile.save(format, path)?)) {
                 Ok(()) => report.text += &format!("\n{}", labelled("profile", path.display())),
-                Err(error) => {
-                    note(format_args!("error: {error}"));
-                    report.status = std::process::ExitCode::FAILURE;
-                }
+                Err(error) => report.fail(error),
             }
         }
     }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tefra::nn::Activations;
 use tefra_models::{OutputFolder, QuantizeOptions, QuantizeReport, QuantizedLayer};
 
-use crate::options::{ModelOptions, ReadingOptions};
+use crate::options::{ModelOptions, ReadingOptions, is_same_file};
 use crate::output::{Failure, Outcome, Report, labelled};
 
 /// Write a model with 8-bit weights, which predict, generate and eval load
@@ -68,10 +68,9 @@ fn group(text: &str) -> Result<usize, &'static str> {
 
 pub fn run(arguments: Arguments) -> Outcome {
     let Arguments { model, out, overwrite, activations, group, per_channel, data, keep_float, reading } = arguments;
-    if fs::canonicalize(&out).is_ok_and(|out| fs::canonicalize(&model.model).is_ok_and(|source| source == out)) {
-        return Err(Failure::Usage(
-            "--out is the model's own folder, whose weights would be lost; name another".into(),
-        ));
+    if is_same_file(&out, &model.model) {
+        let message = "--out is the model's own folder, whose weights would be lost; name another";
+        return Err(Failure::Usage(message.into()));
     }
     let mut options = QuantizeOptions::new().keep_float(keep_float).activations(match activations {
         ActivationsFlag::Dynamic => Activations::Dynamic,

@@ -6,8 +6,9 @@ use std::process::ExitCode;
 
 use clap::Args;
 use serde_json::json;
+use tefra::internal::{forbid_data, parse_steps};
 use tefra::ranks::World;
-use tefra::trace::{Flight, FlightRecorder, Recorder, Recording, parse_steps};
+use tefra::trace::{Flight, FlightRecorder, Recorder, Recording};
 use tefra_models::flags::at_least_one;
 
 use crate::output::{Report, insist, labelled};
@@ -53,7 +54,7 @@ impl RecordOptions {
     /// Extends `--structure-only` to the recorders that variables start. They start when a device is first opened.
     pub fn restrict_variables(&self) {
         if self.structure_only {
-            tefra::trace::forbid_data();
+            forbid_data();
         }
     }
 

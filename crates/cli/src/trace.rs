@@ -1,18 +1,17 @@
 //! `tefra trace`.
 
-use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand, ValueEnum};
-use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
+use tefra::internal::parse_steps;
 use tefra::profile::{self, Format, Session};
-use tefra::trace::{Trace, parse_steps};
+use tefra::trace::Trace;
 use tefra_files::{OutputKind, write_output};
 
 use crate::machine_options::MachineOptions;
-use crate::options::{DeviceOption, check_output};
+use crate::options::{DeviceOption, check_output, is_same_file};
 use crate::output::{Failure, Outcome, Report, note};
 use crate::profile::ProfileOptions;
 
@@ -164,14 +163,6 @@ impl Opener {
     }
 }
 
-fn to_json(result: &impl Serialize) -> Value {
-    serde_json::to_value(result).expect("results are plain data")
-}
-
-fn both_forms(result: &(impl Display + Serialize)) -> Report {
-    Report::new(result.to_string().trim_end().into(), to_json(result))
-}
-
 impl Selection {
     fn report(&self, trace: Trace) -> tefra::Result<profile::Report> {
         let trace = self.machine.load()?.iter().fold(trace, Trace::with_machine);
@@ -184,7 +175,7 @@ impl Selection {
 }
 
 fn refuse_overwriting(trace: &Path, out: &Path) -> Result<(), Failure> {
-    if out.canonicalize().is_ok_and(|out| trace.canonicalize().is_ok_and(|trace| trace == out)) {
+    if is_same_file(out, trace) {
         return Err(Failure::Usage(format!("--out {} would overwrite the trace", out.display())));
     }
     Ok(())
@@ -195,7 +186,7 @@ fn merge(Merge { files, steps, out }: Merge, opener: &mut Opener) -> Outcome {
     out.iter().try_for_each(|out| check_output(out, OutputKind::Timeline))?;
     let traces = files.iter().map(|file| opener.open(file)).collect::<tefra::Result<Vec<_>>>()?;
     let merged = Trace::merge(&traces, steps.unwrap_or(0..=u64::MAX))?;
-    let mut report = both_forms(&merged);
+    let mut report = Report::of(&merged);
     if let Some(out) = out {
         let written = write_output(&out, |to| merged.write_perfetto(to));
         written.map_err(|cause| tefra::Error::io(&out, cause))?;
@@ -235,10 +226,10 @@ fn replay(arguments: Replay, opener: &mut Opener) -> Outcome {
     arguments.machine.declare(&device)?;
     if arguments.check {
         let checked = trace.check(&device)?;
-        return Ok(both_forms(&checked).succeeds_if(checked.passed));
+        return Ok(Report::of(&checked).succeeds_if(checked.passed));
     }
     let session = arguments.profile.start(&device)?;
-    let mut report = both_forms(&trace.replay(&device)?);
+    let mut report = Report::of(&trace.replay(&device)?);
     arguments.profile.attach(session.map(Session::finish).transpose()?, &mut report);
     Ok(report)
 }
@@ -256,16 +247,16 @@ fn find_nan(trace: &Trace, device: &DeviceOption) -> Outcome {
 
 pub fn run(arguments: Arguments) -> Outcome {
     // A TEFRA_RECORD that is still set is meant for the run, and not for the reading of its trace.
-    tefra::trace::ignore_environment();
+    tefra::internal::ignore_environment();
     let mut opener = Opener { allows_custom_kernels: arguments.allow_custom_kernels, warnings: Vec::new() };
     let mut report = match arguments.command {
-        Command::Show { file } => both_forms(opener.open(&file)?.summary()),
-        Command::Report(selection) => both_forms(&selection.report(opener.open(&selection.file)?)?),
+        Command::Show { file } => Report::of(opener.open(&file)?.summary()),
+        Command::Report(selection) => Report::of(&selection.report(opener.open(&selection.file)?)?),
         Command::Export(arguments) => export(arguments, &mut opener)?,
         Command::Merge(arguments) => merge(arguments, &mut opener)?,
         Command::Replay(arguments) => replay(arguments, &mut opener)?,
         Command::Metrics(arguments) => crate::metrics::replay(&arguments, &opener.open(&arguments.file)?)?,
-        Command::Diff { a, b } => both_forms(&opener.open(&a)?.diff(&opener.open(&b)?)?),
+        Command::Diff { a, b } => Report::of(&opener.open(&a)?.diff(&opener.open(&b)?)?),
         Command::FindNan { file, device } => find_nan(&opener.open(&file)?, &device)?,
     };
     report.json["warnings"] = json!(opener.warnings);

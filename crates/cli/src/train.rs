@@ -160,10 +160,8 @@ fn report(summary: &Summary, training: &Training<Pretrained>, folder: Option<&Pa
     ];
     if skipped_steps > 0 {
         let skipped = counted(skipped_steps, "step");
-        lines.push(labelled(
-            "skipped",
-            format_args!("{skipped}, in which a gradient overflowed and the loss scale fell"),
-        ));
+        let why = "in which a gradient overflowed and the loss scale fell";
+        lines.push(labelled("skipped", format_args!("{skipped}, {why}")));
     }
     if let Some(value) = metric {
         lines.push(labelled(name, format_args!("{value:.4} on the held-out {unit}")));

@@ -31,8 +31,6 @@ pub use tefra_trace::{
     Change, Checked, Diff, Element, Flight, FlightRecorder, InputRange, Mismatch, MismatchKind, NonFinite, Operation,
     RecordedDevice, RecordedGraph, Recorder, Recording, Replayed, Summary, ValueChange,
 };
-#[doc(hidden)]
-pub use tefra_trace::{forbid_data, ignore_environment, parse_steps};
 
 use crate::machine::{Fit, Machine};
 use crate::profile::Report;
@@ -51,13 +49,14 @@ impl Trace {
     /// Lets the custom kernels that it carries run; otherwise whatever would replay them is an error. They are code, which
     /// can reach any memory of the device, so allow it only for a file that you trust.
     #[must_use]
-    pub fn allow_custom_kernels(self) -> Self {
-        Self(self.0.allow_custom_kernels())
+    pub fn allow_custom_kernels(mut self) -> Self {
+        self.0.allows_custom_kernels = true;
+        self
     }
 
     /// What it holds.
     pub fn summary(&self) -> &Summary {
-        self.0.summary()
+        &self.0.summary
     }
 
     /// Where the time of some steps went, or of all (`..`), on the recorded device that ran the most operations.

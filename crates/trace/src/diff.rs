@@ -7,12 +7,12 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use serde::Serialize;
-use tefra_attribution::Report;
+use tefra_attribution::{Report, printable};
 use tefra_graph::NodeId;
 use tefra_runtime::Result;
 
 use crate::Trace;
-use crate::display::{Escaped, Operation, describe_steps};
+use crate::display::{Operation, describe_steps};
 use crate::format::Digest;
 use crate::read::{Cursor, RecordedFlush, TensorReader};
 
@@ -142,7 +142,7 @@ impl<'t> StepReader<'t> {
             for (node, tensor) in flush.given() {
                 digests.push((node, self.tensors.read(tensor, flush.graph[node].dtype)?.digest()));
             }
-            let results = flush.results.iter().flat_map(|results| results.outcome.digests.iter().flatten().cloned());
+            let results = flush.digests().unwrap_or_default().iter().cloned();
             for (node, digest) in digests.into_iter().chain(flush.outputs.iter().copied().zip(results)) {
                 let operation = &operations[node.index()];
                 let earlier = seen.entry(operation_key(operation)).or_default();
@@ -195,7 +195,7 @@ fn times(reports: [(Side, &Report); 2], steps: u64) -> Vec<Change> {
 impl Trace {
     fn step_range(&self) -> Result<RangeInclusive<u64>> {
         let (first, last) =
-            self.summary().first_step.zip(self.summary().last_step).ok_or_else(|| self.missing_steps(&(1..=1)))?;
+            self.summary.first_step.zip(self.summary.last_step).ok_or_else(|| self.missing_steps(&(1..=1)))?;
         Ok(first.min(last)..=last)
     }
 
@@ -214,9 +214,9 @@ impl Trace {
             let [all_a, all_b, in_a, in_b] = [&all_a, &all_b, &in_a, &in_b].map(describe_steps);
             notices.push(format!("A has {all_a} and B has {all_b}; {in_a} of A and {in_b} of B are compared."));
         }
-        if self.summary().structure_only || other.summary().structure_only {
+        if self.summary.structure_only || other.summary.structure_only {
             notices.push("Values are not compared, because a trace holds structure only.".into());
-        } else if self.summary().cause.is_some() || other.summary().cause.is_some() {
+        } else if self.summary.cause.is_some() || other.summary.cause.is_some() {
             notices.push("Only inputs are compared, because a flight recorder keeps no results.".into());
         }
 
@@ -279,8 +279,8 @@ impl fmt::Display for Diff {
         self.notices.iter().try_for_each(|notice| write!(f, "\n{notice}"))?;
         let row = |decimals: usize| {
             move |Change { what, source, a, b }: &Change| {
-                let at = source.as_ref().map(|source| format!(", at {}", Escaped(source))).unwrap_or_default();
-                format!("{a:>10.decimals$} {b:>10.decimals$} {:>+10.decimals$}  {}{at}", b - a, Escaped(what))
+                let at = source.as_ref().map(|source| format!(", at {}", printable(source))).unwrap_or_default();
+                format!("{a:>10.decimals$} {b:>10.decimals$} {:>+10.decimals$}  {}{at}", b - a, printable(what))
             }
         };
         let head = format!("{:>10} {:>10} {:>10}", "A", "B", "change");

@@ -1,19 +1,11 @@
-//! Formatting operations, counts and untrusted text for reports.
+//! Formatting operations and counts for reports. Text from a file is untrusted, and goes through [`printable`].
 
 use std::fmt;
 use std::ops::RangeInclusive;
 
 use serde::Serialize;
+use tefra_attribution::printable;
 use tefra_graph::{Graph, NodeId, Phase, SiteInfo};
-
-/// Displays untrusted text with its control characters escaped, so that it cannot control a terminal or fake a line.
-pub struct Escaped<'a>(pub &'a str);
-
-impl fmt::Display for Escaped<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&tefra_attribution::printable(self.0))
-    }
-}
 
 /// A number with its noun: `1 step`, `2 steps`.
 pub fn counted(number: u64, noun: &str) -> String {
@@ -57,7 +49,7 @@ impl Operation {
         let (node, SiteInfo { file, line, scope, phase }) = (&graph[id], graph.sites()[id.index()].info());
         Self {
             name: match &node.op {
-                tefra_graph::Op::Custom(kernel) => Escaped(&kernel.name).to_string(),
+                tefra_graph::Op::Custom(kernel) => printable(&kernel.name),
                 op => op.name().into(),
             },
             dtype: node.dtype.name().into(),
@@ -78,8 +70,8 @@ impl Operation {
     /// Its line, pass and scopes.
     pub(crate) fn location(&self) -> String {
         let mut location =
-            format!("{}:{}{}", Escaped(&self.file), self.line, if self.backward { " (backward)" } else { "" });
-        let scopes: Vec<_> = self.scopes.iter().chain(&self.module).map(|name| Escaped(name).to_string()).collect();
+            format!("{}:{}{}", printable(&self.file), self.line, if self.backward { " (backward)" } else { "" });
+        let scopes: Vec<_> = self.scopes.iter().chain(&self.module).map(|name| printable(name)).collect();
         if !scopes.is_empty() {
             location += &format!(" in {}", scopes.join(" > "));
         }

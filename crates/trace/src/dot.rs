@@ -2,17 +2,16 @@
 
 use petgraph::dot::{Config, Dot};
 use petgraph::graph::{DiGraph, NodeIndex};
+use tefra_attribution::printable;
 use tefra_graph::{NodeId, Op};
 use tefra_runtime::Result;
 
 use crate::Trace;
-use crate::display::Escaped;
 use crate::read::RecordedFlush;
 
 /// Lines of text as a quoted label. Graphviz interprets both backslashes and HTML entities inside one.
 fn label(lines: &[&str]) -> String {
-    let escape =
-        |line: &&str| Escaped(line).to_string().replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;");
+    let escape = |line: &&str| printable(line).replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;");
     format!("\"{}\"", lines.iter().map(escape).collect::<Vec<_>>().join("\\n"))
 }
 
@@ -50,7 +49,7 @@ fn add_flush(graph: &mut DiGraph<String, ()>, flush: &RecordedFlush<'_>) -> Stri
 impl Trace {
     /// The graphs of a step, or else of the last whole one, in Graphviz's language, with a box around each kernel.
     pub fn to_dot(&self, step: Option<u64>) -> Result<String> {
-        let step = step.or(self.summary().last_step);
+        let step = step.or(self.summary.last_step);
         let (mut cursor, mut graph, mut clusters) = (self.cursor()?, DiGraph::new(), String::new());
         while let Some(flush) = cursor.next_flush()? {
             if step.is_none_or(|step| step == flush.step) {

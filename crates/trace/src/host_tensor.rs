@@ -39,16 +39,6 @@ impl HostTensor {
         values.iter().map(Self::read).collect()
     }
 
-    /// Floats of a dtype, each rounded to it.
-    pub fn from_floats(dtype: DType, numbers: impl Iterator<Item = f64>) -> Self {
-        let bytes = match dtype {
-            DType::F16 => numbers.flat_map(|number| f16::from_f64(number).to_le_bytes()).collect(),
-            DType::BF16 => numbers.flat_map(|number| bf16::from_f64(number).to_le_bytes()).collect(),
-            _ => numbers.flat_map(|number| (number as f32).to_le_bytes()).collect(),
-        };
-        Self { dtype, bytes }
-    }
-
     pub fn upload(&self, device: Device, site: Site) -> Result<Value> {
         Value::upload(device, self.dtype, &self.bytes, site)
     }
@@ -87,9 +77,16 @@ impl HostTensor {
         (0..self.len()).map(|index| self.get(index))
     }
 
-    /// A float array with a function applied to each element; any other as it is.
+    /// A float tensor with a function applied to each element, and rounded again; any other as it is.
     pub fn map_floats(&self, function: impl FnMut(f64) -> f64) -> Self {
-        if self.dtype.is_float() { Self::from_floats(self.dtype, self.numbers().map(function)) } else { self.clone() }
+        let numbers = self.numbers().map(function);
+        let bytes = match self.dtype {
+            DType::F16 => numbers.flat_map(|number| f16::from_f64(number).to_le_bytes()).collect(),
+            DType::BF16 => numbers.flat_map(|number| bf16::from_f64(number).to_le_bytes()).collect(),
+            DType::F32 => numbers.flat_map(|number| (number as f32).to_le_bytes()).collect(),
+            _ => self.bytes.clone(),
+        };
+        Self { dtype: self.dtype, bytes }
     }
 
     pub fn is_finite(&self) -> bool {

@@ -33,7 +33,7 @@ pub fn merge(traces: &[&Trace], steps: RangeInclusive<u64>) -> Result<Merged> {
 
     let (mut first, mut last) = (*steps.start(), *steps.end());
     for (_, trace) in &ranked {
-        let summary = trace.summary();
+        let summary = &trace.summary;
         let (from, to) = summary.first_step.zip(summary.last_step).ok_or_else(|| trace.missing_steps(&steps))?;
         if from > last || to < first {
             return Err(trace.missing_steps(&(first..=last)));
@@ -48,7 +48,7 @@ pub fn merge(traces: &[&Trace], steps: RangeInclusive<u64>) -> Result<Merged> {
     if (ranked.len() as u64) < job.ranks {
         notices.push(format!("Only {} of {} ranks are here; the straggler may be another.", ranked.len(), job.ranks));
     }
-    for (rank, _) in ranked.iter().filter(|(_, trace)| !trace.summary().complete) {
+    for (rank, _) in ranked.iter().filter(|(_, trace)| !trace.summary.complete) {
         let shown = describe_steps(&(first..=last));
         notices.push(format!("The trace of rank {} was cut short. All ranks are shown over {shown}.", rank.rank));
     }

@@ -126,7 +126,7 @@ impl Trace {
         let device_ends = window.profiles.iter().map(|profile| profile.started() + profile.whole().duration);
         let ends = device_ends.chain(window.spans.iter().map(|span| span.range.end));
         window.wall = began..ends.fold(time(ended.or(self.catalog.end).unwrap_or(last_seen)).max(began), Duration::max);
-        window.timing = match (self.summary().submissions, device.isolated) {
+        window.timing = match (self.summary.submissions, device.isolated) {
             (0, _) => Timing::Off,
             (_, false) => Timing::On,
             (_, true) => Timing::Isolated,
@@ -138,11 +138,11 @@ impl Trace {
             clock_advances: device.clock_advances,
         };
         let mut report = Report::new(&window);
-        if !self.summary().complete {
+        if !self.summary.complete {
             report.truncated = true;
             report.notices.insert(0, "Truncated: the file was cut short, so the end of the run is missing.".into());
         }
-        if !self.summary().structure_only && report.timed {
+        if !self.summary.structure_only && report.timed {
             let notice = "Recorded in full: each result was read back for its checksum, which is in the host's time and keeps \
                           a GPU from running ahead. For undisturbed times, record structure only.";
             report.notices.push(notice.into());

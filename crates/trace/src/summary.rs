@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Serialize;
+use tefra_attribution::printable;
 use tefra_runtime::Result;
 
-use crate::display::{Escaped, counted, describe_steps};
+use crate::display::{counted, describe_steps};
+use crate::format::framing::Frames;
 use crate::format::{self, Id};
 use crate::read::{Catalog, Cursor, Event, RecordedFlush};
 
@@ -42,7 +44,7 @@ impl From<&format::Device> for RecordedDevice {
 
 impl fmt::Display for RecordedDevice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({}; {})", Escaped(&self.selector), Escaped(&self.name), Escaped(&self.driver))
+        write!(f, "{} ({}; {})", printable(&self.selector), printable(&self.name), printable(&self.driver))
     }
 }
 
@@ -113,18 +115,13 @@ pub struct Summary {
 }
 
 impl Summary {
-    /// Walks a whole trace, and so checks it. Its whole frames end at `length`, and the file at `bytes`.
-    pub(crate) fn of(
-        catalog: &Catalog,
-        mut cursor: Cursor<'_>,
-        format_version: u32,
-        length: u64,
-        bytes: u64,
-    ) -> Result<Self> {
+    /// Walks a whole trace, and so checks it. `read` has reached the end of its whole frames.
+    pub(crate) fn of(catalog: &Catalog, mut cursor: Cursor<'_>, read: &Frames) -> Result<Self> {
+        let (length, bytes) = (read.position, read.length);
         let start = catalog.start.as_ref();
         let mut summary = Self {
             bytes,
-            format_version,
+            format_version: read.version,
             written_by: start.map(|start| start.writer.0.clone()).unwrap_or_default(),
             structure_only: start.is_some_and(|start| start.structure_only),
             complete: catalog.end.is_some(),
@@ -186,14 +183,11 @@ impl Summary {
             self.steps += 1;
             self.first_step.get_or_insert(flush.step);
             self.last_step = Some(flush.step);
-            self.stored_steps +=
-                u64::from(flush.results.as_ref().is_some_and(|results| results.outcome.stored.is_some()));
+            self.stored_steps += u64::from(flush.stored().is_some());
         }
-        if !self
-            .devices
-            .iter()
-            .any(|device| *device.selector == *flush.device.selector && *device.name == *flush.device.name)
-        {
+        let is_its =
+            |known: &RecordedDevice| known.selector == *flush.device.selector && known.name == *flush.device.name;
+        if !self.devices.iter().any(is_its) {
             self.devices.push(flush.device.into());
         }
         let graph = graphs.entry(flush.call.graph).or_insert_with(|| RecordedGraph {
@@ -226,9 +220,9 @@ fn size(bytes: u64) -> String {
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (version, writer) = (self.format_version, Escaped(&self.written_by));
+        let (version, writer) = (self.format_version, printable(&self.written_by));
         write!(f, "file      {}, format {version}, written by Tefra {writer}", size(self.bytes))?;
-        self.cause.iter().try_for_each(|cause| write!(f, "\ncause     {}", Escaped(cause)))?;
+        self.cause.iter().try_for_each(|cause| write!(f, "\ncause     {}", printable(cause)))?;
         self.rank.zip(self.ranks).iter().try_for_each(|(rank, ranks)| write!(f, "\nrank      {rank} of {ranks}"))?;
         self.devices.iter().try_for_each(|device| write!(f, "\ndevice    {device}"))?;
         let range = self.first_step.zip(self.last_step).map(|(first, last)| format!(" ({first} to {last})"));
@@ -241,23 +235,16 @@ impl fmt::Display for Summary {
         }
         write!(f, "\ntimings   {}", counted(self.submissions, "submission"))?;
         if !self.custom_kernels.is_empty() {
-            write!(f, "\ncode      custom kernels: {}", Escaped(&self.custom_kernels.join(", ")))?;
+            write!(f, "\ncode      custom kernels: {}", printable(&self.custom_kernels.join(", ")))?;
         }
-        self.failures.iter().take(SHOWN).try_for_each(|failure| write!(f, "\nfailure   {}", Escaped(failure)))?;
+        self.failures.iter().take(SHOWN).try_for_each(|failure| write!(f, "\nfailure   {}", printable(failure)))?;
         if !self.graphs.is_empty() {
-            write!(
-                f,
-                "\n\n{:>8} {:>11} {:>11} {:>11}  first ran because",
-                "runs", "operations", "dispatches", "from step"
-            )?;
+            write!(f, "\n\n    runs  operations  dispatches   from step  first ran because")?;
         }
-        for RecordedGraph { runs, operations, dispatches, first_step, reason, source } in self.graphs.iter().take(SHOWN)
-        {
-            write!(
-                f,
-                "\n{runs:>8} {operations:>11} {dispatches:>11} {first_step:>11}  {reason}, at {}",
-                Escaped(source)
-            )?;
+        for graph in self.graphs.iter().take(SHOWN) {
+            let RecordedGraph { runs, operations, dispatches, first_step, reason, .. } = graph;
+            let source = printable(&graph.source);
+            write!(f, "\n{runs:>8} {operations:>11} {dispatches:>11} {first_step:>11}  {reason}, at {source}")?;
         }
         if self.graphs.len() > SHOWN {
             write!(f, "\nand {} more", self.graphs.len() - SHOWN)?;

@@ -16,10 +16,12 @@ pub struct Trace {
     /// The end of its last whole frame. A file that is still being written may have grown since.
     length: u64,
     pub(crate) catalog: Catalog,
-    summary: Summary,
+    /// What it holds.
+    pub summary: Summary,
     /// The machine whose predictions its reports show.
     pub machine: Option<tefra_machine::Machine>,
-    allows_custom_kernels: bool,
+    /// Whether the code that it carries may run.
+    pub allows_custom_kernels: bool,
 }
 
 impl Trace {
@@ -28,31 +30,13 @@ impl Trace {
         let mut frames = Frames::open(path, u64::MAX)?;
         let mut catalog = Catalog::default();
         while let Some(frame) = frames.next(Tensors::Read)? {
-            catalog.add(frame, frames.offset()).map_err(|cause| frames.invalid(frames.offset(), cause))?;
+            catalog.add(frame, frames.offset).map_err(|cause| frames.invalid(frames.offset, cause))?;
         }
         catalog.resolve().map_err(|cause| Error::invalid_file(path, cause))?;
-        let (length, size) = frames.extent();
-        let mut trace = Self {
-            path: path.into(),
-            length,
-            catalog,
-            summary: Summary::default(),
-            machine: None,
-            allows_custom_kernels: false,
-        };
-        trace.summary = Summary::of(&trace.catalog, trace.cursor()?, frames.version, length, size)?;
-        trace.summary.warnings.iter().for_each(|warning| tracing::info!("{}: {warning}", path.display()));
-        Ok(trace)
-    }
-
-    /// What it holds.
-    pub fn summary(&self) -> &Summary {
-        &self.summary
-    }
-
-    /// Lets the code that it carries run.
-    pub fn allow_custom_kernels(self) -> Self {
-        Self { allows_custom_kernels: true, ..self }
+        let length = frames.position;
+        let summary = Summary::of(&catalog, Cursor::new(&catalog, Frames::open(path, length)?), &frames)?;
+        summary.warnings.iter().for_each(|warning| tracing::info!("{}: {warning}", path.display()));
+        Ok(Self { path: path.into(), length, catalog, summary, machine: None, allows_custom_kernels: false })
     }
 
     pub(crate) fn require_trust(&self) -> Result<()> {
@@ -63,7 +47,7 @@ impl Trace {
             "it carries the code of custom kernels ({}), which can reach any memory of the device, and on a software \
              driver of this process; if you trust the file, pass --allow-custom-kernels, or call \
              Trace::allow_custom_kernels",
-            crate::display::Escaped(&self.summary.custom_kernels.join(", "))
+            tefra_attribution::printable(&self.summary.custom_kernels.join(", "))
         )))
     }
 
@@ -72,7 +56,7 @@ impl Trace {
     }
 
     pub(crate) fn tensors(&self) -> Result<TensorReader<'_>> {
-        Ok(self.catalog.reader(Frames::open(&self.path, self.length)?))
+        Ok(TensorReader { catalog: &self.catalog, frames: Frames::open(&self.path, self.length)? })
     }
 
     /// An error for something that this file cannot do.
@@ -82,7 +66,7 @@ impl Trace {
 
     /// An error for steps that are not in the file.
     pub(crate) fn missing_steps(&self, steps: &RangeInclusive<u64>) -> Error {
-        match self.summary().first_step.zip(self.summary().last_step) {
+        match self.summary.first_step.zip(self.summary.last_step) {
             Some((first, last)) => {
                 self.error(format_args!("it has {}, not {}", describe_steps(&(first..=last)), describe_steps(steps)))
             }

@@ -52,15 +52,15 @@ struct Answer {
 
 impl Subject {
     fn new(subject: PathBuf, options: RecipeOptions) -> Result<Self, Failure> {
-        let recipe = subject.to_string_lossy().parse::<Recipe>();
-        if let Ok(recipe) = recipe {
-            return Ok(Self::Recipe(recipe.with_options(options).into()));
-        }
+        let unknown = match subject.to_string_lossy().parse::<Recipe>() {
+            Ok(recipe) => return Ok(Self::Recipe(recipe.with_options(options).into())),
+            Err(unknown) => unknown,
+        };
         if !options.is_empty() {
             let message = format!("{} is taken for a trace, to which a recipe's flags do not apply", subject.display());
             return Err(Failure::Usage(message));
         }
-        if let (Err(unknown), false) = (recipe, subject.exists()) {
+        if !subject.exists() {
             return Err(Failure::Failed(format!("there is no file {}, and {unknown}", subject.display())));
         }
         let trace = Trace::open(&subject)?;

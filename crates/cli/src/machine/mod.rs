@@ -89,12 +89,6 @@ struct Subject {
     host: HostOptions,
 }
 
-impl Subject {
-    fn load(&self) -> tefra::Result<Machine> {
-        self.host.load(&self.machine)
-    }
-}
-
 fn list() -> tefra::Result<Report> {
     let machines = Machine::fleet().map(Machine::load).collect::<Result<Vec<_>, _>>()?;
     let shown = |figure: Option<Quantity>| figure.map_or("-".into(), |figure| figure.to_string());
@@ -140,9 +134,9 @@ fn describe(machine: &Machine) -> Report {
         labelled("machine", format_args!("{} is coherent", machine.name())),
         labelled("spaces", format_args!("{}; the main one is {}", spaces.join(", "), machine.main().name)),
     ];
-    lines.extend(
-        machine.compute().is_none().then(|| labelled("note", "no Compute block: predictions count memory only")),
-    );
+    if machine.compute().is_none() {
+        lines.push(labelled("note", "no Compute block: predictions count memory only"));
+    }
     let text = format!("{}\n\n{}", lines.join("\n"), table(machine.figures().iter().map(row)));
     Report::new(text.trim_end().into(), json!(machine))
 }
@@ -161,18 +155,18 @@ fn probe(out: &Path, window: Duration, device: &DeviceOption) -> Outcome {
 
 pub fn run(arguments: Arguments) -> Outcome {
     // A TEFRA_RECORD that is still set is meant for the run, and not for the reading of its trace.
-    tefra::trace::ignore_environment();
+    tefra::internal::ignore_environment();
     let failed = |error: tefra::machine::MachineError| Failure::Failed(error.to_string());
     match arguments.command {
         Command::List => Ok(list()?),
-        Command::Check(subject) => Ok(describe(&subject.load()?)),
-        Command::Route { subject, from, to, bytes } => {
-            let route = subject.load()?.route(&from, &to, bytes).map_err(failed)?;
+        Command::Check(Subject { machine, host }) => Ok(describe(&host.load(&machine)?)),
+        Command::Route { subject: Subject { machine, host }, from, to, bytes } => {
+            let route = host.load(&machine)?.route(&from, &to, bytes).map_err(failed)?;
             let exactly = route.picoseconds.map_or(String::new(), |time| format!(" ({} ps)", time.0));
             Ok(Report::new(format!("{route}{exactly}{}", unverified_note(&route.unverified)), json!(route)))
         }
-        Command::Admit { subject, space, bytes } => {
-            let machine = subject.load()?;
+        Command::Admit { subject: Subject { machine, host }, space, bytes } => {
+            let machine = host.load(&machine)?;
             let admission = machine.admit(space.as_ref().unwrap_or(&machine.main().name), bytes).map_err(failed)?;
             let unverified = machine.unverified([format!("{}.capacity", admission.space).as_str()]);
             let mut report = Report::new(format!("{admission}{}", unverified_note(&unverified)), json!(admission));

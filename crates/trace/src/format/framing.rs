@@ -146,11 +146,11 @@ pub struct Frames {
     path: PathBuf,
     file: BufReader<File>,
     /// The size of the file, or of as much of it as is to be read.
-    length: u64,
+    pub length: u64,
     /// The end of the last whole frame.
-    position: u64,
+    pub position: u64,
     /// Where the last frame began.
-    offset: u64,
+    pub offset: u64,
     pub version: u32,
 }
 
@@ -187,19 +187,15 @@ impl Frames {
         self.file.read_exact(bytes).map_err(|error| Error::io(&self.path, error))
     }
 
-    /// Where the last frame began.
-    pub fn offset(&self) -> u64 {
-        self.offset
-    }
-
-    /// The end of the last whole frame, and that of the file.
-    pub fn extent(&self) -> (u64, u64) {
-        (self.position, self.length)
-    }
-
     /// An error about the frame at an offset.
     pub fn invalid(&self, offset: u64, cause: impl std::fmt::Display) -> Error {
         Error::invalid_file(&self.path, format_args!("the frame at offset {offset} is invalid: {cause}"))
+    }
+
+    fn damaged(&self, part: &str) -> Error {
+        let cause =
+            format!("it is damaged: the {part} of the frame at offset {} does not match its checksum", self.offset);
+        Error::invalid_file(&self.path, cause)
     }
 
     /// Makes the frame at this offset the next.
@@ -215,14 +211,8 @@ impl Frames {
             let mut header = [0; HEADER_BYTES];
             self.fill(&mut header)?;
             self.offset = self.position;
-            let damaged = |frames: &Self, part: &str| {
-                let at = frames.offset;
-                let cause =
-                    format!("it is damaged: the {part} of the frame at offset {at} does not match its checksum");
-                Err(Error::invalid_file(&frames.path, cause))
-            };
             if !has_valid_checksum(&header) {
-                return damaged(self, "header");
+                return Err(self.damaged("header"));
             }
             let (kind, length) = (u32::from_le_bytes(field(&header, 0)), u64::from_le_bytes(field(&header, 4)));
             if length > room {
@@ -236,7 +226,7 @@ impl Frames {
             let mut payload = zeroed(length as usize)?;
             self.fill(&mut payload)?;
             if crc32fast::hash(&payload) != u32::from_le_bytes(field(&header, 12)) {
-                return damaged(self, "payload");
+                return Err(self.damaged("payload"));
             }
             if kind & SKIPPABLE == 0 || Frame::is_known(kind) {
                 return Frame::decode(kind, payload).map(Some).map_err(|cause| self.invalid(self.offset, cause));

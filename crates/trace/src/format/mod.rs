@@ -3,7 +3,6 @@
 //! These types are the format: `bincode` writes their fields in order, so none may be added, removed, moved or retyped.
 //! New facts go into new kinds of frame. Operations, dtypes, reasons and topics are names, so the set of each can grow.
 
-mod custom;
 pub mod explanations;
 pub mod framing;
 pub mod graphs;
@@ -51,7 +50,7 @@ impl Deref for Text {
 
 impl fmt::Display for Text {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        crate::display::Escaped(&self.0).fmt(f)
+        f.write_str(&tefra_attribution::printable(&self.0))
     }
 }
 

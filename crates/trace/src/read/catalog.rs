@@ -117,16 +117,12 @@ impl Catalog {
         }
         Ok(())
     }
-
-    pub fn reader(&self, frames: Frames) -> TensorReader<'_> {
-        TensorReader { catalog: self, frames }
-    }
 }
 
 /// Fetches tensors from the file.
 pub struct TensorReader<'t> {
-    catalog: &'t Catalog,
-    frames: Frames,
+    pub catalog: &'t Catalog,
+    pub frames: Frames,
 }
 
 impl TensorReader<'_> {

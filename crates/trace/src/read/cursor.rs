@@ -11,7 +11,7 @@ use super::catalog::Catalog;
 use crate::display::Operation;
 use crate::format::explanations::parse_reason;
 use crate::format::framing::{Frames, Tensors};
-use crate::format::{self, Call, Frame, Id, Outcome, Slot, Span, Submission, Text};
+use crate::format::{self, Call, Frame, Id, Outcome, Slot, Span, Stored, Submission, Text};
 
 /// What came of a flush that was launched.
 pub struct Results<'t> {
@@ -48,6 +48,15 @@ impl RecordedFlush<'_> {
 
     pub fn operation(&self, node: NodeId) -> Operation {
         Operation::of(&self.graph, node)
+    }
+
+    /// The digest of each output, if the recording has them.
+    pub fn digests(&self) -> Option<&[format::Digest]> {
+        self.results.as_ref()?.outcome.digests.as_deref()
+    }
+
+    pub fn stored(&self) -> Option<&Stored> {
+        self.results.as_ref()?.outcome.stored.as_ref()
     }
 
     /// The node and the tensor of each given input, unless the trace has structure only.
@@ -101,18 +110,17 @@ impl<'t> Cursor<'t> {
 
     /// The next flush, past any other events.
     pub fn next_flush(&mut self) -> Result<Option<Box<RecordedFlush<'t>>>> {
-        loop {
-            match self.next()? {
-                Some(Event::Flush(flush)) => return Ok(Some(flush)),
-                Some(_) => {}
-                None => return Ok(None),
+        while let Some(event) = self.next()? {
+            if let Event::Flush(flush) = event {
+                return Ok(Some(flush));
             }
         }
+        Ok(None)
     }
 
     pub fn next(&mut self) -> Result<Option<Event<'t>>> {
         while let Some(frame) = self.next_frame()? {
-            let offset = self.frames.offset();
+            let offset = self.frames.offset;
             let event = match frame {
                 Frame::Flush(flush) => {
                     self.ahead = self.next_frame()?;
@@ -163,14 +171,12 @@ impl<'t> Cursor<'t> {
         let exist = outputs.last().is_some_and(|last| last.index() < graph.nodes().len());
         require(exist && outputs.is_sorted_by(|a, b| a < b), "its outputs are not nodes in ascending order")?;
         let reason = parse_reason(&call.reason).unwrap_or(FlushReason::Requested);
+        let ends_step =
+            if catalog.training { reason == FlushReason::OptimizerStep } else { reason != FlushReason::Initializer };
         let mut flush = RecordedFlush {
             frame,
             step,
-            ends_step: if catalog.training {
-                reason == FlushReason::OptimizerStep
-            } else {
-                reason != FlushReason::Initializer
-            },
+            ends_step,
             call,
             device: catalog.devices.get(call.device, "device")?,
             same_release: &*start.writer == env!("CARGO_PKG_VERSION"),
@@ -215,19 +221,16 @@ impl<'t> Cursor<'t> {
     fn results(&self, flush: &RecordedFlush<'_>, outcome: Outcome) -> Result<Results<'t>, String> {
         let (explanation, needed) = self.catalog.plans.get(outcome.plan, "plan")?;
         let (nodes, missed) = (flush.graph.nodes().len(), outcome.miss.as_ref().and_then(|miss| miss.node));
-        require(
-            *needed <= nodes && missed.is_none_or(|node| (node as usize) < nodes),
-            "its plan names a node that its graph lacks",
-        )?;
+        let exist = *needed <= nodes && missed.is_none_or(|node| (node as usize) < nodes);
+        require(exist, "its plan names a node that its graph lacks")?;
         let digests = outcome.digests.as_ref().map(Vec::len);
         require(digests.is_none_or(|digests| digests == flush.outputs.len()), "it has not one digest for each output")?;
         if let Some(stored) = &outcome.stored {
             for (tensors, nodes) in [(&stored.inputs, &flush.inputs), (&stored.outputs, &flush.outputs)] {
                 require(tensors.len() == nodes.len(), "it has not one stored tensor for each input and output")?;
-                tensors
-                    .iter()
-                    .zip(nodes)
-                    .try_for_each(|(&id, &node)| self.catalog.check_tensor(id, &flush.graph[node]))?;
+                for (&id, &node) in tensors.iter().zip(nodes) {
+                    self.catalog.check_tensor(id, &flush.graph[node])?;
+                }
             }
         }
         Ok(Results { outcome, explanation })

@@ -10,7 +10,7 @@ use tefra_profiler::Timing;
 use tefra_runtime::Device;
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
-use crate::format::{self, Call, Frame, Id, Text, framing};
+use crate::format::{self, Frame, Id, Text, framing};
 
 /// The most nodes that are kept in order to recognize a graph without encoding it.
 const REMEMBERED_NODES: usize = 1 << 18;
@@ -40,7 +40,7 @@ pub struct Definitions {
     last: Id,
     interned: Interned,
     /// Whether a site has been defined since their module paths were last resolved.
-    has_new_sites: bool,
+    pub has_new_sites: bool,
     /// The size of all tensors that have been written.
     pub tensor_bytes: u64,
 }
@@ -74,7 +74,7 @@ impl Definitions {
         id
     }
 
-    fn define<T: Serialize>(&mut self, body: T, frame: fn((Id, T)) -> Frame) -> Id {
+    pub fn define<T: Serialize>(&mut self, body: T, frame: fn((Id, T)) -> Frame) -> Id {
         // Bodies of different types can encode alike.
         let seed = xxh3_128(std::any::type_name::<T>().as_bytes()) as u64;
         self.intern(xxh3_128_with_seed(&framing::encode(&body), seed), |id| frame((id, body)))
@@ -85,10 +85,6 @@ impl Definitions {
         let id = self.intern(xxh3_128(&elements), |id| Frame::Tensor(id, elements));
         self.tensor_bytes += if id > before { size } else { 0 };
         id
-    }
-
-    pub fn call(&mut self, call: Call) -> Id {
-        self.define(call, Frame::Call)
     }
 
     pub fn device(&mut self, device: Device) -> Id {
@@ -132,12 +128,6 @@ impl Definitions {
             }
         }
         self.has_new_sites = false;
-    }
-
-    pub fn resolve_new_sites(&mut self) {
-        if self.has_new_sites {
-            self.resolve_sites();
-        }
     }
 
     /// The ids of a graph's nodes, and of their sites.

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use tefra_files::{OutputKind, check_output, unused_name};
 use tefra_plan::settings;
@@ -13,6 +14,16 @@ use super::flight::{Flight, FlightRecorder};
 use super::recorder::{Recorder, Recording};
 
 static STARTED: OnceLock<Result<(Option<Recording>, Option<Flight>)>> = OnceLock::new();
+static IS_DATA_FORBIDDEN: AtomicBool = AtomicBool::new(false);
+
+/// Does what `TEFRA_RECORD_STRUCTURE_ONLY=1` does, for the recorders that start from now on.
+pub fn forbid_data() {
+    IS_DATA_FORBIDDEN.store(true, Ordering::Relaxed);
+}
+
+pub fn is_data_forbidden() -> Result<bool> {
+    Ok(settings::switch("TEFRA_RECORD_STRUCTURE_ONLY", false)? || IS_DATA_FORBIDDEN.load(Ordering::Relaxed))
+}
 
 /// Starts what `TEFRA_RECORD` and `TEFRA_FLIGHT_RECORDER` ask for, the first time that it is called.
 pub fn record_from_environment() -> Result<()> {
@@ -50,11 +61,8 @@ fn path(name: &str) -> Result<Option<PathBuf>> {
     check_output(&path, OutputKind::Trace).map_err(refused)?;
     let unused = unused_name(&path);
     if unused != path {
-        print_notice(format_args!(
-            "{name}: {} holds an earlier trace, so this one is {}",
-            path.display(),
-            unused.display()
-        ));
+        let (old, new) = (path.display(), unused.display());
+        print_notice(format_args!("{name}: {old} holds an earlier trace, so this one is {new}"));
     }
     Ok(Some(unused))
 }
@@ -70,11 +78,8 @@ fn start() -> Result<(Option<Recording>, Option<Flight>)> {
     };
     let arm = |path| {
         let steps = parsed("TEFRA_FLIGHT_STEPS", |text| text.parse().map_err(|_| "expected a number of steps".into()))?;
-        steps
-            .into_iter()
-            .fold(FlightRecorder::new(path), FlightRecorder::steps)
-            .start()
-            .map_err(with_variable("TEFRA_FLIGHT_RECORDER"))
+        let recorder = steps.into_iter().fold(FlightRecorder::new(path), FlightRecorder::steps);
+        recorder.start().map_err(with_variable("TEFRA_FLIGHT_RECORDER"))
     };
     let flight = path("TEFRA_FLIGHT_RECORDER")?.map(arm).transpose()?;
     Ok((path("TEFRA_RECORD")?.map(record).transpose()?, flight))

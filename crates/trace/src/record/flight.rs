@@ -14,11 +14,10 @@ use tefra_files::{OutputKind, check_output, write_output};
 use tefra_graph::{NodeId, Op, Site};
 use tefra_runtime::{Device, Error, ErrorKind, Flush, LaunchFn, LaunchResult, Observer, Result, Value, WeakId};
 
+use super::environment::is_data_forbidden;
 use super::exit::{self, EXIT_TIMEOUT, FinishOnExit, print_notice};
-use super::privacy::is_data_forbidden;
 use super::steps::StepCounter;
 use super::writer::{Detail, TraceWriter, start_frame};
-
 use crate::format::{Frame, framing, nanos};
 use crate::host_tensor::HostTensor;
 
@@ -73,13 +72,8 @@ impl FlightRecorder {
         let writer = TraceWriter::new(Box::new(move |frame| kept.lock().push(frame)));
         let steps = StepCounter::new(self.first_step);
         let segment_began = (steps.by_optimizer, steps.by_flush);
-        let active = ActiveFlight { writer, steps, segment_began, losses: VecDeque::new() };
-        let shared = Arc::new(FlightState {
-            options: self,
-            active: Mutex::new(Some(active)),
-            segments,
-            written: Mutex::default(),
-        });
+        let active = Mutex::new(Some(ActiveFlight { writer, steps, segment_began, losses: VecDeque::new() }));
+        let shared = Arc::new(FlightState { options: self, active, segments, written: Mutex::default() });
         exit::register(&shared);
         exit::install_panic_hook();
         Ok(Flight(shared))
@@ -181,12 +175,10 @@ impl FlightState {
     fn write(&self, cause: &str) {
         let path = &self.options.path;
         let written = self.segments.lock().write(path, cause).map_err(|error| Error::io(path, error));
-        match &written {
-            Ok(()) => {
-                print_notice(format_args!("{cause}; the flight recorder wrote the last steps to {}", path.display()))
-            }
-            Err(error) => print_notice(format_args!("{cause}; the flight recorder could not write {error}")),
-        }
+        print_notice(match &written {
+            Ok(()) => format!("{cause}; the flight recorder wrote the last steps to {}", path.display()),
+            Err(error) => format!("{cause}; the flight recorder could not write {error}"),
+        });
         *self.written.lock() = Some(written.map(|()| cause.into()));
     }
 

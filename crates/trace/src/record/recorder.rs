@@ -13,12 +13,11 @@ use parking_lot::Mutex;
 use tefra_files::{OutputKind, check_output};
 use tefra_runtime::{Device, Error, ErrorKind, Flush, LaunchFn, LaunchResult, Observer, Result, Value, WeakId};
 
+use super::environment::is_data_forbidden;
 use super::exit::{self, EXIT_TIMEOUT, FinishOnExit, print_notice};
-use super::privacy::is_data_forbidden;
 use super::steps::{StepCounter, inclusive};
 use super::timings::Timings;
 use super::writer::{Detail, TraceWriter, start_frame};
-
 use crate::format::{Decided, Frame, Rank, framing, nanos};
 
 /// The most frames that are queued for the disk before the program blocks.

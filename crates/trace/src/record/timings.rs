@@ -7,11 +7,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tefra_graph::DispatchIds;
 use tefra_profiler::{HostSpan, Interval, Profile, ProfileObserver, Timing};
-use tefra_runtime::Device;
+use tefra_runtime::{Device, Result, Value};
 
 use super::definitions::Definitions;
 use crate::format::explanations::activity_name;
 use crate::format::{Frame, Id, Span, Submission, Work, nanos};
+use crate::host_tensor::HostTensor;
 
 /// Far more flushes than a device has in flight.
 const REMEMBERED_FLUSHES: usize = 64;
@@ -20,10 +21,10 @@ thread_local! {
     static RECORDER_IS_READING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Runs `work`, and leaves the downloads that it makes out of the trace: they are no part of the program.
-pub fn untimed<T>(work: impl FnOnce() -> T) -> T {
+/// Reads a value, and leaves the download out of the trace: it is no part of the program.
+pub fn read_untimed(value: &Value) -> Result<HostTensor> {
     RECORDER_IS_READING.set(true);
-    let result = work();
+    let result = HostTensor::read(value);
     RECORDER_IS_READING.set(false);
     result
 }
@@ -46,7 +47,7 @@ impl ProfileObserver for PendingIntervals {
     }
 }
 
-struct TimedDevice {
+pub struct TimedDevice {
     device: Device,
     pending: Arc<PendingIntervals>,
     /// The dispatches and the serial of each recent flush, newest first.
@@ -81,7 +82,8 @@ impl TimedDevice {
 pub struct Timings(Vec<TimedDevice>);
 
 impl Timings {
-    fn timed(&mut self, device: Device) -> &mut TimedDevice {
+    /// Makes sure that what a device does next is timed.
+    pub fn watch(&mut self, device: Device) -> &mut TimedDevice {
         let place = self.0.iter().position(|timed| timed.device == device).unwrap_or_else(|| {
             let pending = Arc::new(PendingIntervals::default());
             device.profiler().subscribe(Arc::<PendingIntervals>::downgrade(&pending));
@@ -92,13 +94,8 @@ impl Timings {
         &mut self.0[place]
     }
 
-    /// Makes sure that what a device does next is timed.
-    pub fn watch(&mut self, device: Device) {
-        self.timed(device);
-    }
-
     pub fn launched(&mut self, device: Device, ids: DispatchIds, serial: u64) {
-        let flushes = &mut self.timed(device).flushes;
+        let flushes = &mut self.watch(device).flushes;
         flushes.truncate(REMEMBERED_FLUSHES);
         flushes.push_front((ids, serial));
     }

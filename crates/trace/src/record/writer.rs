@@ -7,10 +7,9 @@ use tefra_runtime::{Device, Flush, LaunchResult, Result, Value, WeakId};
 use super::definitions::{Definitions, FrameSink};
 use super::slots::Slots;
 use super::steps::StepCounter;
-use super::timings::untimed;
+use super::timings::read_untimed;
 use crate::format::explanations::reason_name;
 use crate::format::{self, Call, Frame, Id, Outcome, Slot, Stored, Text, nanos};
-use crate::host_tensor::HostTensor;
 
 /// How much is written about a flush. Each level includes those before it.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -55,10 +54,6 @@ fn structural_scalars(graph: &Graph) -> Vec<u64> {
     scalars
 }
 
-fn read(value: &Value) -> Result<HostTensor> {
-    untimed(|| HostTensor::read(value))
-}
-
 impl TraceWriter {
     pub fn new(sink: FrameSink) -> Self {
         Self { definitions: Definitions::new(sink), slots: Slots::default(), serial: 0 }
@@ -70,10 +65,6 @@ impl TraceWriter {
         self.definitions.forget();
         self.slots = Slots::default();
         self.definitions.write(Frame::Forget(()));
-    }
-
-    fn store(&mut self, value: &Value) -> Result<Id> {
-        Ok(self.definitions.tensor(read(value)?.bytes))
     }
 
     /// Writes a flush before it runs, so that one that never returns is in the file too.
@@ -96,7 +87,7 @@ impl TraceWriter {
             let weak_id = value.weak_id();
             let is_given = self.slots.of(&weak_id).is_none();
             let is_stored = detail >= if is_given { Detail::Inputs } else { Detail::Values };
-            let tensor = is_stored.then(|| self.store(value)).transpose()?;
+            let tensor = if is_stored { Some(self.definitions.tensor(read_untimed(value)?.bytes)) } else { None };
             if is_given {
                 given.push(number as u32);
                 tensors.extend(tensor);
@@ -129,7 +120,7 @@ impl TraceWriter {
             step: steps.by_optimizer,
             count: steps.by_flush,
             since: nanos(steps.since),
-            call: definitions.call(call),
+            call: definitions.define(call, Frame::Call),
             scalars: match detail {
                 Detail::Structure => structural_scalars(flush.graph),
                 _ => flush.graph.scalars().to_vec(),
@@ -142,8 +133,8 @@ impl TraceWriter {
 
     /// Writes the outcome of a flush.
     pub fn end(&mut self, open: OpenFlush, launched: &LaunchResult) -> Result<()> {
-        if open.reason == FlushReason::OptimizerStep {
-            self.definitions.resolve_new_sites();
+        if open.reason == FlushReason::OptimizerStep && self.definitions.has_new_sites {
+            self.definitions.resolve_sites();
         }
         let frame = match launched {
             Ok((values, record)) => Frame::Outcome(self.outcome(open, values, record)?),
@@ -161,7 +152,7 @@ impl TraceWriter {
         for (&slot, value) in open.outputs.iter().zip(values) {
             self.slots.fill(slot, value.weak_id());
             if open.detail >= Detail::Digests {
-                let array = read(value)?;
+                let array = read_untimed(value)?;
                 digests.push(array.digest());
                 stored_outputs.extend((open.detail == Detail::Values).then(|| self.definitions.tensor(array.bytes)));
             }

@@ -1,9 +1,7 @@
 //! A replay that is compared with the recording, or with the CPU back end.
 
-use std::ops::ControlFlow;
-
 use tefra_graph::Op;
-use tefra_runtime::{Device, DeviceReport, Result, Value};
+use tefra_runtime::{Device, DeviceReport, Error, Result, Value};
 
 use super::mismatch::{Checked, Mismatch, MismatchKind};
 use super::op_runner::OpRunner;
@@ -14,15 +12,12 @@ use crate::Trace;
 use crate::host_tensor::HostTensor;
 use crate::read::RecordedFlush;
 
-/// The first output whose checksum is not the recording's, inside `Some` if the recording has checksums.
-fn compare_checksums(flush: &RecordedFlush<'_>, outputs: &[Value]) -> Result<Option<Option<Mismatch>>> {
-    let Some(digests) = flush.results.as_ref().and_then(|results| results.outcome.digests.as_ref()) else {
-        return Ok(None);
-    };
-    for ((&node, value), recorded) in flush.outputs.iter().zip(outputs).zip(digests) {
+/// The first output whose checksum is not the recording's.
+fn compare_checksums(flush: &RecordedFlush<'_>, outputs: &[Value]) -> Result<Option<Mismatch>> {
+    for ((&node, value), recorded) in flush.outputs.iter().zip(outputs).zip(flush.digests().unwrap_or_default()) {
         let digest = HostTensor::read(value)?.digest();
         if digest.checksum != recorded.checksum {
-            return Ok(Some(Some(Mismatch {
+            return Ok(Some(Mismatch {
                 step: flush.step,
                 kind: MismatchKind::Checksum,
                 operation: flush.operation(node),
@@ -30,10 +25,22 @@ fn compare_checksums(flush: &RecordedFlush<'_>, outputs: &[Value]) -> Result<Opt
                 tolerance: 0.0,
                 element: None,
                 kernel: Vec::new(),
-            })));
+            }));
         }
     }
-    Ok(Some(None))
+    Ok(None)
+}
+
+/// Why a run of one operation at a time has ended early.
+enum Stop {
+    Mismatch(Box<Mismatch>),
+    Error(Error),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Error(error)
+    }
 }
 
 /// Runs a flush on a device one operation at a time, comparing each with the CPU back end, and then fused, which must
@@ -50,26 +57,27 @@ fn check_operations(
     let stepped = runner.run_unfused(flush, &values, |id, operands: &[(Value, Value)], value| {
         let (node, copies) = (&flush.graph[id], operands.iter().map(|(_, copy)| copy.clone()).collect::<Vec<_>>());
         if let Op::Input(number) = node.op {
-            return inputs[number as usize].upload(cpu, flush.site).map(ControlFlow::Continue);
+            return Ok(inputs[number as usize].upload(cpu, flush.site)?);
         }
         if node.op.is_view() {
-            return reference.run(&flush.graph, id, copies, node.dtype).map(ControlFlow::Continue);
+            return Ok(reference.run(&flush.graph, id, copies, node.dtype)?);
         }
-        let got = HostTensor::read(value)?;
+        let (got, check) =
+            (HostTensor::read(value)?, OpCheck { flush, node: id, operands: &copies, reference: &mut reference });
         // GLSL has no reference on the CPU.
-        if let Op::Custom(_) = node.op {
-            return got.upload(cpu, flush.site).map(ControlFlow::Continue);
+        if !matches!(node.op, Op::Custom(_))
+            && let Some(mismatch) = check.compare(&got)?
+        {
+            return Err(Stop::Mismatch(mismatch.into()));
         }
-        match (OpCheck { flush, node: id, operands: &copies, reference: &mut reference }).compare(&got)? {
-            Some(mismatch) => Ok(ControlFlow::Break(mismatch)),
-            None => got.upload(cpu, flush.site).map(ControlFlow::Continue),
-        }
-    })?;
+        Ok(got.upload(cpu, flush.site)?)
+    });
     let unfused = match stepped {
-        ControlFlow::Break(mismatch) => return Ok(Some(mismatch)),
+        Err(Stop::Error(error)) => return Err(error),
+        Err(Stop::Mismatch(mismatch)) => return Ok(Some(*mismatch)),
         // Which changes of state a fault stops depends on the order of the kernels.
-        ControlFlow::Continue(_) if runner.has_fault()? => return Ok(None),
-        ControlFlow::Continue(outputs) => outputs,
+        Ok(_) if runner.has_fault()? => return Ok(None),
+        Ok(outputs) => outputs,
     };
     let (results, record) = fused::run_whole(flush, device, inputs, &flush.outputs)?;
     for (result, (value, _)) in results.iter().zip(&unfused) {
@@ -118,13 +126,12 @@ impl Trace {
             checked.flushes += 1;
             checked.steps += u64::from(flush.ends_step);
         }
+        if checked.flushes == 0 {
+            return Err(self.error("it holds no flush, so there is nothing to check"));
+        }
         if checked.unchecked == checked.flushes {
-            let why = match checked.flushes {
-                0 => "it holds no flush, so there is nothing to check",
-                _ => {
-                    "it holds no results to hold the CPU back end against; check it on a Vulkan device, or just replay it"
-                }
-            };
+            let why =
+                "it holds no results to hold the CPU back end against; check it on a Vulkan device, or just replay it";
             return Err(self.error(why));
         }
         Ok(Checked { passed: true, ..checked })
@@ -138,8 +145,7 @@ impl Trace {
         checked: &mut Checked,
     ) -> Result<Option<Mismatch>> {
         let (device, cpu, state_device) = (devices.device, devices.cpu, devices.state_device(flush));
-        let outcome = flush.results.as_ref().map(|results| &results.outcome);
-        let is_exact = devices.recorded_on(flush, device) && outcome.is_some_and(|outcome| outcome.digests.is_some());
+        let is_exact = devices.recorded_on(flush, device) && flush.digests().is_some();
         let inputs = player.take_inputs(flush, state_device)?;
         let copies = (!is_exact && device != cpu).then(|| HostTensor::read_all(&inputs)).transpose()?;
         let Some(outputs) = player.launch(flush, state_device, &inputs)? else {
@@ -150,11 +156,11 @@ impl Trace {
 
         let mut is_compared = false;
         match compare_checksums(flush, &outputs)? {
-            Some(Some(mismatch)) if devices.recorded_on(flush, state_device) => {
+            Some(mismatch) if devices.recorded_on(flush, state_device) => {
                 let inputs = self.inputs_of(checked.flushes, devices)?;
                 return Ok(Some(check_operations(flush, state_device, cpu, &inputs)?.unwrap_or(mismatch)));
             }
-            Some(None) if state_device == device => {
+            None if flush.digests().is_some() && state_device == device => {
                 checked.identical += 1;
                 return Ok(None);
             }
@@ -168,9 +174,7 @@ impl Trace {
             is_compared = true;
         }
         // Where the CPU back end has just given the recorded bits, stored values have nothing to add.
-        if let Some(stored) =
-            outcome.and_then(|outcome| outcome.stored.as_ref()).filter(|_| !devices.recorded_on(flush, cpu))
-        {
+        if let Some(stored) = flush.stored().filter(|_| !devices.recorded_on(flush, cpu)) {
             if let Some(mismatch) = stored::compare(flush, device, stored, &mut player.tensors)? {
                 return Ok(Some(mismatch));
             }

@@ -1,8 +1,5 @@
 //! Finding a kernel that is wrong only when it is fused.
 
-use std::convert::Infallible;
-use std::ops::ControlFlow;
-
 use tefra_decisions::{Explanation, FlushReason, FlushRecord, StepInfo};
 use tefra_graph::{Graph, NodeId};
 use tefra_runtime::{Device, Faults, Flush, Result, Value};
@@ -52,20 +49,14 @@ fn earliest_wrong(
     explanation: &Explanation,
 ) -> Result<Option<Mismatch>> {
     let mut wrong = Vec::new();
-    let ControlFlow::Continue(_) =
-        OpRunner::new(device).run_unfused::<(), Infallible>(flush, inputs, |node, _, value| {
-            if let Ok(place) = nodes.binary_search(&node) {
-                let mismatch = Mismatch::between(
-                    flush,
-                    node,
-                    MismatchKind::FusedKernel,
-                    &results[place],
-                    &HostTensor::read(value)?,
-                );
-                wrong.extend(mismatch.map(|mismatch| (view_base(&flush.graph, node), mismatch)));
-            }
-            Ok(ControlFlow::Continue(()))
-        })?;
+    OpRunner::new(device).run_unfused(flush, inputs, |node, _, value| -> Result<()> {
+        if let Ok(place) = nodes.binary_search(&node) {
+            let alone = HostTensor::read(value)?;
+            let mismatch = Mismatch::between(flush, node, MismatchKind::FusedKernel, &results[place], &alone);
+            wrong.extend(mismatch.map(|mismatch| (view_base(&flush.graph, node), mismatch)));
+        }
+        Ok(())
+    })?;
     // An operation may take several kernels, of which the last stores its result.
     let kernel_of =
         |node| explanation.steps.iter().rposition(|step| step.operations.iter().any(|&(_, held)| held == node));

@@ -1,7 +1,6 @@
 //! Running a trace again.
 
 mod check;
-
 mod fused;
 mod mismatch;
 mod nan;
@@ -17,13 +16,14 @@ use std::time::Instant;
 pub use mismatch::{Checked, Element, Mismatch, MismatchKind};
 pub use nan::{InputRange, NonFinite};
 use serde::Serialize;
+use tefra_attribution::printable;
 use tefra_machine::Machine;
 use tefra_predict::{DryRun, Fit};
 use tefra_runtime::{Device, Result};
 
 use self::player::Player;
 use crate::Trace;
-use crate::display::{Escaped, counted};
+use crate::display::counted;
 
 /// What a replay did.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -45,7 +45,7 @@ impl fmt::Display for Replayed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (steps, flushes) = (counted(self.steps, "step"), counted(self.flushes, "flush"));
         write!(f, "Replayed {steps} ({flushes}) on {} in {:.2} s.", self.device, self.seconds)?;
-        self.errors.iter().try_for_each(|error| write!(f, "\nReproduced: {}", Escaped(error)))
+        self.errors.iter().try_for_each(|error| write!(f, "\nReproduced: {}", printable(error)))
     }
 }
 
@@ -55,7 +55,7 @@ impl Trace {
         let dry_run = DryRun::new(machine)?;
         Player::for_planning(self)?.run_all(dry_run.device())?;
         let mut fit = dry_run.finish();
-        if self.summary().devices.len() > 1 {
+        if self.summary.devices.len() > 1 {
             fit.notices.push("the trace has several devices, all of whose work is counted on this one".into());
         }
         Ok(fit)
@@ -66,7 +66,7 @@ impl Trace {
         let started = Instant::now();
         let errors = Player::new(self)?.run_all(device)?.finish()?;
         device.synchronize()?;
-        let (steps, flushes) = (self.summary().steps, self.summary().flushes);
+        let (steps, flushes) = (self.summary.steps, self.summary.flushes);
         Ok(Replayed { device: device.to_string(), steps, flushes, seconds: started.elapsed().as_secs_f64(), errors })
     }
 }

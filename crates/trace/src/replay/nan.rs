@@ -5,9 +5,7 @@
 //! are passed over.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::fmt;
-use std::ops::ControlFlow;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
@@ -100,10 +98,8 @@ impl fmt::Display for NonFinite {
         let Self { step, operation, value, index, count, .. } = self;
         let verb = if operation.name == "input" { "was handed in with" } else { "made" };
         let elements = counted(operation.shape.iter().product::<usize>() as u64, "element");
-        write!(
-            f,
-            "In step {step}, {operation}\n{verb} {value} at {index:?}; {count} of its {elements} went wrong there."
-        )?;
+        write!(f, "In step {step}, {operation}")?;
+        write!(f, "\n{verb} {value} at {index:?}; {count} of its {elements} went wrong there.")?;
         self.inputs.iter().enumerate().try_for_each(|(number, input)| write!(f, "\n  operand {number}: {input}"))?;
         if !self.kernel.is_empty() {
             write!(f, "\nThat happens only in a fused kernel, so it is a fault of Tefra or of the driver.")?;
@@ -207,10 +203,8 @@ impl NanSearch {
         let mut taint = vec![None; flush.outputs.len()];
         if are_finite.contains(&false) {
             let mut runner = OpRunner::new(self.device);
-            let ControlFlow::Continue(stepped) =
-                runner.run_unfused::<_, Infallible>(flush, &inputs, |id, operands, value| {
-                    self.propagate(flush, id, operands, value).map(ControlFlow::Continue)
-                })?;
+            let propagate = |id, operands: &[_], value: &Value| self.propagate(flush, id, operands, value);
+            let stepped = runner.run_unfused(flush, &inputs, propagate)?;
             taint = stepped.into_iter().map(|(_, taint)| taint).collect();
             if taint.iter().zip(&are_finite).any(|(taint, &is_finite)| taint.is_none() && !is_finite)
                 && let Some(found) = self.find_bad_kernel(flush, &inputs)?

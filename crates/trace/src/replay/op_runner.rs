@@ -1,11 +1,9 @@
 //! Running a graph one operation at a time. Fused code gives the same bits as unfused, so this shows the values that a
 //! fused kernel keeps in its registers.
 
-use std::ops::ControlFlow;
-
 use tefra_decisions::FlushReason;
 use tefra_graph::{DType, Graph, Node, NodeId, Op, Shape, Site, Start, Window};
-use tefra_runtime::{Device, Faults, Flush, Result, Value};
+use tefra_runtime::{Device, Error, Faults, Flush, Result, Value};
 
 use crate::read::RecordedFlush;
 
@@ -57,13 +55,8 @@ impl OpRunner {
             *slot = graph.push_scalar(scalars[slot.0 as usize]);
         }
         let input = |((value, shape), number): (&(Value, &Shape), u32)| {
-            let node = Node {
-                op: Op::Input(number),
-                inputs: Default::default(),
-                dtype: value.dtype(),
-                shape: (*shape).clone(),
-            };
-            graph.push(node, site)
+            let (op, dtype) = (Op::Input(number), value.dtype());
+            graph.push(Node { op, inputs: Default::default(), dtype, shape: (*shape).clone() }, site)
         };
         let inputs = operands.iter().zip(0..).map(input).collect();
         let result = graph.push(Node { op, inputs, dtype, shape: shape.clone() }, site);
@@ -82,12 +75,12 @@ impl OpRunner {
 
     /// Runs each operation that a flush's outputs need, in order, and shows it to `visit` with its operands and its value.
     /// What `visit` returns for a node is kept beside its value, and returned for the outputs.
-    pub fn run_unfused<T: Clone, B>(
+    pub fn run_unfused<T: Clone, E: From<Error>>(
         &mut self,
         flush: &RecordedFlush<'_>,
         inputs: &[Value],
-        mut visit: impl FnMut(NodeId, &[(Value, T)], &Value) -> Result<ControlFlow<B, T>>,
-    ) -> Result<ControlFlow<B, Vec<(Value, T)>>> {
+        mut visit: impl FnMut(NodeId, &[(Value, T)], &Value) -> Result<T, E>,
+    ) -> Result<Vec<(Value, T)>, E> {
         let last = last_uses(flush);
         let mut live: Vec<Option<(Value, T)>> = vec![None; last.len()];
         let get = |live: &[Option<(Value, T)>], id: &NodeId| live[id.index()].clone().expect("it has a use to come");
@@ -100,14 +93,12 @@ impl OpRunner {
                     self.run(&flush.graph, id, operands.iter().map(|(value, _)| value.clone()).collect(), node.dtype)?
                 }
             };
-            match visit(id, &operands, &value)? {
-                ControlFlow::Continue(made) => live[index] = Some((value, made)),
-                ControlFlow::Break(found) => return Ok(ControlFlow::Break(found)),
-            }
+            let made = visit(id, &operands, &value)?;
+            live[index] = Some((value, made));
             for input in node.inputs.iter().filter(|input| last[input.index()] == Some(index)) {
                 live[input.index()] = None;
             }
         }
-        Ok(ControlFlow::Continue(flush.outputs.iter().map(|output| get(&live, output)).collect()))
+        Ok(flush.outputs.iter().map(|output| get(&live, output)).collect())
     }
 }

@@ -6,7 +6,6 @@ use tefra_runtime::{Device, Error, Faults, Result, Value};
 use crate::Trace;
 use crate::format::framing::zeroed;
 use crate::format::{Slot, move_slots};
-use crate::host_tensor::HostTensor;
 use crate::read::{Cursor, Event, RecordedFlush, TensorReader};
 
 pub struct Player<'t> {
@@ -29,7 +28,7 @@ impl<'t> Player<'t> {
         Ok(Self {
             cursor: trace.cursor()?,
             tensors: trace.tensors()?,
-            structure_only: trace.summary().structure_only,
+            structure_only: trace.summary.structure_only,
             values: FxHashMap::default(),
             cells: FxHashMap::default(),
             errors: Vec::new(),
@@ -79,17 +78,14 @@ impl<'t> Player<'t> {
         let call = flush.call;
         call.released.iter().try_for_each(|&slot| self.release(slot))?;
         for (index, &number) in call.given.iter().enumerate() {
-            let node = &flush.graph[flush.inputs[number as usize]];
-            if device.is_dry() {
-                self.values.insert(call.inputs[number as usize], Value::empty(device, node.dtype, node.count())?);
-                continue;
-            }
-            let array = match flush.frame.given.get(index) {
-                Some(&tensor) => self.tensors.read(tensor, node.dtype)?,
-                None => HostTensor { dtype: node.dtype, bytes: zeroed(node.count() * node.dtype.size())? },
+            let id = flush.inputs[number as usize];
+            let (dtype, count, site) = (flush.graph[id].dtype, flush.graph[id].count(), flush.sites[id.index()]);
+            let value = match flush.frame.given.get(index) {
+                _ if device.is_dry() => Value::empty(device, dtype, count)?,
+                Some(&tensor) => self.tensors.read(tensor, dtype)?.upload(device, site)?,
+                None => Value::upload(device, dtype, &zeroed(count * dtype.size())?, site)?,
             };
-            let site = flush.sites[flush.inputs[number as usize].index()];
-            self.values.insert(call.inputs[number as usize], array.upload(device, site)?);
+            self.values.insert(call.inputs[number as usize], value);
         }
         let held = |slot| self.values.get(slot).expect("the cursor has checked the slots").clone();
         let inputs = call.inputs.iter().map(held).collect();
@@ -114,12 +110,11 @@ impl<'t> Player<'t> {
             Ok(outputs) => outputs.into_iter().map(Value::ignoring_faults).collect(),
             Err(error) => {
                 let error = Error::new(error.kind(), format_args!("in step {}: {error}", flush.step));
-                return if flush.failure.is_some() {
-                    self.errors.push(error.to_string());
-                    Ok(None)
-                } else {
-                    Err(error)
-                };
+                if flush.failure.is_none() {
+                    return Err(error);
+                }
+                self.errors.push(error.to_string());
+                return Ok(None);
             }
         };
         if flush.results.is_some() {
