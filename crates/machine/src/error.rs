@@ -106,7 +106,7 @@ impl fmt::Debug for MachineError {
 
 impl std::error::Error for MachineError {}
 
-pub(crate) type Result<T> = std::result::Result<T, MachineError>;
+pub(crate) type Result<T, E = MachineError> = std::result::Result<T, E>;
 
 /// A hint for an unknown word: the nearest known one, or else all of them.
 pub(crate) fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {

@@ -7,7 +7,6 @@ mod builder;
 mod error;
 mod figures;
 mod lexer;
-mod load;
 mod model;
 mod parser;
 mod price;

@@ -90,9 +90,9 @@ impl Machine {
             figures.push(format!("{}.bandwidth", space.name));
             time(work.bytes, rate)
         });
-        gaps.extend(
-            memory.is_none().then(|| format!("{} has no bandwidth, so memory counts nothing", self.main().name)),
-        );
+        if memory.is_none() {
+            gaps.push(format!("{} has no bandwidth, so memory counts nothing", self.main().name));
+        }
 
         let own = |kind: &str| if work.dtype == "f32" { kind.into() } else { format!("{}_{kind}", work.dtype) };
         let fields: &[&str] = match work.kernel {

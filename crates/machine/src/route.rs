@@ -59,7 +59,7 @@ fn crossed_spaces<'a>(blocks: &'a Blocks, from: &str, to: &str) -> Option<Vec<&'
 }
 
 /// The picoseconds of a transfer by the bandwidths of the spaces that it crosses, or why those give no time.
-pub(crate) fn containment_time(blocks: &Blocks, from: &str, to: &str, bytes: u64) -> std::result::Result<u128, String> {
+pub(crate) fn containment_time(blocks: &Blocks, from: &str, to: &str, bytes: u64) -> Result<u128, String> {
     let spaces = crossed_spaces(blocks, from, to).ok_or_else(|| format!("no space contains both {from} and {to}"))?;
     let most_replicas = spaces.iter().filter_map(|space| space.replicas).max().unwrap_or(1);
     let term = |space: &&Space| {
@@ -74,12 +74,12 @@ pub(crate) fn containment_time(blocks: &Blocks, from: &str, to: &str, bytes: u64
             (Some(Bandwidth::PerCycle(width)), Some(clock)) => Ok(duration(bytes.div_ceil(share(width)?), clock)),
         }
     };
-    let terms = spaces.iter().map(term).collect::<std::result::Result<Vec<_>, _>>()?.into_iter();
+    let terms = spaces.iter().map(term).collect::<Result<Vec<_>, _>>()?.into_iter();
     let is_streamed = blocks.find(to).is_some_and(|space| space.crossing == Crossing::Streamed);
     Ok(if is_streamed { terms.max().unwrap_or(0) } else { terms.sum() })
 }
 
-fn price(blocks: &Blocks, link: &Link, bytes: u64) -> std::result::Result<u128, String> {
+fn price(blocks: &Blocks, link: &Link, bytes: u64) -> Result<u128, String> {
     match link.cost {
         Cost::Rate(rate) => Ok(duration(bytes, rate.0)),
         Cost::Shared => Ok(0),
@@ -108,11 +108,8 @@ fn shortest_path<'a>(
 ) -> Option<Vec<&'a Link>> {
     let mut graph = DiGraph::<(), (&Link, Distance)>::new();
     let nodes: BTreeMap<_, _> = blocks.all_spaces().map(|space| (&*space.name, graph.add_node(()))).collect();
-    graph.extend_with_edges(
-        blocks
-            .links()
-            .filter_map(|link| Some((nodes[&*link.from], nodes[&*link.to], (link, Distance(length(link)?, 1))))),
-    );
+    let edge = |link: &'a Link| Some((nodes[&*link.from], nodes[&*link.to], (link, Distance(length(link)?, 1))));
+    graph.extend_with_edges(blocks.links().filter_map(edge));
     let distances = dijkstra(&graph, nodes[from], None, |edge| edge.weight().1);
     let (mut node, mut path) = (nodes[to], Vec::new());
     while node != nodes[from] {
@@ -145,7 +142,7 @@ impl Machine {
             let problem = format!("moving {bytes} from {from} to {to} takes over {} picoseconds", u64::MAX);
             return Err(MachineError::new(problem, "check the size and the rates"));
         }
-        let hop = |(link, price): (&&Link, std::result::Result<u128, String>)| Hop {
+        let hop = |(link, price): (&&Link, Result<u128, String>)| Hop {
             from: link.from.clone(),
             to: link.to.clone(),
             picoseconds: price.as_ref().ok().map(|&time| Picoseconds(time as u64)),

@@ -43,11 +43,8 @@ pub(crate) const OPERATIONS: Units = &[
     ("POP", K.pow(5)),
 ];
 
-/// What is wrong with a number, and how to fix it.
-pub(crate) type UnitError = (String, String);
-
-/// A decimal number of units, in the least unit.
-pub(crate) fn scale(number: &str, unit: &str, units: Units) -> Result<u64, UnitError> {
+/// A decimal number of units, in the least unit; or the problem and its remedy.
+pub(crate) fn scale(number: &str, unit: &str, units: Units) -> Result<u64, (String, String)> {
     let least = units[0].0;
     let Some(&(_, factor)) = units.iter().find(|(name, _)| *name == unit) else {
         if unit.starts_with(['e', 'E']) && unit[1..].chars().all(|c| c.is_ascii_digit()) {

@@ -9,8 +9,7 @@ use tefra_machine::{Bound, Bytes, Machine, Picoseconds};
 use tefra_runtime::{Device, Result};
 use tefra_schedule::Pricing;
 
-use crate::backward::BackwardStats;
-use crate::usage::{LoggedFlush, UsageLog};
+use crate::usage::{BackwardStats, LoggedFlush, UsageLog};
 use crate::{Fit, Part, dry};
 
 /// The times of one step.
@@ -43,10 +42,9 @@ impl StepTimes {
             }
             for route in flush.transfers.iter().filter(|route| with_uploads || route.from != Machine::HOST_MEMORY) {
                 let name = format!("{} -> {}", route.from, route.to);
-                times
-                    .used
-                    .gaps
-                    .extend(route.picoseconds.is_none().then(|| format!("{name} has no price, so it counts nothing")));
+                if route.picoseconds.is_none() {
+                    times.used.gaps.insert(format!("{name} has no price, so it counts nothing"));
+                }
                 times.unverified.extend(route.unverified.iter().cloned());
                 times.add(name.into(), Bound::Transfer, route.picoseconds.unwrap_or_default(), 1);
             }

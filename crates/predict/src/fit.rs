@@ -7,7 +7,7 @@ use tefra_machine::{Admission, Bound, Bytes, Picoseconds, printable};
 use tefra_runtime::machine::HeldTensors;
 use tefra_runtime::{Error, ErrorKind, Result};
 
-use crate::backward::BackwardStats;
+use crate::usage::BackwardStats;
 
 /// The most parts that are displayed.
 const SHOWN: usize = 8;
@@ -113,13 +113,6 @@ impl Fit {
         let bounds = self.parts.iter().map(|part| (self.ms_bound_by(part.bound), part.bound));
         let most = bounds.max_by(|a, b| a.0.total_cmp(&b.0)).filter(|_| self.device_ms >= self.host_ms);
         Self { bound: most.map_or(Bound::Latency, |(_, bound)| bound), ..self }
-    }
-
-    /// The same, with a transfer that each step must wait for.
-    pub(crate) fn with_transfer(mut self, name: &str, time: Picoseconds) -> Self {
-        self.parts.push(Part { name: name.into(), ms: time.ms(), count: 1, bound: Bound::Transfer });
-        (self.step_ms, self.device_ms) = (self.step_ms + time.ms(), self.device_ms + time.ms());
-        self.sorted()
     }
 
     /// An error, with the margin and the largest tensors, unless the peak is admitted.

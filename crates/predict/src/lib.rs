@@ -1,7 +1,6 @@
 //! Prediction: whether a program fits a machine, how long its step takes, and how it scales over ranks. The program runs
 //! on the dry device, which plans but computes nothing. This crate knows no tensors and no traces.
 
-mod backward;
 mod dry;
 mod dry_run;
 mod fit;

@@ -6,12 +6,12 @@
 use std::fmt;
 
 use tefra_graph::DType;
-use tefra_machine::{Bytes, Machine, Route};
+use tefra_machine::{Bound, Bytes, Machine, Route};
 use tefra_runtime::machine::BUCKET_BYTES;
 use tefra_runtime::{Error, ErrorKind, Result};
 
-use crate::backward::BackwardStats;
-use crate::fit::{Fit, Scaling, time};
+use crate::fit::{Fit, Part, Scaling, time};
+use crate::usage::BackwardStats;
 
 /// The space that stands for the devices of other nodes.
 const REMOTE: &str = "Remote_HBM";
@@ -55,8 +55,11 @@ impl Fit {
             let buckets = bytes.div_ceil(BUCKET_BYTES as u64) as f64;
             exposed_ms = (reduce_ms - backward.ms() * (1.0 - 1.0 / buckets)).max(reduce_ms / buckets);
             // The host waits for the all-reduce, so it no longer records one step while the device runs another.
-            self.step_ms = self.step_ms.max(self.device_ms + self.host_ms);
-            self = self.with_transfer("the all-reduce, beyond the backward pass", time(exposed_ms));
+            let (name, ms) = ("the all-reduce, beyond the backward pass".into(), time(exposed_ms).ms());
+            self.step_ms = self.step_ms.max(self.device_ms + self.host_ms) + ms;
+            self.device_ms += ms;
+            self.parts.push(Part { name, ms, count: 1, bound: Bound::Transfer });
+            self = self.sorted();
             self.peak_bytes = self.peak_bytes.saturating_add(if is_distributed { 0 } else { bytes });
             self.admission = node.main().admit_total(Bytes(self.peak_bytes));
             self.fits = self.admission.fits;
@@ -70,9 +73,8 @@ impl Fit {
     /// The time to all-reduce some bytes. Its caveats are added to the notices.
     fn all_reduce_ms(&mut self, node: &Machine, ranks: u64, bytes: u64, is_uploaded: bool) -> Result<f64> {
         let (main, host) = (&*node.main().name, Machine::HOST_MEMORY);
-        let sent = Bytes(
-            (u128::from(bytes) * u128::from(2 * (ranks - 1))).div_ceil(ranks.into()).try_into().unwrap_or(u64::MAX),
-        );
+        let sent = (u128::from(bytes) * u128::from(2 * (ranks - 1))).div_ceil(ranks.into());
+        let sent = Bytes(sent.try_into().unwrap_or(u64::MAX));
         let mut ring = Vec::new();
         if node.peers() > 1 {
             ring.push(node.route_to_peer(sent)?);

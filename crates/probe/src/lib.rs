@@ -49,12 +49,6 @@ struct Measurement {
     dispatches: f64,
 }
 
-impl Measurement {
-    fn flop_rate(self) -> f64 {
-        self.flops / self.seconds
-    }
-}
-
 /// The median of several trials.
 fn median(mut trial: impl FnMut() -> Result<f64>) -> Result<f64> {
     let mut figures = (0..WINDOWS).map(|_| trial()).collect::<Result<Vec<_>>>()?;
@@ -181,7 +175,7 @@ impl Probe {
                 let (a, b) = (square(size, dtype), square(size, dtype));
                 move || a.matmul(&b)
             })?);
-            results.rate(dtype.name(), run.flop_rate(), &format!("a GEMM of {size} x {size} x {size}"));
+            results.rate(dtype.name(), run.flops / run.seconds, &format!("a GEMM of {size} x {size} x {size}"));
             if dtype == DType::F32 {
                 let side = (size / 8).max(16);
                 let small = square(side, dtype) / (side as f64).sqrt();
@@ -201,24 +195,21 @@ impl Probe {
                 move || convolve(&x)
             })?);
             let method = format!("3 x 3 from 128 channels to 128, on {images} images of 16 x 16");
-            results.rate(&format!("{prefix}convolution"), run.flop_rate(), &method);
+            results.rate(&format!("{prefix}convolution"), run.flops / run.seconds, &method);
 
             let (heads, run) = largest(self.sweep_sizes(device, (1..=512, 8, 1.0), |heads| {
                 let [query, key, value] = [(); 3].map(|()| random([1, heads, 512, 64]));
                 move || query.scaled_dot_product_attention_with(&key, &value, Attention::new().is_causal(true))
             })?);
-            results.rate(
-                &format!("{prefix}attention"),
-                run.flop_rate(),
-                &format!("causal, in {heads} heads of 512 x 64"),
-            );
+            let method = format!("causal, in {heads} heads of 512 x 64");
+            results.rate(&format!("{prefix}attention"), run.flops / run.seconds, &method);
         }
 
         let (_, run) = largest(self.sweep_sizes(device, (1 << 12..=1 << 24, 4, 1.0), |count| {
             let x = Tensor::randn(count, device);
             move || (0..4).fold(x.clone(), |y, _| (((&y * &y + 1.0) * &x - &y) * 0.5 + &x).tanh())
         })?);
-        results.rate("elementwise", run.flop_rate(), "a fused chain in which one operation of seven is tanh");
+        results.rate("elementwise", run.flops / run.seconds, "a fused chain in which one operation of seven is tanh");
         Ok(())
     }
 

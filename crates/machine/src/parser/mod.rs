@@ -94,14 +94,9 @@ impl<'a> Parser<'a> {
     }
 
     fn unexpected(&self, wanted: &str) -> MachineError {
-        match self.peek(0) {
-            Token { kind: TokenKind::End, .. } => {
-                self.span().error("the file ends early", format_args!("expected {wanted}"))
-            }
-            Token { text, .. } => {
-                self.span().error(format_args!("found `{text:.40}`"), format_args!("expected {wanted}"))
-            }
-        }
+        let Token { kind, text, .. } = self.peek(0);
+        let problem = if kind == TokenKind::End { "the file ends early".into() } else { format!("found `{text:.40}`") };
+        self.span().error(problem, format_args!("expected {wanted}"))
     }
 
     fn eat(&mut self, text: &str) -> bool {
@@ -238,9 +233,8 @@ impl<'a> Parser<'a> {
     fn link(&mut self) -> Result<Link> {
         self.transfers += 1;
         if self.transfers > MAX_TRANSFERS {
-            return Err(self
-                .span()
-                .error(format_args!("the file has over {MAX_TRANSFERS} transfers"), "use `replicas`"));
+            let problem = format!("the file has over {MAX_TRANSFERS} transfers");
+            return Err(self.span().error(problem, "use `replicas`"));
         }
         let (from, (), to) = (self.space()?, self.expect("->")?, self.space()?);
         let cost = if !self.eat(":") {

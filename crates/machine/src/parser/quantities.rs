@@ -9,9 +9,8 @@ use crate::{Bandwidth, Bytes, Picoseconds};
 impl Parser<'_> {
     pub(super) fn integer<T: std::str::FromStr>(&mut self) -> Result<T> {
         let (span, number) = (self.span(), self.take(TokenKind::Number, "a whole number")?);
-        number
-            .parse()
-            .map_err(|_| span.error(format_args!("`{number:.40}` cannot be used"), "expected a small whole number"))
+        let unusable = |_| span.error(format_args!("`{number:.40}` cannot be used"), "expected a small whole number");
+        number.parse().map_err(unusable)
     }
 
     /// A number with a unit, which is not zero.
@@ -21,9 +20,7 @@ impl Parser<'_> {
             return Err(span.error("the number has a comma", "leave out separators, and write decimals with a point"));
         }
         if self.peek(1).text == ":" || self.peek(0).kind != TokenKind::Word {
-            return Err(
-                span.error(format_args!("`{number:.40}` has no unit"), format_args!("write it as in `{example}`"))
-            );
+            return Err(span.error(format!("`{number:.40}` has no unit"), format!("write it as in `{example}`")));
         }
         let unit = self.take(TokenKind::Word, "a unit")?;
         match scale(number, unit, units).map_err(|(problem, remedy)| span.error(problem, remedy))? {
