@@ -72,19 +72,6 @@ pub fn apportion(ranges: &[TimeRange]) -> Vec<f64> {
     shares
 }
 
-/// A lane for each range: the lowest in which it overlaps no other.
-pub fn lanes(ranges: &[TimeRange]) -> Vec<usize> {
-    let mut order: Vec<_> = (0..ranges.len()).collect();
-    order.sort_by_key(|&index| ranges[index].start);
-    let (mut lanes, mut ends) = (vec![0; ranges.len()], Vec::new());
-    for index in order {
-        let lane = ends.iter().position(|&end| end <= ranges[index].start).unwrap_or(ends.len());
-        ends.resize(ends.len().max(lane + 1), 0);
-        (lanes[index], ends[lane]) = (lane, ranges[index].end);
-    }
-    lanes
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -100,10 +87,5 @@ mod tests {
     #[test]
     fn a_moment_is_shared_equally_among_the_ranges_that_contain_it() {
         assert_eq!(apportion(&[0..10, 6..16, 7..7, 20..21]), [8.0, 8.0, 0.0, 1.0]);
-    }
-
-    #[test]
-    fn ranges_that_overlap_get_different_lanes() {
-        assert_eq!(lanes(&[0..10, 0..10, 10..12, 5..11, 11..13]), [0, 1, 0, 2, 1]);
     }
 }

@@ -2,7 +2,6 @@
 //! from a live device or from a file. This crate knows no back end.
 
 mod advice;
-mod capture;
 mod catalog;
 mod host;
 mod intervals;
@@ -21,7 +20,6 @@ mod units;
 mod window;
 
 pub use advice::{Advice, AdviceKind};
-pub use capture::Capture;
 pub use catalog::{CountedDecision, Operation};
 pub use host::HostRow;
 pub use measurements::{DispatchMetrics, KernelMetrics, Measurements, MetricsPass};
@@ -34,7 +32,7 @@ pub use report::Report;
 pub use rows::Row;
 pub use timers::TimerReport;
 pub use tree::{Node, Reading, Tree};
-pub use window::{DeviceInfo, ProfileWindow};
+pub use window::{Capture, DeviceInfo, ProfileWindow};
 
 #[cfg(test)]
 mod tests;

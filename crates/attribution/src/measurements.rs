@@ -112,7 +112,7 @@ impl MetricsPass {
             events.iter().map(|event| ((event.work, event.flush), event.nanoseconds)).collect();
         let samples: FxHashMap<DispatchId, _> = self.samples.iter().map(|sample| (sample.dispatch, sample)).collect();
         let mut dispatches = Vec::new();
-        for (flush, record) in complete.records().into_iter().enumerate() {
+        for (flush, record) in complete.records.iter().enumerate() {
             for (step, id) in record.explanation.steps.iter().zip(record.ids.iter()) {
                 let key @ (work, _) = catalog.join(&step.label, Some(id));
                 let (nanoseconds, sample) = (times.get(&key).copied(), samples.get(&id).copied());

@@ -95,17 +95,13 @@ impl Merged {
     /// Writes the timelines of all ranks on one clock, in the Trace Event format that Perfetto opens.
     pub fn write_perfetto(&self, to: impl Write) -> io::Result<()> {
         let mut to = BufWriter::new(to);
-        let part = |(row, (report, offset)): (&RankRow, _)| perfetto::RankTimeline {
-            report,
-            prefix: format!(
-                "Rank {}{}: ",
-                row.rank,
-                if self.straggler == Some(row.rank) { ", the straggler" } else { "" }
-            ),
-            offset,
-        };
-        let reports = self.reports.iter().map(|(report, offset)| (report, *offset));
-        perfetto::write(self.ranks.iter().zip(reports).map(part), &mut to)?;
+        let mut timelines = Vec::new();
+        for (row, (report, offset)) in self.ranks.iter().zip(&self.reports) {
+            let prefix =
+                format!("Rank {}{}: ", row.rank, if self.straggler == Some(row.rank) { ", the straggler" } else { "" });
+            timelines.push(perfetto::RankTimeline { report, prefix, offset: *offset });
+        }
+        perfetto::write(&timelines, &mut to)?;
         to.flush()
     }
 }

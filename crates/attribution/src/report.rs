@@ -98,7 +98,7 @@ impl Report {
     #[doc(hidden)]
     pub fn new(window: &ProfileWindow) -> Self {
         let complete = CompleteWindow::of(window);
-        let records = complete.records();
+        let records = &complete.records;
         let mut catalog = Catalog::new(&complete.entries);
         let timeline = Timeline::new(window, &complete, &mut catalog);
         let Catalog { works, decisions, flushes, mut locations, .. } = catalog;
@@ -129,8 +129,7 @@ impl Report {
             dispatches: count(|origin| !matches!(origin, WorkOrigin::Copy)),
             unjoined_dispatches: count(|origin| matches!(origin, WorkOrigin::Unknown)),
             decisions_published: window.published.max(window.entries.iter().map(|entry| entry.decision_count()).sum()),
-            advice: Analyzer { records: &records, timeline: &timeline, locations: &mut locations, is_gpu, timed }
-                .advise(),
+            advice: Analyzer { records, timeline: &timeline, locations: &mut locations, is_gpu, timed }.advise(),
             by_scope: tables.by_location(|location| match (&location.labels, &location.module) {
                 (Some(labels), Some(module)) => format!("{labels}/{module}"),
                 (labels, module) => labels.as_deref().or(module.as_deref()).unwrap_or(NO_SCOPE).into(),
@@ -141,13 +140,13 @@ impl Report {
             by_kernel: tables.by_kernel(),
             gaps: if timed { crate::predictions::gaps(&timeline, &works) } else { Vec::new() },
             host: if timed { host::rows(&timeline) } else { Vec::new() },
-            memory: memory::peak(&records, &mut locations),
+            memory: memory::peak(records, &mut locations),
             decisions,
             measurements: None,
             detail: Arc::new(TimelineDetail { is_gpu, timeline, works, flushes }),
         };
         report.notices = report.find_notices(window.timing);
-        report.notices.extend(crate::predictions::notices(&records));
+        report.notices.extend(crate::predictions::notices(records));
         report
     }
 

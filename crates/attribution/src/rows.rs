@@ -113,10 +113,8 @@ impl<'a> RowBuilder<'a> {
         let works = || members.iter().map(|&member| &self.works[member]);
         let totals = || members.iter().map(|&member| self.totals[member]);
         let sum = |figure: fn(&DeviceWork) -> u64| {
-            works()
-                .zip(totals())
-                .map(|(work, total)| figure(work).saturating_mul(total.count))
-                .fold(0, u64::saturating_add)
+            let amounts = works().zip(totals()).map(|(work, total)| figure(work).saturating_mul(total.count));
+            amounts.fold(0, u64::saturating_add)
         };
         let (flops, bytes) = (sum(|work| work.flops), sum(|work| work.bytes));
         let nanoseconds: f64 = totals().map(|total| total.nanoseconds).sum();

@@ -58,6 +58,8 @@ fn computes(profile: &Profile) -> bool {
 pub struct CompleteWindow<'a> {
     pub truncated: bool,
     pub entries: Vec<&'a LogEntry>,
+    /// The flushes among them, as the catalog numbers them.
+    pub records: Vec<&'a FlushRecord>,
     wall: Range<Duration>,
     profiles: Vec<&'a Profile>,
 }
@@ -91,15 +93,9 @@ impl<'a> CompleteWindow<'a> {
             });
         }
         wall.end = wall.end.max(wall.start);
-        Self { truncated: lost_spans || lost_profiles, entries, wall, profiles }
-    }
-
-    /// The flushes, as the catalog numbers them.
-    pub fn records(&self) -> Vec<&'a FlushRecord> {
-        self.entries
-            .iter()
-            .filter_map(|entry| if let LogEntry::Flush(record) = entry { Some(record) } else { None })
-            .collect()
+        let flush = |&entry: &&'a LogEntry| if let LogEntry::Flush(record) = entry { Some(record) } else { None };
+        let records = entries.iter().filter_map(flush).collect();
+        Self { truncated: lost_spans || lost_profiles, entries, records, wall, profiles }
     }
 
     fn range(&self, start: Duration, length: Duration) -> TimeRange {
@@ -111,11 +107,8 @@ impl<'a> CompleteWindow<'a> {
 
 impl Timeline {
     pub fn new(window: &ProfileWindow, complete: &CompleteWindow<'_>, catalog: &mut Catalog) -> Self {
-        let mut timeline = Self {
-            origin: complete.wall.start,
-            length: complete.range(complete.wall.start, Duration::MAX).end,
-            ..Self::default()
-        };
+        let (origin, length) = (complete.wall.start, complete.range(complete.wall.start, Duration::MAX).end);
+        let mut timeline = Self { origin, length, ..Self::default() };
         for span in window.spans.iter().filter(|span| span.range.end >= complete.wall.start) {
             timeline.spans.push(HostEvent {
                 activity: span.activity,
@@ -127,7 +120,7 @@ impl Timeline {
             timeline.events.push(DeviceEvent { work, flush, range, nanoseconds: 0.0, shared: false });
         };
         if window.timing == Timing::Off {
-            for record in complete.records() {
+            for record in &complete.records {
                 for (step, id) in record.explanation.steps.iter().zip(record.ids.iter()) {
                     add(catalog.join(&step.label, Some(id)), 0..0);
                 }

@@ -13,18 +13,6 @@ pub fn now() -> Duration {
     ORIGIN.elapsed()
 }
 
-/// The time covered by at least one of the ranges.
-fn union(ranges: impl IntoIterator<Item = Range<Duration>>) -> Duration {
-    let mut ranges: Vec<_> = ranges.into_iter().collect();
-    ranges.sort_unstable_by_key(|range| range.start);
-    let (mut covered, mut reached) = (Duration::ZERO, Duration::ZERO);
-    for range in ranges {
-        covered += range.end.saturating_sub(range.start.max(reached));
-        reached = reached.max(range.end);
-    }
-    covered
-}
-
 /// Names one batch of work handed to a device. Ids compare for equality and nothing else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SubmissionId(u64);
@@ -98,7 +86,14 @@ impl Profile {
 
     /// The time during which at least one dispatch or copy ran.
     pub fn gpu_time(&self) -> Duration {
-        union(self.parts().iter().map(Interval::range))
+        let mut ranges: Vec<_> = self.parts().iter().map(Interval::range).collect();
+        ranges.sort_unstable_by_key(|range| range.start);
+        let (mut covered, mut reached) = (Duration::ZERO, Duration::ZERO);
+        for range in ranges {
+            covered += range.end.saturating_sub(range.start.max(reached));
+            reached = reached.max(range.end);
+        }
+        covered
     }
 }
 

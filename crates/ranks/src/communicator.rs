@@ -64,10 +64,9 @@ impl Communicator {
             transport.all_gather(bytemuck::bytes_of(&header), bytemuck::cast_slice_mut(&mut headers))
         });
         let lengths: Vec<_> = headers.iter().map(|header| header[1] as usize).collect();
+        let inlined = |header: &Handshake| bytemuck::cast_slice(&header[2..])[..header[1] as usize].to_vec();
         let payloads = match lengths.iter().all(|&length| length <= INLINE_BYTES) {
-            true => {
-                headers.iter().map(|header| bytemuck::cast_slice(&header[2..])[..header[1] as usize].to_vec()).collect()
-            }
+            true => headers.iter().map(inlined).collect(),
             false => self.all_gather_uneven(payload, &lengths),
         };
         (headers.iter().all(|header| header[0] == hash), payloads)

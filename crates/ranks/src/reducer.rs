@@ -146,11 +146,8 @@ impl<'a> Reducer<'a> {
         drop(self.outbox.0.send(flat_bucket));
 
         let (ranks, bytes, dtype) = (self.world.ranks(), elements * self.dtype.size(), self.dtype);
-        let chosen = format!(
-            "all-reduce bucket {} of {} over {ranks} ranks: {bytes} bytes of {dtype}",
-            self.sent,
-            self.buckets.len()
-        );
+        let (number, all) = (self.sent, self.buckets.len());
+        let chosen = format!("all-reduce bucket {number} of {all} over {ranks} ranks: {bytes} bytes of {dtype}");
         let because = format!("its {count} gradient{} been recorded", if count == 1 { " has" } else { "s have" });
         self.world.log_decision(chosen, "waiting for more gradients", because);
     }

@@ -44,9 +44,8 @@ pub fn enable() {
 /// [`ErrorKind::InUse`] error, and changes nothing.
 pub fn disable() -> Result<()> {
     read_metrics_variable()?;
-    inner::disable().map_err(|_| {
-        Error::new(ErrorKind::InUse, "metrics are in use: drop every collection, group and set before disabling them")
-    })
+    let advice = "metrics are in use: drop every collection, group and set before disabling them";
+    if inner::disable() { Ok(()) } else { Err(Error::new(ErrorKind::InUse, advice)) }
 }
 
 /// Whether collection is allowed. A bad value of `TEFRA_ENABLE_METRICS` is an error.
@@ -157,12 +156,12 @@ fn join(metrics: &[Metric], passes: &[MetricsPass]) -> Result<Report> {
 /// One set of metrics, being collected from the work of all threads on a device. It keeps every dispatch until it ends.
 #[must_use = "collection stops when this is dropped"]
 pub struct Collection {
-    metrics: Vec<Metric>,
     session: Session,
     samples: Arc<Mutex<Vec<Sample>>>,
     clock: Option<ShaderClock>,
     _listener: ListenerGuard,
-    _hold: CollectionGuard,
+    /// Holding it keeps collection enabled.
+    set: Set,
 }
 
 impl Collection {
@@ -172,25 +171,21 @@ impl Collection {
     /// would disturb this set or be disturbed by it.
     #[track_caller]
     pub fn start(device: &Device, set: &Set) -> Result<Self> {
-        let (metrics, (timing, wanted), runtime) = (set.metrics(), set.needs(), runtime_device(device));
-        expect_offered(device, &metrics)?;
+        let ((timing, wanted), runtime) = (set.needs(), runtime_device(device));
+        expect_offered(device, &set.metrics())?;
         let clock = if wanted.timers { runtime.backend().shader_clock()? } else { None };
         let session = Session::start(device, timing, usize::MAX)?;
         let samples = Arc::<Mutex<Vec<Sample>>>::default();
         let found = samples.clone();
         let _listener = runtime.listen(wanted, move |samples| found.lock().extend_from_slice(samples))?;
-        Ok(Self { metrics, session, samples, clock, _listener, _hold: set.hold() })
+        Ok(Self { set: set.clone(), session, samples, clock, _listener })
     }
 
     #[track_caller]
     fn into_pass(self) -> Result<MetricsPass> {
         let window = self.session.window()?;
-        Ok(MetricsPass {
-            metrics: self.metrics,
-            window,
-            samples: std::mem::take(&mut self.samples.lock()),
-            clock: self.clock,
-        })
+        let samples = std::mem::take(&mut *self.samples.lock());
+        Ok(MetricsPass { metrics: self.set.metrics(), window, samples, clock: self.clock })
     }
 
     /// Finishes this thread's pending work, and gives a report with [`Report::measurements`].

@@ -114,11 +114,8 @@ impl Session {
             clock_advances: device.clock_advances(),
         };
         device.synchronize()?;
-        Ok(Self {
-            device: *device,
-            facts,
-            capture: Capture::start(device.profiler(), device.decisions(), timing, window),
-        })
+        let capture = Capture::start(device.profiler(), device.decisions(), timing, window);
+        Ok(Self { device: *device, facts, capture })
     }
 
     /// Finishes this thread's pending work, and gives the region so far.

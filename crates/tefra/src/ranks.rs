@@ -18,8 +18,6 @@
 //! # Ok::<(), tefra::Error>(())
 //! ```
 
-#[doc(hidden)]
-pub use tefra_ranks::{RankInfo, Transport};
 pub use tefra_ranks::{Replica, World};
 
 /// Joins the job that started this process. Call it once, before any device is opened. Without a launcher the world has

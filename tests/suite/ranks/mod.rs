@@ -8,7 +8,8 @@ mod trainer;
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
-use tefra::ranks::{RankInfo, Transport, World};
+use tefra::internal::{RankInfo, Transport};
+use tefra::ranks::World;
 
 /// What each rank has brought to each collective so far.
 type Mailboxes = (Mutex<Vec<Vec<Vec<u8>>>>, Condvar);

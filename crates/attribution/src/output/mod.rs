@@ -38,7 +38,7 @@ impl Report {
                 writeln!(to)?;
             }
             Format::Perfetto => {
-                perfetto::write([RankTimeline { report: self, prefix: String::new(), offset: 0 }], &mut to)?
+                perfetto::write(&[RankTimeline { report: self, prefix: String::new(), offset: 0 }], &mut to)?
             }
             Format::Html => html::write(self, &mut to)?,
         }

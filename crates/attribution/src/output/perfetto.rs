@@ -53,41 +53,30 @@ pub struct RankTimeline<'a> {
     pub offset: u64,
 }
 
-pub fn write<'a>(timelines: impl IntoIterator<Item = RankTimeline<'a>>, to: &mut dyn Write) -> io::Result<()> {
+pub fn write(timelines: &[RankTimeline<'_>], to: &mut dyn Write) -> io::Result<()> {
     write!(to, r#"{{"displayTimeUnit":"ns","traceEvents":["#)?;
     let mut separator = "";
     let mut emit = |event: Value| write!(to, "{}{event}", std::mem::replace(&mut separator, ",\n"));
-    for (number, part) in timelines.into_iter().enumerate() {
-        write_report(part, [2 * number + 1, 2 * number + 2], &mut emit)?;
-    }
-    writeln!(to, "]}}")
-}
-
-/// Emits a report's events, under these two process ids.
-fn write_report(
-    RankTimeline { report, prefix, offset }: RankTimeline<'_>,
-    [host, device]: [usize; 2],
-    emit: &mut dyn FnMut(Value) -> io::Result<()>,
-) -> io::Result<()> {
-    emit(naming("process_name", host, 0, &format!("{prefix}Host")))?;
-    emit(naming("process_name", device, 0, &format!("{prefix}{} ({})", report.device, report.device_name)))?;
-    let advice = report.advice.iter().map(|advice| format!("{}: {}", advice.source, advice.message));
-    for message in report.notices.iter().cloned().chain(advice) {
-        emit(json!({ "ph": "i", "s": "g", "name": message, "pid": host, "tid": 0, "ts": 0 }))?;
-    }
-    let mut explained = vec![false; report.detail.works.len()];
-    let microseconds = |nanoseconds: u64| nanoseconds as f64 / 1e3;
-    for (track, tid) in tracks::of(report).into_iter().zip(1..) {
-        let pid = if track.on_host { host } else { device };
-        emit(naming("thread_name", pid, tid, track.name))?;
-        for (range, subject) in track.slices {
-            let (name, arguments) = report.slice(subject, &mut explained);
-            let (start, length) =
-                (microseconds(range.start.saturating_add(offset)), microseconds(range.end - range.start));
-            emit(json!({
-                "ph": "X", "name": name, "pid": pid, "tid": tid, "ts": start, "dur": length, "args": arguments,
-            }))?;
+    for (number, RankTimeline { report, prefix, offset }) in timelines.iter().enumerate() {
+        let (host, device) = (2 * number + 1, 2 * number + 2);
+        emit(naming("process_name", host, 0, &format!("{prefix}Host")))?;
+        emit(naming("process_name", device, 0, &format!("{prefix}{} ({})", report.device, report.device_name)))?;
+        let advice = report.advice.iter().map(|advice| format!("{}: {}", advice.source, advice.message));
+        for message in report.notices.iter().cloned().chain(advice) {
+            emit(json!({ "ph": "i", "s": "g", "name": message, "pid": host, "tid": 0, "ts": 0 }))?;
+        }
+        let mut explained = vec![false; report.detail.works.len()];
+        let microseconds = |nanoseconds: u64| nanoseconds as f64 / 1e3;
+        for (track, tid) in tracks::of(report).into_iter().zip(1..) {
+            let pid = if track.on_host { host } else { device };
+            emit(naming("thread_name", pid, tid, track.name))?;
+            for (range, subject) in track.slices {
+                let (name, args) = report.slice(subject, &mut explained);
+                let (ts, dur) =
+                    (microseconds(range.start.saturating_add(*offset)), microseconds(range.end - range.start));
+                emit(json!({ "ph": "X", "name": name, "pid": pid, "tid": tid, "ts": ts, "dur": dur, "args": args }))?;
+            }
         }
     }
-    Ok(())
+    writeln!(to, "]}}")
 }

@@ -66,9 +66,8 @@ impl Report {
             let predicted = &[&*predicted][..usize::from(predicts)];
             let time = if self.timed { format!("{mark}{}", time(ms)) } else { "-".into() };
             let count = rows.iter().map(|row| row.count).sum::<u64>().to_string();
-            table.push(
-                &[&[name, &time], predicted, &[&percent(ms, self.gpu_busy_ms.unwrap_or(0.0)), &count], rest].concat(),
-            );
+            let share = percent(ms, self.gpu_busy_ms.unwrap_or(0.0));
+            table.push(&[&[name, &time], predicted, &[&share, &count], rest].concat());
         };
         let (shown, others) = split(rows);
         for row in shown {
@@ -127,10 +126,8 @@ fn write_memory(f: &mut Formatter<'_>, peak: &MemoryPeak) -> fmt::Result {
         push(owner.bytes, &[&role, owner.module.as_deref().unwrap_or(""), &source]);
     }
     if !others.is_empty() {
-        push(
-            others.iter().map(|owner| owner.bytes).fold(0, u64::saturating_add),
-            &[&format!("({} more)", others.len())],
-        );
+        let size = others.iter().map(|owner| owner.bytes).fold(0, u64::saturating_add);
+        push(size, &[&format!("({} more)", others.len())]);
     }
     write!(f, "{table}")
 }
@@ -158,13 +155,11 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         self.write_summary(f)?;
         let locations = || self.detail.works.iter().filter_map(|work| work.location());
-        for (title, rows, says_something) in [
-            ("By module", &self.by_module, locations().any(|location| location.module.is_some())),
-            ("By scope", &self.by_user_scope, locations().any(|location| location.labels.is_some())),
-        ] {
-            if says_something {
-                self.write_rows(f, title, rows, false)?;
-            }
+        if locations().any(|location| location.module.is_some()) {
+            self.write_rows(f, "By module", &self.by_module, false)?;
+        }
+        if locations().any(|location| location.labels.is_some()) {
+            self.write_rows(f, "By scope", &self.by_user_scope, false)?;
         }
         if !self.by_kernel.is_empty() {
             self.write_rows(f, "By source line", &self.by_source, true)?;

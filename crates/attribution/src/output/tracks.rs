@@ -5,7 +5,7 @@ use tefra_profiler::HostActivity;
 use crate::Report;
 use crate::catalog::WorkOrigin;
 use crate::host::ACTIVITIES;
-use crate::intervals::{TimeRange, lanes};
+use crate::intervals::TimeRange;
 use crate::timeline::{DeviceEvent, HostEvent};
 
 #[derive(Clone, Copy)]
@@ -28,9 +28,10 @@ pub struct Track<'a> {
 /// As many tracks of one name as its slices need.
 fn spread<'a>(name: &'static str, on_host: bool, mut slices: Vec<Slice<'a>>) -> Vec<Track<'a>> {
     slices.sort_by_key(|(range, _)| range.start);
-    let lanes = lanes(&slices.iter().map(|(range, _)| range.clone()).collect::<Vec<_>>());
-    let mut tracks = Vec::new();
-    for (slice, lane) in slices.into_iter().zip(lanes) {
+    let mut tracks = Vec::<Track<'_>>::new();
+    for slice in slices {
+        let is_free = |track: &Track<'_>| track.slices.last().is_none_or(|(last, _)| last.end <= slice.0.start);
+        let lane = tracks.iter().position(is_free).unwrap_or(tracks.len());
         if lane == tracks.len() {
             tracks.push(Track { name, on_host, slices: Vec::new() });
         }
@@ -69,4 +70,16 @@ pub fn of(report: &Report) -> Vec<Track<'_>> {
         tracks.extend(spread("dispatches", false, events(false)));
     }
     tracks
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slices_that_overlap_get_different_tracks() {
+        let slices = [0..10, 0..10, 10..12, 5..11, 11..13].map(|range| (range, SliceContent::Submission));
+        let starts = |track: &Track<'_>| Vec::from_iter(track.slices.iter().map(|(range, _)| range.start));
+        assert_eq!(Vec::from_iter(spread("", false, slices.into()).iter().map(starts)), [&[0, 10][..], &[0, 11], &[5]]);
+    }
 }

@@ -78,7 +78,7 @@ pub struct Group {
     description: String,
     metrics: Vec<Metric>,
     #[serde(skip)]
-    hold: CollectionGuard,
+    _hold: CollectionGuard,
 }
 
 impl Group {
@@ -136,11 +136,6 @@ impl Set {
         };
         (timing, wanted)
     }
-
-    #[doc(hidden)]
-    pub fn hold(&self) -> CollectionGuard {
-        self.groups[0].hold.clone()
-    }
 }
 
 /// Puts each metric into one group, with those whose resources do not overlap.
@@ -156,7 +151,7 @@ pub fn groups(
         name: format!("{prefix}{number}"),
         description: description.into(),
         metrics: part.into_iter().map(|at| metrics[at].clone()).collect(),
-        hold: hold.clone(),
+        _hold: hold.clone(),
     };
     divide(&metrics.chunks(1).collect::<Vec<_>>(), passes).into_iter().enumerate().map(group).collect()
 }

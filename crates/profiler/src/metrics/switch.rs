@@ -15,16 +15,11 @@ pub fn is_enabled() -> bool {
     GUARDS.lock().is_some()
 }
 
-/// Forbids collection, unless there are live guards; then it returns their number.
-pub fn disable() -> Result<(), usize> {
+/// Forbids collection, unless there are live guards. Returns whether it is forbidden now.
+pub fn disable() -> bool {
     let mut guards = GUARDS.lock();
-    match *guards {
-        Some(count @ 1..) => Err(count),
-        _ => {
-            *guards = None;
-            Ok(())
-        }
-    }
+    guards.take_if(|count| *count == 0);
+    guards.is_none()
 }
 
 /// Keeps collection enabled while it lives.

@@ -24,7 +24,6 @@
 mod components;
 
 use std::fmt;
-use std::marker::PhantomData;
 use std::sync::Arc;
 use std::thread::ThreadId;
 
@@ -166,7 +165,7 @@ impl Bundle {
         }
         let stops = self.components.iter().map(|component| component.start(name)).collect::<Result<_>>()?;
         let number = Some(self.shared.lock().enter(name));
-        Ok(Region { number, stops, devices, shared: self.shared.clone(), _on_one_thread: PhantomData })
+        Ok(Region { number, stops, devices, shared: self.shared.clone() })
     }
 
     /// Runs `work` as a region. Operations whose results nothing holds are not run, so return the tensors that matter.
@@ -197,10 +196,10 @@ impl fmt::Debug for Bundle {
 pub struct Region {
     /// `None` once it has ended.
     number: Option<u64>,
+    /// These are not `Send`, which keeps a region on its thread.
     stops: Vec<Stop>,
     devices: Vec<Device>,
     shared: Arc<Mutex<CallTree>>,
-    _on_one_thread: PhantomData<*const ()>,
 }
 
 impl Region {
