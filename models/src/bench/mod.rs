@@ -260,7 +260,7 @@ fn image_step(
 }
 
 fn text_step(config: &GptConfig, sequences: usize, precision: DType, device: &Device) -> (Step, usize) {
-    let (vocabulary, context) = (config.vocabulary as i64, config.context);
+    let (vocabulary, context) = (config.vocab_size as i64, config.n_positions);
     let batch = || {
         let ids = Tensor::randint(0, vocabulary, [sequences, context], device);
         (ids, Tensor::randint(0, vocabulary, sequences * context, device))

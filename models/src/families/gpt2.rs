@@ -1,5 +1,6 @@
 //! GPT-2 (Radford et al., 2019), with the parameter names of `transformers` and the initialization of nanoGPT.
 
+use serde::Serialize;
 use serde_json::{Value, json};
 use tefra::Result;
 use tefra::nn::StateDict;
@@ -10,24 +11,26 @@ use super::decoder::{INIT_STD, Sequence, embedding, linear, lm_head, split_heads
 use super::{Family, Inputs, Model};
 use crate::checkpoint::{Checkpoint, Config, MAX_LAYERS, WeightLayout};
 
-/// The sizes of a [`Gpt`].
-#[derive(Clone, Debug, PartialEq)]
+/// The sizes of a [`Gpt`]. Its fields are the keys of `config.json`.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(tag = "model_type", rename = "gpt2")]
 #[must_use]
 pub struct GptConfig {
-    pub(crate) vocabulary: usize,
-    pub(crate) context: usize,
-    layers: usize,
-    heads: usize,
-    width: usize,
+    pub(crate) vocab_size: usize,
+    pub(crate) n_positions: usize,
+    n_layer: usize,
+    n_head: usize,
+    n_embd: usize,
     /// The width inside the MLPs.
-    hidden: usize,
-    embedding_dropout: f64,
-    attention_dropout: f64,
-    residual_dropout: f64,
+    n_inner: usize,
+    embd_pdrop: f64,
+    attn_pdrop: f64,
+    resid_pdrop: f64,
     bias: bool,
-    eps: f64,
-    exact_gelu: bool,
-    tied: bool,
+    layer_norm_epsilon: f64,
+    /// `gelu`, or `gelu_new` for its approximation by tanh.
+    activation_function: &'static str,
+    tie_word_embeddings: bool,
 }
 
 impl GptConfig {
@@ -39,19 +42,19 @@ impl GptConfig {
     pub fn new(vocabulary: usize, context: usize, layers: usize, heads: usize, width: usize) -> Self {
         assert!(heads > 0 && width.is_multiple_of(heads), "GptConfig: {heads} heads do not divide a width of {width}");
         Self {
-            vocabulary,
-            context,
-            layers,
-            heads,
-            width,
-            hidden: 4 * width,
-            embedding_dropout: 0.0,
-            attention_dropout: 0.0,
-            residual_dropout: 0.0,
+            vocab_size: vocabulary,
+            n_positions: context,
+            n_layer: layers,
+            n_head: heads,
+            n_embd: width,
+            n_inner: 4 * width,
+            embd_pdrop: 0.0,
+            attn_pdrop: 0.0,
+            resid_pdrop: 0.0,
             bias: true,
-            eps: 1e-5,
-            exact_gelu: false,
-            tied: true,
+            layer_norm_epsilon: 1e-5,
+            activation_function: "gelu_new",
+            tie_word_embeddings: true,
         }
     }
 
@@ -72,17 +75,17 @@ impl GptConfig {
 
     /// The number of distinct tokens.
     pub fn vocabulary(self, vocabulary: usize) -> Self {
-        Self { vocabulary, ..self }
+        Self { vocab_size: vocabulary, ..self }
     }
 
     /// The most tokens that the model sees at once.
     pub fn context(self, context: usize) -> Self {
-        Self { context, ..self }
+        Self { n_positions: context, ..self }
     }
 
     /// The probability of dropout on the embeddings, the attention weights and each block's two outputs.
     pub fn dropout(self, probability: f64) -> Self {
-        Self { embedding_dropout: probability, attention_dropout: probability, residual_dropout: probability, ..self }
+        Self { embd_pdrop: probability, attn_pdrop: probability, resid_pdrop: probability, ..self }
     }
 
     /// Whether linear layers and norms have biases.
@@ -91,18 +94,18 @@ impl GptConfig {
     }
 
     fn norm(&self, device: &Device) -> nn::LayerNorm {
-        let norm = nn::LayerNorm::new(self.width, device).eps(self.eps);
+        let norm = nn::LayerNorm::new(self.n_embd, device).eps(self.layer_norm_epsilon);
         if self.bias { norm } else { norm.without_bias() }
     }
 
     /// A layer that reads the residual stream.
     fn input_projection(&self, outputs: usize, device: &Device) -> nn::Linear {
-        linear(self.width, outputs, INIT_STD, self.bias, device)
+        linear(self.n_embd, outputs, INIT_STD, self.bias, device)
     }
 
     /// A layer that adds to the residual stream. It starts smaller, so that the sum of them all does not grow with depth.
     fn output_projection(&self, inputs: usize, device: &Device) -> nn::Linear {
-        linear(inputs, self.width, INIT_STD / (2.0 * self.layers as f64).sqrt(), self.bias, device)
+        linear(inputs, self.n_embd, INIT_STD / (2.0 * self.n_layer as f64).sqrt(), self.bias, device)
     }
 }
 
@@ -135,13 +138,13 @@ pub struct Gpt {
 impl Gpt {
     /// A model with random weights.
     pub fn new(config: &GptConfig, device: &Device) -> Self {
-        let wte = embedding(config.vocabulary, config.width, device);
+        let wte = embedding(config.vocab_size, config.n_embd, device);
         Self {
-            wpe: embedding(config.context, config.width, device),
-            drop: nn::Dropout::new(config.embedding_dropout),
-            blocks: (0..config.layers).map(|_| Block::new(config, device)).collect(),
+            wpe: embedding(config.n_positions, config.n_embd, device),
+            drop: nn::Dropout::new(config.embd_pdrop),
+            blocks: (0..config.n_layer).map(|_| Block::new(config, device)).collect(),
             ln_f: config.norm(device),
-            lm_head: lm_head(&wte, config.tied),
+            lm_head: lm_head(&wte, config.tie_word_embeddings),
             wte,
             config: config.clone(),
         }
@@ -157,7 +160,7 @@ impl Forward for Gpt {
 
 impl Model for Gpt {
     fn backbone(&self, inputs: &mut Inputs<'_>) -> Tensor {
-        let mut sequence = Sequence::take(inputs, self.blocks.len(), self.config.context);
+        let mut sequence = Sequence::take(inputs, self.blocks.len(), self.config.n_positions);
         let positions = match sequence.positions {
             Some(positions) => self.wpe.forward(positions),
             None => self.wpe.weight().value().narrow(0, sequence.start, sequence.ids.size(1)),
@@ -182,7 +185,7 @@ impl Model for Gpt {
     }
 
     fn context(&self) -> Option<usize> {
-        Some(self.config.context)
+        Some(self.config.n_positions)
     }
 
     fn is_causal(&self) -> bool {
@@ -199,24 +202,9 @@ impl Model for Gpt {
     }
 
     fn config(&self) -> Value {
-        let sizes = &self.config;
-        json!({
-            "model_type": "gpt2",
-            "architectures": ["GPT2LMHeadModel"],
-            "vocab_size": sizes.vocabulary,
-            "n_positions": sizes.context,
-            "n_layer": sizes.layers,
-            "n_head": sizes.heads,
-            "n_embd": sizes.width,
-            "n_inner": sizes.hidden,
-            "embd_pdrop": sizes.embedding_dropout,
-            "attn_pdrop": sizes.attention_dropout,
-            "resid_pdrop": sizes.residual_dropout,
-            "bias": sizes.bias,
-            "layer_norm_epsilon": sizes.eps,
-            "activation_function": if sizes.exact_gelu { "gelu" } else { "gelu_new" },
-            "tie_word_embeddings": sizes.tied,
-        })
+        let mut config = json!(self.config);
+        config["architectures"] = json!(["GPT2LMHeadModel"]);
+        config
     }
 }
 
@@ -230,7 +218,7 @@ impl Family for Gpt {
 
     fn open(checkpoint: &mut Checkpoint<'_>) -> Result<Self> {
         let mut config = read_config(checkpoint.config)?;
-        config.tied = config.tied && !checkpoint.has_untied_head("wte.weight")?;
+        config.tie_word_embeddings = config.tie_word_embeddings && !checkpoint.has_untied_head("wte.weight")?;
         // A model with no biases is saved with zeros in their place, which `transformers` may since have trained.
         if !checkpoint.config.or("bias", true)? {
             let tensors = checkpoint.tensors()?;
@@ -261,21 +249,22 @@ fn read_config(config: &Config) -> Result<GptConfig> {
         return Err(config.wrong(heads_key, format_args!("is {heads}, which does not divide `{width_key}`, {width}")));
     }
     let dropout = |key| config.within(key, 0.1, 0.0..=1.0);
-    let activations = [("gelu_new", false), ("gelu_pytorch_tanh", false), ("gelu_fast", false), ("gelu", true)];
+    let tanh = "gelu_new";
+    let activations = [("gelu_new", tanh), ("gelu_pytorch_tanh", tanh), ("gelu_fast", tanh), ("gelu", "gelu")];
     Ok(GptConfig {
-        vocabulary: config.size("vocab_size", 50_257)?,
-        context: config.size(key("max_position_embeddings", "n_positions"), 1024)?,
-        layers: config.within(key("num_hidden_layers", "n_layer"), 12, 1..=MAX_LAYERS)?,
-        heads,
-        width,
-        hidden: config.size("n_inner", 4 * width)?,
-        embedding_dropout: dropout("embd_pdrop")?,
-        attention_dropout: dropout("attn_pdrop")?,
-        residual_dropout: dropout("resid_pdrop")?,
+        vocab_size: config.size("vocab_size", 50_257)?,
+        n_positions: config.size(key("max_position_embeddings", "n_positions"), 1024)?,
+        n_layer: config.within(key("num_hidden_layers", "n_layer"), 12, 1..=MAX_LAYERS)?,
+        n_head: heads,
+        n_embd: width,
+        n_inner: config.size("n_inner", 4 * width)?,
+        embd_pdrop: dropout("embd_pdrop")?,
+        attn_pdrop: dropout("attn_pdrop")?,
+        resid_pdrop: dropout("resid_pdrop")?,
         bias: true,
-        eps: config.within("layer_norm_epsilon", 1e-5, 0.0..=1.0)?,
-        exact_gelu: config.choice("activation_function", &activations)?,
-        tied: config.or("tie_word_embeddings", true)?,
+        layer_norm_epsilon: config.within("layer_norm_epsilon", 1e-5, 0.0..=1.0)?,
+        activation_function: config.choice("activation_function", &activations)?,
+        tie_word_embeddings: config.or("tie_word_embeddings", true)?,
     })
 }
 
@@ -302,18 +291,18 @@ impl Block {
         Self {
             ln_1: config.norm(device),
             attn: SelfAttention {
-                c_attn: config.input_projection(3 * config.width, device),
-                attn_dropout: nn::Dropout::new(config.attention_dropout),
-                c_proj: config.output_projection(config.width, device),
-                resid_dropout: nn::Dropout::new(config.residual_dropout),
-                heads: config.heads,
+                c_attn: config.input_projection(3 * config.n_embd, device),
+                attn_dropout: nn::Dropout::new(config.attn_pdrop),
+                c_proj: config.output_projection(config.n_embd, device),
+                resid_dropout: nn::Dropout::new(config.resid_pdrop),
+                heads: config.n_head,
             },
             ln_2: config.norm(device),
             mlp: GptMlp {
-                c_fc: config.input_projection(config.hidden, device),
-                c_proj: config.output_projection(config.hidden, device),
-                dropout: nn::Dropout::new(config.residual_dropout),
-                exact_gelu: config.exact_gelu,
+                c_fc: config.input_projection(config.n_inner, device),
+                c_proj: config.output_projection(config.n_inner, device),
+                dropout: nn::Dropout::new(config.resid_pdrop),
+                exact_gelu: config.activation_function == "gelu",
             },
         }
     }

@@ -1,5 +1,6 @@
 //! Llama (Touvron et al., 2023), the architecture of SmolLM2, with the parameter names of `transformers`.
 
+use serde::Serialize;
 use serde_json::{Value, json};
 use tefra::Result;
 use tefra::nn::Rotary;
@@ -9,24 +10,25 @@ use super::decoder::{INIT_STD, Sequence, embedding, linear, lm_head, split_heads
 use super::{Family, Inputs, Model};
 use crate::checkpoint::{Checkpoint, Config, MAX_LAYERS, WeightLayout};
 
-/// The sizes of a [`Llama`].
-#[derive(Clone, Debug, PartialEq)]
+/// The sizes of a [`Llama`]. Its fields are the keys of `config.json`.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(tag = "model_type", rename = "llama")]
 #[must_use]
 pub struct LlamaConfig {
-    vocabulary: usize,
-    context: usize,
-    layers: usize,
-    heads: usize,
-    kv_heads: usize,
-    head_width: usize,
-    width: usize,
-    hidden: usize,
-    rotary_base: f64,
-    eps: f64,
+    vocab_size: usize,
+    max_position_embeddings: usize,
+    num_hidden_layers: usize,
+    num_attention_heads: usize,
+    num_key_value_heads: usize,
+    head_dim: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
+    rope_theta: f64,
+    rms_norm_eps: f64,
     attention_dropout: f64,
     attention_bias: bool,
     mlp_bias: bool,
-    tied: bool,
+    tie_word_embeddings: bool,
 }
 
 impl LlamaConfig {
@@ -39,36 +41,36 @@ impl LlamaConfig {
         let divides = heads > 0 && width.is_multiple_of(2 * heads);
         assert!(divides, "LlamaConfig: {heads} heads do not divide a width of {width} into even parts");
         Self {
-            vocabulary,
-            context,
-            layers,
-            heads,
-            kv_heads: heads,
-            head_width: width / heads,
-            width,
-            hidden: 8 * width / 3,
-            rotary_base: 10_000.0,
-            eps: 1e-5,
+            vocab_size: vocabulary,
+            max_position_embeddings: context,
+            num_hidden_layers: layers,
+            num_attention_heads: heads,
+            num_key_value_heads: heads,
+            head_dim: width / heads,
+            hidden_size: width,
+            intermediate_size: 8 * width / 3,
+            rope_theta: 10_000.0,
+            rms_norm_eps: 1e-5,
             attention_dropout: 0.0,
             attention_bias: false,
             mlp_bias: false,
-            tied: true,
+            tie_word_embeddings: true,
         }
     }
 
     /// SmolLM2-135M: 49,152 tokens, 30 layers, 9 heads in 3 groups, a width of 576 and a context of 8,192.
     pub fn smollm2_135m() -> Self {
-        Self { rotary_base: 100_000.0, ..Self::new(49_152, 8192, 30, 9, 576).kv_heads(3) }
+        Self { rope_theta: 100_000.0, ..Self::new(49_152, 8192, 30, 9, 576).kv_heads(3) }
     }
 
     /// The number of distinct tokens.
     pub fn vocabulary(self, vocabulary: usize) -> Self {
-        Self { vocabulary, ..self }
+        Self { vocab_size: vocabulary, ..self }
     }
 
     /// The most tokens that the model sees at once.
     pub fn context(self, context: usize) -> Self {
-        Self { context, ..self }
+        Self { max_position_embeddings: context, ..self }
     }
 
     /// The heads of keys and values, each of which serves a group of query heads.
@@ -77,13 +79,13 @@ impl LlamaConfig {
     /// If they do not divide the query heads.
     #[track_caller]
     pub fn kv_heads(self, kv_heads: usize) -> Self {
-        let heads = self.heads;
+        let heads = self.num_attention_heads;
         assert!(heads.is_multiple_of(kv_heads), "kv_heads: {kv_heads} does not divide the {heads} query heads");
-        Self { kv_heads, ..self }
+        Self { num_key_value_heads: kv_heads, ..self }
     }
 
     fn norm(&self, device: &Device) -> nn::RmsNorm {
-        nn::RmsNorm::new(self.width, device).eps(self.eps)
+        nn::RmsNorm::new(self.hidden_size, device).eps(self.rms_norm_eps)
     }
 }
 
@@ -101,11 +103,11 @@ pub struct Llama {
 impl Llama {
     /// A model with random weights.
     pub fn new(config: &LlamaConfig, device: &Device) -> Self {
-        let embed_tokens = embedding(config.vocabulary, config.width, device);
+        let embed_tokens = embedding(config.vocab_size, config.hidden_size, device);
         Self {
-            layers: (0..config.layers).map(|_| Block::new(config, device)).collect(),
+            layers: (0..config.num_hidden_layers).map(|_| Block::new(config, device)).collect(),
             norm: config.norm(device),
-            lm_head: lm_head(&embed_tokens, config.tied),
+            lm_head: lm_head(&embed_tokens, config.tie_word_embeddings),
             embed_tokens,
             config: config.clone(),
         }
@@ -121,7 +123,7 @@ impl Forward for Llama {
 
 impl Model for Llama {
     fn backbone(&self, inputs: &mut Inputs<'_>) -> Tensor {
-        let mut sequence = Sequence::take(inputs, self.layers.len(), self.config.context);
+        let mut sequence = Sequence::take(inputs, self.layers.len(), self.config.max_position_embeddings);
         let mut x = self.embed_tokens.forward(sequence.ids);
         for (layer, block) in self.layers.iter().enumerate() {
             x = block.forward(&x, &mut sequence, layer);
@@ -142,7 +144,7 @@ impl Model for Llama {
     }
 
     fn context(&self) -> Option<usize> {
-        Some(self.config.context)
+        Some(self.config.max_position_embeddings)
     }
 
     fn is_causal(&self) -> bool {
@@ -154,26 +156,9 @@ impl Model for Llama {
     }
 
     fn config(&self) -> Value {
-        let sizes = &self.config;
-        json!({
-            "model_type": "llama",
-            "architectures": ["LlamaForCausalLM"],
-            "vocab_size": sizes.vocabulary,
-            "max_position_embeddings": sizes.context,
-            "num_hidden_layers": sizes.layers,
-            "num_attention_heads": sizes.heads,
-            "num_key_value_heads": sizes.kv_heads,
-            "head_dim": sizes.head_width,
-            "hidden_size": sizes.width,
-            "intermediate_size": sizes.hidden,
-            "hidden_act": "silu",
-            "rope_theta": sizes.rotary_base,
-            "rms_norm_eps": sizes.eps,
-            "attention_dropout": sizes.attention_dropout,
-            "attention_bias": sizes.attention_bias,
-            "mlp_bias": sizes.mlp_bias,
-            "tie_word_embeddings": sizes.tied,
-        })
+        let mut config = json!(self.config);
+        (config["architectures"], config["hidden_act"]) = (json!(["LlamaForCausalLM"]), json!("silu"));
+        config
     }
 }
 
@@ -187,7 +172,8 @@ impl Family for Llama {
 
     fn open(checkpoint: &mut Checkpoint<'_>) -> Result<Self> {
         let mut config = read_config(checkpoint.config)?;
-        config.tied = config.tied && !checkpoint.has_untied_head("embed_tokens.weight")?;
+        config.tie_word_embeddings =
+            config.tie_word_embeddings && !checkpoint.has_untied_head("embed_tokens.weight")?;
         Ok(Self::new(&config, &checkpoint.device))
     }
 }
@@ -210,34 +196,34 @@ fn read_config(config: &Config) -> Result<LlamaConfig> {
     if !rotary.values.iter().all(is_plain) {
         return Err(config.unsupported(key, "it has only rotary positions that are not scaled"));
     }
-    let rotary_base = rotary.within("rope_theta", config.within("rope_theta", 10_000.0, 1.0..=1e30)?, 1.0..=1e30)?;
+    let rope_theta = rotary.within("rope_theta", config.within("rope_theta", 10_000.0, 1.0..=1e30)?, 1.0..=1e30)?;
 
     let (width, heads) = (config.size("hidden_size", 4096)?, config.size("num_attention_heads", 32)?);
-    let (kv_heads, head_width) = (config.size("num_key_value_heads", heads)?, config.size("head_dim", width / heads)?);
-    config.check_size("head_dim", heads * head_width)?;
+    let (kv_heads, head_dim) = (config.size("num_key_value_heads", heads)?, config.size("head_dim", width / heads)?);
+    config.check_size("head_dim", heads * head_dim)?;
     if !heads.is_multiple_of(kv_heads) {
         return Err(
             config.wrong("num_key_value_heads", format_args!("is {kv_heads}, which does not divide the {heads} heads"))
         );
     }
-    if !head_width.is_multiple_of(2) {
-        return Err(config.wrong("head_dim", format_args!("is {head_width}; rotary positions need an even width")));
+    if !head_dim.is_multiple_of(2) {
+        return Err(config.wrong("head_dim", format_args!("is {head_dim}; rotary positions need an even width")));
     }
     Ok(LlamaConfig {
-        vocabulary: config.size("vocab_size", 32_000)?,
-        context: config.size("max_position_embeddings", 2048)?,
-        layers: config.within("num_hidden_layers", 32, 1..=MAX_LAYERS)?,
-        heads,
-        kv_heads,
-        head_width,
-        width,
-        hidden: config.size("intermediate_size", 11_008)?,
-        rotary_base,
-        eps: config.within("rms_norm_eps", 1e-6, 0.0..=1.0)?,
+        vocab_size: config.size("vocab_size", 32_000)?,
+        max_position_embeddings: config.size("max_position_embeddings", 2048)?,
+        num_hidden_layers: config.within("num_hidden_layers", 32, 1..=MAX_LAYERS)?,
+        num_attention_heads: heads,
+        num_key_value_heads: kv_heads,
+        head_dim,
+        hidden_size: width,
+        intermediate_size: config.size("intermediate_size", 11_008)?,
+        rope_theta,
+        rms_norm_eps: config.within("rms_norm_eps", 1e-6, 0.0..=1.0)?,
         attention_dropout: config.within("attention_dropout", 0.0, 0.0..=1.0)?,
         attention_bias: config.or("attention_bias", false)?,
         mlp_bias: config.or("mlp_bias", false)?,
-        tied: config.or("tie_word_embeddings", false)?,
+        tie_word_embeddings: config.or("tie_word_embeddings", false)?,
     })
 }
 
@@ -251,18 +237,19 @@ struct Block {
 
 impl Block {
     fn new(config: &LlamaConfig, device: &Device) -> Self {
-        let &LlamaConfig { width, hidden, heads, kv_heads, head_width, .. } = config;
+        let (width, hidden) = (config.hidden_size, config.intermediate_size);
+        let (heads, kv_heads, head_dim) = (config.num_attention_heads, config.num_key_value_heads, config.head_dim);
         let attention_linear = |inputs, outputs| linear(inputs, outputs, INIT_STD, config.attention_bias, device);
         let mlp_linear = |inputs, outputs| linear(inputs, outputs, INIT_STD, config.mlp_bias, device);
         Self {
             input_layernorm: config.norm(device),
             self_attn: SelfAttention {
-                q_proj: attention_linear(width, heads * head_width),
-                k_proj: attention_linear(width, kv_heads * head_width),
-                v_proj: attention_linear(width, kv_heads * head_width),
-                o_proj: attention_linear(heads * head_width, width),
+                q_proj: attention_linear(width, heads * head_dim),
+                k_proj: attention_linear(width, kv_heads * head_dim),
+                v_proj: attention_linear(width, kv_heads * head_dim),
+                o_proj: attention_linear(heads * head_dim, width),
                 dropout: nn::Dropout::new(config.attention_dropout),
-                rotary: Rotary::new(config.rotary_base),
+                rotary: Rotary::new(config.rope_theta),
                 heads,
                 kv_heads,
             },
