@@ -6,7 +6,7 @@
 //! use tefra::prelude::*;
 //! use tefra_models::{Recipe, Trainer};
 //!
-//! let training = Recipe::mlp().data("fashion-mini").epochs(1).start(&Device::cpu()?)?;
+//! let training = Recipe::new("mlp").data("fashion-mini").epochs(1).start(&Device::cpu()?)?;
 //! let summary = Trainer::new(training).run()?;
 //! assert!(summary.metric > Some(0.7));
 //! # Ok::<(), tefra::Error>(())

@@ -73,7 +73,7 @@ fn a_model_too_large_for_the_machine_is_refused_before_any_allocation() {
     alone(&[], || {
         let device = device();
         device.set_machine(Some(&card("capacity: 1 MiB", ""))).unwrap();
-        for error in [Recipe::mlp().start(&device).unwrap_err(), Bench::new(Workload::Mlp, &device).unwrap_err()] {
+        for error in [Recipe::new("mlp").start(&device).unwrap_err(), Bench::new(Workload::Mlp, &device).unwrap_err()] {
             assert_eq!(error.kind(), ErrorKind::OutOfMemory);
             assert_says(error, &["1.00 MiB (1048576 bytes) available: the margin is -", "mlp.rs:"]);
         }
@@ -314,12 +314,12 @@ fn a_dry_run_counts_a_loader_as_far_ahead_as_it_can_get() {
 
 #[test]
 fn the_largest_batch_fits_and_one_more_does_not() {
-    let fit = |size, machine: &Machine| Recipe::mlp().batch_size(size).fit(machine).unwrap().fit;
+    let fit = |size, machine: &Machine| Recipe::new("mlp").batch_size(size).fit(machine).unwrap().fit;
     let machine = card(&format!("capacity: {} B", fit(40, &card("", "")).peak_bytes), "");
-    let largest = Recipe::mlp().largest_batch(&machine).unwrap().unwrap();
+    let largest = Recipe::new("mlp").largest_batch(&machine).unwrap().unwrap();
     assert!(fit(largest.size, &machine).fits && !fit(largest.size + 1, &machine).fits, "{largest:?}");
-    assert_eq!(Recipe::mlp().largest_batch(&card("capacity: 1 KiB", "")).unwrap().unwrap().size, 0);
-    assert_eq!(Recipe::mlp().largest_batch(&card("", "")).unwrap(), None);
+    assert_eq!(Recipe::new("mlp").largest_batch(&card("capacity: 1 KiB", "")).unwrap().unwrap().size, 0);
+    assert_eq!(Recipe::new("mlp").largest_batch(&card("", "")).unwrap(), None);
 }
 
 #[test]

@@ -50,7 +50,7 @@ fn images_too_small_for_the_cnn_panic_at_the_callers_line() {
 #[test]
 fn a_recipe_gives_the_weights_and_the_accuracy_of_the_plain_loop() {
     let device = device();
-    let mut training = Recipe::mlp().batch_size(2000).steps(6).start(&device).unwrap();
+    let mut training = Recipe::new("mlp").batch_size(2000).steps(6).start(&device).unwrap();
     while training.step().unwrap().is_some() {}
 
     tefra::seed(0);
@@ -75,7 +75,7 @@ fn columns_that_a_recipe_is_given_in_several_calls_all_count() {
     let folder = tempfile::tempdir().unwrap();
     let rows: String = (0..20).map(|row| format!("{row},{row},{},{},{}\n", row % 2, row % 3, row % 2)).collect();
     std::fs::write(folder.path().join("rows.csv"), format!("a,b,c,d,y\n{rows}")).unwrap();
-    let recipe = Recipe::mlp().data(folder.path().join("rows.csv")).target("y");
+    let recipe = Recipe::new("mlp").data(folder.path().join("rows.csv")).target("y");
     let recipe = recipe.ignore(["a"]).ignore(["b"]).categorical(["c"]).categorical(["d"]);
     let model = recipe.start(&device()).unwrap().into_model();
     let encoding = model.encoding().unwrap();

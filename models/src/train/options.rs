@@ -3,9 +3,7 @@
 use std::num::ParseFloatError;
 
 use serde::{Deserialize, Serialize};
-use tefra::{DType, Result};
-
-use crate::error::invalid;
+use tefra::DType;
 
 /// Declares each option of a recipe once, as `FIELD: TYPE = BUILDER(ARGUMENT) => VALUE;`. That makes its field in
 /// `RecipeOptions`, its key in `run.json`, its flag, and the method of `Recipe` that sets it, all with one doc comment.
@@ -19,7 +17,7 @@ macro_rules! options {
         $field:ident: $container:ident $(<$type:ty>)? = $builder:ident($($argument:tt)*) => $value:expr;
     )*) => {
         /// What has been set on a [`Recipe`]. With the Cargo feature `clap`, these are the flags of `tefra train`.
-        #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
         #[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
         #[serde(default)]
         #[non_exhaustive]
@@ -35,15 +33,23 @@ macro_rules! options {
         }
 
         impl RecipeOptions {
-            /// The options that are set, but for the length.
-            pub(super) fn given(&self) -> impl Iterator<Item = Given> {
-                let unset = Self::default();
-                let all = [$((self.$field != unset.$field).then(|| Given {
-                    name: stringify!($field),
-                    is_zero: (&self.$field as &dyn std::any::Any).downcast_ref() == Some(&Some(0_usize)),
-                    only: None $(.or(Some((Stage::$stage, $subject))))?,
-                })),*];
-                all.into_iter().flatten()
+            /// Refuses a count of 0, and an option that only some presets take, unless it is accepted and suits the run.
+            pub(super) fn check(&self, accepted: &[&str]) -> Result<()> {
+                let stages = [Stage::Any, if self.from.is_some() { Stage::FineTuning } else { Stage::FromScratch }];
+                $(
+                    let name = stringify!($field);
+                    let refuse = |why| Err(invalid(format!("--{} {why}", name.replace('_', "-"))));
+                    $(
+                        let applies = accepted.contains(&name) && stages.contains(&Stage::$stage);
+                        if !applies && self.$field != Self::default().$field {
+                            return refuse(concat!("applies only to ", $subject));
+                        }
+                    )?
+                    if (&self.$field as &dyn std::any::Any).downcast_ref() == Some(&Some(0_usize)) {
+                        return refuse("is 0; expected at least 1");
+                    }
+                )*
+                Ok(())
             }
         }
 
@@ -99,31 +105,8 @@ pub enum Stage {
     FineTuning,
 }
 
-/// An option that is set.
-pub struct Given {
-    pub name: &'static str,
-    /// Whether it is a count of 0.
-    pub is_zero: bool,
-    /// If only some presets take it: in which runs, and for what, in words.
-    pub only: Option<(Stage, &'static str)>,
-}
-
-impl Given {
-    pub fn check(&self, accepted: &[&str], is_fine_tuning: bool) -> Result<()> {
-        let (flag, now) =
-            (self.name.replace('_', "-"), if is_fine_tuning { Stage::FineTuning } else { Stage::FromScratch });
-        match self.only {
-            Some((stage, subject)) if !(accepted.contains(&self.name) && [Stage::Any, now].contains(&stage)) => {
-                Err(invalid(format!("--{flag} applies only to {subject}")))
-            }
-            _ if self.is_zero => Err(invalid(format!("--{flag} is 0; expected at least 1"))),
-            _ => Ok(()),
-        }
-    }
-}
-
 /// The length of a run.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, long_about = None))]
 #[serde(deny_unknown_fields)]
 pub struct Length {

@@ -12,7 +12,7 @@ use tefra_datasets::{Decimal, Task, TextEncoding};
 
 #[cfg(feature = "clap")]
 use super::flags::{at_least_one, decimal, dtype, one_of, positive};
-use super::options::{Given, Length, OptionField, Precision, Rate, Stage, options};
+use super::options::{Length, OptionField, Precision, Rate, Stage, options};
 use crate::error::invalid;
 use crate::registry;
 
@@ -139,44 +139,14 @@ fn strings(names: impl IntoIterator<Item: Into<String>>) -> Vec<String> {
 impl RecipeOptions {
     /// Whether none is set.
     pub fn is_empty(&self) -> bool {
-        self.length.is_none() && self.given().next().is_none()
+        *self == Self::default()
     }
 }
 
 impl Recipe {
-    /// Trains an [`Mlp`](crate::Mlp) on images or a table.
-    pub fn mlp() -> Self {
-        Self::named("mlp")
-    }
-
-    /// Trains a [`Cnn`](crate::Cnn) on images.
-    pub fn cnn() -> Self {
-        Self::named("cnn")
-    }
-
-    /// Trains a ResNet-18 on augmented images.
-    pub fn resnet18() -> Self {
-        Self::named("resnet18")
-    }
-
-    /// Trains a GPT of [`GptConfig::tiny`](crate::GptConfig::tiny) on text, as nanoGPT does on a CPU.
-    pub fn gpt_tiny() -> Self {
-        Self::named("gpt-tiny")
-    }
-
-    /// Trains a GPT of [`GptConfig::char`](crate::GptConfig::char) on text, as nanoGPT does on a GPU.
-    pub fn gpt_char() -> Self {
-        Self::named("gpt-char")
-    }
-
-    /// Trains a GPT of the smallest GPT-2's sizes on text. It suits [`Recipe::fine_tune`].
-    pub fn gpt2() -> Self {
-        Self::named("gpt2")
-    }
-
-    /// Trains a Llama of SmolLM2-135M's sizes on text. It suits [`Recipe::fine_tune`].
-    pub fn llama() -> Self {
-        Self::named("llama")
+    /// One of the [`Recipe::names`], such as `mlp`, `resnet18` or `gpt-tiny`. Any other is an error in [`Recipe::start`].
+    pub fn new(name: &str) -> Self {
+        Self { name: name.into(), options: RecipeOptions::default(), data_format_1: false }.seed(0)
     }
 
     /// The name of every recipe, built in or [registered](crate::register_recipe).
@@ -185,10 +155,6 @@ impl Recipe {
         let mut seen = std::collections::BTreeSet::new();
         names.retain(|&name| seen.insert(name));
         names
-    }
-
-    fn named(name: &str) -> Self {
-        Self { name: name.into(), options: RecipeOptions::default(), data_format_1: false }.seed(0)
     }
 
     /// What the command line calls it.
@@ -238,7 +204,7 @@ impl FromStr for Recipe {
     fn from_str(name: &str) -> Result<Self> {
         let names = Self::names();
         let unknown = || invalid(format!("there is no recipe `{name}`; expected one of {}", names.join(", ")));
-        names.contains(&name).then(|| Self::named(name)).ok_or_else(unknown)
+        names.contains(&name).then(|| Self::new(name)).ok_or_else(unknown)
     }
 }
 

@@ -70,7 +70,7 @@ impl Recipe {
 
     fn check(&self, preset: &Preset) -> Result<()> {
         let options = &self.options;
-        options.given().try_for_each(|option| option.check(preset.options, options.from.is_some()))?;
+        options.check(preset.options)?;
         if options.length.and_then(|length| length.steps.or(length.epochs)) == Some(0) {
             return Err(invalid("the length of the run is 0; expected at least 1"));
         }

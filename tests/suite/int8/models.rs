@@ -69,7 +69,7 @@ fn outliers_are_kept_where_they_pay_and_the_worst_layers_stay_floats() {
 #[test]
 fn a_trained_classifier_keeps_its_accuracy() {
     let folder = tempfile::tempdir().unwrap();
-    let training = Recipe::cnn().data("fashion-mini").steps(20).start(&cpu()).unwrap();
+    let training = Recipe::new("cnn").data("fashion-mini").steps(20).start(&cpu()).unwrap();
     Trainer::new(training).out(folder.path()).unwrap().quiet().run().unwrap();
     let accuracy = |model: &Pretrained| match model.evaluate("fashion-mini", Part::All).unwrap().score {
         Score { name: "accuracy", value: accuracy } => accuracy,
