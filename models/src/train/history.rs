@@ -6,52 +6,28 @@ use tefra::{DType, Device, Result, Tensor};
 use super::Metric;
 use crate::error::invalid;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Series {
-    Loss,
-    Rate,
-    /// By its index among the run's metrics.
-    Metric(usize),
-}
-
-impl Series {
-    /// The metric that chooses the best model.
-    pub const FIRST_METRIC: Self = Self::Metric(0);
-
-    /// The numbers are part of the checkpoint's format.
-    fn number(self) -> i64 {
-        match self {
-            Self::Loss => 0,
-            Self::Rate => 1,
-            Self::Metric(index) => 2 + index as i64,
-        }
-    }
-
-    pub fn name(self, metrics: &[String]) -> &str {
-        match self {
-            Self::Loss => "loss",
-            Self::Rate => "learning_rate",
-            Self::Metric(index) => &metrics[index],
-        }
-    }
-}
+/// A series is known by its index among the run's `series_names`. The indices are part of the checkpoint's format.
+pub const LOSS: usize = 0;
+pub const RATE: usize = 1;
+/// The metric that chooses the best model. The others follow it.
+pub const FIRST_METRIC: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Point {
     pub step: usize,
-    pub series: Series,
+    pub series: usize,
     pub value: f64,
 }
 
 /// A line of JSON for points of one step. A value that is not finite is `null`.
-pub fn json_line(points: &[Point], metrics: &[String]) -> String {
+pub fn json_line(points: &[Point], names: &[String]) -> String {
     let field = |point: &Point| {
         // A loss is an `f32`, and is written with no more digits than that has.
         let value = match point.series {
-            Series::Loss => serde_json::to_string(&(point.value as f32)),
-            Series::Rate | Series::Metric(_) => serde_json::to_string(&point.value),
+            LOSS => serde_json::to_string(&(point.value as f32)),
+            _ => serde_json::to_string(&point.value),
         };
-        format!(",{}:{}", json!(point.series.name(metrics)), value.expect("a number can be written"))
+        format!(",{}:{}", json!(names[point.series]), value.expect("a number can be written"))
     };
     format!("{{\"step\":{}{}}}\n", points[0].step, points.iter().map(field).collect::<String>())
 }
@@ -63,25 +39,25 @@ pub struct History(pub Vec<Point>);
 impl History {
     /// The points as they were logged together: a loss with its rate, or a metric.
     pub fn entries(&self) -> impl Iterator<Item = &[Point]> {
-        self.0.chunk_by(|_, next| next.series == Series::Rate)
+        self.0.chunk_by(|_, next| next.series == RATE)
     }
 
-    pub fn of(&self, series: Series) -> impl Iterator<Item = (usize, f64)> {
+    pub fn of(&self, series: usize) -> impl Iterator<Item = (usize, f64)> {
         self.0.iter().filter(move |point| point.series == series).map(|point| (point.step, point.value))
     }
 
-    pub fn at(&self, step: usize, series: Series) -> Option<f64> {
+    pub fn at(&self, step: usize, series: usize) -> Option<f64> {
         self.of(series).find(|&(at, _)| at == step).map(|(_, value)| value)
     }
 
     /// The earliest of the best validations.
     pub fn best(&self, metric: &Metric) -> Option<(usize, f64)> {
-        self.of(Series::FIRST_METRIC).reduce(|best, next| if metric.improves(next.1, best.1) { next } else { best })
+        self.of(FIRST_METRIC).reduce(|best, next| if metric.improves(next.1, best.1) { next } else { best })
     }
 
     /// A row for each point: its step, its series, and the bits of its value.
     pub fn to_tensor(&self, device: &Device) -> Tensor {
-        let row = |point: &Point| [point.step as i64, point.series.number(), point.value.to_bits() as i64];
+        let row = |point: &Point| [point.step as i64, point.series as i64, point.value.to_bits() as i64];
         Tensor::from_slice(&self.0.iter().flat_map(row).collect::<Vec<_>>(), [self.0.len(), 3], device)
     }
 
@@ -89,8 +65,7 @@ impl History {
         let damaged = || invalid("the tensor `history` is missing, or is not rows of a step, a series and a value");
         let rows = rows.filter(|rows| rows.dtype() == DType::I64 && matches!(rows.shape(), [_, 3]));
         let point = |row: &[i64]| {
-            let mut known = [Series::Loss, Series::Rate].into_iter().chain((0..metrics).map(Series::Metric));
-            let series = known.find(|series| series.number() == row[1])?;
+            let series = row[1].try_into().ok().filter(|&series| series < FIRST_METRIC + metrics)?;
             Some(Point { step: row[0].try_into().ok()?, series, value: f64::from_bits(row[2] as u64) })
         };
         let rows = rows.ok_or_else(damaged)?.to_vec::<i64>()?;

@@ -1,7 +1,7 @@
 //! A run's history as an SVG picture: the loss, and under it the metric.
 
 use super::Metric;
-use super::history::{History, Series};
+use super::history::{FIRST_METRIC, History, LOSS};
 
 const WIDTH: f64 = 760.0;
 const PANEL: f64 = 270.0;
@@ -14,7 +14,7 @@ const BLUE: &str = "#1f6fb2";
 const ORANGE: &str = "#c8551b";
 
 pub fn svg(history: &History, steps: usize, metric: Option<&Metric>) -> String {
-    let losses: Vec<_> = history.of(Series::Loss).filter(|(_, loss)| loss.is_finite()).collect();
+    let losses: Vec<_> = history.of(LOSS).filter(|(_, loss)| loss.is_finite()).collect();
     let mut panels = vec![loss_panel(&losses, steps)];
     panels.extend(metric.and_then(|metric| metric_panel(history, metric, steps)));
     let height = PANEL * panels.len() as f64;
@@ -41,7 +41,7 @@ fn loss_panel(losses: &[(usize, f64)], steps: usize) -> String {
 
 fn metric_panel(history: &History, metric: &Metric, steps: usize) -> Option<String> {
     let (best_step, best) = history.best(metric)?;
-    let values: Vec<_> = history.of(Series::FIRST_METRIC).collect();
+    let values: Vec<_> = history.of(FIRST_METRIC).collect();
     let axes = Axes::around(&values, steps);
     let dot = |&(step, value): &(usize, f64)| {
         let (x, y, radius) = (axes.x(step as f64), axes.y(value), if step == best_step { 5 } else { 2 });

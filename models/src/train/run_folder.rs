@@ -32,30 +32,14 @@ fn results<M>(training: &Training<M>) -> Vec<&'static str> {
     [&[RUN, CHECKPOINT], &training.model_files[..], &[BEST, METRICS, EVENTS, PLOT]].concat()
 }
 
-/// The content of `run.json`.
+/// How the run in a folder was started: its `run.json`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Manifest {
+pub struct SavedRun {
     version: u64,
     recipe: Option<Recipe>,
     device: Option<String>,
     save_every: Option<usize>,
     facts: BTreeMap<String, Value>,
-}
-
-fn facts<M: Module>(training: &Training<M>) -> BTreeMap<String, Value> {
-    let mut facts = training.facts.clone();
-    facts.insert("validate_every".into(), json!(training.validate_every));
-    facts.insert("metric".into(), json!(training.metric().map(Metric::name)));
-    let others = Vec::from_iter(training.metrics().skip(1).map(Metric::name));
-    facts.insert("other_metrics".into(), json!(others));
-    facts
-}
-
-/// How the run in a folder was started.
-#[derive(Clone, Debug)]
-pub struct SavedRun {
-    folder: PathBuf,
-    manifest: Manifest,
 }
 
 impl SavedRun {
@@ -72,34 +56,43 @@ impl SavedRun {
             let message = format!("its format version is {version}, and this Tefra reads {VERSION}; use a newer one");
             return Err(Error::invalid_file(&path, message));
         }
-        Ok(Self { folder: folder.into(), manifest: serde_json::from_value(value).map_err(damaged)? })
+        serde_json::from_value(value).map_err(damaged)
     }
 
     /// The recipe; `None` if a script built the run with [`Training::new`].
     pub fn recipe(&self) -> Option<&Recipe> {
-        self.manifest.recipe.as_ref()
+        self.recipe.as_ref()
     }
 
     /// The device that it started on, as [`Device::open`] takes it. Another one can continue it, with other rounding.
     pub fn device(&self) -> Option<&str> {
-        self.manifest.device.as_deref()
+        self.device.as_deref()
     }
 
     pub(super) fn save_every(&self) -> Option<usize> {
-        self.manifest.save_every.filter(|&steps| steps > 0)
+        self.save_every.filter(|&steps| steps > 0)
     }
 
-    pub(super) fn check<M: Module>(&self, training: &Training<M>) -> Result<()> {
+    pub(super) fn check<M: Module>(&self, folder: &Path, training: &Training<M>) -> Result<()> {
         let now = facts(training);
         let difference = |(name, saved): (&String, &Value)| {
             let now = now.get(name).unwrap_or(&Value::Null);
             (now != saved).then(|| format!("\n  {name} was {saved}, and is now {now}"))
         };
-        let differences: String = self.manifest.facts.iter().filter_map(difference).collect();
+        let differences: String = self.facts.iter().filter_map(difference).collect();
         let message =
             format_args!("a run resumes only with the settings and the data that it began with:{differences}");
-        if differences.is_empty() { Ok(()) } else { Err(Error::invalid_file(&self.folder, message)) }
+        if differences.is_empty() { Ok(()) } else { Err(Error::invalid_file(folder, message)) }
     }
+}
+
+fn facts<M: Module>(training: &Training<M>) -> BTreeMap<String, Value> {
+    let mut facts = training.facts.clone();
+    facts.insert("validate_every".into(), json!(training.validate_every));
+    facts.insert("metric".into(), json!(training.metric().map(Metric::name)));
+    let others = Vec::from_iter(training.metrics().skip(1).map(Metric::name));
+    facts.insert("other_metrics".into(), json!(others));
+    facts
 }
 
 /// A folder that this process alone is writing a run to; or, on a rank other than 0, that it only reads.
@@ -176,8 +169,8 @@ impl RunFolder {
         if !self.is_described {
             drop(fs::remove_dir_all(self.path.join(STAGING)));
             let (recipe, device) = (training.recipe.clone(), Some(device_of(training.model())?.to_string()));
-            let manifest = Manifest { version: VERSION, recipe, device, save_every, facts: facts(training) };
-            let text = serde_json::to_string_pretty(&manifest);
+            let run = SavedRun { version: VERSION, recipe, device, save_every, facts: facts(training) };
+            let text = serde_json::to_string_pretty(&run);
             let path = self.path().join(RUN);
             replace_file(&path, (text.map_err(|cause| Error::io(&path, cause))? + "\n").as_bytes())?;
             self.is_described = true;
@@ -191,7 +184,7 @@ impl RunFolder {
         let earlier = fs::read(self.path().join(EVENTS)).unwrap_or_default();
         let mut times = events::times(&earlier).fuse();
         let mut time = || times.next().unwrap_or_else(events::now);
-        let names = training.metrics().map(|metric| metric.name().into()).collect();
+        let names = training.series_names().map(String::from).collect();
         self.logs =
             Some(Logs { metrics: create(METRICS, &[])?, events: create(EVENTS, &events::header(time()))?, names });
         past.entries().try_for_each(|points| self.log_at(points, &mut time))
@@ -206,7 +199,7 @@ impl RunFolder {
         let Some(Logs { metrics, events, names }) = &mut self.logs else { return Ok(()) };
         let line = json_line(points, names);
         metrics.write_all(line.as_bytes()).map_err(|cause| Error::io(self.path.join(METRICS), cause))?;
-        let record = |point: &Point| events::scalar(time(), point.step, point.series.name(names), point.value as f32);
+        let record = |point: &Point| events::scalar(time(), point.step, &names[point.series], point.value as f32);
         let records: Vec<u8> = points.iter().flat_map(record).collect();
         events.write_all(&records).map_err(|cause| Error::io(self.path.join(EVENTS), cause))
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tefra::prelude::*;
 use tefra::{Error, Result};
 
-use super::history::{History, Point, Series};
+use super::history::{FIRST_METRIC, History, LOSS, Point, RATE};
 use super::interrupt::Interrupts;
 use super::progress::Progress;
 use super::run_folder::{RunFolder, SavedRun};
@@ -127,7 +127,7 @@ impl<M: Module> Trainer<M> {
     pub fn resume(mut self, folder: impl AsRef<Path>) -> Result<Self> {
         let saved = SavedRun::open(&folder)?;
         if self.training.world().is_first() {
-            saved.check(&self.training)?;
+            saved.check(folder.as_ref(), &self.training)?;
         }
         let mut folder = RunFolder::claim(folder.as_ref(), self.training.world())?;
         self.history = folder.resume(&mut self.training)?;
@@ -249,7 +249,7 @@ impl<M: Module> Trainer<M> {
             interrupted,
             skipped_steps: self.training.skipped_steps()?,
             loss,
-            metric: self.history.at(step, Series::FIRST_METRIC),
+            metric: self.history.at(step, FIRST_METRIC),
             baseline: self.baseline.clone(),
             best: self.best(),
             time: self.time,
@@ -272,7 +272,7 @@ impl<M: Module> Trainer<M> {
             && let Some(loss) = loss.try_item::<f32>()?
         {
             let point = |series, value| Point { step: *step, series, value };
-            let points = [point(Series::Loss, loss.into()), point(Series::Rate, *rate)];
+            let points = [point(LOSS, loss.into()), point(RATE, *rate)];
             self.pending.pop_front();
             self.log(&points)?;
         }
@@ -289,7 +289,7 @@ impl<M: Module> Trainer<M> {
         let step = self.training.steps_done();
         let loss = match &self.last_loss {
             Some(loss) => loss.device().synchronize().and_then(|()| loss.item::<f32>())?,
-            None => self.history.at(step, Series::Loss).ok_or_else(|| invalid("the run has no step left"))? as f32,
+            None => self.history.at(step, LOSS).ok_or_else(|| invalid("the run has no step left"))? as f32,
         };
         self.log_finished_steps()?;
         if loss.is_finite() { Ok(loss) } else { Err(diverged("the loss", loss, step)) }
@@ -299,7 +299,7 @@ impl<M: Module> Trainer<M> {
     /// `false` if it was told to stop.
     fn validate(&mut self, progress: &mut Progress, must_stop: MustStop) -> Result<bool> {
         let step = self.training.steps_done();
-        if self.training.metric().is_none() || self.history.at(step, Series::FIRST_METRIC).is_some() {
+        if self.training.metric().is_none() || self.history.at(step, FIRST_METRIC).is_some() {
             return Ok(true);
         }
         let mut advance = |share| {
@@ -314,7 +314,7 @@ impl<M: Module> Trainer<M> {
             return Err(diverged("the result of validation", value, step));
         }
         for (index, &value) in values.iter().enumerate() {
-            self.log(&[Point { step, series: Series::Metric(index), value }])?;
+            self.log(&[Point { step, series: FIRST_METRIC + index, value }])?;
         }
         if !is_last {
             self.training.metrics().zip(values).for_each(|(metric, value)| progress.show_metric(metric.name(), value));

@@ -130,8 +130,7 @@ impl<M: Module> Training<M> {
         metric: Metric,
         measure: impl Fn(&M, &mut ValidationPass) -> Result<Option<f64>> + Send + 'static,
     ) -> Self {
-        let is_taken = ["step", "loss", "learning_rate"].contains(&metric.name())
-            || self.metrics().any(|earlier| earlier.name() == metric.name());
+        let is_taken = metric.name() == "step" || self.series_names().any(|name| name == metric.name());
         assert!(!is_taken, "validated_by: the logs already have `{0}`; try `val_{0}`", metric.name());
         self.validations.push((metric, Box::new(measure)));
         self
@@ -174,50 +173,33 @@ impl<M: Module> Training<M> {
         Self { save: Box::new(save), ..self }
     }
 
-    /// Starts the next step and returns its loss, without waiting for the device; `None` once all have run.
+    /// Starts the next step and returns its loss, without waiting for the device; `None` once all have run. One of
+    /// several ranks waits for the backward pass.
     ///
     /// Keeping or reading the loss does not change what later steps compute. After an error, the same step comes again.
     pub fn step(&mut self) -> Result<Option<Tensor>> {
         if self.steps_done == self.steps {
             return Ok(None);
         }
-        if self.world.ranks() > 1 {
-            return self.shared_step().map(Some);
+        let (world, step, steps, precision) = (&self.world, self.steps_done, self.steps, self.precision);
+        if world.ranks() > 1 && self.replica.is_none() {
+            world.agree(&format!("starting to train\n{step} of {steps} steps done\nthe precision {precision}"), 0)?;
+            self.replica = Some(self.random.apply(|| world.replicate(&self.model))?.reduce_as(self.reduce_as));
         }
-        self.random.apply(|| {
-            let (loss, _) = autocast(self.precision, || (self.loss)(&self.model, self.steps_done))?;
-            let gradients = gradients(&*self.optimizer, &loss, self.precision);
+        world.own_random(self.random).apply(|| {
+            let (loss, items) = autocast(precision, || (self.loss)(&self.model, step))?;
+            let gradients = match &mut self.replica {
+                None => gradients(&*self.optimizer, &loss, precision),
+                Some(replica) if precision == DType::F16 => replica.scaled_backward(&*self.optimizer, &loss, items)?,
+                Some(replica) => replica.backward(&loss, items)?,
+            };
+            let loss = if self.replica.is_some() { world.mean(&loss, items)? } else { loss };
             self.optimizer.step(&mut self.model, gradients)?;
-            self.random = RandomState::current();
+            // Ranks keep what they all share, so that any number of them can go on from it.
+            let now = RandomState::current();
+            self.random = if self.replica.is_some() { RandomState::new(self.random.seed(), now.draws()) } else { now };
             self.steps_done += 1;
             Ok(Some(loss))
-        })
-    }
-
-    /// The step of one of several ranks. It waits for the backward pass.
-    fn shared_step(&mut self) -> Result<Tensor> {
-        let (world, step) = (&self.world, self.steps_done);
-        let replica = match &mut self.replica {
-            Some(replica) => replica,
-            empty => {
-                let (steps, precision) = (self.steps, self.precision);
-                world
-                    .agree(&format!("starting to train\n{step} of {steps} steps done\nthe precision {precision}"), 0)?;
-                empty.insert(self.random.apply(|| world.replicate(&self.model))?.reduce_as(self.reduce_as))
-            }
-        };
-        world.own_random(self.random).apply(|| {
-            let (loss, items) = autocast(self.precision, || (self.loss)(&self.model, step))?;
-            let gradients = match self.precision {
-                DType::F16 => replica.scaled_backward(&*self.optimizer, &loss, items),
-                _ => replica.backward(&loss, items),
-            }?;
-            let loss = world.mean(&loss, items)?;
-            self.optimizer.step(&mut self.model, gradients)?;
-            // What is kept is what all ranks share, so that any number of them can go on from it.
-            self.random = RandomState::new(self.random.seed(), RandomState::current().draws());
-            self.steps_done += 1;
-            Ok(loss)
         })
     }
 
@@ -315,6 +297,11 @@ impl<M: Module> Training<M> {
     /// What validation measures.
     pub fn metrics(&self) -> impl Iterator<Item = &Metric> {
         self.validations.iter().map(|(metric, _)| metric)
+    }
+
+    /// What is logged beside the step.
+    pub(super) fn series_names(&self) -> impl Iterator<Item = &str> {
+        ["loss", "learning_rate"].into_iter().chain(self.metrics().map(Metric::name))
     }
 
     /// The learning rate of the next step.
