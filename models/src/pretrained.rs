@@ -1,6 +1,7 @@
 //! A network with its task: what a model's folder holds.
 
 use std::any::Any;
+use std::ops::Deref;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -12,11 +13,12 @@ use tefra_datasets::{ReadOptions, Tokenizer};
 
 use crate::checkpoint::WeightLayout;
 use crate::error::invalid;
-use crate::families::{Inputs, Network};
+use crate::families::{Model, Network};
 use crate::tasks::{Evaluation, ModelTask, Part, Prediction};
 
 /// A [`Network`] with its [`ModelTask`], which has its labels, vocabulary and preprocessing. It is a module, with the
-/// network's parameters under the same paths, so an optimizer trains it as it is.
+/// network's parameters under the same paths, so an optimizer trains it as it is. It has the methods of
+/// its [`Model`] too, such as `forward_with` and `hidden_states`.
 ///
 /// ```no_run
 /// use tefra::prelude::*;
@@ -66,8 +68,8 @@ impl Pretrained {
     }
 
     /// The layers.
-    pub fn network(&self) -> &Network {
-        &self.network
+    pub fn network(&self) -> &dyn Model {
+        &*self.network
     }
 
     /// What the model is for.
@@ -80,11 +82,6 @@ impl Pretrained {
         (self.task() as &dyn Any).downcast_ref()
     }
 
-    /// The device that holds the weights.
-    pub fn device(&self) -> Device {
-        self.network.device()
-    }
-
     /// The name of each class; none unless it is a classifier.
     pub fn class_names(&self) -> &[String] {
         self.task.class_names()
@@ -93,23 +90,6 @@ impl Pretrained {
     /// For a model of text, its vocabulary.
     pub fn tokenizer(&self) -> Option<&Tokenizer> {
         self.task.tokenizer()
-    }
-
-    /// For a model of text, the most tokens that it sees at once.
-    pub fn context(&self) -> Option<usize> {
-        self.network.context()
-    }
-
-    /// The outputs for named inputs; see [`Model::forward_with`](crate::Model::forward_with).
-    #[track_caller]
-    pub fn forward_with(&self, inputs: Inputs<'_>) -> Tensor {
-        self.network.forward_with(inputs)
-    }
-
-    /// What the head sees; see [`Model::hidden_states`](crate::Model::hidden_states).
-    #[track_caller]
-    pub fn hidden_states(&self, inputs: Inputs<'_>) -> Tensor {
-        self.network.hidden_states(inputs)
     }
 
     /// Freezes the model, and gives each of the targets an adapter to train: by default, every linear layer but the head.
@@ -144,7 +124,7 @@ impl Pretrained {
 
     /// As [`Pretrained::evaluate`], for a text or a table in another encoding or with a chosen decimal mark.
     pub fn evaluate_with(&self, source: impl AsRef<Path>, part: Part, reading: ReadOptions) -> Result<Evaluation> {
-        self.task.evaluate(&self.network, source.as_ref(), part, reading)
+        self.task.evaluate(self.network(), source.as_ref(), part, reading)
     }
 
     /// Classifies image files after the model's own preprocessing, or for a model of a table predicts each row of these
@@ -167,7 +147,15 @@ impl Pretrained {
         mut take: impl FnMut(Prediction) -> Result<()>,
     ) -> Result<()> {
         let paths: Vec<&Path> = inputs.iter().map(AsRef::as_ref).collect();
-        self.task.predict(&self.network, &paths, top, reading, &mut take)
+        self.task.predict(self.network(), &paths, top, reading, &mut take)
+    }
+}
+
+impl Deref for Pretrained {
+    type Target = dyn Model;
+
+    fn deref(&self) -> &dyn Model {
+        self.network()
     }
 }
 

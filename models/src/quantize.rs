@@ -8,7 +8,7 @@ use tefra::{Error, Result};
 use tefra_datasets::ReadOptions;
 
 use crate::error::invalid;
-use crate::families::Network;
+use crate::families::Model;
 use crate::pretrained::Pretrained;
 
 /// The inputs that share a scale in a language model.
@@ -109,7 +109,7 @@ pub struct QuantizeReport {
 
 type Visit<'a> = dyn FnMut(&str, &[usize], &mut dyn Quantize) -> Result<()> + 'a;
 
-impl Network {
+impl dyn Model {
     /// Visits each layer that can be quantized, with its path and its weight's shape; the token embedding and the head
     /// come last. An embedding that is tied to the head is not visited, and follows the head.
     pub(crate) fn each_layer(&mut self, visit: &mut Visit<'_>) -> Result<()> {
@@ -143,7 +143,7 @@ impl Network {
 
     /// Removes each batch norm that follows a convolution, after giving both to `fold`.
     pub(crate) fn remove_norms(&mut self, fold: impl Fn(&mut nn::Conv2d, &nn::BatchNorm) -> Result<()>) -> Result<()> {
-        let mut pairs = self.model_mut().foldable_norms().into_iter();
+        let mut pairs = self.foldable_norms().into_iter();
         pairs.try_for_each(|(conv, norm)| norm.take().map_or(Ok(()), |norm| fold(conv, &norm)))
     }
 }
@@ -183,13 +183,13 @@ impl Pretrained {
         if kept >= count {
             return Err(invalid(format!("keeping {kept} layers in floating point leaves none of the {count}")));
         }
-        let batches = self.task.calibration_inputs(&self.network, options.data.as_deref(), options.reading)?;
+        let batches = self.task.calibration_inputs(self.network(), options.data.as_deref(), options.reading)?;
         for batch in &batches {
             drop(no_grad(|| network.forward(batch)));
             tefra::flush()?;
         }
 
-        let mut layers = plan(&mut network, options, is_language)?;
+        let mut layers = plan(&mut *network, options, is_language)?;
         let mut worst_first: Vec<_> = layers.iter_mut().collect();
         worst_first.sort_by(|a, b| b.error.total_cmp(&a.error));
         worst_first[..kept].iter_mut().for_each(|layer| layer.quantization = None);
@@ -232,7 +232,7 @@ impl Pretrained {
 }
 
 /// The settings of each layer of a network that has been shown its samples, and their errors.
-fn plan(network: &mut Network, options: &QuantizeOptions, is_language: bool) -> Result<Vec<QuantizedLayer>> {
+fn plan(network: &mut dyn Model, options: &QuantizeOptions, is_language: bool) -> Result<Vec<QuantizedLayer>> {
     // Each candidate is the share of a layer's error that outliers would leave, the layer's index, and their settings.
     let (mut layers, mut candidates) = (Vec::new(), Vec::new());
     network.each_layer(&mut |name, shape, layer| {

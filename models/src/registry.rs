@@ -17,8 +17,8 @@ struct Registry {
     recipes: Vec<Preset>,
 }
 
-fn built_in() -> Registry {
-    Registry {
+static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(|| {
+    Mutex::new(Registry {
         families: vec![
             FamilyRow::of::<Gpt>(),
             FamilyRow::of::<Llama>(),
@@ -28,11 +28,10 @@ fn built_in() -> Registry {
         ],
         tasks: vec![TaskRow::of::<CausalLm>(), TaskRow::of::<ImageClasses>(), TaskRow::of::<table::TableColumn>()],
         recipes: [&image_classes::RECIPES[..], &[table::RECIPE], &causal_lm::RECIPES].concat(),
-    }
-}
+    })
+});
 
 fn registry() -> MutexGuard<'static, Registry> {
-    static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(|| built_in().into());
     REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

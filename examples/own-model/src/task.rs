@@ -7,7 +7,7 @@ use tefra::prelude::*;
 use tefra::{Error, Result};
 use tefra_datasets::ReadOptions;
 use tefra_models::serde_json::{Value, json};
-use tefra_models::{Checkpoint, Guess, Inputs, ModelTask, Network, Prediction};
+use tefra_models::{Checkpoint, Guess, Inputs, Model, ModelTask, Prediction};
 
 /// Gives each line of a file one of several labels.
 #[derive(Debug)]
@@ -41,7 +41,7 @@ impl ModelTask for LineClasses {
         Ok(Self { labels })
     }
 
-    fn write_config(&self, _: &Network, config: &mut Value) {
+    fn write_config(&self, _: &dyn Model, config: &mut Value) {
         config["labels"] = json!(self.labels);
     }
 
@@ -55,7 +55,7 @@ impl ModelTask for LineClasses {
 
     fn predict(
         &self,
-        network: &Network,
+        network: &dyn Model,
         files: &[&Path],
         top: usize,
         _: ReadOptions,

@@ -100,7 +100,7 @@ impl Pretrained {
         };
         state.save(folder.join(WEIGHTS))?;
         self.task.files().into_iter().try_for_each(|(name, contents)| replace_file(&folder.join(name), contents))?;
-        replace_file(&folder.join(CONFIG), format!("{:#}\n", self.config()).as_bytes())
+        replace_file(&folder.join(CONFIG), format!("{:#}\n", self.saved_config()).as_bytes())
     }
 
     /// The files that [`Pretrained::save`] writes.
@@ -113,9 +113,9 @@ impl Pretrained {
         [&self.written_files(), self.task.optional_files()].concat()
     }
 
-    fn config(&self) -> Value {
+    fn saved_config(&self) -> Value {
         let mut own = self.network.config();
-        self.task.write_config(&self.network, &mut own);
+        self.task.write_config(self.network(), &mut own);
         let mut config = Config { path: CONFIG.into(), values: self.kept_config.clone() };
         config.values.extend(own.as_object().cloned().unwrap_or_default());
         if !registry::family(&config).is_ok_and(|family| (family.default_task)(&config) == self.task_name) {

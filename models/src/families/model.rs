@@ -2,18 +2,17 @@
 
 use std::any::Any;
 use std::fmt;
-use std::ops::Deref;
 
 use serde_json::Value;
 use tefra::Result;
-use tefra::nn::{Copies, LayerMut, Visitor};
+use tefra::nn::{Copies, LayerMut};
 use tefra::prelude::*;
 
 use super::Inputs;
 use crate::checkpoint::{Checkpoint, Config, WeightLayout};
 
 /// A network as tasks see it: a backbone that computes hidden states, and a head that turns them into logits.
-pub trait Model: Module + Any + fmt::Debug + Send + Sync {
+pub trait Model: Module + DuplicateModel + Any + fmt::Debug + Send + Sync {
     /// Computes the hidden states, and takes each named input that it uses. Callers want [`Model::hidden_states`].
     fn backbone(&self, inputs: &mut Inputs<'_>) -> Tensor;
 
@@ -75,7 +74,7 @@ pub trait Model: Module + Any + fmt::Debug + Send + Sync {
 }
 
 /// A [`Model`] that can be opened from a folder, once it is [registered](crate::register_family).
-pub trait Family: Model + Duplicate {
+pub trait Family: Model + Sized {
     /// The values of `model_type` in `config.json` that stand for it.
     const MODEL_TYPES: &[&str];
 
@@ -89,25 +88,36 @@ pub trait Family: Model + Duplicate {
     fn open(checkpoint: &mut Checkpoint<'_>) -> Result<Self>;
 }
 
-/// A [`Model`] of any family. Its parameters have the paths that they have in that model.
-pub struct Network {
-    model: Box<dyn Model>,
-    duplicate: fn(&Self, &mut Copies) -> Self,
-}
+/// A [`Model`] of any family.
+pub type Network = Box<dyn Model>;
 
-impl<M: Model + Duplicate> From<M> for Network {
+impl<M: Model> From<M> for Network {
     fn from(model: M) -> Self {
-        let duplicate = |network: &Self, copies: &mut Copies| {
-            network.downcast_ref::<M>().expect("a network keeps its type").duplicate_with(copies).into()
-        };
-        Self { model: Box::new(model), duplicate }
+        Box::new(model)
     }
 }
 
-impl Network {
+/// [`Duplicate`] in a form that `dyn Model` can have. Every model that implements that has it.
+pub trait DuplicateModel {
+    fn duplicate_model(&self, copies: &mut Copies) -> Network;
+}
+
+impl<M: Model + Duplicate> DuplicateModel for M {
+    fn duplicate_model(&self, copies: &mut Copies) -> Network {
+        Box::new(self.duplicate_with(copies))
+    }
+}
+
+impl Duplicate for Network {
+    fn duplicate_with(&self, copies: &mut Copies) -> Self {
+        self.duplicate_model(copies)
+    }
+}
+
+impl dyn Model {
     /// The model, if it has this type.
     pub fn downcast_ref<M: Model>(&self) -> Option<&M> {
-        (&*self.model as &dyn Any).downcast_ref()
+        (self as &dyn Any).downcast_ref()
     }
 
     /// The device that holds the weights.
@@ -137,10 +147,6 @@ impl Network {
         result
     }
 
-    pub(crate) fn model_mut(&mut self) -> &mut dyn Model {
-        &mut *self.model
-    }
-
     /// The head, with its path.
     pub(crate) fn head_mut(&mut self) -> Option<(String, &mut nn::Linear)> {
         let head = std::ptr::from_ref(self.head()?);
@@ -151,38 +157,8 @@ impl Network {
     }
 }
 
-impl Deref for Network {
-    type Target = dyn Model;
-
-    fn deref(&self) -> &dyn Model {
-        &*self.model
-    }
-}
-
-impl Module for Network {
-    fn visit(&self, visitor: &mut Visitor<'_>) {
-        self.model.visit(visitor);
-    }
-
-    fn named_layers_mut(&mut self) -> Vec<(String, LayerMut<'_>)> {
-        self.model.named_layers_mut()
-    }
-}
-
-impl Duplicate for Network {
-    fn duplicate_with(&self, copies: &mut Copies) -> Self {
-        (self.duplicate)(self, copies)
-    }
-}
-
-impl Forward for Network {
+impl Forward for dyn Model {
     fn forward(&self, input: &Tensor) -> Tensor {
         self.forward_with(Inputs::new(input))
-    }
-}
-
-impl fmt::Debug for Network {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.model.fmt(f)
     }
 }

@@ -7,7 +7,7 @@ use tefra_datasets::{Dataset, Loader};
 
 use super::{Baseline, ClassScore, Evaluation, Guess, Score};
 use crate::error::{check_finite, invalid, read_finite};
-use crate::families::Network;
+use crate::families::Model;
 use crate::pretrained::Pretrained;
 use crate::train::ValidationPass;
 
@@ -35,7 +35,7 @@ pub struct TestSet<D> {
 }
 
 impl<D: Examples> TestSet<D> {
-    pub fn evaluate(&self, network: &Network, unit: &'static str, notes: Vec<String>) -> Result<Evaluation> {
+    pub fn evaluate(&self, network: &dyn Model, unit: &'static str, notes: Vec<String>) -> Result<Evaluation> {
         let measured = self.measure(network, &World::alone(), &mut ValidationPass::whole())?;
         let (metric, baseline) = measured.expect("nothing stops the pass");
         let score =
@@ -57,7 +57,12 @@ impl<D: Examples> TestSet<D> {
     }
 
     /// The accuracy, or the mean squared error in standardized units. The ranks share the items, and all get the result.
-    fn measure(&self, network: &Network, world: &World, pass: &mut ValidationPass) -> Result<Option<(f64, Baseline)>> {
+    fn measure(
+        &self,
+        network: &dyn Model,
+        world: &World,
+        pass: &mut ValidationPass,
+    ) -> Result<Option<(f64, Baseline)>> {
         let data = EveryNth { stride: pass.stride(self.data.len(), SAMPLED_ITEMS), data: self.data.clone() };
         let count = data.len();
         if count == 0 {
@@ -139,7 +144,7 @@ impl<D: Dataset> Dataset for EveryNth<D> {
 }
 
 /// The likeliest classes of each item of a batch.
-pub fn guesses(network: &Network, labels: &[String], batch: &Tensor, top: usize) -> Result<Vec<Vec<Guess>>> {
+pub fn guesses(network: &dyn Model, labels: &[String], batch: &Tensor, top: usize) -> Result<Vec<Vec<Guess>>> {
     let probabilities: Vec<f32> = network.infer(|| network.forward(batch).softmax(-1)).to_vec()?;
     check_finite(&probabilities)?;
     Ok(probabilities.chunks(labels.len()).map(|row| Guess::likeliest(labels, row, top)).collect())

@@ -11,7 +11,7 @@ use super::supervised::{MAX_BATCH_ELEMENTS, TestSet, calibration_batches, guesse
 use super::{Evaluation, ModelTask, Part, Prediction, Score};
 use crate::checkpoint::Checkpoint;
 use crate::error::{check_finite, invalid};
-use crate::families::{Mlp, Network};
+use crate::families::{Mlp, Model, Network};
 use crate::pretrained::Pretrained;
 use crate::train::{Metric, Preset, RecipeRun, RecipeSetup, Training, split_sizes};
 
@@ -56,7 +56,7 @@ impl ModelTask for TableColumn {
         checkpoint.config.check_size("table", encoding.features()).map(|()| Self(encoding))
     }
 
-    fn write_config(&self, _: &Network, config: &mut Value) {
+    fn write_config(&self, _: &dyn Model, config: &mut Value) {
         config["table"] = json!(self.0);
     }
 
@@ -80,7 +80,7 @@ impl ModelTask for TableColumn {
         self.0.class_names().is_none().then(|| rmse(metric, self.0.scale()))
     }
 
-    fn evaluate(&self, network: &Network, source: &Path, part: Part, reading: ReadOptions) -> Result<Evaluation> {
+    fn evaluate(&self, network: &dyn Model, source: &Path, part: Part, reading: ReadOptions) -> Result<Evaluation> {
         let (notes, table) = match part {
             Part::All => self.0.read_with(source, reading).map(|table| (table.notes().to_vec(), table)),
             Part::HeldOut => Table::open(source, &TableOptions::encoded_as(&self.0).reading(reading).for_scoring())
@@ -91,7 +91,7 @@ impl ModelTask for TableColumn {
 
     fn predict(
         &self,
-        network: &Network,
+        network: &dyn Model,
         inputs: &[&Path],
         top: usize,
         reading: ReadOptions,
@@ -119,7 +119,12 @@ impl ModelTask for TableColumn {
         Ok(())
     }
 
-    fn calibration_inputs(&self, network: &Network, data: Option<&Path>, reading: ReadOptions) -> Result<Vec<Tensor>> {
+    fn calibration_inputs(
+        &self,
+        network: &dyn Model,
+        data: Option<&Path>,
+        reading: ReadOptions,
+    ) -> Result<Vec<Tensor>> {
         let Some(source) = data else { return Ok(Vec::new()) };
         let rows = Table::open(source, &TableOptions::encoded_as(&self.0).reading(reading))?.train;
         calibration_batches(rows, self.0.features(), &network.device())

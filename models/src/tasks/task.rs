@@ -11,7 +11,7 @@ use tefra_datasets::{ReadOptions, Tokenizer};
 use super::{Evaluation, Part, Prediction, Score};
 use crate::checkpoint::Checkpoint;
 use crate::error::invalid;
-use crate::families::Network;
+use crate::families::Model;
 
 /// What a model's inputs are and what its outputs mean: all that a folder holds beside the network. Folders of a task
 /// open once it is [registered](crate::register_task). What a task does not implement is an error that says so.
@@ -27,7 +27,7 @@ pub trait ModelTask: Any + Debug + Send + Sync {
         Self: Sized;
 
     /// Adds its keys to the network's `config.json`.
-    fn write_config(&self, network: &Network, config: &mut Value);
+    fn write_config(&self, network: &dyn Model, config: &mut Value);
 
     /// What completes "a model of" in messages: `images`, `text`, `a table`.
     fn subject(&self) -> &'static str;
@@ -68,14 +68,14 @@ pub trait ModelTask: Any + Debug + Send + Sync {
     }
 
     /// Does the work of [`Pretrained::evaluate`](crate::Pretrained::evaluate).
-    fn evaluate(&self, _network: &Network, _source: &Path, _part: Part, _reading: ReadOptions) -> Result<Evaluation> {
+    fn evaluate(&self, _network: &dyn Model, _source: &Path, _part: Part, _reading: ReadOptions) -> Result<Evaluation> {
         Err(unsuited("evaluating", "a task that has a score", self))
     }
 
     /// Does the work of [`Pretrained::predict`](crate::Pretrained::predict), and hands each prediction to `take`.
     fn predict(
         &self,
-        _network: &Network,
+        _network: &dyn Model,
         _inputs: &[&Path],
         _top: usize,
         _reading: ReadOptions,
@@ -87,7 +87,7 @@ pub trait ModelTask: Any + Debug + Send + Sync {
     /// The batches of inputs that quantization observes the network on: a sample of the data's training part.
     fn calibration_inputs(
         &self,
-        _network: &Network,
+        _network: &dyn Model,
         data: Option<&Path>,
         _reading: ReadOptions,
     ) -> Result<Vec<Tensor>> {

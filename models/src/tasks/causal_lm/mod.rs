@@ -24,7 +24,7 @@ use super::{Evaluation, ModelTask, Part, Score};
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::tokenizer::{ADDED_TOKENS, SPECIAL_TOKENS_MAP, TOKENIZER, TOKENIZER_CONFIG};
 use crate::error::invalid;
-use crate::families::Network;
+use crate::families::{Model, Network};
 use crate::pretrained::Pretrained;
 
 const HELD_OUT_KEY: &str = "tefra_held_out";
@@ -60,7 +60,7 @@ impl Pretrained {
     #[track_caller]
     pub fn for_text(network: impl Into<Network>, tokenizer: Tokenizer) -> Self {
         let network = network.into();
-        let Ok(LanguageModel { vocabulary, .. }) = LanguageModel::of(&network) else {
+        let Ok(LanguageModel { vocabulary, .. }) = LanguageModel::of(&*network) else {
             panic!("for_text: expected a causal language model")
         };
         let needed = tokenizer.len();
@@ -83,20 +83,20 @@ impl Pretrained {
     /// The parts of a language model, or the error for an action that needs one.
     fn language_model(&self, action: &str) -> Result<(LanguageModel<'_>, &CausalLm)> {
         let task = self.task_as().ok_or_else(|| unsuited(action, "text", self.task()))?;
-        Ok((LanguageModel::of(&self.network)?, task))
+        Ok((LanguageModel::of(self.network())?, task))
     }
 }
 
 /// A network that is causal, with its sizes.
 #[derive(Clone, Copy)]
 struct LanguageModel<'a> {
-    network: &'a Network,
+    network: &'a dyn Model,
     context: usize,
     vocabulary: usize,
 }
 
 impl<'a> LanguageModel<'a> {
-    fn of(network: &'a Network) -> Result<Self> {
+    fn of(network: &'a dyn Model) -> Result<Self> {
         match (network.is_causal(), network.context(), network.outputs()) {
             (true, Some(context), Some(vocabulary)) => Ok(Self { network, context, vocabulary }),
             _ => Err(invalid("a language model needs a network that is causal, and has a context and a head")),
@@ -174,7 +174,7 @@ impl ModelTask for CausalLm {
         Ok(task.with_generation_file(&config.values))
     }
 
-    fn write_config(&self, _: &Network, config: &mut Value) {
+    fn write_config(&self, _: &dyn Model, config: &mut Value) {
         self.write_special_ids(config);
         self.held_out.into_iter().for_each(|checksum| config[HELD_OUT_KEY] = checksum.into());
     }
@@ -200,7 +200,7 @@ impl ModelTask for CausalLm {
         Some(Score { name: "perplexity", value: loss.exp() })
     }
 
-    fn evaluate(&self, network: &Network, source: &Path, part: Part, reading: ReadOptions) -> Result<Evaluation> {
+    fn evaluate(&self, network: &dyn Model, source: &Path, part: Part, reading: ReadOptions) -> Result<Evaluation> {
         let (text, notes) = match part {
             Part::All => Text::whole_as(source, &self.tokenizer, reading.encoding)?,
             Part::HeldOut => {
@@ -217,7 +217,12 @@ impl ModelTask for CausalLm {
         Ok(Evaluation { score, items: text.len() - 1, unit: "token", baseline, notes })
     }
 
-    fn calibration_inputs(&self, network: &Network, data: Option<&Path>, reading: ReadOptions) -> Result<Vec<Tensor>> {
+    fn calibration_inputs(
+        &self,
+        network: &dyn Model,
+        data: Option<&Path>,
+        reading: ReadOptions,
+    ) -> Result<Vec<Tensor>> {
         let decoder = LanguageModel::of(network)?;
         let length = decoder.context.min(CALIBRATION_TOKENS);
         let Some(source) = data else {

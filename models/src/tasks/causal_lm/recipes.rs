@@ -65,7 +65,7 @@ fn start(
     };
     let open = if data_format_1 { Text::open_format_1 } else { Text::open_as };
     let Splits { train, test, notes, .. } = open(source, tokenizer.as_ref(), options.encoding.unwrap_or_default())?;
-    let longest = setup.base.as_ref().and_then(Pretrained::context).unwrap_or(usize::MAX);
+    let longest = setup.base.as_ref().and_then(|base| base.context()).unwrap_or(usize::MAX);
     let context = options.context.unwrap_or(defaults.context.min(longest));
     if context > longest {
         return Err(invalid(format!("the context is {context}, but the model sees at most {longest} tokens")));

@@ -18,7 +18,7 @@ use super::task::unsuited;
 use super::{Evaluation, ModelTask, Part, Prediction};
 use crate::checkpoint::Checkpoint;
 use crate::error::invalid;
-use crate::families::Network;
+use crate::families::{Model, Network};
 use crate::pretrained::Pretrained;
 
 /// The images that are decoded and classified at once.
@@ -102,7 +102,7 @@ impl ModelTask for ImageClasses {
         Ok(Self { preprocessing, labels, holds_out_by_position, preprocessor_file })
     }
 
-    fn write_config(&self, network: &Network, config: &mut Value) {
+    fn write_config(&self, network: &dyn Model, config: &mut Value) {
         let Self { preprocessing, labels, .. } = self;
         let published = match self.preprocessor_file {
             Some(_) => Some(formats::write_transformers(labels)),
@@ -135,7 +135,7 @@ impl ModelTask for ImageClasses {
         &self.labels
     }
 
-    fn evaluate(&self, network: &Network, source: &Path, part: Part, _: ReadOptions) -> Result<Evaluation> {
+    fn evaluate(&self, network: &dyn Model, source: &Path, part: Part, _: ReadOptions) -> Result<Evaluation> {
         let options = self.options().for_scoring().format_1(self.holds_out_by_position);
         let (images, notes) = match part {
             Part::All => Images::for_evaluation(source, &options)?,
@@ -146,7 +146,7 @@ impl ModelTask for ImageClasses {
 
     fn predict(
         &self,
-        network: &Network,
+        network: &dyn Model,
         inputs: &[&Path],
         top: usize,
         _: ReadOptions,
@@ -161,7 +161,7 @@ impl ModelTask for ImageClasses {
         Ok(())
     }
 
-    fn calibration_inputs(&self, network: &Network, data: Option<&Path>, _: ReadOptions) -> Result<Vec<Tensor>> {
+    fn calibration_inputs(&self, network: &dyn Model, data: Option<&Path>, _: ReadOptions) -> Result<Vec<Tensor>> {
         let Some(source) = data else { return Ok(Vec::new()) };
         let images = Images::open_with(source, &self.options())?.train;
         calibration_batches(images, self.preprocessing.shape().iter().product(), &network.device())
