@@ -154,13 +154,9 @@ impl Vulkan {
         faults.ok_or_else(|| BackendError::Unsupported("the fault cell is another device's".into()))
     }
 
-    /// `sites` is empty, or has the site of each step for its markers.
-    pub fn submit(&self, launch: &Launch<'_>, sites: &[Site]) -> Result<()> {
-        self.submit_as(launch, sites, true)
-    }
-
-    /// Work that is not the script's has no decisions to be attributed to, so it is not `profiled`.
-    pub fn submit_as(&self, launch: &Launch<'_>, sites: &[Site], profiled: bool) -> Result<()> {
+    /// `sites` is empty, or has the site of each step for its markers. Work that is not the script's has no decisions to
+    /// be attributed to, so it is not `profiled`.
+    pub fn submit(&self, launch: &Launch<'_>, sites: &[Site], profiled: bool) -> Result<()> {
         let program = Program::recognize(&self.device, launch)?;
         let faults = self.faults_of(launch)?;
         let fault_cell = self.pool.recognize(&faults.on_device)?.address;
@@ -266,7 +262,7 @@ impl Backend for Vulkan {
         // A validation error in the submission itself is left to the next call, since bindings have been written.
         self.device.check_health()?;
         let _driver = exit::hold();
-        self.submit(launch, &[])
+        self.submit(launch, &[], true)
     }
 
     fn launch_instrumented(

@@ -5,6 +5,7 @@
 
 mod backend;
 mod block;
+mod check;
 mod clock;
 mod commands;
 mod device;
@@ -17,7 +18,6 @@ mod instance;
 #[cfg(test)]
 mod kernel_tests;
 mod matrices;
-mod matrix_check;
 mod native;
 mod options;
 mod perf_counters;
@@ -25,7 +25,6 @@ mod physical;
 mod pipeline;
 mod pipelines;
 mod pool;
-
 mod program;
 mod queue;
 mod spirv;
@@ -43,13 +42,20 @@ use tefra_profiler::Profiler;
 
 use crate::backend::Vulkan;
 pub use crate::exit::at_exit;
-
 use crate::instance::Instance;
 use crate::options::Options;
 pub use physical::SUBMISSION_FLOPS_PER_UNIT;
 pub use written::written_shared_bytes;
 
 type Result<T, E = BackendError> = std::result::Result<T, E>;
+
+/// Rewords a driver's error, and leaves any other as it is.
+fn explained(reword: impl FnOnce(String) -> String) -> impl FnOnce(BackendError) -> BackendError {
+    |error| match error {
+        BackendError::Driver(cause) => BackendError::Driver(reword(cause)),
+        other => other,
+    }
+}
 
 /// The environment, read once. Listing devices cannot fail, so a bad value is reported by [`open`].
 static OPTIONS: LazyLock<Result<Options>> = LazyLock::new(Options::from_environment);

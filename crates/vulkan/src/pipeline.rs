@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::device::Device;
 use crate::physical::text;
-use crate::{Result, spirv};
+use crate::{Result, explained, spirv};
 
 /// What a pipeline is built from.
 pub struct Recipe<'a> {
@@ -90,12 +90,8 @@ impl Pipeline {
         }
         // Code that the validation layer has rejected might crash the driver.
         device.check_health()?;
-        let raw = objects.link(layout, recipe).map_err(|error| match error {
-            BackendError::Driver(cause) => {
-                BackendError::Driver(format!("the driver cannot build the kernel `{}`: {cause}", recipe.kernel))
-            }
-            other => other,
-        })?;
+        let refused = |cause| format!("the driver cannot build the kernel `{}`: {cause}", recipe.kernel);
+        let raw = objects.link(layout, recipe).map_err(explained(refused))?;
         let pipeline = Self { raw, kernel: recipe.kernel.clone(), device: device.clone() };
         device.name(raw, recipe.kernel);
         if binary.is_none() {

@@ -3,7 +3,6 @@
 
 mod calibration;
 mod counters;
-
 mod markers;
 mod records;
 mod stepping;
@@ -75,7 +74,7 @@ impl Vulkan {
         };
         let mut samples: Vec<_> = launch.ids.iter().enumerate().map(sample).collect();
         if timed.is_none() && !(ProbeRequest { timers: false, ..wanted.clone() }).steps_through() {
-            return self.submit(launch, sites).map(|()| samples);
+            return self.submit(launch, sites, true).map(|()| samples);
         }
 
         let program = timed.as_ref().map_or(plain, |timed| &timed.program);

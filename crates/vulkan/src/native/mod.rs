@@ -1,21 +1,19 @@
 //! `VK_NVX_binary_import`: loading and launching PTX kernels.
 
 mod compiler;
-pub mod miniature;
 pub mod support;
-pub mod twin;
 
 use std::ffi::c_void;
+use std::ptr::null;
 use std::sync::Arc;
 
 use ash::{nvx, vk};
 use tefra_plan::{BackendError, Counters, DiskCache};
 
 use self::compiler::PtxCompiler;
-use crate::Result;
 use crate::device::Device;
-
 use crate::pipeline::Recipe;
+use crate::{Result, explained};
 
 /// A PTX module's `main`, compiled.
 pub struct Function {
@@ -68,12 +66,12 @@ impl Function {
     pub fn build(device: &Arc<Device>, recipe: &Recipe<'_>, disk: &DiskCache, counters: &Counters) -> Result<Self> {
         let refused = |cause: String| {
             let (kernel, advice) = (recipe.kernel, "TEFRA_NATIVE=0 runs without PTX kernels");
-            BackendError::Driver(format!("the driver cannot build the PTX kernel `{kernel}`: {cause}\n{advice}"))
+            format!("the driver cannot build the PTX kernel `{kernel}`: {cause}\n{advice}")
         };
         let key = recipe.key(device);
         let compile = || {
             let compiler = PtxCompiler::installed().expect("only a device whose driver has one runs PTX");
-            let cubin = compiler.compile(recipe.source).map_err(refused)?;
+            let cubin = compiler.compile(recipe.source).map_err(|log| BackendError::Driver(refused(log)))?;
             counters.shaders_compiled.add(1);
             disk.store(key, &cubin);
             Ok(cubin)
@@ -85,17 +83,11 @@ impl Function {
         // SAFETY: the extension is enabled, and the cubin is from this driver, with a verified checksum.
         let built = unsafe {
             let info = vk::CuModuleCreateInfoNVX::default().data(&cubin);
-            (calls.create_cu_module_nvx)(handle, &info, std::ptr::null(), &mut function.module).result().and_then(
-                |()| {
-                    let info = vk::CuFunctionCreateInfoNVX::default().module(function.module).name(c"main");
-                    (calls.create_cu_function_nvx)(handle, &info, std::ptr::null(), &mut function.raw).result()
-                },
-            )
+            let loaded = (calls.create_cu_module_nvx)(handle, &info, null(), &mut function.module).result();
+            let info = vk::CuFunctionCreateInfoNVX::default().module(function.module).name(c"main");
+            loaded.and_then(|()| (calls.create_cu_function_nvx)(handle, &info, null(), &mut function.raw).result())
         };
-        device.check("vkCreateCuModuleNVX", built).map(|()| function).map_err(|error| match error {
-            BackendError::Driver(cause) => refused(cause),
-            other => other,
-        })
+        device.check("vkCreateCuModuleNVX", built).map(|()| function).map_err(explained(refused))
     }
 }
 
@@ -105,10 +97,10 @@ impl Drop for Function {
         // SAFETY: a frame in flight keeps its program, and the program its functions.
         unsafe {
             if self.raw != vk::CuFunctionNVX::null() {
-                (calls.destroy_cu_function_nvx)(handle, self.raw, std::ptr::null());
+                (calls.destroy_cu_function_nvx)(handle, self.raw, null());
             }
             if self.module != vk::CuModuleNVX::null() {
-                (calls.destroy_cu_module_nvx)(handle, self.module, std::ptr::null());
+                (calls.destroy_cu_module_nvx)(handle, self.module, null());
             }
         }
     }

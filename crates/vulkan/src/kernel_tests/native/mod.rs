@@ -12,8 +12,8 @@ use tefra_graph::DispatchIds;
 use tefra_plan::{Backend, Buffer, Launch, Native, Plan, Program, Sizes, Step, settings};
 
 use crate::backend::Vulkan;
-use crate::native::miniature::{SCALARS, miniature};
-use crate::native::twin::{contents, plan_of, reference, test_value};
+use crate::check::miniature::{SCALARS, miniature};
+use crate::check::{contents, plan_of, reference, test_value};
 
 /// A step in PTX, with what it runs on.
 struct Case {

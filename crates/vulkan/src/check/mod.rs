@@ -1,24 +1,29 @@
-//! A PTX kernel beside its SPIR-V reference, on synthetic operands.
+//! Running a tensor-core kernel beside the SIMT one, on synthetic operands, before its first use.
 //!
-//! `VK_NVX_binary_import` has no specification, and an epilogue relies on how this driver compiles GLSL. So each kind
-//! of kernel is checked before its first use. A driver that has passed once is remembered on disk.
+//! A driver that lays out or loads cooperative matrices otherwise than a kernel expects gives wrong numbers and no error,
+//! so each process checks each tile. `VK_NVX_binary_import` has no specification, and an epilogue relies on how this
+//! driver compiles GLSL, so each kind of PTX kernel is checked too. A driver that has passed that is remembered on disk.
+
+pub mod miniature;
 
 use half::{bf16, f16};
 use tefra_graph::{DType, DispatchIds, random};
 use tefra_plan::{
-    Access, AttentionKernel, Backend, BackendError, DiskCache, GpuLimits, Implementation, KernelKind, Launch, Plan,
-    Program, ScoreTile, Sizes, Step,
+    Access, AttentionKernel, Backend, BackendError, DiskCache, Gemm, GpuLimits, Implementation, KernelKind, Launch,
+    MatrixShape, MmaKind, Plan, Program, ScoreTile, Sizes, Step, Tile,
 };
 
-use super::miniature::{SCALARS, miniature};
-use crate::Result;
+use self::miniature::{SCALARS, miniature, plain_gemm, ragged_sizes};
 use crate::backend::Vulkan;
-use crate::matrix_check::SIMT_TILE;
+use crate::{Result, explained};
+
+/// The tile that tensor cores are checked against.
+const SIMT_TILE: Tile = Tile { m: 32, n: 32, k: 8, subtile: [2, 4], mma: MmaKind::Fma };
 
 /// Buffers 0 and 1 are a GEMM's operands. These two are for attention, and any from the third on hold noise.
-pub const ROW_MAXES: u32 = 2;
-pub const ROW_SUMS: u32 = 3;
-pub const FIRST_FREE: u32 = 4;
+const ROW_MAXES: u32 = 2;
+const ROW_SUMS: u32 = 3;
+const FIRST_FREE: u32 = 4;
 
 /// The same step on the kernel that uses no tensor cores.
 pub fn reference(step: &Step) -> Step {
@@ -63,6 +68,11 @@ fn decode(dtype: DType, bytes: &[u8]) -> f64 {
     }
 }
 
+/// A number in `[-1, 1)`.
+fn noise(seed: u32, index: usize) -> f32 {
+    2.0 * random::uniform(random::bits(seed.into(), index as u32)) - 1.0
+}
+
 /// Every buffer that some steps touch, with a margin. `value` takes a buffer, an index and a number in `[-1, 1)`.
 pub fn contents(steps: &[Step], scalars: &[u64], value: impl Fn(u32, usize, f32) -> f32) -> Vec<Vec<u8>> {
     let touched = |step| Step::reads(step).chain(step.stores.iter().map(|store| &store.to));
@@ -70,16 +80,20 @@ pub fn contents(steps: &[Step], scalars: &[u64], value: impl Fn(u32, usize, f32)
     let filled = |buffer: u32| {
         let Some(access) = accesses.iter().find(|access| access.buffer.0 == buffer) else { return Vec::new() };
         let last = access.offset.resolve(scalars) + access.extent().1;
-        let noise = |index: usize| 2.0 * random::uniform(random::bits(buffer.into(), index as u32)) - 1.0;
-        (0..last as usize + 64).flat_map(|index| encode(access.dtype, value(buffer, index, noise(index)))).collect()
+        let element = |index| encode(access.dtype, value(buffer, index, noise(buffer, index)));
+        (0..last as usize + 64).flat_map(element).collect()
     };
     (0..=accesses.iter().map(|access| access.buffer.0).max().unwrap_or(0)).map(filled).collect()
 }
 
-/// The first element of a step's result that is not as its reference's. A GEMM's must be equal. Attention's may be as
-/// far off as rounding its weights and itself to `bf16` explains.
-fn first_mismatch(step: &Step, got: &[f64], wanted: &[f64]) -> Option<usize> {
+/// The first element of a step's result that is not as its reference's, with both values. A GEMM's must be equal.
+/// Attention's may be as far off as rounding its weights and itself to `bf16` explains.
+fn first_mismatch(step: &Step, dtype: DType, got: &[u8], wanted: &[u8]) -> Option<(usize, f64, f64)> {
     const NEIGHBOURS: usize = 12;
+    if got == wanted {
+        return None;
+    }
+    let [got, wanted] = [got, wanted].map(|all| Vec::from_iter(all.chunks(dtype.size()).map(|one| decode(dtype, one))));
     let tolerance = if matches!(step.kind, KernelKind::Attention(_)) { 1.0 / 64.0 } else { 0.0 };
     // Below its least normal number, `f16` has a fixed spacing.
     let least = if step.stores[0].to.dtype == DType::F16 { 1e-4 } else { 1e-28 };
@@ -90,7 +104,7 @@ fn first_mismatch(step: &Step, got: &[f64], wanted: &[f64]) -> Option<usize> {
             || got[at].is_nan() && wanted[at].is_nan()
             || (got[at] - wanted[at]).abs() <= tolerance * size()
     };
-    (0..got.len()).find(|&at| !agrees(at))
+    (0..got.len()).find(|&at| !agrees(at)).map(|at| (at, got[at], wanted[at]))
 }
 
 /// Steps that run in turn, in which buffer `n` is binding `n`.
@@ -101,8 +115,89 @@ pub fn plan_of(steps: Vec<Step>, bindings: usize) -> Plan {
 impl Vulkan {
     /// As [`Backend::prepare`], with no check.
     pub fn prepare_unchecked(&self, plan: &Plan, sizes: Sizes) -> Result<Program> {
-        let head_dim = *self.subgroup_width.lock();
-        self.link(plan, tefra_kernels::kernels(&plan.steps, &self.device.physical.limits(head_dim), sizes)?, head_dim)
+        let width = *self.subgroup_width.lock();
+        self.link(plan, tefra_kernels::kernels(&plan.steps, &self.device.physical.limits(width), sizes)?, width)
+    }
+
+    /// Runs a plan on its own copy of the contents, and reads back the whole of each buffer that these steps store to.
+    fn run_on(
+        &self,
+        (plan, program): (&Plan, &Program),
+        contents: &[Vec<u8>],
+        scalars: &[u64],
+        steps: &[Step],
+    ) -> Result<Vec<Vec<u8>>> {
+        let buffers = contents.iter().map(|bytes| self.upload(bytes)).collect::<Result<Vec<_>>>()?;
+        let bindings = &Vec::from_iter(buffers.iter().map(|buffer| &**buffer));
+        let (faults, ids) = (&*self.fault_cell()?, DispatchIds::reserve(plan.steps.len()));
+        self.call(|| self.submit(&Launch { plan, program, bindings, scalars, faults, serial: 0, ids }, &[], false))?;
+        let read = |buffer: usize| {
+            let mut bytes = vec![0; contents[buffer].len()];
+            self.download(bindings[buffer], 0, &mut bytes).map(|()| bytes)
+        };
+        steps.iter().flat_map(|step| &step.stores).map(|store| read(store.to.buffer.0 as usize)).collect()
+    }
+
+    /// Checks the plan's tiles on cooperative matrices that have not passed yet.
+    pub fn check_matrices(&self, plan: &Plan, limits: &GpuLimits, width: Option<usize>) -> Result<()> {
+        let mut tiles = Vec::new();
+        for step in &plan.steps {
+            if let KernelKind::Gemm(Gemm { tile: Some(tile), .. }) = step.kind
+                && let MmaKind::Matrices(matrix) = tile.mma
+                && !tiles.contains(&(tile, matrix.shape))
+                && !self.sound_tiles.lock().contains(&tile)
+            {
+                tiles.push((tile, matrix.shape));
+            }
+        }
+        if !tiles.is_empty() {
+            self.compare_with_simt(&tiles, |step| tefra_kernels::shader(step, limits, Sizes::RunTime), width)?;
+            self.sound_tiles.lock().extend(tiles.iter().map(|(tile, _)| tile));
+        }
+        Ok(())
+    }
+
+    /// Runs each tile with both operands in both layouts. Small whole numbers make every order of summing exact.
+    pub fn compare_with_simt(
+        &self,
+        tiles: &[(Tile, MatrixShape)],
+        print: impl Fn(&Step) -> Result<tefra_kernels::Shader>,
+        width: Option<usize>,
+    ) -> Result<()> {
+        let (mut steps, mut contents) = (Vec::new(), Vec::new());
+        for &(tile, MatrixShape { operands: dtype, .. }) in tiles {
+            let ([m, n, k], first) = (ragged_sizes(tile), contents.len() as u32);
+            for (seed, count) in [(0, m * k), (1, k * n)] {
+                contents.push((0..count).flat_map(|at| encode(dtype, (5.0 * noise(seed, at)).round())).collect());
+            }
+            for transposed in [false, true] {
+                let gemm = |to: usize| plain_gemm(tile, dtype, transposed, [first, to as u32]);
+                steps.extend([reference(&gemm(contents.len())), gemm(contents.len() + 1)]);
+                contents.resize(contents.len() + 2, vec![0xff; 4 * m * n]);
+            }
+        }
+        let advised = |cause| {
+            format!(
+                "{cause}\nthis is a bug in Tefra or in the driver; TEFRA_TENSOR_CORES=0 multiplies without tensor cores"
+            )
+        };
+        let plan = Plan::sequential(steps, contents.len(), |_| "check of tensor cores".into());
+        let kernels = plan.steps.iter().map(|step| Ok(print(step)?.into())).collect::<Result<_>>()?;
+        let program = self.link(&plan, kernels, width).map_err(explained(advised))?;
+        let results = self.run_on((&plan, &program), &contents, &[], &plan.steps)?;
+        for (pair, &(tile, shape)) in results.chunks(2).zip(tiles.iter().flat_map(|tile| [tile; 2])) {
+            if let Some((at, got, wanted)) = first_mismatch(&plan.steps[0], DType::F32, &pair[1], &pair[0]) {
+                let ([m, n, k], got, wanted) = (ragged_sizes(tile), got as f32, wanted as f32);
+                return Err(BackendError::Driver(advised(format!(
+                    "the tensor cores of {} failed their check: with {shape} in {tile}, element [{}, {}] of a \
+                     {m}x{n}x{k} GEMM is {got}, where the SIMT kernel gives {wanted}",
+                    self.device.physical.name(),
+                    at / n,
+                    at % n,
+                ))));
+            }
+        }
+        Ok(())
     }
 
     /// Runs a step, and then the steps that stand for it, each on its own copy of the contents. Says where in the whole
@@ -116,23 +211,12 @@ impl Vulkan {
     ) -> Result<Option<String>> {
         let run = |steps: Vec<Step>, sizes: Sizes| {
             let plan = &plan_of(steps, contents.len());
-            let (program, faults) = (&self.prepare_unchecked(plan, sizes)?, self.fault_cell()?);
-            let buffers = contents.iter().map(|bytes| self.upload(bytes)).collect::<Result<Vec<_>>>()?;
-            let (bindings, ids) =
-                (&Vec::from_iter(buffers.iter().map(|buffer| &**buffer)), DispatchIds::reserve(plan.steps.len()));
-            let launch = Launch { plan, program, bindings, scalars, faults: &*faults, serial: 0, ids };
-            self.call(|| self.submit_as(&launch, &[], false))?;
-            let stored = |to: &Access| {
-                let mut bytes = contents[to.buffer.0 as usize].clone();
-                self.download(bindings[to.buffer.0 as usize], 0, &mut bytes)?;
-                Ok(bytes.chunks(to.dtype.size()).map(|element| decode(to.dtype, element)).collect())
-            };
-            step.stores.iter().map(|store| stored(&store.to)).collect::<Result<Vec<Vec<_>>>>()
+            self.run_on((plan, &self.prepare_unchecked(plan, sizes)?), contents, scalars, std::slice::from_ref(step))
         };
         let (got, wanted) = (run(vec![step.clone()], sizes)?, run(reference, Sizes::RunTime)?);
-        Ok(got.iter().zip(&wanted).enumerate().find_map(|(result, (got, wanted))| {
-            let at = first_mismatch(step, got, wanted)?;
-            Some(format!("element {at} of result {result} is {}, where SPIR-V gives {}", got[at], wanted[at]))
+        Ok(step.stores.iter().enumerate().find_map(|(result, store)| {
+            let (at, got, wanted) = first_mismatch(step, store.to.dtype, &got[result], &wanted[result])?;
+            Some(format!("element {at} of result {result} is {got}, where SPIR-V gives {wanted}"))
         }))
     }
 

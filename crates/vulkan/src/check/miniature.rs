@@ -1,12 +1,12 @@
-//! A small step that runs the same PTX as a large one, for the check before first use.
+//! Small steps that run the same kernels as large ones.
 
 use tefra_graph::{ConvPass, DType, SlidingWindow, Slot};
 use tefra_plan::{
     Access, Attention, AttentionBackward, AttentionDropout, AttentionPass, AttentionSizes, ConvShape, Gemm, Instr,
-    KernelKind, Kind, Offset, Reg, ScalarOperand, Step, Store, Strides, Ty,
+    KernelKind, Kind, Offset, Reg, ScalarOperand, Step, Store, Strides, Tile, Ty,
 };
 
-use super::twin::{FIRST_FREE, ROW_MAXES, ROW_SUMS};
+use super::{FIRST_FREE, ROW_MAXES, ROW_SUMS};
 
 /// What a miniature is launched with: 3/32 as an `f32`, and a count of valid keys.
 pub const SCALARS: [u64; 2] = [0x3dc0_0000, 121];
@@ -30,6 +30,27 @@ pub fn miniature(step: &Step) -> Step {
     }
 }
 
+/// The `[m, n, k]` of a GEMM with ragged edges and several K steps.
+pub fn ragged_sizes(tile: Tile) -> [usize; 3] {
+    [tile.m + 8, tile.n + 8, 2 * tile.k + 8]
+}
+
+fn matrix(buffer: u32, dtype: DType, [rows, columns]: [usize; 2], transposed: bool) -> Access {
+    let mut access = Access::contiguous(buffer, dtype, &[1, rows, columns]);
+    if transposed {
+        access.axes[1..].clone_from_slice(&[Strides::strided(rows, 1), Strides::strided(columns, rows as isize)]);
+    }
+    access
+}
+
+/// Reads the buffer `from` and the next, both by rows or both by columns, and fills the buffer `to`.
+pub fn plain_gemm(tile: Tile, dtype: DType, transposed: bool, [from, to]: [u32; 2]) -> Step {
+    let [m, n, k] = ragged_sizes(tile);
+    let (a, b) = (matrix(from, dtype, [m, k], transposed), matrix(from + 1, dtype, [k, n], transposed));
+    let kind = KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv: None });
+    Step::new(kind, &[1, m, n], [(Ty::F32, Kind::KernelOutput)], matrix(to, DType::F32, [m, n], false))
+}
+
 fn small_convolution(shape: &ConvShape) -> ConvShape {
     let stride = if shape.conv.sliding.stride == [1, 1] { 1 } else { 2 };
     let sliding = SlidingWindow { kernel: [3, 3], stride: [stride; 2], padding: [1, 1], dilation: [1, 1] };
@@ -40,16 +61,10 @@ fn small_convolution(shape: &ConvShape) -> ConvShape {
 fn of_gemm(step: &Step, gemm: &Gemm) -> Step {
     let (tile, dtype) = (gemm.tile.expect("a product on a GPU has a tile"), gemm.a.dtype);
     let conv = gemm.conv.as_ref().map(small_convolution);
-    let [m, n, k] = conv.map_or([tile.m + 8, tile.n + 8, 2 * tile.k + 8], |shape| shape.gemm_sizes());
-    let matrix = |buffer: u32, like: &Access, [rows, columns]: [usize; 2]| {
-        let mut access = Access::contiguous(buffer, dtype, &[1, rows, columns]);
-        if like.axes[2].stride() != Some(1) {
-            access.axes[1..].clone_from_slice(&[Strides::strided(rows, 1), Strides::strided(columns, rows as isize)]);
-        }
-        access
-    };
+    let [m, n, k] = conv.map_or(ragged_sizes(tile), |shape| shape.gemm_sizes());
+    let operand = |buffer, like: &Access, sizes| matrix(buffer, dtype, sizes, like.axes[2].stride() != Some(1));
     let [a, b] = match conv {
-        None => [matrix(0, &gemm.a, [m, k]), matrix(1, &gemm.b, [k, n])],
+        None => [operand(0, &gemm.a, [m, k]), operand(1, &gemm.b, [k, n])],
         Some(shape) => {
             let [x, y] = [shape.input, shape.output].map(|sizes| shape.images * sizes.iter().product::<usize>());
             let w = 9 * shape.input[2] * shape.output[2];
