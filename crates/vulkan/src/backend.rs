@@ -23,8 +23,7 @@ use crate::options::Options;
 use crate::pipelines::Pipelines;
 use crate::pool::{FirstWriter, Lease, Pool};
 use crate::program::{Arguments, Program};
-use crate::queue::{ProfileSink, Queue};
-use crate::transfer::Transfers;
+use crate::queue::Queue;
 use crate::{Result, exit};
 
 /// The submissions that may be unfinished once a launch of one batch has returned.
@@ -40,7 +39,8 @@ pub struct LaunchState {
 
 pub struct Vulkan {
     pub compute: Arc<Queue>,
-    pub transfers: Transfers,
+    /// The queue for staged copies, if they need not share the one for kernels.
+    pub transfer_queue: Option<Queue>,
     pub pool: Arc<Pool>,
     pub pipelines: Pipelines,
     pub device: Arc<Device>,
@@ -81,19 +81,15 @@ impl Vulkan {
         }
         let _driver = exit::hold();
         let device = Arc::new(Device::new(instance, physical, options.statistics)?);
-        let compute = Arc::new(Queue::new(device.clone(), device.compute, ProfileSink::Profiler(profiler.clone()))?);
-        let transfer_queue =
-            device.transfer.map(|place| Queue::new(device.clone(), place, ProfileSink::After(compute.clone())));
+        let queue = |id, after| Queue::new(device.clone(), id, profiler.clone(), after);
+        let compute = Arc::new(queue(device.compute, None)?);
+        let transfer_queue = device.transfer.map(|id| queue(id, Some(compute.clone()))).transpose()?;
         let pool = Arc::new(Pool::new(instance, device.clone(), compute.timeline.clone())?);
         let disk = DiskCache::new(options.cache.clone());
         Ok(Self {
-            transfers: Transfers {
-                pool: pool.clone(),
-                compute: compute.clone(),
-                transfer_queue: transfer_queue.transpose()?,
-            },
             pipelines: Pipelines::new(device.clone(), disk, counters.clone())?,
             compute,
+            transfer_queue,
             pool,
             device,
             profiler,
@@ -218,12 +214,12 @@ impl Backend for Vulkan {
     }
 
     fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
-        Ok(Box::new(self.call(|| self.transfers.upload(bytes, self.timing()? != Timing::Off))?))
+        Ok(Box::new(self.call(|| self.copy_to_device(bytes, self.timing()? != Timing::Off))?))
     }
 
     fn download(&self, memory: &dyn Memory, offset: usize, into: &mut [u8]) -> Result<()> {
         let buffer = self.pool.recognize(memory)?;
-        self.call(|| self.transfers.download(buffer, offset, into, self.timing()? != Timing::Off))
+        self.call(|| self.copy_to_host(buffer, offset, into, self.timing()? != Timing::Off))
     }
 
     fn is_ready(&self, memory: &dyn Memory) -> Result<bool> {
@@ -236,7 +232,7 @@ impl Backend for Vulkan {
     }
 
     fn fault_cell(&self) -> Result<Box<dyn FaultCell>> {
-        Ok(Box::new(self.call(|| VulkanFaultCell::new(&self.transfers))?))
+        Ok(Box::new(self.call(|| VulkanFaultCell::new(self))?))
     }
 
     fn prepare(&self, plan: &Plan, sizes: Sizes) -> Result<tefra_plan::Program> {
@@ -311,7 +307,7 @@ impl Backend for Vulkan {
     }
 
     fn synchronize(&self) -> Result<()> {
-        let queues = self.transfers.transfer_queue.iter().chain([&*self.compute]);
+        let queues = self.transfer_queue.iter().chain([&*self.compute]);
         self.call(|| queues.into_iter().try_for_each(|queue| queue.finish(queue.timeline.submitted())))
     }
 

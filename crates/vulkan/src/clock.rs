@@ -70,7 +70,7 @@ impl TimestampClock {
     ///
     /// Those moments settle how often the counter has wrapped. They also correct the anchor whenever it puts the work
     /// outside them, which is all the calibration that a device without the extension gets.
-    pub fn to_host_time(&mut self, ticks: u64, length: Duration, within: Range<Duration>) -> Duration {
+    pub fn host_start(&mut self, ticks: u64, length: Duration, within: Range<Duration>) -> Duration {
         let nanoseconds = |time: Duration| time.as_nanos() as f64;
         let start = self.anchor.map_or(within.start, |anchor| {
             let expected = ((nanoseconds(within.start) - nanoseconds(anchor.host)) / self.nanoseconds_per_tick) as i64;
@@ -110,19 +110,19 @@ mod tests {
     #[test]
     fn work_is_placed_rightly_many_wraps_after_the_anchor() {
         let mut clock = TimestampClock::new(36, 1.0);
-        assert_eq!(clock.to_host_time(500, micros(1), micros(10)..micros(20)), micros(10));
+        assert_eq!(clock.host_start(500, micros(1), micros(10)..micros(20)), micros(10));
         let hour = Duration::from_secs(3600);
         let ticks = (500 + hour.as_nanos() as u64) % (1 << 36);
-        assert_eq!(clock.to_host_time(ticks, micros(1), hour..hour + micros(100)), hour + micros(10));
+        assert_eq!(clock.host_start(ticks, micros(1), hour..hour + micros(100)), hour + micros(10));
     }
 
     #[test]
     fn the_anchor_moves_when_work_would_start_before_its_submission_or_end_after_it_was_seen() {
         let mut clock = TimestampClock::new(64, 1000.0);
-        clock.to_host_time(0, micros(1), micros(100)..micros(200));
-        assert_eq!(clock.to_host_time(100, micros(1), micros(230)..micros(300)), micros(230));
-        assert_eq!(clock.to_host_time(200, micros(1), micros(300)..micros(400)), micros(330));
-        assert_eq!(clock.to_host_time(300, micros(10), micros(400)..micros(425)), micros(415));
-        assert_eq!(clock.to_host_time(400, micros(1), micros(500)..micros(600)), micros(515));
+        clock.host_start(0, micros(1), micros(100)..micros(200));
+        assert_eq!(clock.host_start(100, micros(1), micros(230)..micros(300)), micros(230));
+        assert_eq!(clock.host_start(200, micros(1), micros(300)..micros(400)), micros(330));
+        assert_eq!(clock.host_start(300, micros(10), micros(400)..micros(425)), micros(415));
+        assert_eq!(clock.host_start(400, micros(1), micros(500)..micros(600)), micros(515));
     }
 }

@@ -21,13 +21,6 @@ impl QueryPool {
         Ok(Self { raw, count: info.query_count as usize, device: device.clone() })
     }
 
-    pub fn timestamps(device: &Arc<Device>, count: usize) -> Result<Self> {
-        Self::new(
-            device,
-            &vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP).query_count(count as u32),
-        )
-    }
-
     /// Reads one number for each of the first queries, which finished work has written.
     pub fn read<T: AsMut<[u64]>>(&self, mut into: T) -> Result<T> {
         let flags = vk::QueryResultFlags::TYPE_64 | vk::QueryResultFlags::WAIT;
@@ -63,12 +56,7 @@ impl CommandPool {
         Ok(pool)
     }
 
-    /// Buffers for the compute queue, each of which can be recorded and run any number of times.
-    pub fn reusable(device: &Arc<Device>, buffers: u32) -> Result<Self> {
-        Self::new(device, device.compute.family, vk::CommandPoolCreateFlags::RESET_COMMAND_BUFFER, buffers)
-    }
-
-    /// Records one of the buffers of a [`Self::reusable`] pool.
+    /// Records one of the buffers of a pool that was made with `RESET_COMMAND_BUFFER`.
     pub fn record(&mut self, buffer: usize, record: impl FnOnce(vk::CommandBuffer)) -> Result<()> {
         let (device, commands) = (&self.device, self.buffers[buffer]);
         // SAFETY: no other thread has the pool, and `run` leaves nothing in flight.

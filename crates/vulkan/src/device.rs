@@ -8,9 +8,8 @@ use tefra_plan::{BackendError, Native};
 
 use crate::instance::{Instance, LIFECYCLE};
 use crate::matrices::MatrixFeatureChain;
-use crate::perf_counters::{PerfCounter, PerfCounters};
+use crate::perf_counters::PerfCounters;
 use crate::physical::Physical;
-
 use crate::{Result, validation};
 
 /// A queue's family, and its index in that.
@@ -31,8 +30,9 @@ pub struct Device {
     /// Present if it runs PTX.
     pub binary_import: Option<nvx::binary_import::Device>,
     pub calibrate: Option<vk::PFN_vkGetCalibratedTimestampsKHR>,
-
     pub hardware: Option<PerfCounters>,
+    /// Present along with `hardware`.
+    pub performance_query: Option<khr::performance_query::Device>,
     pub debug: Option<ext::debug_utils::Device>,
     /// Whether the validation layer is enabled.
     pub validated: bool,
@@ -48,10 +48,10 @@ impl Device {
         };
         // Counters are listed only while metrics are enabled, because their queue family may be a slower one.
         let wanted = physical.optional.perf_counters && tefra_profiler::metrics::is_enabled();
-        let counters = if wanted { PerfCounter::find(instance, physical) } else { Ok(None) };
+        let counters = if wanted { PerfCounters::find(instance, physical) } else { Ok(None) };
         let counters = counters.map_err(|error| refused("listing its counters", error))?;
         let family = physical.compute_family().expect("a usable device has a compute queue") as u32;
-        let family = counters.as_ref().map_or(family, |&(family, _)| family);
+        let family = counters.as_ref().map_or(family, |counters| counters.family);
         let compute = QueueId { family, index: 0 };
         let transfer = transfer_queue(physical, family);
         let statistics = statistics && physical.optional.statistics;
@@ -72,7 +72,8 @@ impl Device {
         });
         Ok(Self {
             executables: statistics.then(|| khr::pipeline_executable_properties::Device::new(&instance.raw, &raw)),
-            hardware: counters.map(|counters| PerfCounters::new(instance, physical.handle, &raw, counters)),
+            performance_query: counters.is_some().then(|| khr::performance_query::Device::new(&instance.raw, &raw)),
+            hardware: counters,
             debug: instance.has_markers.then(|| ext::debug_utils::Device::new(&instance.raw, &raw)),
             binary_import: (physical.native == Native::Hopper)
                 .then(|| nvx::binary_import::Device::new(&instance.raw, &raw)),

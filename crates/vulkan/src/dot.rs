@@ -4,38 +4,10 @@ use ash::vk;
 use tefra_plan::DotProperties;
 
 pub fn properties(given: &vk::PhysicalDeviceShaderIntegerDotProductProperties<'_>) -> DotProperties {
-    let flags = [
-        given.integer_dot_product8_bit_unsigned_accelerated,
-        given.integer_dot_product8_bit_signed_accelerated,
-        given.integer_dot_product8_bit_mixed_signedness_accelerated,
-        given.integer_dot_product4x8_bit_packed_unsigned_accelerated,
-        given.integer_dot_product4x8_bit_packed_signed_accelerated,
-        given.integer_dot_product4x8_bit_packed_mixed_signedness_accelerated,
-        given.integer_dot_product16_bit_unsigned_accelerated,
-        given.integer_dot_product16_bit_signed_accelerated,
-        given.integer_dot_product16_bit_mixed_signedness_accelerated,
-        given.integer_dot_product32_bit_unsigned_accelerated,
-        given.integer_dot_product32_bit_signed_accelerated,
-        given.integer_dot_product32_bit_mixed_signedness_accelerated,
-        given.integer_dot_product64_bit_unsigned_accelerated,
-        given.integer_dot_product64_bit_signed_accelerated,
-        given.integer_dot_product64_bit_mixed_signedness_accelerated,
-        given.integer_dot_product_accumulating_saturating8_bit_unsigned_accelerated,
-        given.integer_dot_product_accumulating_saturating8_bit_signed_accelerated,
-        given.integer_dot_product_accumulating_saturating8_bit_mixed_signedness_accelerated,
-        given.integer_dot_product_accumulating_saturating4x8_bit_packed_unsigned_accelerated,
-        given.integer_dot_product_accumulating_saturating4x8_bit_packed_signed_accelerated,
-        given.integer_dot_product_accumulating_saturating4x8_bit_packed_mixed_signedness_accelerated,
-        given.integer_dot_product_accumulating_saturating16_bit_unsigned_accelerated,
-        given.integer_dot_product_accumulating_saturating16_bit_signed_accelerated,
-        given.integer_dot_product_accumulating_saturating16_bit_mixed_signedness_accelerated,
-        given.integer_dot_product_accumulating_saturating32_bit_unsigned_accelerated,
-        given.integer_dot_product_accumulating_saturating32_bit_signed_accelerated,
-        given.integer_dot_product_accumulating_saturating32_bit_mixed_signedness_accelerated,
-        given.integer_dot_product_accumulating_saturating64_bit_unsigned_accelerated,
-        given.integer_dot_product_accumulating_saturating64_bit_signed_accelerated,
-        given.integer_dot_product_accumulating_saturating64_bit_mixed_signedness_accelerated,
-    ];
+    type Given<'a> = vk::PhysicalDeviceShaderIntegerDotProductProperties<'a>;
+    let first = std::mem::offset_of!(Given<'_>, integer_dot_product8_bit_unsigned_accelerated);
+    // SAFETY: the structure has C's layout, and from that member on the specification gives it 30 booleans.
+    let flags = unsafe { std::ptr::from_ref(given).byte_add(first).cast::<[vk::Bool32; 30]>().read() };
     DotProperties::new(flags.map(|flag| flag == vk::TRUE))
 }
 

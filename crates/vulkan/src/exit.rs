@@ -10,18 +10,14 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
-/// A queue whose work must finish before the process exits.
-pub trait Drain: Send + Sync {
-    /// Waits for everything submitted, for a teardown that has no way to report a failure.
-    fn drain(&self, timeout: Duration);
-}
+use crate::timeline::Timeline;
 
 /// How long an exit may be delayed.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Every call into the driver holds it for reading, and the exit handler takes it for writing.
 static DRIVER_LOCK: RwLock<()> = RwLock::new(());
-static TIMELINES: Mutex<Vec<Weak<dyn Drain>>> = Mutex::new(Vec::new());
+static TIMELINES: Mutex<Vec<Weak<Timeline>>> = Mutex::new(Vec::new());
 static EXIT_HOOKS: Mutex<Vec<fn()>> = Mutex::new(Vec::new());
 
 unsafe extern "C" {
@@ -35,7 +31,7 @@ pub fn hold() -> RwLockReadGuard<'static, ()> {
 }
 
 /// Makes the process wait for this timeline's work before it exits.
-pub fn watch(timeline: Weak<dyn Drain>) {
+pub fn watch(timeline: Weak<Timeline>) {
     let mut timelines = TIMELINES.lock();
     timelines.retain(|timeline| timeline.strong_count() > 0);
     timelines.push(timeline);

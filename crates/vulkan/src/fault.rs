@@ -4,9 +4,9 @@ use tefra_kernels::FAULT_CELL_BYTES;
 use tefra_plan::{Fault, FaultCell};
 
 use crate::Result;
+use crate::backend::Vulkan;
 use crate::block::MemoryKind;
 use crate::pool::{FirstWriter, Lease};
-use crate::transfer::Transfers;
 
 pub struct VulkanFaultCell {
     pub on_device: Lease,
@@ -14,13 +14,13 @@ pub struct VulkanFaultCell {
 }
 
 impl VulkanFaultCell {
-    pub fn new(transfers: &Transfers) -> Result<Self> {
+    pub fn new(vulkan: &Vulkan) -> Result<Self> {
         let mut contents = [0; FAULT_CELL_BYTES];
-        let mirror = transfers.pool.take(MemoryKind::Host, FAULT_CELL_BYTES, FirstWriter::Other)?;
+        let mirror = vulkan.pool.take(MemoryKind::Host, FAULT_CELL_BYTES, FirstWriter::Other)?;
         // SAFETY: the lease is new, and the work that used its block has finished.
         unsafe { mirror.write(0, &contents) };
         contents[8..16].copy_from_slice(&mirror.address.to_le_bytes());
-        Ok(Self { on_device: transfers.upload(&contents, false)?, mirror })
+        Ok(Self { on_device: vulkan.copy_to_device(&contents, false)?, mirror })
     }
 
     fn word(&self, index: usize) -> u32 {

@@ -15,16 +15,6 @@ use crate::clock::TimestampClock;
 use crate::commands::{CommandPool, QueryPool};
 use crate::device::Device;
 
-/// What a queue family supports.
-#[derive(Clone, Copy)]
-pub struct QueueFamily {
-    pub index: u32,
-    /// Whether it can both write and reset timestamps.
-    pub timestamps: bool,
-    /// Whether it runs kernels.
-    pub computes: bool,
-}
-
 /// A dispatch or a copy that lies between two of the frame's timestamps.
 struct TimedRange {
     label: Arc<str>,
@@ -42,17 +32,18 @@ pub struct Frame {
     pub keeps: Option<Arc<dyn Any + Send + Sync>>,
     /// Profiles of copies made elsewhere since it was submitted, which are published after its own.
     pub later_profiles: Vec<Profile>,
+    /// Its timestamps, which are zero until its profile has been taken.
+    pub ticks: Vec<u64>,
     pool: CommandPool,
     queries: Option<QueryPool>,
-    ticks: Vec<u64>,
     spans: Vec<TimedRange>,
-    family: QueueFamily,
+    family: u32,
     device: Arc<Device>,
 }
 
 impl Frame {
-    pub fn new(device: Arc<Device>, family: QueueFamily) -> Result<Self> {
-        let pool = CommandPool::new(&device, family.index, vk::CommandPoolCreateFlags::TRANSIENT, 1)?;
+    pub fn new(device: Arc<Device>, family: u32) -> Result<Self> {
+        let pool = CommandPool::new(&device, family, vk::CommandPoolCreateFlags::TRANSIENT, 1)?;
         let (number, submitted, keeps, later_profiles, queries, ticks, spans) = Default::default();
         let commands = pool.buffers[0];
         Ok(Self { commands, number, submitted, keeps, later_profiles, pool, queries, ticks, spans, family, device })
@@ -75,14 +66,15 @@ impl Frame {
     /// Makes room for this many timestamps, before the first.
     pub fn reserve_stamps(&mut self, count: usize) -> Result<()> {
         let device = &self.device;
-        if !self.family.timestamps {
+        if !device.physical.can_time(self.family) {
             return Ok(());
         }
+        let info = vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP);
         let queries = match &self.queries {
             Some(queries) if count <= queries.count => queries.raw,
-            _ => self.queries.insert(QueryPool::timestamps(device, count.next_power_of_two())?).raw,
+            _ => self.queries.insert(QueryPool::new(device, &info.query_count(count.next_power_of_two() as u32))?).raw,
         };
-        // SAFETY: the queries exist and are not in use. Without a host reset, `timestamps` implies a compute queue.
+        // SAFETY: the queries exist and are not in use. Without a host reset, only a compute queue is timed.
         unsafe {
             if device.physical.optional.host_query_reset {
                 device.raw.reset_query_pool(queries, 0, count as u32);
@@ -104,7 +96,7 @@ impl Frame {
     }
 
     fn stamp_at(&mut self, stage: vk::PipelineStageFlags) {
-        if self.family.timestamps {
+        if self.device.physical.can_time(self.family) {
             let (query, queries) = (self.ticks.len(), self.queries.as_ref().expect("timestamps were reserved"));
             assert!(query < queries.count, "more timestamps than were reserved");
             // SAFETY: the frame is recording, and the query has been reset and not written.
@@ -134,8 +126,9 @@ impl Frame {
 
     /// Ends with a barrier, so that the host and every later submission find the work done.
     pub fn end(&mut self) -> Result<()> {
+        let flags = self.device.physical.families[self.family as usize].queue_flags;
         // SAFETY: the frame is recording.
-        unsafe { self.device.full_barrier(self.commands, self.family.computes) };
+        unsafe { self.device.full_barrier(self.commands, flags.contains(vk::QueueFlags::COMPUTE)) };
         // SAFETY: as above.
         self.device.check("vkEndCommandBuffer", unsafe { self.device.raw.end_command_buffer(self.commands) })
     }
@@ -154,16 +147,11 @@ impl Frame {
         }
         let first = self.ticks[0];
         let whole = clock.between(first, self.ticks[self.ticks.len() - 1]);
-        let mut profile = Profile::new(clock.to_host_time(first, whole, submitted..seen), whole);
+        let mut profile = Profile::new(clock.host_start(first, whole, submitted..seen), whole);
         for TimedRange { label, dispatch, stamps } in self.spans.drain(..) {
             let [start, end] = [stamps.start, stamps.end].map(|at| clock.between(first, self.ticks[at]).min(whole));
             profile.push(label, start, end.saturating_sub(start), dispatch);
         }
         Ok(Some(profile))
-    }
-
-    /// The first timestamp of a frame whose profile has been taken.
-    pub fn first_ticks(&self) -> Option<u64> {
-        self.ticks.first().copied()
     }
 }

@@ -16,20 +16,7 @@ pub struct PerfCounter {
 }
 
 impl PerfCounter {
-    /// The best compute family that has counters, and its counters, on a device that has the extension.
-    pub fn find(instance: &Instance, physical: &Physical) -> VkResult<Option<(u32, Vec<Self>)>> {
-        let computes = |&family: &usize| physical.families[family].queue_flags.contains(vk::QueueFlags::COMPUTE);
-        for family in physical.compute_family().into_iter().chain((0..physical.families.len()).filter(computes)) {
-            let counters = Self::list(instance, physical.handle, family as u32)?;
-            if !counters.is_empty() {
-                return Ok(Some((family as u32, counters)));
-            }
-        }
-        Ok(None)
-    }
-
-    fn list(instance: &Instance, device: vk::PhysicalDevice, family: u32) -> VkResult<Vec<Self>> {
-        let api = khr::performance_query::Instance::new(&instance.entry, &instance.raw);
+    fn list(api: &khr::performance_query::Instance, device: vk::PhysicalDevice, family: u32) -> VkResult<Vec<Self>> {
         // SAFETY: the device has the extension, and both lists are as long as it says.
         let (counters, descriptions) = unsafe {
             let count = api.enumerate_physical_device_queue_family_performance_query_counters_len(device, family)?;
@@ -91,25 +78,26 @@ impl PerfCounter {
     }
 }
 
-/// The counters of a device that was opened with them.
+/// The counters of one queue family.
 pub struct PerfCounters {
     pub counters: Vec<PerfCounter>,
-    family: u32,
+    pub family: u32,
     physical: vk::PhysicalDevice,
-    of_instance: khr::performance_query::Instance,
-    pub of_device: khr::performance_query::Device,
+    api: khr::performance_query::Instance,
 }
 
 impl PerfCounters {
-    pub fn new(
-        instance: &Instance,
-        physical: vk::PhysicalDevice,
-        device: &ash::Device,
-        (family, counters): (u32, Vec<PerfCounter>),
-    ) -> Self {
-        let of_instance = khr::performance_query::Instance::new(&instance.entry, &instance.raw);
-        let of_device = khr::performance_query::Device::new(&instance.raw, device);
-        Self { counters, family, physical, of_instance, of_device }
+    /// Those of the best compute family that has any, on a device that has the extension.
+    pub fn find(instance: &Instance, physical: &Physical) -> VkResult<Option<Self>> {
+        let api = khr::performance_query::Instance::new(&instance.entry, &instance.raw);
+        let computes = |&family: &usize| physical.families[family].queue_flags.contains(vk::QueueFlags::COMPUTE);
+        for family in physical.compute_family().into_iter().chain((0..physical.families.len()).filter(computes)) {
+            let counters = PerfCounter::list(&api, physical.handle, family as u32)?;
+            if !counters.is_empty() {
+                return Ok(Some(Self { counters, family: family as u32, physical: physical.handle, api }));
+            }
+        }
+        Ok(None)
     }
 
     pub fn choose<'a>(&self, indices: &'a [u32]) -> vk::QueryPoolPerformanceCreateInfoKHR<'a> {
@@ -122,6 +110,6 @@ impl PerfCounters {
     pub fn passes(&self, indices: &[u32]) -> u32 {
         let chosen = self.choose(indices);
         // SAFETY: the family has these counters.
-        unsafe { self.of_instance.get_physical_device_queue_family_performance_query_passes(self.physical, &chosen) }
+        unsafe { self.api.get_physical_device_queue_family_performance_query_passes(self.physical, &chosen) }
     }
 }

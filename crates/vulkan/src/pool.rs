@@ -13,7 +13,6 @@ use tefra_plan::{ALIGNMENT, BackendError, Memory};
 use crate::Result;
 use crate::block::{Block, BlockAllocator, MemoryKind};
 use crate::device::Device;
-use crate::exit::Drain;
 use crate::instance::Instance;
 use crate::physical::Physical;
 use crate::timeline::Timeline;

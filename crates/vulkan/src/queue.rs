@@ -11,20 +11,12 @@ use tefra_profiler::{Profile, Profiler, now};
 
 use crate::clock::TimestampClock;
 use crate::device::{Device, QueueId};
-use crate::exit::Drain;
-use crate::frame::{Frame, QueueFamily};
+use crate::frame::Frame;
 use crate::timeline::Timeline;
 use crate::{Result, exit};
 
 /// Finished frames that are kept for reuse.
 const MAX_FREE_FRAMES: usize = 32;
-
-/// Where a queue's profiles go.
-pub enum ProfileSink {
-    Profiler(Arc<Profiler>),
-    /// To another queue, which publishes them after those of the work that it has in flight.
-    After(Arc<Queue>),
-}
 
 struct QueueState {
     raw: vk::Queue,
@@ -36,26 +28,26 @@ struct QueueState {
 pub struct Queue {
     pub timeline: Arc<Timeline>,
     state: Mutex<QueueState>,
-    family: QueueFamily,
-    sink: ProfileSink,
+    family: u32,
+    profiler: Arc<Profiler>,
+    /// Another queue, which publishes this one's profiles after those of the work that it has in flight.
+    after: Option<Arc<Queue>>,
     device: Arc<Device>,
 }
 
 impl Queue {
-    pub fn new(device: Arc<Device>, id: QueueId, sink: ProfileSink) -> Result<Self> {
+    pub fn new(device: Arc<Device>, id: QueueId, profiler: Arc<Profiler>, after: Option<Arc<Self>>) -> Result<Self> {
         let physical = &device.physical;
-        let properties = &physical.families[id.family as usize];
-        let computes = properties.queue_flags.contains(vk::QueueFlags::COMPUTE);
-        let timestamps = physical.can_time(id.family);
-        let valid_bits = if timestamps { properties.timestamp_valid_bits } else { 0 };
+        let valid_bits = physical.families[id.family as usize].timestamp_valid_bits;
+        let valid_bits = if physical.can_time(id.family) { valid_bits } else { 0 };
         let clock = TimestampClock::new(valid_bits, physical.properties.limits.timestamp_period);
         // SAFETY: the device was created with this queue.
         let raw = unsafe { device.raw.get_device_queue(id.family, id.index) };
-        device.name(raw, if matches!(sink, ProfileSink::Profiler(_)) { "Tefra kernels" } else { "Tefra copies" });
+        device.name(raw, if after.is_none() { "Tefra kernels" } else { "Tefra copies" });
         let timeline = Arc::new(Timeline::new(device.clone())?);
-        exit::watch(Arc::<Timeline>::downgrade(&timeline));
+        exit::watch(Arc::downgrade(&timeline));
         let state = Mutex::new(QueueState { raw, in_flight: VecDeque::new(), free: Vec::new(), clock });
-        Ok(Self { timeline, state, family: QueueFamily { index: id.family, timestamps, computes }, sink, device })
+        Ok(Self { timeline, state, family: id.family, profiler, after, device })
     }
 
     /// Records `count` submissions and submits all of them or none. Their last number goes to `submitted`, before
@@ -160,37 +152,46 @@ impl Queue {
     }
 
     fn emit(&self, profile: Profile) {
-        match &self.sink {
-            ProfileSink::Profiler(profiler) => profiler.publish(profile),
-            ProfileSink::After(queue) => queue.publish(profile),
+        match &self.after {
+            Some(queue) => queue.publish(profile),
+            None => self.profiler.publish(profile),
         }
     }
 
-    /// Whether timestamps advance, from a few empty submissions to the idle queue, whose profiles are not published.
-    /// They also tie the clock to the host's as closely as a submission's latency allows.
-    pub fn probe_clock(&self) -> Result<bool> {
-        if !self.family.timestamps {
-            return Ok(false);
-        }
+    /// Runs commands that write one or two timestamps on the idle queue, and publishes no profile. Returns the first
+    /// timestamp, and the time from it to the last.
+    pub fn time_alone(&self, record: impl FnOnce(&mut Frame)) -> Result<(u64, Duration)> {
         let mut state = self.state.lock();
         self.timeline.wait(self.timeline.submitted())?;
-        let mut frame = Frame::new(self.device.clone(), self.family)?;
-        let mut ticks = Vec::new();
-        for _ in 0..4 {
-            frame.number = self.timeline.submitted() + 1;
-            frame.begin()?;
-            frame.reserve_stamps(1)?;
-            frame.stamp();
-            frame.end()?;
-            frame.submitted = Some(now());
-            self.queue_submit(state.raw, std::slice::from_ref(&frame))?;
-            self.timeline.set_submitted(frame.number);
-            self.timeline.wait(frame.number).inspect_err(|_| self.timeline.drain(Duration::MAX))?;
-            frame.profile(&mut state.clock)?;
-            ticks.extend(frame.first_ticks());
+        let mut frame = state.free.pop().map_or_else(|| Frame::new(self.device.clone(), self.family), Ok)?;
+        frame.number = self.timeline.submitted() + 1;
+        frame.begin()?;
+        frame.reserve_stamps(2)?;
+        record(&mut frame);
+        frame.end()?;
+        self.device.check_health()?;
+        frame.submitted = Some(now());
+        self.queue_submit(state.raw, std::slice::from_ref(&frame))?;
+        self.timeline.set_submitted(frame.number);
+        self.timeline.wait(frame.number).inspect_err(|_| self.timeline.drain(Duration::MAX))?;
+        let length = frame.profile(&mut state.clock)?.map_or(Duration::ZERO, |profile| profile.whole().duration);
+        let first = frame.ticks[0];
+        state.free.push(frame);
+        Ok((first, length))
+    }
+
+    /// Whether timestamps advance, from a few empty submissions. They also tie the clock to the host's as closely as a
+    /// submission's latency allows.
+    pub fn probe_clock(&self) -> Result<bool> {
+        if !self.device.physical.can_time(self.family) {
+            return Ok(false);
+        }
+        let mut ticks = [0; 4];
+        for tick in &mut ticks {
+            (*tick, _) = self.time_alone(Frame::stamp)?;
             std::thread::sleep(Duration::from_micros(100));
         }
-        Ok(state.clock.between(ticks[0], ticks[ticks.len() - 1]) > Duration::ZERO)
+        Ok(self.state.lock().clock.between(ticks[0], ticks[3]) > Duration::ZERO)
     }
 }
 

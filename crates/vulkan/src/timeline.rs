@@ -11,7 +11,6 @@ use tefra_plan::DeviceType;
 
 use crate::Result;
 use crate::device::Device;
-use crate::exit::Drain;
 
 /// Waking from the driver's wait takes longer than a small step runs, so a wait starts by polling for this long.
 const SPIN_TIME: Duration = Duration::from_micros(400);
@@ -102,10 +101,9 @@ impl Timeline {
         // SAFETY: the semaphore is a live timeline of this device.
         unsafe { self.device.raw.wait_semaphores(&info, timeout.as_nanos().try_into().unwrap_or(u64::MAX)) }
     }
-}
 
-impl Drain for Timeline {
-    fn drain(&self, timeout: Duration) {
+    /// Waits for everything submitted, for a teardown that has no way to report a failure.
+    pub fn drain(&self, timeout: Duration) {
         if self.finished() < self.submitted() {
             let _ = self.sleep(self.submitted(), timeout);
         }

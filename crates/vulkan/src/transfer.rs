@@ -8,10 +8,10 @@ use tefra_plan::BackendError;
 use tefra_profiler::{Profile, now};
 
 use crate::Result;
+use crate::backend::Vulkan;
 use crate::block::{Block, MemoryKind};
-use crate::exit::Drain;
 use crate::frame::Frame;
-use crate::pool::{DIRECT_READ_BYTES, FirstWriter, Lease, Pool};
+use crate::pool::{DIRECT_READ_BYTES, FirstWriter, Lease};
 use crate::queue::Queue;
 
 /// The most that is staged at once.
@@ -23,15 +23,8 @@ const BACKLOG: u64 = 32;
 static UPLOAD: LazyLock<Arc<str>> = LazyLock::new(|| "upload".into());
 static DOWNLOAD: LazyLock<Arc<str>> = LazyLock::new(|| "download".into());
 
-pub struct Transfers {
-    pub pool: Arc<Pool>,
-    pub compute: Arc<Queue>,
-    /// The queue for staged copies, if they need not share the one for kernels.
-    pub transfer_queue: Option<Queue>,
-}
-
-impl Transfers {
-    pub fn upload(&self, bytes: &[u8], timed: bool) -> Result<Lease> {
+impl Vulkan {
+    pub fn copy_to_device(&self, bytes: &[u8], timed: bool) -> Result<Lease> {
         let label = (timed && !bytes.is_empty()).then(|| &*UPLOAD);
         if let Some(buffer) = self.pool.take_mapped(bytes.len())? {
             // SAFETY: the lease is new, and the work that used its block has finished.
@@ -47,12 +40,12 @@ impl Transfers {
             let region = vk::BufferCopy::default().dst_offset((index * CHUNK_BYTES) as u64).size(chunk.len() as u64);
             let number = self.copy(&staging, &buffer, region, label)?;
             // On the compute queue the copy is in order with the launches, and nothing need wait for it.
-            self.finish(if self.transfer_queue.is_some() { number } else { number.saturating_sub(BACKLOG) })?;
+            self.finish_copy(if self.transfer_queue.is_some() { number } else { number.saturating_sub(BACKLOG) })?;
         }
         Ok(buffer)
     }
 
-    pub fn download(&self, buffer: &Lease, offset: usize, into: &mut [u8], timed: bool) -> Result<()> {
+    pub fn copy_to_host(&self, buffer: &Lease, offset: usize, into: &mut [u8], timed: bool) -> Result<()> {
         if offset.checked_add(into.len()).is_none_or(|end| end > buffer.bytes) {
             let (length, size) = (into.len(), buffer.bytes);
             return Err(BackendError::Unsupported(format!(
@@ -69,22 +62,22 @@ impl Transfers {
             let staging = self.pool.take(MemoryKind::Host, chunk.len(), FirstWriter::Other)?;
             let start = offset + index * CHUNK_BYTES;
             let region = vk::BufferCopy::default().src_offset(start as u64).size(chunk.len() as u64);
-            self.finish(self.copy(buffer, &staging, region, label)?)?;
+            self.finish_copy(self.copy(buffer, &staging, region, label)?)?;
             // SAFETY: the copy has finished, and nothing else has the staging buffer.
             unsafe { staging.read(0, chunk) };
         }
         Ok(())
     }
 
-    fn queue(&self) -> &Queue {
+    fn copy_queue(&self) -> &Queue {
         self.transfer_queue.as_ref().unwrap_or(&self.compute)
     }
 
     /// Waits for a copy. Should the wait fail, the copy's blocks still must not be reused while it runs.
-    fn finish(&self, number: u64) -> Result<()> {
-        self.queue().finish(number).inspect_err(|error| {
+    fn finish_copy(&self, number: u64) -> Result<()> {
+        self.copy_queue().finish(number).inspect_err(|error| {
             if !matches!(error, BackendError::Lost(_)) {
-                self.queue().timeline.drain(Duration::MAX);
+                self.copy_queue().timeline.drain(Duration::MAX);
             }
         })
     }
@@ -104,7 +97,7 @@ impl Transfers {
             }
             Ok(())
         };
-        self.queue().submit(1, record, |number| {
+        self.copy_queue().submit(1, record, |number| {
             if self.transfer_queue.is_none() {
                 from.used_by(number);
                 to.used_by(number);

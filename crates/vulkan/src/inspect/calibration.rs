@@ -6,8 +6,7 @@ use tefra_profiler::ShaderClock;
 use crate::Result;
 use crate::backend::Vulkan;
 use crate::block::MemoryKind;
-use crate::clock::TimestampClock;
-use crate::commands::{CommandPool, QueryPool};
+use crate::frame::Frame;
 use crate::pipeline::{Language, Recipe};
 use crate::pool::FirstWriter;
 
@@ -40,33 +39,23 @@ impl Vulkan {
         let (device, source) = (&self.device, tefra_kernels::clock_shader(device_wide));
         let recipe = Recipe { kernel: &"shader clock".into(), source: &source, language: Language::PLAIN_GLSL };
         let pipeline = self.pipelines.obtain(&[recipe])?.remove(0);
-        let (physical, family) = (&device.physical, device.compute.family);
-        let stamps = physical.can_time(family).then(|| {
-            let bits = physical.families[family as usize].timestamp_valid_bits;
-            TimestampClock::new(bits, physical.properties.limits.timestamp_period)
-        });
         self.call(|| {
             let result = self.pool.take(MemoryKind::Host, 12, FirstWriter::Other)?;
-            let queries = QueryPool::timestamps(device, 2)?;
-            let mut pool = CommandPool::reusable(device, 1)?;
-            // SAFETY: the buffer is recording, and the kernel takes one address, at which it writes three words.
-            pool.record(0, |commands| unsafe {
-                let (raw, stage) = (&device.raw, vk::PipelineStageFlags::BOTTOM_OF_PIPE);
-                let stamp =
-                    |query| stamps.is_some().then(|| raw.cmd_write_timestamp(commands, stage, queries.raw, query));
-                raw.cmd_reset_query_pool(commands, queries.raw, 0, 2);
-                raw.cmd_bind_pipeline(commands, vk::PipelineBindPoint::COMPUTE, pipeline.raw());
-                let address = result.address.to_le_bytes();
-                raw.cmd_push_constants(commands, self.pipelines.layout, vk::ShaderStageFlags::COMPUTE, 0, &address);
-                stamp(0);
-                raw.cmd_dispatch(commands, 1, 1, 1);
-                stamp(1);
-                device.full_barrier(commands, true);
-            })?;
-
+            let record = |frame: &mut Frame| {
+                let (raw, commands, address) = (&device.raw, frame.commands, result.address.to_le_bytes());
+                // SAFETY: the frame is recording, and the kernel takes one address, at which it writes three words.
+                unsafe {
+                    raw.cmd_bind_pipeline(commands, vk::PipelineBindPoint::COMPUTE, pipeline.raw());
+                    raw.cmd_push_constants(commands, self.pipelines.layout, vk::ShaderStageFlags::COMPUTE, 0, &address);
+                    frame.stamp();
+                    raw.cmd_dispatch(commands, 1, 1, 1);
+                    frame.stamp();
+                }
+            };
             let mut periods = Vec::new();
-            for _ in 0..TRIALS {
-                self.compute.when_idle(|queue| pool.run(queue, 0, None))?;
+            let trials = if device.physical.can_time(device.compute.family) { TRIALS } else { 1 };
+            for _ in 0..trials {
+                let (_, time) = self.compute.time_alone(record)?;
                 let (mut ticks, mut went_back) = ([0; 8], [0; 4]);
                 // SAFETY: the kernel has finished.
                 unsafe {
@@ -77,9 +66,7 @@ impl Vulkan {
                 if ticks == 0 || went_back != [0; 4] {
                     return Ok(None);
                 }
-                let Some(clock) = &stamps else { break };
-                let [start, end] = queries.read([0; 2])?;
-                periods.push(clock.between(start, end).as_nanos() as f64 / ticks as f64);
+                periods.push(time.as_nanos() as f64 / ticks as f64);
             }
             Ok(Some(ShaderClock::new(device_wide, consensus_period(&mut periods))))
         })

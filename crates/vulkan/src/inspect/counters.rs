@@ -7,7 +7,7 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use ash::vk;
+use ash::{khr, vk};
 use tefra_plan::BackendError;
 use tefra_profiler::Probe;
 
@@ -20,12 +20,12 @@ use crate::pool::Lease;
 /// How long to wait for another process that is profiling.
 const LOCK_NANOSECONDS: u64 = 5_000_000_000;
 
-struct ProfilingLock<'a>(&'a PerfCounters);
+struct ProfilingLock<'a>(&'a khr::performance_query::Device);
 
 impl Drop for ProfilingLock<'_> {
     fn drop(&mut self) {
         // SAFETY: the lock is held, and the command buffers that used it are gone.
-        unsafe { self.0.of_device.release_profiling_lock() }
+        unsafe { self.0.release_profiling_lock() }
     }
 }
 
@@ -33,7 +33,8 @@ impl Drop for ProfilingLock<'_> {
 pub struct CounterSession<'a> {
     commands: CommandPool,
     queries: QueryPool,
-    lock: ProfilingLock<'a>,
+    _lock: ProfilingLock<'a>,
+    hardware: &'a PerfCounters,
     indices: &'a [u32],
     passes: u32,
     device: &'a Device,
@@ -41,9 +42,10 @@ pub struct CounterSession<'a> {
 
 impl<'a> CounterSession<'a> {
     pub fn new(device: &'a Arc<Device>, hardware: &'a PerfCounters, indices: &'a [u32]) -> Result<Self> {
+        let api = device.performance_query.as_ref().expect("a device with counters has their extension");
         let info = vk::AcquireProfilingLockInfoKHR::default().timeout(LOCK_NANOSECONDS);
         // SAFETY: the extension is enabled.
-        match unsafe { hardware.of_device.acquire_profiling_lock(&info) } {
+        match unsafe { api.acquire_profiling_lock(&info) } {
             Err(vk::Result::TIMEOUT) => {
                 return Err(BackendError::Unsupported(format!(
                     "the profiling lock of {} could not be had; close other profilers, and check that this user may \
@@ -53,17 +55,11 @@ impl<'a> CounterSession<'a> {
             }
             acquired => device.check("vkAcquireProfilingLockKHR", acquired)?,
         }
-        let (lock, mut chosen) = (ProfilingLock(hardware), hardware.choose(indices));
+        let (_lock, mut chosen) = (ProfilingLock(api), hardware.choose(indices));
         let info = vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::PERFORMANCE_QUERY_KHR).query_count(1);
         let queries = QueryPool::new(device, &info.push_next(&mut chosen))?;
-        Ok(Self {
-            commands: CommandPool::reusable(device, 3)?,
-            queries,
-            lock,
-            indices,
-            passes: hardware.passes(indices),
-            device,
-        })
+        let commands = CommandPool::new(device, hardware.family, vk::CommandPoolCreateFlags::RESET_COMMAND_BUFFER, 3)?;
+        Ok(Self { commands, queries, _lock, hardware, indices, passes: hardware.passes(indices), device })
     }
 
     /// Whether each dispatch runs more than once.
@@ -131,7 +127,7 @@ impl<'a> CounterSession<'a> {
         };
         device.check("vkGetQueryPoolResults", read.result())?;
         let figure = |(&index, result): (&u32, _)| {
-            Some((Probe::Counter(index), self.lock.0.counters[index as usize].value(result)?))
+            Some((Probe::Counter(index), self.hardware.counters[index as usize].value(result)?))
         };
         Ok(self.indices.iter().zip(results).filter_map(figure).collect())
     }

@@ -14,7 +14,6 @@ use crate::Result;
 use crate::backend::Vulkan;
 use crate::block::MemoryKind;
 use crate::commands::QueryPool;
-use crate::exit::Drain;
 use crate::frame::Frame;
 use crate::pool::{FirstWriter, Lease};
 use crate::program::{Arguments, Program};
