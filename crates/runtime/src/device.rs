@@ -11,10 +11,10 @@ use tefra_profiler::Profiler;
 use tefra_schedule::PlanCache;
 
 use crate::cached_plan::CachedPlan;
+use crate::inspect::Inspection;
 use crate::machine::MachineState;
-use crate::peaks::{PeakTracker, Peaks};
+use crate::peaks::Peaks;
 use crate::recent::RecentLaunches;
-use crate::subscribers::Inspection;
 use crate::tune::Tuner;
 use crate::{Error, ErrorKind, Result, environment};
 
@@ -51,14 +51,13 @@ impl Device {
         let (profiler, counters) = (Arc::<Profiler>::default(), Arc::<Counters>::default());
         // First, because a back end looks for hardware counters only if metrics are enabled.
         environment::read_metrics_variable()?;
-        let (inspection, markers) = (Inspection::default(), environment::switch("TEFRA_MARKERS")?);
-        inspection.update(|subscribers| subscribers.markers = markers.into());
+        let inspection = Inspection::new(environment::switch("TEFRA_MARKERS")?);
         let backend = open(profiler.clone(), counters.clone())?;
         Ok(Self(Box::leak(Box::new(DeviceState {
             number: OPENED.fetch_add(1, Ordering::Relaxed),
             selector: backend.report().selector(),
             backend,
-            peaks: Peaks::new(counters.clone()),
+            peaks: Peaks::default(),
             counters,
             profiler,
             decisions: DecisionLog::default(),
@@ -68,7 +67,6 @@ impl Device {
             recent: Mutex::default(),
             memory_limit: limit.into(),
             inspection,
-
             forced_int8_path: Mutex::default(),
         }))))
     }
@@ -101,11 +99,6 @@ impl Device {
     /// Resets the peak to the bytes that are live now.
     pub fn reset_peak(self) {
         self.0.counters.peak_bytes.set(self.0.counters.live_bytes.get());
-    }
-
-    /// Starts tracking peak memory over a region.
-    pub fn track_peak(self) -> PeakTracker {
-        self.0.peaks.track()
     }
 
     /// Bounds the bytes that may be live.

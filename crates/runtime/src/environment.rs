@@ -15,14 +15,13 @@ pub(crate) fn switch(name: &str) -> Result<bool> {
 /// Enables metrics if `TEFRA_ENABLE_METRICS` says so. Only the first call does, so that a script can still disable them.
 pub fn read_metrics_variable() -> Result<()> {
     static READ: OnceLock<Result<()>> = OnceLock::new();
-    READ.get_or_init(|| {
-        switch("TEFRA_ENABLE_METRICS").map(|on| {
-            if on {
-                metrics::enable()
-            }
-        })
-    })
-    .clone()
+    let read = || {
+        if switch("TEFRA_ENABLE_METRICS")? {
+            metrics::enable();
+        }
+        Ok(())
+    };
+    READ.get_or_init(read).clone()
 }
 
 /// `TEFRA_MEMORY_LIMIT` in bytes, or `usize::MAX` if it is not set.

@@ -1,14 +1,57 @@
 //! Instrumented launches: in-kernel timers, metrics and markers.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use slotmap::DefaultKey;
+use parking_lot::Mutex;
+use slotmap::{DefaultKey, SlotMap};
 use tefra_graph::Site;
 use tefra_plan::{Launch, Sizes};
 use tefra_profiler::metrics::Metric;
 use tefra_profiler::{Probe, ProbeRequest, Sample};
 
 use crate::{Device, Error, ErrorKind, Result};
+
+type Listener = Arc<dyn Fn(&[Sample]) + Send + Sync>;
+
+/// Who wants samples or markers from a device's launches.
+#[derive(Clone)]
+struct Subscribers {
+    listeners: SlotMap<DefaultKey, (ProbeRequest, Listener)>,
+    /// The open markers, and one more under `TEFRA_MARKERS`.
+    markers: usize,
+}
+
+impl Subscribers {
+    /// All that the listeners want; `None` if one launch cannot collect it.
+    fn wanted(&self) -> Option<ProbeRequest> {
+        self.listeners.values().try_fold(ProbeRequest::default(), |all, (wanted, _)| all.and(wanted))
+    }
+}
+
+/// A device's subscribers. While there are none, a launch pays one atomic load.
+pub(crate) struct Inspection {
+    is_on: AtomicBool,
+    subscribers: Mutex<Subscribers>,
+}
+
+impl Inspection {
+    pub fn new(markers: bool) -> Self {
+        let subscribers = Subscribers { listeners: SlotMap::new(), markers: markers.into() };
+        Self { is_on: markers.into(), subscribers: subscribers.into() }
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.is_on.load(Ordering::Relaxed)
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut Subscribers) -> T) -> T {
+        let subscribers = &mut *self.subscribers.lock();
+        let result = change(subscribers);
+        self.is_on.store(subscribers.markers > 0 || !subscribers.listeners.is_empty(), Ordering::Relaxed);
+        result
+    }
+}
 
 /// Removes a listener when it is dropped.
 pub struct ListenerGuard(Device, DefaultKey);

@@ -14,12 +14,10 @@ pub mod log;
 pub mod machine;
 mod observer;
 mod peaks;
-mod pending_fault;
 mod rank;
 mod recent;
 mod select;
 mod storage;
-mod subscribers;
 mod tune;
 mod value;
 mod weak_id;
@@ -28,12 +26,11 @@ pub use backends::{all_reports, at_exit, vulkan_reports, vulkan_unavailable};
 pub use device::Device;
 pub use environment::read_metrics_variable;
 pub use error::{Error, ErrorKind, Result};
-pub use faults::Faults;
+pub use faults::{Faults, Receipt};
 pub use flush::Flush;
 pub use inspect::{ListenerGuard, MarkerGuard};
 pub use observer::{LaunchFn, LaunchResult, Observer, observe, stop_observing};
 pub use peaks::PeakTracker;
-pub use pending_fault::Receipt;
 pub use rank::{Rank, path_of_rank};
 pub use select::{choose, is_any_device_open};
 pub use tefra_plan::{
@@ -41,6 +38,5 @@ pub use tefra_plan::{
     ROW_GROUP, Subgroups, Tally, Unavailable, settings,
 };
 pub use tefra_profiler::{HostActivity, Profiler};
-pub use weak_id::WeakId;
-
 pub use value::Value;
+pub use weak_id::WeakId;

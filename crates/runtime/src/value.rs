@@ -7,8 +7,8 @@ use tefra_plan::Strides;
 use tefra_profiler::HostActivity;
 use tefra_schedule::{InputLayout, InputStart};
 
+use crate::faults::PendingFault;
 use crate::machine::Destination;
-use crate::pending_fault::PendingFault;
 pub(crate) use crate::storage::Storage;
 use crate::{Device, Error, Result, WeakId, observer};
 
