@@ -83,18 +83,16 @@ impl ShaderBuilder<'_> {
             format!("{indexer}(at + e * {})", unit(axis))
         };
         let buffer = self.address(access.buffer);
-        let hooks = [
-            ("name", name),
-            ("type", type_name(Ty::from(access.dtype))),
-            ("dtype", access.dtype.name()),
-            ("bits", &bits(access.dtype)),
-            ("width", &format!("{width}u")),
-            ("vector", if vector { "1" } else { "0" }),
-            ("buffer", &buffer),
-            ("index", &index),
-        ];
-        self.push(&fill(template, &hooks));
+        let (width, vector) = (&format!("{width}u"), if vector { "1" } else { "0" });
+        let hooks = [("name", name), ("width", width), ("vector", vector), ("buffer", &buffer), ("index", &index)];
+        self.push(&fill_typed(template, access.dtype, &hooks));
     }
+}
+
+/// Fills a template's hooks, and those that describe a dtype: `type`, `dtype` and `bits`.
+pub(crate) fn fill_typed(template: &str, dtype: DType, hooks: &[(&str, &str)]) -> String {
+    let bits = bits(dtype);
+    fill(template, &[hooks, &[("type", type_name(dtype.into())), ("dtype", dtype.name()), ("bits", &bits)]].concat())
 }
 
 /// The GLSL type of a register.

@@ -2,11 +2,11 @@
 
 use tefra_graph::DType;
 use tefra_plan::{
-    Access, Attention, AttentionKernel, AttentionPass, BackendError, MatrixShape, ScalarOperand, ScoreTile, Sizes,
-    SoftmaxLayout, Store,
+    Access, Attention, AttentionKernel, AttentionPass, AttentionSizes, BackendError, MatrixShape, ScalarOperand,
+    ScoreTile, Sizes, SoftmaxLayout, Store,
 };
 
-use crate::access::{VECTOR, bits};
+use crate::access::{VECTOR, fill_typed};
 use crate::source::{Dispatch, ShaderBuilder};
 use crate::template::{fill, glsl};
 use crate::{MATRIX_ELEMENTS, Parameter};
@@ -34,17 +34,11 @@ fn pairs(attention: &Attention) -> Result<[OperandPair; 2], BackendError> {
         AttentionPass::KeyValueGrad => ([["key", "query"], ["value", "gradient"]], [Some(0), Some(1)]),
         AttentionPass::Grads => return Err(unsupported(attention)),
     };
-    let pair = |number: usize, name, macro_name, head_dim| OperandPair {
-        name,
-        macro_name,
-        head_dim,
-        operands: operands[number],
-        result: results[number],
-    };
-    Ok([
-        pair(0, "qk", "HEAD_DIM_QK", attention.sizes.head_dim),
-        pair(1, "vo", "HEAD_DIM_VO", attention.sizes.value_dim),
-    ])
+    let AttentionSizes { head_dim, value_dim, .. } = attention.sizes;
+    Ok([0, 1].map(|pair| {
+        let (name, macro_name, head_dim) = [("qk", "HEAD_DIM_QK", head_dim), ("vo", "HEAD_DIM_VO", value_dim)][pair];
+        OperandPair { name, macro_name, head_dim, operands: operands[pair], result: results[pair] }
+    }))
 }
 
 fn unsupported(attention: &Attention) -> BackendError {
@@ -134,12 +128,10 @@ fn operands(source: &mut ShaderBuilder<'_>, attention: &Attention) {
             ("name", name),
             ("headdim", head_dim),
             ("vector", &vector.to_string()),
-            ("bits", &bits(access.dtype)),
-            ("dtype", access.dtype.name()),
             ("buffer", &source.address(access.buffer)),
             ("index", &source.indexer(&access.offset, &access.axes)),
         ];
-        source.push(&fill(glsl!("attention/operand.glsl"), &hooks));
+        source.push(&fill_typed(glsl!("attention/operand.glsl"), access.dtype, &hooks));
     }
     let lists: [(_, Option<&Access>); 5] = [
         ("load_mask", attention.mask.as_ref()),
@@ -215,8 +207,8 @@ fn mainloop(
         source.push(&fill(template, &hooks));
     }
     let ([heads, rows], sizes) = (attention.sizes.resident_rows(attention.pass), attention.sizes);
-    let streamed = if attention.pass == AttentionPass::KeyValueGrad { sizes.group * sizes.queries } else { sizes.keys };
-    let per_head = streamed * (sizes.head_dim + sizes.value_dim) * attention.query.dtype.size();
+    let per_head =
+        sizes.streamed_rows(attention.pass) * (sizes.head_dim + sizes.value_dim) * attention.query.dtype.size();
     let bands = heads.div_ceil((CACHED_BYTES / per_head.max(1)).max(1));
     source.size("HEAD_GROUP", heads.div_ceil(bands));
     heads * rows.div_ceil(tile.m)

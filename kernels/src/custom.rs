@@ -1,13 +1,12 @@
 //! Kernels that users wrote.
 
 use tefra_graph::{CustomKernel, DType, KernelSource, Shape, Slot};
-use tefra_plan::{Access, BackendError, Sizes, Ty};
+use tefra_plan::{Access, BackendError, Sizes};
 
 use crate::Parameter;
-use crate::access::{bits, type_name};
-
+use crate::access::fill_typed;
 use crate::source::{Dispatch, ShaderBuilder};
-use crate::template::{fill, glsl};
+use crate::template::glsl;
 
 /// Stands before a user's text, with the name of its file. The compiler's messages have that text as string 1.
 const ORIGIN: &str = "// Written in ";
@@ -49,12 +48,9 @@ fn tensor(source: &mut ShaderBuilder<'_>, name: &str, (dtype, shape): &(DType, S
         ("count", &source.word(shape.iter().product::<usize>() as isize)),
         ("sizes", &sizes),
         ("readable", if memory.is_some() { "1" } else { "0" }),
-        ("type", type_name(Ty::from(*dtype))),
-        ("dtype", dtype.name()),
-        ("bits", &bits(*dtype)),
         ("memory", memory.unwrap_or_default()),
     ];
-    fill(glsl!("include/custom_tensor.glsl"), &hooks)
+    fill_typed(glsl!("include/custom_tensor.glsl"), *dtype, &hooks)
 }
 
 pub(crate) fn custom(
@@ -89,14 +85,11 @@ pub(crate) fn custom(
     let hooks = [
         ("context", &*context.map(|parameter| source.parameter(parameter)).join(", ")),
         ("tensors", &declarations),
-        ("type", type_name(Ty::from(to.dtype))),
-        ("bits", &bits(to.dtype)),
         ("buffer", &source.address(to.buffer)),
-        ("dtype", to.dtype.name()),
         ("narrow", if to.dtype == DType::BF16 { "narrow_bf16" } else { "" }),
         ("constants", &kernel.constants.iter().map(define).collect::<Vec<_>>().join("\n")),
         ("written", &numbered(&kernel.source)),
     ];
-    source.push(&fill(glsl!("custom.comp"), &hooks));
+    source.push(&fill_typed(glsl!("custom.comp"), to.dtype, &hooks));
     Ok(Dispatch::covering(kernel.workgroups as usize, 1, invocations))
 }

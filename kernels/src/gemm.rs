@@ -1,10 +1,9 @@
 //! GEMMs and implicit-GEMM convolutions: one kernel, whose operands are read through hooks.
 
 use tefra_graph::ConvPass;
-use tefra_plan::{Access, BackendError, ConvShape, Gemm, GpuLimits, Offset, Sizes, Tile, Ty};
+use tefra_plan::{Access, BackendError, ConvShape, Gemm, Offset, Sizes, Tile, Ty};
 
-use crate::access::{VECTOR, bits};
-
+use crate::access::{VECTOR, fill_typed};
 use crate::expr;
 use crate::source::{Dispatch, ShaderBuilder};
 use crate::template::{fill, glsl};
@@ -38,8 +37,14 @@ impl OperandLoader {
 
 /// Declares the sizes and the operands' hooks, which the SIMT and the cooperative-matrix kernel share.
 pub(crate) fn declare(source: &mut ShaderBuilder<'_>, gemm: &Gemm) -> Result<(Tile, [OperandLoader; 2]), BackendError> {
-    let step = source.step;
-    let tile = checked_tile(gemm, source.limits)?;
+    let (step, limits) = (source.step, source.limits);
+    let tile = gemm.tile.filter(|tile| tile.fits(limits)).ok_or_else(|| {
+        BackendError::Unsupported(format!(
+            "a GEMM needs a tile that fits {} threads, {} bytes of shared memory and the device's matrices, but \
+             the plan has {:?}",
+            limits.workgroup_invocations, limits.shared_bytes, gemm.tile
+        ))
+    })?;
     let (m, n) = (step.axes[1], step.axes[2]);
     let chunk = gemm.chunk.min(gemm.k);
     for (name, size) in [("BATCH_COUNT", gemm.batch), ("M", m), ("N", n), ("K", gemm.k), ("CHUNK", chunk)] {
@@ -83,25 +88,13 @@ pub(crate) fn simt(source: &mut ShaderBuilder<'_>, gemm: &Gemm, tile: Tile, [a, 
             ("byk", &loader.hooks[1]),
             ("locate", &loader.hooks[2]),
             ("buffer", &source.address(access.buffer)),
-            ("dtype", access.dtype.name()),
-            ("bits", &bits(access.dtype)),
         ];
-        source.push(&fill(glsl!("include/gemm_operand.glsl"), &hooks));
+        source.push(&fill_typed(glsl!("include/gemm_operand.glsl"), access.dtype, &hooks));
     }
     source.fused_expr(if thread_n >= VECTOR { expr::width(step) } else { 1 }, Some(Ty::F32));
     source.push(glsl!("gemm.comp"));
     let workgroups = step.axes[0] * step.axes[1].div_ceil(tile.m) * step.axes[2].div_ceil(tile.n);
     Dispatch { workgroups, threads: tile.threads(), subgroup: None }
-}
-
-fn checked_tile(gemm: &Gemm, limits: &GpuLimits) -> Result<Tile, BackendError> {
-    gemm.tile.filter(|tile| tile.fits(limits)).ok_or_else(|| {
-        BackendError::Unsupported(format!(
-            "a GEMM needs a tile that fits {} threads, {} bytes of shared memory and the device's matrices, but \
-             the plan has {:?}",
-            limits.workgroup_invocations, limits.shared_bytes, gemm.tile
-        ))
-    })
 }
 
 /// Of a thread's `rows` of `columns` results, those whose epilogues are unrolled together. More hide the latency of the

@@ -57,6 +57,11 @@ impl AttentionSizes {
             _ => [self.heads, self.queries],
         }
     }
+
+    /// The rows that are streamed past them.
+    pub fn streamed_rows(&self, pass: AttentionPass) -> usize {
+        if pass == AttentionPass::KeyValueGrad { self.group * self.queries } else { self.keys }
+    }
 }
 
 /// The tile of scores that a workgroup holds. Its rows are those of the resident operand, whose results the workgroup
@@ -240,8 +245,7 @@ impl Attention {
 
     /// The rows that a workgroup streams, and the most that the loop limit allows.
     pub(crate) fn longest_sum(&self) -> Option<(usize, usize)> {
-        let sizes = self.sizes;
-        let all = if self.pass == AttentionPass::KeyValueGrad { sizes.group * sizes.queries } else { sizes.keys };
+        let (sizes, all) = (self.sizes, self.sizes.streamed_rows(self.pass));
         let chunks = sizes.max_head_dim().div_ceil(ScoreTile::DEPTH);
         // Four elements that are not one vector are loaded in a loop of their own.
         let gradient = self.backward.iter().map(|back| &back.gradient);

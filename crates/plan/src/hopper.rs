@@ -3,8 +3,6 @@
 //!
 //! Support follows from a step's sizes and dtype, never from a layout, so it cannot depend on where a flush fell.
 
-use std::fmt;
-
 use tefra_graph::{Binary, ConvPass, DType, Unary};
 
 use crate::{
@@ -23,21 +21,13 @@ pub const ATOM: usize = 64;
 pub const VECTOR: usize = 8;
 
 /// Why a step gets a SPIR-V kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
 pub enum NotInPtx {
     /// The device runs no PTX.
     Device(Native),
     /// The kernels are not for such a step.
     Step(&'static str),
-}
-
-impl fmt::Display for NotInPtx {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Device(native) => native.fmt(f),
-            Self::Step(because) => f.write_str(because),
-        }
-    }
 }
 
 fn require(holds: bool, otherwise: &'static str) -> Result<(), NotInPtx> {

@@ -64,11 +64,7 @@ pub(super) fn attention(hooks: &mut Hooks, step: &Step, attention: &Attention) -
     let of_queries: Vec<_> =
         [&attention.query].into_iter().chain(attention.backward.iter().map(|back| &back.gradient)).collect();
     let of_keys = vec![&attention.key, &attention.value];
-    let (resident, streamed, streamed_rows) = if keys_resident {
-        (of_keys, of_queries, sizes.group * sizes.queries)
-    } else {
-        (of_queries, of_keys, sizes.keys)
-    };
+    let (resident, streamed) = if keys_resident { (of_keys, of_queries) } else { (of_queries, of_keys) };
     let unaddressable = || unsupported(step, "an operand that TMA cannot address");
 
     let (atoms, head_dim) = (FlashTile::atoms(&sizes), sizes.max_head_dim().next_multiple_of(16));
@@ -76,7 +72,7 @@ pub(super) fn attention(hooks: &mut Hooks, step: &Step, attention: &Attention) -
     let (layout, shared_bytes) = shared_memory(tile, atoms, resident.len());
     let [resident_heads, resident_rows] = sizes.resident_rows(attention.pass);
     let (blocks, slices) = (resident_rows.div_ceil(tile.m()), head_dim.div_ceil(columns));
-    let head_groups = (resident_heads * 4 * streamed_rows * head_dim).div_ceil(HEAD_GROUP_BYTES);
+    let head_groups = (resident_heads * 4 * sizes.streamed_rows(attention.pass) * head_dim).div_ceil(HEAD_GROUP_BYTES);
     let head_group = resident_heads.div_ceil(head_groups);
     let filled = context! {
         dtype => attention.query.dtype.name(),

@@ -51,7 +51,7 @@ pub(super) fn gemm(
         tile_n => tile.n,
         wg_m => tile.subtile[0],
         wg_n => tile.subtile[1],
-        roles => roles.hooks(),
+        roles => roles.hooks.clone(),
         gathers,
         copied_bytes,
         stages,

@@ -12,13 +12,9 @@ pub(super) struct WarpRoles {
     /// The threads that run the epilogue for each consumer warpgroup.
     pub epilogue_threads: usize,
     pub threads: usize,
-    /// The columns of the widest `wgmma`.
-    max_wgmma_n: usize,
-    /// What each thread starts with.
-    registers: usize,
-    consumer: usize,
+    /// The registers of each of the epilogue's threads.
     pub epilogue: usize,
-    producer: usize,
+    pub hooks: Value,
 }
 
 impl WarpRoles {
@@ -26,6 +22,7 @@ impl WarpRoles {
         let (sums, wg_n) = (tile.subtile[0] * tile.subtile[1] / WARPGROUP, tile.subtile[1]);
         // A gather needs more registers than 20 warps would leave it.
         let epilogue_threads = if gathers { 64 } else { 128 };
+        // Each thread starts with `registers`, and each role then claims its own number.
         let (threads, max_wgmma_n, [registers, consumer, epilogue, producer]) = match (epilogue_threads, sums) {
             (64, ..=64) => (512, wg_n, [128; 4]),
             (64, ..=96) => (512, wg_n, [128, 136, 120, 120]),
@@ -34,11 +31,7 @@ impl WarpRoles {
             (_, ..=96) => (640, 128, [96, 128, 96, 32]),
             _ => (640, 128, [96, 160, 64, 32]),
         };
-        Self { epilogue_threads, threads, max_wgmma_n, registers, consumer, epilogue, producer }
-    }
-
-    pub fn hooks(&self) -> Value {
-        let Self { epilogue_threads, threads, max_wgmma_n, registers, consumer, epilogue, producer } = *self;
-        context! { epilogue_threads, threads, max_wgmma_n, registers, consumer, epilogue, producer }
+        let hooks = context! { epilogue_threads, threads, max_wgmma_n, registers, consumer, epilogue, producer };
+        Self { epilogue_threads, threads, epilogue, hooks }
     }
 }
