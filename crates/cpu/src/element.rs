@@ -150,22 +150,6 @@ macro_rules! with_float {
     };
 }
 
-/// Evaluates an expression with `$T` as the [`Element`] of any dtype.
-macro_rules! with_element {
-    ($dtype:expr, $T:ident => $work:expr) => {
-        $crate::element::with_type!(
-            tefra_graph::DType,
-            $dtype,
-            [
-                F32: f32, F16: half::f16, BF16: half::bf16,
-                I64: i64, U64: i64, I32: i32, U32: u32, I16: i16, U16: u16, I8: i8, U8: u8,
-                Bool: $crate::element::Flag
-            ],
-            $T => $work
-        )
-    };
-}
-
 /// Evaluates an expression with `$T` as the [`Number`] of a register's type.
 macro_rules! with_number {
     ($ty:expr, $T:ident => $work:expr) => {
@@ -173,13 +157,7 @@ macro_rules! with_number {
     };
 }
 
-/// Evaluates an expression with `$T` as any register's type.
-macro_rules! with_register {
-    ($ty:expr, $T:ident => $work:expr) => {
-        $crate::element::with_type!(tefra_plan::Ty, $ty, [F32: f32, I32: i32, I64: i64, Bool: u8], $T => $work)
-    };
-}
-
+/// Evaluates an expression with `$T` as the type that is listed for the value's variant.
 macro_rules! with_type {
     ($enum:ty, $value:expr, [$($variant:ident: $type:ty),*], $T:ident => $work:expr) => {
         match $value {
@@ -217,7 +195,7 @@ macro_rules! with_reduction {
     };
 }
 
-pub(crate) use {with_element, with_float, with_number, with_reduction, with_register, with_type};
+pub(crate) use {with_float, with_number, with_reduction, with_type};
 
 #[cfg(test)]
 mod tests {

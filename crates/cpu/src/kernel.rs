@@ -5,6 +5,7 @@ use tefra_plan::{Step, Strides};
 use crate::context::LaunchContext;
 use crate::expr::{BLOCK, CompiledExpr, Interpreter};
 use crate::threads::Tasks;
+use crate::tile::TileGrid;
 use crate::view::MatrixStrides;
 
 /// The least work, in cycles, that repays handing it to another thread.
@@ -41,6 +42,29 @@ pub trait Kernel: Send + Sync {
     /// The worker must have the scratch memory that it required, the expression that was compiled with this kernel, and
     /// a context that passed the plan's bounds check.
     unsafe fn run(&self, worker: Worker<'_>);
+}
+
+/// The kernel of a step that is nothing but its fused expression: an element-wise one, or a reduction.
+pub struct ExprKernel {
+    pub tiling: TileGrid,
+    /// The rows of a tile that are run at a time.
+    pub rows: usize,
+    /// Whether the expression was compiled for transposed tiles.
+    pub transposed: bool,
+    pub cycles: usize,
+}
+
+impl Kernel for ExprKernel {
+    fn requirements(&self) -> Requirements {
+        Requirements { tasks: self.tiling.count(), cycles: self.cycles, scratch: 0 }
+    }
+
+    unsafe fn run(&self, mut worker: Worker<'_>) {
+        for tile in worker.tasks.flat_map(|task| self.tiling.get(task).pieces(0, self.rows)) {
+            // SAFETY: the tiles partition the step.
+            unsafe { worker.expr.run(if self.transposed { tile.transposed() } else { tile }, None) };
+        }
+    }
 }
 
 /// How many threads a piece of work deserves.

@@ -57,6 +57,33 @@ pub fn is_native(dtype: DType) -> bool {
     dtype.size() == width(dtype.into())
 }
 
+/// Covers each row of a rectangle with the widest pieces that fit, the last overlapping the one before, so that short
+/// rows take a few vector moves and no call.
+macro_rules! in_pieces {
+    ($size:expr, |$row:ident, $at:ident, $PIECE:ident| $work:expr) => {
+        in_pieces!($size, $row, $at, $PIECE, $work, [16, 8, 4, 2, 1])
+    };
+    ($size:expr, $row:ident, $at:ident, $PIECE:ident, $work:expr, [$($piece:literal),*]) => {{
+        let [rows, length] = $size;
+        $(if length >= $piece {
+            const $PIECE: usize = $piece;
+            for $row in 0..rows {
+                let mut $at = 0;
+                if $PIECE == 16 {
+                    while $at < length - $PIECE {
+                        $work;
+                        $at += $PIECE;
+                    }
+                } else {
+                    $work;
+                }
+                $at = length - $PIECE;
+                $work;
+            }
+        } else)* {}
+    }};
+}
+
 /// A rectangle to move. The two sides are apart, or are the very same elements.
 #[derive(Clone, Copy)]
 pub struct Transfer {
@@ -187,15 +214,18 @@ impl Transfer {
     }
 
     unsafe fn copy_words(&self, isa: Isa) {
+        let &Self { from, to, size } = self;
         // SAFETY: each loop stays within the rectangle, which the caller guarantees.
         unsafe {
-            match (self.from.strides, self.to.strides[1]) {
+            match (from.strides, to.strides[1]) {
                 ([_, 1], 1) => vectorized!(isa, self.copy_rows()),
-                ([_, 0], 1) => vectorized!(isa, self.fill_rows()),
+                ([_, 0], 1) => vectorized!(isa, {
+                    in_pieces!(size, |row, at, PIECE| {
+                        *to.at::<f32>(row, 0).add(at).cast() = [*from.at::<f32>(row, 0); PIECE]
+                    })
+                }),
                 #[cfg(target_arch = "x86_64")]
-                ([1, _], 1) if !matches!(isa, Isa::Scalar) && self.size[0] >= 4 && self.size[1] >= 8 => {
-                    self.transpose_avx()
-                }
+                ([1, _], 1) if !matches!(isa, Isa::Scalar) && size[0] >= 4 && size[1] >= 8 => self.transpose_avx(),
                 _ => self.convert_singly(|word: u32| word),
             }
         }
@@ -224,36 +254,7 @@ impl Transfer {
             }
         }
     }
-}
 
-/// Covers each row of a rectangle with the widest pieces that fit, the last overlapping the one before, so that short
-/// rows take a few vector moves and no call.
-macro_rules! in_pieces {
-    ($size:expr, |$row:ident, $at:ident, $PIECE:ident| $work:expr) => {
-        in_pieces!($size, $row, $at, $PIECE, $work, [16, 8, 4, 2, 1])
-    };
-    ($size:expr, $row:ident, $at:ident, $PIECE:ident, $work:expr, [$($piece:literal),*]) => {{
-        let [rows, length] = $size;
-        $(if length >= $piece {
-            const $PIECE: usize = $piece;
-            for $row in 0..rows {
-                let mut $at = 0;
-                if $PIECE == 16 {
-                    while $at < length - $PIECE {
-                        $work;
-                        $at += $PIECE;
-                    }
-                } else {
-                    $work;
-                }
-                $at = length - $PIECE;
-                $work;
-            }
-        } else)* {}
-    }};
-}
-
-impl Transfer {
     /// Copies 32-bit words whose rows are contiguous on both sides.
     ///
     /// # Safety
@@ -266,19 +267,6 @@ impl Transfer {
             in_pieces!(size, |row, at, PIECE| {
                 *to.at::<f32>(row, 0).add(at).cast::<[f32; PIECE]>() = *from.at::<f32>(row, 0).add(at).cast()
             })
-        }
-    }
-
-    /// Fills each row of neighbouring 32-bit words with the first of the source's row.
-    ///
-    /// # Safety
-    /// As for [`Self::copy`].
-    #[inline(always)]
-    pub unsafe fn fill_rows(self) {
-        let Self { from, to, size } = self;
-        // SAFETY: every piece is within its row.
-        unsafe {
-            in_pieces!(size, |row, at, PIECE| *to.at::<f32>(row, 0).add(at).cast() = [*from.at::<f32>(row, 0); PIECE])
         }
     }
 }

@@ -73,9 +73,12 @@ impl MatrixStrides {
         Self::new(rows.iter().flat_map(Strides::dims).copied().collect(), columns.clone())
     }
 
-    pub fn transposed(self) -> Self {
-        let [rows, columns] = self.axis_strides;
-        Self::new(columns, rows)
+    /// [`Self::of`], or its transpose.
+    pub fn layout(transposed: bool) -> impl Fn(&[Strides]) -> Self + Copy {
+        move |axis_strides| {
+            let [rows, columns] = Self::of(axis_strides).axis_strides;
+            if transposed { Self::new(columns, rows) } else { Self::new(rows, columns) }
+        }
     }
 
     pub fn columns(&self) -> usize {
@@ -155,6 +158,11 @@ impl MatrixStrides {
             }
         }
     }
+}
+
+/// The address of an access's element at position zero.
+pub fn origin(access: &Access, context: &LaunchContext<'_>) -> *mut u8 {
+    context.buffer(access.buffer).start.wrapping_offset(context.resolve(&access.offset) * access.dtype.size() as isize)
 }
 
 /// An access whose positions are a matrix.

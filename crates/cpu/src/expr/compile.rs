@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use tefra_graph::Cost;
 use tefra_plan::{Kind, Reg, Step, Store, Strides, Ty};
 
-use super::{CompiledExpr, Input, Op, Opcode, Pass, ReduceSpec, Variation};
+use super::{CompiledExpr, Op, Opcode, Pass, ReduceSpec, Variation};
 use crate::memory::LINE;
 use crate::transfer::width;
 use crate::view::{MatrixStrides, View};
@@ -57,14 +57,14 @@ impl CompiledExpr {
         let mut last_use = vec![0; self.ops.len()];
         for (index, op) in self.ops.iter().enumerate().rev() {
             // A uniform select passes on an operand's register, which must then last as long as its own.
-            let until = if op.is_uniform_select() { last_use[index].max(index) } else { index };
-            op.inputs.iter().for_each(|input| last_use[input.op] = until.max(last_use[input.op]));
+            let until = if matches!(op.opcode, Opcode::UniformSelect) { last_use[index].max(index) } else { index };
+            op.inputs.iter().for_each(|&input| last_use[input] = until.max(last_use[input]));
         }
         let mut freed_after = vec![Vec::new(); self.ops.len()];
         let mut free = Vec::new();
         for (index, op) in self.ops.iter_mut().enumerate() {
             let is_store = matches!(op.opcode, Opcode::Store { .. });
-            let lasts = index < self.setup || (streams && matches!(op.opcode, Opcode::Reduce(_)));
+            let lasts = index < self.setup || (streams && matches!(op.opcode, Opcode::Instr(Kind::Reduce(..))));
             if !is_store {
                 op.offset = if lasts { None } else { free.pop() }.unwrap_or_else(|| {
                     let offset = self.bytes;
@@ -183,25 +183,16 @@ impl<'a> Compiler<'a> {
         let (instr, variation) = (&self.step.expr[index], self.variations[index]);
         let view = |access: &tefra_plan::Access| View::new(access, (self.layout)(&access.axes));
         let opcode = match &instr.kind {
-            Kind::KernelOutput => Opcode::KernelOutput,
             Kind::Load(access) => {
                 let stored_late = self.step.stores[1..].iter().any(|store| store.value.index() == index);
                 Opcode::Load { from: view(access), may_borrow: !stored_late }
             }
-            Kind::Scalar(slot) => Opcode::Scalar(*slot),
             Kind::Position(offset, axis_strides) => Opcode::Position(offset.clone(), (self.layout)(axis_strides)),
-            Kind::Random(slot, _) => Opcode::Random(*slot),
-            Kind::NoFault => Opcode::NoFault,
-            Kind::Unary(op, _) => Opcode::Unary(*op),
-            Kind::Binary(op, ..) => Opcode::Binary(*op),
-            Kind::Compare(op, ..) => Opcode::Compare(*op),
-            Kind::Select(..) => Opcode::Select,
-            Kind::Convert(_) => Opcode::Convert,
-            Kind::Narrow(dtype, _) => Opcode::Narrow(*dtype),
-            Kind::Check { size, tag, .. } => Opcode::Check { size: *size, tag: *tag },
             Kind::Gather { from, stride, .. } => Opcode::Gather { from: view(from), stride: *stride },
-            Kind::Reduce(op, _) => Opcode::Reduce(*op),
-            Kind::ColumnSum(_) => unreachable!("only a GPU's kernels sum columns"),
+            Kind::Select(condition, ..) if self.variations[condition.index()].is_scalar_in(variation) => {
+                Opcode::UniformSelect
+            }
+            other => Opcode::Instr(other.clone()),
         };
         let operands =
             instr.kind.operands().into_iter().enumerate().map(|(place, reg)| self.operand(index, place, reg));
@@ -226,11 +217,7 @@ impl<'a> Compiler<'a> {
     }
 
     fn push(&mut self, opcode: Opcode, ty: Ty, variation: Variation, operands: &[usize]) -> usize {
-        let inputs = operands.iter().map(|&op| {
-            let is_scalar = self.ops[op].variation == Variation::UNIFORM && variation != Variation::UNIFORM;
-            Input { op, ty: self.ops[op].ty, is_scalar }
-        });
-        self.ops.push(Op { opcode, ty, variation, inputs: inputs.collect(), offset: 0 });
+        self.ops.push(Op { opcode, ty, variation, inputs: operands.into(), offset: 0 });
         self.ops.len() - 1
     }
 }

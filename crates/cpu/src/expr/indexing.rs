@@ -1,11 +1,12 @@
 //! The operations that make, check and follow indices.
 
-use tefra_graph::Slot;
+use half::{bf16, f16};
+use tefra_graph::{DType, Slot};
 use tefra_plan::{Offset, Ty};
 
 use super::loops::Operand;
 use crate::context::LaunchContext;
-use crate::element::{Element, with_element, with_type};
+use crate::element::{Element, Flag, with_type};
 use crate::isa::vectorized;
 use crate::tile::Tile;
 use crate::transfer::RawMatrix;
@@ -73,7 +74,10 @@ pub unsafe fn gather(
 ) {
     let (buffer, offset) = (context.buffer(from.buffer), context.resolve(&from.offset));
     let [indices, out] = [indices.start, out].map(|start| RawMatrix::rows(start, tile.size[1]));
-    with_element!(from.dtype, T => from.grid.patches(tile, &mut |patch| {
+    with_type!(DType, from.dtype, [
+        F32: f32, F16: f16, BF16: bf16, Bool: Flag,
+        I64: i64, U64: i64, I32: i32, U32: u32, I16: i16, U16: u16, I8: i8, U8: u8
+    ], T => from.grid.patches(tile, &mut |patch| {
         type Wide = <T as Element>::Wide;
         let (indices, out) = (patch.within(indices, size_of::<i32>()), patch.within(out, size_of::<Wide>()));
         let (elements, available) = (buffer.start.cast::<T>(), buffer.bytes / size_of::<T>());

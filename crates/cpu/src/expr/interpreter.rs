@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
-use tefra_plan::Ty;
+use tefra_plan::{Kind, Ty};
 
 use super::loops::{Loop, Operand};
 use super::reduce::ReduceBlock;
-use super::{CompiledExpr, Input, Op, Opcode, indexing};
+use super::{CompiledExpr, Op, Opcode, indexing};
 use crate::context::LaunchContext;
 use crate::element::{Number, with_number};
 use crate::tile::Tile;
@@ -64,8 +64,9 @@ impl<'a> Interpreter<'a> {
     }
 
     fn operand(&self, op: &Op, place: usize) -> Operand {
-        let Input { op, ty, is_scalar } = op.inputs[place];
-        Operand { start: self.values[op], ty, is_scalar }
+        let input = op.inputs[place];
+        let Op { ty, variation, .. } = self.compiled.ops[input];
+        Operand { start: self.values[input], ty, is_scalar: variation.is_scalar_in(op.variation) }
     }
 
     /// Returns where the value is.
@@ -80,7 +81,7 @@ impl<'a> Interpreter<'a> {
         // operands of its own variation. The caller guarantees the block.
         unsafe {
             match op.opcode {
-                Opcode::KernelOutput => {
+                Opcode::Instr(Kind::KernelOutput) => {
                     let within = [0, 1].map(|axis| block.start[axis] - self.tile.start[axis]);
                     let from = self.outputs.beginning_at(within, width(op.ty));
                     if from.is_dense(tile.size) {
@@ -96,15 +97,17 @@ impl<'a> Interpreter<'a> {
                         None => from.read(tile, register),
                     }
                 }
-                Opcode::Scalar(slot) if op.ty == Ty::Bool => *out = u8::from(context.scalar(slot) != 0),
-                Opcode::Scalar(slot) => with_number!(op.ty, T => *out.cast() = T::decode(context.scalar(slot))),
-                Opcode::NoFault => *out = context.has_no_fault().into(),
+                Opcode::Instr(Kind::Scalar(slot)) if op.ty == Ty::Bool => *out = u8::from(context.scalar(slot) != 0),
+                Opcode::Instr(Kind::Scalar(slot)) => {
+                    with_number!(op.ty, T => *out.cast() = T::decode(context.scalar(slot)))
+                }
+                Opcode::Instr(Kind::NoFault) => *out = context.has_no_fault().into(),
                 Opcode::Position(ref offset, ref grid) => indexing::positions(context, offset, grid, tile, register),
-                Opcode::Random(slot) => each.random(op.ty, context.scalar(slot), operand(0)),
-                Opcode::Unary(function) => each.unary(function, operand(0)),
-                Opcode::Binary(function) => each.binary(function, operand(0), operand(1)),
-                Opcode::Compare(relation) => each.compare(relation, operand(0), operand(1)),
-                Opcode::Select if op.is_uniform_select() => {
+                Opcode::Instr(Kind::Random(slot, _)) => each.random(op.ty, context.scalar(slot), operand(0)),
+                Opcode::Instr(Kind::Unary(function, _)) => each.unary(function, operand(0)),
+                Opcode::Instr(Kind::Binary(function, ..)) => each.binary(function, operand(0), operand(1)),
+                Opcode::Instr(Kind::Compare(relation, ..)) => each.compare(relation, operand(0), operand(1)),
+                Opcode::UniformSelect => {
                     let chosen = operand(if *operand(0).start != 0 { 1 } else { 2 }).start;
                     // What a load borrowed is copied, since a store may overwrite it before it is used.
                     if (self.memory..self.memory.add(self.compiled.bytes)).contains(&chosen) {
@@ -112,19 +115,23 @@ impl<'a> Interpreter<'a> {
                     }
                     out.copy_from_nonoverlapping(chosen, tile.count() * width(op.ty));
                 }
-                Opcode::Select => each.select(operand(0), operand(1), operand(2)),
-                Opcode::Convert => each.convert(op.ty, operand(0)),
-                Opcode::Narrow(dtype) => each.narrow(dtype, operand(0)),
-                Opcode::Check { size, tag } => indexing::check(context, tile, operand(0), size, tag, out.cast()),
+                Opcode::Instr(Kind::Select(..)) => each.select(operand(0), operand(1), operand(2)),
+                Opcode::Instr(Kind::Convert(_)) => each.convert(op.ty, operand(0)),
+                Opcode::Instr(Kind::Narrow(dtype, _)) => each.narrow(dtype, operand(0)),
+                Opcode::Instr(Kind::Check { size, tag, .. }) => {
+                    indexing::check(context, tile, operand(0), size, tag, out.cast())
+                }
                 Opcode::Gather { ref from, stride } => indexing::gather(context, from, stride, tile, operand(0), out),
-                Opcode::Reduce(reduction) => {
+                // After the last block of a chunk, the start of the register holds the results.
+                Opcode::Instr(Kind::Reduce(reduction, _)) => {
                     let reducing = self.compiled.reducing.expect("only a step over rows reduces");
                     let first = block.start[reducing.axis] == self.tile.start[reducing.axis];
                     let last = block.end(reducing.axis) == self.tile.end(reducing.axis);
                     ReduceBlock { reducing, size: block.size, first, last }.reduce(isa, reduction, operand(0), out);
                 }
+                Opcode::Instr(ref other) => unreachable!("the CPU back end does not run {other:?}"),
                 Opcode::Broadcast => {
-                    let [rows, columns] = self.compiled.ops[op.inputs[0].op].variation.0.map(isize::from);
+                    let [rows, columns] = self.compiled.ops[op.inputs[0]].variation.0.map(isize::from);
                     let from = RawMatrix { start: operand(0).start, strides: [rows, columns] };
                     Transfer { from, to: register, size: tile.size }.copy(isa, op.ty);
                 }

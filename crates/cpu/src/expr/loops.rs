@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use tefra_graph::{Binary, Compare, DType, Unary, random};
 use tefra_plan::Ty;
 
-use crate::element::{Element, Number, max, min, with_register, with_type};
+use crate::element::{Element, Number, max, min, with_type};
 use crate::isa::{Isa, vectorized};
 use crate::math;
 
@@ -210,7 +210,7 @@ impl Loop {
     pub unsafe fn convert(self, to: Ty, x: Operand) {
         // SAFETY: see the module.
         unsafe {
-            with_register!(x.ty, T => match to {
+            with_type!(Ty, x.ty, [F32: f32, I32: i32, I64: i64, Bool: u8], T => match to {
                 Ty::Bool => self.map(x, |x: T| u8::from(x != T::default())),
                 Ty::I32 => self.map(x, |x: T| x as i32),
                 Ty::I64 => self.map(x, |x: T| x as i64),

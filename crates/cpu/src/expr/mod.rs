@@ -11,8 +11,8 @@ use std::ops::Range;
 
 pub use interpreter::Interpreter;
 use smallvec::SmallVec;
-use tefra_graph::{Binary, Compare, Cost, DType, Reduction, Slot, Unary};
-use tefra_plan::{Offset, Ty};
+use tefra_graph::{Binary, Cost};
+use tefra_plan::{Kind, Offset, Ty};
 
 use crate::tile::Tile;
 use crate::view::{MatrixStrides, View};
@@ -32,6 +32,11 @@ impl Variation {
         Self([self.0[0] | other.0[0], self.0[1] | other.0[1]])
     }
 
+    /// Whether it is one number, where its user has many.
+    fn is_scalar_in(self, user: Self) -> bool {
+        self == Self::UNIFORM && user != Self::UNIFORM
+    }
+
     /// The positions of a block whose values a register holds.
     #[inline]
     fn of(self, block: Tile) -> Tile {
@@ -39,34 +44,22 @@ impl Variation {
     }
 }
 
-/// What an operation does. Most are the [`tefra_plan::Kind`] of the same name.
+/// What an operation does. Instructions that depend on their position have their strides laid out as a matrix.
 #[derive(Debug)]
 enum Opcode {
-    KernelOutput,
+    /// Any other instruction. Its operands are the operation's inputs.
+    Instr(Kind),
     Load {
         from: View,
         may_borrow: bool,
     },
-    Scalar(Slot),
     Position(Offset, MatrixStrides),
-    Random(Slot),
-    NoFault,
-    Unary(Unary),
-    Binary(Binary),
-    Compare(Compare),
-    Select,
-    Convert,
-    Narrow(DType),
-    Check {
-        size: usize,
-        tag: Slot,
-    },
     Gather {
         from: View,
         stride: isize,
     },
-    /// Accumulates one block. After the last block of a chunk, the start of its register holds the results.
-    Reduce(Reduction),
+    /// Selects by one condition for the whole block, as every update of state does.
+    UniformSelect,
     /// Broadcasts its operand along rows or columns.
     Broadcast,
     Store {
@@ -75,30 +68,15 @@ enum Opcode {
     },
 }
 
-/// The result of an earlier operation.
-#[derive(Clone, Copy, Debug)]
-struct Input {
-    op: usize,
-    ty: Ty,
-    /// Whether it is one number, where its user has many.
-    is_scalar: bool,
-}
-
 #[derive(Debug)]
 struct Op {
     opcode: Opcode,
     ty: Ty,
     variation: Variation,
-    inputs: SmallVec<[Input; 3]>,
+    /// Earlier operations.
+    inputs: SmallVec<[usize; 3]>,
     /// Where its register lies, in bytes from the start of the interpreter's memory.
     offset: usize,
-}
-
-impl Op {
-    /// Whether it selects by one condition for the whole block, as every update of state does.
-    fn is_uniform_select(&self) -> bool {
-        matches!(self.opcode, Opcode::Select) && self.inputs[0].is_scalar
-    }
 }
 
 /// How an expression reduces.
@@ -120,8 +98,8 @@ struct Pass {
     visits_all_blocks: bool,
 }
 
-/// A compiled fused expression.
-#[derive(Debug)]
+/// A compiled fused expression. The default is empty, for a kernel that makes its own stores.
+#[derive(Debug, Default)]
 pub struct CompiledExpr {
     ops: Vec<Op>,
     /// The leading operations, whose values are the same in every block: each worker runs them once.
@@ -136,15 +114,12 @@ pub struct CompiledExpr {
 }
 
 impl CompiledExpr {
-    /// For a kernel that makes its own stores.
-    pub fn empty() -> Self {
-        Self { ops: Vec::new(), setup: 0, passes: Vec::new(), reducing: None, block: [1, 1], bytes: 0 }
-    }
-
     /// Where the kernel's outputs go, if the expression does nothing but store them.
     pub fn plain_store(&self) -> Option<&View> {
         match &self.ops[..] {
-            [Op { opcode: Opcode::KernelOutput, .. }, Op { opcode: Opcode::Store { to, .. }, .. }] => Some(to),
+            [Op { opcode: Opcode::Instr(Kind::KernelOutput), .. }, Op { opcode: Opcode::Store { to, .. }, .. }] => {
+                Some(to)
+            }
             _ => None,
         }
     }
@@ -153,10 +128,10 @@ impl CompiledExpr {
     pub fn cycles(&self, positions: usize) -> usize {
         let sixteenths = self.ops[self.setup..].iter().map(|op| match op.opcode {
             _ if op.variation != Variation::FULL => 1,
-            Opcode::Unary(op) if op.cost() == Cost::Scalar => 300,
-            Opcode::Binary(op) if op.cost() == Cost::Scalar => 500,
-            Opcode::Random(_) | Opcode::Gather { .. } => 30,
-            Opcode::Unary(_) | Opcode::Binary(Binary::Div) => 10,
+            Opcode::Instr(Kind::Unary(op, _)) if op.cost() == Cost::Scalar => 300,
+            Opcode::Instr(Kind::Binary(op, ..)) if op.cost() == Cost::Scalar => 500,
+            Opcode::Instr(Kind::Random(..)) | Opcode::Gather { .. } => 30,
+            Opcode::Instr(Kind::Unary(..) | Kind::Binary(Binary::Div, ..)) => 10,
             Opcode::Load { .. } | Opcode::Store { .. } => 4,
             _ => 2,
         });

@@ -3,11 +3,9 @@
 use tefra_plan::{Kind, Step, Strides};
 
 use crate::expr::CompiledExpr;
-use crate::kernel::{Kernel, Requirements, TASK, Worker, block_for, transposes};
+use crate::kernel::{ExprKernel, TASK, block_for, transposes};
 use crate::tile::TileGrid;
 use crate::view::MatrixStrides;
-
-pub struct Elementwise(TileGrid);
 
 /// How a step's one axis becomes a matrix. An index is unravelled as `[outer, promoted, skipped, column]`, and its row
 /// is `[outer, skipped, promoted]`. The iteration order is free, so the dim along which a transposed access is
@@ -36,10 +34,10 @@ impl IndexSplit {
     }
 }
 
-impl Elementwise {
+impl ExprKernel {
     /// The positions become a matrix whose rows end where the innermost dim of some access does. Then what is broadcast
     /// along a row or a column is computed once for it, and what is transposed is moved in square blocks.
-    pub fn new(step: &Step) -> (Self, CompiledExpr) {
+    pub fn elementwise(step: &Step) -> (Self, CompiledExpr) {
         let count = step.axes[0];
         let loads = step.expr.iter().filter_map(|instr| instr.kind.axis_strides());
         let axis_strides: Vec<&Strides> =
@@ -60,19 +58,7 @@ impl Elementwise {
         let block = block_for(whole, transposes(step, layout));
         let blocks = TASK / (block[0] * block[1]);
         let tile = if block[1] == columns { [block[0] * blocks, columns] } else { [block[0], block[1] * blocks] };
-        (Self(TileGrid { whole, tile }), CompiledExpr::new(step, &layout, block, None))
-    }
-}
-
-impl Kernel for Elementwise {
-    fn requirements(&self) -> Requirements {
-        Requirements { tasks: self.0.count(), cycles: 0, scratch: 0 }
-    }
-
-    unsafe fn run(&self, mut worker: Worker<'_>) {
-        for task in worker.tasks {
-            // SAFETY: the tiles partition the step.
-            unsafe { worker.expr.run(self.0.get(task), None) };
-        }
+        let kernel = Self { tiling: TileGrid { whole, tile }, rows: tile[0], transposed: false, cycles: 0 };
+        (kernel, CompiledExpr::new(step, &layout, block, None))
     }
 }

@@ -17,7 +17,7 @@ use self::gemm::{Depthwise, GemmKernel};
 use crate::context::LaunchContext;
 use crate::expr::{CompiledExpr, Interpreter};
 use crate::isa::Isa;
-use crate::kernel::{Kernel, Requirements, Worker, workers_for};
+use crate::kernel::{ExprKernel, Kernel, Requirements, Worker, workers_for};
 use crate::memory::Allocation;
 use crate::threads::Threads;
 
@@ -35,8 +35,8 @@ impl Dispatch {
             (Box::new(kernel), expr)
         }
         let (kernel, expr) = match &step.kind {
-            KernelKind::Elementwise => boxed(elementwise::Elementwise::new(step)),
-            KernelKind::Reduce(rows) => boxed(reduce::ReduceKernel::new(step, rows)),
+            KernelKind::Elementwise => boxed(ExprKernel::elementwise(step)),
+            KernelKind::Reduce(rows) => boxed(ExprKernel::reduce(step, rows)),
             KernelKind::Gemm(gemm @ Gemm { conv: Some(shape), .. }) if Depthwise::suits(shape) => {
                 boxed(Depthwise::new(step, gemm, shape))
             }

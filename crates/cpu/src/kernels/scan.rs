@@ -2,7 +2,7 @@
 
 use tefra_plan::{Access, Step, Ty};
 
-use crate::element::{Number, with_number};
+use crate::element::Number;
 use crate::expr::{BLOCK, CompiledExpr};
 use crate::kernel::{Kernel, Requirements, Worker, epilogue};
 use crate::tile::{Tile, TileGrid};
@@ -16,37 +16,14 @@ pub struct Scan {
     tiling: TileGrid,
 }
 
-trait Summand: Number {
-    type Sum: Copy + Default;
-
-    /// Adds itself to the sum, and returns the new one.
-    fn accumulate(self, sum: &mut Self::Sum) -> Self;
+fn accumulate_float(sum: &mut f64, value: f32) -> f32 {
+    *sum += f64::from(value);
+    *sum as f32
 }
 
-impl Summand for f32 {
-    type Sum = f64;
-
-    fn accumulate(self, sum: &mut f64) -> f32 {
-        *sum += f64::from(self);
-        *sum as f32
-    }
-}
-
-impl Summand for i64 {
-    type Sum = i64;
-
-    fn accumulate(self, sum: &mut i64) -> i64 {
-        *sum = sum.wrapping_add(self);
-        *sum
-    }
-}
-
-impl Summand for i32 {
-    type Sum = i64;
-
-    fn accumulate(self, sum: &mut i64) -> i32 {
-        i64::from(self).accumulate(sum) as i32
-    }
+fn accumulate_integer<T: Number>(sum: &mut T, value: T) -> T {
+    *sum = sum.add(value);
+    *sum
 }
 
 impl Scan {
@@ -57,12 +34,18 @@ impl Scan {
         (Self { source: View::of(source), carry: carry.map(View::of), tiling }, epilogue(step, tiling.tile))
     }
 
-    unsafe fn scan<T: Summand>(&self, worker: &mut Worker<'_>, tile: Tile) {
+    /// `accumulate` adds an element to the running sum, and returns the result there.
+    unsafe fn scan<T: Number, Sum: Default>(
+        &self,
+        worker: &mut Worker<'_>,
+        tile: Tile,
+        accumulate: impl Fn(&mut Sum, T) -> T,
+    ) {
         let (values, carries) = (worker.scratch.cast::<T>(), worker.scratch.cast::<T>().wrapping_add(BLOCK));
         let chunk_index = tile.start[1] / self.tiling.tile[1];
         let carry = self.carry.as_ref().filter(|_| chunk_index > 0);
         // A chunk takes several blocks only if the tile has one row.
-        let mut sum = T::Sum::default();
+        let mut sum = Sum::default();
         // SAFETY: the tiles partition the step, and the scratch memory holds a block of values and one of carries.
         unsafe {
             if let Some(carry) = carry {
@@ -74,9 +57,9 @@ impl Scan {
                 let lines = std::slice::from_raw_parts_mut(values, block.count()).chunks_exact_mut(block.size[1]);
                 for (row, line) in lines.enumerate() {
                     if block.start[1] == tile.start[1] {
-                        sum = T::Sum::default();
+                        sum = Sum::default();
                     }
-                    line.iter_mut().for_each(|value| *value = value.accumulate(&mut sum));
+                    line.iter_mut().for_each(|value| *value = accumulate(&mut sum, *value));
                     if carry.is_some() {
                         let before = *carries.add(row);
                         line.iter_mut().for_each(|value| *value = value.add(before));
@@ -96,9 +79,15 @@ impl Kernel for Scan {
 
     unsafe fn run(&self, mut worker: Worker<'_>) {
         while let Some(task) = worker.tasks.next() {
+            let (worker, tile) = (&mut worker, self.tiling.get(task));
             // SAFETY: the caller guarantees the worker, and the type is that of the source's register.
             unsafe {
-                with_number!(Ty::from(self.source.dtype), T => self.scan::<T>(&mut worker, self.tiling.get(task)))
+                match Ty::from(self.source.dtype) {
+                    Ty::F32 => self.scan(worker, tile, accumulate_float),
+                    Ty::I32 => self.scan(worker, tile, accumulate_integer::<i32>),
+                    Ty::I64 => self.scan(worker, tile, accumulate_integer::<i64>),
+                    Ty::Bool => unreachable!("the plan sums bools"),
+                }
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Scatters. The sources are sorted by destination, so a tile finds its first by bisection and takes the rest in turn.
 
 use tefra_graph::Reduction;
-use tefra_plan::{Access, Step, Strides, Ty};
+use tefra_plan::{Access, Step, Ty};
 
 use crate::context::LaunchContext;
 use crate::element::{Number, with_number, with_reduction};
@@ -10,34 +10,23 @@ use crate::isa::vectorized;
 use crate::kernel::{Kernel, Requirements, Worker, block_for, epilogue};
 use crate::tile::{Tile, TileGrid};
 use crate::transfer::RawMatrix;
-use crate::view::View;
+use crate::view::{View, origin};
 
-/// A list of `i32`.
-struct List {
-    view: View,
-    strides: Strides,
-}
-
-impl List {
-    fn new(access: &Access) -> Self {
-        Self { view: View::of(access), strides: access.axes[0].clone() }
-    }
-
-    fn reader<'a>(&'a self, context: &LaunchContext<'_>) -> impl Fn(usize) -> i32 + 'a {
-        let (origin, count, stride) =
-            (self.view.bind(context).origin.cast::<i32>(), self.strides.count(), self.strides.stride());
-        move |at| {
-            assert!(at < count, "a scatter's order is not a permutation; this is a bug in Tefra");
-            // SAFETY: the position is within the access, whose bounds the context has checked.
-            unsafe { *origin.offset(stride.map_or_else(|| self.strides.at(at), |stride| at as isize * stride)) }
-        }
+/// Reads the elements of a list of `i32`.
+fn reader<'a>(list: &'a Access, context: &LaunchContext<'_>) -> impl Fn(usize) -> i32 + 'a {
+    let (origin, strides) = (origin(list, context).cast::<i32>(), &list.axes[0]);
+    let (count, stride) = (strides.count(), strides.stride());
+    move |at| {
+        assert!(at < count, "a scatter's order is not a permutation; this is a bug in Tefra");
+        // SAFETY: the position is within the access, whose bounds the context has checked.
+        unsafe { *origin.offset(stride.map_or_else(|| strides.at(at), |stride| at as isize * stride)) }
     }
 }
 
 pub struct Scatter {
     op: Reduction,
-    index: List,
-    order: List,
+    index: Access,
+    order: Access,
     source: View,
     tiling: TileGrid,
 }
@@ -46,14 +35,14 @@ impl Scatter {
     pub fn new(step: &Step, op: Reduction, index: &Access, order: &Access, source: &Access) -> (Self, CompiledExpr) {
         let whole = [step.axes[0], step.axes[1]];
         let tiling = TileGrid { whole, tile: block_for(whole, false) };
-        let kernel = Self { op, index: List::new(index), order: List::new(order), source: View::of(source), tiling };
+        let kernel = Self { op, index: index.clone(), order: order.clone(), source: View::of(source), tiling };
         (kernel, epilogue(step, tiling.tile))
     }
 
     unsafe fn scatter<T: Number>(&self, worker: &mut Worker<'_>, tile: Tile) {
         let (context, width) = (worker.context, tile.size[1]);
-        let (index, order, count) =
-            (self.index.reader(context), self.order.reader(context), self.index.strides.count());
+        let (index, order) = (reader(&self.index, context), reader(&self.order, context));
+        let count = self.index.axes[0].count();
         let (mut low, mut high) = (0, count);
         while low < high {
             let middle = low.midpoint(high);
@@ -96,7 +85,7 @@ impl Scatter {
 
 impl Kernel for Scatter {
     fn requirements(&self) -> Requirements {
-        let cycles = self.index.strides.count() * (30 + self.tiling.whole[1] / 4);
+        let cycles = self.index.axes[0].count() * (30 + self.tiling.whole[1] / 4);
         Requirements { tasks: self.tiling.count(), cycles, scratch: 2 * BLOCK * size_of::<i64>() }
     }
 

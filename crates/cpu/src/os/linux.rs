@@ -56,7 +56,7 @@ pub fn confine(thread: Option<&JoinHandle<()>>, processors: &[usize]) -> Result<
         let thread = thread.map_or(libc::pthread_self(), |handle| handle.as_pthread_t() as libc::pthread_t);
         match libc::pthread_setaffinity_np(thread, size_of_val(&set), &set) {
             0 => Ok(()),
-            compiled => Err(Error::from_raw_os_error(compiled)),
+            code => Err(Error::from_raw_os_error(code)),
         }
     }
 }

@@ -97,10 +97,9 @@ impl AttentionLaunch<'_> {
         row_sums: &mut [f32],
     ) {
         let (head_dim, pitch, mut factors) = (self.sizes.value_dim, queries.pitch, [0.0; QUERIES]);
-        factors
-            .iter_mut()
-            .zip(&*row_sums)
-            .for_each(|(factor, &row_sum)| *factor = reciprocal(row_sum) * self.keep_scale);
+        for (factor, &row_sum) in factors.iter_mut().zip(&*row_sums) {
+            *factor = reciprocal(row_sum) * self.keep_scale;
+        }
         let each_query = Tile { start: [0, queries.row], size: [1, queries.count] };
         // SAFETY: the sums have been made, and the rows belong to this task.
         unsafe {

@@ -16,7 +16,7 @@ use crate::expr::CompiledExpr;
 use crate::kernel::{Kernel, Requirements, Worker};
 use crate::tile::Tile;
 use crate::transfer::RawMatrix;
-use crate::view::View;
+use crate::view::{View, origin};
 
 /// The keys of a block. The forward pass rescales its accumulators after each, so this affects the bits.
 const KEYS: usize = 96;
@@ -99,7 +99,7 @@ impl AttentionKernel {
             block: if attention.causal && sizes.queries <= 2 * QUERIES { QUERIES / 2 } else { QUERIES },
             whole_heads: 5 * kv_head.next_multiple_of(threads) <= 7 * kv_head,
         };
-        (kernel, CompiledExpr::empty())
+        (kernel, CompiledExpr::default())
     }
 
     fn query_blocks(&self) -> usize {
@@ -150,9 +150,8 @@ impl Kernel for AttentionKernel {
 /// # Safety
 /// The context must have passed the bounds check of the access's plan, and `T` be its dtype.
 unsafe fn dense<'a, T>(context: &'a LaunchContext<'_>, access: &Access) -> &'a [T] {
-    let start = context.buffer(access.buffer).start.cast::<T>().wrapping_offset(context.resolve(&access.offset));
     // SAFETY: the caller guarantees the bounds, and no kernel reads what its step writes.
-    unsafe { std::slice::from_raw_parts(start, access.axes[0].count()) }
+    unsafe { std::slice::from_raw_parts(origin(access, context).cast(), access.axes[0].count()) }
 }
 
 impl<'a> AttentionLaunch<'a> {

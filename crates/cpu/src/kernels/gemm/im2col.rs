@@ -5,6 +5,7 @@ use tefra_graph::{ConvPass, DType};
 use tefra_plan::{Access, ConvShape};
 
 use super::geometry::{Axis, PixelSpan, pixel_spans};
+use super::microkernel::{Microkernel, Panels};
 use crate::context::LaunchContext;
 use crate::element::{Element, with_float};
 use crate::isa::vectorized;
@@ -34,17 +35,6 @@ struct TapRange {
     skipped: usize,
     column: usize,
     length: usize,
-}
-
-/// A part of a block where every tap falls within the image.
-pub struct DenseBlock {
-    /// Its elements, in `f32`.
-    pub left: RawMatrix,
-    /// Its first row and column in the block.
-    pub at: [usize; 2],
-    /// How many of the block's rows lie from one of its own to the next.
-    pub row_step: usize,
-    pub size: [usize; 2],
 }
 
 impl Im2col {
@@ -137,18 +127,19 @@ impl Im2col {
         }
     }
 
-    /// Visits the parts of a block where the taps fall within the image, in ascending order of column for each row. The
-    /// matrix must be that of an input gradient.
+    /// Adds a block's product with `right` to so many columns of `sums`, skipping the taps that miss the image. Each
+    /// row takes its taps in ascending order. The matrix must be that of an input gradient.
     ///
     /// # Safety
-    /// The block must lie within the matrix, and `buffer` must have room for it.
-    pub unsafe fn visit_dense_blocks(
+    /// The block must lie within the matrix, and `buffer` must have room for it. The rest is as for a [`Microkernel`].
+    pub unsafe fn multiply_sparse(
         &self,
         context: &LaunchContext<'_>,
         group: usize,
         block: Tile,
         buffer: *mut f32,
-        visit: &mut dyn FnMut(DenseBlock),
+        right: Panels,
+        (sums, columns): (RawMatrix, usize),
     ) {
         let (image, width) = (self.image.bind(context), self.axes[1]);
         let row_step = width.divisor as usize;
@@ -167,7 +158,12 @@ impl Im2col {
                     unsafe { Transfer { from: left, to, size }.widen(context.isa, self.image.dtype) };
                     left = to;
                 }
-                visit(DenseBlock { left, at: [pixels.done + pixel, run.column], row_step, size });
+                let start = right.start.wrapping_offset(run.column as isize * right.depth_stride);
+                let sums = sums.beginning_at([pixels.done + pixel, 0], FLOAT);
+                let sums = RawMatrix { strides: [sums.strides[0] * row_step as isize, 1], ..sums };
+                let (right, size) = (Panels { start, ..right }, [size[0], columns, size[1]]);
+                // SAFETY: these rows and depths are within the block.
+                unsafe { Microkernel { left, right, sums, size, resume: true }.run(context.isa) };
             }
         }
     }

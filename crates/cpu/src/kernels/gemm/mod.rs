@@ -10,11 +10,10 @@ mod im2col;
 mod microkernel;
 mod operand;
 
-use tefra_plan::{Gemm, Step, Strides};
+use tefra_plan::{Gemm, Step};
 
 use self::blocking::Blocking;
 pub use self::depthwise::Depthwise;
-use self::im2col::DenseBlock;
 pub use self::microkernel::{Microkernel, Panels, RegisterTile};
 use self::operand::Operand;
 use crate::expr::CompiledExpr;
@@ -55,11 +54,7 @@ impl GemmKernel {
     pub fn new(step: &Step, gemm: &Gemm, isa: Isa, threads: usize) -> (Self, CompiledExpr) {
         let (batch_splits, m, n) = (step.axes[0], step.axes[1], step.axes[2]);
         let (shape, chunk) = (RegisterTile::of(isa), gemm.chunk.min(gemm.k));
-        let layout = |swapped| {
-            move |axis_strides: &[Strides]| {
-                if swapped { MatrixStrides::of(axis_strides).transposed() } else { MatrixStrides::of(axis_strides) }
-            }
-        };
+        let layout = MatrixStrides::layout;
         let moving = |swapped| expr_strides(step, layout(swapped)).map(|grid| grid.copy_cost()).sum();
 
         let [a, b] = Operand::of(gemm);
@@ -122,27 +117,13 @@ impl GemmKernel {
                     _ => self.right.as_right(context, batch_index, columns, self.shape, all_rows, buffers.right),
                 };
                 buffers.packed = Some((place, right));
-                let Some(im2col) = skipping else {
+                if let Some(im2col) = skipping {
+                    im2col.multiply_sparse(context, batch_index, rows, buffers.left, right, (sums, width));
+                } else {
                     let left = self.left.as_left(context, batch_index, rows, buffers.left);
                     let size = [tile.size[0], width, rows.size[1]];
                     Microkernel { left, right, sums, size, resume: rows.start[1] > first }.run(context.isa);
-                    continue;
-                };
-                im2col.visit_dense_blocks(
-                    context,
-                    batch_index,
-                    rows,
-                    buffers.left,
-                    &mut |DenseBlock { left, at, row_step, size }| {
-                        let right = Panels { start: right.start.offset(at[1] as isize * right.depth_stride), ..right };
-                        let sums = RawMatrix {
-                            strides: [sums.strides[0] * row_step as isize, 1],
-                            ..sums.beginning_at([at[0], 0], size_of::<f32>())
-                        };
-                        Microkernel { left, right, sums, size: [size[0], width, size[1]], resume: true }
-                            .run(context.isa);
-                    },
-                );
+                }
             }
             if in_place.is_none() {
                 worker.expr.run(placed, Some(sums));
