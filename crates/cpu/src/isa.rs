@@ -1,5 +1,7 @@
 //! The instruction set, chosen at run time.
 
+use std::mem::discriminant;
+
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug)]
 pub enum Isa {
@@ -13,18 +15,21 @@ pub enum Isa {
 }
 
 impl Isa {
+    /// The names of this architecture's vector extensions, worst first, each with the set if this processor has it.
+    pub fn extensions() -> Vec<(&'static str, Option<Self>)> {
+        Vec::from([
+            #[cfg(target_arch = "x86_64")]
+            ("AVX2+FMA", pulp::x86::V3::try_new().map(Self::Avx2)),
+            #[cfg(target_arch = "x86_64")]
+            ("AVX-512", pulp::x86::V4::try_new().map(Self::Avx512)),
+            #[cfg(target_arch = "aarch64")]
+            ("NEON", pulp::aarch64::Neon::try_new().map(Self::Neon)),
+        ])
+    }
+
     /// Those that this processor has, best first.
     pub fn available() -> Vec<Self> {
-        let all = [
-            #[cfg(target_arch = "x86_64")]
-            pulp::x86::V4::try_new().map(Self::Avx512),
-            #[cfg(target_arch = "x86_64")]
-            pulp::x86::V3::try_new().map(Self::Avx2),
-            #[cfg(target_arch = "aarch64")]
-            pulp::aarch64::Neon::try_new().map(Self::Neon),
-            Some(Self::Scalar),
-        ];
-        all.into_iter().flatten().collect()
+        Self::extensions().into_iter().rev().filter_map(|(_, isa)| isa).chain([Self::Scalar]).collect()
     }
 
     pub fn best() -> Self {
@@ -32,15 +37,8 @@ impl Isa {
     }
 
     pub fn name(self) -> &'static str {
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_) => "AVX-512",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) => "AVX2+FMA",
-            #[cfg(target_arch = "aarch64")]
-            Self::Neon(_) => "NEON",
-            Self::Scalar => "scalar",
-        }
+        let is_this = |isa: Self| discriminant(&isa) == discriminant(&self);
+        Self::extensions().into_iter().find(|(_, isa)| isa.is_some_and(is_this)).map_or("scalar", |(name, _)| name)
     }
 
     /// Runs `work`, compiled for this instruction set. Only what is inlined into it gains: use [`vectorized`].

@@ -1,9 +1,9 @@
 //! What the machine has, and how much of it to use.
 
-use tefra_plan::{BackendError, DeviceReport, DeviceType, Feature, Heap, settings};
+use tefra_plan::{BackendError, DeviceReport, DeviceType, Feature, Heap, Int8Path, settings};
 
 use crate::isa::Isa;
-use crate::kernels::int8::arch as int8;
+use crate::kernels::int8;
 
 const MAX_THREADS: usize = 1024;
 
@@ -15,16 +15,9 @@ pub fn report() -> DeviceReport {
 pub fn describe(isa: Isa, threads: Option<usize>) -> DeviceReport {
     let name = processor_name().unwrap_or_else(|| format!("{} processor", std::env::consts::ARCH));
     let mut report = DeviceReport::new(name, DeviceType::Cpu, isa.name().into());
-    let known: &[&str] = match std::env::consts::ARCH {
-        "x86_64" => &["AVX2+FMA", "AVX-512"],
-        "aarch64" => &["NEON"],
-        _ => &[],
-    };
-    let present = |name: &str| Isa::available().iter().any(|isa| isa.name() == name);
-    report.features = known.iter().map(|name| Feature::new(name, false, present(name))).collect();
-    report
-        .features
-        .extend(int8::DOT_FEATURES.iter().map(|&name| Feature::new(name, false, int8::has_dot_feature(name))));
+    let vectors = Isa::extensions().into_iter().map(|(name, isa)| Feature::new(name, false, isa.is_some()));
+    let dots = int8::instruction_sets::<true>().filter(|set| set.path == Int8Path::Dot);
+    report.features = vectors.chain(dots.map(|set| Feature::new(set.name, false, set.present))).collect();
     report.compute_units = threads;
     report.heaps = memory_bytes().map(|bytes| Heap::new(bytes, true)).into_iter().collect();
     report.timestamps = true;

@@ -3,25 +3,17 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
+use tefra_plan::Int8Path;
+
 use super::isa::{Int8Isa, LANES};
-use super::microkernel::{Microkernels, microkernels};
+use super::microkernel::Microkernels;
 
-pub const DOT_FEATURES: &[&str] = &["NEON dot product"];
-
-pub fn has_dot_feature(_: &str) -> bool {
-    is_aarch64_feature_detected!("dotprod")
-}
-
-pub fn vector_feature() -> Option<&'static str> {
-    Some("NEON")
-}
-
-pub fn dot_microkernels<const LEFT_SIGNED: bool>() -> Option<Microkernels> {
-    has_dot_feature(DOT_FEATURES[0]).then(microkernels::<Neon<true, LEFT_SIGNED>>)
-}
-
-pub fn vector_microkernels<const LEFT_SIGNED: bool>() -> Option<Microkernels> {
-    Some(microkernels::<Neon<false, LEFT_SIGNED>>())
+pub fn instruction_sets<const LEFT_SIGNED: bool>() -> [Microkernels; 2] {
+    let dotprod = is_aarch64_feature_detected!("dotprod");
+    [
+        Microkernels::new::<Neon<true, LEFT_SIGNED>>("NEON dot product", Int8Path::Dot, dotprod),
+        Microkernels::new::<Neon<false, LEFT_SIGNED>>("NEON", Int8Path::Vectors, true),
+    ]
 }
 
 #[target_feature(enable = "dotprod")]
@@ -80,12 +72,6 @@ impl<const DOT: bool, const SIGNED: bool> Int8Isa for Neon<DOT, SIGNED> {
     }
 
     #[inline(always)]
-    unsafe fn load(words: *const u32) -> Self::Vector {
-        // SAFETY: see the trait.
-        unsafe { words.cast::<Self::Vector>().read_unaligned() }
-    }
-
-    #[inline(always)]
     unsafe fn load_bytes<const FLIP: bool>(bytes: *const u8) -> Self::Vector {
         // SAFETY: see the trait.
         unsafe { Self::load(bytes.cast()).map(|half| veorq_u32(half, vdupq_n_u32(if FLIP { 0x8080_8080 } else { 0 }))) }
@@ -101,12 +87,6 @@ impl<const DOT: bool, const SIGNED: bool> Int8Isa for Neon<DOT, SIGNED> {
             };
         }
         sums
-    }
-
-    #[inline(always)]
-    unsafe fn lanes(sums: Self::Vector) -> [i32; LANES] {
-        // SAFETY: all bits are valid in both.
-        unsafe { std::mem::transmute(sums) }
     }
 
     #[inline(always)]

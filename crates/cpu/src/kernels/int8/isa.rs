@@ -16,19 +16,30 @@ pub trait Int8Isa {
     const PACK: usize;
     /// Whether it takes the right operand's bytes as signed.
     const RIGHT_SIGNED: bool;
+    /// [`LANES`] words.
     type Vector: Copy;
 
     /// Runs `work`, compiled for these instructions. Only what is inlined into it gains.
     unsafe fn run(work: impl FnOnce());
     unsafe fn splat(word: u32) -> Self::Vector;
-    unsafe fn load(words: *const u32) -> Self::Vector;
     /// The right operand's words, from its bytes.
     unsafe fn load_bytes<const FLIP: bool>(bytes: *const u8) -> Self::Vector;
     /// Adds the dot product of each pair of words to its sum, which wraps.
     unsafe fn multiply(sums: Self::Vector, left: Self::Vector, right: Self::Vector) -> Self::Vector;
-    unsafe fn lanes(sums: Self::Vector) -> [i32; LANES];
     /// The total of each vector's sums.
     unsafe fn horizontal_sums(sums: [Self::Vector; LANES]) -> [i32; LANES];
+
+    #[inline(always)]
+    unsafe fn load(words: *const u32) -> Self::Vector {
+        // SAFETY: the caller guarantees the address.
+        unsafe { words.cast::<Self::Vector>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    unsafe fn lanes(sums: Self::Vector) -> [i32; LANES] {
+        // SAFETY: a vector is that many words, and all bits are valid in both.
+        unsafe { std::mem::transmute_copy(&sums) }
+    }
 }
 
 /// Plain arithmetic. It pairs unsigned bytes with signed ones as VNNI does, so that every processor runs the packing
@@ -51,12 +62,6 @@ impl<const LEFT_SIGNED: bool> Int8Isa for Plain<LEFT_SIGNED> {
     }
 
     #[inline(always)]
-    unsafe fn load(words: *const u32) -> Self::Vector {
-        // SAFETY: the caller guarantees the address.
-        unsafe { words.cast::<Self::Vector>().read_unaligned() }
-    }
-
-    #[inline(always)]
     unsafe fn load_bytes<const FLIP: bool>(bytes: *const u8) -> Self::Vector {
         // SAFETY: the caller guarantees the address.
         unsafe { Self::load(bytes.cast()) }.map(|word| if FLIP { word ^ 0x8080_8080 } else { word })
@@ -72,11 +77,6 @@ impl<const LEFT_SIGNED: bool> Int8Isa for Plain<LEFT_SIGNED> {
             }
         }
         sums
-    }
-
-    #[inline(always)]
-    unsafe fn lanes(sums: Self::Vector) -> [i32; LANES] {
-        sums.map(u32::cast_signed)
     }
 
     #[inline(always)]

@@ -4,6 +4,8 @@
 //! # Safety
 //! Every function needs the instruction set, and memory of the sizes that [`Block`] gives.
 
+use tefra_plan::Int8Path;
+
 use super::isa::{Int8Isa, LANES};
 use crate::isa::prefetch;
 use crate::transfer::RawMatrix;
@@ -37,6 +39,10 @@ pub struct Block {
 /// An instruction set's properties and loops, with its type erased.
 #[derive(Clone, Copy)]
 pub struct Microkernels {
+    pub name: &'static str,
+    pub path: Int8Path,
+    /// Whether this processor has it.
+    pub present: bool,
     pub pack: usize,
     pub right_signed: bool,
     /// Takes the right operand as the bytes of each column, a stride apart; the second flips them.
@@ -45,12 +51,10 @@ pub struct Microkernels {
     pub many_rows: unsafe fn(&Block, *const u32),
 }
 
-pub fn microkernels<E: Int8Isa>() -> Microkernels {
-    Microkernels {
-        pack: E::PACK,
-        right_signed: E::RIGHT_SIGNED,
-        few_rows: [few_rows::<E, false>, few_rows::<E, true>],
-        many_rows: many_rows::<E>,
+impl Microkernels {
+    pub fn new<E: Int8Isa>(name: &'static str, path: Int8Path, present: bool) -> Self {
+        let few_rows = [few_rows::<E, false>, few_rows::<E, true>];
+        Self { name, path, present, pack: E::PACK, right_signed: E::RIGHT_SIGNED, few_rows, many_rows: many_rows::<E> }
     }
 }
 
@@ -114,12 +118,8 @@ unsafe fn few_rows<E: Int8Isa, const FLIP: bool>(block: &Block, right: *const u8
                                 sums[lane] = E::multiply(sums[lane], words, E::load_bytes::<FLIP>(lines[lane].add(at)));
                             }
                         }
-                        block.take(
-                            [row, column],
-                            number,
-                            E::horizontal_sums(sums),
-                            &block.column_scales(number, column),
-                        );
+                        let totals = E::horizontal_sums(sums);
+                        block.take([row, column], number, totals, &block.column_scales(number, column));
                     }
                 }
             },

@@ -1,11 +1,11 @@
 //! Int8 GEMMs. A task accumulates one tile in scratch memory over all of K, and runs the epilogue on it there.
 
-#[cfg_attr(target_arch = "x86_64", path = "x86.rs")]
-#[cfg_attr(target_arch = "aarch64", path = "arm.rs")]
-#[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), path = "other.rs")]
-pub mod arch;
+#[cfg(target_arch = "aarch64")]
+mod arm;
 mod isa;
 mod microkernel;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 use std::slice;
 
@@ -13,43 +13,47 @@ use tefra_graph::DType;
 use tefra_plan::{Access, Dim, Int8Gemm, Int8Path, IntegerUnits, Step};
 
 use self::isa::Plain;
-use self::microkernel::{Block, DEPTH_UNIT, Microkernels, PANEL, STRIP, microkernels};
+use self::microkernel::{Block, DEPTH_UNIT, Microkernels, PANEL, STRIP};
 use crate::context::LaunchContext;
 use crate::expr::CompiledExpr;
 use crate::isa::vectorized;
 use crate::kernel::{Kernel, Requirements, Worker, epilogue};
 use crate::tile::{Tile, TileGrid};
 use crate::transfer::RawMatrix;
+use crate::view::origin;
 
 /// The elements of the right operand in a task of few rows, and in the panels that stay in the second-level cache.
 const STREAMED: usize = 48 << 10;
 const CACHED: usize = 128 << 10;
 
-fn dot_feature() -> Option<&'static str> {
-    arch::DOT_FEATURES.iter().copied().find(|name| arch::has_dot_feature(name))
+/// Every instruction set of this architecture, best first.
+pub fn instruction_sets<const LEFT_SIGNED: bool>() -> impl Iterator<Item = Microkernels> {
+    let sets: [&[Microkernels]; _] = [
+        #[cfg(target_arch = "x86_64")]
+        &x86::instruction_sets::<LEFT_SIGNED>(),
+        #[cfg(target_arch = "aarch64")]
+        &arm::instruction_sets::<LEFT_SIGNED>(),
+        &[Microkernels::new::<Plain<LEFT_SIGNED>>("plain", Int8Path::Plain, true)],
+    ];
+    sets.concat().into_iter()
+}
+
+/// The best that this processor has for a path.
+fn best<const LEFT_SIGNED: bool>(path: Int8Path) -> Option<Microkernels> {
+    instruction_sets::<LEFT_SIGNED>().find(|set| set.path == path && set.present)
 }
 
 /// What this processor has.
 pub fn units() -> IntegerUnits {
-    IntegerUnits { dot: dot_feature(), vectors: arch::vector_feature(), ..IntegerUnits::NONE }
-}
-
-fn microkernels_for<const LEFT_SIGNED: bool>(path: Int8Path) -> Microkernels {
-    let found = match path {
-        Int8Path::Dot => arch::dot_microkernels::<LEFT_SIGNED>(),
-        Int8Path::Vectors => arch::vector_microkernels::<LEFT_SIGNED>(),
-        Int8Path::Plain => Some(microkernels::<Plain<LEFT_SIGNED>>()),
-        _ => None,
-    };
-    found.expect("a plan uses only the instructions that its device has")
+    let [dot, vectors] = [Int8Path::Dot, Int8Path::Vectors].map(|path| Some(best::<true>(path)?.name));
+    IntegerUnits { dot, vectors, ..IntegerUnits::NONE }
 }
 
 /// The element of an access at these coordinates.
 fn address(access: &Access, context: &LaunchContext<'_>, at: [usize; 3]) -> *mut u8 {
     let distance: isize =
         access.axes.iter().zip(at).filter(|(_, at)| *at > 0).map(|(strides, at)| strides.at(at)).sum();
-    let elements = context.resolve(&access.offset) + distance;
-    context.buffer(access.buffer).start.wrapping_offset(elements * access.dtype.size() as isize)
+    origin(access, context).wrapping_offset(distance * access.dtype.size() as isize)
 }
 
 /// The layout along K of a row of `a` or a column of `b`: an innermost dim, which repeats at these offsets.
@@ -110,8 +114,9 @@ struct Buffers {
 impl Int8Kernel {
     pub fn new(step: &Step, gemm: &Int8Gemm) -> (Self, CompiledExpr) {
         let (rows, m, n) = (step.axes[0] * step.axes[1], step.axes[1], step.axes[2]);
-        let microkernels = if gemm.a.dtype == DType::I8 { microkernels_for::<true> } else { microkernels_for::<false> };
-        let (microkernels, depth) = (microkernels(gemm.path), gemm.k.next_multiple_of(DEPTH_UNIT));
+        let found = if gemm.a.dtype == DType::I8 { best::<true>(gemm.path) } else { best::<false>(gemm.path) };
+        let microkernels = found.expect("a plan uses only the instructions that its device has");
+        let depth = gemm.k.next_multiple_of(DEPTH_UNIT);
         let columns = (if m <= STRIP { STREAMED } else { CACHED } / depth).clamp(1, 256).next_multiple_of(PANEL).min(n);
         let height = (CACHED / 2 / depth).clamp(1, 64).next_multiple_of(STRIP).min(rows);
         let kernel = Self {
