@@ -15,7 +15,7 @@ pub(crate) fn gemm(source: &mut ShaderBuilder<'_>, gemm: &Int8Gemm) -> Result<Di
     source.define_each_step();
     source.define("A_SIGNED", a_signed);
     source.define("B_SIGNED", b_signed);
-    source.define("SCALED", gemm.scales.is_some());
+    source.define("SCALED", u8::from(gemm.scales.is_some()));
     if let Some(group) = gemm.group() {
         source.define("GROUP", group);
     }
@@ -34,7 +34,7 @@ pub(crate) fn gemm(source: &mut ShaderBuilder<'_>, gemm: &Int8Gemm) -> Result<Di
         let subgroup = source.limits.subgroup_width;
         return Ok(Dispatch { workgroups: tile.count(sizes), threads: tile.threads, subgroup });
     }
-    source.define("DOT_INSTRUCTION", gemm.path == Int8Path::Dot);
+    source.define("DOT_INSTRUCTION", u8::from(gemm.path == Int8Path::Dot));
     if gemm.path == Int8Path::Dot {
         source.require("GL_EXT_spirv_intrinsics");
     }
