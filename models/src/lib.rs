@@ -33,7 +33,7 @@ mod registry;
 mod tasks;
 mod train;
 
-pub use bench::{Bench, Measurement, Workload};
+pub use bench::{Bench, Measurement, Scale, Workload};
 pub use checkpoint::{Checkpoint, Config, Hub, OutputFolder, WeightLayout};
 pub use families::{
     Cnn, Family, Gpt, GptConfig, Inputs, Llama, LlamaConfig, Mlp, Model, Network, ResNet, ResNetConfig, Stem,

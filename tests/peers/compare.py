@@ -27,12 +27,17 @@ HERE = Path(__file__).resolve().parent
 BOOK = HERE.parents[1] / "book" / "src"
 SMALL = ["mlp", "cnn", "gpt-tiny"]
 LARGE = ["resnet18", "gpt-char", "gpt2"]
+PUBLISHED = ["bert", "bert-ragged", "llama", "resnet50", "convnext", "lstm", "decode"]
 # On the large workloads, a graph is slower without compiling than with it.
 CAPTURED = dict.fromkeys(SMALL, ["graph", "compile-graph"]) | dict.fromkeys(LARGE, ["compile-graph"])
+CAPTURED |= {name: ["compile"] for name in PUBLISHED if name != "decode"}
+# The steps of `bert-ragged` that are timed from the process's start, with empty caches.
+COLD_STEPS = ["--steps", "200"]
 KERNELS = ["matmul", "matmul --precision bf16", "copy", "chain", "layer-norm", "softmax", "adamw"]
 CACHES = ["TEFRA_CACHE_DIR", "MESA_SHADER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR"]
 OWN = {"tefra": "Tefra", "spirv": "Tefra, TEFRA_NATIVE=0"}
 COLOURS = {"tefra": "#c2410c", "spirv": "#fb923c", "eager": "#64748b", "graph": "#0369a1", "compile-graph": "#4d7c0f"}
+COLOURS["compile"] = "#65a30d"
 
 
 class Run:
@@ -50,6 +55,12 @@ class Run:
             if line.split()[:1] == ["workload"]:
                 self.start_s = time.perf_counter() - self.start
 
+    def await_warmth(self) -> None:
+        assert self.child.stderr
+        self.await_first_step()
+        while (line := self.child.stderr.readline()) and line != "warm\n":
+            self.said += line
+
     def finish(self) -> Record:
         """Closing its input lets a process that waits go on."""
         self.await_first_step()
@@ -57,7 +68,7 @@ class Run:
         if self.child.returncode != 0 or self.start_s is None:
             command = " ".join(self.command)
             raise ChildProcessError(f"{command} failed with status {self.child.returncode}:\n{self.said}{said}")
-        return json.loads(output) | {"start_s": self.start_s}
+        return json.loads(output) | {"start_s": self.start_s, "process_s": time.perf_counter() - self.start}
 
 
 def processor() -> str:
@@ -76,7 +87,7 @@ def measure(args: argparse.Namespace) -> None:
         "hardware": f"{device['name']}, {device['driver']}; host: {processor()}" if on_gpu else processor(),
         "tefra": subprocess.check_output([args.tefra, "--version"], text=True).split()[-1],
         "together": args.together,
-        "workloads": {name: {} for name in args.workloads or SMALL + LARGE * on_gpu},
+        "workloads": {name: {} for name in args.workloads or SMALL + LARGE * on_gpu + PUBLISHED},
         "kernels": {},
     }
 
@@ -94,19 +105,22 @@ def measure(args: argparse.Namespace) -> None:
 
     with tempfile.TemporaryDirectory() as caches:
 
+        def size(name: str) -> list[str]:
+            return ["--small"] * (name in PUBLISHED and not on_gpu)
+
         def own(name: str, *more: str, native: str = "1") -> Run:
             cache = Path(caches, name, native)
             cache.mkdir(parents=True, exist_ok=True)
-            return Run([args.tefra, "bench", *name.split(), *more, *flags], cache, TEFRA_NATIVE=native)
+            return Run([args.tefra, "bench", *name.split(), *size(name), *more, *flags], cache, TEFRA_NATIVE=native)
 
         def peer(name: str, mode: str, *more: str) -> Run:
             script = [sys.executable, str(HERE / "torch_step.py"), name, "--device", "cuda" if on_gpu else "cpu"]
-            return Run([*script, "--modes", mode, *more], Path(tempfile.mkdtemp(dir=caches)))
+            return Run([*script, "--modes", mode, *size(name), *more], Path(tempfile.mkdtemp(dir=caches)))
 
         rows = results["workloads"]
         for name, row in rows.items():
-            cold = own(name, "--window", "0.01").finish()
-            keep(row, "tefra", own(name), cold_start_s=cold["start_s"])
+            cold = own(name, *COLD_STEPS if name == "bert-ragged" else ["--window", "0.01"]).finish()
+            keep(row, "tefra", own(name), cold_start_s=cold["start_s"], cold_process_s=cold["process_s"])
             if name in LARGE and device.get("native") == "hopper":
                 keep(row, "spirv", own(name, "--window", "0.3", native="0"))
         for name in KERNELS * (on_gpu and not args.workloads):
@@ -115,11 +129,14 @@ def measure(args: argparse.Namespace) -> None:
         captured = [(name, mode) for name in rows for mode in CAPTURED.get(name, []) * on_gpu]
         waiting = {pair: peer(*pair, "--wait") for pair in captured * args.together}
         for run in waiting.values():
-            run.await_first_step()
+            run.await_warmth()
         for name, mode in captured:
             keep(rows[name], mode, waiting.get((name, mode)) or peer(name, mode))
         for name, row in reversed(rows.items()):
-            keep(row, "eager", peer(name, "eager"))
+            cold = (
+                {"cold_process_s": peer(name, "eager", *COLD_STEPS).finish()["process_s"]} if "-ragged" in name else {}
+            )
+            keep(row, "eager", peer(name, "eager"), **cold)
     if failures:
         sys.exit(f"{len(failures)} of the runs failed; {args.out} has the others")
 
@@ -156,7 +173,12 @@ def tables(results: Record) -> list[str]:
         else:
             share = own["gb_per_s"] / results["kernels"]["copy"]["gb_per_s"]
             kernels.append([f"`{name}`", f"{figure(own['gb_per_s'])} GB/s", f"{share:.0%}"])
-    return [markdown(table) for table in (steps, starts, peaks, kernels) if len(table) > 1]
+    colds = [
+        [f"The first {COLD_STEPS[1]} steps from the process's start, with empty caches, s", "Tefra", "PyTorch `eager`"]
+    ]
+    if row := workloads.get("bert-ragged"):
+        colds.append(["`bert-ragged`", *(figure(row[mode]["cold_process_s"]) for mode in ("tefra", "eager"))])
+    return [markdown(table) for table in (steps, starts, colds, peaks, kernels) if len(table) > 1]
 
 
 def chart(results: Record) -> str:

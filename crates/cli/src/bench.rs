@@ -1,6 +1,6 @@
 //! `tefra bench`.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clap::Args;
 use clap::builder::PossibleValuesParser;
@@ -31,11 +31,19 @@ pub struct Arguments {
     #[arg(long, value_name = "N", value_parser = at_least_one)]
     size: Option<usize>,
 
+    /// Time a published model at its small size, which suits a CPU
+    #[arg(long)]
+    small: bool,
+
+    /// Run this many steps, with no warm-up, and report their time in all
+    #[arg(long, value_name = "N", value_parser = at_least_one, conflicts_with = "window")]
+    steps: Option<usize>,
+
     /// About how long each of the five timed windows lasts
     #[arg(long, value_name = "SECONDS", default_value = "0.5", value_parser = seconds)]
     window: Duration,
 
-    /// The dtype of matmuls and convolutions [default: bf16 for resnet18, gpt-char and gpt2, or else f32]
+    /// The dtype of matmuls and convolutions [default: bf16 for the large models but lstm, or else f32]
     #[arg(long, value_name = "P", value_parser = dtype([DType::F32, DType::BF16, DType::F16]))]
     precision: Option<DType>,
 
@@ -53,9 +61,11 @@ impl Arguments {
     fn workload(&self) -> Result<Workload, Failure> {
         let size = self.size.unwrap_or(if self.workload == "matmul" { MATMUL_SIZE } else { STREAMED_SIZE });
         let named = Workload::all(size).into_iter().find(|workload| workload.name() == self.workload);
-        named
+        let named = named
             .filter(|workload| self.size.is_none() || workload.size().is_some())
-            .ok_or(Failure::Usage("--size applies only to matmul and the other operations on matrices".into()))
+            .ok_or(Failure::Usage("--size applies only to matmul and the other operations on matrices".into()))?;
+        let no_small = || Failure::Usage(format!("{} has no small size", self.workload));
+        if self.small { named.small().ok_or_else(no_small) } else { Ok(named) }
     }
 }
 
@@ -71,6 +81,7 @@ pub fn run(arguments: Arguments) -> Outcome {
             json!({ "workload": workload.name(), "device": "dry", "precision": precision.name(), "predicted": fit });
         return Ok(Report::new(fit.to_string(), object).succeeds_if(fit.fits));
     }
+    let started = Instant::now();
     let mut bench = Bench::in_precision(workload, precision, &device)?.window(arguments.window);
     let extent = match (workload, workload.size()) {
         (Workload::Matmul(size), _) => format!("{size} x {size} x {size}"),
@@ -80,9 +91,16 @@ pub fn run(arguments: Arguments) -> Outcome {
     note(labelled("workload", format_args!("{}, {extent}, {precision}", workload.name())));
 
     let session = arguments.profile.start(&device)?;
-    let measured = bench.measure()?;
+    let mut report = match arguments.steps {
+        Some(steps) => {
+            bench.run(steps - 1)?;
+            let seconds = started.elapsed().as_secs_f64();
+            let object = json!({ "workload": workload.name(), "device": device.to_string(), "steps": steps, "total_s": seconds });
+            Report::new(labelled("in all", format_args!("{seconds:.3} s for {}", counted(steps, "step"))), object)
+        }
+        None => bench.measure().map(|measured| Report::new(text(&measured), object(&measured, workload, &device)))?,
+    };
     let profile = session.map(|session| session.finish()).transpose()?;
-    let mut report = Report::new(text(&measured), object(&measured, workload, &device));
     report.json["parameters"] = bench.parameter_count().into();
     report.json["precision"] = precision.name().into();
     if let Some(fit) = predicted {
