@@ -66,9 +66,9 @@ pub(crate) fn simt(source: &mut ShaderBuilder<'_>, gemm: &Gemm, tile: Tile, [a, 
     // A kernel for all sizes is needed at once, so the driver unrolls it only as far as it likes.
     source.define("UNROLL_K", if source.sizes == Sizes::Specialized { "[[unroll]]" } else { "" });
     source.define("FETCHES_EARLY", batch == thread_m && thread_m * thread_n <= MAX_SUMS_BESIDE_LOADS);
-    source.define("ONE_K_STEP", chunk <= tile.k && source.sizes == Sizes::Specialized);
+    source.define("ONE_K_STEP", chunk <= tile.k && source.knows(gemm.k));
     let even_k = chunk.is_multiple_of(tile.k) && gemm.k.is_multiple_of(tile.k);
-    source.define("EVEN_K", even_k && source.sizes == Sizes::Specialized);
+    source.define("EVEN_K", even_k && source.knows(gemm.k));
 
     // Padding multiplies to negative zero, the one number that changes no sum: so the K step cannot affect the bits.
     let negative_zero = format!("encode_{}(uintBitsToFloat(SIGN))", gemm.a.dtype);

@@ -1,6 +1,6 @@
 //! GEMMs of half operands on cooperative matrices. Their operands are read through the same hooks as the SIMT kernel's.
 
-use tefra_plan::{BackendError, Gemm, MatrixTile, Sizes, Tile, Ty};
+use tefra_plan::{BackendError, Gemm, MatrixTile, Tile, Ty};
 
 use crate::expr;
 use crate::gemm::{OperandLoader, groups_in_flight};
@@ -52,10 +52,10 @@ pub(crate) fn gemm(
     source.size("PHASE_ROWS", mn_size);
     let chunk = gemm.chunk.min(gemm.k);
     let even_k = chunk.is_multiple_of(tile.k) && grain.is_multiple_of(tile.k);
-    source.define("EVEN_K", even_k && source.sizes == Sizes::Specialized);
+    source.define("EVEN_K", even_k && source.knows(gemm.k));
     let even_mn = phased.is_none() && mn_size.is_multiple_of(tile.m) && step.axes[2].is_multiple_of(tile.n);
     let whole_batches = (shape.m * tile.subtile[1] / width).is_multiple_of(batch * matrix.subgroup);
-    source.define("EVEN_MN", even_mn && whole_batches && source.sizes == Sizes::Specialized);
+    source.define("EVEN_MN", even_mn && whole_batches && source.knows(mn_size) && source.knows(step.axes[2]));
     source.push(glsl!("include/phases.glsl"));
     source.push(glsl!("include/cooperative_smem.glsl"));
 

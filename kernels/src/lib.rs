@@ -7,6 +7,7 @@
 mod access;
 mod attention;
 mod custom;
+mod depthwise;
 mod elementwise;
 mod expr;
 mod gemm;
@@ -29,14 +30,13 @@ pub use ptx::{MapBuilder, Ptx, TensorMap};
 pub use shader::{FAULT_CELL_BYTES, Kernel, Parameter, Shader};
 pub use timers::{Clocks, Records, clock_shader, timed_shader};
 
-/// The kernel of each step, on a device with these limits.
+/// The kernel of each step, or of each step in its body if it is a loop, on a device with these limits.
 pub fn kernels(steps: &[Step], limits: &GpuLimits, sizes: Sizes) -> Result<Vec<Kernel>, BackendError> {
-    let mut printer = ptx::Printer::default();
     let kernel = |step: &Step| match step.kind.implementation(Some(limits)) {
-        Implementation::Hopper => printer.step(step, limits, sizes).map(Kernel::Ptx),
+        Implementation::Hopper => ptx::print(step, limits, sizes).map(Kernel::Ptx),
         _ => shader(step, limits, sizes).map(Kernel::Shader),
     };
-    steps.iter().map(kernel).collect()
+    steps.iter().flat_map(Step::body).map(kernel).collect()
 }
 
 /// The shader of a step that is not in PTX.

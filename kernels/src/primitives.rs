@@ -1,13 +1,13 @@
 //! Dispatches each kind of kernel to its GLSL generator, and generates scans, sorts, scatters and pooling.
 
 use tefra_graph::Reduction;
-use tefra_plan::{Access, BackendError, GpuLimits, KernelKind, MmaKind, Pooling, Sizes, Step, Ty};
+use tefra_plan::{Access, BackendError, GpuLimits, KernelKind, MmaKind, Pooling, SCATTER_FAN_IN, Sizes, Step, Ty};
 
 use crate::access::{VECTOR, moves_as_vector, type_name};
 use crate::expr::monoid;
 use crate::source::{Dispatch, ShaderBuilder};
 use crate::template::{fill, glsl};
-use crate::{attention, custom, elementwise, gemm, gemm_cooperative, int8, reduce};
+use crate::{attention, custom, depthwise, elementwise, gemm, gemm_cooperative, int8, reduce};
 
 /// The neighbouring elements that one thread of a scan sums in each step.
 const SCAN_SPAN: usize = 4;
@@ -36,9 +36,13 @@ pub(crate) fn print<'a>(
         KernelKind::Attention(kind) => attention::attention(&mut source, kind)?,
         KernelKind::MaxPool(pool) => {
             source.define("VALUES_ARE_X", u8::from(pool.values == pool.x));
-            pooling(&mut source, pool, glsl!("max_pool.comp"))
+            let width = pooling(&mut source, pool);
+            source.push(glsl!("max_pool.comp"));
+            each_position(&mut source, width, Ty::F32)
         }
-        KernelKind::MaxPoolGrad(pool) => pooling(&mut source, pool, glsl!("max_pool_grad.comp")),
+        KernelKind::MaxPoolGrad(pool) => max_pool_grad(&mut source, pool),
+        KernelKind::Depthwise(conv) => depthwise::depthwise(&mut source, conv),
+        KernelKind::Loop(_) => unreachable!("only a loop's body has kernels"),
         KernelKind::Scan { source: summed, chunk, carry } => scan(&mut source, summed, *chunk, carry.as_ref()),
         KernelKind::Sort { keys, descending, run, halves } => {
             sort(&mut source, keys, *descending, *run, halves.as_ref())?
@@ -46,7 +50,9 @@ pub(crate) fn print<'a>(
         KernelKind::Custom { kernel, inputs, tensors, tag } => {
             custom::custom(&mut source, kernel, inputs, tensors, *tag)?
         }
-        KernelKind::Scatter { op, index, order, source: rows } => scatter(&mut source, *op, index, order, rows),
+        KernelKind::Scatter { op, index, order, source: rows, levels, makes_level } => {
+            scatter(&mut source, *op, [index, order, rows], levels, *makes_level)
+        }
     };
     Ok((source, dispatch))
 }
@@ -110,7 +116,7 @@ fn sort(
     Ok(Dispatch::covering(rows * columns.div_ceil(run), capacity / run, source.default_threads()))
 }
 
-fn scatter(source: &mut ShaderBuilder<'_>, op: Reduction, index: &Access, order: &Access, rows: &Access) -> Dispatch {
+fn scatter(source: &mut ShaderBuilder<'_>, op: Reduction, [index, order, rows]: [&Access; 3], levels: &[Access], makes_level: bool) -> Dispatch {
     let width = if moves_as_vector(rows, 1) { VECTOR } else { 1 };
     let ty = Ty::from(rows.dtype);
     let (combine, identity) = monoid(op, ty);
@@ -119,19 +125,39 @@ fn scatter(source: &mut ShaderBuilder<'_>, op: Reduction, index: &Access, order:
     source.loader("load_index", index, 1);
     source.loader("load_order", order, 1);
     source.loader("load_source", rows, width);
-    let hooks = [("type", type_name(ty)), ("combine", &combine), ("identity", &identity)];
+    let block = if makes_level { SCATTER_FAN_IN.pow(levels.len() as u32 + 1) } else { 0 };
+    source.constants([("FAN_IN", SCATTER_FAN_IN), ("LEVELS", levels.len()), ("BLOCK", block)]);
+    let mut loads = Vec::new();
+    for (number, level) in (1..).zip(levels) {
+        source.loader(&format!("load_level{number}"), level, width);
+        loads.push(format!("if (level == {number}u) return load_level{number}(uvec3(number, column, 0u));"));
+    }
+    let hooks = [("type", type_name(ty)), ("combine", &combine), ("identity", &identity), ("levels", &loads.join("\n"))];
     source.push(&fill(glsl!("scatter.comp"), &hooks));
     each_position(source, width, ty)
 }
 
-fn pooling(source: &mut ShaderBuilder<'_>, pool: &Pooling, kernel: &str) -> Dispatch {
+/// Declares what both pooling kernels use, and returns the channels that a thread takes.
+fn pooling(source: &mut ShaderBuilder<'_>, pool: &Pooling) -> usize {
     let width = if source.step.axes[1].is_multiple_of(VECTOR) && moves_as_vector(&pool.x, 0) { VECTOR } else { 1 };
     source.geometry(&pool.sliding, pool.input, pool.output);
     source.loader("load_x", &pool.x, width);
     source.loader("load_values", &pool.values, width);
     source.push(glsl!("include/pool_window.glsl"));
-    source.push(kernel);
-    each_position(source, width, Ty::F32)
+    width
+}
+
+fn max_pool_grad(source: &mut ShaderBuilder<'_>, pool: &Pooling) -> Dispatch {
+    let (width, threads, axes) = (pooling(source, pool), source.default_threads(), &source.step.axes);
+    // Neighbouring inputs share their windows, so a block searches them once for all.
+    let (block, images) = (if source.is_small() { 1 } else { 2 }, axes[0] / (pool.input[0] * pool.input[1]));
+    source.define("BLOCK", format!("{block}u"));
+    source.size("IMAGES", images);
+    source.size("COLUMNS", axes[1]);
+    source.fused_expr(width, Some(Ty::F32));
+    source.push(glsl!("max_pool_grad.comp"));
+    let [rows, columns] = [0, 1].map(|axis| (pool.input[axis] + pool.sliding.padding[axis] as usize % block).div_ceil(block));
+    Dispatch::covering(images * rows * columns * axes[1], threads * width, threads)
 }
 
 /// Ends a kernel that has declared a `compute_output` of `width` values for each position of two axes.

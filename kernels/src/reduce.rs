@@ -53,11 +53,9 @@ impl ThreadLayout {
             // Partial sums in one thread combine without a barrier, so a row gets only as many threads as keep the
             // device busy. But each is unrolled, and a kernel for all sizes should compile quickly.
             let items = groups * step.axes[1].div_ceil(chunk);
-            let useful = match source.sizes {
-                Sizes::Specialized => {
-                    (source.limits.compute_units * threads * thread_rows).div_ceil(items).next_power_of_two()
-                }
-                Sizes::RunTime => threads,
+            let useful = match step.axes.iter().all(|&size| source.knows(size)) {
+                true => (source.limits.compute_units * threads * thread_rows).div_ceil(items).next_power_of_two(),
+                false => threads,
             };
             row_threads = row_threads.min(useful.min(threads / side_by_side).max(partials / MAX_VECTORS));
             // A wider workgroup wins back the rows that this takes. Each thread may share 16 bytes a row.
@@ -118,13 +116,13 @@ pub(crate) fn rows(source: &mut ShaderBuilder<'_>, rows: &RowReduction) -> Dispa
     source.define("VECTORS", layout.vectors);
     let (passes, steps) = (Passes::new(step), chunk.div_ceil(rows.partials));
     let in_flight = steps_in_flight(source, &layout, steps, passes.last());
-    let row_in_registers = source.sizes == Sizes::Specialized && in_flight == steps;
+    let row_in_registers = source.knows(chunk) && in_flight == steps;
     source.define("IN_FLIGHT", layout.vectors * in_flight);
     let items = count / layout.thread_rows * chunks;
     let whole = columns.is_multiple_of(chunk)
         && chunk.is_multiple_of(in_flight * rows.partials)
         && items.is_multiple_of(layout.threads / layout.row_threads);
-    source.define("NO_EDGES", whole && source.sizes == Sizes::Specialized);
+    source.define("NO_EDGES", whole && source.knows(count) && source.knows(columns));
     source.define("ROW_IN_REGISTERS", u8::from(row_in_registers));
     source.define("ACROSS", layout.across);
     source.vector_axis = layout.across.then_some(0);
@@ -174,6 +172,7 @@ fn steps_in_flight(source: &ShaderBuilder<'_>, layout: &ThreadLayout, steps: usi
     let per_step = loads * layout.width * layout.vectors;
     match source.sizes {
         Sizes::RunTime => 1,
+        Sizes::Specialized if !source.knows(source.step.axes[1]) => (REGISTERS / per_step).min(4 / layout.vectors).max(1),
         Sizes::Specialized if layout.vectors * steps <= MAX_VECTORS && per_step * steps <= REGISTERS_FOR_A_ROW => steps,
         // A long row that is passed over again has much to compute, and gains more from other rows beside it.
         Sizes::Specialized if steps > 2 * MAX_VECTORS && passes > 1 => (2 / layout.vectors).max(1),

@@ -65,6 +65,11 @@ impl<'a> ShaderBuilder<'a> {
         self.define("EACH_STEP", if self.sizes == Sizes::Specialized { "UNROLLED" } else { "ROLLED" });
     }
 
+    /// Whether a size is compiled in, so that the kernel may be shaped by it.
+    pub fn knows(&self, size: usize) -> bool {
+        self.sizes == Sizes::Specialized && self.step.is_stable(size)
+    }
+
     /// The size of a workgroup whose threads need not be many.
     pub fn default_threads(&self) -> usize {
         if self.limits.workgroup_invocations >= 256 { 256 } else { 128 }
@@ -74,7 +79,7 @@ impl<'a> ShaderBuilder<'a> {
     /// fetching instructions, so it should have few.
     pub fn is_small(&self) -> bool {
         let positions: usize = self.step.axes.iter().product();
-        self.sizes == Sizes::Specialized && positions <= 2 * self.default_threads() * self.limits.compute_units
+        self.step.axes.iter().all(|&size| self.knows(size)) && positions <= 2 * self.default_threads() * self.limits.compute_units
     }
 
     /// Appends declarations.
@@ -140,10 +145,7 @@ impl<'a> ShaderBuilder<'a> {
 
     /// An expression for a size or a stride, modulo 2^32.
     pub fn word(&mut self, value: isize) -> String {
-        match self.sizes {
-            Sizes::Specialized => format!("{}u", value as u32),
-            Sizes::RunTime => self.parameter(Parameter::Word(value as u32)),
-        }
+        if self.knows(value.unsigned_abs()) { format!("{}u", value as u32) } else { self.parameter(Parameter::Word(value as u32)) }
     }
 
     /// An expression for an offset.

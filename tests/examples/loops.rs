@@ -52,7 +52,7 @@ fn encoder_and_decoder(is_twin: bool, device: &Device, lap: &mut dyn FnMut()) ->
 
 fn language_model(device: &Device) -> impl Module + Forward + use<> {
     let block = || nn::TransformerBlock::new(64, 4, 256, device).batch_first().causal();
-    nn::Sequential::new().add(nn::Embedding::new(TOKENS, 64, device)).add(block()).add(block()).add(nn::Linear::new(64, TOKENS, device))
+    nn::Sequential::new().then(nn::Embedding::new(TOKENS, 64, device)).then(block()).then(block()).then(nn::Linear::new(64, TOKENS, device))
 }
 
 fn gradients(model: &impl Forward, ids: &Tensor) -> Gradients {
@@ -137,7 +137,8 @@ fn measure(case: Case, is_twin: bool, device: &Device) -> Result<()> {
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let (device, names) = split_device_option(std::env::args().skip(1))?;
+    let (selector, names) = split_device_option(std::env::args().skip(1));
+    let device = selector.map_or_else(Device::best, |selector| Device::open(&selector))?;
     for (name, comparison, case) in CASES.into_iter().filter(|case| names.is_empty() || names.iter().any(|name| name == case.0)) {
         if let Some(side) = names.iter().find(|name| name.starts_with("--")) {
             return Ok(measure(case, side == "--twin", &device)?);

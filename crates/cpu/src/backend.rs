@@ -38,7 +38,8 @@ pub struct Cpu {
 }
 
 struct Prepared {
-    dispatches: Vec<Dispatch>,
+    /// Those of each step's body.
+    dispatches: Vec<Vec<Dispatch>>,
     bounds: Bounds,
     /// The bytes of scratch memory that each worker needs.
     scratch: Vec<usize>,
@@ -48,8 +49,8 @@ impl Prepared {
     /// Logs each dispatch with its shape and its grid of tasks, if anything listens.
     fn log(&self, plan: &Plan) {
         if tracing::enabled!(target: "tefra::dispatch", tracing::Level::TRACE) {
-            for ((step, kernel), dispatch) in plan.steps.iter().zip(&plan.labels).zip(&self.dispatches) {
-                let (grid, threads) = ([dispatch.requirements.tasks], dispatch.workers);
+            for ((step, kernel), body) in plan.steps.iter().zip(&plan.labels).zip(&self.dispatches) {
+                let (grid, threads) = ([body[0].requirements.tasks], body[0].workers);
                 tracing::trace!(target: "tefra::dispatch", ?kernel, shape = ?step.axes, ?grid, threads, level = step.level);
             }
         }
@@ -205,9 +206,9 @@ impl Backend for Cpu {
                 )));
             }
         }
-        let dispatches: Vec<_> =
-            plan.steps.iter().map(|step| Dispatch::new(step, self.isa, self.thread_count)).collect();
-        let needs = |worker| dispatches.iter().filter(|d| worker < d.workers).map(Dispatch::scratch_bytes).max();
+        let dispatch = |step| Dispatch::new(step, self.isa, self.thread_count);
+        let dispatches: Vec<Vec<_>> = plan.steps.iter().map(|step| step.body().iter().map(dispatch).collect()).collect();
+        let needs = |worker| dispatches.iter().flatten().filter(|d| worker < d.workers).map(Dispatch::scratch_bytes).max();
         let scratch = (0..self.thread_count).map_while(needs).collect();
         Ok(Box::new(Prepared { dispatches, bounds: Bounds::of(plan)?, scratch }))
     }
@@ -224,8 +225,15 @@ impl Backend for Cpu {
         prepared.log(launch.plan);
         for batch in &launch.plan.batches {
             self.submit(launch, batch.clone(), |step| {
-                // SAFETY: the bounds were checked above, and the scratch memory has the sizes that `prepare` found.
-                unsafe { prepared.dispatches[step].run(&context, &mut threads, &scratch) };
+                for turn in 0..launch.plan.steps[step].turns() {
+                    if let Some(repeated) = launch.plan.steps[step].as_loop() {
+                        context.set_scalar(repeated.counter, turn as u64);
+                    }
+                    for dispatch in &prepared.dispatches[step] {
+                        // SAFETY: the bounds were checked above, and the scratch has the sizes that `prepare` found.
+                        unsafe { dispatch.run(&context, &mut threads, &scratch) };
+                    }
+                }
                 context.end_step();
             });
         }

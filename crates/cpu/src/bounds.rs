@@ -30,6 +30,7 @@ impl Bounds {
                 _ => None,
             });
             let accesses = step.kind.accesses().into_iter().chain(loads).chain(step.stores.iter().map(|s| &s.to));
+            let accesses = accesses.chain(step.as_loop().into_iter().flat_map(|repeated| &repeated.state));
             for reach in accesses.filter_map(AccessRange::of) {
                 if reach.offset.moving.is_empty() {
                     let bytes = reach.bytes(reach.offset.fixed);

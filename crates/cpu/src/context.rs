@@ -28,7 +28,7 @@ pub struct Span {
 pub struct LaunchContext<'a> {
     pub isa: Isa,
     buffers: Vec<Span>,
-    scalars: &'a [u64],
+    scalars: Vec<u64>,
     serial: u32,
     faults: &'a FirstFault,
     /// The running step's fault at the least position. Unlike the first in time, that does not depend on scheduling.
@@ -47,7 +47,7 @@ impl<'a> LaunchContext<'a> {
                 bytes: binding.bytes().saturating_sub(place.offset),
             }
         });
-        let (scalars, serial) = (launch.scalars, launch.serial);
+        let (scalars, serial) = (launch.scalars.to_vec(), launch.serial);
         Self { isa, buffers: buffers.collect(), scalars, serial, faults, pending: Mutex::new(None) }
     }
 
@@ -59,9 +59,13 @@ impl<'a> LaunchContext<'a> {
         self.scalars[slot.0 as usize]
     }
 
+    pub fn set_scalar(&mut self, slot: Slot, value: u64) {
+        self.scalars[slot.0 as usize] = value;
+    }
+
     #[inline]
     pub fn resolve(&self, offset: &Offset) -> isize {
-        if offset.moving.is_empty() { offset.fixed } else { offset.resolve(self.scalars) }
+        if offset.moving.is_empty() { offset.fixed } else { offset.resolve(&self.scalars) }
     }
 
     pub fn has_no_fault(&self) -> bool {

@@ -12,6 +12,7 @@ mod graph;
 mod invariants;
 mod op;
 pub mod random;
+mod recurrence;
 mod shape;
 mod site;
 
@@ -25,5 +26,6 @@ pub use geometry::{Conv, ConvPass, SlidingWindow, Start, Window};
 pub use graph::{Graph, Node, NodeId, Slot, Violation};
 pub use invariants::GROUP_UNIT;
 pub use op::Op;
+pub use recurrence::{Cell, Recurrence};
 pub use shape::{AxisSet, MAX_RANK, Shape, broadcast, broadcasts_to, element_count, same_items, shape_of};
 pub use site::{Phase, Scope, ScopeName, Site, SiteInfo, name_cell};

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use crate::encoding::{Decoder, Encoded, Field};
 use crate::invariants::{Checked, NodeCheck, indexable, require, same_but};
 use crate::{
-    Attention, AxisSet, Binary, Compare, Conv, CustomKernel, DType, Reduction, SlidingWindow, Slot, Unary, Window,
+    Attention, AxisSet, Binary, Compare, Conv, CustomKernel, DType, Recurrence, Reduction, SlidingWindow, Slot, Unary, Window,
 };
 
 /// Each row is `Variant(fields) = "name in traces" as name_in_reports, [operands] => invariants;`. Without `as`, one
@@ -163,7 +163,7 @@ primitives! { |node|
         require(fits && index.dtype.is_integer(), "integer indices that match off the axis")?;
         node.dtype_of(&[x]).and(node.shape_of(index)).and(indexable(x.shape[*axis]))
     };
-    /// `(index [m], source [m, k])` giving `[n, k]` in `f32`, `i32` or `i64`: row `i` combines, in their order, the
+    /// `(index [m], source [m, k])` giving `[n, k]` in `f32`, `i32` or `i64`: row `i` combines, in a fixed order, the
     /// rows of `source` whose index is `i`. With none, it is the identity. An index out of range is a fault.
     Scatter(op: Reduction) = "scatter_" as "scatter", [index, source] => {
         let shapes = (&index.shape[..], &source.shape[..], &node.shape[..]);
@@ -186,6 +186,13 @@ primitives! { |node|
     Conv(conv: Conv) = "" as conv.pass.name(), [a, b] => node.convolution(conv, a, b);
     /// See [`crate::AttentionOperands`].
     Attention(op: Attention) = "" as op.result.name(), operands => op.check(node, operands);
+    /// `(weight [gates * hidden, hidden], valid [time, batch], the input's terms [time, batch, gates * hidden], the bias
+    /// of the hidden state's terms, the first state [batch, states, hidden])`.
+    Recurrence(op: Recurrence) = "" as op.cell.name(), &[weight, valid, terms, bias, initial] =>
+        op.check_forward(node, [weight, valid], [terms, bias, initial]);
+    /// `(weight, valid, trajectory, the gradient of its states)`.
+    RecurrenceGrad(op: Recurrence) = "grad_" as op.cell.gradient_name(), &[weight, valid, trajectory, gradient] =>
+        op.check_gradient(node, [weight, valid], [trajectory, gradient]);
     /// `(x [n, c, h, w], values)`: for each output, the element of `values` where `x` is largest under the kernel. Of
     /// equals the first is taken, and of NaNs the last. With `values = x`, this is max pooling.
     MaxPool(sliding: SlidingWindow) = "max_pool", [x, values] => node.pooling(sliding, x, values, node);

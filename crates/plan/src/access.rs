@@ -125,6 +125,11 @@ impl Offset {
         self.moving.iter().fold(self.fixed, |sum, &(slot, stride)| sum + scalars[slot.0 as usize] as isize * stride)
     }
 
+    /// The elements that it moves for each unit of a scalar.
+    pub fn stride_of(&self, scalar: Slot) -> isize {
+        self.moving.iter().filter(|(slot, _)| *slot == scalar).map(|(_, stride)| stride).sum()
+    }
+
     /// Whether the offset is a multiple of `elements` in every launch.
     pub fn is_multiple_of(&self, elements: isize) -> bool {
         self.fixed % elements == 0 && self.moving.iter().all(|(_, stride)| stride % elements == 0)

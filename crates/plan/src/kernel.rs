@@ -3,7 +3,7 @@
 use tefra_graph::{Reduction, SlidingWindow};
 
 use crate::{
-    Access, Attention, AttentionKernel, Gemm, GpuLimits, Implementation, Instr, Int8Path, Kind, MmaKind, ROW_GROUP,
+    Access, Attention, AttentionKernel, ConvShape, Gemm, GpuLimits, Implementation, Instr, Int8Path, Kind, Loop, MmaKind, ROW_GROUP,
     Step, Tile, Ty,
 };
 
@@ -38,6 +38,20 @@ pub struct Pooling {
     pub output: [usize; 2],
 }
 
+/// A convolution with one channel in each group. Its operands are floats, dense with channels last, each with one axis.
+/// Each result is one chain of fused multiply-adds, over the taps, or for the weight's gradient over ascending pixels.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Depthwise {
+    /// What the kernel slides over: `x`, or for the input's gradient that of `y`.
+    pub image: Access,
+    /// The weight as `[taps, channels]`, or for its gradient that of `y`.
+    pub factors: Access,
+    /// The pass and the sizes.
+    pub shape: ConvShape,
+    /// The terms of each partition of a sum. Only the weight's gradient has several, which a later step adds up.
+    pub chunk: usize,
+}
+
 /// What a step computes before its fused expression. Each variant gives the step's axes. No kernel reads what its step
 /// writes, except through that expression.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -48,6 +62,10 @@ pub enum KernelKind {
     Reduce(RowReduction),
     /// `[splits * batch, m, n]`.
     Gemm(Gemm),
+    /// `[pixels, channels]`, or for the weight's gradient `[partitions * taps, channels]`.
+    Depthwise(Depthwise),
+    /// The sizes for its label. It has no epilogue: its stores are the whole of the buffers that its body writes.
+    Loop(Box<Loop>),
     /// `[batch, m, n]`: `I32`, or with scales `F32`.
     Int8Gemm(crate::Int8Gemm),
     /// Those of its first result. It has several, and no epilogue: see [`crate::AttentionPass`].
@@ -99,8 +117,16 @@ pub enum KernelKind {
         order: Access,
         /// Axes `[m, k]`.
         source: Access,
+        /// Only on a GPU, so that many sources of one row combine as a tree. Level `l` has axes `[blocks, k]`, and the
+        /// result of each aligned block of [`SCATTER_FAN_IN`]`^(l + 1)` sorted sources that share their destination.
+        levels: Vec<Access>,
+        /// Whether the step makes the next such level, in place of the rows.
+        makes_level: bool,
     },
 }
+
+/// The blocks of one level of a scatter's tree that make a block of the next.
+pub const SCATTER_FAN_IN: usize = 32;
 
 /// The longest sum that one thread of a kernel adds up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,6 +143,8 @@ impl KernelKind {
         match self {
             Self::Elementwise | Self::Reduce(_) => Vec::new(),
             Self::Gemm(gemm) => vec![&gemm.a, &gemm.b],
+            Self::Depthwise(conv) => vec![&conv.image, &conv.factors],
+            Self::Loop(repeated) => repeated.inputs.iter().collect(),
             Self::Int8Gemm(gemm) => gemm.accesses(),
             Self::Attention(attention) => attention.accesses(),
             Self::MaxPool(pool) | Self::MaxPoolGrad(pool) => vec![&pool.x, &pool.values],
@@ -124,7 +152,7 @@ impl KernelKind {
                 std::iter::once(first).chain(second).collect()
             }
             Self::Custom { inputs, .. } => inputs.iter().flatten().collect(),
-            Self::Scatter { index, order, source, .. } => vec![index, order, source],
+            Self::Scatter { index, order, source, levels, .. } => [index, order, source].into_iter().chain(levels).collect(),
         }
     }
 
@@ -189,7 +217,8 @@ impl Step {
         match &self.kind {
             KernelKind::Elementwise => "map",
             KernelKind::Reduce(_) => "rows",
-            KernelKind::Gemm(Gemm { conv: Some(shape), .. }) => shape.conv.pass.name(),
+            KernelKind::Gemm(Gemm { conv: Some(shape), .. }) | KernelKind::Depthwise(Depthwise { shape, .. }) => shape.conv.pass.name(),
+            KernelKind::Loop(_) => "loop",
             KernelKind::Gemm(_) => "matmul",
             KernelKind::Int8Gemm(_) => "matmul_int8",
             KernelKind::Attention(attention) => attention.name(),
@@ -225,6 +254,16 @@ impl Step {
                 let chosen = format!("a custom kernel in {} workgroups of {}", kernel.workgroups, kernel.invocations);
                 (chosen, "a built-in one", "the script supplied it")
             }
+            KernelKind::Depthwise(_) => {
+                (format!("a depthwise {}", self.kernel_name()), "a GEMM for each channel", "that would have one column")
+            }
+            KernelKind::Loop(repeated) => {
+                let chosen = format!("{} turns of a GEMM and a fused cell", repeated.count);
+                (chosen, "steps of their own for each time", "the same two kernels then serve every length")
+            }
+            KernelKind::Scatter { makes_level: true, .. } => {
+                ("a level of a scatter's tree".into(), "one thread for each result", "many sources may go to one row")
+            }
             KernelKind::Scatter { .. } => {
                 ("a scatter through sorted indices".into(), "atomic updates", "their order would vary from run to run")
             }
@@ -245,6 +284,10 @@ impl Step {
             KernelKind::MaxPool(pool) | KernelKind::MaxPoolGrad(pool) => {
                 count * pool.sliding.kernel.iter().map(|&size| u64::from(size)).product::<u64>()
             }
+            KernelKind::Depthwise(Depthwise { shape, .. }) => {
+                shape.gemm_sizes().iter().fold(2 * u64::from(shape.conv.groups), |flops, &size| flops * size as u64)
+            }
+            KernelKind::Loop(repeated) => repeated.count as u64 * repeated.body.iter().map(Self::kernel_flops).sum::<u64>(),
             KernelKind::Int8Gemm(gemm) => 2 * count * gemm.k as u64,
             KernelKind::Attention(attention) => attention.flops(),
             KernelKind::Custom { kernel, .. } => kernel.flops,
@@ -263,6 +306,7 @@ impl Step {
             KernelKind::Gemm(gemm) => gemm.tile.map_or(0, |tile| tile.shared_bytes()),
             KernelKind::Int8Gemm(gemm) => gemm.tile.map_or(256 * size_of::<i32>(), |tile| tile.shared_bytes),
             KernelKind::Attention(attention) => attention.shared_bytes(),
+            KernelKind::Loop(repeated) => repeated.body.iter().map(|step| step.shared_bytes(gpu)).max().unwrap_or(0),
             KernelKind::Reduce(_) if self.column_sums() > 0 => column_sum_bytes(&self.expr),
             KernelKind::Reduce(_) => reduced_bytes(&self.expr) * EXCHANGED,
             KernelKind::Scan { .. } => 256 * size_of::<i64>(),
@@ -278,7 +322,7 @@ impl Step {
 
     /// The longest sum of a SPIR-V kernel whose loops grow with its sizes.
     pub fn longest_sum(&self) -> Option<LongestSum> {
-        // An iteration adds at least one term of a GEMM, and four of a scatter. The margin is for the other loops.
+        // An iteration adds at least one term. The margin is for the other loops.
         let (terms, within_loop_limit) = match &self.kind {
             KernelKind::Gemm(gemm) => (gemm.chunk, 56_000),
             // Operands that cannot be read by whole words take an iteration for each byte of each of a few rows.
@@ -286,7 +330,7 @@ impl Step {
                 (gemm.k, if gemm.a.is_vector(2, 4) && gemm.b.is_vector(1, 4) { 250_000 } else { 14_000 })
             }
             KernelKind::Attention(attention) => attention.longest_sum()?,
-            KernelKind::Scatter { index, .. } => (index.axes[0].count(), 250_000),
+            KernelKind::Depthwise(conv) => (conv.chunk, 14_000),
             _ => return None,
         };
         Some(LongestSum { terms, within_loop_limit })

@@ -41,6 +41,11 @@ impl Plan {
         }
     }
 
+    /// The number of kernels that one launch runs.
+    pub fn dispatches(&self) -> usize {
+        self.steps.iter().map(|step| step.turns() * step.body().len()).sum()
+    }
+
     /// Where a buffer lies.
     pub fn place(&self, buffer: BufferId) -> Place {
         self.buffers[buffer.0 as usize]

@@ -1,6 +1,8 @@
 //! One dispatch: a kernel that computes a value at each position, a fused expression on that value, and its stores.
 
-use crate::{Access, Instr, KernelKind, Kind, Reg, Store, Ty};
+use std::sync::Arc;
+
+use crate::{Access, Instr, KernelKind, Kind, Loop, Reg, Store, Ty};
 
 /// One dispatch.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -15,6 +17,9 @@ pub struct Step {
     pub stores: Vec<Store>,
     /// Steps of one level are independent, and may overlap. A barrier stands between levels.
     pub level: u32,
+    /// Set if the step recurs with other shapes: those of its sizes and strides that stay the same. A specialized kernel
+    /// has only these compiled in, so that it serves all those shapes.
+    pub stable_sizes: Option<Arc<[usize]>>,
 }
 
 impl Step {
@@ -23,7 +28,7 @@ impl Step {
         let expr: Vec<_> = expr.into_iter().map(|(ty, kind)| Instr { ty, kind }).collect();
         let stores =
             vec![Store { value: Reg(expr.len() as u32 - 1), to, per_row: matches!(kind, KernelKind::Reduce(_)) }];
-        Self { kind, axes: axes.into(), expr, stores, level: 0 }
+        Self { kind, axes: axes.into(), expr, stores, level: 0, stable_sizes: None }
     }
 
     /// For each instruction, the number of passes over a row that must end before it can be computed.
@@ -63,6 +68,26 @@ impl Step {
             });
         }
         varies
+    }
+
+    /// The loop, if it is one.
+    pub fn as_loop(&self) -> Option<&Loop> {
+        if let KernelKind::Loop(repeated) = &self.kind { Some(repeated) } else { None }
+    }
+
+    /// The steps that have kernels: a loop's, or else itself.
+    pub fn body(&self) -> &[Self] {
+        self.as_loop().map_or(std::slice::from_ref(self), |repeated| &repeated.body)
+    }
+
+    /// The number of times that its [`Self::body`] runs.
+    pub fn turns(&self) -> usize {
+        self.as_loop().map_or(1, |repeated| repeated.count)
+    }
+
+    /// Whether a specialized kernel may depend on a size or a stride.
+    pub fn is_stable(&self, size: usize) -> bool {
+        self.stable_sizes.as_ref().is_none_or(|stable| stable.contains(&size))
     }
 
     /// The memory that the kernel and the fused expression read.

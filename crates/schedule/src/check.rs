@@ -27,6 +27,7 @@ fn touched(step: &Step) -> Checked<Vec<(&Access, Dim)>> {
         .accesses()
         .into_iter()
         .chain(step.stores.iter().map(|store| &store.to))
+        .chain(step.as_loop().into_iter().flat_map(|repeated| &repeated.state))
         .map(|access| (access, none))
         .collect();
     for instr in &step.expr {

@@ -25,8 +25,8 @@ fn step(kernel: &PendingKernel) -> Step {
     let mut kernel =
         (kernel.kind == KernelKind::Elementwise).then(in_memory_order).flatten().unwrap_or_else(|| kernel.clone());
     let axes = kernel.axes.clone();
-    // The results of an attention have axes of their own already.
-    let is_flat = !matches!(kernel.kind, KernelKind::Attention(_));
+    // The results of an attention or a loop have axes of their own already.
+    let is_flat = !matches!(kernel.kind, KernelKind::Attention(_) | KernelKind::Loop(_));
     for axis_strides in kernel.axis_strides_mut().filter(|_| is_flat) {
         *axis_strides =
             axis_strides[0].split(&axes).expect("lowering and fusion keep all strides divisible at the axes");
@@ -49,14 +49,14 @@ fn step(kernel: &PendingKernel) -> Step {
             strides.filter(|strides| !strides.contains(&0)).map(|[row, along]| if row < along { 1 } else { -1 });
         rows.across = !sums_columns && votes.sum::<i32>() > 0;
     }
-    Step { kind: kernel.kind, axes, expr: kernel.expr.instrs, stores: kernel.stores, level: kernel.level }
+    Step { kind: kernel.kind, axes, expr: kernel.expr.instrs, stores: kernel.stores, level: kernel.level, stable_sizes: None }
 }
 
-fn batches(facts: &[StepInfo], capabilities: &Capabilities, choices: &mut Vec<PlanDecision>) -> Vec<Range<usize>> {
+fn batches(steps: &[Step], facts: &[StepInfo], capabilities: &Capabilities, choices: &mut Vec<PlanDecision>) -> Vec<Range<usize>> {
     let (mut batches, mut start, mut load) = (Vec::new(), 0, 0_u64);
     for (number, step) in facts.iter().enumerate() {
-        let cost =
-            step.flops.saturating_add(step.bytes.saturating_mul(FLOPS_PER_BYTE)).saturating_add(FLOPS_PER_DISPATCH);
+        let starts = FLOPS_PER_DISPATCH * steps[number].turns() as u64;
+        let cost = step.flops.saturating_add(step.bytes.saturating_mul(FLOPS_PER_BYTE)).saturating_add(starts);
         load = load.saturating_add(cost);
         if number > start && load > capabilities.submission_flops {
             let because = "so many operations in one submission could set off the driver's watchdog";
@@ -86,7 +86,7 @@ pub fn emit(ir: KernelIr, memory: MemoryPlan, request: Request<'_>, capabilities
         let of_step = |(node, decision)| PlanDecision { decision, step: Some(number), node: Some(node) };
         choices.extend(notes.into_iter().map(of_step));
     }
-    let batches = batches(&facts, capabilities, &mut choices);
+    let batches = batches(&steps, &facts, capabilities, &mut choices);
     let outputs = ir.outputs.iter().map(|access| Output {
         binding: memory.places[access.buffer.0 as usize].binding,
         offset: access.offset.clone(),

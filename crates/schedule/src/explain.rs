@@ -14,14 +14,21 @@ use crate::tiling;
 /// The most operations that a label names.
 const NAMED: usize = 4;
 
+/// Whether a reduction multiplies a matmul's operands, and does not merely add up partial sums.
+fn is_gemv(kernel: &PendingKernel, graph: &Graph) -> bool {
+    let main = &graph[kernel.main];
+    main.op == tefra_graph::Op::Matmul && graph[main.inputs[0]].shape.last() == Some(&kernel.axes[1])
+}
+
 fn label(kernel: &PendingKernel, step: &Step, graph: &Graph) -> String {
     let is_copy = kernel.expr.nodes.is_empty();
     let mut names = vec![match &step.kind {
         KernelKind::Elementwise if is_copy && step.reads().next().is_none() => "fill",
         KernelKind::Elementwise if is_copy => "copy",
         KernelKind::Reduce(_) if matches!(graph[kernel.main].op, tefra_graph::Op::Attention(_)) => "attention_parts",
+        KernelKind::Reduce(_) if is_gemv(kernel, graph) => "gemv",
         KernelKind::Reduce(_) if !matches!(graph[kernel.main].op, tefra_graph::Op::Reduce(..)) => "sum_parts",
-        KernelKind::Elementwise | KernelKind::Reduce(_) => graph[kernel.main].op.name(),
+        KernelKind::Elementwise | KernelKind::Reduce(_) | KernelKind::Loop(_) => graph[kernel.main].op.name(),
         KernelKind::Custom { kernel, .. } => &kernel.name,
         _ => step.kernel_name(),
     }];

@@ -17,11 +17,11 @@ use petgraph::unionfind::UnionFind;
 use slotmap::{SecondaryMap, SlotMap, new_key_type};
 use tefra_decisions::{Decision, Topic};
 use tefra_graph::Graph;
-use tefra_plan::{BufferId, GpuLimits, KernelKind};
+use tefra_plan::{Access, BufferId, GpuLimits, KernelKind};
 
 use crate::ScheduleError;
 use crate::expr::{MAX_ACCESSES, MAX_INSTRUCTIONS};
-use crate::kernel::{KernelIr, PendingKernel};
+use crate::kernel::{KernelIr, PendingKernel, WORTH_FREEING};
 use crate::merge::merge;
 
 /// At most this many of a kernel's nearest producers are tried.
@@ -96,6 +96,19 @@ impl Fusion<'_> {
         self.readers[buffer.0 as usize].iter().map(|&number| self.owner(number))
     }
 
+    /// Whether a producer that frees memory would have to wait for other large operands of its consumer, which the
+    /// script computes much later.
+    fn would_hold_operands(&self, producer: KernelKey, consumer: KernelKey) -> bool {
+        const MUCH_LATER: usize = 16;
+        let is_late = |access: &Access| {
+            let buffer = self.ir.buffer(access.buffer);
+            buffer.bytes >= WORTH_FREEING && buffer.writers.last().is_some_and(|&writer| writer > self.numbers[producer] + MUCH_LATER)
+        };
+        let (reads, stores) = (self.kernels[producer].reads(), self.kernels[producer].stores.iter());
+        self.kernels[consumer].reads().any(is_late)
+            && self.ir.temporary_bytes(reads) > self.ir.temporary_bytes(stores.map(|store| &store.to))
+    }
+
     fn try_fuse(
         &self,
         producer: KernelKey,
@@ -104,6 +117,9 @@ impl Fusion<'_> {
     ) -> Result<PendingKernel, NotFused> {
         if self.kernels[consumer].after.iter().any(|&other| self.owner(other) == producer) {
             return Err("it must wait for that kernel to finish".into());
+        }
+        if self.would_hold_operands(producer, consumer) {
+            return Err("it also needs a result from much later in the script, and that kernel's operands would stay in memory".into());
         }
         let is_private = |id: &BufferId| self.readers_of(*id).rev().all(|other| other == producer || other == consumer);
         let has_no_earlier_reader = |id: &BufferId| {
@@ -225,7 +241,12 @@ pub fn fuse(ir: &mut KernelIr, graph: &Graph, gpu: Option<&GpuLimits>) -> Result
     if fusion.move_column_sums() {
         fusion.assign_levels()?;
     }
-    ir.kernels = fusion.remaining().into_iter().filter_map(|key| fusion.kernels.remove(key)).collect();
+    let remaining = fusion.remaining();
+    let places: SecondaryMap<_, _> = remaining.iter().copied().zip(0..).collect();
+    let after = |&key: &KernelKey| fusion.dependencies(key).into_iter().map(|other| places[other]).collect();
+    let after: Vec<_> = remaining.iter().map(after).collect();
+    let kernel = |(key, after)| Some(PendingKernel { after, ..fusion.kernels.remove(key)? });
+    ir.kernels = remaining.into_iter().zip(after).filter_map(kernel).collect();
     horizontal::fuse_horizontally(ir);
     Ok(())
 }

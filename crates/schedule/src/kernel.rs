@@ -1,5 +1,7 @@
 //! The intermediate representation between lowering and the finished plan: kernels and buffers.
 
+use std::collections::BTreeSet;
+
 use tefra_decisions::Decision;
 use tefra_graph::NodeId;
 use tefra_plan::{Access, BufferId, KernelKind, Store, Strides};
@@ -7,6 +9,9 @@ use tefra_plan::{Access, BufferId, KernelKind, Store, Strides};
 use crate::expr::FusedExpr;
 use crate::layout::{self, Reorder};
 use crate::schedule::ExtraScalar;
+
+/// The least memory for which a fusion is given up.
+pub const WORTH_FREEING: usize = 16 << 10;
 
 /// A decision, and the node that it concerns.
 pub type Note = (NodeId, Decision);
@@ -18,7 +23,7 @@ pub struct PendingKernel {
     pub axes: Vec<usize>,
     pub expr: FusedExpr,
     pub stores: Vec<Store>,
-    /// Kernels that must finish first, although it reads nothing of theirs.
+    /// Kernels that must finish first, although it reads nothing of theirs. After fusion: all that it depends on.
     pub after: Vec<usize>,
     /// The node that does most of its work.
     pub main: NodeId,
@@ -43,6 +48,7 @@ impl PendingKernel {
         match &self.kind {
             KernelKind::Reduce(rows) => rows.chunk < self.axes[1],
             KernelKind::Gemm(gemm) => gemm.chunk < gemm.k,
+            KernelKind::Depthwise(conv) => conv.chunk < conv.shape.gemm_sizes()[2],
             _ => false,
         }
     }
@@ -78,6 +84,13 @@ pub struct BufferInfo {
     pub why: Option<Decision>,
 }
 
+impl BufferInfo {
+    /// Whether it lives only within the flush.
+    pub fn is_temporary(&self) -> bool {
+        self.input.is_none() && !self.is_output
+    }
+}
+
 /// What the passes work on.
 #[derive(Default)]
 pub struct KernelIr {
@@ -94,6 +107,12 @@ pub struct KernelIr {
 impl KernelIr {
     pub fn buffer(&self, id: BufferId) -> &BufferInfo {
         &self.buffers[id.0 as usize]
+    }
+
+    /// The bytes of the distinct temporaries among some accesses.
+    pub fn temporary_bytes<'a>(&self, accesses: impl Iterator<Item = &'a Access>) -> usize {
+        let ids = BTreeSet::from_iter(accesses.map(|access| access.buffer));
+        ids.into_iter().map(|id| self.buffer(id)).filter(|buffer| buffer.is_temporary()).map(|buffer| buffer.bytes).sum()
     }
 
     /// For each buffer, the kernels that read it, in their order.

@@ -1,4 +1,4 @@
-//! From a graph to a plan, by pure passes: simplify, lower to kernels, fuse, plan memory, batch, check. The plan cache
+//! From a graph to a plan, by pure passes: simplify, lower to kernels, fuse, order, plan memory, batch, check. The plan cache
 //! wraps them. This crate knows no back end and no profiler, and never looks at a scalar's value.
 
 mod cache;
@@ -13,6 +13,7 @@ mod lower;
 mod machine_limits;
 mod memory;
 mod merge;
+mod order;
 mod pricing;
 mod request;
 mod retile;
@@ -38,6 +39,7 @@ pub fn schedule(request: Request<'_>, capabilities: &Capabilities) -> Result<Sch
     let simplified = simplify::simplify(request);
     let mut ir = lower::lower(request, &simplified, capabilities)?;
     fuse::fuse(&mut ir, request.graph, capabilities.gpu.as_ref())?;
+    order::order(&mut ir, capabilities.gpu.is_some());
     let memory = memory::plan(&mut ir, request, capabilities);
     let mut schedule = emit::emit(ir, memory, request, capabilities);
     schedule.bounds = check::check(&schedule, request.inputs.len()).map_err(ScheduleError::Unsound)?;

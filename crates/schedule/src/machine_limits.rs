@@ -107,6 +107,13 @@ impl Schedule {
                 choice.decision = int8_decision(gemm, &step.axes, narrowed);
                 continue;
             }
+            if let KernelKind::Loop(repeated) = &mut step.kind {
+                let tile = tiling::tile_candidates(gpu, &repeated.body[0]).first().copied();
+                if let KernelKind::Gemm(gemm) = &mut repeated.body[0].kind {
+                    gemm.tile = gemm.tile.filter(|tile| tile.fits(gpu)).or(tile).or(gemm.tile);
+                }
+                continue;
+            }
             // A machine file describes the shared memory of SPIR-V kernels, and does not bound these.
             if step.kind.implementation(Some(gpu)) == Implementation::Hopper {
                 continue;

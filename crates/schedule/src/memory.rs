@@ -25,7 +25,7 @@ fn lifetimes(ir: &KernelIr, owners: &BTreeMap<BufferId, BufferId>) -> BTreeMap<B
     for (writer, kernel) in ir.kernels.iter().enumerate() {
         for access in kernel.stores.iter().map(|store| &store.to).chain(kernel.reads()) {
             let buffer = ir.buffer(access.buffer);
-            if buffer.input.is_none() && !buffer.is_output && buffer.bytes > 0 {
+            if buffer.is_temporary() && buffer.bytes > 0 {
                 let owner = *owners.get(&access.buffer).unwrap_or(&access.buffer);
                 let bytes = ir.buffer(owner).bytes.next_multiple_of(ALIGNMENT);
                 let lifetime = Lifetime { first: kernel.level, last: kernel.level, bytes };

@@ -94,6 +94,9 @@ pub fn merge(ir: &KernelIr, producer: &PendingKernel, consumer: &PendingKernel) 
     if [producer, consumer].iter().any(|kernel| matches!(kernel.kind, KernelKind::Custom { .. })) {
         return Err("nothing is fused into a custom kernel");
     }
+    if [producer, consumer].iter().any(|kernel| matches!(kernel.kind, KernelKind::Loop(_))) {
+        return Err("a loop has no epilogue, and reads only memory");
+    }
     if producer.is_split() || consumer.is_split() {
         return Err("a sum is split among workers, whose partial sums pass through memory");
     }

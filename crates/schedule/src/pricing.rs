@@ -17,13 +17,20 @@ pub struct Pricing {
     pub gaps: BTreeSet<String>,
 }
 
+/// The turns of a recurrence's loop. Each is a GEMM and a cell.
+fn turns(graph: &Graph, step: &StepInfo) -> Option<u64> {
+    let main = &graph[step.main];
+    let is_loop = matches!(main.op, Op::Recurrence(_) | Op::RecurrenceGrad(_)) && step.label.starts_with(main.op.name());
+    is_loop.then(|| main.shape[0] as u64 - 1)
+}
+
 fn work(graph: &Graph, step: &StepInfo) -> Work {
     // A copy or a split-K reduction has a matmul as its main operation too, so the label must say which kernel this is.
     let name = step.label.split(['+', ' ']).next().unwrap_or_default();
     let kernel = match name {
         _ if name.contains("conv") => Kernel::Convolution,
         _ if name.contains("attention") => Kernel::Attention,
-        _ if name.contains("matmul") => Kernel::Product,
+        _ if name.contains("matmul") || turns(graph, step).is_some() => Kernel::Product,
         _ => Kernel::Other,
     };
     let main = &graph[step.main];
@@ -45,8 +52,12 @@ impl Pricing {
         let dispatch = pricing.latency(machine, "dispatch");
         let overlap = machine.shared_memory().is_some();
         for together in steps.chunk_by(|a, b| overlap && a.level == b.level) {
-            for price in together.iter().map(|step| machine.price(work(graph, step))) {
-                let wait = Picoseconds(dispatch.0 / together.len() as u64) + price.start;
+            for step in together {
+                let price = machine.price(work(graph, step));
+                let wait = match turns(graph, step) {
+                    Some(turns) => (dispatch.times(2) + price.start).times(turns),
+                    None => Picoseconds(dispatch.0 / together.len() as u64) + price.start,
+                };
                 pricing.steps.push((wait + price.time, if wait > price.time { Bound::Latency } else { price.bound }));
                 pricing.figures.extend(price.figures);
                 pricing.gaps.extend(price.gaps);

@@ -14,6 +14,8 @@ pub(crate) enum ExtraScalar {
     Constant(u64),
     /// The tag of a node's site, for its faults.
     Site(NodeId),
+    /// The turn of a loop, which the back end counts.
+    LoopCounter,
     /// An input's offset, in units of so many elements.
     Start { input: usize, unit: usize },
 }
@@ -74,6 +76,7 @@ impl Schedule {
         let extras = self.extras.iter().map(|extra| match *extra {
             ExtraScalar::Constant(bits) => bits,
             ExtraScalar::Site(node) => graph.sites()[node.index()].tag().into(),
+            ExtraScalar::LoopCounter => 0,
             ExtraScalar::Start { input, unit } => (input_offset(input) / unit) as u64,
         });
         graph.scalars().iter().copied().chain(extras).collect()

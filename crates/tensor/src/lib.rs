@@ -63,6 +63,7 @@ pub mod internal {
     pub use crate::flat::{flat_view, flatten_tensors};
     pub use crate::flush::{evaluate_eagerly, flush_because, next_launch};
     pub use crate::half_copy::{CastTracker, replaceable_half_copy, with_half_copy};
+    pub use crate::ops::recurrence::{RecurrenceOperands, recur, valid_times};
     pub use crate::primitives::commit;
     pub use crate::read::export;
 }

@@ -26,6 +26,14 @@ impl SliceSpec {
         Self { axis, start, step: 1, moving: false }
     }
 
+    /// That of a node's window, given the node's run-time scalar.
+    pub fn of(&Window { axis, start, step }: &Window, scalar: u64) -> Self {
+        match start {
+            Start::Fixed(start) => Self { axis, start, step, moving: false },
+            Start::Moving(_) => Self { axis, start: scalar as usize, step, moving: true },
+        }
+    }
+
     fn window(self) -> Window {
         let start = if self.moving { Start::Moving(Slot(0)) } else { Start::Fixed(self.start) };
         Window { axis: self.axis, start, step: self.step }

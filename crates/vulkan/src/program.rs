@@ -1,8 +1,9 @@
 //! A plan with its pipelines, and the recording of its batches.
 
 use std::any::Any;
+use std::iter::repeat;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use ash::vk;
 use smallvec::SmallVec;
@@ -20,13 +21,13 @@ use crate::pipeline::{Figure, Language, Recipe};
 use crate::pipelines::{Pipelines, Slot};
 use crate::pool::Lease;
 
-/// One step, ready to record.
+/// One kernel, ready to record.
 struct Dispatch {
     target: Target,
     parameters: Box<[Parameter]>,
     /// Its tensor maps, among the program's.
     maps: Range<usize>,
-    level: u32,
+    slot: Arc<Slot>,
 }
 
 enum Target {
@@ -43,21 +44,18 @@ impl Target {
     fn of(ptx: &Ptx, slot: &Slot) -> Self {
         Self::Ptx(slot.function(), Grid { blocks: ptx.blocks, threads: ptx.threads, shared_bytes: ptx.shared_bytes })
     }
-
-    fn pipeline(&self) -> Option<vk::Pipeline> {
-        if let Self::Shader { pipeline, .. } = self { Some(*pipeline) } else { None }
-    }
 }
 
 pub struct Program {
-    dispatches: Vec<Dispatch>,
+    /// The body of each step.
+    steps: Vec<SmallVec<[Dispatch; 1]>>,
     /// They come first in each launch's table.
     maps: Vec<TensorMap>,
     /// The size of the table that each launch needs.
     pub table_bytes: usize,
     layout: vk::PipelineLayout,
-    /// One for each step, and then the builder of tensor maps if there are any.
-    slots: Vec<Arc<Slot>>,
+    /// Set if there are tensor maps.
+    map_builder: Option<Arc<Slot>>,
     device: Arc<Device>,
 }
 
@@ -89,8 +87,8 @@ impl Arguments<'_> {
         self.table.map_or(0, |table| table.address + (number * TensorMap::BYTES) as u64)
     }
 
-    /// A dispatch's parameter block.
-    fn encode(&self, dispatch: &Dispatch) -> SmallVec<[u8; MAX_PUSH_BYTES]> {
+    /// A dispatch's parameter block. Within a loop, `turn` has its counter and that counter's value.
+    fn encode(&self, dispatch: &Dispatch, turn: Option<(tefra_graph::Slot, usize)>) -> SmallVec<[u8; MAX_PUSH_BYTES]> {
         let Launch { scalars, serial, .. } = self.launch;
         let mut block = SmallVec::new();
         for parameter in &dispatch.parameters {
@@ -102,7 +100,10 @@ impl Arguments<'_> {
                 Parameter::Serial => (*serial).into(),
                 Parameter::Word(word) => (*word).into(),
                 Parameter::Scalar32(slot) | Parameter::Scalar64(slot) => scalars[slot.0 as usize],
-                Parameter::Offset(offset) => offset.resolve(scalars) as u64,
+                Parameter::Offset(offset) => {
+                    let moved = turn.map_or(0, |(counter, turn)| offset.stride_of(counter) * turn as isize);
+                    (offset.resolve(scalars) + moved) as u64
+                }
             };
             block.extend_from_slice(&(value as u32).to_le_bytes());
             if parameter.bytes() == 8 {
@@ -115,6 +116,11 @@ impl Arguments<'_> {
 
 fn block_bytes(shader: &Shader) -> usize {
     shader.parameters.iter().map(Parameter::bytes).sum()
+}
+
+/// The bytes from one turn's parameter block to the next in a table.
+fn table_stride(block_bytes: usize) -> usize {
+    block_bytes.max(1).next_multiple_of(16)
 }
 
 /// Refuses a shader that a driver would silently run wrongly.
@@ -143,8 +149,41 @@ fn admit_sum(kernel: &str, step: &Step) -> Result<()> {
     )))
 }
 
+/// What each kernel of a plan is built from, and then the builder of tensor maps if there are any. `pinned` is the
+/// subgroup width that was asked for.
+pub fn recipes<'a>(device: &Device, plan: &'a Plan, kernels: &'a [Kernel], pinned: Option<usize>) -> Result<Vec<Recipe<'a>>> {
+    static MAP_BUILDER: LazyLock<Arc<str>> = LazyLock::new(|| "tensor maps".into());
+    let (limits, controllable) = (device.physical.limits(pinned), device.physical.optional.subgroup_range.is_some());
+    let steps = plan.steps.iter().zip(&plan.labels).flat_map(|(step, label)| step.body().iter().zip(repeat(label)));
+    let mut recipes = Vec::with_capacity(kernels.len());
+    for (printed, (step, kernel)) in kernels.iter().zip(steps) {
+        let shader = match printed {
+            Kernel::Shader(shader) => shader,
+            Kernel::Ptx(ptx) => {
+                recipes.push(Recipe { kernel, source: &ptx.source, language: Language::Ptx });
+                continue;
+            }
+        };
+        admit(kernel, shader, &limits)?;
+        if device.physical.cuts_long_loops() {
+            admit_sum(kernel, step)?;
+        }
+        let width = limits.subgroup_width.filter(|_| controllable && shader.full_subgroups).or(pinned);
+        let language = Language::Glsl { full_subgroups: shader.full_subgroups, width };
+        recipes.push(Recipe { kernel, source: &shader.source, language });
+    }
+    if map_count(kernels) > 0 {
+        recipes.push(Recipe { kernel: &MAP_BUILDER, source: MapBuilder::source(), language: Language::Ptx });
+    }
+    Ok(recipes)
+}
+
+fn map_count(kernels: &[Kernel]) -> usize {
+    kernels.iter().map(|kernel| if let Kernel::Ptx(ptx) = kernel { ptx.maps.len() } else { 0 }).sum()
+}
+
 impl Program {
-    /// Builds the pipelines for a plan's kernels, one for each step. `pinned` is the subgroup width that was asked for.
+    /// Builds the pipelines for a plan's kernels, as [`tefra_kernels::kernels`] lists them.
     pub fn new(
         device: &Arc<Device>,
         pipelines: &Pipelines,
@@ -152,40 +191,16 @@ impl Program {
         kernels: Vec<Kernel>,
         pinned: Option<usize>,
     ) -> Result<Self> {
-        let limits = device.physical.limits(pinned);
-        let controllable = device.physical.optional.subgroup_range.is_some();
-        let mut recipes = Vec::with_capacity(kernels.len());
-        for ((printed, kernel), step) in kernels.iter().zip(&plan.labels).zip(&plan.steps) {
-            let shader = match printed {
-                Kernel::Shader(shader) => shader,
-                Kernel::Ptx(ptx) => {
-                    recipes.push(Recipe { kernel, source: &ptx.source, language: Language::Ptx });
-                    continue;
-                }
-            };
-            admit(kernel, shader, &limits)?;
-            if device.physical.cuts_long_loops() {
-                admit_sum(kernel, step)?;
-            }
-            let width = limits.subgroup_width.filter(|_| controllable && shader.full_subgroups).or(pinned);
-            let language = Language::Glsl { full_subgroups: shader.full_subgroups, width };
-            recipes.push(Recipe { kernel, source: &shader.source, language });
-        }
-        let maps_of = |kernel: &Kernel| if let Kernel::Ptx(ptx) = kernel { ptx.maps.len() } else { 0 };
-        let (map_count, name) = (kernels.iter().map(maps_of).sum::<usize>(), Arc::from("tensor maps"));
-        if map_count > 0 {
-            recipes.push(Recipe { kernel: &name, source: MapBuilder::source(), language: Language::Ptx });
-        }
-        let slots = pipelines.obtain(&recipes)?;
-
-        let (mut maps, mut table_bytes) = (Vec::with_capacity(map_count), map_count * TensorMap::BYTES);
-        let dispatch = |((kernel, slot), step): ((Kernel, &Arc<Slot>), &Step)| {
-            let first_map = maps.len();
+        let slots = pipelines.obtain(&recipes(device, plan, &kernels, pinned)?)?;
+        let (mut maps, mut table_bytes) = (Vec::new(), map_count(&kernels) * TensorMap::BYTES);
+        let mut kernels = kernels.into_iter().zip(&slots);
+        let mut dispatch = |turns: usize| {
+            let ((kernel, slot), first_map) = (kernels.next().expect("each step of a body has a kernel"), maps.len());
             let (target, parameters) = match kernel {
                 Kernel::Shader(shader) => {
                     let table_offset = shader.in_table.then_some(table_bytes);
                     if shader.in_table {
-                        table_bytes += block_bytes(&shader).max(1).next_multiple_of(16);
+                        table_bytes += turns * table_stride(block_bytes(&shader));
                     }
                     (Target::Shader { pipeline: slot.raw(), table_offset, grid: shader.grid }, shader.parameters)
                 }
@@ -194,16 +209,17 @@ impl Program {
                     (Target::of(&ptx, slot), ptx.parameters)
                 }
             };
-            Dispatch { target, parameters: parameters.into(), maps: first_map..maps.len(), level: step.level }
+            Dispatch { target, parameters: parameters.into(), maps: first_map..maps.len(), slot: slot.clone() }
         };
-        let dispatches = kernels.into_iter().zip(&slots).zip(&plan.steps).map(dispatch).collect();
-        Ok(Self { dispatches, maps, table_bytes, layout: pipelines.layout, slots, device: device.clone() })
+        let steps = plan.steps.iter().map(|step| step.body().iter().map(|_| dispatch(step.turns())).collect()).collect();
+        let map_builder = slots.last().cloned().filter(|_| !maps.is_empty());
+        Ok(Self { steps, maps, table_bytes, layout: pipelines.layout, map_builder, device: device.clone() })
     }
 
     /// The program of a launch, if this device prepared it.
     pub fn recognize<'a>(device: &Arc<Device>, launch: &Launch<'a>) -> Result<&'a Arc<Self>> {
         let program = (&**launch.program as &dyn Any).downcast_ref::<Arc<Self>>().filter(|program| {
-            Arc::ptr_eq(&program.device, device) && program.dispatches.len() == launch.plan.steps.len()
+            Arc::ptr_eq(&program.device, device) && program.steps.len() == launch.plan.steps.len()
         });
         program.ok_or_else(|| BackendError::Unsupported("the program is for another device or plan".into()))
     }
@@ -228,11 +244,10 @@ impl Program {
             frame.reserve_stamps(2 * batch.len() + 2)?;
             frame.stamp();
         }
-        let mut previous: Option<&Dispatch> = None;
+        let (steps, first, mut bound) = (&arguments.launch.plan.steps, batch.start, vk::Pipeline::null());
         let mut labels = Labels::new(&self.device, frame.commands);
         for step in batch {
-            let dispatch = &self.dispatches[step];
-            let waits = previous.is_some_and(|previous| isolated || previous.level != dispatch.level);
+            let waits = step > first && (isolated || steps[step - 1].level != steps[step].level);
             if waits {
                 if timed && !overlapped {
                     frame.stamp();
@@ -243,18 +258,18 @@ impl Program {
                     frame.stamp();
                 }
             }
-            let bound = previous.is_some_and(|previous| previous.target.pipeline() == dispatch.target.pipeline());
             if let Some(&site) = arguments.sites.get(step) {
                 labels.enter(site, &arguments.launch.plan.labels[step]);
             }
-            self.dispatch(frame.commands, dispatch, arguments, bound);
-            if waits && overlapped {
-                frame.stamp_barrier();
-            }
+            let commands = frame.commands;
+            barriers += self.record_step(commands, step, arguments, &mut bound, || {
+                if waits && overlapped {
+                    frame.stamp_barrier();
+                }
+            });
             if timed {
                 frame.span(arguments.launch.plan.labels[step].clone(), Some(arguments.launch.ids.get(step)));
             }
-            previous = Some(dispatch);
         }
         if timed {
             frame.stamp();
@@ -262,25 +277,48 @@ impl Program {
         Ok(barriers)
     }
 
-    /// Records one dispatch, with its tensor maps and nothing else. The caller keeps the program until it has run.
+    /// Records one step, with its tensor maps and nothing else. The caller keeps the program until it has run.
     pub fn record_alone(&self, commands: vk::CommandBuffer, step: usize, arguments: &Arguments<'_>) {
         self.build_maps(commands, step..step + 1, arguments);
-        self.dispatch(commands, &self.dispatches[step], arguments, false);
+        self.record_step(commands, step, arguments, &mut vk::Pipeline::null(), || {});
+    }
+
+    /// Records each turn of a step's body, and returns the barriers within it. It calls `started` after the first dispatch.
+    fn record_step(
+        &self,
+        commands: vk::CommandBuffer,
+        step: usize,
+        arguments: &Arguments<'_>,
+        bound: &mut vk::Pipeline,
+        mut started: impl FnMut(),
+    ) -> usize {
+        let (body, step) = (&self.steps[step], &arguments.launch.plan.steps[step]);
+        for number in 0..step.turns() * body.len() {
+            if number > 0 {
+                // SAFETY: the buffer is recording.
+                unsafe { self.device.compute_barrier(commands, vk::PipelineStageFlags::empty()) };
+            }
+            let turn = step.as_loop().map(|repeated| (repeated.counter, number / body.len()));
+            self.dispatch(commands, &body[number % body.len()], turn, arguments, bound);
+            if number == 0 {
+                started();
+            }
+        }
+        step.turns() * body.len() - 1
     }
 
     /// What the driver's compiler says about a step's pipeline.
     pub fn figures(&self, step: usize) -> Vec<Figure> {
-        self.slots[step].figures()
+        self.steps[step][0].slot.figures()
     }
 
     /// Records the building of some steps' tensor maps, if they have any. Returns the number of barriers that took.
     fn build_maps(&self, commands: vk::CommandBuffer, steps: Range<usize>, arguments: &Arguments<'_>) -> usize {
-        let dispatches = &self.dispatches[steps];
-        let maps =
-            dispatches.first().zip(dispatches.last()).map_or(0..0, |(first, last)| first.maps.start..last.maps.end);
-        if maps.is_empty() {
+        let steps = &self.steps[steps];
+        let maps = steps.first().zip(steps.last()).map_or(0..0, |(first, last)| first[0].maps.start..last[0].maps.end);
+        let Some(function) = self.map_builder.as_ref().filter(|_| !maps.is_empty()).map(|slot| slot.function()) else {
             return 0;
-        }
+        };
         for (number, map) in maps.clone().zip(&self.maps[maps.clone()]) {
             let description = map.describe(arguments.address(map.buffer), arguments.launch.scalars);
             // SAFETY: this part of the table is for these steps alone, and they have not been submitted.
@@ -288,7 +326,6 @@ impl Program {
         }
         let builder = MapBuilder::new(arguments.map_address(maps.start), maps.len());
         let grid = Grid { blocks: builder.blocks, threads: MapBuilder::THREADS, shared_bytes: 0 };
-        let function = self.slots[self.dispatches.len()].function();
         // SAFETY: the buffer is recording, and the frame keeps the function.
         unsafe {
             self.device.launch_ptx(commands, function, grid, &builder.parameters);
@@ -297,14 +334,18 @@ impl Program {
         1
     }
 
-    fn dispatch(&self, commands: vk::CommandBuffer, dispatch: &Dispatch, arguments: &Arguments<'_>, bound: bool) {
-        let mut block = arguments.encode(dispatch);
+    fn dispatch(&self, commands: vk::CommandBuffer, dispatch: &Dispatch, turn: Option<(tefra_graph::Slot, usize)>, arguments: &Arguments<'_>, bound: &mut vk::Pipeline) {
+        let mut block = arguments.encode(dispatch, turn);
         let (pipeline, table_offset, [x, y, z]) = match dispatch.target {
             Target::Shader { pipeline, table_offset, grid } => (pipeline, table_offset, grid),
-            // SAFETY: the buffer is recording, the frame keeps the function, and all else was printed with it.
-            Target::Ptx(function, grid) => return unsafe { self.device.launch_ptx(commands, function, grid, &block) },
+            Target::Ptx(function, grid) => {
+                *bound = vk::Pipeline::null();
+                // SAFETY: the buffer is recording, the frame keeps the function, and all else was printed with it.
+                return unsafe { self.device.launch_ptx(commands, function, grid, &block) };
+            }
         };
         if let Some(start) = table_offset {
+            let start = start + turn.map_or(0, |(_, turn)| turn) * table_stride(block.len());
             // SAFETY: the table is this launch's alone, and has not been submitted.
             unsafe { arguments.table().write(start, &block) };
             block = SmallVec::from_slice(&(arguments.table().address + start as u64).to_le_bytes());
@@ -312,7 +353,7 @@ impl Program {
         let raw = &self.device.raw;
         // SAFETY: the buffer is recording, the frame keeps the pipeline, and `admit` checked the sizes.
         unsafe {
-            if !bound {
+            if std::mem::replace(bound, pipeline) != pipeline {
                 raw.cmd_bind_pipeline(commands, vk::PipelineBindPoint::COMPUTE, pipeline);
             }
             if !block.is_empty() {
@@ -322,17 +363,15 @@ impl Program {
         }
     }
 
-    /// Logs each dispatch with its shape and grid, if anything listens.
+    /// Logs each step with its shape and grid, if anything listens.
     pub fn log(&self, plan: &Plan) {
         if tracing::enabled!(target: "tefra::dispatch", tracing::Level::TRACE) {
-            for ((step, kernel), Dispatch { target, level, .. }) in
-                plan.steps.iter().zip(&plan.labels).zip(&self.dispatches)
-            {
-                let grid = match *target {
+            for ((step, kernel), body) in plan.steps.iter().zip(&plan.labels).zip(&self.steps) {
+                let grid = match body[0].target {
                     Target::Shader { grid, .. } => grid,
                     Target::Ptx(_, grid) => [grid.blocks, 1, 1],
                 };
-                tracing::trace!(target: "tefra::dispatch", ?kernel, shape = ?step.axes, ?grid, level);
+                tracing::trace!(target: "tefra::dispatch", ?kernel, shape = ?step.axes, ?grid, level = step.level);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use minijinja::{Value, context};
 use tefra_plan::hopper::{ATOM, FlashTile, VECTOR, WARPGROUP, WGMMA_ROWS};
-use tefra_plan::{Access, Attention, AttentionKernel, AttentionPass, BackendError, ScalarOperand, Sizes, Step};
+use tefra_plan::{Access, Attention, AttentionKernel, AttentionPass, BackendError, ScalarOperand, Step};
 
 use super::{BARRIER_BYTES, Hooks, KernelSpec, TensorMap, unsupported};
 use crate::Parameter;
@@ -80,7 +80,7 @@ pub(super) fn attention(hooks: &mut Hooks, step: &Step, attention: &Attention) -
         block_n => tile.n,
         stages => tile.stages,
         // Sizes that are not compiled in take a few more registers.
-        blocks_per_sm => tile.blocks_per_sm - usize::from(hooks.sizes == Sizes::RunTime && tile.blocks_per_sm > 3),
+        blocks_per_sm => tile.blocks_per_sm - usize::from(!(hooks.knows(sizes.queries) && hooks.knows(sizes.keys)) && tile.blocks_per_sm > 3),
         keys_resident,
         atoms,
         head_dim,

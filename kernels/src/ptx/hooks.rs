@@ -1,5 +1,7 @@
 //! The values that every kernel's hooks are made of: parameters, sizes, divisors and accesses.
 
+use std::sync::Arc;
+
 use minijinja::{Value, context};
 use tefra_plan::{Access, Offset, Sizes, Strides};
 
@@ -9,14 +11,16 @@ use crate::shader::intern;
 
 /// What one kernel takes at its launch.
 pub(super) struct Hooks {
-    pub sizes: Sizes,
+    sizes: Sizes,
+    /// See [`tefra_plan::Step::stable_sizes`].
+    pub stable_sizes: Option<Arc<[usize]>>,
     parameters: Vec<Parameter>,
     maps: Vec<TensorMap>,
 }
 
 impl Hooks {
     pub fn new(sizes: Sizes) -> Self {
-        Self { sizes, parameters: vec![Parameter::TensorMaps], maps: Vec::new() }
+        Self { sizes, stable_sizes: None, parameters: vec![Parameter::TensorMaps], maps: Vec::new() }
     }
 
     /// The register that holds a parameter.
@@ -26,10 +30,16 @@ impl Hooks {
 
     /// An operand for a stride or a size, modulo 2^32.
     pub fn word(&mut self, value: isize) -> Value {
-        match self.sizes {
-            Sizes::Specialized => (value as u32).to_string().into(),
-            Sizes::RunTime => self.parameter(Parameter::Word(value as u32)),
-        }
+        self.number(value as u32, self.knows(value.unsigned_abs()))
+    }
+
+    /// Whether a size is compiled in.
+    pub fn knows(&self, size: usize) -> bool {
+        self.sizes == Sizes::Specialized && self.stable_sizes.as_ref().is_none_or(|stable| stable.contains(&size))
+    }
+
+    fn number(&mut self, value: u32, is_known: bool) -> Value {
+        if is_known { value.to_string().into() } else { self.parameter(Parameter::Word(value)) }
     }
 
     pub fn size(&mut self, value: usize) -> Value {
@@ -39,7 +49,8 @@ impl Hooks {
     /// What `divide` in `lib/common.ptx` needs in order to divide by a size.
     pub fn divisor(&mut self, size: usize) -> Value {
         let (magic, shift) = reciprocal(size);
-        context! { size => self.size(size), magic => self.size(magic), shift => self.size(shift) }
+        let [size, magic, shift] = [size, magic, shift].map(|number| self.number(number as u32, self.knows(size)));
+        context! { size, magic, shift }
     }
 
     pub fn axis(&mut self, strides: &Strides) -> Value {

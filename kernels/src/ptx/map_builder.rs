@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use minijinja::context;
 use tefra_plan::Sizes;
 
-use super::{Hooks, KernelSpec, Printer};
+use super::{Hooks, KernelSpec, finish};
 
 /// A launch of the kernel that builds tensor maps from their descriptions.
 pub struct MapBuilder {
@@ -25,7 +25,7 @@ impl MapBuilder {
             let (mut hooks, threads) = (Hooks::new(Sizes::RunTime), MapBuilder::THREADS as usize);
             let own = context! { threads, count => hooks.size(0) };
             let spec = KernelSpec { file: "tensor_maps.ptx", hooks: own, blocks: 0, threads, shared_bytes: 0 };
-            Printer::default().finish(hooks, spec).source
+            finish(hooks, spec).source
         });
         &SOURCE
     }

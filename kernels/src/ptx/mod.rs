@@ -14,7 +14,7 @@ mod roles;
 mod tensor_map;
 
 use std::collections::HashMap;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, UndefinedBehavior, Value, context};
@@ -92,33 +92,39 @@ static TEMPLATES: LazyLock<Environment<'static>> = LazyLock::new(|| {
     templates
 });
 
-/// Prints the PTX of a plan's steps. Many differ only in their buffers, so it keeps what it has printed.
-#[derive(Default)]
-pub(crate) struct Printer {
-    printed: HashMap<String, Arc<str>>,
+/// The PTX of a step.
+pub(crate) fn print(step: &Step, limits: &GpuLimits, sizes: Sizes) -> Result<Ptx, BackendError> {
+    let mut hooks = Hooks::new(sizes);
+    hooks.stable_sizes = step.stable_sizes.clone();
+    let spec = match &step.kind {
+        KernelKind::Gemm(gemm) => gemm::gemm(&mut hooks, step, gemm, limits)?,
+        KernelKind::Attention(attention) => attention::attention(&mut hooks, step, attention)?,
+        _ => unreachable!("no PTX kernel runs {}", step.kernel_name()),
+    };
+    Ok(finish(hooks, spec))
 }
 
-impl Printer {
-    pub fn step(&mut self, step: &Step, limits: &GpuLimits, sizes: Sizes) -> Result<Ptx, BackendError> {
-        let mut hooks = Hooks::new(sizes);
-        let spec = match &step.kind {
-            KernelKind::Gemm(gemm) => gemm::gemm(&mut hooks, step, gemm, limits)?,
-            KernelKind::Attention(attention) => attention::attention(&mut hooks, step, attention)?,
-            _ => unreachable!("no PTX kernel runs {}", step.kernel_name()),
-        };
-        Ok(self.finish(hooks, spec))
-    }
+fn finish(hooks: Hooks, spec: KernelSpec) -> Ptx {
+    /// Filling a template takes milliseconds, and most steps differ from an earlier one only in their parameters.
+    static PRINTED: LazyLock<Mutex<HashMap<String, Arc<str>>>> = LazyLock::new(Mutex::default);
+    const MAX_PRINTED: usize = 256;
 
-    fn finish(&mut self, hooks: Hooks, spec: KernelSpec) -> Ptx {
-        let KernelSpec { file, hooks: own, blocks, threads, shared_bytes } = spec;
-        let (common, parameters, maps) = hooks.finish();
-        let source = self.printed.entry(format!("{own:?}{common:?}")).or_insert_with(|| {
-            let text = TEMPLATES.get_template(file).and_then(|template| template.render(context! { ..own, ..common }));
-            text.unwrap_or_else(|error| unreachable!("{file} cannot be filled: {error:#}")).into()
-        });
-        let [blocks, threads, shared_bytes] = [blocks, threads, shared_bytes].map(|size| size as u32);
-        Ptx { source: source.clone(), parameters, maps, blocks, threads, shared_bytes }
-    }
+    let KernelSpec { file, hooks: own, blocks, threads, shared_bytes } = spec;
+    let (common, parameters, maps) = hooks.finish();
+    let key = format!("{own:?}{common:?}");
+    let known = PRINTED.lock().expect("nothing panics under the lock").get(&key).cloned();
+    let source = known.unwrap_or_else(|| {
+        let text = TEMPLATES.get_template(file).and_then(|template| template.render(context! { ..own, ..common }));
+        let text: Arc<str> = text.unwrap_or_else(|error| unreachable!("{file} cannot be filled: {error:#}")).into();
+        let mut printed = PRINTED.lock().expect("nothing panics under the lock");
+        if printed.len() == MAX_PRINTED {
+            printed.clear();
+        }
+        printed.insert(key, text.clone());
+        text
+    });
+    let [blocks, threads, shared_bytes] = [blocks, threads, shared_bytes].map(|size| size as u32);
+    Ptx { source, parameters, maps, blocks, threads, shared_bytes }
 }
 
 fn unsupported(step: &Step, what: &str) -> BackendError {

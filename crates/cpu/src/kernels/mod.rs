@@ -10,10 +10,10 @@ mod scan;
 mod scatter;
 mod sort;
 
-use tefra_plan::{Gemm, KernelKind, Step};
+use tefra_plan::{KernelKind, Step};
 
 use self::attention::AttentionKernel;
-use self::gemm::{Depthwise, GemmKernel};
+use self::gemm::{DepthwiseKernel, GemmKernel};
 use crate::context::LaunchContext;
 use crate::expr::{CompiledExpr, Interpreter};
 use crate::isa::Isa;
@@ -37,9 +37,8 @@ impl Dispatch {
         let (kernel, expr) = match &step.kind {
             KernelKind::Elementwise => boxed(ExprKernel::elementwise(step)),
             KernelKind::Reduce(rows) => boxed(ExprKernel::reduce(step, rows)),
-            KernelKind::Gemm(gemm @ Gemm { conv: Some(shape), .. }) if Depthwise::suits(shape) => {
-                boxed(Depthwise::new(step, gemm, shape))
-            }
+            KernelKind::Depthwise(conv) => boxed(DepthwiseKernel::new(step, conv)),
+            KernelKind::Loop(_) => unreachable!("only a loop's body has kernels"),
             KernelKind::Gemm(gemm) => boxed(GemmKernel::new(step, gemm, isa, threads)),
             KernelKind::Int8Gemm(gemm) => boxed(int8::Int8Kernel::new(step, gemm)),
             KernelKind::Attention(attention) => boxed(AttentionKernel::new(step, attention, threads)),
@@ -51,7 +50,7 @@ impl Dispatch {
                 boxed(sort::Sort::new(step, keys, *descending, *run))
             }
             KernelKind::Custom { .. } => unreachable!("a plan with a custom kernel is refused before it is prepared"),
-            KernelKind::Scatter { op, index, order, source } => {
+            KernelKind::Scatter { op, index, order, source, .. } => {
                 boxed(scatter::Scatter::new(step, *op, index, order, source))
             }
         };

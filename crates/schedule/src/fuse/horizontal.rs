@@ -20,6 +20,7 @@ fn joined(first: &PendingKernel, second: &PendingKernel) -> Option<PendingKernel
     let moved = both.expr.append(&second.expr, |_| None);
     both.stores.extend(second.stores.iter().map(|store| Store { value: moved[store.value.index()], ..store.clone() }));
     both.notes.extend(second.notes.iter().cloned());
+    both.after.extend(&second.after);
     both.has_dependents |= second.has_dependents;
     let accesses = both.expr.accesses().count() + both.stores.len();
     (both.expr.instrs.len() <= MAX_INSTRUCTIONS && accesses <= MAX_ACCESSES).then_some(both)
@@ -28,10 +29,11 @@ fn joined(first: &PendingKernel, second: &PendingKernel) -> Option<PendingKernel
 /// Runs last, when levels capture every dependency.
 pub fn fuse_horizontally(ir: &mut KernelIr) {
     let mut kernels = Vec::<PendingKernel>::with_capacity(ir.kernels.len());
-    let mut latest_reader = FxHashMap::<(u32, Access), usize>::default();
+    let (mut latest_reader, mut places) = (FxHashMap::<(u32, Access), usize>::default(), Vec::new());
     for kernel in std::mem::take(&mut ir.kernels) {
         // A commit may still move to a later level.
         if !matches!(kernel.kind, KernelKind::Reduce(_)) || kernel.expr.commits() {
+            places.push(kernels.len());
             kernels.push(kernel);
             continue;
         }
@@ -48,6 +50,12 @@ pub fn fuse_horizontally(ir: &mut KernelIr) {
             }
         };
         latest_reader.extend(loads.into_iter().map(|load| (load, place)));
+        places.push(place);
+    }
+    for PendingKernel { after, .. } in &mut kernels {
+        after.iter_mut().for_each(|other| *other = places[*other]);
+        after.sort_unstable();
+        after.dedup();
     }
     ir.kernels = kernels;
 }

@@ -1,13 +1,13 @@
 //! Matmuls and convolutions, as GEMMs.
 
-use tefra_graph::{Conv, ConvPass, DType, Node, NodeId, Reduction};
-use tefra_plan::{Access, ConvShape, Gemm, KernelKind, Kind, Strides, Ty};
+use tefra_graph::{Binary, Conv, ConvPass, DType, Node, NodeId, Reduction};
+use tefra_plan::{Access, ConvShape, Depthwise, Gemm, KernelKind, Kind, Strides, Ty};
 
 use super::Lowering;
 use super::elementwise::narrowed;
 use super::views::broadcast_strides;
 use crate::expr::Term;
-use crate::layout::{channels_last, contiguous, join};
+use crate::layout::{channels_last, contiguous, join, repeated};
 use crate::tiling;
 
 impl Lowering<'_> {
@@ -20,16 +20,22 @@ impl Lowering<'_> {
         conv: Option<ConvShape>,
         strides: Strides,
     ) -> Access {
-        let ([batch, m, n, k], dtype) = (sizes, self.node(id).dtype);
+        let [batch, m, n, k] = sizes;
         let (tile, chunk) = tiling::gemm(self.capabilities, sizes, a.dtype, conv.as_ref());
         let kind = KernelKind::Gemm(Gemm { a, b, batch, k, chunk, tile, conv });
-        let (splits, count, value) = (k.div_ceil(chunk), batch * m * n, Term::leaf(Ty::F32, Kind::KernelOutput));
+        self.add_split_kernel(id, kind, vec![batch, m, n], k.div_ceil(chunk), strides)
+    }
+
+    /// Adds a kernel that computes each sum in partitions, which multiply its first axis, and then their sum.
+    fn add_split_kernel(&mut self, id: NodeId, kind: KernelKind, mut axes: Vec<usize>, splits: usize, strides: Strides) -> Access {
+        let (dtype, count, value) = (self.node(id).dtype, strides.count(), Term::leaf(Ty::F32, Kind::KernelOutput));
+        axes[0] *= splits;
         let to = self.allocate(id, dtype, strides);
         if splits == 1 {
-            self.add_kernel(id, kind, vec![batch, m, n], narrowed(value, dtype), to.clone());
+            self.add_kernel(id, kind, axes, narrowed(value, dtype), to.clone());
         } else {
             let partial = self.allocate(id, DType::F32, contiguous(splits * count));
-            self.add_kernel(id, kind, vec![splits * batch, m, n], value, partial.clone());
+            self.add_kernel(id, kind, axes, value, partial.clone());
             let by_result =
                 Access { axes: vec![join(&[contiguous(count), Strides::strided(splits, count as isize)])], ..partial };
             let total = self.reduce_rows(id, Term::load(by_result), Reduction::Sum, [count, splits], None, DType::F32);
@@ -57,7 +63,36 @@ impl Lowering<'_> {
         }
         let operands = [0, 1].map(|operand| self.matrices(node.inputs[operand], batch));
         let sizes = [batch.iter().product(), matrix[0], matrix[1], k];
+        if tiling::is_gemv(self.capabilities, sizes) {
+            return self.gemv(id, operands, sizes);
+        }
         Term::load(self.gemm(id, operands, sizes, None, contiguous(node.count())))
+    }
+
+    /// A matmul with one row or one column, as a row reduction. That reads the matrix at the speed of memory, and two
+    /// whose results meet become one kernel.
+    fn gemv(&mut self, id: NodeId, [a, b]: [Access; 2], [batch, m, n, k]: [usize; 4]) -> Term {
+        let mut term = Term::load(Access { axes: vec![join([&a.axes[0], &a.axes[1], &repeated(n), &a.axes[2]])], ..a });
+        let b = Access { axes: vec![join([&b.axes[0], &repeated(m), &b.axes[2], &b.axes[1]])], ..b };
+        let b = term.include(&Term::load(b));
+        let products = term.then(Ty::F32, |a| Kind::Binary(Binary::Mul, a, b));
+        narrowed(self.reduce_rows(id, products, Reduction::Sum, [batch * m * n, k], None, DType::F32), self.node(id).dtype)
+    }
+
+    /// The result, with its channels last. For the weight's gradient that is `[taps, channels]`.
+    fn depthwise(&mut self, id: NodeId, node: &Node, shape: ConvShape, chunk: usize) -> Term {
+        let (channels, [first, second]) = (shape.input[2], [node.inputs[0], node.inputs[1]]);
+        let by_taps = |count: usize| join(&[contiguous(channels), Strides::strided(count / channels, channels as isize)]);
+        let (image, factors, strides) = if shape.conv.pass == ConvPass::WeightGrad {
+            (self.image(second), self.image(first), by_taps(node.count()))
+        } else {
+            let count = self.node(second).count();
+            let weight = self.materialize_as(second, by_taps(count), "a depthwise convolution reads each tap's channels together");
+            (self.image(first), Access { axes: vec![contiguous(count)], ..weight }, channels_last(&node.shape))
+        };
+        let (kind, splits) = (KernelKind::Depthwise(Depthwise { image, factors, shape, chunk }), shape.gemm_sizes()[2].div_ceil(chunk));
+        let result = self.add_split_kernel(id, kind, vec![node.count() / channels, channels], splits, contiguous(node.count()));
+        Term::load(Access { axes: vec![strides], ..result })
     }
 
     pub(super) fn convolution(&mut self, id: NodeId, node: &Node, conv: Conv) -> Term {
@@ -67,6 +102,9 @@ impl Lowering<'_> {
         }
         let [x, _, y] = conv.pass.roles(&first.shape, &second.shape, &node.shape);
         let shape = ConvShape { conv, images: x[0], input: [x[2], x[3], x[1]], output: [y[2], y[3], y[1]] };
+        if let Some(chunk) = tiling::depthwise_chunk(self.capabilities, &shape) {
+            return self.depthwise(id, node, shape, chunk);
+        }
         let ([m, n, k], groups) = (shape.gemm_sizes(), conv.groups as usize);
         let strides = match conv.pass {
             ConvPass::WeightGrad => contiguous(node.count()),

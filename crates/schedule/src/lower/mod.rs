@@ -2,23 +2,25 @@
 //! Then it is materialized: a kernel stores it, and the term becomes a load. [`crate::fuse`] may later drop it.
 
 mod attention;
+mod cells;
 mod custom;
 mod elementwise;
 mod gemm;
 mod int8;
 mod materialize;
 mod primitives;
+mod recurrence;
 mod reduce;
 mod views;
 
 pub use elementwise::DIVISOR_CHECK_SIZE;
 
 use rustc_hash::FxHashMap;
-use tefra_graph::{Node, NodeId, Op, Slot};
+use tefra_graph::{Binary, Node, NodeId, Op, Slot};
 use tefra_plan::{Access, Capabilities, Kind, Offset, Strides, Ty};
 
 use crate::expr::Term;
-use crate::kernel::KernelIr;
+use crate::kernel::{KernelIr, WORTH_FREEING};
 use crate::schedule::ExtraScalar;
 use crate::simplify::Simplified;
 use crate::{InputStart, Request, ScheduleError};
@@ -32,6 +34,8 @@ struct Lowering<'a> {
     terms: Vec<Option<Term>>,
     /// Copies of a node in a layout that some kernel demands.
     copies: FxHashMap<(NodeId, Strides), Access>,
+    /// For the indices of scatters into so many rows: those, checked, and their argsort.
+    sorted_indices: FxHashMap<(NodeId, usize), [Access; 2]>,
     /// The kernel of each pass of an attention.
     attentions: FxHashMap<attention::PassKey, usize>,
     slots: FxHashMap<ExtraScalar, Slot>,
@@ -48,6 +52,7 @@ pub fn lower(request: Request<'_>, graph: &Simplified, capabilities: &Capabiliti
         ir: KernelIr { notes: graph.notes.clone(), ..KernelIr::default() },
         terms: vec![None; graph.nodes.len()],
         copies: FxHashMap::default(),
+        sorted_indices: FxHashMap::default(),
         attentions: FxHashMap::default(),
         slots: FxHashMap::default(),
         fault_raisers: Vec::new(),
@@ -103,10 +108,22 @@ impl<'a> Lowering<'a> {
             if widens {
                 self.terms[id.index()] = Some(self.term_for(id, node));
             }
+        } else if self.is_running_sum(id, node) {
+            self.materialize(id, "its terms would otherwise all stay in memory until it is read");
         }
         for input in node.inputs.iter().filter(|input| self.graph.usage[input.index()].last == id.index()) {
             self.terms[input.index()] = None;
         }
+    }
+
+    /// Whether a node adds up temporaries that are larger than itself, and is read only much later, as a gradient
+    /// is that accumulates over micro-batches.
+    fn is_running_sum(&self, id: NodeId, node: &Node) -> bool {
+        const MUCH_LATER: usize = 32;
+        let bytes = node.count() * node.dtype.size();
+        node.op == Op::Binary(Binary::Add)
+            && self.graph.usage[id.index()].last > id.index() + MUCH_LATER
+            && self.ir.temporary_bytes(self.term(id).expr.accesses()) > bytes + bytes.max(WORTH_FREEING) / 2
     }
 
     fn input(&mut self, id: NodeId, node: &Node, input: usize) -> Term {

@@ -1,7 +1,7 @@
 //! Dispatches each primitive to its lowering, and lowers scans, sorts, scatters and pooling.
 
 use tefra_graph::{DType, Node, NodeId, Op, Reduction, SlidingWindow};
-use tefra_plan::{Access, KernelKind, Kind, Pooling, Ty};
+use tefra_plan::{Access, KernelKind, Kind, Pooling, SCATTER_FAN_IN, Ty};
 
 use super::Lowering;
 use crate::expr::Term;
@@ -42,6 +42,8 @@ impl Lowering<'_> {
             Op::Matmul => self.matmul(id, node),
             Op::Int8Matmul => self.int8_matmul(id, node),
             Op::Attention(op) => self.attention(id, node, op),
+            Op::Recurrence(op) => self.recurrence(id, node, op),
+            Op::RecurrenceGrad(op) => self.recurrence_gradient(id, node, op),
             Op::Conv(conv) => self.convolution(id, node, conv),
         }
     }
@@ -101,14 +103,36 @@ impl Lowering<'_> {
         if count == 0 {
             return self.constant(node.dtype.into(), op.identity(node.dtype));
         }
-        let checked = self.checked(id, self.term(node.inputs[0]).clone(), rows);
-        let index = self.allocate(id, DType::I32, contiguous(count));
-        self.add_kernel(id, KernelKind::Elementwise, vec![count], checked, index.clone());
-        let order = self.sort(id, with_axes(index.clone(), &[1, count]), [1, count], false);
+        let [index, order] = self.sorted_indices(id, node.inputs[0], rows);
         let source = self.materialize_with(node.inputs[1], "a scatter reads it from memory", |strides| {
             strides.split(&[count, width])
         });
-        Term::load(self.store_output(id, KernelKind::Scatter { op, index, order, source }, [rows, width], node.dtype))
+        let (mut levels, mut blocks) = (Vec::new(), count);
+        loop {
+            let makes_level = self.capabilities.gpu.is_some() && blocks > if levels.is_empty() { 1024 } else { 128 };
+            blocks /= SCATTER_FAN_IN;
+            let (index, order, source) = (index.clone(), order.clone(), source.clone());
+            let kind = KernelKind::Scatter { op, index, order, source, levels: levels.clone(), makes_level };
+            let axes = [if makes_level { blocks } else { rows }, width];
+            let result = self.store_output(id, kind, axes, node.dtype);
+            if !makes_level {
+                return Term::load(result);
+            }
+            levels.push(with_axes(result, &axes));
+        }
+    }
+
+    /// The indices, checked, and their argsort. Scatters through the same indices share both.
+    fn sorted_indices(&mut self, id: NodeId, indices: NodeId, rows: usize) -> [Access; 2] {
+        if let Some(sorted) = self.sorted_indices.get(&(indices, rows)) {
+            return sorted.clone();
+        }
+        let (count, checked) = (self.node(indices).count(), self.checked(id, self.term(indices).clone(), rows));
+        let index = self.allocate(id, DType::I32, contiguous(count));
+        self.add_kernel(id, KernelKind::Elementwise, vec![count], checked, index.clone());
+        let sorted = [index.clone(), self.sort(id, with_axes(index, &[1, count]), [1, count], false)];
+        self.sorted_indices.insert((indices, rows), sorted.clone());
+        sorted
     }
 
     /// An image in memory with its channels last, as one axis.

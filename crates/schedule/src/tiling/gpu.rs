@@ -1,6 +1,6 @@
 //! Reductions and SIMT GEMMs on a GPU.
 
-use tefra_plan::{GpuLimits, MmaKind, Tile};
+use tefra_plan::{ConvShape, GpuLimits, MmaKind, Tile};
 
 use super::split_k::{cheapest, tiles};
 
@@ -71,6 +71,9 @@ const TILES: [Tile; 12] = [
 const TUNED_TILES: [Tile; 4] =
     [tile(128, 128, 8, [8, 8]), tile(128, 64, 16, [8, 8]), tile(128, 64, 16, [8, 4]), tile(64, 64, 16, [4, 4])];
 
+/// The cycles that it takes to start the kernel that adds up split-K partitions.
+const SECOND_KERNEL: f64 = 9000.0;
+
 /// The cycles that a GEMM of sizes `[batch, m, n, k]` is expected to take. The constants are fitted to the output of
 /// the Vulkan back end's `tile_sweep` example.
 pub fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) -> f64 {
@@ -79,7 +82,6 @@ pub fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usi
     const PER_STAGED_ELEMENT: f64 = 13.0;
     const PER_K_STEP: f64 = 55.0;
     const PER_WORKGROUP: f64 = 600.0;
-    const SECOND_KERNEL: f64 = 9000.0;
     const PER_PARTIAL_SUM: f64 = 0.25;
 
     let (splits, threads) = (k.div_ceil(chunk), tile.threads() as f64);
@@ -99,6 +101,28 @@ pub fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usi
 pub fn gemm(gpu: &GpuLimits, sizes: [usize; 4]) -> (Tile, usize) {
     let fitting = TILES.into_iter().filter(|tile| tile.fits(gpu));
     cheapest(gpu, (sizes, None), fitting, &[0, 1, 2, 4], cycles).expect("the smallest tile fits every device")
+}
+
+/// The same where no second kernel has to add up the partitions, of which there may be so many.
+pub fn gemm_without_second_kernel(gpu: &GpuLimits, sizes: [usize; 4], max_splits: usize) -> (Tile, usize) {
+    let (k, fitting) = (sizes[3], TILES.into_iter().filter(|tile| tile.fits(gpu)));
+    let split = |tile: Tile, splits: usize| (tile, k.div_ceil(splits).next_multiple_of(tile.k).min(k));
+    let all = fitting.flat_map(|tile| (0..=max_splits.ilog2()).map(move |power| split(tile, 1 << power)));
+    let cost = |&(tile, chunk): &(Tile, usize)| {
+        cycles(gpu.compute_units, sizes, tile, chunk) - if chunk < k { SECOND_KERNEL } else { 0.0 }
+    };
+    all.min_by(|a, b| cost(a).total_cmp(&cost(b))).expect("the smallest tile fits every device")
+}
+
+/// Enough partitions to fill the device, where a thread takes four channels and one row of taps. A kernel whose rows
+/// would not fit a thread's registers has none.
+pub fn depthwise_chunk(gpu: &GpuLimits, shape: &ConvShape) -> Option<usize> {
+    let (sliding, [rows, columns, channels]) = (shape.conv.sliding, shape.output);
+    let threads = channels.div_ceil(4) * sliding.kernel[0] as usize;
+    let splits = (gpu.compute_units * RESIDENT / 2).div_ceil(threads);
+    let chunk = (shape.images * rows * columns).div_ceil(splits).clamp(64, 4096);
+    let fits = u64::from(sliding.kernel[1] - 1) * u64::from(sliding.dilation[1]) <= 32 && sliding.stride[1] <= 4;
+    fits.then(|| if columns <= 256 { chunk.next_multiple_of(columns) } else { chunk.next_multiple_of(8) })
 }
 
 /// Every tile that fits.

@@ -13,7 +13,7 @@ mod split_k;
 
 pub use attention::attention;
 pub use int8::{int8_path, int8_tile};
-use tefra_graph::DType;
+use tefra_graph::{ConvPass, DType};
 use tefra_plan::{
     Capabilities, ConvShape, GpuLimits, KernelKind, MmaKind, Native, ROW_GROUP, RowReduction, Step, Tile,
 };
@@ -48,6 +48,11 @@ pub fn sums_row_groups(capabilities: &Capabilities, [columns, rows]: [usize; 2],
     is_large && (rows == ROW_GROUP || rows >= 1024 && rows.is_multiple_of(ROW_GROUP) && may_find_host)
 }
 
+/// Whether a matmul of sizes `[batch, m, n, k]` runs as a row reduction.
+pub fn is_gemv(capabilities: &Capabilities, [_, m, n, k]: [usize; 4]) -> bool {
+    capabilities.gpu.is_some() && m.min(n) == 1 && k >= 64
+}
+
 /// The tile, and the split-K partition size, for sizes `[batch, m, n, k]` and operands of a dtype.
 pub fn gemm(
     capabilities: &Capabilities,
@@ -65,6 +70,28 @@ pub fn gemm(
         None => (None, cpu::gemm_chunk(sizes)),
     };
     (tile, chunk.min(sizes[3]))
+}
+
+/// The same for the `f32` GEMM of a recurrence. Its cell adds up the partitions itself, for each of `planes` results.
+pub fn recurrent_gemm(capabilities: &Capabilities, sizes: [usize; 4], planes: usize) -> (Option<Tile>, usize) {
+    const MAX_PARTIALS: usize = 16;
+    capabilities.gpu.as_ref().map_or((None, sizes[3]), |gpu| {
+        let (tile, chunk) = gpu::gemm_without_second_kernel(gpu, sizes, MAX_PARTIALS / planes);
+        (Some(tile), chunk)
+    })
+}
+
+/// The pixels in each partition of a depthwise convolution's weight gradient, or `None` if it runs as a GEMM.
+pub fn depthwise_chunk(capabilities: &Capabilities, shape: &ConvShape) -> Option<usize> {
+    let (groups, [m, n, k]) = (shape.conv.groups as usize, shape.gemm_sizes());
+    if groups == 1 || shape.input[2] != groups || shape.output[2] != groups {
+        return None;
+    }
+    let chunk = match &capabilities.gpu {
+        Some(gpu) => gpu::depthwise_chunk(gpu, shape)?,
+        None => cpu::gemm_chunk([groups, m, n, k]),
+    };
+    Some(if shape.conv.pass == ConvPass::WeightGrad { chunk.min(k) } else { k })
 }
 
 /// The tiles that leave a GEMM step's bits unchanged, with their expected cycles, cheapest first. Other steps have

@@ -3,7 +3,7 @@
 use std::f64::consts::FRAC_2_SQRT_PI;
 use std::sync::Arc;
 
-use tefra_graph::{AxisSet, Binary, Conv, ConvPass, Op, Reduction, Shape, Site, Start, Unary, Window};
+use tefra_graph::{AxisSet, Binary, Conv, ConvPass, Op, Reduction, Shape, Site, Unary};
 
 use super::node::{BackwardCtx, GradFn, ToSave};
 use crate::Tensor;
@@ -51,10 +51,7 @@ fn to_save(op: &Op) -> [ToSave; 3] {
 /// The gradient of one input. See [`GradFn::Primitive`] for `scalar` and `length`.
 pub fn grad_input(op: &Op, scalar: u64, length: usize, ctx: &BackwardCtx<'_>, input: usize) -> Tensor {
     let (g, shape) = (ctx.grad_output, ctx.input_shape(input));
-    let spec = |&Window { axis, start, step }: &Window| match start {
-        Start::Fixed(start) => SliceSpec { axis, start, step, moving: false },
-        Start::Moving(_) => SliceSpec { axis, start: scalar as usize, step, moving: true },
-    };
+    let spec = |window| SliceSpec::of(window, scalar);
     match (op, input) {
         (Op::Unary(op), _) => unary(*op, ctx),
         (Op::Binary(op), _) => binary(*op, ctx, input == 0),
@@ -67,6 +64,8 @@ pub fn grad_input(op: &Op, scalar: u64, length: usize, ctx: &BackwardCtx<'_>, in
             inverse.sort_by_key(|&axis| order[axis]);
             g.permuted(&inverse)
         }
+        // A flip undoes itself.
+        (Op::Slice(window), _) if window.step == -1 && g.shape() == shape => g.sliced(spec(window), shape[window.axis]),
         (Op::Slice(window), _) => g.zeros_of(shape).overwritten(spec(window), g),
         (Op::Overwrite(window), 0) => g.overwritten(spec(window), &g.zeros_of(&g.shape_with(window.axis, length))),
         (Op::Overwrite(window), _) => g.sliced(spec(window), shape[window.axis]),

@@ -5,14 +5,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tefra_graph::{Op, Start, Window, same_items};
+use tefra_graph::{Op, Window, same_items};
 
-use super::accumulator::GradAccumulator;
+use super::accumulator::{GradAccumulator, Punctured};
 use super::derivatives;
-use super::node::{BackwardCtx, GradFn, GradNode};
+use super::node::{BackwardCtx, GradFn, GradInputs, GradNode};
 use crate::Tensor;
 use crate::autocast::AutocastGuard;
 use crate::context::{GradModeGuard, SiteGuard, backward_site};
+use crate::primitives::SliceSpec;
 
 /// Where a backward pass starts: a result's node, and its gradient.
 pub type Root = (Arc<GradNode>, Tensor);
@@ -70,7 +71,7 @@ pub fn run_backward(
     }
     while let Some((_, (node, accumulator))) = queue.nodes.pop_last() {
         let _site = SiteGuard::at(backward_site(node.site));
-        let gradient = accumulator.finish(&node.shape);
+        let (gradient, history) = accumulator.finish(&node.shape);
         visit(&node, &gradient);
         if node.leaf_id.is_some() || node.sequence_nr <= stop_at {
             continue;
@@ -83,23 +84,29 @@ pub fn run_backward(
                 node.site
             )
         };
-        if let GradFn::Primitive { op: Op::Slice(Window { axis, start: Start::Fixed(start), step: 1 }), .. } =
-            state.grad_fn
-        {
-            let input = state.edges[0].node.as_ref().expect("a slice is on the tape because its input is");
-            queue.accumulator(input).add_slice(axis, start, gradient);
-        } else {
-            let ctx = BackwardCtx { grad_output: &gradient, node: &node, state: &state, unpack_cache: &unpack_cache };
-            let grad_inputs = match &state.grad_fn {
-                GradFn::Primitive { op, scalar, length } => {
-                    ctx.grad_inputs(|input| derivatives::grad_input(op, *scalar, *length, &ctx, input))
+        let ctx = BackwardCtx { grad_output: &gradient, node: &node, state: &state, unpack_cache: &unpack_cache };
+        let input = |number: usize| state.edges[number].node.as_ref();
+        let grad_inputs = match &state.grad_fn {
+            GradFn::Primitive { op: Op::Slice(window @ Window { step: 1, .. }), scalar, .. } => {
+                let sliced = input(0).expect("a slice is on the tape because its input is");
+                queue.accumulator(sliced).add_slice(SliceSpec::of(window, *scalar), gradient.clone());
+                GradInputs::new()
+            }
+            GradFn::Primitive { op: op @ Op::Overwrite(window @ Window { step: 1, .. }), scalar, length } => {
+                let (of_update, history) = Punctured::take(history, &gradient, SliceSpec::of(window, *scalar), *length);
+                if let Some(base) = input(0) {
+                    queue.accumulator(base).add_punctured(derivatives::grad_input(op, *scalar, *length, &ctx, 0), history);
                 }
-                GradFn::Custom(backward) => backward(&ctx),
-            };
-            for (edge, gradient) in state.edges.iter().zip(grad_inputs) {
-                if let (Some(input), Some(gradient)) = (&edge.node, gradient) {
-                    queue.accumulate(input, gradient);
-                }
+                [None, Some(of_update)].into_iter().collect()
+            }
+            GradFn::Primitive { op, scalar, length } => {
+                ctx.grad_inputs(|input| derivatives::grad_input(op, *scalar, *length, &ctx, input))
+            }
+            GradFn::Custom(backward) => backward(&ctx),
+        };
+        for (edge, gradient) in state.edges.iter().zip(grad_inputs) {
+            if let (Some(input), Some(gradient)) = (&edge.node, gradient) {
+                queue.accumulate(input, gradient);
             }
         }
         if !retain_graph {

@@ -17,4 +17,4 @@ mod saved_tensor;
 pub use backward::{Gradients, gradient_map};
 pub use grad::{Grad, custom_gradient};
 pub use grad_hook::backward_with_grad_hook;
-pub use node::{GradNode, ToSave, fresh_id, leaf, leaf_id};
+pub use node::{BackwardCtx, GradInputs, GradNode, ToSave, fresh_id, leaf, leaf_id};

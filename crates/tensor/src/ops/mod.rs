@@ -40,6 +40,7 @@ pub mod options;
 mod pooling;
 mod promotion;
 mod random;
+pub mod recurrence;
 mod reduction;
 mod softmax;
 mod sort;

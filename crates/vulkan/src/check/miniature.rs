@@ -98,7 +98,7 @@ fn of_gemm(step: &Step, gemm: &Gemm) -> Step {
     }
     let stores = step.stores.iter().map(|store| Store { to: buffers.next(store.to.dtype, &axes), ..*store }).collect();
     let kind = KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv });
-    Step { kind, axes, expr, stores, level: 0 }
+    Step { kind, axes, expr, stores, level: 0, stable_sizes: None }
 }
 
 fn of_attention(attention: &Attention) -> Step {

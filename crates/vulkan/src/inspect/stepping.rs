@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ash::vk;
 use tefra_kernels::{Clocks, Records};
-use tefra_plan::{BackendError, Implementation, Launch, Plan, Sizes, Step};
+use tefra_plan::{BackendError, GpuLimits, Implementation, Launch, Plan, Sizes, Step};
 use tefra_profiler::{KernelTimes, Probe, ProbeRequest, Sample, Timing};
 
 use super::counters::CounterSession;
@@ -35,6 +35,11 @@ fn not_retryable(error: BackendError) -> BackendError {
     }
 }
 
+/// Whether timers cannot see inside a step.
+fn is_opaque(step: &Step, limits: &GpuLimits) -> bool {
+    step.as_loop().is_some() || step.kind.implementation(Some(limits)) == Implementation::Hopper
+}
+
 /// The bindings that a step both reads and writes in one place, so that running it again would change its result.
 fn updated_in_place(plan: &Plan, step: usize) -> Vec<usize> {
     let step = &plan.steps[step];
@@ -50,15 +55,17 @@ impl Vulkan {
     pub(super) fn with_timers(&self, plan: &Plan, sizes: Sizes, clocks: Clocks) -> Result<TimedProgram> {
         let width = *self.subgroup_width.lock();
         let limits = self.device.physical.limits(width);
-        let timed = |step: &Step| match step.kind.implementation(Some(&limits)) {
-            Implementation::Hopper => {
-                let kernel = tefra_kernels::kernels(std::slice::from_ref(step), &limits, sizes)?.remove(0);
-                Ok((kernel, Records::default()))
+        let (mut kernels, mut layouts) = (Vec::new(), Vec::new());
+        for step in &plan.steps {
+            if is_opaque(step, &limits) {
+                kernels.extend(tefra_kernels::kernels(std::slice::from_ref(step), &limits, sizes)?);
+                layouts.push(Records::default());
+            } else {
+                let (shader, records) = tefra_kernels::timed_shader(step, &limits, sizes, clocks)?;
+                kernels.push(shader.into());
+                layouts.push(records);
             }
-            _ => tefra_kernels::timed_shader(step, &limits, sizes, clocks)
-                .map(|(shader, records)| (shader.into(), records)),
-        };
-        let (kernels, layouts): (_, Vec<Records>) = plan.steps.iter().map(timed).collect::<Result<_>>()?;
+        }
         let program = Arc::new(Program::new(&self.device, &self.pipelines, plan, kernels, width)?);
         let bytes = layouts.iter().map(Records::bytes).max().unwrap_or(0);
         let take = |location| self.call(|| self.pool.take(location, bytes, FirstWriter::Other));
@@ -95,7 +102,7 @@ impl Vulkan {
 
         let limits = device.physical.limits(None);
         for (step, sample) in samples.iter_mut().enumerate() {
-            if timed.is_some() && plan.steps[step].kind.implementation(Some(&limits)) == Implementation::Hopper {
+            if timed.is_some() && is_opaque(&plan.steps[step], &limits) {
                 sample.timers = Some(KernelTimes::opaque(&plan.labels[step]));
             }
             let timed = timed.filter(|timed| timed.layouts[step].bytes() > 0);

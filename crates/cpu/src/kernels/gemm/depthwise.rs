@@ -2,14 +2,14 @@
 //! vectors run along the groups instead. Each element is still one chain in ascending depth.
 
 use tefra_graph::ConvPass;
-use tefra_plan::{ConvShape, Gemm, Step, Strides};
+use tefra_plan::{Depthwise, Step, Strides};
 
 use super::geometry::{Axis, pixel_spans};
 use crate::context::LaunchContext;
 use crate::element::{Element, with_float};
 use crate::expr::CompiledExpr;
 use crate::isa::vectorized;
-use crate::kernel::{Kernel, Requirements, TASK, Worker, block_for, transposes};
+use crate::kernel::{Kernel, Requirements, TASK, Worker, epilogue};
 use crate::tile::{Tile, TileGrid};
 use crate::transfer::RawMatrix;
 use crate::view::{MatrixStrides, View};
@@ -17,7 +17,7 @@ use crate::view::{MatrixStrides, View};
 /// The most groups in a tile.
 const GROUPS: usize = 128;
 
-pub struct Depthwise {
+pub struct DepthwiseKernel {
     /// What the kernel slides over.
     image: View,
     /// Depth by groups: the weights, or for their gradient that of the output.
@@ -30,43 +30,14 @@ pub struct Depthwise {
     chunk: usize,
 }
 
-impl Depthwise {
-    pub fn suits(shape: &ConvShape) -> bool {
-        let groups = shape.conv.groups as usize;
-        groups > 1 && shape.input[2] == groups && shape.output[2] == groups && shape.gemm_sizes()[2] > 0
-    }
-
-    pub fn new(step: &Step, gemm: &Gemm, shape: &ConvShape) -> (Self, CompiledExpr) {
-        let (groups, depth, is_weight_gradient) = (gemm.batch, gemm.k, shape.conv.pass == ConvPass::WeightGrad);
-        let (whole, width) = ([step.axes[1] * step.axes[2], groups], groups.min(GROUPS));
-        let (image, factors, strides, height) = if is_weight_gradient {
-            (&gemm.b, &gemm.a, [groups, 1], whole[0])
-        } else {
-            (&gemm.a, &gemm.b, [1, depth], (TASK / width).min(whole[0]))
-        };
-        let grid = MatrixStrides::new(
-            Strides::strided(depth, strides[0] as isize),
-            Strides::strided(groups, strides[1] as isize),
-        );
-        let (image, factors, tiling) =
-            (View::of(image), View::new(factors, grid), TileGrid { whole, tile: [height, width] });
-
-        let layout = |axis_strides: &[Strides]| {
-            MatrixStrides::of(&[axis_strides[1].clone(), axis_strides[2].clone(), axis_strides[0].clone()])
-        };
-        let compiled = CompiledExpr::new(step, &layout, block_for(tiling.tile, transposes(step, layout)), None);
-        (
-            Self {
-                image,
-                factors,
-                axes: Axis::of(shape),
-                is_weight_gradient,
-                tiling,
-                depth,
-                chunk: gemm.chunk.min(depth),
-            },
-            compiled,
-        )
+impl DepthwiseKernel {
+    pub fn new(step: &Step, Depthwise { image, factors, shape, chunk }: &Depthwise) -> (Self, CompiledExpr) {
+        let (groups, [m, n, depth]) = (step.axes[1], shape.gemm_sizes());
+        let (is_weight_gradient, width) = (shape.conv.pass == ConvPass::WeightGrad, groups.min(GROUPS));
+        let height = if is_weight_gradient { m * n } else { (TASK / width).min(m * n) };
+        let grid = MatrixStrides::new(Strides::strided(depth, groups as isize), Strides::strided(groups, 1));
+        let (image, factors, tiling) = (View::of(image), View::new(factors, grid), TileGrid { whole: [m * n, groups], tile: [height, width] });
+        (Self { image, factors, axes: Axis::of(shape), is_weight_gradient, tiling, depth, chunk: *chunk }, epilogue(step, tiling.tile))
     }
 
     /// The depths whose factors are packed at a time.
@@ -127,7 +98,7 @@ fn multiply_add<T: Element<Wide = f32>>(sums: &mut [f32], values: &[T], factors:
     }
 }
 
-impl Kernel for Depthwise {
+impl Kernel for DepthwiseKernel {
     fn requirements(&self) -> Requirements {
         let TileGrid { whole, tile } = self.tiling;
         Requirements {
@@ -142,7 +113,7 @@ impl Kernel for Depthwise {
         for task in worker.tasks {
             let (number, tile) = (task / tiles, self.tiling.get(task % tiles));
             let split = tile.with(0, number * self.chunk, self.chunk.min(self.depth - number * self.chunk));
-            let placed = tile.with(1, number * self.tiling.whole[1] + tile.start[1], tile.size[1]);
+            let placed = tile.with(0, number * self.tiling.whole[0] + tile.start[0], tile.size[0]);
             // SAFETY: the caller guarantees the worker, and the tiles of all splits partition the step.
             unsafe {
                 with_float!(self.image.dtype, T => {

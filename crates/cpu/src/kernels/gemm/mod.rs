@@ -13,7 +13,7 @@ mod operand;
 use tefra_plan::{Gemm, Step};
 
 use self::blocking::Blocking;
-pub use self::depthwise::Depthwise;
+pub use self::depthwise::DepthwiseKernel;
 pub use self::microkernel::{Microkernel, Panels, RegisterTile};
 use self::operand::Operand;
 use crate::expr::CompiledExpr;

@@ -1,6 +1,7 @@
 //! LSTM and GRU: one stack of layers and directions, with two kinds of cell.
 
-use tefra_tensor::internal::SiteGuard;
+use tefra_graph::{Cell, Recurrence};
+use tefra_tensor::internal::{RecurrenceOperands, SiteGuard, recur, valid_times};
 use tefra_tensor::{Device, Tensor};
 
 use super::Dropout;
@@ -43,7 +44,7 @@ impl Duplicate for Directions {
 #[derive(Clone, Copy, Debug)]
 struct RnnConfig {
     kind: &'static str,
-    gates: usize,
+    cell: Cell,
     inputs: usize,
     hidden: usize,
     layers: usize,
@@ -55,7 +56,7 @@ struct RnnConfig {
 impl RnnConfig {
     #[track_caller]
     fn passes(self, device: &Device) -> Directions {
-        let (rows, init) = (self.gates * self.hidden, Init::layer_default(self.hidden));
+        let (rows, init) = (self.cell.gates() * self.hidden, Init::layer_default(self.hidden));
         let mut passes = Vec::new();
         for layer in 0..self.layers {
             let inputs = if layer == 0 { self.inputs } else { self.directions * self.hidden };
@@ -72,46 +73,16 @@ impl RnnConfig {
     }
 }
 
-/// Maps the gates' terms from the input and from the hidden state, and the state, to the next state. The hidden state
-/// is the first of the `N`.
-type CellFn<const N: usize> = fn(&Tensor, &Tensor, &[Tensor; N]) -> [Tensor; N];
-
-fn lstm_cell(from_input: &Tensor, from_hidden: &Tensor, [_, cell_state]: &[Tensor; 2]) -> [Tensor; 2] {
-    let [input, forget, candidate, output] = gates(&(from_input + from_hidden));
-    let cell_state = forget.sigmoid() * cell_state + input.sigmoid() * candidate.tanh();
-    [output.sigmoid() * cell_state.tanh(), cell_state]
-}
-
-fn gru_cell(from_input: &Tensor, from_hidden: &Tensor, [hidden]: &[Tensor; 1]) -> [Tensor; 1] {
-    let ([reset, update, new], [hidden_reset, hidden_update, hidden_new]) = (gates(from_input), gates(from_hidden));
-    let candidate = (new + (reset + hidden_reset).sigmoid() * hidden_new).tanh();
-    [&candidate + (update + hidden_update).sigmoid() * (hidden - &candidate)]
-}
-
-fn gates<const N: usize>(terms: &Tensor) -> [Tensor; N] {
-    terms.chunk(N, 1).try_into().expect("the gates have equal widths")
-}
-
 impl Direction {
-    /// The hidden state at each time, and the last state.
-    #[track_caller]
-    fn run<const N: usize>(
-        &self,
-        cell: CellFn<N>,
-        input: &Tensor,
-        mut state: [Tensor; N],
-        backward: bool,
-    ) -> (Tensor, [Tensor; N]) {
-        let [input_weight, hidden_weight] = self.weights.each_ref().map(Param::value);
-        let [input_bias, hidden_bias] = self.biases.each_ref().map(super::value_of);
+    /// The hidden state at each time, and the last state, from a first one `[batch, states, hidden]`.
+    fn run(&self, op: Recurrence, input: &Tensor, initial: &Tensor, valid: &Tensor) -> (Tensor, Tensor) {
+        let [input_weight, weight] = &self.weights.each_ref().map(Param::value);
+        let [input_bias, bias] = self.biases.each_ref().map(super::value_of);
         // One matmul projects the inputs of all time steps; only the hidden state's depends on the step before.
-        let mut steps = input.linear(&input_weight, input_bias.as_ref()).unbind(0);
-        let count = steps.len();
-        for time in (0..count).map(|step| if backward { count - 1 - step } else { step }) {
-            state = cell(&steps[time], &state[0].linear(&hidden_weight, hidden_bias.as_ref()), &state);
-            steps[time] = state[0].clone();
-        }
-        (Tensor::stack(steps, 0), state)
+        let terms = &input.linear(input_weight, input_bias.as_ref());
+        let bias = &bias.unwrap_or_else(|| Tensor::zeros(weight.size(0), &input.device()));
+        let (outputs, last) = recur(op, RecurrenceOperands { weight, valid, terms, bias, initial });
+        (outputs.to_dtype(input.dtype()), last.to_dtype(input.dtype()))
     }
 }
 
@@ -126,10 +97,10 @@ struct Stack {
 
 impl Stack {
     #[track_caller]
-    fn new(kind: &'static str, gates: usize, inputs: usize, hidden: usize, device: &Device) -> Self {
+    fn new(kind: &'static str, cell: Cell, inputs: usize, hidden: usize, device: &Device) -> Self {
         assert!(hidden > 0, "{kind}: expected a hidden size of at least 1");
         let config =
-            RnnConfig { kind, gates, inputs, hidden, layers: 1, directions: 1, has_bias: true, batch_first: false };
+            RnnConfig { kind, cell, inputs, hidden, layers: 1, directions: 1, has_bias: true, batch_first: false };
         Self { passes: config.passes(device), dropout: Dropout::new(0.0), config }
     }
 
@@ -141,11 +112,11 @@ impl Stack {
     #[track_caller]
     fn run<const N: usize>(
         &self,
-        cell: CellFn<N>,
         input: &Tensor,
+        lengths: Option<&Tensor>,
         first: Option<[&Tensor; N]>,
     ) -> (Tensor, [Tensor; N]) {
-        let RnnConfig { kind, inputs, hidden, directions, batch_first, .. } = self.config;
+        let RnnConfig { kind, cell, inputs, hidden, directions, batch_first, .. } = self.config;
         let (axes, time_axis) = if batch_first { ("batch, time", 1) } else { ("time, batch", 0) };
         assert!(
             input.rank() == 3 && input.size(2) == inputs && input.size(time_axis) > 0,
@@ -161,29 +132,37 @@ impl Stack {
             );
         }
 
+        let (times, batch) = (input.size(time_axis), shape[1]);
+        if let Some(lengths) = lengths {
+            let fits = lengths.shape() == [batch] && lengths.dtype().is_integer();
+            assert!(fits, "{kind}: expected a length for each of {batch} rows, as integers, but got {lengths:?}");
+        }
+
         let _site = SiteGuard::here();
-        let (first, mut last) = (first.map(|state| state.unbind(0)), Vec::new());
-        let mut sequence = input.transpose(0, time_axis);
+        let valid = lengths.map_or_else(|| Tensor::full([times, batch], true, &input.device()), |lengths| valid_times(times, lengths));
+        // Whatever the padding holds, even NaN, reaches no result and no gradient.
+        let masked = |x: Tensor| if lengths.is_some() { valid.unsqueeze(2).where_cond(x, 0) } else { x };
+        let (first, mut last) = (Tensor::stack(first, 2).unbind(0), Vec::new());
+        let mut sequence = masked(input.transpose(0, time_axis));
         for passes in self.passes.0.chunks(directions) {
             if !last.is_empty() {
                 sequence = self.dropout.forward(&sequence);
             }
             let mut outputs = Vec::new();
             for (direction, pass) in passes.iter().enumerate() {
-                let state = first.each_ref().map(|states| states[last.len()].clone());
-                let (output, state) = pass.run(cell, &sequence, state, direction == 1);
-                outputs.push(output);
+                let (output, state) = pass.run(Recurrence { cell, reverse: direction == 1 }, &sequence, &first[last.len()], &valid);
+                outputs.push(masked(output));
                 last.push(state);
             }
             sequence = Tensor::cat(outputs, 2);
         }
-        let last = std::array::from_fn(|part| Tensor::stack(last.iter().map(|state| &state[part]), 0));
+        let last = Tensor::stack(last, 0).unbind(2).try_into().expect("the cell has so many states");
         (sequence.transpose(0, time_axis), last)
     }
 }
 
 macro_rules! recurrent {
-    ($(#[$doc:meta])* $type:ident, $gates:literal) => {
+    ($(#[$doc:meta])* $type:ident) => {
         $(#[$doc])*
         #[derive(Debug, Module)]
         pub struct $type(Stack);
@@ -192,7 +171,7 @@ macro_rules! recurrent {
             /// One layer in one direction, with parameters that start uniform within `1 / sqrt(hidden)`.
             #[track_caller]
             pub fn new(inputs: usize, hidden: usize, device: &Device) -> Self {
-                Self(Stack::new(stringify!($type), $gates, inputs, hidden, device))
+                Self(Stack::new(stringify!($type), Cell::$type, inputs, hidden, device))
             }
 
             /// Stacks this many layers. The parameters are new.
@@ -256,12 +235,12 @@ recurrent! {
     /// assert_eq!((output.shape(), hidden.shape()), (&[4, 10, 16][..], &[2, 4, 16][..]));
     /// # Ok::<(), tefra::Error>(())
     /// ```
-    Lstm, 4
+    Lstm
 }
 
 recurrent! {
     /// `torch.nn.GRU`. As there, inputs are `[time, batch, inputs]` unless it is [`batch_first`](Self::batch_first).
-    Gru, 3
+    Gru
 }
 
 impl Lstm {
@@ -269,7 +248,16 @@ impl Lstm {
     #[track_caller]
     pub fn forward_with(&self, input: &Tensor, state: Option<(&Tensor, &Tensor)>) -> (Tensor, (Tensor, Tensor)) {
         let _scope = enter(self);
-        let (output, state) = self.0.run(lstm_cell, input, state.map(Into::into));
+        let (output, state) = self.0.run(input, None, state.map(Into::into));
+        (output, state.into())
+    }
+
+    /// As [`Lstm::forward_with`], with the length of each row, as integers `[batch]`: PyTorch's packed sequence. A row's
+    /// padding is ignored, its output there is zero, and its last state is that of its own last time.
+    #[track_caller]
+    pub fn forward_padded(&self, input: &Tensor, lengths: &Tensor, state: Option<(&Tensor, &Tensor)>) -> (Tensor, (Tensor, Tensor)) {
+        let _scope = enter(self);
+        let (output, state) = self.0.run(input, Some(lengths), state.map(Into::into));
         (output, state.into())
     }
 }
@@ -279,7 +267,15 @@ impl Gru {
     #[track_caller]
     pub fn forward_with(&self, input: &Tensor, hidden: Option<&Tensor>) -> (Tensor, Tensor) {
         let _scope = enter(self);
-        let (output, [hidden]) = self.0.run(gru_cell, input, hidden.map(|hidden| [hidden]));
+        let (output, [hidden]) = self.0.run(input, None, hidden.map(|hidden| [hidden]));
+        (output, hidden)
+    }
+
+    /// As [`Gru::forward_with`], with the length of each row; see [`Lstm::forward_padded`].
+    #[track_caller]
+    pub fn forward_padded(&self, input: &Tensor, lengths: &Tensor, hidden: Option<&Tensor>) -> (Tensor, Tensor) {
+        let _scope = enter(self);
+        let (output, [hidden]) = self.0.run(input, Some(lengths), hidden.map(|hidden| [hidden]));
         (output, hidden)
     }
 }
