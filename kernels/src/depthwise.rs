@@ -14,15 +14,19 @@ pub(crate) fn depthwise(source: &mut ShaderBuilder<'_>, conv: &Depthwise) -> Dis
     let (shape, threads) = (conv.shape, source.default_threads().min(128));
     let (SlidingWindow { kernel, stride, padding, dilation }, pass) = (shape.conv.sliding, shape.conv.pass);
     let is_input_grad = pass == ConvPass::InputGrad;
-    let (image, [rows, columns, channels]) = if is_input_grad { (shape.output, shape.input) } else { (shape.input, shape.output) };
+    let (image, [rows, columns, channels]) =
+        if is_input_grad { (shape.output, shape.input) } else { (shape.input, shape.output) };
     let step = if is_input_grad { 1 } else { stride[1] as usize };
     let span = |pixels: usize| (pixels - 1) * step + ((kernel[1] - 1) * dilation[1]) as usize + 1;
-    let is_apt = |&pixels: &usize| source.knows(columns) && columns.is_multiple_of(pixels) && span(pixels) <= MAX_VECTORS;
+    let is_apt =
+        |&pixels: &usize| source.knows(columns) && columns.is_multiple_of(pixels) && span(pixels) <= MAX_VECTORS;
     let pixels = [8, 7].into_iter().find(is_apt).unwrap_or(4);
     let width = if channels.is_multiple_of(VECTOR) && span(pixels) <= MAX_VECTORS { VECTOR } else { 1 };
 
     // The geometry sizes arrays, so it is always compiled in.
-    for (name, [height, width]) in [("KERNEL", kernel), ("STRIDE", stride), ("PADDING", padding), ("DILATION", dilation)] {
+    for (name, [height, width]) in
+        [("KERNEL", kernel), ("STRIDE", stride), ("PADDING", padding), ("DILATION", dilation)]
+    {
         source.define(name, format!("uvec2({height}u, {width}u)"));
     }
     source.constants([("PIXELS", pixels), ("SPAN", span(pixels))]);

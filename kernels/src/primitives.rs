@@ -116,7 +116,13 @@ fn sort(
     Ok(Dispatch::covering(rows * columns.div_ceil(run), capacity / run, source.default_threads()))
 }
 
-fn scatter(source: &mut ShaderBuilder<'_>, op: Reduction, [index, order, rows]: [&Access; 3], levels: &[Access], makes_level: bool) -> Dispatch {
+fn scatter(
+    source: &mut ShaderBuilder<'_>,
+    op: Reduction,
+    [index, order, rows]: [&Access; 3],
+    levels: &[Access],
+    makes_level: bool,
+) -> Dispatch {
     let width = if moves_as_vector(rows, 1) { VECTOR } else { 1 };
     let ty = Ty::from(rows.dtype);
     let (combine, identity) = monoid(op, ty);
@@ -132,7 +138,8 @@ fn scatter(source: &mut ShaderBuilder<'_>, op: Reduction, [index, order, rows]: 
         source.loader(&format!("load_level{number}"), level, width);
         loads.push(format!("if (level == {number}u) return load_level{number}(uvec3(number, column, 0u));"));
     }
-    let hooks = [("type", type_name(ty)), ("combine", &combine), ("identity", &identity), ("levels", &loads.join("\n"))];
+    let hooks =
+        [("type", type_name(ty)), ("combine", &combine), ("identity", &identity), ("levels", &loads.join("\n"))];
     source.push(&fill(glsl!("scatter.comp"), &hooks));
     each_position(source, width, ty)
 }
@@ -156,7 +163,8 @@ fn max_pool_grad(source: &mut ShaderBuilder<'_>, pool: &Pooling) -> Dispatch {
     source.size("COLUMNS", axes[1]);
     source.fused_expr(width, Some(Ty::F32));
     source.push(glsl!("max_pool_grad.comp"));
-    let [rows, columns] = [0, 1].map(|axis| (pool.input[axis] + pool.sliding.padding[axis] as usize % block).div_ceil(block));
+    let [rows, columns] =
+        [0, 1].map(|axis| (pool.input[axis] + pool.sliding.padding[axis] as usize % block).div_ceil(block));
     Dispatch::covering(images * rows * columns * axes[1], threads * width, threads)
 }
 

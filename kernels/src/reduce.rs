@@ -172,7 +172,9 @@ fn steps_in_flight(source: &ShaderBuilder<'_>, layout: &ThreadLayout, steps: usi
     let per_step = loads * layout.width * layout.vectors;
     match source.sizes {
         Sizes::RunTime => 1,
-        Sizes::Specialized if !source.knows(source.step.axes[1]) => (REGISTERS / per_step).min(4 / layout.vectors).max(1),
+        Sizes::Specialized if !source.knows(source.step.axes[1]) => {
+            (REGISTERS / per_step).min(4 / layout.vectors).max(1)
+        }
         Sizes::Specialized if layout.vectors * steps <= MAX_VECTORS && per_step * steps <= REGISTERS_FOR_A_ROW => steps,
         // A long row that is passed over again has much to compute, and gains more from other rows beside it.
         Sizes::Specialized if steps > 2 * MAX_VECTORS && passes > 1 => (2 / layout.vectors).max(1),

@@ -79,7 +79,8 @@ impl<'a> ShaderBuilder<'a> {
     /// fetching instructions, so it should have few.
     pub fn is_small(&self) -> bool {
         let positions: usize = self.step.axes.iter().product();
-        self.step.axes.iter().all(|&size| self.knows(size)) && positions <= 2 * self.default_threads() * self.limits.compute_units
+        self.step.axes.iter().all(|&size| self.knows(size))
+            && positions <= 2 * self.default_threads() * self.limits.compute_units
     }
 
     /// Appends declarations.
@@ -145,7 +146,11 @@ impl<'a> ShaderBuilder<'a> {
 
     /// An expression for a size or a stride, modulo 2^32.
     pub fn word(&mut self, value: isize) -> String {
-        if self.knows(value.unsigned_abs()) { format!("{}u", value as u32) } else { self.parameter(Parameter::Word(value as u32)) }
+        if self.knows(value.unsigned_abs()) {
+            format!("{}u", value as u32)
+        } else {
+            self.parameter(Parameter::Word(value as u32))
+        }
     }
 
     /// An expression for an offset.

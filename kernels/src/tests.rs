@@ -92,8 +92,14 @@ fn every_kernel() -> Vec<Step> {
     let tile = Some(Tile { m: 32, n: 32, k: 8, subtile: [2, 4], mma: MmaKind::Fma });
     let matmul = Gemm { a: float(&[1, 9, 12]), b: float(&[1, 12, 7]), batch: 1, k: 12, chunk: 8, tile, conv: None };
     let sort = |run, halves| KernelKind::Sort { keys: float(&[2, 300]), descending: true, run, halves };
-    let scatter =
-        KernelKind::Scatter { op: Reduction::Max, index: int(&[5]), order: int(&[5]), source: float(&[5, 4]) };
+    let scatter = KernelKind::Scatter {
+        levels: Vec::new(),
+        makes_level: false,
+        op: Reduction::Max,
+        index: int(&[5]),
+        order: int(&[5]),
+        source: float(&[5, 4]),
+    };
     let mut steps = vec![
         centered(DType::F32, [3, 512], 256, false),
         centered(DType::I64, [40, 999], 128, true),

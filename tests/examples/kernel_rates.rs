@@ -32,6 +32,7 @@ fn microseconds<T>(device: &Device, work: impl Fn() -> T) -> Result<f64> {
     };
     device.synchronize()?;
     // The plan is specialized and tuned meanwhile.
+    let _waiting = device.wait_for_kernels();
     repeat(8)?;
     let runs = ((WINDOW_SECONDS / repeat(20)?) as usize).max(20);
     let window = |_| {

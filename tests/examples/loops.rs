@@ -19,7 +19,11 @@ type Case = fn(is_twin: bool, &Device, lap: &mut dyn FnMut()) -> Result<()>;
 const CASES: [(&str, &str, Case); 7] = [
     ("lstm", "lengths of 25 to 55, over 40", encoder_and_decoder),
     ("shapes", "500 shapes, over one", |is_twin, device, lap| {
-        transformer((0..500).map(|step| if is_twin { [8, 35] } else { [4 + step % 10, 10 + step * 7 / 10 % 50] }), device, lap)
+        transformer(
+            (0..500).map(|step| if is_twin { [8, 35] } else { [4 + step % 10, 10 + step * 7 / 10 % 50] }),
+            device,
+            lap,
+        )
     }),
     ("lengths", "100 lengths, four steps each, over one", |is_twin, device, lap| {
         transformer((0..400).map(|step| [8, if is_twin { 70 } else { 20 + step / 4 * 37 % 100 }]), device, lap)
@@ -39,8 +43,10 @@ fn encoder_and_decoder(is_twin: bool, device: &Device, lap: &mut dyn FnMut()) ->
     let mut model = (nn::Embedding::new(TOKENS, 64, device), [lstm(), lstm()], nn::Linear::new(128, TOKENS, device));
     let mut optimizer = optim::AdamW::new(1e-3);
     for step in 0..310 {
-        let lengths = if is_twin { [40; 2] } else { [step * 7 % 31, (step * 11 + step / 31) % 31].map(|more| 25 + more) };
-        let ((embedding, [encoder, decoder], head), [source, target]) = (&model, lengths.map(|time| tokens([time, 16], device)));
+        let lengths =
+            if is_twin { [40; 2] } else { [step * 7 % 31, (step * 11 + step / 31) % 31].map(|more| 25 + more) };
+        let ((embedding, [encoder, decoder], head), [source, target]) =
+            (&model, lengths.map(|time| tokens([time, 16], device)));
         let (_, (hidden, cell)) = encoder.forward_with(&embedding.forward(&source), None);
         let (states, _) = decoder.forward_with(&embedding.forward(&target), Some((&hidden, &cell)));
         let gradients = head.forward(&states).flatten(0, 1).cross_entropy(&target.flatten(0, 1)).backward();
@@ -52,7 +58,11 @@ fn encoder_and_decoder(is_twin: bool, device: &Device, lap: &mut dyn FnMut()) ->
 
 fn language_model(device: &Device) -> impl Module + Forward + use<> {
     let block = || nn::TransformerBlock::new(64, 4, 256, device).batch_first().causal();
-    nn::Sequential::new().then(nn::Embedding::new(TOKENS, 64, device)).then(block()).then(block()).then(nn::Linear::new(64, TOKENS, device))
+    nn::Sequential::new()
+        .then(nn::Embedding::new(TOKENS, 64, device))
+        .then(block())
+        .then(block())
+        .then(nn::Linear::new(64, TOKENS, device))
 }
 
 fn gradients(model: &impl Forward, ids: &Tensor) -> Gradients {
@@ -115,7 +125,8 @@ fn over_time(unbinds: bool, assigns: bool, device: &Device, lap: &mut dyn FnMut(
 /// The most memory that the process has had, where Linux tells.
 fn resident_megabytes() -> Option<f64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<f64>().ok());
+    let kibibytes =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<f64>().ok());
     Some(kibibytes? * 1024.0 / 1e6)
 }
 
@@ -139,13 +150,16 @@ fn measure(case: Case, is_twin: bool, device: &Device) -> Result<()> {
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let (selector, names) = split_device_option(std::env::args().skip(1));
     let device = selector.map_or_else(Device::best, |selector| Device::open(&selector))?;
-    for (name, comparison, case) in CASES.into_iter().filter(|case| names.is_empty() || names.iter().any(|name| name == case.0)) {
+    for (name, comparison, case) in
+        CASES.into_iter().filter(|case| names.is_empty() || names.iter().any(|name| name == case.0))
+    {
         if let Some(side) = names.iter().find(|name| name.starts_with("--")) {
             return Ok(measure(case, side == "--twin", &device)?);
         }
         println!("{name}: {comparison}");
         for side in ["--loop", "--twin"] {
-            let status = Command::new(std::env::current_exe()?).args(["--device", &device.to_string(), name, side]).status()?;
+            let status =
+                Command::new(std::env::current_exe()?).args(["--device", &device.to_string(), name, side]).status()?;
             assert!(status.success(), "{name} {side} failed");
         }
     }

@@ -4,8 +4,9 @@ use std::cell::{Cell, RefCell};
 use std::panic::AssertUnwindSafe;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::Once;
+use std::sync::{Once, OnceLock};
 
+use tefra::device::WaitForKernels;
 use tefra::{DType, Device, RandomState, Sizes, Tensor};
 
 /// Gives the test's thread a fixed seed unless it chose one, so that no test passes by luck. Tests choose small seeds, and
@@ -21,10 +22,13 @@ thread_local! {
     static SEEN: Cell<bool> = const { Cell::new(false) };
 }
 
-/// The device under test: that of `TEFRA_DEVICE`, or else the best.
+/// The device under test: that of `TEFRA_DEVICE`, or else the best. A plan's third run on it has specialized kernels.
 pub fn device() -> Device {
+    static WAITING: OnceLock<WaitForKernels> = OnceLock::new();
     fix_seed();
-    Device::best().expect("the device under test opens")
+    let device = Device::best().expect("the device under test opens");
+    WAITING.get_or_init(|| device.wait_for_kernels());
+    device
 }
 
 /// The CPU, whatever is under test.

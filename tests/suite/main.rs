@@ -12,6 +12,7 @@ mod int8;
 mod large_reductions;
 mod laziness;
 mod limits;
+mod loops;
 mod machines;
 mod native;
 mod nn;

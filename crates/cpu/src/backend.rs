@@ -162,6 +162,10 @@ impl Backend for Cpu {
         Ok(Box::new(self.allocate_local(bytes)?))
     }
 
+    fn allocate_scratch(&self, bytes: usize) -> Result<Buffer, BackendError> {
+        Ok(Box::new(self.nodes.home().as_ref().unwrap_or(&self.memory).allocate_scratch(bytes)?))
+    }
+
     fn upload(&self, bytes: &[u8]) -> Result<Buffer, BackendError> {
         Ok(self.filled(self.allocate_local(bytes.len())?, bytes))
     }
@@ -207,8 +211,10 @@ impl Backend for Cpu {
             }
         }
         let dispatch = |step| Dispatch::new(step, self.isa, self.thread_count);
-        let dispatches: Vec<Vec<_>> = plan.steps.iter().map(|step| step.body().iter().map(dispatch).collect()).collect();
-        let needs = |worker| dispatches.iter().flatten().filter(|d| worker < d.workers).map(Dispatch::scratch_bytes).max();
+        let dispatches: Vec<Vec<_>> =
+            plan.steps.iter().map(|step| step.body().iter().map(dispatch).collect()).collect();
+        let needs =
+            |worker| dispatches.iter().flatten().filter(|d| worker < d.workers).map(Dispatch::scratch_bytes).max();
         let scratch = (0..self.thread_count).map_while(needs).collect();
         Ok(Box::new(Prepared { dispatches, bounds: Bounds::of(plan)?, scratch }))
     }

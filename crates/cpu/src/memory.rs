@@ -86,6 +86,8 @@ struct FreeLists {
     idle_bytes: usize,
     live_bytes: usize,
     peak_bytes: usize,
+    /// That of the block which served as scratch memory last.
+    scratch_capacity: usize,
     clock: u64,
 }
 
@@ -119,7 +121,29 @@ impl MemoryPool {
     }
 
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Allocation, BackendError> {
-        let block = self.take(bytes).ok_or(BackendError::OutOfMemory { requested: bytes })?;
+        self.allocate_within(bytes, bytes)
+    }
+
+    /// Memory that comes back as soon as its launch ends. Plans of many sizes share the block of the largest, and a
+    /// block that has been outgrown is freed.
+    pub fn allocate_scratch(self: &Arc<Self>, bytes: usize) -> Result<Allocation, BackendError> {
+        let capacity = {
+            let lists = &mut *self.free_lists.lock();
+            let (old, is_idle) =
+                (lists.scratch_capacity, lists.idle.get(&lists.scratch_capacity).is_some_and(|list| !list.is_empty()));
+            if bytes > old && is_idle {
+                lists.idle_bytes -= lists.idle.entry(old).or_default().pop().map_or(0, |(_, block)| block.capacity());
+            }
+            if bytes > old || !is_idle {
+                lists.scratch_capacity = size_class(bytes).unwrap_or(bytes);
+            }
+            lists.scratch_capacity
+        };
+        self.allocate_within(bytes, capacity)
+    }
+
+    fn allocate_within(self: &Arc<Self>, bytes: usize, capacity: usize) -> Result<Allocation, BackendError> {
+        let block = self.take(capacity).ok_or(BackendError::OutOfMemory { requested: bytes })?;
         let start = block.raw.as_ptr().wrapping_add(block.raw.as_ptr().addr().wrapping_neg() % LINE);
         Ok(Allocation { start, bytes, launches: AtomicUsize::new(0), block: Some(block), pool: self.clone() })
     }

@@ -8,7 +8,8 @@ use smallvec::SmallVec;
 use crate::encoding::{Decoder, Encoded, Field};
 use crate::invariants::{Checked, NodeCheck, indexable, require, same_but};
 use crate::{
-    Attention, AxisSet, Binary, Compare, Conv, CustomKernel, DType, Recurrence, Reduction, SlidingWindow, Slot, Unary, Window,
+    Attention, AxisSet, Binary, Compare, Conv, CustomKernel, DType, Recurrence, Reduction, SlidingWindow, Slot, Unary,
+    Window,
 };
 
 /// Each row is `Variant(fields) = "name in traces" as name_in_reports, [operands] => invariants;`. Without `as`, one

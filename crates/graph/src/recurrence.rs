@@ -63,7 +63,7 @@ impl Recurrence {
         others: [&Node; N],
         expected: impl Fn(usize, usize, usize) -> [Vec<usize>; N],
     ) -> Checked {
-        let [rows @ 2.., batch, _, hidden] = node.shape[..] else { return Err("a trajectory of at least one time") };
+        let [rows @ (2..), batch, _, hidden] = node.shape[..] else { return Err("a trajectory of at least one time") };
         let fits = weight.shape[..] == [self.cell.gates().saturating_mul(hidden), hidden]
             && valid.shape[..] == [rows - 1, batch]
             && others.iter().zip(expected(rows - 1, batch, hidden)).all(|(x, shape)| x.shape[..] == shape);

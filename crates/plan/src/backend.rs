@@ -10,6 +10,9 @@ use crate::{BackendError, Capabilities, DeviceReport, PipelineStatistics, Plan, 
 
 type Result<T> = std::result::Result<T, BackendError>;
 
+/// The name of a thread that prepares programs which no step is waiting for.
+pub const BACKGROUND_THREAD: &str = "tefra-specialize";
+
 /// An allocation on a device. It may be dropped while launches that use it are in flight.
 pub trait Memory: Any + Send + Sync {}
 
@@ -43,7 +46,7 @@ pub trait FaultCell: Any + Send + Sync {
 pub enum Sizes {
     /// Few pipelines serve every shape.
     RunTime,
-    /// The sizes are compiled in, for a plan that keeps recurring.
+    /// The sizes are compiled in, for a plan that keeps recurring: all, or its steps' [`Step::stable_sizes`].
     Specialized,
 }
 
@@ -80,6 +83,11 @@ pub trait Backend: Any + Send + Sync {
     /// Memory with unspecified contents, for a launch to write. `bytes` may be 0.
     fn allocate(&self, bytes: usize) -> Result<Buffer>;
 
+    /// The same for memory that is given back as soon as its launch has started, so that any larger block will do.
+    fn allocate_scratch(&self, bytes: usize) -> Result<Buffer> {
+        self.allocate(bytes)
+    }
+
     /// Memory with these contents. It does not wait for the launches in flight.
     fn upload(&self, bytes: &[u8]) -> Result<Buffer>;
 
@@ -106,6 +114,11 @@ pub trait Backend: Any + Send + Sync {
 
     /// Builds what the plan needs, so that launching it compiles nothing.
     fn prepare(&self, plan: &Plan, sizes: Sizes) -> Result<Program>;
+
+    /// As [`Self::prepare`], if that would have to compile nothing.
+    fn prepare_if_built(&self, _: &Plan, _: Sizes) -> Result<Option<Program>> {
+        Ok(None)
+    }
 
     /// The shared memory that a custom kernel in this step declares, which only compiling it can tell; otherwise 0.
     fn custom_shared_bytes(&self, _step: &Step) -> Result<u64> {

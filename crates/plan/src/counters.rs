@@ -78,6 +78,8 @@ counters! {
     plan_hits,
     /// Flushes that were scheduled anew.
     plans_built,
+    /// Bytes of the host's memory in cached plans, as estimated from their sizes.
+    plan_bytes,
     /// Pipelines created, with or without help from the disk cache.
     pipelines_built,
     /// Shaders compiled from GLSL, because the disk cache did not have them.

@@ -3,8 +3,8 @@
 use tefra_graph::{Reduction, SlidingWindow};
 
 use crate::{
-    Access, Attention, AttentionKernel, ConvShape, Gemm, GpuLimits, Implementation, Instr, Int8Path, Kind, Loop, MmaKind, ROW_GROUP,
-    Step, Tile, Ty,
+    Access, Attention, AttentionKernel, ConvShape, Gemm, GpuLimits, Implementation, Instr, Int8Path, Kind, Loop,
+    MmaKind, ROW_GROUP, Step, Tile, Ty,
 };
 
 /// Reductions along rows, any number of them, each of which may use those before it: a sum, a softmax, a norm.
@@ -152,7 +152,9 @@ impl KernelKind {
                 std::iter::once(first).chain(second).collect()
             }
             Self::Custom { inputs, .. } => inputs.iter().flatten().collect(),
-            Self::Scatter { index, order, source, levels, .. } => [index, order, source].into_iter().chain(levels).collect(),
+            Self::Scatter { index, order, source, levels, .. } => {
+                [index, order, source].into_iter().chain(levels).collect()
+            }
         }
     }
 
@@ -217,7 +219,9 @@ impl Step {
         match &self.kind {
             KernelKind::Elementwise => "map",
             KernelKind::Reduce(_) => "rows",
-            KernelKind::Gemm(Gemm { conv: Some(shape), .. }) | KernelKind::Depthwise(Depthwise { shape, .. }) => shape.conv.pass.name(),
+            KernelKind::Gemm(Gemm { conv: Some(shape), .. }) | KernelKind::Depthwise(Depthwise { shape, .. }) => {
+                shape.conv.pass.name()
+            }
             KernelKind::Loop(_) => "loop",
             KernelKind::Gemm(_) => "matmul",
             KernelKind::Int8Gemm(_) => "matmul_int8",
@@ -287,7 +291,9 @@ impl Step {
             KernelKind::Depthwise(Depthwise { shape, .. }) => {
                 shape.gemm_sizes().iter().fold(2 * u64::from(shape.conv.groups), |flops, &size| flops * size as u64)
             }
-            KernelKind::Loop(repeated) => repeated.count as u64 * repeated.body.iter().map(Self::kernel_flops).sum::<u64>(),
+            KernelKind::Loop(repeated) => {
+                repeated.count as u64 * repeated.body.iter().map(Self::kernel_flops).sum::<u64>()
+            }
             KernelKind::Int8Gemm(gemm) => 2 * count * gemm.k as u64,
             KernelKind::Attention(attention) => attention.flops(),
             KernelKind::Custom { kernel, .. } => kernel.flops,

@@ -85,6 +85,14 @@ impl Step {
         self.as_loop().map_or(1, |repeated| repeated.count)
     }
 
+    /// Sets [`Self::stable_sizes`], in a loop's body too.
+    pub fn set_stable_sizes(&mut self, sizes: Option<&Arc<[usize]>>) {
+        self.stable_sizes = sizes.cloned();
+        if let KernelKind::Loop(repeated) = &mut self.kind {
+            repeated.body.iter_mut().for_each(|step| step.set_stable_sizes(sizes));
+        }
+    }
+
     /// Whether a specialized kernel may depend on a size or a stride.
     pub fn is_stable(&self, size: usize) -> bool {
         self.stable_sizes.as_ref().is_none_or(|stable| stable.contains(&size))

@@ -88,6 +88,7 @@ impl Probe {
 
     /// Measures a device, on which nothing else should be running. The result displays as its file.
     pub fn run(self, device: &Device) -> Result<Machine> {
+        let _waiting = device.wait_for_kernels();
         let problem = match device.declared_machine() {
             _ if device.report().device_type == DeviceType::Dry => "it computes nothing",
             Some(_) => "it has a declared machine, which would change what is measured",

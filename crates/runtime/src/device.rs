@@ -15,6 +15,7 @@ use crate::inspect::Inspection;
 use crate::machine::MachineState;
 use crate::peaks::Peaks;
 use crate::recent::RecentLaunches;
+use crate::specialize::Specializer;
 use crate::tune::Tuner;
 use crate::{Error, ErrorKind, Result, environment};
 
@@ -26,6 +27,7 @@ pub(crate) struct DeviceState {
     profiler: Arc<Profiler>,
     decisions: DecisionLog,
     pub plans: Mutex<PlanCache<Arc<CachedPlan>>>,
+    pub specializer: Specializer,
     pub tuner: Mutex<Tuner>,
     pub recent: Mutex<RecentLaunches>,
     /// `usize::MAX` for none.
@@ -63,6 +65,7 @@ impl Device {
             decisions: DecisionLog::default(),
             plans: Mutex::default(),
             machine: Default::default(),
+            specializer: Specializer::default(),
             tuner: tuner.into(),
             recent: Mutex::default(),
             memory_limit: limit.into(),
@@ -93,6 +96,7 @@ impl Device {
 
     /// What it has done so far.
     pub fn counters(self) -> Tally {
+        self.0.counters.plan_bytes.set(self.0.plans.lock().bytes() as u64);
         self.0.counters.tally()
     }
 

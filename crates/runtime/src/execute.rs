@@ -1,23 +1,24 @@
 //! Running a graph: find or make its plan, get its memory, launch it.
 
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tefra_decisions::{CacheMiss, FlushRecord, LogEntry};
-use tefra_graph::{DispatchIds, Site};
-use tefra_plan::{Launch, Memory, Program, Sizes};
+use tefra_graph::DispatchIds;
+use tefra_plan::{Launch, Memory};
 use tefra_profiler::HostActivity;
-use tefra_schedule::{Request, Schedule, ScheduleError};
+use tefra_schedule::{Request, ScheduleError};
 
 use crate::cached_plan::CachedPlan;
 use crate::recent::GraphSummary;
+use crate::specialize::Compiled;
 use crate::storage::Storage;
 use crate::{Device, Error, ErrorKind, Faults, Flush, LaunchResult, Result, Value, observer};
 
-/// The run at which a plan gets kernels with their sizes compiled in.
-const SPECIALIZE_AT: usize = 3;
+/// The host's memory for cached plans. Beside the time that the CPU takes to run a plan, making it again costs little.
+const CPU_PLAN_BYTES: usize = 32 << 20;
+const GPU_PLAN_BYTES: usize = 512 << 20;
 
 impl Flush<'_> {
     /// Adds the pending operations to an error.
@@ -61,15 +62,11 @@ impl Device {
     ) -> Result<(Vec<Value>, Option<FlushRecord>)> {
         tracing::trace!("flushing {} operations at {}, as {}", flush.graph.nodes().len(), flush.site, flush.reason);
         let (cached, miss) = self.plan_for(flush)?;
-        let runs = cached.runs.fetch_add(1, Ordering::Relaxed) + 1;
-        let specialize = runs >= SPECIALIZE_AT && cached.specialized.get().is_none();
-        if specialize {
-            let tuned = self.0.tuner.lock().tune(self, &cached.schedule, flush.graph.sites())?;
-            let program = self.compile(tuned.as_ref().unwrap_or(&cached.schedule), Sizes::Specialized, flush.site)?;
-            cached.specialized.get_or_init(|| (tuned, program));
-        }
-        let ids = DispatchIds::reserve(cached.schedule.plan.steps.len());
-        let launch = || self.retry_on_oom(|| self.launch(&cached, flush, faults, ids));
+        let mut kernels = cached.kernels.lock();
+        let (has_changed, compiled, runs) = (self.advance(&mut kernels, flush)?, kernels.current.clone(), kernels.runs);
+        drop(kernels);
+        let ids = DispatchIds::reserve(compiled.schedule.plan.steps.len());
+        let launch = || self.retry_on_oom(|| self.launch((&cached, &compiled), flush, faults, ids));
         let (outputs, live_bytes) = self.profiler().host(HostActivity::Launch, flush.site, launch)?;
 
         let record = (explain || self.decisions().capacity() > 0).then(|| {
@@ -78,13 +75,13 @@ impl Device {
                 *sites = flush.graph.sites().into();
             }
             let record = FlushRecord {
-                explanation: cached.best().0.explanation.clone(),
+                explanation: compiled.schedule.explanation.clone(),
                 sites: sites.clone(),
                 ids,
                 reason: flush.reason,
                 site: flush.site,
                 miss,
-                specialized_after: (specialize && self.is_vulkan()).then_some(runs),
+                specialized_after: has_changed.then_some(runs),
                 live_bytes,
             };
             drop(sites);
@@ -118,38 +115,41 @@ impl Device {
             _ => Error::new(ErrorKind::Internal, error),
         })?;
         let (schedule, pricing) = self.apply_machine_limits(schedule, flush.graph)?;
-        let general = self.compile(&schedule, Sizes::RunTime, flush.site)?;
+        let bytes = schedule.host_bytes();
+        let kernels =
+            self.profiler().host(HostActivity::Compile, flush.site, || self.start_specialization(schedule, flush))?;
         let cached = Arc::new(CachedPlan {
-            schedule,
+            kernels: kernels.into(),
             pricing,
-            general,
-            specialized: OnceLock::new(),
-            runs: 0.into(),
             summary: GraphSummary::of(flush.graph).into(),
             sites: Mutex::default(),
         });
         self.0.counters.plans_built.add(1);
-        self.0.plans.lock().insert(request, cached.clone());
+        self.0.plans.lock().insert(
+            request,
+            cached.clone(),
+            bytes,
+            if self.is_vulkan() { GPU_PLAN_BYTES } else { CPU_PLAN_BYTES },
+        );
         Ok((cached, Some(miss)))
-    }
-
-    fn compile(self, schedule: &Schedule, sizes: Sizes, site: Site) -> Result<Program> {
-        let prepare = || Ok(self.0.backend.prepare(&schedule.plan, sizes)?);
-        self.profiler().host(HostActivity::Compile, site, || self.retry_on_oom(prepare))
     }
 
     /// Returns the outputs, and the bytes that were live. Nothing is overwritten until nothing more can fail.
     fn launch(
         self,
-        cached: &CachedPlan,
+        (cached, Compiled { schedule, program, sizes }): (&CachedPlan, &Compiled),
         flush: Flush<'_>,
         faults: &mut Faults,
         ids: DispatchIds,
     ) -> Result<(Vec<Value>, u64)> {
-        let ((schedule, program, sizes), backend) = (cached.best(), &self.0.backend);
+        let backend = &self.0.backend;
         let routes = self.admit_launch(schedule, &flush)?;
-        let allocate = |&bytes: &usize| Storage::new(self, bytes, || backend.allocate(bytes));
-        let fresh = schedule.allocations.iter().map(allocate).collect::<Result<SmallVec<[_; 8]>>>()?;
+        let allocate = |(number, &bytes): (usize, &usize)| {
+            Storage::new(self, bytes, || {
+                if number < schedule.first_scratch { backend.allocate(bytes) } else { backend.allocate_scratch(bytes) }
+            })
+        };
+        let fresh = schedule.allocations.iter().enumerate().map(allocate).collect::<Result<SmallVec<[_; 8]>>>()?;
         let storages: SmallVec<[_; 64]> = flush.inputs.iter().map(|input| &input.storage).chain(&fresh).collect();
         let scalars = schedule.scalars(flush.graph, |input| flush.inputs[input].offset);
         let in_bounds = schedule.check_launch(&scalars, |binding| storages[binding].bytes);
@@ -169,12 +169,12 @@ impl Device {
             };
             if self.0.inspection.is_on() {
                 let sites = schedule.explanation.steps.iter().map(|step| flush.graph.sites()[step.main.index()]);
-                self.inspect(&launch, sizes, sites)?;
+                self.inspect(&launch, *sizes, sites)?;
             } else {
                 backend.launch(&launch)?;
             }
             self.0.recent.lock().push(&cached.summary, flush.graph, flush.site);
-            self.0.counters.dispatches.add(schedule.plan.steps.len());
+            self.0.counters.dispatches.add(schedule.plan.dispatches());
         }
 
         self.log_launch(schedule, cached.pricing.as_ref(), &flush, routes);

@@ -17,6 +17,7 @@ mod peaks;
 mod rank;
 mod recent;
 mod select;
+mod specialize;
 mod storage;
 mod tune;
 mod value;
@@ -33,6 +34,7 @@ pub use observer::{LaunchFn, LaunchResult, Observer, observe, stop_observing};
 pub use peaks::PeakTracker;
 pub use rank::{Rank, path_of_rank};
 pub use select::{choose, is_any_device_open};
+pub use specialize::WaitForKernels;
 pub use tefra_plan::{
     DeviceReport, DeviceType, DotProperties, Feature, Heap, Int8Path, MatrixShape, Native, PipelineStatistics,
     ROW_GROUP, Subgroups, Tally, Unavailable, settings,

@@ -7,8 +7,8 @@ use tefra_graph::{Node, NodeId, Op};
 
 use crate::{InputLayout, Request};
 
-const MAX_PLANS: usize = 512;
-const MAX_NODES: usize = 1 << 19;
+/// So many plans are kept whatever their size: one step of a loop may take several.
+const MIN_PLANS: usize = 8;
 /// A miss is explained against this many of the most recently used plans.
 const COMPARED: usize = 16;
 
@@ -19,6 +19,7 @@ struct Entry<T> {
     inputs: Vec<InputLayout>,
     outputs: Vec<NodeId>,
     used: u64,
+    bytes: usize,
     value: T,
 }
 
@@ -79,18 +80,17 @@ impl<T> Entry<T> {
     }
 }
 
-/// Recently used plans, or anything else that is a function of a [`Request`]. It is bounded in plans and in nodes.
+/// Recently used plans, or anything else that is a function of a [`Request`]. It is bounded in bytes.
 pub struct PlanCache<T> {
     entries: SlotMap<DefaultKey, Entry<T>>,
     by_hash: FxHashMap<u64, Vec<DefaultKey>>,
-    /// The nodes of all entries.
-    nodes: usize,
+    bytes: usize,
     clock: u64,
 }
 
 impl<T> Default for PlanCache<T> {
     fn default() -> Self {
-        Self { entries: SlotMap::new(), by_hash: FxHashMap::default(), nodes: 0, clock: 0 }
+        Self { entries: SlotMap::new(), by_hash: FxHashMap::default(), bytes: 0, clock: 0 }
     }
 }
 
@@ -121,13 +121,19 @@ impl<T> PlanCache<T> {
             .map_or_else(unlike, |(_, miss)| miss))
     }
 
-    /// Inserts a value, and evicts the least recently used entries if the cache is full.
-    pub fn insert(&mut self, request: Request<'_>, value: T) {
+    /// The bytes that its entries take.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Inserts a value of so many bytes, and evicts the least recently used entries beyond the budget.
+    pub fn insert(&mut self, request: Request<'_>, value: T, bytes: usize, budget: usize) {
         let (graph, hash) = (request.graph, request.graph.structure_hash());
-        self.nodes += graph.nodes().len();
-        while self.entries.len() >= MAX_PLANS || self.nodes > MAX_NODES {
+        let bytes = bytes + size_of::<Entry<T>>() + size_of_val(graph.nodes()) + size_of_val(request.inputs);
+        self.bytes += bytes;
+        while self.entries.len() >= MIN_PLANS && self.bytes > budget {
             let Some((oldest, entry)) = self.entries.iter().min_by_key(|(_, entry)| entry.used) else { break };
-            self.nodes -= entry.nodes.len();
+            self.bytes -= entry.bytes;
             let keys = self.by_hash.entry(entry.hash).or_default();
             keys.retain(|&key| key != oldest);
             if keys.is_empty() {
@@ -143,6 +149,7 @@ impl<T> PlanCache<T> {
             inputs: request.inputs.to_vec(),
             outputs: request.outputs.to_vec(),
             used: self.clock,
+            bytes,
             value,
         });
         self.by_hash.entry(hash).or_default().push(key);

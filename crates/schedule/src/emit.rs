@@ -49,10 +49,22 @@ fn step(kernel: &PendingKernel) -> Step {
             strides.filter(|strides| !strides.contains(&0)).map(|[row, along]| if row < along { 1 } else { -1 });
         rows.across = !sums_columns && votes.sum::<i32>() > 0;
     }
-    Step { kind: kernel.kind, axes, expr: kernel.expr.instrs, stores: kernel.stores, level: kernel.level, stable_sizes: None }
+    Step {
+        kind: kernel.kind,
+        axes,
+        expr: kernel.expr.instrs,
+        stores: kernel.stores,
+        level: kernel.level,
+        stable_sizes: None,
+    }
 }
 
-fn batches(steps: &[Step], facts: &[StepInfo], capabilities: &Capabilities, choices: &mut Vec<PlanDecision>) -> Vec<Range<usize>> {
+fn batches(
+    steps: &[Step],
+    facts: &[StepInfo],
+    capabilities: &Capabilities,
+    choices: &mut Vec<PlanDecision>,
+) -> Vec<Range<usize>> {
     let (mut batches, mut start, mut load) = (Vec::new(), 0, 0_u64);
     for (number, step) in facts.iter().enumerate() {
         let starts = FLOPS_PER_DISPATCH * steps[number].turns() as u64;
@@ -97,6 +109,7 @@ pub fn emit(ir: KernelIr, memory: MemoryPlan, request: Request<'_>, capabilities
         outputs: outputs.collect(),
         plan: Plan { steps, labels, batches, buffers: memory.places },
         allocations: memory.allocations,
+        first_scratch: memory.first_scratch,
         explanation: Arc::new(Explanation { choices, steps: facts, peak: memory.peak, forecast: None }),
         buffer_bytes: ir.buffers.iter().map(|buffer| buffer.input.is_none().then_some(buffer.bytes)).collect(),
         extras: ir.extras,

@@ -17,7 +17,7 @@ use petgraph::unionfind::UnionFind;
 use slotmap::{SecondaryMap, SlotMap, new_key_type};
 use tefra_decisions::{Decision, Topic};
 use tefra_graph::Graph;
-use tefra_plan::{Access, BufferId, GpuLimits, KernelKind};
+use tefra_plan::{BufferId, GpuLimits, KernelKind};
 
 use crate::ScheduleError;
 use crate::expr::{MAX_ACCESSES, MAX_INSTRUCTIONS};
@@ -96,17 +96,18 @@ impl Fusion<'_> {
         self.readers[buffer.0 as usize].iter().map(|&number| self.owner(number))
     }
 
-    /// Whether a producer that frees memory would have to wait for other large operands of its consumer, which the
-    /// script computes much later.
-    fn would_hold_operands(&self, producer: KernelKey, consumer: KernelKey) -> bool {
-        const MUCH_LATER: usize = 16;
-        let is_late = |access: &Access| {
-            let buffer = self.ir.buffer(access.buffer);
-            buffer.bytes >= WORTH_FREEING && buffer.writers.last().is_some_and(|&writer| writer > self.numbers[producer] + MUCH_LATER)
-        };
-        let (reads, stores) = (self.kernels[producer].reads(), self.kernels[producer].stores.iter());
-        self.kernels[consumer].reads().any(is_late)
-            && self.ir.temporary_bytes(reads) > self.ir.temporary_bytes(stores.map(|store| &store.to))
+    /// Whether a kernel reads more bytes of temporaries than it writes, so that delaying it would cost memory.
+    fn frees_memory(&self, key: KernelKey) -> bool {
+        let kernel = &self.kernels[key];
+        self.ir.temporary_bytes(kernel.reads()) > self.ir.temporary_bytes(kernel.stores.iter().map(|store| &store.to))
+    }
+
+    /// Whether a consumer reads a large buffer that the script computes well after a producer.
+    fn reads_later_result(&self, consumer: KernelKey, producer: KernelKey) -> bool {
+        const WELL_AFTER: usize = 4;
+        let is_later = |&writer: &usize| self.kernels[self.owner(writer)].position > self.kernels[producer].position + WELL_AFTER;
+        let mut buffers = self.kernels[consumer].reads().map(|access| self.ir.buffer(access.buffer));
+        buffers.any(|buffer| buffer.bytes >= WORTH_FREEING && buffer.writers.last().is_some_and(is_later))
     }
 
     fn try_fuse(
@@ -118,8 +119,11 @@ impl Fusion<'_> {
         if self.kernels[consumer].after.iter().any(|&other| self.owner(other) == producer) {
             return Err("it must wait for that kernel to finish".into());
         }
-        if self.would_hold_operands(producer, consumer) {
-            return Err("it also needs a result from much later in the script, and that kernel's operands would stay in memory".into());
+        if self.reads_later_result(consumer, producer) && self.frees_memory(producer) {
+            return Err(
+                "it also needs a result from much later in the script, and that kernel's operands would stay in memory"
+                    .into(),
+            );
         }
         let is_private = |id: &BufferId| self.readers_of(*id).rev().all(|other| other == producer || other == consumer);
         let has_no_earlier_reader = |id: &BufferId| {
@@ -139,7 +143,14 @@ impl Fusion<'_> {
         if delay > 0 && (!may_wait || self.awaited.contains_key(producer)) {
             return Err("it also needs a later result, and others wait for that kernel".into());
         }
-        if delay > 1 && self.kernels[producer].kind != KernelKind::Elementwise {
+        // A term of a running sum may as well wait for the terms before it, and then needs no memory of its own.
+        let position = |key: KernelKey| self.kernels[key].position;
+        let is_next_term = || {
+            written.iter().any(|&id| self.ir.buffer(id).bytes >= WORTH_FREEING)
+                && dependencies.iter().all(|&other| position(other) <= position(producer))
+                && !self.frees_memory(producer)
+        };
+        if delay > 1 && self.kernels[producer].kind != KernelKind::Elementwise && !is_next_term() {
             return Err("it also needs a much later result, which would hold that kernel up".into());
         }
 

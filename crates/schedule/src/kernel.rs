@@ -27,6 +27,8 @@ pub struct PendingKernel {
     pub after: Vec<usize>,
     /// The node that does most of its work.
     pub main: NodeId,
+    /// Its place in the script's order: the number, before fusion, of the kernel that does most of its work.
+    pub position: usize,
     pub notes: Vec<Note>,
     pub level: u32,
     /// Whether any kernel waits for it.
@@ -112,7 +114,11 @@ impl KernelIr {
     /// The bytes of the distinct temporaries among some accesses.
     pub fn temporary_bytes<'a>(&self, accesses: impl Iterator<Item = &'a Access>) -> usize {
         let ids = BTreeSet::from_iter(accesses.map(|access| access.buffer));
-        ids.into_iter().map(|id| self.buffer(id)).filter(|buffer| buffer.is_temporary()).map(|buffer| buffer.bytes).sum()
+        ids.into_iter()
+            .map(|id| self.buffer(id))
+            .filter(|buffer| buffer.is_temporary())
+            .map(|buffer| buffer.bytes)
+            .sum()
     }
 
     /// For each buffer, the kernels that read it, in their order.

@@ -18,6 +18,7 @@ mod pricing;
 mod request;
 mod retile;
 mod schedule;
+mod shape_history;
 mod simplify;
 #[cfg(test)]
 mod tests;
@@ -30,6 +31,7 @@ pub use pricing::Pricing;
 pub use request::{InputLayout, InputStart, Request};
 pub use retile::TunedTile;
 pub use schedule::{Output, Schedule, ScheduleError};
+pub use shape_history::ShapeHistory;
 use tefra_plan::Capabilities;
 pub use tiling::tile_candidates;
 
@@ -43,5 +45,6 @@ pub fn schedule(request: Request<'_>, capabilities: &Capabilities) -> Result<Sch
     let memory = memory::plan(&mut ir, request, capabilities);
     let mut schedule = emit::emit(ir, memory, request, capabilities);
     schedule.bounds = check::check(&schedule, request.inputs.len()).map_err(ScheduleError::Unsound)?;
+    if std::env::var("DUMP").is_ok() { eprintln!("PLAN {:?} {}", schedule.allocations, schedule.explanation.steps.iter().map(|s| format!("\n {} {}", s.level, s.label)).collect::<String>()); }
     Ok(schedule)
 }

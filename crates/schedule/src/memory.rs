@@ -16,6 +16,7 @@ use crate::kernel::KernelIr;
 pub struct MemoryPlan {
     pub places: Vec<Place>,
     pub allocations: Vec<usize>,
+    pub first_scratch: usize,
     pub peak: Vec<PeakBuffer>,
 }
 
@@ -80,6 +81,7 @@ pub fn plan(ir: &mut KernelIr, request: Request<'_>, capabilities: &Capabilities
     owners.iter().for_each(|(reuser, owner)| places[reuser.0 as usize] = places[owner.0 as usize]);
     let at_peak = lifetimes.iter().filter(|(_, (_, lifetime))| (lifetime.first..=lifetime.last).contains(&fullest));
     peak.extend(at_peak.map(|(&id, _)| holding(ir.buffer(id), BufferRole::Temporary)));
+    let first_scratch = allocations.len();
     allocations.extend(slabs);
-    MemoryPlan { places, allocations, peak }
+    MemoryPlan { places, allocations, first_scratch, peak }
 }

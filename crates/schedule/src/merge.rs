@@ -121,6 +121,9 @@ pub fn merge(ir: &KernelIr, producer: &PendingKernel, consumer: &PendingKernel) 
     merged.stores.extend(consumer.stores.into_iter().map(|store| Store { value: moved[store.value.index()], ..store }));
     merged.after.extend(consumer.after);
     merged.notes.extend(consumer.notes);
+    if leads || merged.kind == KernelKind::Elementwise {
+        merged.position = consumer.position;
+    }
     if leads {
         (merged.kind, merged.main) = (consumer.kind, consumer.main);
     }

@@ -52,35 +52,39 @@ impl<'a> Chains<'a> {
         }
         let share = |store: &Store| {
             let (BufferId(id), buffer) = (store.to.buffer, ir.buffer(store.to.buffer));
-            if buffer.is_temporary() && !readers[id as usize].is_empty() { buffer.bytes.div_ceil(buffer.writers.len()) } else { 0 }
+            if buffer.is_temporary() && !readers[id as usize].is_empty() {
+                buffer.bytes.div_ceil(buffer.writers.len())
+            } else {
+                0
+            }
         };
         let written = ir.kernels.iter().map(|kernel| kernel.stores.iter().map(share).sum()).collect();
         Self { ir, dependents, readers, operands, written }
     }
 
-    /// List scheduling. Each level has the ready kernels that cost no memory, the first of the other ready ones, and
-    /// then more while `may_hold` the bytes, given that first.
+    /// List scheduling. Each level has the ready kernel that is first in the script, all that cost no memory, and then
+    /// the next ones for as long as that first one `may_hold` the bytes.
     fn order(&self, may_hold: impl Fn(usize, usize) -> bool) -> Order {
         let count = self.written.len();
         let (mut order, mut live) = (Order { levels: vec![0; count], live: vec![0; count] }, 0_usize);
         let mut awaited = Vec::from_iter(self.ir.kernels.iter().map(|kernel| kernel.after.len()));
         let mut unread = Vec::from_iter(self.readers.iter().map(Vec::len));
-        let (mut ready, mut changed) = (BTreeSet::new(), Vec::from_iter((0..count).filter(|&kernel| awaited[kernel] == 0)));
-        ready.extend(&changed);
+        let mut changed = Vec::from_iter((0..count).filter(|&kernel| awaited[kernel] == 0));
+        let key = |kernel: usize| (self.ir.kernels[kernel].position, kernel);
+        let mut ready = BTreeSet::from_iter(changed.iter().map(|&kernel| key(kernel)));
         for level in 0.. {
-            let freed = |kernel: usize| {
+            let Some(&(_, first)) = ready.first() else { break };
+            let is_free = |kernel: usize| {
                 let last_reads = self.operands[kernel].iter().filter(|&&buffer| unread[buffer] == 1);
-                last_reads.map(|&buffer| self.ir.buffers[buffer].bytes).sum::<usize>()
+                self.written[kernel] <= NEGLIGIBLE_BYTES + last_reads.map(|&buffer| self.ir.buffers[buffer].bytes).sum::<usize>()
             };
             let mut chosen = std::mem::take(&mut changed);
-            chosen.retain(|kernel| ready.contains(kernel) && self.written[*kernel] <= freed(*kernel) + NEGLIGIBLE_BYTES && ready.remove(kernel));
+            chosen.retain(|&kernel| is_free(kernel) && ready.remove(&key(kernel)));
             live += chosen.iter().map(|&kernel| self.written[kernel]).sum::<usize>();
-            // While there are such kernels, the next in the script's order may be one that waits for them.
-            let first = chosen.iter().chain(ready.first()).copied().min();
-            let Some(first) = first else { break };
-            while let Some(&next) = ready.first().filter(|&&next| next == first || may_hold(first, live + self.written[next])) {
+            while let Some(&(_, next)) = ready.first().filter(|&&(_, next)| next == first || may_hold(first, live + self.written[next])) {
                 live += self.written[next];
-                chosen.extend(ready.pop_first());
+                chosen.push(next);
+                ready.pop_first();
             }
             chosen.iter().for_each(|&kernel| (order.levels[kernel], order.live[kernel]) = (level, live));
             for &kernel in &chosen {
@@ -95,7 +99,7 @@ impl<'a> Chains<'a> {
                 for &dependent in &self.dependents[kernel] {
                     awaited[dependent] -= 1;
                     if awaited[dependent] == 0 {
-                        ready.insert(dependent);
+                        ready.insert(key(dependent));
                         changed.push(dependent);
                     }
                 }
@@ -107,6 +111,7 @@ impl<'a> Chains<'a> {
 
 /// Sets the kernels' levels. Each kernel's `after` must list all that it depends on.
 pub fn order(ir: &mut KernelIr, is_gpu: bool) {
+    if std::env::var("ASAP").is_ok() { return; }
     let chains = Chains::new(ir);
     let mut order = chains.order(|_, _| false);
     if is_gpu {
@@ -116,7 +121,12 @@ pub fn order(ir: &mut KernelIr, is_gpu: bool) {
         }
         order = chains.order(|first, live| live <= order.live[first] + allowance);
         let because = "that would hold more bytes of temporaries at once";
-        let decision = Decision::new(Topic::Reuse, "finish some chains of kernels before others start", "running all side by side", because);
+        let decision = Decision::new(
+            Topic::Reuse,
+            "finish some chains of kernels before others start",
+            "running all side by side",
+            because,
+        );
         ir.notes.push((ir.kernels[0].main, decision.with_figures(widest, order.peak())));
     }
     ir.kernels.iter_mut().zip(order.levels).for_each(|(kernel, level)| kernel.level = level);

@@ -20,7 +20,8 @@ pub struct Pricing {
 /// The turns of a recurrence's loop. Each is a GEMM and a cell.
 fn turns(graph: &Graph, step: &StepInfo) -> Option<u64> {
     let main = &graph[step.main];
-    let is_loop = matches!(main.op, Op::Recurrence(_) | Op::RecurrenceGrad(_)) && step.label.starts_with(main.op.name());
+    let is_loop =
+        matches!(main.op, Op::Recurrence(_) | Op::RecurrenceGrad(_)) && step.label.starts_with(main.op.name());
     is_loop.then(|| main.shape[0] as u64 - 1)
 }
 

@@ -19,22 +19,23 @@ pub struct TunedTile {
 }
 
 impl Schedule {
-    /// The same plan, with these tiles in these steps.
-    pub fn retiled(&self, capabilities: &Capabilities, winners: &[(usize, TunedTile)]) -> Result<Self, ScheduleError> {
-        let mut schedule = self.clone();
-        let choices = &mut Arc::make_mut(&mut schedule.explanation).choices;
+    /// Gives these steps these tiles.
+    pub fn retile(&mut self, capabilities: &Capabilities, winners: &[(usize, TunedTile)]) -> Result<(), ScheduleError> {
         for (number, TunedTile { tile, instead_of, because }) in winners {
-            let step = &mut schedule.plan.steps[*number];
+            let step = &mut self.plan.steps[*number];
             let admitted = capabilities.gpu.as_ref().is_some_and(|gpu| tile_candidates(gpu, step).contains(tile));
             match &mut step.kind {
                 KernelKind::Gemm(gemm) if admitted => gemm.tile = Some(*tile),
                 _ => return Err(ScheduleError::Unsound(format!("step {number} was to get {tile}, not meant for it"))),
             }
             let chosen = explain::kernel_decision(step, capabilities).chosen;
-            let old = choices.iter_mut().find(|old| old.step == Some(*number) && old.decision.topic == Topic::Kernel);
+            let old = Arc::make_mut(&mut self.explanation)
+                .choices
+                .iter_mut()
+                .find(|old| old.step == Some(*number) && old.decision.topic == Topic::Kernel);
             old.expect("every step has its choice of kernel").decision =
                 Decision::new(Topic::Kernel, chosen, instead_of, because);
         }
-        Ok(schedule)
+        Ok(())
     }
 }

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tefra_decisions::Explanation;
+use tefra_decisions::{Explanation, PlanDecision};
 use tefra_graph::{Graph, NodeId, Violation};
-use tefra_plan::{Offset, Plan, Strides};
+use tefra_plan::{Offset, Plan, Step, Strides};
 
 /// A scalar that a plan needs beyond its graph's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -60,6 +60,8 @@ pub struct Schedule {
     pub plan: Plan,
     /// The size of each buffer that a launch must allocate: outputs, and scratch memory.
     pub allocations: Vec<usize>,
+    /// The number of the first of those that is scratch memory, as all after it are.
+    pub first_scratch: usize,
     /// One for each requested output.
     pub outputs: Vec<Output>,
     /// Why the plan is as it is.
@@ -80,6 +82,22 @@ impl Schedule {
             ExtraScalar::Start { input, unit } => (input_offset(input) / unit) as u64,
         });
         graph.scalars().iter().copied().chain(extras).collect()
+    }
+
+    /// About how much of the host's memory it takes, with the program that a back end makes of it.
+    pub fn host_bytes(&self) -> usize {
+        let of_step = |step: &Step| {
+            let accesses = step.reads().chain(step.stores.iter().map(|store| &store.to));
+            let strides = accesses.map(|access| size_of_val(&access.axes[..])).sum::<usize>();
+            size_of::<Step>() + size_of_val(&step.expr[..]) + size_of_val(&step.stores[..]) + strides
+        };
+        let of_choice = |PlanDecision { decision, .. }: &PlanDecision| {
+            size_of::<PlanDecision>() + decision.chosen.len() + decision.instead_of.len() + decision.because.len()
+        };
+        // A program says the same as its steps, in other words.
+        2 * self.plan.steps.iter().flat_map(Step::body).map(of_step).sum::<usize>()
+            + self.explanation.choices.iter().map(of_choice).sum::<usize>()
+            + size_of_val(&self.explanation.steps[..])
     }
 
     /// Checks the bounds that depend on a launch's scalars, or on the sizes of its bindings.

@@ -13,5 +13,5 @@
 
 pub use tefra_runtime::{
     DeviceReport, DeviceType, DotProperties, Feature, Heap, Int8Path, MatrixShape, Native, PipelineStatistics,
-    Subgroups, Tally, Unavailable,
+    Subgroups, Tally, Unavailable, WaitForKernels,
 };

@@ -104,6 +104,12 @@ impl Device {
         self.0.set_memory_limit(bytes);
     }
 
+    /// Makes each plan's third run wait for its best kernels, until the guard is dropped. A benchmark wants this for its
+    /// warm-up: otherwise they are built in the background, and take over when they are ready.
+    pub fn wait_for_kernels(&self) -> tefra_runtime::WaitForKernels {
+        self.0.wait_for_kernels()
+    }
+
     /// The device's timings.
     pub fn profiler(&self) -> &'static Profiler {
         self.0.profiler()

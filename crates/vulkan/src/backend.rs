@@ -9,8 +9,8 @@ use rustc_hash::FxHashSet;
 use tefra_graph::Site;
 use tefra_kernels::Kernel;
 use tefra_plan::{
-    Backend, BackendError, Buffer, Capabilities, Counters, DeviceReport, DeviceType, DiskCache, FaultCell, Launch,
-    Memory, PipelineStatistics, Plan, Sizes, Step, Tile,
+    Backend, BackendError, Buffer, Capabilities, Counters, DeviceReport, DiskCache, FaultCell, Launch, Memory,
+    PipelineStatistics, Plan, Sizes, Step, Tile,
 };
 use tefra_profiler::metrics::{Metric, Source};
 use tefra_profiler::{ProbeRequest, Profiler, Sample, ShaderClock, Timing};
@@ -22,7 +22,7 @@ use crate::instance::Instance;
 use crate::options::Options;
 use crate::pipelines::Pipelines;
 use crate::pool::{FirstWriter, Lease, Pool};
-use crate::program::{Arguments, Program};
+use crate::program::{Arguments, Program, recipes};
 use crate::queue::Queue;
 use crate::{Result, exit};
 
@@ -120,6 +120,31 @@ impl Vulkan {
         Ok(Box::new(Arc::new(program)))
     }
 
+    fn allocate_for(&self, writer: FirstWriter, bytes: usize) -> Result<Buffer> {
+        self.device.check_health()?;
+        let location = self.pool.output_location(bytes);
+        match self.pool.reuse(location, bytes, writer) {
+            Some(buffer) => Ok(Box::new(buffer)),
+            None => Ok(Box::new(self.call(|| self.pool.take(location, bytes, writer))?)),
+        }
+    }
+
+    /// Builds a plan's program, and meanwhile checks those of its kernels that have not been used yet.
+    fn checked(&self, plan: &Plan, build: impl FnOnce() -> Result<tefra_plan::Program>) -> Result<tefra_plan::Program> {
+        let width = *self.subgroup_width.lock();
+        let limits = self.device.physical.limits(width);
+        let build = || self.check_matrices(plan, &limits, width).and_then(|()| build());
+        let unchecked = self.unchecked_kernels(plan, &limits);
+        if unchecked.is_empty() {
+            return build();
+        }
+        std::thread::scope(|scope| {
+            let check = scope.spawn(|| self.check_kernels(&unchecked));
+            let program = build();
+            check.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(program)
+        })
+    }
+
     fn probe_clock(&self) -> Result<bool> {
         if let Some(&advances) = self.clock_advances.get() {
             return Ok(advances);
@@ -160,10 +185,8 @@ impl Vulkan {
         if batches.is_empty() {
             return Ok(());
         }
-        // A software driver compiles on its own thread after the submission, and registers exit handlers then.
-        if self.device.physical.device_type == DeviceType::Software {
-            exit::reregister_on_thread_exit();
-        }
+        // Compilers on other threads, ours or a software driver's, register exit handlers after the submission.
+        exit::reregister_on_thread_exit();
         let LaunchState { recent, addresses } = &mut *self.launches.lock();
         addresses.clear();
         for &memory in launch.bindings {
@@ -205,12 +228,11 @@ impl Backend for Vulkan {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        self.device.check_health()?;
-        let location = self.pool.output_location(bytes);
-        match self.pool.reuse(location, bytes, FirstWriter::Launch) {
-            Some(buffer) => Ok(Box::new(buffer)),
-            None => Ok(Box::new(self.call(|| self.pool.take(location, bytes, FirstWriter::Launch))?)),
-        }
+        self.allocate_for(FirstWriter::Launch, bytes)
+    }
+
+    fn allocate_scratch(&self, bytes: usize) -> Result<Buffer> {
+        self.allocate_for(FirstWriter::Scratch, bytes)
     }
 
     fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
@@ -236,18 +258,14 @@ impl Backend for Vulkan {
     }
 
     fn prepare(&self, plan: &Plan, sizes: Sizes) -> Result<tefra_plan::Program> {
+        self.checked(plan, || self.prepare_unchecked(plan, sizes))
+    }
+
+    fn prepare_if_built(&self, plan: &Plan, sizes: Sizes) -> Result<Option<tefra_plan::Program>> {
         let width = *self.subgroup_width.lock();
-        let limits = self.device.physical.limits(width);
-        let build = || self.check_matrices(plan, &limits, width).and_then(|()| self.prepare_unchecked(plan, sizes));
-        let unchecked = self.unchecked_kernels(plan, &limits);
-        if unchecked.is_empty() {
-            return build();
-        }
-        std::thread::scope(|scope| {
-            let check = scope.spawn(|| self.check_kernels(&unchecked));
-            let program = build();
-            check.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(program)
-        })
+        let kernels = tefra_kernels::kernels(&plan.steps, &self.device.physical.limits(width), sizes)?;
+        let is_built = self.pipelines.has_built(&recipes(&self.device, plan, &kernels, width)?);
+        is_built.then(|| self.checked(plan, || self.link(plan, kernels, width))).transpose()
     }
 
     fn custom_shared_bytes(&self, step: &Step) -> Result<u64> {

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use rayon::iter::{ParallelBridge, ParallelIterator};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use rustc_hash::{FxHashMap, FxHashSet};
-use tefra_plan::{BackendError, Counters, DiskCache, PipelineStatistics};
+use tefra_plan::{BACKGROUND_THREAD, BackendError, Counters, DiskCache, PipelineStatistics};
 
 use crate::device::Device;
 use crate::native::Function;
@@ -20,16 +20,19 @@ const IDLE_PIPELINES: usize = 512;
 /// Both compilers recurse over a kernel's expressions.
 const COMPILER_STACK_BYTES: usize = 32 << 20;
 
-/// The threads that compile, one for each core. They start with the first pipeline.
+/// The threads that compile, one for each core. They start with the first pipeline. What is built in the background has
+/// threads of its own, so that a step never waits behind it, and leaves the script a core.
 fn compiler_threads() -> Result<&'static ThreadPool> {
-    static POOL: OnceLock<ThreadPool> = OnceLock::new();
-    if let Some(pool) = POOL.get() {
+    static POOLS: [OnceLock<ThreadPool>; 2] = [const { OnceLock::new() }; 2];
+    let is_background = usize::from(std::thread::current().name() == Some(BACKGROUND_THREAD));
+    if let Some(pool) = POOLS[is_background].get() {
         return Ok(pool);
     }
-    let pool =
-        ThreadPoolBuilder::new().thread_name(|_| "tefra-compile".into()).stack_size(COMPILER_STACK_BYTES).build();
+    let threads = std::thread::available_parallelism().map_or(1, usize::from) - is_background;
+    let pool = ThreadPoolBuilder::new().num_threads(threads.max(2)).thread_name(|_| "tefra-compile".into());
+    let pool = pool.stack_size(COMPILER_STACK_BYTES).build();
     let refused = |error| BackendError::Driver(format!("the system refused a thread to compile shaders on: {error}"));
-    pool.map(|pool| POOL.get_or_init(|| pool)).map_err(refused)
+    pool.map(|pool| POOLS[is_background].get_or_init(|| pool)).map_err(refused)
 }
 
 enum Built {
@@ -111,6 +114,13 @@ impl Pipelines {
             compiler_threads()?.install(|| missing.iter().par_bridge().try_for_each(build))?;
         }
         Ok(slots)
+    }
+
+    /// Whether [`Self::obtain`] would build nothing.
+    pub fn has_built(&self, recipes: &[Recipe<'_>]) -> bool {
+        let keys: Vec<_> = recipes.iter().map(|recipe| recipe.key(&self.device)).collect();
+        let table = self.table.lock();
+        keys.iter().all(|key| table.slots.get(key).is_some_and(|(slot, _)| slot.built.get().is_some()))
     }
 
     fn slots(&self, keys: &[u128]) -> Vec<Arc<Slot>> {

@@ -39,6 +39,8 @@ pub fn class(bytes: usize) -> (usize, usize) {
 pub enum FirstWriter {
     /// A launch. It runs after those that used the block before, so they need not have finished.
     Launch,
+    /// Likewise, and it is given back at once, so a block of any size wastes nothing.
+    Scratch,
     /// The host, or another queue.
     Other,
 }
@@ -162,14 +164,20 @@ impl Pool {
             return None;
         }
         let mut lists = self.lists.lock();
-        let list = &mut lists.free[location as usize][class(bytes).0];
-        let FreeBlock { block, .. } = match writer {
-            FirstWriter::Launch => list.pop_back()?,
-            FirstWriter::Other => {
-                let finished = self.timeline.finished();
-                list.remove(list.iter().position(|free| free.block.last_use() <= finished)?)?
-            }
+        // Where sizes vary, free blocks pile up in other classes. Then some waste is better than a call to the driver.
+        let is_crowded = lists.reserved.iter().sum::<usize>() - lists.live > lists.peak.max(MIN_CACHED_BYTES) / 2;
+        let classes = match writer {
+            FirstWriter::Scratch => usize::MAX,
+            _ if is_crowded => CLASSES_PER_DOUBLING + 1,
+            _ => 1,
         };
+        let finished = if writer == FirstWriter::Other { self.timeline.finished() } else { u64::MAX };
+        let take = |list: &mut VecDeque<FreeBlock>| match writer {
+            FirstWriter::Other => list.remove(list.iter().position(|free| free.block.last_use() <= finished)?),
+            _ => list.pop_back(),
+        };
+        let FreeBlock { block, .. } =
+            lists.free[location as usize][class(bytes).0..].iter_mut().take(classes).find_map(take)?;
         lists.mark_used(&block);
         Some(Lease { block: Some(block), bytes, pool: self.clone() })
     }
@@ -272,6 +280,7 @@ impl Drop for Lease {
         lists.live -= block.size;
         lists.returns += 1;
         let returned = lists.returns;
-        lists.free[block.location as usize][class(self.bytes).0].push_back(FreeBlock { block, returned });
+        let list = &mut lists.free[block.location as usize][class(block.size).0];
+        list.push_back(FreeBlock { block, returned });
     }
 }

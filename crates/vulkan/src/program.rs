@@ -151,7 +151,12 @@ fn admit_sum(kernel: &str, step: &Step) -> Result<()> {
 
 /// What each kernel of a plan is built from, and then the builder of tensor maps if there are any. `pinned` is the
 /// subgroup width that was asked for.
-pub fn recipes<'a>(device: &Device, plan: &'a Plan, kernels: &'a [Kernel], pinned: Option<usize>) -> Result<Vec<Recipe<'a>>> {
+pub fn recipes<'a>(
+    device: &Device,
+    plan: &'a Plan,
+    kernels: &'a [Kernel],
+    pinned: Option<usize>,
+) -> Result<Vec<Recipe<'a>>> {
     static MAP_BUILDER: LazyLock<Arc<str>> = LazyLock::new(|| "tensor maps".into());
     let (limits, controllable) = (device.physical.limits(pinned), device.physical.optional.subgroup_range.is_some());
     let steps = plan.steps.iter().zip(&plan.labels).flat_map(|(step, label)| step.body().iter().zip(repeat(label)));
@@ -211,16 +216,17 @@ impl Program {
             };
             Dispatch { target, parameters: parameters.into(), maps: first_map..maps.len(), slot: slot.clone() }
         };
-        let steps = plan.steps.iter().map(|step| step.body().iter().map(|_| dispatch(step.turns())).collect()).collect();
+        let steps =
+            plan.steps.iter().map(|step| step.body().iter().map(|_| dispatch(step.turns())).collect()).collect();
         let map_builder = slots.last().cloned().filter(|_| !maps.is_empty());
         Ok(Self { steps, maps, table_bytes, layout: pipelines.layout, map_builder, device: device.clone() })
     }
 
     /// The program of a launch, if this device prepared it.
     pub fn recognize<'a>(device: &Arc<Device>, launch: &Launch<'a>) -> Result<&'a Arc<Self>> {
-        let program = (&**launch.program as &dyn Any).downcast_ref::<Arc<Self>>().filter(|program| {
-            Arc::ptr_eq(&program.device, device) && program.steps.len() == launch.plan.steps.len()
-        });
+        let program = (&**launch.program as &dyn Any)
+            .downcast_ref::<Arc<Self>>()
+            .filter(|program| Arc::ptr_eq(&program.device, device) && program.steps.len() == launch.plan.steps.len());
         program.ok_or_else(|| BackendError::Unsupported("the program is for another device or plan".into()))
     }
 
@@ -334,7 +340,14 @@ impl Program {
         1
     }
 
-    fn dispatch(&self, commands: vk::CommandBuffer, dispatch: &Dispatch, turn: Option<(tefra_graph::Slot, usize)>, arguments: &Arguments<'_>, bound: &mut vk::Pipeline) {
+    fn dispatch(
+        &self,
+        commands: vk::CommandBuffer,
+        dispatch: &Dispatch,
+        turn: Option<(tefra_graph::Slot, usize)>,
+        arguments: &Arguments<'_>,
+        bound: &mut vk::Pipeline,
+    ) {
         let mut block = arguments.encode(dispatch, turn);
         let (pipeline, table_offset, [x, y, z]) = match dispatch.target {
             Target::Shader { pipeline, table_offset, grid } => (pipeline, table_offset, grid),

@@ -46,6 +46,7 @@ fn step(pass: AttentionPass, kernel: AttentionKernel, dtype: DType, [length, hea
         expr,
         stores: stores.collect(),
         level: 0,
+        stable_sizes: None,
     }
 }
 

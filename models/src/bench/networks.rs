@@ -34,7 +34,8 @@ struct BertLayer {
 
 impl Bert {
     pub fn new(vocabulary: usize, layers: usize, width: usize, device: &Device) -> Self {
-        let (square, norm) = (|| nn::Linear::new(width, width, device), || nn::LayerNorm::new(width, device).eps(1e-12));
+        let (square, norm) =
+            (|| nn::Linear::new(width, width, device), || nn::LayerNorm::new(width, device).eps(1e-12));
         let layer = |_| BertLayer {
             query: square(),
             key: square(),
@@ -47,7 +48,16 @@ impl Bert {
         };
         let [tokens, positions, segments] = [vocabulary, 512, 2].map(|rows| nn::Embedding::new(rows, width, device));
         let (layers, head) = ((0..layers).map(layer).collect(), nn::Linear::new(width, 2, device));
-        Self { tokens, positions, segments, norm: norm(), layers, pooler: square(), head, dropout: nn::Dropout::new(DROPOUT) }
+        Self {
+            tokens,
+            positions,
+            segments,
+            norm: norm(),
+            layers,
+            pooler: square(),
+            head,
+            dropout: nn::Dropout::new(DROPOUT),
+        }
     }
 }
 
@@ -56,7 +66,8 @@ impl Forward for Bert {
         let [batch, time] = ids.dims();
         let positions = self.positions.weight().value().narrow(0, 0, time);
         let embedded = self.tokens.forward(ids) + positions + self.segments.forward(&ids.zeros_like());
-        let (mut x, mask) = (self.dropout.forward(&self.norm.forward(&embedded)), ids.ne(0).reshape([batch, 1, 1, time]));
+        let (mut x, mask) =
+            (self.dropout.forward(&self.norm.forward(&embedded)), ids.ne(0).reshape([batch, 1, 1, time]));
         for layer in &self.layers {
             x = layer.forward(&x, &mask, &self.dropout);
         }
@@ -67,9 +78,12 @@ impl Forward for Bert {
 impl BertLayer {
     #[tefra::scoped]
     fn forward(&self, x: &Tensor, mask: &Tensor, dropout: &nn::Dropout) -> Tensor {
-        let heads = |linear: &nn::Linear| linear.forward(x).unflatten(-1, [x.size(-1) / HEAD_WIDTH, HEAD_WIDTH]).transpose(1, 2);
+        let heads = |linear: &nn::Linear| {
+            linear.forward(x).unflatten(-1, [x.size(-1) / HEAD_WIDTH, HEAD_WIDTH]).transpose(1, 2)
+        };
         let options = Attention::new().attn_mask(mask).dropout_p(dropout.active_probability());
-        let mixed = heads(&self.query).scaled_dot_product_attention_with(&heads(&self.key), &heads(&self.value), options);
+        let mixed =
+            heads(&self.query).scaled_dot_product_attention_with(&heads(&self.key), &heads(&self.value), options);
         let x = self.norm1.forward(&(x + dropout.forward(&self.out.forward(&mixed.transpose(1, 2).flatten(2, 3)))));
         self.norm2.forward(&(&x + dropout.forward(&self.down.forward(&self.up.forward(&x).gelu()))))
     }

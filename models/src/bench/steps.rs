@@ -50,8 +50,12 @@ pub fn step(workload: Workload, precision: DType, device: &Device) -> Result<(St
     };
     let imagenet = |scale: Scale| images(scale.pick([64, 3, 224, 224], [4, 3, 64, 64]), 1000, device);
     Ok(match workload {
-        Workload::Mlp => training(Mlp::new([1, 28, 28], 10, device), sgd, precision, images([64, 1, 28, 28], 10, device)),
-        Workload::Cnn => training(Cnn::new([3, 32, 32], 100, device), sgd, precision, images([64, 3, 32, 32], 100, device)),
+        Workload::Mlp => {
+            training(Mlp::new([1, 28, 28], 10, device), sgd, precision, images([64, 1, 28, 28], 10, device))
+        }
+        Workload::Cnn => {
+            training(Cnn::new([3, 32, 32], 100, device), sgd, precision, images([64, 3, 32, 32], 100, device))
+        }
         Workload::GptTiny => gpt(GptConfig::tiny(65), 12),
         Workload::ResNet18 => {
             let model = ResNet::new(&ResNetConfig::resnet18(10).stem(Stem::Small), device);
@@ -62,7 +66,8 @@ pub fn step(workload: Workload, precision: DType, device: &Device) -> Result<(St
         Workload::Bert(scale) | Workload::BertRagged(scale) => {
             let [vocabulary, layers, width, rows] = scale.pick([30_522, 12, 768, 32], [4096, 4, 256, 8]);
             let [fixed, shortest, longest] = scale.pick([128, 37, 181], [64, 19, 91]);
-            let ragged = (0..LENGTHS).map(|number| shortest + 7 * number % LENGTHS * (longest - shortest) / (LENGTHS - 1));
+            let ragged =
+                (0..LENGTHS).map(|number| shortest + 7 * number % LENGTHS * (longest - shortest) / (LENGTHS - 1));
             let lengths = if workload == Workload::Bert(scale) { vec![fixed; BATCHES] } else { ragged.collect() };
             let batches = lengths.into_iter().map(|length| padded_texts([rows, length], vocabulary, device)).collect();
             training(Bert::new(vocabulary, layers, width, device), adamw(), precision, batches)

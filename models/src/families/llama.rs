@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 use tefra::Result;
-use tefra::nn::Rotary;
+use tefra::nn::{Rotary, Rotation};
 use tefra::prelude::*;
 
 use super::decoder::{INIT_STD, Sequence, embedding, linear, lm_head, split_heads};
@@ -125,8 +125,11 @@ impl Model for Llama {
     fn backbone(&self, inputs: &mut Inputs<'_>) -> Tensor {
         let mut sequence = Sequence::take(inputs, self.layers.len(), self.config.max_position_embeddings);
         let mut x = self.embed_tokens.forward(sequence.ids);
+        let counted = || Tensor::arange(sequence.ids.size(1), &x.device()) + sequence.start;
+        let positions = sequence.positions.map_or_else(counted, |positions| positions.unsqueeze(1));
+        let rotation = Rotary::new(self.config.rope_theta).at(&positions, self.config.head_dim);
         for (layer, block) in self.layers.iter().enumerate() {
-            x = block.forward(&x, &mut sequence, layer);
+            x = block.forward(&x, &rotation, &mut sequence, layer);
         }
         self.norm.forward(&x)
     }
@@ -249,7 +252,6 @@ impl Block {
                 v_proj: attention_linear(width, kv_heads * head_dim),
                 o_proj: attention_linear(heads * head_dim, width),
                 dropout: nn::Dropout::new(config.attention_dropout),
-                rotary: Rotary::new(config.rope_theta),
                 heads,
                 kv_heads,
             },
@@ -263,8 +265,8 @@ impl Block {
     }
 
     #[tefra::scoped]
-    fn forward(&self, x: &Tensor, sequence: &mut Sequence<'_>, layer: usize) -> Tensor {
-        let x = x + self.self_attn.forward(&self.input_layernorm.forward(x), sequence, layer);
+    fn forward(&self, x: &Tensor, rotation: &Rotation, sequence: &mut Sequence<'_>, layer: usize) -> Tensor {
+        let x = x + self.self_attn.forward(&self.input_layernorm.forward(x), rotation, sequence, layer);
         &x + self.mlp.forward(&self.post_attention_layernorm.forward(&x))
     }
 }
@@ -277,8 +279,6 @@ struct SelfAttention {
     o_proj: nn::Linear,
     dropout: nn::Dropout,
     #[module(skip)]
-    rotary: Rotary,
-    #[module(skip)]
     heads: usize,
     #[module(skip)]
     kv_heads: usize,
@@ -286,13 +286,9 @@ struct SelfAttention {
 
 impl SelfAttention {
     #[tefra::scoped]
-    fn forward(&self, x: &Tensor, sequence: &mut Sequence<'_>, layer: usize) -> Tensor {
-        let rotate = |x: Tensor| match sequence.positions {
-            Some(positions) => self.rotary.apply_at(&x, &positions.unsqueeze(1)),
-            None => self.rotary.apply(&x, sequence.start),
-        };
-        let q = rotate(split_heads(&self.q_proj.forward(x), self.heads));
-        let k = rotate(split_heads(&self.k_proj.forward(x), self.kv_heads));
+    fn forward(&self, x: &Tensor, rotation: &Rotation, sequence: &mut Sequence<'_>, layer: usize) -> Tensor {
+        let q = rotation.apply(&split_heads(&self.q_proj.forward(x), self.heads));
+        let k = rotation.apply(&split_heads(&self.k_proj.forward(x), self.kv_heads));
         let v = split_heads(&self.v_proj.forward(x), self.kv_heads);
         self.o_proj.forward(&sequence.attend(layer, [q, k, v], &self.dropout))
     }

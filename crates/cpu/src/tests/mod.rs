@@ -84,8 +84,14 @@ impl Outcome {
 
 impl Case {
     fn new(axes: &[usize]) -> Self {
-        let step =
-            Step { kind: KernelKind::Elementwise, axes: axes.into(), expr: Vec::new(), stores: Vec::new(), level: 0, stable_sizes: None };
+        let step = Step {
+            kind: KernelKind::Elementwise,
+            axes: axes.into(),
+            expr: Vec::new(),
+            stores: Vec::new(),
+            level: 0,
+            stable_sizes: None,
+        };
         Self { step, memory: Vec::new(), scalars: Vec::new() }
     }
 

@@ -117,6 +117,8 @@ fn a_scatter_adds_rows_in_their_order_and_skips_those_with_no_destination() {
         let mut case = Case::new(&[n, k]);
         let [index, order] = [&indices, &sorted].map(|list| case.buffer(DType::I32, list, dense(&[m])));
         let kind = KernelKind::Scatter {
+            levels: Vec::new(),
+            makes_level: false,
             op: Reduction::Sum,
             index,
             order,

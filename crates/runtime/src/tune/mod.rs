@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use tefra_graph::Site;
-use tefra_plan::{Capabilities, DeviceType, MmaKind, Tile, settings};
+use tefra_plan::{Capabilities, DeviceType, MmaKind, Plan, Program, Sizes, Tile, settings};
 use tefra_profiler::HostActivity;
 use tefra_schedule::{Schedule, TunedTile};
 
@@ -35,9 +35,9 @@ pub(crate) struct Tuner {
 }
 
 /// The steps of a plan that are one problem, and their work together.
-struct Group {
-    problem: GemmProblem,
-    steps: Vec<usize>,
+pub(crate) struct Group {
+    pub problem: GemmProblem,
+    pub steps: Vec<usize>,
     flops: u64,
 }
 
@@ -79,39 +79,35 @@ impl Tuner {
         Ok(Self::new(budget, settings::cache_dir().map(|folder| folder.join("tuning"))))
     }
 
-    /// The plan with its GEMMs' winners, or `None` if it has none to tune. `sites` are those of its nodes.
-    pub fn tune(&mut self, device: Device, schedule: &Schedule, sites: &[Site]) -> Result<Option<Schedule>> {
-        if self.budget == Some(Duration::ZERO) || device.is_dry() {
-            return Ok(None);
-        }
-        let (capabilities, spent) = (device.tile_limits(), self.spent);
-        let mut groups = groups(schedule, &capabilities);
-        if self.budget.is_none() {
-            groups.retain(|group| group.flops >= MIN_FLOPS && group.problem.tiles[0].mma != MmaKind::Fma);
-        }
-        if groups.is_empty() || self.budget.is_none() && device.report().device_type == DeviceType::Software {
-            return Ok(None);
-        }
-        let mut winners = Vec::new();
-        for Group { problem, steps, .. } in &groups {
-            let site = sites[schedule.explanation.steps[steps[0]].main.index()];
-            let winner = self.winner(device, problem, site)?;
-            winners.extend(steps.iter().map(|&step| (step, winner.clone())));
-        }
-        if self.spent > spent {
-            device.0.backend.release_memory();
-        }
-        schedule.retiled(&capabilities, &winners).map(Some).map_err(|error| Error::new(ErrorKind::Internal, error))
+    /// Those of a plan's GEMMs that are to be tuned.
+    pub fn groups(&self, device: Device, schedule: &Schedule) -> Vec<Group> {
+        let is_real = device.report().device_type != DeviceType::Software;
+        let is_large =
+            |group: &Group| is_real && group.flops >= MIN_FLOPS && group.problem.tiles[0].mma != MmaKind::Fma;
+        let mut groups = groups(schedule, &device.tile_limits());
+        groups.retain(|group| self.budget.map_or_else(|| is_large(group), |budget| !budget.is_zero()));
+        groups
     }
 
-    fn winner(&mut self, device: Device, problem: &GemmProblem, site: Site) -> Result<TunedTile> {
+    /// What is known of a problem. One that a budget did not reach stays untuned under that budget, or every process
+    /// would spend it again.
+    fn known(&self, device: Device, problem: &GemmProblem) -> Option<Outcome> {
+        let known = self.store.load(TuningCache::key(&device.report(), problem), problem.tiles.len());
+        known.filter(|outcome| !matches!(outcome, Outcome::OutOfBudget { under } if *under < self.budget.unwrap_or(DEFAULT_BUDGET)))
+    }
+
+    /// Whether [`Self::winner`] would run anything.
+    pub fn needs_trial(&self, device: Device, group: &Group) -> bool {
+        self.spent < self.budget.unwrap_or(DEFAULT_BUDGET) && self.known(device, &group.problem).is_none()
+    }
+
+    /// The tile of a problem, from a trial if that is needed.
+    pub fn winner(&mut self, device: Device, problem: &GemmProblem, site: Site) -> Result<TunedTile> {
         let (budget, tiles) = (self.budget.unwrap_or(DEFAULT_BUDGET), &problem.tiles);
         let key = TuningCache::key(&device.report(), problem);
         let planned =
             |because: String| TunedTile { tile: tiles[0], instead_of: list(tiles[1..].iter().copied()), because };
-        // A GEMM that a budget did not reach stays untuned under that budget, or every process would spend it again.
-        let known = self.store.load(key, tiles.len());
-        let known = known.filter(|outcome| !matches!(outcome, Outcome::OutOfBudget { under } if *under < budget));
+        let known = self.known(device, problem);
         let outcome = match known.clone() {
             Some(outcome) => outcome,
             None if self.spent >= budget => Outcome::OutOfBudget { under: budget },
@@ -147,5 +143,17 @@ impl Tuner {
         }
         let others = tiles.iter().copied().filter(|&tile| tile != tiles[winner]);
         Ok(TunedTile { tile: tiles[winner], instead_of: list(others), because })
+    }
+}
+
+impl Device {
+    /// Compiles the kernels of some trials, at the tuner's expense. They stay built while the result lives. A failure is
+    /// left for the trials to meet.
+    pub(crate) fn build_candidates<'a>(self, groups: impl Iterator<Item = &'a Group>) -> Option<Program> {
+        let (started, steps) = (Instant::now(), Vec::from_iter(groups.flat_map(|group| group.problem.plan().steps)));
+        let plan = Plan::sequential(steps, 0, |step| format!("tuning {}", step.kernel_name()));
+        let program = self.0.backend.prepare(&plan, Sizes::Specialized).ok();
+        self.0.tuner.lock().spent += started.elapsed();
+        program
     }
 }

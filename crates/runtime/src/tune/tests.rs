@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use tefra_decisions::Topic;
 use tefra_graph::{DType, Graph, Node, Op, Site};
 use tefra_plan::{KernelKind, Strides, settings};
 use tefra_schedule::{InputLayout, InputStart, Request, Schedule};
@@ -43,9 +42,12 @@ fn outcomes_outlive_the_tuner_and_only_a_larger_budget_or_a_damaged_file_brings_
     let tune = |budget, spent| {
         let (mut tuner, before) =
             (Tuner { spent, ..Tuner::new(budget, Some(folder.path().into())) }, device.counters());
-        let tuned = tuner.tune(device, &schedule, graph.sites()).unwrap()?;
-        let choice = tuned.explanation.choices.iter().find(|choice| choice.decision.topic == Topic::Kernel).unwrap();
-        Some((choice.decision.because.clone(), device.counters().dispatches > before.dispatches))
+        let group = tuner.groups(device, &schedule).pop()?;
+        let (needs_trial, winner) =
+            (tuner.needs_trial(device, &group), tuner.winner(device, &group.problem, graph.sites()[0]).unwrap());
+        let ran = device.counters().dispatches > before.dispatches;
+        assert!(needs_trial || !ran);
+        Some((winner.because, ran))
     };
     let expect = |budget, spent, words: &str, ran| {
         let outcome = tune(budget, spent).unwrap();

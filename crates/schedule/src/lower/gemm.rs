@@ -27,7 +27,14 @@ impl Lowering<'_> {
     }
 
     /// Adds a kernel that computes each sum in partitions, which multiply its first axis, and then their sum.
-    fn add_split_kernel(&mut self, id: NodeId, kind: KernelKind, mut axes: Vec<usize>, splits: usize, strides: Strides) -> Access {
+    fn add_split_kernel(
+        &mut self,
+        id: NodeId,
+        kind: KernelKind,
+        mut axes: Vec<usize>,
+        splits: usize,
+        strides: Strides,
+    ) -> Access {
         let (dtype, count, value) = (self.node(id).dtype, strides.count(), Term::leaf(Ty::F32, Kind::KernelOutput));
         axes[0] *= splits;
         let to = self.allocate(id, dtype, strides);
@@ -76,22 +83,32 @@ impl Lowering<'_> {
         let b = Access { axes: vec![join([&b.axes[0], &repeated(m), &b.axes[2], &b.axes[1]])], ..b };
         let b = term.include(&Term::load(b));
         let products = term.then(Ty::F32, |a| Kind::Binary(Binary::Mul, a, b));
-        narrowed(self.reduce_rows(id, products, Reduction::Sum, [batch * m * n, k], None, DType::F32), self.node(id).dtype)
+        narrowed(
+            self.reduce_rows(id, products, Reduction::Sum, [batch * m * n, k], None, DType::F32),
+            self.node(id).dtype,
+        )
     }
 
     /// The result, with its channels last. For the weight's gradient that is `[taps, channels]`.
     fn depthwise(&mut self, id: NodeId, node: &Node, shape: ConvShape, chunk: usize) -> Term {
         let (channels, [first, second]) = (shape.input[2], [node.inputs[0], node.inputs[1]]);
-        let by_taps = |count: usize| join(&[contiguous(channels), Strides::strided(count / channels, channels as isize)]);
+        let by_taps =
+            |count: usize| join(&[contiguous(channels), Strides::strided(count / channels, channels as isize)]);
         let (image, factors, strides) = if shape.conv.pass == ConvPass::WeightGrad {
             (self.image(second), self.image(first), by_taps(node.count()))
         } else {
             let count = self.node(second).count();
-            let weight = self.materialize_as(second, by_taps(count), "a depthwise convolution reads each tap's channels together");
+            let weight = self.materialize_as(
+                second,
+                by_taps(count),
+                "a depthwise convolution reads each tap's channels together",
+            );
             (self.image(first), Access { axes: vec![contiguous(count)], ..weight }, channels_last(&node.shape))
         };
-        let (kind, splits) = (KernelKind::Depthwise(Depthwise { image, factors, shape, chunk }), shape.gemm_sizes()[2].div_ceil(chunk));
-        let result = self.add_split_kernel(id, kind, vec![node.count() / channels, channels], splits, contiguous(node.count()));
+        let (kind, splits) =
+            (KernelKind::Depthwise(Depthwise { image, factors, shape, chunk }), shape.gemm_sizes()[2].div_ceil(chunk));
+        let result =
+            self.add_split_kernel(id, kind, vec![node.count() / channels, channels], splits, contiguous(node.count()));
         Term::load(Access { axes: vec![strides], ..result })
     }
 

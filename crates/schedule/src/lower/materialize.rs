@@ -51,6 +51,7 @@ impl Lowering<'_> {
             stores,
             after,
             main,
+            position: number,
             notes: Vec::new(),
             level: 0,
             has_dependents: false,

@@ -119,7 +119,7 @@ impl<'a> Lowering<'a> {
     /// Whether a node adds up temporaries that are larger than itself, and is read only much later, as a gradient
     /// is that accumulates over micro-batches.
     fn is_running_sum(&self, id: NodeId, node: &Node) -> bool {
-        const MUCH_LATER: usize = 32;
+        const MUCH_LATER: usize = 16;
         let bytes = node.count() * node.dtype.size();
         node.op == Op::Binary(Binary::Add)
             && self.graph.usage[id.index()].last > id.index() + MUCH_LATER

@@ -136,17 +136,27 @@ impl Lowering<'_> {
 
         let row = |ahead, plane| sweep.plane(&trajectory, planes, ahead, plane);
         let (product, expr) = (self.product(id, sweep, row(from, 0), weight, [1, gates]), &RefCell::default());
-        let bias = |gate| Access { axes: vec![join(&[repeated(sweep.batch), contiguous(hidden)])], ..sweep.at(&bias, 0, gate, [1, 0]) };
-        let of_hidden = Vec::from_iter((0..gates).map(|gate| product.total(expr, sweep, gate) + load(expr, bias(gate))));
+        let bias = |gate| Access {
+            axes: vec![join(&[repeated(sweep.batch), contiguous(hidden)])],
+            ..sweep.at(&bias, 0, gate, [1, 0])
+        };
+        let of_hidden =
+            Vec::from_iter((0..gates).map(|gate| product.total(expr, sweep, gate) + load(expr, bias(gate))));
         let of_input = Vec::from_iter((0..gates).map(|gate| load(expr, sweep.plane(&terms, gates, 0, gate))));
         let before = Vec::from_iter((0..states).map(|plane| load(expr, row(from, plane))));
-        let (mut after, valid) = (cells::forward(cell, &of_input, &of_hidden, &before), load(expr, sweep.valid(&valid)));
+        let (mut after, valid) =
+            (cells::forward(cell, &of_input, &of_hidden, &before), load(expr, sweep.valid(&valid)));
         after.iter_mut().zip(before).for_each(|(after, before)| *after = valid.select(*after, before));
         let step = sweep.cell(expr, (0..planes).map(|plane| (after[plane].reg, row(to, plane))));
         self.add_loop(id, sweep, product, step, trajectory)
     }
 
-    pub(super) fn recurrence_gradient(&mut self, id: NodeId, node: &Node, Recurrence { cell, reverse }: Recurrence) -> Term {
+    pub(super) fn recurrence_gradient(
+        &mut self,
+        id: NodeId,
+        node: &Node,
+        Recurrence { cell, reverse }: Recurrence,
+    ) -> Term {
         let [weight, valid, trajectory, incoming] = [0, 1, 2, 3].map(|operand| self.row_major(node.inputs[operand]));
         let (sweep, gates, states, planes) = (self.sweep(node, !reverse), cell.gates(), cell.states(), cell.planes());
         let [from, to] = [reverse, !reverse].map(usize::from);
@@ -157,12 +167,15 @@ impl Lowering<'_> {
 
         let row = |ahead, plane| sweep.plane(&gradient, planes, ahead, plane);
         let (product, expr) = (self.product(id, sweep, row(to, 0), weight, [gates, 1]), &RefCell::default());
-        let of_state = |state| load(expr, sweep.plane(&incoming, states, to, state)) + load(expr, row(to, gates + state));
+        let of_state =
+            |state| load(expr, sweep.plane(&incoming, states, to, state)) + load(expr, row(to, gates + state));
         let mut of_state = Vec::from_iter((0..states).map(of_state));
         of_state[0] = of_state[0] + product.total(expr, sweep, 0);
-        let saved = |ahead| Vec::from_iter((0..planes).map(|plane| load(expr, sweep.plane(&trajectory, planes, ahead, plane))));
+        let saved =
+            |ahead| Vec::from_iter((0..planes).map(|plane| load(expr, sweep.plane(&trajectory, planes, ahead, plane))));
         let constants = constants.map(|slot| Value::new(expr, Ty::F32, Kind::Scalar(slot)));
-        let (results, valid) = (cells::backward(cell, &of_state, [&saved(from), &saved(to)], constants), load(expr, sweep.valid(&valid)));
+        let (results, valid) =
+            (cells::backward(cell, &of_state, [&saved(from), &saved(to)], constants), load(expr, sweep.valid(&valid)));
         // A time that is not valid carries the state's gradient on, and gives its gates none.
         let passed = |plane: usize| plane.checked_sub(gates).and_then(|state| of_state.get(state).copied());
         let results = (0..planes).map(|plane| valid.select(results[plane], passed(plane).unwrap_or(constants[0])));

@@ -87,7 +87,7 @@ pub fn donate(ir: &mut KernelIr, request: Request<'_>) -> BTreeMap<BufferId, Buf
 pub fn reuse_operands(ir: &mut KernelIr) -> BTreeMap<BufferId, BufferId> {
     let (readers, mut owners, mut notes) = (ir.readers(), BTreeMap::new(), Vec::new());
     for (number, kernel) in ir.kernels.iter().enumerate() {
-        if !matches!(kernel.kind, KernelKind::Elementwise | KernelKind::Reduce(_)) {
+        if !matches!(kernel.kind, KernelKind::Elementwise | KernelKind::Reduce(_) | KernelKind::Gemm(_)) {
             continue;
         }
         let mut taken = Vec::new();

@@ -62,7 +62,7 @@ pub struct Check {
 ///
 /// It leaves the caller's generator and pending operations alone.
 pub fn examine(device: &Device) -> Result<Vec<Check>> {
-    let cpu = Device::cpu()?;
+    let (cpu, _waiting) = (Device::cpu()?, device.wait_for_kernels());
     let all = || CASES.iter().map(|case| check(case, device, &cpu)).collect();
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().name("tefra-doctor".into()).spawn_scoped(scope, all)?;

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use tefra_graph::Op;
 
 use crate::Tensor;
+use crate::args::constant;
 use crate::primitives::SliceSpec;
 
 /// So many slices at run-time starts are each padded to the full size.
-const MAX_PADDED: usize = 4;
+const MAX_PADDED: usize = 8;
 
 /// The gradient of a slice of consecutive indices. The rest of the sliced tensor's gradient is zero.
 struct SliceGrad {
@@ -19,6 +20,15 @@ struct SliceGrad {
 impl SliceGrad {
     fn end(&self) -> usize {
         self.spec.start + self.gradient.shape()[self.spec.axis]
+    }
+
+    /// With zeros around it. For a single index that is a select, so that those of several fuse into one kernel.
+    fn padded(&self, shape: &[usize]) -> Tensor {
+        let (SliceSpec { axis, start, .. }, zeros) = (self.spec, self.gradient.zeros_of(shape));
+        if self.end() == start + 1 && i32::try_from(shape[axis]).is_ok() {
+            return zeros.arange_along(axis).eq(start).where_cond(&self.gradient, constant(0));
+        }
+        zeros.overwritten(self.spec, &self.gradient)
     }
 }
 
@@ -85,11 +95,16 @@ impl GradAccumulator {
             if !moving || end == Some(shape[axis]) {
                 alike.chunk_by(|a, b| a.end() <= b.spec.start).for_each(|disjoint| self.add(joined(disjoint, shape)));
             } else if alike.len() <= MAX_PADDED {
-                alike.iter().for_each(|SliceGrad { spec, gradient }| self.add(gradient.zeros_of(shape).overwritten(*spec, gradient)));
+                alike.iter().for_each(|slice| self.add(slice.padded(shape)));
             } else {
-                let indices = Vec::from_iter(alike.iter().flat_map(|slice| slice.spec.start as i64..slice.end() as i64));
+                let indices =
+                    Vec::from_iter(alike.iter().flat_map(|slice| slice.spec.start as i64..slice.end() as i64));
                 let (zeros, parts) = (alike[0].gradient.zeros_of(shape), alike.iter().map(|slice| &slice.gradient));
-                self.add(zeros.index_add(axis, &Tensor::from_slice(&indices, indices.len(), &zeros.device()), &Tensor::cat(parts, axis)));
+                self.add(zeros.index_add(
+                    axis,
+                    &Tensor::from_slice(&indices, indices.len(), &zeros.device()),
+                    &Tensor::cat(parts, axis),
+                ));
             }
         }
         (self.dense.expect("a node is visited only once a gradient has reached it"), self.punctured)

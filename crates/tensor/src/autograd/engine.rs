@@ -95,7 +95,9 @@ pub fn run_backward(
             GradFn::Primitive { op: op @ Op::Overwrite(window @ Window { step: 1, .. }), scalar, length } => {
                 let (of_update, history) = Punctured::take(history, &gradient, SliceSpec::of(window, *scalar), *length);
                 if let Some(base) = input(0) {
-                    queue.accumulator(base).add_punctured(derivatives::grad_input(op, *scalar, *length, &ctx, 0), history);
+                    queue
+                        .accumulator(base)
+                        .add_punctured(derivatives::grad_input(op, *scalar, *length, &ctx, 0), history);
                 }
                 [None, Some(of_update)].into_iter().collect()
             }

@@ -84,7 +84,7 @@ impl Tensor {
 
     /// The indices of an axis as `i32`, in a shape that broadcasts to this tensor's.
     #[track_caller]
-    pub(super) fn arange_along(&self, axis: usize) -> Self {
+    pub(crate) fn arange_along(&self, axis: usize) -> Self {
         let sizes = self.shape().iter().enumerate().map(|(other, &size)| if other == axis { size } else { 1 });
         Self::iota(sizes.collect(), self.device())
     }

@@ -210,7 +210,7 @@ impl ResolvedIndex {
     fn read(&self, x: &Tensor) -> Tensor {
         let mut x = x.alias();
         for &(spec, count) in &self.slices {
-            x = x.slice_at_runtime(spec, count);
+            x = x.sliced(spec, count);
         }
         let x = x.reshaped(&self.shape);
         let Some(&(first, _)) = self.tensors.first() else { return x };

@@ -45,9 +45,13 @@ pub fn recur(op: Recurrence, operands: RecurrenceOperands<'_>) -> (Tensor, Tenso
     let [batch, states, hidden] = initial.dims();
     let shape = [times + 1, batch, if Tensor::needs_grad(&operands) { op.cell.planes() } else { states }, hidden];
     let trajectory = no_grad!(Tensor::primitive(Op::Recurrence(op), &operands, DType::F32, shape_of(&shape)));
-    let states = part(&trajectory, 2, 0, states).with_grad_fn(&[&operands[..], &[&trajectory]].concat(), ToSave::ALL, move |ctx| {
-        if is_grad_enabled() { composite_gradients(op, ctx) } else { gradients(op, ctx) }
-    });
+    let states = part(&trajectory, 2, 0, states).with_grad_fn(
+        &[&operands[..], &[&trajectory]].concat(),
+        ToSave::ALL,
+        move |ctx| {
+            if is_grad_enabled() { composite_gradients(op, ctx) } else { gradients(op, ctx) }
+        },
+    );
     let outputs = part(&part(&states, 0, usize::from(!op.reverse), times), 2, 0, 1);
     (outputs.squeeze(2), part(&states, 0, if op.reverse { 0 } else { times }, 1).squeeze(0))
 }
@@ -58,7 +62,9 @@ fn gradients(op: Recurrence, ctx: &BackwardCtx<'_>) -> GradInputs {
     let all = Tensor::primitive(Op::RecurrenceGrad(op), &operands, DType::F32, trajectory.shape().into());
     let (gates, times) = (op.cell.gates(), all.size(0) - 1);
     // Planes of the rows that the times lead from, as a matrix.
-    let planes = |of: &Tensor, first, count| part(&part(of, 0, op.reverse.into(), times), 2, first, count).flatten(2, 3).flatten(0, 1);
+    let planes = |of: &Tensor, first, count| {
+        part(&part(of, 0, op.reverse.into(), times), 2, first, count).flatten(2, 3).flatten(0, 1)
+    };
     let of_hidden = planes(&all, 0, gates);
     ctx.grad_inputs(|input| match (input, op.cell) {
         (WEIGHT, _) => of_hidden.transpose(0, 1).matmul(&planes(&trajectory, 0, 1)),
@@ -66,7 +72,8 @@ fn gradients(op: Recurrence, ctx: &BackwardCtx<'_>) -> GradInputs {
         (TERMS, Cell::Gru) => Tensor::cat([planes(&all, 0, 2), planes(&all, 4, 1)], 1).reshaped(ctx.input_shape(TERMS)),
         (BIAS, _) => of_hidden.reshaped(&[times, all.size(1), weight.size(0)]).sum([0, 1]),
         _ => {
-            let [first, incoming] = [&all, incoming].map(|rows| part(rows, 0, usize::from(op.reverse) * times, 1).squeeze(0));
+            let [first, incoming] =
+                [&all, incoming].map(|rows| part(rows, 0, usize::from(op.reverse) * times, 1).squeeze(0));
             let mut carried = (incoming + part(&first, 1, gates, op.cell.states())).unbind(1);
             carried[0] += part(&first, 1, 0, gates).flatten(1, 2).matmul(&weight);
             Tensor::stack(carried, 1)

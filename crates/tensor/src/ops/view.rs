@@ -3,8 +3,7 @@
 use tefra_graph::{Op, Shape, broadcasts_to};
 
 use super::promotion::concat_shapes;
-use crate::args::{List, constant, resolve_axes, resolve_axis, resolve_shape};
-use crate::autograd::ToSave;
+use crate::args::{List, resolve_axes, resolve_axis, resolve_shape};
 use crate::primitives::SliceSpec;
 use crate::{Axes, Axis, Sizes, Tensor};
 
@@ -115,7 +114,7 @@ impl Tensor {
     /// `length` consecutive indices of an axis. A negative `start` counts from the end.
     #[track_caller]
     pub fn narrow(&self, axis: impl Axis, start: impl Axis, length: usize) -> Self {
-        self.slice_at_runtime(self.runtime_slice("narrow", axis, start, length), length)
+        self.sliced(self.runtime_slice("narrow", axis, start, length), length)
     }
 
     /// This tensor with `part` in place of `self.narrow(axis, start, part.size(axis))`.
@@ -179,21 +178,6 @@ impl Tensor {
         let flat = self.permuted(&others.chain([first, second]).collect::<Shape>()).flatten(-2, -1);
         let start = if count == 0 { 0 } else { row * columns + column };
         flat.sliced(SliceSpec { axis: self.rank() - 2, start, step: columns as isize + 1, moving: true }, count)
-    }
-
-    /// A slice at a start that a script chose. The gradient of a single index is a select, so that those of several
-    /// fuse into one kernel; that of a longer slice is a copy into zeros.
-    #[track_caller]
-    pub(super) fn slice_at_runtime(&self, spec: SliceSpec, count: usize) -> Self {
-        let SliceSpec { axis, start, moving, .. } = spec;
-        let size = self.shape()[axis];
-        if count != 1 || !moving || i32::try_from(size).is_err() {
-            return self.sliced(spec, count);
-        }
-        self.detach().sliced(spec, count).with_unary_grad_fn(self, ToSave::NOTHING, move |ctx| {
-            let is_own = ctx.grad_output.zeros_of(ctx.input_shape(0)).arange_along(axis).eq(start);
-            is_own.where_cond(ctx.grad_output, constant(0))
-        })
     }
 
     /// The first `count` indices of an axis.

@@ -144,5 +144,6 @@ fn of_attention(attention: &Attention) -> Step {
         expr: vec![Instr { ty: Ty::F32, kind: Kind::KernelOutput }; results.len()],
         stores: (0..).zip(&results).map(store).collect(),
         level: 0,
+        stable_sizes: None,
     }
 }

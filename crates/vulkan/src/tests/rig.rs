@@ -76,8 +76,14 @@ pub fn affine(from: u32, to: u32, factor: u32) -> Shader {
 
 /// A plan of one batch with steps at these levels, in which buffer `n` is binding `n`.
 pub fn plan(levels: impl IntoIterator<Item = u32>) -> Plan {
-    let step =
-        |level| Step { kind: KernelKind::Elementwise, axes: vec![64], expr: Vec::new(), stores: Vec::new(), level, stable_sizes: None };
+    let step = |level| Step {
+        kind: KernelKind::Elementwise,
+        axes: vec![64],
+        expr: Vec::new(),
+        stores: Vec::new(),
+        level,
+        stable_sizes: None,
+    };
     let steps: Vec<_> = levels.into_iter().map(step).collect();
     Plan {
         labels: (0..steps.len()).map(|step| format!("step {step}").into()).collect(),

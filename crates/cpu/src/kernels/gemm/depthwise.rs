@@ -36,8 +36,12 @@ impl DepthwiseKernel {
         let (is_weight_gradient, width) = (shape.conv.pass == ConvPass::WeightGrad, groups.min(GROUPS));
         let height = if is_weight_gradient { m * n } else { (TASK / width).min(m * n) };
         let grid = MatrixStrides::new(Strides::strided(depth, groups as isize), Strides::strided(groups, 1));
-        let (image, factors, tiling) = (View::of(image), View::new(factors, grid), TileGrid { whole: [m * n, groups], tile: [height, width] });
-        (Self { image, factors, axes: Axis::of(shape), is_weight_gradient, tiling, depth, chunk: *chunk }, epilogue(step, tiling.tile))
+        let (image, factors, tiling) =
+            (View::of(image), View::new(factors, grid), TileGrid { whole: [m * n, groups], tile: [height, width] });
+        (
+            Self { image, factors, axes: Axis::of(shape), is_weight_gradient, tiling, depth, chunk: *chunk },
+            epilogue(step, tiling.tile),
+        )
     }
 
     /// The depths whose factors are packed at a time.

@@ -61,7 +61,7 @@ pub use linear::Linear;
 pub use normalization::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use pooling::{AdaptiveAvgPool2d, AvgPool2d, MaxPool2d};
 pub use recurrent::{Gru, Lstm};
-pub use rotary::Rotary;
+pub use rotary::{Rotary, Rotation};
 pub use sequential::Sequential;
 pub use transformer::TransformerBlock;
 

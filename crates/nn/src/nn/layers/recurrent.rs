@@ -139,7 +139,8 @@ impl Stack {
         }
 
         let _site = SiteGuard::here();
-        let valid = lengths.map_or_else(|| Tensor::full([times, batch], true, &input.device()), |lengths| valid_times(times, lengths));
+        let valid = lengths
+            .map_or_else(|| Tensor::full([times, batch], true, &input.device()), |lengths| valid_times(times, lengths));
         // Whatever the padding holds, even NaN, reaches no result and no gradient.
         let masked = |x: Tensor| if lengths.is_some() { valid.unsqueeze(2).where_cond(x, 0) } else { x };
         let (first, mut last) = (Tensor::stack(first, 2).unbind(0), Vec::new());
@@ -150,7 +151,8 @@ impl Stack {
             }
             let mut outputs = Vec::new();
             for (direction, pass) in passes.iter().enumerate() {
-                let (output, state) = pass.run(Recurrence { cell, reverse: direction == 1 }, &sequence, &first[last.len()], &valid);
+                let (output, state) =
+                    pass.run(Recurrence { cell, reverse: direction == 1 }, &sequence, &first[last.len()], &valid);
                 outputs.push(masked(output));
                 last.push(state);
             }
@@ -255,7 +257,12 @@ impl Lstm {
     /// As [`Lstm::forward_with`], with the length of each row, as integers `[batch]`: PyTorch's packed sequence. A row's
     /// padding is ignored, its output there is zero, and its last state is that of its own last time.
     #[track_caller]
-    pub fn forward_padded(&self, input: &Tensor, lengths: &Tensor, state: Option<(&Tensor, &Tensor)>) -> (Tensor, (Tensor, Tensor)) {
+    pub fn forward_padded(
+        &self,
+        input: &Tensor,
+        lengths: &Tensor,
+        state: Option<(&Tensor, &Tensor)>,
+    ) -> (Tensor, (Tensor, Tensor)) {
         let _scope = enter(self);
         let (output, state) = self.0.run(input, Some(lengths), state.map(Into::into));
         (output, state.into())

@@ -38,15 +38,38 @@ impl Rotary {
             [.., _, width] if width % 2 == 0 && input.dtype().is_float() => width,
             _ => panic!("Rotary: expected floats [..., time, width] with an even width, but got {input:?}"),
         };
-        let device = input.device();
+        self.at(positions, width).apply(input)
+    }
+
+    /// The rotation of heads of an even width at these positions. Layers can share it, and save computing its angles.
+    #[track_caller]
+    pub fn at(&self, positions: &Tensor, width: usize) -> Rotation {
+        assert!(width.is_multiple_of(2), "Rotary: expected an even width, but got {width}");
+        let device = positions.device();
         let exponents = Tensor::arange(width / 2, &device).to_dtype(DType::F32) / (width / 2);
         let frequencies = 1.0 / Tensor::full((), self.base, &device).pow(exponents);
-        let angles = positions.to_dtype(DType::F32).unsqueeze(-1) * frequencies;
+        let axis = if self.interleaved { -1 } else { -2 };
+        let angles = (positions.to_dtype(DType::F32).unsqueeze(-1) * frequencies).unsqueeze(axis);
         let (cos, sin) = (angles.cos(), angles.sin());
+        Rotation { cos: Tensor::cat([&cos, &cos], axis), sin: Tensor::cat([-&sin, sin], axis), axis }
+    }
+}
 
-        let (sizes, axis) = if self.interleaved { ([width / 2, 2], -1) } else { ([2, width / 2], -2) };
-        let pairs = input.to_dtype(DType::F32).unflatten(-1, sizes).unbind(axis);
-        let rotated = [&pairs[0] * &cos - &pairs[1] * &sin, &pairs[1] * &cos + &pairs[0] * &sin];
-        Tensor::stack(rotated, axis).flatten(-2, -1).to_dtype(input.dtype())
+/// The angles of a [`Rotary`] at some positions.
+#[derive(Clone, Debug)]
+pub struct Rotation {
+    /// For both features of each pair. The first one's sine is negated.
+    cos: Tensor,
+    sin: Tensor,
+    /// The one of the last two along which a pair lies.
+    axis: isize,
+}
+
+impl Rotation {
+    /// Rotates queries or keys `[..., time, width]`.
+    #[track_caller]
+    pub fn apply(&self, input: &Tensor) -> Tensor {
+        let pairs = input.to_dtype(DType::F32).unflatten(-1, [self.cos.size(-2), self.cos.size(-1)]);
+        (&pairs * &self.cos + pairs.flip(self.axis) * &self.sin).flatten(-2, -1).to_dtype(input.dtype())
     }
 }

@@ -1,0 +1,89 @@
+//! What stays the same among the plans of one graph whose shapes vary, so that they can share their kernels.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use tefra_graph::NodeId;
+use tefra_plan::{Capabilities, KernelKind, Step, Tile};
+
+use crate::{Schedule, ScheduleError, TunedTile, tiling};
+
+/// A tile that another shape uses is taken if it is expected to be no slower than this.
+const TILE_TOLERANCE: f64 = 1.1;
+
+/// The sizes and the tiles that have been seen at each node.
+#[derive(Default)]
+pub struct ShapeHistory {
+    /// Those that every plan had.
+    sizes: FxHashMap<NodeId, Arc<[usize]>>,
+    tiles: FxHashMap<NodeId, Vec<Tile>>,
+}
+
+/// The numbers that a step's kernel may have compiled in.
+fn gather_sizes(step: &Step, sizes: &mut BTreeSet<usize>) {
+    let strides = step.reads().chain(step.stores.iter().map(|store| &store.to)).flat_map(|access| &access.axes);
+    sizes.extend(strides.flat_map(|strides| strides.dims()).flat_map(|dim| [dim.size, dim.stride.unsigned_abs()]));
+    sizes.extend(step.axes.iter().chain(&[0, 1]));
+    let (sliding, conv) = match &step.kind {
+        KernelKind::Gemm(gemm) => (None, gemm.conv),
+        KernelKind::Depthwise(conv) => (None, Some(conv.shape)),
+        KernelKind::MaxPool(pool) | KernelKind::MaxPoolGrad(pool) => {
+            (Some((pool.sliding, [pool.input, pool.output].concat())), None)
+        }
+        _ => (None, None),
+    };
+    if let Some((window, image)) =
+        sliding.or(conv.map(|shape| (shape.conv.sliding, [shape.input, shape.output].concat())))
+    {
+        let geometry = [window.kernel, window.stride, window.padding, window.dilation];
+        sizes.extend(geometry.as_flattened().iter().map(|&size| size as usize).chain(image));
+    }
+    match &step.kind {
+        KernelKind::Gemm(gemm) => sizes.extend([gemm.batch, gemm.k, gemm.chunk]),
+        KernelKind::Reduce(rows) => sizes.extend([rows.chunk]),
+        KernelKind::Attention(attention) => sizes.extend([attention.sizes.heads, attention.sizes.group]),
+        _ => {}
+    }
+}
+
+impl ShapeHistory {
+    /// Takes note of a plan's sizes.
+    pub fn observe(&mut self, schedule: &Schedule) {
+        let mut now = FxHashMap::<NodeId, BTreeSet<usize>>::default();
+        for (step, info) in schedule.plan.steps.iter().zip(&schedule.explanation.steps) {
+            step.body().iter().for_each(|step| gather_sizes(step, now.entry(info.main).or_default()));
+        }
+        // A node that led no kernel before has only the sizes that are stable elsewhere.
+        let (is_first, elsewhere) =
+            (self.sizes.is_empty(), BTreeSet::from_iter(self.sizes.values().flat_map(|sizes| sizes.iter().copied())));
+        for (node, now) in now {
+            let stays = |size: &usize| {
+                self.sizes.get(&node).map_or(is_first || elsewhere.contains(size), |sizes| sizes.contains(size))
+            };
+            let stable = now.into_iter().filter(stays).collect();
+            self.sizes.insert(node, stable);
+        }
+    }
+
+    /// Marks the sizes of a plan that have stayed the same, and gives its GEMMs tiles that are in use where those will do.
+    pub fn share_kernels(&mut self, schedule: &mut Schedule, capabilities: &Capabilities) -> Result<(), ScheduleError> {
+        let mut shared = Vec::new();
+        for (number, (step, info)) in schedule.plan.steps.iter_mut().zip(&schedule.explanation.steps).enumerate() {
+            step.set_stable_sizes(self.sizes.get(&info.main));
+            let costs = capabilities.gpu.as_ref().map_or(Vec::new(), |gpu| tiling::alternatives(gpu, step));
+            let KernelKind::Gemm(gemm) = &step.kind else { continue };
+            let Some(&(planned, cost)) = costs.iter().find(|(tile, _)| Some(*tile) == gemm.tile) else { continue };
+            let in_use = self.tiles.entry(info.main).or_default();
+            match costs.iter().find(|(tile, other)| in_use.contains(tile) && *other <= TILE_TOLERANCE * cost) {
+                Some(&(tile, _)) if tile != planned => {
+                    let because = "other shapes of this step use it, and it is nearly as fast".into();
+                    shared.push((number, TunedTile { tile, instead_of: planned.to_string(), because }));
+                }
+                Some(_) => {}
+                None => in_use.push(planned),
+            }
+        }
+        schedule.retile(capabilities, &shared)
+    }
+}
