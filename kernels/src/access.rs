@@ -53,10 +53,10 @@ impl ShaderBuilder<'_> {
 
     /// The name of a function from a position to its index.
     pub fn indexer(&mut self, offset: &Offset, axis_strides: &[Strides]) -> String {
-        let known = self.indexers.iter().position(|other| other.0 == *offset && other.1 == axis_strides);
+        let known = self.indexers.iter().position(|other| other.0 == *offset && other.1[..] == *axis_strides);
         let name = format!("index{}", known.unwrap_or(self.indexers.len()));
         if known.is_none() {
-            self.indexers.push((offset.clone(), axis_strides.to_vec()));
+            self.indexers.push((offset.clone(), axis_strides.iter().cloned().collect()));
             let offset_expr = self.offset_expr(offset, axis_strides.iter().zip(["at.x", "at.y", "at.z"]));
             self.push(&format!("uint {name}(uvec3 at) {{ return {offset_expr}; }}\n"));
         }

@@ -3,7 +3,9 @@
 use std::fmt::Display;
 
 use tefra_graph::{Cost, DType, SlidingWindow};
-use tefra_plan::{BackendError, BufferId, GpuLimits, KernelKind, Kind, MatrixShape, Offset, Sizes, Step, Strides, Ty};
+use tefra_plan::{
+    AxisStrides, BackendError, BufferId, GpuLimits, KernelKind, Kind, MatrixShape, Offset, Sizes, Step, Ty,
+};
 
 use crate::shader::intern;
 use crate::template::{fill, glsl};
@@ -30,7 +32,7 @@ pub(crate) struct ShaderBuilder<'a> {
     pub limits: &'a GpuLimits,
     pub sizes: Sizes,
     /// The maps from positions to indices that have a function already; each is named after its index here.
-    pub indexers: Vec<(Offset, Vec<Strides>)>,
+    pub indexers: Vec<(Offset, AxisStrides)>,
     /// The axis along which the fused expression takes neighbouring positions, if it is not the last.
     pub vector_axis: Option<usize>,
     /// Set if the kernel fetches several groups of positions, this far apart. A load that repeats at that distance is

@@ -57,7 +57,7 @@ fn every_float_function() -> Step {
 fn every_other_kind(dtype: DType) -> Step {
     let ty = Ty::from(dtype);
     let expr = vec![
-        (Ty::I32, Kind::Position(Offset::default(), vec![Strides::strided(7, 1)])),
+        (Ty::I32, Kind::Position(Offset::default(), [Strides::strided(7, 1)].into())),
         (Ty::F32, Kind::Random(Slot(0), Reg(0))),
         (Ty::F32, Kind::Narrow(DType::F16, Reg(1))),
         (Ty::I64, Kind::Convert(Reg(2))),

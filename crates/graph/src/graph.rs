@@ -24,7 +24,7 @@ impl NodeId {
 pub struct Slot(pub u32);
 
 /// One operation and the type of its result.
-#[derive(Clone, Debug, Eq)]
+#[derive(Debug, Eq)]
 pub struct Node {
     /// The operation.
     pub op: Op,
@@ -42,6 +42,14 @@ impl PartialEq for Node {
     fn eq(&self, other: &Self) -> bool {
         let Self { op, inputs, dtype, shape } = self;
         *dtype == other.dtype && same_items(inputs, &other.inputs) && same_items(shape, &other.shape) && *op == other.op
+    }
+}
+
+impl Clone for Node {
+    #[inline]
+    fn clone(&self) -> Self {
+        let Self { op, inputs, dtype, shape } = self;
+        Self { op: op.clone(), inputs: SmallVec::from_slice(inputs), dtype: *dtype, shape: Shape::from_slice(shape) }
     }
 }
 
@@ -128,7 +136,7 @@ impl Graph {
                     require(number == inputs, "inputs numbered in order")?;
                     inputs += 1;
                 }
-                let operands: &Vec<_> = &node.inputs.iter().map(|&input| &self[input]).collect();
+                let operands: &SmallVec<[_; 4]> = &node.inputs.iter().map(|&input| &self[input]).collect();
                 let is_u64 = operands.first().is_some_and(|x| x.dtype == DType::U64);
                 require(!(is_u64 && node.op.reads_sign(node.dtype)), "no u64, where the sign matters")?;
                 node.op.check(&NodeCheck { node, operands, scalars: &self.scalars })

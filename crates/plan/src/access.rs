@@ -17,21 +17,32 @@ pub struct Dim {
 ///
 /// The dims are always coalesced: none has size 1, and no two neighbours could be merged. So two of one length are
 /// equal exactly when they are the same map, and the one of length 1 has no dims.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Default, PartialEq, Eq, Hash)]
 pub struct Strides(SmallVec<[Dim; 2]>);
+
+// Planning copies little else as often, and a derived clone would go dim by dim.
+impl Clone for Strides {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self(SmallVec::from_slice(&self.0))
+    }
+}
 
 impl Strides {
     /// `size` elements, `stride` apart.
+    #[inline]
     pub fn strided(size: usize, stride: isize) -> Self {
-        [Dim { size, stride }].into_iter().collect()
+        Self(SmallVec::from_slice(&[Dim { size, stride }][..usize::from(size != 1)]))
     }
 
     /// The dims, outermost first.
+    #[inline]
     pub fn dims(&self) -> &[Dim] {
         &self.0
     }
 
     /// The number of indices.
+    #[inline]
     pub fn count(&self) -> usize {
         self.0.iter().map(|dim| dim.size).product()
     }
@@ -47,6 +58,7 @@ impl Strides {
     }
 
     /// The stride, if there is at most one dim. With none it is 0.
+    #[inline]
     pub fn stride(&self) -> Option<isize> {
         match self.0[..] {
             [] => Some(0),
@@ -61,16 +73,20 @@ impl Strides {
     }
 
     /// Whether every index gives offset 0.
+    #[inline]
     pub fn is_constant(&self) -> bool {
         self.stride() == Some(0)
     }
 
     /// Strides for each axis of a shape; `None` if an axis ends inside a dim without dividing it.
-    pub fn split(&self, shape: &[usize]) -> Option<Vec<Self>> {
-        let mut dims = self.dims().to_vec();
-        let mut axes = vec![Self::default(); shape.len()];
+    pub fn split(&self, shape: &[usize]) -> Option<AxisStrides> {
+        if *shape == [self.count()] && shape[0] > 0 {
+            return Some([self.clone()].into());
+        }
+        let mut dims = SmallVec::<[Dim; 8]>::from_slice(self.dims());
+        let mut axes = AxisStrides::from_iter(shape.iter().map(|_| Self::default()));
         for (axis, &size) in axes.iter_mut().zip(shape).rev() {
-            let (mut left, mut taken) = (size, Vec::new());
+            let (mut left, mut taken) = (size, SmallVec::<[Dim; 8]>::new());
             while left > 1 {
                 let dim = dims.pop()?;
                 let size = left.min(dim.size);
@@ -107,6 +123,45 @@ impl FromIterator<Dim> for Strides {
             }
         }
         Self(short)
+    }
+}
+
+/// The strides of each axis of an access. While a plan is being made there is mostly one, which needs no heap.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct AxisStrides(SmallVec<[Strides; 1]>);
+
+impl std::ops::Deref for AxisStrides {
+    type Target = SmallVec<[Strides; 1]>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl std::ops::DerefMut for AxisStrides {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}
+
+impl<'a> IntoIterator for &'a AxisStrides {
+    type Item = &'a Strides;
+    type IntoIter = std::slice::Iter<'a, Strides>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.iter()
+    }
+}
+
+impl FromIterator<Strides> for AxisStrides {
+    fn from_iter<I: IntoIterator<Item = Strides>>(axes: I) -> Self {
+        Self(axes.into_iter().collect())
+    }
+}
+
+impl<const N: usize> From<[Strides; N]> for AxisStrides {
+    fn from(axes: [Strides; N]) -> Self {
+        axes.into_iter().collect()
     }
 }
 
@@ -150,7 +205,7 @@ pub struct Access {
     /// The element at position zero.
     pub offset: Offset,
     /// The strides of each axis.
-    pub axes: Vec<Strides>,
+    pub axes: AxisStrides,
 }
 
 impl Access {

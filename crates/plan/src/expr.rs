@@ -6,7 +6,7 @@
 use smallvec::SmallVec;
 use tefra_graph::{Binary, Compare, DType, Reduction, Slot, Unary};
 
-use crate::{Access, Offset, Strides};
+use crate::{Access, AxisStrides, Offset, Strides};
 
 /// The type of a register. Narrower dtypes exist only in memory, and through [`Kind::Narrow`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,6 +35,7 @@ pub struct Reg(pub u32);
 
 impl Reg {
     /// The instruction's index.
+    #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
     }
@@ -53,7 +54,7 @@ pub enum Kind {
     /// One of [`crate::Launch::scalars`].
     Scalar(Slot),
     /// As `I32`, the element index of an access with this offset and these strides.
-    Position(Offset, Vec<Strides>),
+    Position(Offset, AxisStrides),
     /// [`tefra_graph::random::bits`] of an `I32` position under the key in a slot: raw as `I32`, uniform as `F32`.
     Random(Slot, Reg),
     /// Whether the launch's fault cell is clear. No step of the same level can raise a fault.
@@ -98,10 +99,15 @@ pub enum Kind {
 impl Kind {
     /// The registers that it reads.
     pub fn operands(&self) -> SmallVec<[Reg; 3]> {
-        self.clone().operands_mut().into_iter().map(|reg| *reg).collect()
+        match *self {
+            Self::Gather { index, .. } => smallvec::smallvec![index],
+            Self::Load(_) | Self::Position(..) => SmallVec::new(),
+            _ => self.clone().operands_mut().into_iter().map(|reg| *reg).collect(),
+        }
     }
 
     /// The registers that it reads, for renumbering.
+    #[inline]
     pub fn operands_mut(&mut self) -> SmallVec<[&mut Reg; 3]> {
         match self {
             Self::KernelOutput | Self::Load(_) | Self::Scalar(_) | Self::Position(..) | Self::NoFault => {
@@ -118,6 +124,7 @@ impl Kind {
     }
 
     /// The memory that it reads.
+    #[inline]
     pub fn access(&self) -> Option<&Access> {
         match self {
             Self::Load(access) | Self::Gather { from: access, .. } => Some(access),
@@ -126,6 +133,7 @@ impl Kind {
     }
 
     /// The strides of each axis, if it depends on its position.
+    #[inline]
     pub fn axis_strides(&self) -> Option<&[Strides]> {
         match self {
             Self::Position(_, axis_strides) => Some(axis_strides),

@@ -1,5 +1,6 @@
 //! The kinds of kernel, with every fact about each: its operands, name, work, shared memory and implementation.
 
+use smallvec::{SmallVec, smallvec};
 use tefra_graph::{Reduction, SlidingWindow};
 
 use crate::{
@@ -139,15 +140,15 @@ pub struct LongestSum {
 
 impl KernelKind {
     /// The memory that it reads.
-    pub fn accesses(&self) -> Vec<&Access> {
+    pub fn accesses(&self) -> SmallVec<[&Access; 4]> {
         match self {
-            Self::Elementwise | Self::Reduce(_) => Vec::new(),
-            Self::Gemm(gemm) => vec![&gemm.a, &gemm.b],
-            Self::Depthwise(conv) => vec![&conv.image, &conv.factors],
+            Self::Elementwise | Self::Reduce(_) => SmallVec::new(),
+            Self::Gemm(gemm) => smallvec![&gemm.a, &gemm.b],
+            Self::Depthwise(conv) => smallvec![&conv.image, &conv.factors],
             Self::Loop(repeated) => repeated.inputs.iter().collect(),
-            Self::Int8Gemm(gemm) => gemm.accesses(),
-            Self::Attention(attention) => attention.accesses(),
-            Self::MaxPool(pool) | Self::MaxPoolGrad(pool) => vec![&pool.x, &pool.values],
+            Self::Int8Gemm(gemm) => gemm.accesses().into(),
+            Self::Attention(attention) => attention.accesses().into(),
+            Self::MaxPool(pool) | Self::MaxPoolGrad(pool) => smallvec![&pool.x, &pool.values],
             Self::Scan { source: first, carry: second, .. } | Self::Sort { keys: first, halves: second, .. } => {
                 std::iter::once(first).chain(second).collect()
             }

@@ -21,7 +21,7 @@ mod report;
 pub mod settings;
 mod step;
 
-pub use access::{Access, BufferId, Dim, Offset, Strides};
+pub use access::{Access, AxisStrides, BufferId, Dim, Offset, Strides};
 pub use attention::{
     Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, ScalarOperand,
     ScoreTile, SoftmaxLayout,

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
-use tefra_decisions::{CacheMiss, FlushRecord, LogEntry};
-use tefra_graph::DispatchIds;
+use tefra_decisions::{CacheMiss, Explanation, FlushRecord, LogEntry};
+use tefra_graph::{DispatchIds, Site};
 use tefra_plan::{Launch, Memory};
 use tefra_profiler::HostActivity;
-use tefra_schedule::{Request, ScheduleError};
+use tefra_schedule::{Pricing, Request, Schedule, ScheduleError};
 
 use crate::cached_plan::CachedPlan;
 use crate::recent::GraphSummary;
@@ -61,21 +61,25 @@ impl Device {
         explain: bool,
     ) -> Result<(Vec<Value>, Option<FlushRecord>)> {
         tracing::trace!("flushing {} operations at {}, as {}", flush.graph.nodes().len(), flush.site, flush.reason);
-        let (cached, miss) = self.plan_for(flush)?;
+        let layouts: Vec<_> = flush.inputs.iter().map(Value::layout).collect();
+        let request = Request { graph: flush.graph, inputs: &layouts, outputs: flush.outputs };
+        let explains = explain || self.decisions().capacity() > 0;
+        let (cached, miss) = self.plan_for(flush, request, explains)?;
         let mut kernels = cached.kernels.lock();
         let (has_changed, compiled, runs) = (self.advance(&mut kernels, flush)?, kernels.current.clone(), kernels.runs);
         drop(kernels);
+        let explanation = explains.then(|| self.explanation(&compiled, request, flush.site)).transpose()?;
         let ids = DispatchIds::reserve(compiled.schedule.plan.steps.len());
         let launch = || self.retry_on_oom(|| self.launch((&cached, &compiled), flush, faults, ids));
         let (outputs, live_bytes) = self.profiler().host(HostActivity::Launch, flush.site, launch)?;
 
-        let record = (explain || self.decisions().capacity() > 0).then(|| {
+        let record = explanation.map(|explanation| {
             let mut sites = cached.sites.lock();
             if **sites != *flush.graph.sites() {
                 *sites = flush.graph.sites().into();
             }
             let record = FlushRecord {
-                explanation: compiled.schedule.explanation.clone(),
+                explanation,
                 sites: sites.clone(),
                 ids,
                 reason: flush.reason,
@@ -96,25 +100,56 @@ impl Device {
         self.0.backend.capabilities().gpu.is_some()
     }
 
-    fn plan_for(self, flush: Flush<'_>) -> Result<(Arc<CachedPlan>, Option<CacheMiss>)> {
-        let layouts: Vec<_> = flush.inputs.iter().map(Value::layout).collect();
-        let request = Request { graph: flush.graph, inputs: &layouts, outputs: flush.outputs };
-        let miss = match self.0.plans.lock().find(request) {
-            Ok(cached) => {
-                self.0.counters.plan_hits.add(1);
-                return Ok((cached, None));
-            }
-            Err(miss) => miss,
-        };
-        tracing::debug!("planning {} operations from {}: {}", flush.graph.nodes().len(), flush.site, miss.difference);
-        let make = || tefra_schedule::schedule(request, &self.planning_capabilities());
-        let schedule = self.profiler().host(HostActivity::Schedule, flush.site, make).map_err(|error| match error {
+    fn schedule(self, request: Request<'_>, site: Site, explains: bool) -> Result<(Schedule, Option<Arc<Pricing>>)> {
+        let passes = if explains { tefra_schedule::schedule } else { tefra_schedule::schedule_unexplained };
+        let make = || passes(request, &self.planning_capabilities());
+        let schedule = self.profiler().host(HostActivity::Schedule, site, make).map_err(|error| match error {
             ScheduleError::TooLarge { node, .. } => {
-                Error::new(ErrorKind::Unsupported, format_args!("{error}, at {}", flush.graph.sites()[node.index()]))
+                Error::new(ErrorKind::Unsupported, format_args!("{error}, at {}", request.graph.sites()[node.index()]))
             }
             _ => Error::new(ErrorKind::Internal, error),
         })?;
-        let (schedule, pricing) = self.apply_machine_limits(schedule, flush.graph)?;
+        self.apply_machine_limits(schedule, request.graph)
+    }
+
+    /// A plan that was made while nobody was listening is made again for its decisions. It comes out the same.
+    fn explanation(self, compiled: &Compiled, request: Request<'_>, site: Site) -> Result<Arc<Explanation>> {
+        if compiled.schedule.is_explained {
+            return Ok(compiled.schedule.explanation.clone());
+        }
+        if let Some(explanation) = compiled.explanation.get() {
+            return Ok(explanation.clone());
+        }
+        let (mut again, _) = self.schedule(request, site, true)?;
+        again
+            .retile(&self.tile_limits(), &compiled.schedule.tuned_tiles)
+            .map_err(|error| Error::new(ErrorKind::Internal, error))?;
+        Ok(compiled.explanation.get_or_init(|| again.explanation).clone())
+    }
+
+    /// The plan, and if it is new and decisions are wanted, why it is.
+    fn plan_for(
+        self,
+        flush: Flush<'_>,
+        request: Request<'_>,
+        explains: bool,
+    ) -> Result<(Arc<CachedPlan>, Option<CacheMiss>)> {
+        let mut plans = self.0.plans.lock();
+        if let Some(cached) = plans.find(request) {
+            self.0.counters.plan_hits.add(1);
+            return Ok((cached.clone(), None));
+        }
+        let miss = (explains || tracing::enabled!(tracing::Level::DEBUG)).then(|| plans.explain_miss(request));
+        drop(plans);
+        if let Some(miss) = &miss {
+            tracing::debug!(
+                "planning {} operations from {}: {}",
+                flush.graph.nodes().len(),
+                flush.site,
+                miss.difference
+            );
+        }
+        let (schedule, pricing) = self.schedule(request, flush.site, explains || self.declared_machine().is_some())?;
         let bytes = schedule.host_bytes();
         let kernels =
             self.profiler().host(HostActivity::Compile, flush.site, || self.start_specialization(schedule, flush))?;
@@ -131,13 +166,13 @@ impl Device {
             bytes,
             if self.is_vulkan() { GPU_PLAN_BYTES } else { CPU_PLAN_BYTES },
         );
-        Ok((cached, Some(miss)))
+        Ok((cached, miss))
     }
 
     /// Returns the outputs, and the bytes that were live. Nothing is overwritten until nothing more can fail.
     fn launch(
         self,
-        (cached, Compiled { schedule, program, sizes }): (&CachedPlan, &Compiled),
+        (cached, Compiled { schedule, program, sizes, .. }): (&CachedPlan, &Compiled),
         flush: Flush<'_>,
         faults: &mut Faults,
         ids: DispatchIds,

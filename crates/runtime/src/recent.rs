@@ -23,7 +23,7 @@ impl GraphSummary {
     pub fn of(graph: &Graph) -> Self {
         let nodes = (0..).map(NodeId).zip(graph.nodes());
         let mut work = Vec::from_iter(nodes.filter(|(_, node)| !node.op.is_view() && !matches!(node.op, Op::Input(_))));
-        work.sort_by_key(|(_, node)| std::cmp::Reverse(node.count() * node.dtype.size()));
+        work.sort_by_cached_key(|(_, node)| std::cmp::Reverse(node.count() * node.dtype.size()));
         let description = work
             .iter()
             .take(SHOWN)

@@ -7,11 +7,12 @@
 use std::hash::{Hash, Hasher};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHasher};
+use tefra_decisions::Explanation;
 use tefra_graph::{Graph, Site};
 use tefra_plan::{BACKGROUND_THREAD, Program, Sizes};
 use tefra_profiler::{HostActivity, now};
@@ -38,6 +39,8 @@ pub(crate) struct Compiled {
     pub schedule: Arc<Schedule>,
     pub program: Program,
     pub sizes: Sizes,
+    /// Made when it is first wanted, if the schedule is not explained.
+    pub explanation: OnceLock<Arc<Explanation>>,
 }
 
 /// What the plans of one graph, in any shapes, have in common.
@@ -121,7 +124,7 @@ impl Device {
 
     fn compile(self, schedule: Arc<Schedule>, sizes: Sizes) -> Result<Compiled> {
         let program = self.retry_on_oom(|| Ok(self.0.backend.prepare(&schedule.plan, sizes)?))?;
-        Ok(Compiled { schedule, program, sizes })
+        Ok(Compiled { schedule, program, sizes, explanation: OnceLock::new() })
     }
 
     /// Gives a new plan its first kernels.
@@ -133,16 +136,20 @@ impl Device {
                 family.shapes.push(flush.graph.structure_hash());
             }
             family.history.observe(&schedule);
-            if family.shapes.len() == MANY_SHAPES {
-                family.history.share_kernels(&mut schedule, &self.tile_limits()).map_err(internal)?;
-            }
             if family.has_shared_kernels {
+                family
+                    .history
+                    .share_kernels(&mut schedule, &self.tile_limits(), Sizes::Specialized)
+                    .map_err(internal)?;
                 shared = self.0.backend.prepare_if_built(&schedule.plan, Sizes::Specialized)?;
+            }
+            if shared.is_none() {
+                family.history.share_kernels(&mut schedule, &self.tile_limits(), Sizes::RunTime).map_err(internal)?;
             }
         }
         let (schedule, is_shared, started) = (Arc::new(schedule), shared.is_some(), Instant::now());
         let current = match shared {
-            Some(program) => Compiled { schedule, program, sizes: Sizes::Specialized },
+            Some(program) => Compiled { schedule, program, sizes: Sizes::Specialized, explanation: OnceLock::new() },
             None => self.compile(schedule, Sizes::RunTime)?,
         };
         if let Some(mut family) = family.as_ref().map(|family| family.lock()) {
@@ -204,8 +211,7 @@ impl Device {
         let stays = plan.runs >= MIN_RUNS && (!varies || family.streak.1 >= streak);
 
         let job: Box<dyn FnOnce(&Sender<Message>) -> Result<Compiled> + Send> = if stays && has_paid(plan.run_time) {
-            let (mut schedule, sites) = (Schedule::clone(&plan.current.schedule), flush.graph.sites().to_vec());
-            schedule.plan.steps.iter_mut().for_each(|step| step.set_stable_sizes(None));
+            let (schedule, sites) = (Schedule::clone(&plan.current.schedule), flush.graph.sites().to_vec());
             plan.is_specialized = true;
             Box::new(move |sender| self.specialize(schedule, &sites, sender, waits))
         } else if varies
@@ -214,7 +220,8 @@ impl Device {
             && (waits || family.building.strong_count() == 0)
         {
             let (mut schedule, building) = (Schedule::clone(&plan.current.schedule), Arc::new(()));
-            let shared = family.history.share_kernels(&mut schedule, &self.tile_limits()).map_err(internal);
+            let shared =
+                family.history.share_kernels(&mut schedule, &self.tile_limits(), Sizes::Specialized).map_err(internal);
             (family.building, family.has_shared_kernels, plan.is_shared) = (Arc::downgrade(&building), true, true);
             Box::new(move |_| {
                 shared.and_then(|()| self.compile(schedule.into(), Sizes::Specialized)).inspect(|_| drop(building))
@@ -238,6 +245,7 @@ impl Device {
         waits: bool,
     ) -> Result<Compiled> {
         let abandoned = || internal("the plan has left the cache");
+        schedule.plan.steps.iter_mut().for_each(|step| step.set_stable_sizes(None));
         let groups = self.0.tuner.lock().groups(self, &schedule);
         let is_untried = |group: &&Group| self.0.tuner.lock().needs_trial(self, group);
         if !waits && groups.iter().any(|group| is_untried(&group)) {

@@ -95,17 +95,17 @@ impl<T> Default for PlanCache<T> {
 }
 
 impl<T> PlanCache<T> {
-    /// What is kept for this request, or else how it differs from the most similar recent one.
-    pub fn find(&mut self, request: Request<'_>) -> Result<T, CacheMiss>
-    where
-        T: Clone,
-    {
+    /// What is kept for this request.
+    pub fn find(&mut self, request: Request<'_>) -> Option<&T> {
         self.clock += 1;
-        let mut candidates = self.by_hash.get(&request.graph.structure_hash()).into_iter().flatten();
-        if let Some(&key) = candidates.find(|&&key| self.entries[key].serves(request)) {
-            self.entries[key].used = self.clock;
-            return Ok(self.entries[key].value.clone());
-        }
+        let mut candidates = self.by_hash.get(&request.graph.structure_hash())?.iter();
+        let &key = candidates.find(|&&key| self.entries[key].serves(request))?;
+        self.entries[key].used = self.clock;
+        Some(&self.entries[key].value)
+    }
+
+    /// How a request differs from the most similar recent one.
+    pub fn explain_miss(&self, request: Request<'_>) -> CacheMiss {
         let mut recent: Vec<_> = self.entries.values().collect();
         recent.sort_unstable_by_key(|entry| std::cmp::Reverse(entry.used));
         let nearest = recent
@@ -116,9 +116,9 @@ impl<T> PlanCache<T> {
             .max_by_key(|(likeness, _)| *likeness);
         let unlike =
             || CacheMiss { difference: "no recent flush resembles it".into(), node: None, shape_changed: false };
-        Err(nearest
+        nearest
             .filter(|((same_ops, _), _)| 2 * same_ops >= request.graph.nodes().len())
-            .map_or_else(unlike, |(_, miss)| miss))
+            .map_or_else(unlike, |(_, miss)| miss)
     }
 
     /// The bytes that its entries take.

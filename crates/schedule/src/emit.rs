@@ -15,19 +15,23 @@ use crate::{Output, Request, Schedule, explain};
 const FLOPS_PER_BYTE: u64 = 20;
 const FLOPS_PER_DISPATCH: u64 = 1_000_000;
 
-fn step(kernel: &PendingKernel) -> Step {
+/// Takes a kernel's instructions and stores, and makes a step of them.
+fn step(kernel: &mut PendingKernel) -> Step {
     // An element-wise kernel may visit its positions in any order; that of its first result's memory is the fastest.
-    let in_memory_order = || {
-        let stored = &kernel.stores[0].to.axes[0];
+    let in_memory_order = |stored: &Strides| {
         let reorder = Reorder::between(&crate::layout::dense_like(stored), &contiguous(kernel.count()))?;
         kernel.reordered(&reorder, 1, &kernel.axes)
     };
-    let mut kernel =
-        (kernel.kind == KernelKind::Elementwise).then(in_memory_order).flatten().unwrap_or_else(|| kernel.clone());
+    let stored = &kernel.stores[0].to.axes[0];
+    if let Some(reordered) =
+        (kernel.kind == KernelKind::Elementwise && stored.dims().len() > 1).then(|| in_memory_order(stored)).flatten()
+    {
+        *kernel = reordered;
+    }
     let axes = kernel.axes.clone();
     // The results of an attention or a loop have axes of their own already.
     let is_flat = !matches!(kernel.kind, KernelKind::Attention(_) | KernelKind::Loop(_));
-    for axis_strides in kernel.axis_strides_mut().filter(|_| is_flat) {
+    for axis_strides in kernel.axis_strides_mut().filter(|_| is_flat && axes.len() > 1) {
         *axis_strides =
             axis_strides[0].split(&axes).expect("lowering and fusion keep all strides divisible at the axes");
     }
@@ -49,14 +53,8 @@ fn step(kernel: &PendingKernel) -> Step {
             strides.filter(|strides| !strides.contains(&0)).map(|[row, along]| if row < along { 1 } else { -1 });
         rows.across = !sums_columns && votes.sum::<i32>() > 0;
     }
-    Step {
-        kind: kernel.kind,
-        axes,
-        expr: kernel.expr.instrs,
-        stores: kernel.stores,
-        level: kernel.level,
-        stable_sizes: None,
-    }
+    let (expr, stores) = (std::mem::take(&mut kernel.expr.instrs), std::mem::take(&mut kernel.stores));
+    Step { kind: kernel.kind.clone(), axes, expr, stores, level: kernel.level, stable_sizes: None }
 }
 
 fn batches(
@@ -83,8 +81,8 @@ fn batches(
     batches
 }
 
-pub fn emit(ir: KernelIr, memory: MemoryPlan, request: Request<'_>, capabilities: &Capabilities) -> Schedule {
-    let steps: Vec<_> = ir.kernels.iter().map(step).collect();
+pub fn emit(mut ir: KernelIr, memory: MemoryPlan, request: Request<'_>, capabilities: &Capabilities) -> Schedule {
+    let steps: Vec<_> = ir.kernels.iter_mut().map(step).collect();
     let mut choices: Vec<_> = ir
         .notes
         .iter()
@@ -94,7 +92,10 @@ pub fn emit(ir: KernelIr, memory: MemoryPlan, request: Request<'_>, capabilities
     let mut facts = Vec::new();
     for (number, (kernel, step)) in ir.kernels.iter().zip(&steps).enumerate() {
         facts.push(explain::facts(&ir, kernel, step, request.graph));
-        let notes = explain::notes(&ir, kernel, step, &facts[number], capabilities);
+        if !ir.explains {
+            continue;
+        }
+        let notes = explain::notes(&ir, kernel, step, &facts[number], (request.graph, capabilities));
         let of_step = |(node, decision)| PlanDecision { decision, step: Some(number), node: Some(node) };
         choices.extend(notes.into_iter().map(of_step));
     }
@@ -114,5 +115,7 @@ pub fn emit(ir: KernelIr, memory: MemoryPlan, request: Request<'_>, capabilities
         buffer_bytes: ir.buffers.iter().map(|buffer| buffer.input.is_none().then_some(buffer.bytes)).collect(),
         extras: ir.extras,
         bounds: Vec::new(),
+        is_explained: ir.explains,
+        tuned_tiles: Vec::new(),
     }
 }

@@ -1,23 +1,25 @@
 //! What reports say of each step: its label, its FLOPs and bytes, and the decisions behind it.
 
+use std::fmt::Write;
+
 use tefra_decisions::{Decision, StepInfo, Topic};
-use tefra_graph::{DType, Graph};
+use tefra_graph::{DType, Graph, Node, Op};
 use tefra_plan::hopper::{self, NotInPtx};
 use tefra_plan::{
     Access, Attention, AttentionKernel, Capabilities, Gemm, GpuLimits, Int8Gemm, Int8Path, KernelKind, MmaKind, Native,
     SoftmaxLayout, Step,
 };
 
-use crate::kernel::{KernelIr, Note, PendingKernel};
+use crate::expr::computes;
+use crate::kernel::{KernelIr, Note, PendingKernel, WhyStored};
 use crate::tiling;
 
 /// The most operations that a label names.
 const NAMED: usize = 4;
 
 /// Whether a reduction multiplies a matmul's operands, and does not merely add up partial sums.
-fn is_gemv(kernel: &PendingKernel, graph: &Graph) -> bool {
-    let main = &graph[kernel.main];
-    main.op == tefra_graph::Op::Matmul && graph[main.inputs[0]].shape.last() == Some(&kernel.axes[1])
+fn is_gemv(main: &Node, step: &Step, graph: &Graph) -> bool {
+    main.op == Op::Matmul && graph[main.inputs[0]].shape.last() == Some(&step.axes[1])
 }
 
 fn label(kernel: &PendingKernel, step: &Step, graph: &Graph) -> String {
@@ -25,9 +27,10 @@ fn label(kernel: &PendingKernel, step: &Step, graph: &Graph) -> String {
     let mut names = vec![match &step.kind {
         KernelKind::Elementwise if is_copy && step.reads().next().is_none() => "fill",
         KernelKind::Elementwise if is_copy => "copy",
-        KernelKind::Reduce(_) if matches!(graph[kernel.main].op, tefra_graph::Op::Attention(_)) => "attention_parts",
-        KernelKind::Reduce(_) if is_gemv(kernel, graph) => "gemv",
-        KernelKind::Reduce(_) if !matches!(graph[kernel.main].op, tefra_graph::Op::Reduce(..)) => "sum_parts",
+        KernelKind::Reduce(_) if matches!(graph[kernel.main].op, Op::Attention(_)) => "attention_parts",
+        KernelKind::Elementwise if matches!(graph[kernel.main].op, Op::Matmul | Op::Conv(_)) => "sum_parts",
+        KernelKind::Reduce(_) if is_gemv(&graph[kernel.main], step, graph) => "gemv",
+        KernelKind::Reduce(_) if !matches!(graph[kernel.main].op, Op::Reduce(..)) => "sum_parts",
         KernelKind::Elementwise | KernelKind::Reduce(_) | KernelKind::Loop(_) => graph[kernel.main].op.name(),
         KernelKind::Custom { kernel, .. } => &kernel.name,
         _ => step.kernel_name(),
@@ -51,11 +54,15 @@ fn label(kernel: &PendingKernel, step: &Step, graph: &Graph) -> String {
         }
         _ => step.axes.clone(),
     };
-    format!("{}{more} {}", names.join("+"), sizes.iter().map(usize::to_string).collect::<Vec<_>>().join("x"))
+    let mut label = names.join("+") + more;
+    for (axis, size) in sizes.iter().enumerate() {
+        let _ = write!(label, "{}{size}", if axis == 0 { ' ' } else { 'x' });
+    }
+    label
 }
 
 pub fn facts(ir: &KernelIr, kernel: &PendingKernel, step: &Step, graph: &Graph) -> StepInfo {
-    let count = kernel.count() as u64;
+    let count = step.axes.iter().product::<usize>() as u64;
     let expr = match step.kind {
         // What is constant along a row is computed once for it.
         KernelKind::Reduce(_) => {
@@ -64,7 +71,7 @@ pub fn facts(ir: &KernelIr, kernel: &PendingKernel, step: &Step, graph: &Graph) 
             let evaluations = |varies: bool| if varies { count } else { step.axes[0] as u64 };
             operands.map(|operands| evaluations(operands.iter().any(|reg| varies[reg.index()]))).sum()
         }
-        _ => count * kernel.expr.arithmetic() as u64,
+        _ => count * step.expr.iter().filter(|instr| computes(&instr.kind)).count() as u64,
     };
     let distinct_bytes = |access: &Access| {
         let dims = access.axes.iter().flat_map(|strides| strides.dims()).filter(|dim| dim.stride != 0);
@@ -72,8 +79,7 @@ pub fn facts(ir: &KernelIr, kernel: &PendingKernel, step: &Step, graph: &Graph) 
     };
     let mut reads: Vec<_> = step.reads().collect();
     reads.dedup();
-    let mut nodes = kernel.expr.nodes.clone();
-    nodes.push(kernel.main);
+    let mut nodes = Vec::from_iter(kernel.expr.nodes.iter().chain([&kernel.main]).copied().filter(|_| ir.explains));
     nodes.sort_unstable();
     nodes.dedup();
     StepInfo {
@@ -177,7 +183,7 @@ pub fn notes(
     kernel: &PendingKernel,
     step: &Step,
     facts: &StepInfo,
-    capabilities: &Capabilities,
+    (graph, capabilities): (&Graph, &Capabilities),
 ) -> Vec<Note> {
     let mut notes = vec![(kernel.main, kernel_decision(step, capabilities))];
     if facts.operations.len() > 1 {
@@ -186,7 +192,20 @@ pub fn notes(
         notes.push((kernel.main, decision));
     }
     for buffer in step.stores.iter().map(|store| ir.buffer(store.to.buffer)) {
-        notes.extend(buffer.why.clone().map(|why| (buffer.node, why)));
+        let Some(WhyStored { because, is_copy }) = buffer.why else { continue };
+        let Node { op, dtype, shape, .. } = &graph[buffer.node];
+        let decision = match is_copy {
+            true => {
+                Decision::new(Topic::Layout, format!("copy {dtype}{shape:?} into another layout"), "a view", because)
+            }
+            false => Decision::new(
+                Topic::Fusion,
+                format!("write {} {dtype}{shape:?} to memory", op.name()),
+                "keeping it in registers",
+                because,
+            ),
+        };
+        notes.push((buffer.node, decision));
     }
     if matches!(&step.kind, KernelKind::Gemm(gemm) if gemm.conv.is_some()) {
         let because = "each tap then reads contiguous channels";

@@ -1,18 +1,24 @@
 //! Fused expressions being built. Each access has one [`Strides`] over all positions; see [`crate::layout`].
 
+use smallvec::SmallVec;
 use tefra_graph::{Cost, NodeId};
-use tefra_plan::{Access, Instr, Kind, Offset, Reg, Strides, Ty};
+use tefra_plan::{Access, AxisStrides, Instr, Kind, Offset, Reg, Ty};
 
 /// The most instructions in one kernel, which bounds its registers and its time to compile.
 pub const MAX_INSTRUCTIONS: usize = 128;
 /// The most loads and stores in one kernel.
 pub const MAX_ACCESSES: usize = 16;
 
+/// Whether an instruction computes, rather than loads.
+pub fn computes(kind: &Kind) -> bool {
+    !matches!(kind, Kind::KernelOutput | Kind::Load(_) | Kind::Scalar(_) | Kind::Position(..) | Kind::NoFault)
+}
+
 /// Instructions without duplicates, and the nodes that they came from.
 #[derive(Clone, Default)]
 pub struct FusedExpr {
     pub instrs: Vec<Instr>,
-    pub nodes: Vec<NodeId>,
+    pub nodes: SmallVec<[NodeId; 8]>,
 }
 
 impl FusedExpr {
@@ -26,8 +32,9 @@ impl FusedExpr {
     }
 
     /// Appends another expression, and returns where its registers went. `known` may replace a load by a register.
-    pub fn append(&mut self, other: &Self, known: impl Fn(&Access) -> Option<Reg>) -> Vec<Reg> {
-        let mut moved = Vec::<Reg>::with_capacity(other.instrs.len());
+    pub fn append(&mut self, other: &Self, known: impl Fn(&Access) -> Option<Reg>) -> SmallVec<[Reg; 32]> {
+        let mut moved = SmallVec::<[Reg; 32]>::new();
+        self.instrs.reserve(other.instrs.len() + 1);
         for Instr { ty, kind } in &other.instrs {
             let answer = if let Kind::Load(access) = kind { known(access) } else { None };
             let reg = answer.unwrap_or_else(|| {
@@ -37,9 +44,11 @@ impl FusedExpr {
             });
             moved.push(reg);
         }
-        self.nodes.extend(&other.nodes);
-        self.nodes.sort_unstable();
-        self.nodes.dedup();
+        if !other.nodes.is_empty() {
+            self.nodes.extend_from_slice(&other.nodes);
+            self.nodes.sort_unstable();
+            self.nodes.dedup();
+        }
         moved
     }
 
@@ -67,7 +76,7 @@ impl FusedExpr {
     }
 
     /// The offset and the strides of everything that depends on the position.
-    pub fn positions_mut(&mut self) -> impl Iterator<Item = (&mut Offset, &mut Vec<Strides>)> {
+    pub fn positions_mut(&mut self) -> impl Iterator<Item = (&mut Offset, &mut AxisStrides)> {
         self.instrs.iter_mut().filter_map(|instr| match &mut instr.kind {
             Kind::Load(access) | Kind::Gather { from: access, .. } => Some((&mut access.offset, &mut access.axes)),
             Kind::Position(offset, axis_strides) => Some((offset, axis_strides)),
@@ -89,21 +98,23 @@ impl FusedExpr {
 
     /// The number of instructions that compute, rather than load.
     pub fn arithmetic(&self) -> usize {
-        let fetches = |kind: &Kind| {
-            matches!(kind, Kind::KernelOutput | Kind::Load(_) | Kind::Scalar(_) | Kind::Position(..) | Kind::NoFault)
-        };
-        self.instrs.iter().filter(|instr| !fetches(&instr.kind)).count()
+        self.instrs.iter().filter(|instr| computes(&instr.kind)).count()
     }
 
     /// Whether computing it again costs less than writing it to memory and reading it back.
     pub fn is_cheap(&self) -> bool {
+        self.is_cheap_with(0)
+    }
+
+    /// The same, with so many more trivial instructions.
+    pub fn is_cheap_with(&self, more: usize) -> bool {
         let costly = self.has(|kind| match kind {
             Kind::Unary(op, _) => op.cost() > Cost::Trivial,
             Kind::Binary(op, ..) => op.cost() > Cost::Trivial,
             Kind::Random(..) | Kind::Check { .. } | Kind::NoFault => true,
             _ => false,
         });
-        !costly && matches!((self.accesses().count(), self.arithmetic()), (0, 0..=10) | (1, 0..=3))
+        !costly && matches!((self.accesses().count(), self.arithmetic() + more), (0, 0..=10) | (1, 0..=3))
     }
 }
 
@@ -116,7 +127,7 @@ pub struct Term {
 
 impl Term {
     pub fn leaf(ty: Ty, kind: Kind) -> Self {
-        Self { expr: FusedExpr { instrs: vec![Instr { ty, kind }], nodes: Vec::new() }, root: Reg(0) }
+        Self { expr: FusedExpr { instrs: vec![Instr { ty, kind }], nodes: SmallVec::new() }, root: Reg(0) }
     }
 
     pub fn load(access: Access) -> Self {

@@ -15,14 +15,15 @@ use petgraph::algo::toposort;
 use petgraph::graph::DiGraph;
 use petgraph::unionfind::UnionFind;
 use slotmap::{SecondaryMap, SlotMap, new_key_type};
+use smallvec::SmallVec;
 use tefra_decisions::{Decision, Topic};
 use tefra_graph::Graph;
-use tefra_plan::{BufferId, GpuLimits, KernelKind};
+use tefra_plan::{BufferId, GpuLimits, Implementation, KernelKind};
 
 use crate::ScheduleError;
 use crate::expr::{MAX_ACCESSES, MAX_INSTRUCTIONS};
-use crate::kernel::{KernelIr, PendingKernel, WORTH_FREEING};
-use crate::merge::merge;
+use crate::kernel::{KernelIr, Numbers, PendingKernel, WORTH_FREEING};
+use crate::merge::{can_merge, merge};
 
 /// At most this many of a kernel's nearest producers are tried.
 const CANDIDATES: usize = 16;
@@ -54,7 +55,7 @@ struct Fusion<'a> {
     fused: UnionFind<usize>,
     /// For the representative of each set, its kernel.
     keys: Vec<KernelKey>,
-    readers: Vec<Vec<usize>>,
+    readers: Vec<Numbers>,
     /// The kernels that some `after` refers to.
     awaited: SecondaryMap<KernelKey, ()>,
 }
@@ -83,10 +84,10 @@ impl Fusion<'_> {
         keys
     }
 
-    fn dependencies(&self, key: KernelKey) -> Vec<KernelKey> {
+    fn dependencies(&self, key: KernelKey) -> SmallVec<[KernelKey; 8]> {
         let kernel = &self.kernels[key];
-        let writers = kernel.reads().flat_map(|access| &self.ir.buffer(access.buffer).writers);
-        let mut all: Vec<_> = writers.chain(&kernel.after).map(|&number| self.owner(number)).collect();
+        let writers = kernel.reads().flat_map(|access| self.ir.buffer(access.buffer).awaited());
+        let mut all: SmallVec<[_; 8]> = writers.chain(&kernel.after).map(|&number| self.owner(number)).collect();
         all.sort_unstable_by_key(|&other| self.numbers[other]);
         all.dedup();
         all
@@ -105,7 +106,8 @@ impl Fusion<'_> {
     /// Whether a consumer reads a large buffer that the script computes well after a producer.
     fn reads_later_result(&self, consumer: KernelKey, producer: KernelKey) -> bool {
         const WELL_AFTER: usize = 4;
-        let is_later = |&writer: &usize| self.kernels[self.owner(writer)].position > self.kernels[producer].position + WELL_AFTER;
+        let is_later =
+            |&writer: &usize| self.kernels[self.owner(writer)].position > self.kernels[producer].position + WELL_AFTER;
         let mut buffers = self.kernels[consumer].reads().map(|access| self.ir.buffer(access.buffer));
         buffers.any(|buffer| buffer.bytes >= WORTH_FREEING && buffer.writers.last().is_some_and(is_later))
     }
@@ -129,10 +131,10 @@ impl Fusion<'_> {
         let has_no_earlier_reader = |id: &BufferId| {
             self.readers_of(*id).all(|other| other == producer || self.numbers[other] >= self.numbers[consumer])
         };
-        let mut merged = merge(self.ir, &self.kernels[producer], &self.kernels[consumer])?;
+        can_merge(self.ir, &self.kernels[producer], &self.kernels[consumer])?;
 
-        let written: Vec<_> = self.kernels[producer].stores.iter().map(|store| store.to.buffer).collect();
-        let private: Vec<_> = written.iter().copied().filter(is_private).collect();
+        let written: SmallVec<[_; 4]> = self.kernels[producer].stores.iter().map(|store| store.to.buffer).collect();
+        let private: SmallVec<[_; 4]> = written.iter().copied().filter(is_private).collect();
         let earliest =
             dependencies.iter().filter(|&&other| other != producer).map(|&other| self.kernels[other].level + 1).max();
         let delay = earliest.unwrap_or(0).saturating_sub(self.kernels[producer].level);
@@ -154,6 +156,15 @@ impl Fusion<'_> {
             return Err("it also needs a much later result, which would hold that kernel up".into());
         }
 
+        // A PTX epilogue could not go on to the commits, which would then have to copy what it wrote.
+        let commits = |key: KernelKey| self.kernels[key].expr.commits();
+        if self.kernels[producer].kind.implementation(self.gpu) == Implementation::Hopper
+            && self.kernels[consumer].stores.iter().any(|store| self.readers_of(store.to.buffer).any(commits))
+        {
+            return Err("that is a PTX kernel, which cannot commit state, and the update is faster in one piece".into());
+        }
+
+        let mut merged = merge(&self.kernels[producer], &self.kernels[consumer])?;
         merged.stores.retain(|store| {
             let buffer = self.ir.buffer(store.to.buffer);
             buffer.is_output
@@ -220,7 +231,7 @@ impl Fusion<'_> {
                 reason.figures.iter().fold(decision, |decision, &(a, b)| decision.with_figures(a, b)),
             )
         };
-        let notes = reasons.into_iter().map(note).collect();
+        let notes = reasons.into_iter().filter(|_| self.ir.explains).map(note).collect();
         self.kernels[consumer].notes = notes;
     }
 

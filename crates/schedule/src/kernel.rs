@@ -1,10 +1,9 @@
 //! The intermediate representation between lowering and the finished plan: kernels and buffers.
 
-use std::collections::BTreeSet;
-
+use smallvec::SmallVec;
 use tefra_decisions::Decision;
 use tefra_graph::NodeId;
-use tefra_plan::{Access, BufferId, KernelKind, Store, Strides};
+use tefra_plan::{Access, AxisStrides, BufferId, KernelKind, Store};
 
 use crate::expr::FusedExpr;
 use crate::layout::{self, Reorder};
@@ -12,6 +11,9 @@ use crate::schedule::ExtraScalar;
 
 /// The least memory for which a fusion is given up.
 pub const WORTH_FREEING: usize = 16 << 10;
+
+/// Some kernels or buffers, by their numbers.
+pub type Numbers = SmallVec<[usize; 4]>;
 
 /// A decision, and the node that it concerns.
 pub type Note = (NodeId, Decision);
@@ -55,7 +57,7 @@ impl PendingKernel {
         }
     }
 
-    pub fn axis_strides_mut(&mut self) -> impl Iterator<Item = &mut Vec<Strides>> {
+    pub fn axis_strides_mut(&mut self) -> impl Iterator<Item = &mut AxisStrides> {
         let stores = self.stores.iter_mut().map(|store| &mut store.to.axes);
         self.expr.positions_mut().map(|(_, axis_strides)| axis_strides).chain(stores)
     }
@@ -65,10 +67,19 @@ impl PendingKernel {
         let mut kernel = Self { axes: axes.to_vec(), ..self.clone() };
         for axis_strides in kernel.axis_strides_mut() {
             axis_strides[0] = layout::join(&[reorder.apply(&axis_strides[0])?, layout::repeated(repeats)]);
-            axis_strides[0].split(axes)?;
+            if axis_strides[0].dims().len() > 1 {
+                axis_strides[0].split(axes)?;
+            }
         }
         Some(kernel)
     }
+}
+
+/// The reason for writing a value to memory, or for copying it to another layout.
+#[derive(Clone, Copy)]
+pub struct WhyStored {
+    pub because: &'static str,
+    pub is_copy: bool,
 }
 
 /// Memory for one value.
@@ -81,12 +92,19 @@ pub struct BufferInfo {
     /// Whether it outlives the flush.
     pub is_output: bool,
     /// The kernels that write it, by their number before fusion. With several, each writes a window.
-    pub writers: Vec<usize>,
+    pub writers: Numbers,
     /// Why the value is written at all, if it could have stayed in registers.
-    pub why: Option<Decision>,
+    pub why: Option<WhyStored>,
+    /// Whether its last writer waits for all the others, so that a reader need only wait for that one.
+    pub is_chained: bool,
 }
 
 impl BufferInfo {
+    /// The kernels that a reader must wait for.
+    pub fn awaited(&self) -> &[usize] {
+        &self.writers[if self.is_chained { self.writers.len() - 1 } else { 0 }..]
+    }
+
     /// Whether it lives only within the flush.
     pub fn is_temporary(&self) -> bool {
         self.input.is_none() && !self.is_output
@@ -102,18 +120,30 @@ pub struct KernelIr {
     /// Where each output lies.
     pub outputs: Vec<Access>,
     pub extras: Vec<ExtraScalar>,
+    /// Whether the kernels' decisions are written down.
+    pub explains: bool,
     /// Decisions that belong to no kernel.
     pub notes: Vec<Note>,
 }
 
 impl KernelIr {
+    /// Notes a decision about a kernel, if decisions are wanted.
+    pub fn note(&mut self, kernel: usize, note: impl FnOnce(&Self) -> Note) {
+        if self.explains {
+            let note = note(self);
+            self.kernels[kernel].notes.push(note);
+        }
+    }
+
     pub fn buffer(&self, id: BufferId) -> &BufferInfo {
         &self.buffers[id.0 as usize]
     }
 
     /// The bytes of the distinct temporaries among some accesses.
     pub fn temporary_bytes<'a>(&self, accesses: impl Iterator<Item = &'a Access>) -> usize {
-        let ids = BTreeSet::from_iter(accesses.map(|access| access.buffer));
+        let mut ids = SmallVec::<[_; 16]>::from_iter(accesses.map(|access| access.buffer));
+        ids.sort_unstable();
+        ids.dedup();
         ids.into_iter()
             .map(|id| self.buffer(id))
             .filter(|buffer| buffer.is_temporary())
@@ -122,8 +152,8 @@ impl KernelIr {
     }
 
     /// For each buffer, the kernels that read it, in their order.
-    pub fn readers(&self) -> Vec<Vec<usize>> {
-        let mut readers = vec![Vec::new(); self.buffers.len()];
+    pub fn readers(&self) -> Vec<Numbers> {
+        let mut readers = vec![Numbers::new(); self.buffers.len()];
         for (number, kernel) in self.kernels.iter().enumerate() {
             for access in kernel.reads() {
                 let readers = &mut readers[access.buffer.0 as usize];

@@ -55,6 +55,9 @@ impl Reorder {
 
     /// The reordering that turns `from` into `to`, if both visit the same elements equally often.
     pub fn between(from: &Strides, to: &Strides) -> Option<Self> {
+        if from == to {
+            return Some(Self { shape: Vec::new(), order: Vec::new() });
+        }
         let all = || from.dims().iter().chain(to.dims());
         let mut cuts: Vec<_> = all().flat_map(|dim| [dim.stride, dim.stride * dim.size as isize]).collect();
         cuts.sort_unstable();

@@ -37,14 +37,23 @@ pub use tiling::tile_candidates;
 
 /// Makes a plan, and checks it for hazards and bounds.
 pub fn schedule(request: Request<'_>, capabilities: &Capabilities) -> Result<Schedule, ScheduleError> {
+    run_passes(request, capabilities, true)
+}
+
+/// The same plan, sooner and in less memory: its explanation lacks the decisions, and each step's operations.
+pub fn schedule_unexplained(request: Request<'_>, capabilities: &Capabilities) -> Result<Schedule, ScheduleError> {
+    run_passes(request, capabilities, false)
+}
+
+fn run_passes(request: Request<'_>, capabilities: &Capabilities, explains: bool) -> Result<Schedule, ScheduleError> {
     request.graph.validate().map_err(ScheduleError::Invalid)?;
     let simplified = simplify::simplify(request);
     let mut ir = lower::lower(request, &simplified, capabilities)?;
+    ir.explains = explains;
     fuse::fuse(&mut ir, request.graph, capabilities.gpu.as_ref())?;
     order::order(&mut ir, capabilities.gpu.is_some());
     let memory = memory::plan(&mut ir, request, capabilities);
     let mut schedule = emit::emit(ir, memory, request, capabilities);
     schedule.bounds = check::check(&schedule, request.inputs.len()).map_err(ScheduleError::Unsound)?;
-    if std::env::var("DUMP").is_ok() { eprintln!("PLAN {:?} {}", schedule.allocations, schedule.explanation.steps.iter().map(|s| format!("\n {} {}", s.level, s.label)).collect::<String>()); }
     Ok(schedule)
 }

@@ -72,10 +72,11 @@ pub fn plan(ir: &mut KernelIr, request: Request<'_>, capabilities: &Capabilities
     for ((&id, &(writer, lifetime)), placement) in lifetimes.iter().zip(placements) {
         places[id.0 as usize] = Place { binding: first_binding + placement.slab, offset: placement.offset };
         if placement.reused > 0 {
-            let chosen = "scratch memory of an earlier level";
-            let decision = Decision::new(Topic::Reuse, chosen, "new memory", "its bytes are read no more");
-            let node = ir.buffer(id).node;
-            ir.kernels[writer].notes.push((node, decision.with_figures(lifetime.bytes, placement.reused)));
+            ir.note(writer, |ir| {
+                let chosen = "scratch memory of an earlier level";
+                let decision = Decision::new(Topic::Reuse, chosen, "new memory", "its bytes are read no more");
+                (ir.buffer(id).node, decision.with_figures(lifetime.bytes, placement.reused))
+            });
         }
     }
     owners.iter().for_each(|(reuser, owner)| places[reuser.0 as usize] = places[owner.0 as usize]);

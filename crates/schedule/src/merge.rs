@@ -46,7 +46,8 @@ fn align(producer: &PendingKernel, consumer: &PendingKernel) -> Result<(PendingK
     let &(load, store) = fused_loads.first().ok_or("it must wait for that kernel to finish")?;
     match (&producer.kind, &consumer.kind) {
         (_, KernelKind::Elementwise) => {
-            Ok((producer.clone(), in_producer_order(producer, consumer, &load.axes[0], store).ok_or(ELSEWHERE)?))
+            let consumer = in_producer_order(producer, consumer, &load.axes[0], store).ok_or(ELSEWHERE)?;
+            Ok((producer.clone(), consumer))
         }
         (KernelKind::Elementwise, _) if producer.count() == consumer.count() => {
             let reorder = Reorder::between(&store.to.axes[0], &load.axes[0]).ok_or(ELSEWHERE)?;
@@ -77,12 +78,12 @@ fn fuse_copy_into_attention(producer: &PendingKernel, consumer: &PendingKernel) 
     let mut merged = producer.clone();
     merged.stores.push(Store { to: Access { axes, ..copy.to.clone() }, ..*result });
     merged.after.extend(&consumer.after);
-    merged.expr.nodes.extend(&consumer.expr.nodes);
+    merged.expr.nodes.extend_from_slice(&consumer.expr.nodes);
     Some(merged)
 }
 
-/// One kernel that does the work of both, and still has all their stores; or else why there is none.
-pub fn merge(ir: &KernelIr, producer: &PendingKernel, consumer: &PendingKernel) -> Result<PendingKernel, &'static str> {
+/// Why two kernels cannot be merged, as far as a glance shows.
+pub fn can_merge(ir: &KernelIr, producer: &PendingKernel, consumer: &PendingKernel) -> Result<(), &'static str> {
     let gathered = consumer
         .expr
         .instrs
@@ -103,6 +104,12 @@ pub fn merge(ir: &KernelIr, producer: &PendingKernel, consumer: &PendingKernel) 
     if fused_loads(producer, consumer).iter().any(|(load, _)| ir.buffer(load.buffer).writers.len() > 1) {
         return Err("several kernels write what it reads");
     }
+    Ok(())
+}
+
+/// One kernel that does the work of both, and still has all their stores; or else why there is none. They must have
+/// passed [`can_merge`].
+pub fn merge(producer: &PendingKernel, consumer: &PendingKernel) -> Result<PendingKernel, &'static str> {
     if matches!(producer.kind, KernelKind::Attention(_)) {
         return fuse_copy_into_attention(producer, consumer)
             .ok_or("attention has no epilogue, and can absorb only a copy");

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use tefra_decisions::{Decision, Topic};
 use tefra_plan::{BufferId, Store};
 
-use crate::kernel::KernelIr;
+use crate::kernel::{KernelIr, Numbers};
 
 /// A kernel that takes no more than this is not worth delaying: it is often a scalar that large ones wait for.
 const NEGLIGIBLE_BYTES: usize = 1 << 10;
@@ -20,10 +20,10 @@ const MIN_ALLOWANCE: usize = 2 << 20;
 /// What decides when each kernel may run, and what it does to memory.
 struct Chains<'a> {
     ir: &'a KernelIr,
-    dependents: Vec<Vec<usize>>,
-    readers: Vec<Vec<usize>>,
+    dependents: Vec<Numbers>,
+    readers: Vec<Numbers>,
     /// For each kernel, the temporaries that it reads.
-    operands: Vec<Vec<usize>>,
+    operands: Vec<Numbers>,
     /// For each kernel, the bytes of temporaries that it writes, and that others read.
     written: Vec<usize>,
 }
@@ -43,7 +43,7 @@ impl Order {
 impl<'a> Chains<'a> {
     fn new(ir: &'a KernelIr) -> Self {
         let (count, readers) = (ir.kernels.len(), ir.readers());
-        let (mut dependents, mut operands) = (vec![Vec::new(); count], vec![Vec::new(); count]);
+        let (mut dependents, mut operands) = (vec![Numbers::new(); count], vec![Numbers::new(); count]);
         for (number, kernel) in ir.kernels.iter().enumerate() {
             kernel.after.iter().for_each(|&other| dependents[other].push(number));
         }
@@ -68,7 +68,7 @@ impl<'a> Chains<'a> {
         let count = self.written.len();
         let (mut order, mut live) = (Order { levels: vec![0; count], live: vec![0; count] }, 0_usize);
         let mut awaited = Vec::from_iter(self.ir.kernels.iter().map(|kernel| kernel.after.len()));
-        let mut unread = Vec::from_iter(self.readers.iter().map(Vec::len));
+        let mut unread = Vec::from_iter(self.readers.iter().map(Numbers::len));
         let mut changed = Vec::from_iter((0..count).filter(|&kernel| awaited[kernel] == 0));
         let key = |kernel: usize| (self.ir.kernels[kernel].position, kernel);
         let mut ready = BTreeSet::from_iter(changed.iter().map(|&kernel| key(kernel)));
@@ -76,12 +76,15 @@ impl<'a> Chains<'a> {
             let Some(&(_, first)) = ready.first() else { break };
             let is_free = |kernel: usize| {
                 let last_reads = self.operands[kernel].iter().filter(|&&buffer| unread[buffer] == 1);
-                self.written[kernel] <= NEGLIGIBLE_BYTES + last_reads.map(|&buffer| self.ir.buffers[buffer].bytes).sum::<usize>()
+                self.written[kernel]
+                    <= NEGLIGIBLE_BYTES + last_reads.map(|&buffer| self.ir.buffers[buffer].bytes).sum::<usize>()
             };
             let mut chosen = std::mem::take(&mut changed);
             chosen.retain(|&kernel| is_free(kernel) && ready.remove(&key(kernel)));
             live += chosen.iter().map(|&kernel| self.written[kernel]).sum::<usize>();
-            while let Some(&(_, next)) = ready.first().filter(|&&(_, next)| next == first || may_hold(first, live + self.written[next])) {
+            while let Some(&(_, next)) =
+                ready.first().filter(|&&(_, next)| next == first || may_hold(first, live + self.written[next]))
+            {
                 live += self.written[next];
                 chosen.push(next);
                 ready.pop_first();
@@ -111,7 +114,6 @@ impl<'a> Chains<'a> {
 
 /// Sets the kernels' levels. Each kernel's `after` must list all that it depends on.
 pub fn order(ir: &mut KernelIr, is_gpu: bool) {
-    if std::env::var("ASAP").is_ok() { return; }
     let chains = Chains::new(ir);
     let mut order = chains.order(|_, _| false);
     if is_gpu {

@@ -28,6 +28,9 @@ impl Schedule {
                 KernelKind::Gemm(gemm) if admitted => gemm.tile = Some(*tile),
                 _ => return Err(ScheduleError::Unsound(format!("step {number} was to get {tile}, not meant for it"))),
             }
+            if !self.is_explained {
+                continue;
+            }
             let chosen = explain::kernel_decision(step, capabilities).chosen;
             let old = Arc::make_mut(&mut self.explanation)
                 .choices
@@ -36,6 +39,7 @@ impl Schedule {
             old.expect("every step has its choice of kernel").decision =
                 Decision::new(Topic::Kernel, chosen, instead_of, because);
         }
+        self.tuned_tiles.extend_from_slice(winners);
         Ok(())
     }
 }

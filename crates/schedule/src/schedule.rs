@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use tefra_decisions::{Explanation, PlanDecision};
 use tefra_graph::{Graph, NodeId, Violation};
-use tefra_plan::{Offset, Plan, Step, Strides};
+use tefra_plan::{Instr, Offset, Plan, Step, Strides};
+
+use crate::TunedTile;
 
 /// A scalar that a plan needs beyond its graph's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -66,6 +68,10 @@ pub struct Schedule {
     pub outputs: Vec<Output>,
     /// Why the plan is as it is.
     pub explanation: Arc<Explanation>,
+    /// Whether that has its decisions; see [`crate::schedule_unexplained`].
+    pub is_explained: bool,
+    /// All that [`Self::retile`] has been given.
+    pub tuned_tiles: Vec<(usize, TunedTile)>,
     pub(crate) extras: Vec<ExtraScalar>,
     /// The size of each buffer of the plan; `None` for an input's, which only a launch knows.
     pub(crate) buffer_bytes: Vec<Option<usize>>,
@@ -88,8 +94,11 @@ impl Schedule {
     pub fn host_bytes(&self) -> usize {
         let of_step = |step: &Step| {
             let accesses = step.reads().chain(step.stores.iter().map(|store| &store.to));
-            let strides = accesses.map(|access| size_of_val(&access.axes[..])).sum::<usize>();
-            size_of::<Step>() + size_of_val(&step.expr[..]) + size_of_val(&step.stores[..]) + strides
+            let strides = accesses
+                .filter(|access| access.axes.spilled())
+                .map(|access| size_of_val(&access.axes[..]))
+                .sum::<usize>();
+            size_of::<Step>() + step.expr.capacity() * size_of::<Instr>() + size_of_val(&step.stores[..]) + strides
         };
         let of_choice = |PlanDecision { decision, .. }: &PlanDecision| {
             size_of::<PlanDecision>() + decision.chosen.len() + decision.instead_of.len() + decision.because.len()

@@ -5,19 +5,21 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use tefra_graph::NodeId;
-use tefra_plan::{Capabilities, KernelKind, Step, Tile};
+use tefra_plan::{Capabilities, KernelKind, Sizes, Step, Tile};
 
 use crate::{Schedule, ScheduleError, TunedTile, tiling};
 
-/// A tile that another shape uses is taken if it is expected to be no slower than this.
-const TILE_TOLERANCE: f64 = 1.1;
+/// A tile that another shape uses is taken if it is expected to be no slower than this: in kernels that a step must
+/// otherwise wait for, and in specialized ones.
+const TOLERANCES: [f64; 2] = [2.0, 1.1];
 
 /// The sizes and the tiles that have been seen at each node.
 #[derive(Default)]
 pub struct ShapeHistory {
     /// Those that every plan had.
     sizes: FxHashMap<NodeId, Arc<[usize]>>,
-    tiles: FxHashMap<NodeId, Vec<Tile>>,
+    /// Those of general kernels, and of specialized ones.
+    tiles: FxHashMap<NodeId, [Vec<Tile>; 2]>,
 }
 
 /// The numbers that a step's kernel may have compiled in.
@@ -66,18 +68,24 @@ impl ShapeHistory {
         }
     }
 
-    /// Marks the sizes of a plan that have stayed the same, and gives its GEMMs tiles that are in use where those will do.
-    pub fn share_kernels(&mut self, schedule: &mut Schedule, capabilities: &Capabilities) -> Result<(), ScheduleError> {
-        let mut shared = Vec::new();
+    /// Marks the sizes of a plan that have stayed the same, and gives its GEMMs tiles that are in use in such kernels,
+    /// where those will do.
+    pub fn share_kernels(
+        &mut self,
+        schedule: &mut Schedule,
+        capabilities: &Capabilities,
+        sizes: Sizes,
+    ) -> Result<(), ScheduleError> {
+        let (mut shared, kind) = (Vec::new(), usize::from(sizes == Sizes::Specialized));
         for (number, (step, info)) in schedule.plan.steps.iter_mut().zip(&schedule.explanation.steps).enumerate() {
             step.set_stable_sizes(self.sizes.get(&info.main));
             let costs = capabilities.gpu.as_ref().map_or(Vec::new(), |gpu| tiling::alternatives(gpu, step));
             let KernelKind::Gemm(gemm) = &step.kind else { continue };
             let Some(&(planned, cost)) = costs.iter().find(|(tile, _)| Some(*tile) == gemm.tile) else { continue };
-            let in_use = self.tiles.entry(info.main).or_default();
-            match costs.iter().find(|(tile, other)| in_use.contains(tile) && *other <= TILE_TOLERANCE * cost) {
-                Some(&(tile, _)) if tile != planned => {
-                    let because = "other shapes of this step use it, and it is nearly as fast".into();
+            let in_use = &mut self.tiles.entry(info.main).or_default()[kind];
+            match costs.iter().find(|(tile, other)| in_use.contains(tile) && *other <= TOLERANCES[kind] * cost) {
+                Some(&(tile, _)) if !in_use.contains(&planned) => {
+                    let because = "other shapes of this step have a kernel with it already".into();
                     shared.push((number, TunedTile { tile, instead_of: planned.to_string(), because }));
                 }
                 Some(_) => {}

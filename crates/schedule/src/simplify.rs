@@ -1,6 +1,8 @@
 //! Common-subexpression and dead-code elimination. There is no algebra: rewriting a formula would change its rounding.
 
-use rustc_hash::FxHashMap;
+use std::hash::BuildHasher;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use tefra_decisions::{Decision, Topic};
 use tefra_graph::{Node, NodeId, Op};
 
@@ -12,6 +14,8 @@ use crate::kernel::Note;
 pub struct Usage {
     /// The operations that read it, directly or through views. Being an output counts as one.
     pub readers: usize,
+    /// The times that it is an operand or an output itself.
+    pub uses: usize,
     /// The last node that has it as an operand.
     pub last: usize,
     /// Whether it must end up in memory.
@@ -28,12 +32,18 @@ pub struct Simplified {
 }
 
 pub fn simplify(request: Request<'_>) -> Simplified {
-    let (mut nodes, mut first_of) = (Vec::new(), Vec::<NodeId>::new());
-    let mut seen = FxHashMap::default();
+    let count = request.graph.nodes().len();
+    let (mut nodes, mut first_of) = (Vec::<Option<Node>>::with_capacity(count), Vec::<NodeId>::with_capacity(count));
+    // By hash alone, so that no node is copied. A collision only leaves a repeat in the graph.
+    let mut seen = FxHashMap::with_capacity_and_hasher(count, FxBuildHasher);
     for (index, node) in request.graph.nodes().iter().enumerate() {
         let id = NodeId(index as u32);
-        let node = Node { inputs: node.inputs.iter().map(|input| first_of[input.index()]).collect(), ..node.clone() };
-        let first = if node.op == Op::Opaque { id } else { *seen.entry(node.clone()).or_insert(id) };
+        let mut node = node.clone();
+        node.inputs.iter_mut().for_each(|input| *input = first_of[input.index()]);
+        let alike = *seen.entry(FxBuildHasher.hash_one(&node)).or_insert(id);
+        let is_repeat =
+            node.op != Op::Opaque && nodes.get(alike.index()).is_some_and(|other| other.as_ref() == Some(&node));
+        let first = if is_repeat { alike } else { id };
         first_of.push(first);
         nodes.push((first == id).then_some(node));
     }
@@ -43,7 +53,7 @@ pub fn simplify(request: Request<'_>) -> Simplified {
     let outputs: Vec<_> = request.outputs.iter().map(|output| first_of[output.index()]).collect();
     let mut usage = vec![Usage::default(); nodes.len()];
     for output in &outputs {
-        usage[output.index()] = Usage { readers: 1, last: usize::MAX, kept: true };
+        usage[output.index()] = Usage { readers: 1, uses: 1, last: usize::MAX, kept: true };
     }
     let mut unused = Vec::new();
     for index in (0..nodes.len()).rev() {
@@ -60,6 +70,7 @@ pub fn simplify(request: Request<'_>) -> Simplified {
                 place < 3 && node.inputs[..place].contains(input) && matches!(node.op, Op::Binary(_) | Op::Select);
             operand.readers =
                 operand.readers.saturating_add(if passes_through { own.readers } else { usize::from(!again) });
+            operand.uses += 1;
             operand.last = operand.last.max(index);
             // A view that repeats elements is best kept as a view of its operand.
             operand.kept |= own.kept && matches!(node.op, Op::Expand | Op::Unfold { .. });

@@ -305,14 +305,14 @@ fn the_cache_ignores_scalars_and_says_what_else_differed() {
     let mut cache = PlanCache::default();
     let (first, outputs) = scaled(4, 0.0);
     cache.insert(first.request(&outputs), "plan", 1000, 50_000);
-    assert_eq!(cache.find(scaled(4, 1.0).0.request(&outputs)), Ok("plan"));
-    let miss = cache.find(scaled(5, 0.0).0.request(&outputs)).unwrap_err();
+    assert_eq!(cache.find(scaled(4, 1.0).0.request(&outputs)), Some(&"plan"));
+    let miss = cache.explain_miss(scaled(5, 0.0).0.request(&outputs));
     assert_eq!((miss.difference.as_str(), miss.shape_changed), ("input has shape [5] where it had [4]", true));
-    assert!(cache.find(first.request(&[NodeId(1), outputs[0]])).unwrap_err().difference.contains("still held"));
+    assert!(cache.explain_miss(first.request(&[NodeId(1), outputs[0]])).difference.contains("still held"));
 
     for size in 10..1000 {
         cache.insert(scaled(size, 0.0).0.request(&outputs), "other", 1000, 50_000);
     }
-    assert!(cache.find(first.request(&outputs)).is_err(), "the least recently used plan is dropped");
+    assert!(cache.find(first.request(&outputs)).is_none(), "the least recently used plan is dropped");
     assert!((48_000..=50_000).contains(&cache.bytes()), "{}", cache.bytes());
 }

@@ -81,5 +81,5 @@ impl Operand {
 }
 
 pub(super) fn stack(access: &Access, batch_strides: Strides) -> Access {
-    Access { axes: vec![batch_strides], ..access.clone() }
+    Access { axes: [batch_strides].into(), ..access.clone() }
 }

@@ -71,7 +71,6 @@ fn a_loop_through_time_moves_bytes_in_proportion_to_its_length() {
             let Some(tefra_decisions::LogEntry::Flush(record)) = device.decisions().entries().pop() else {
                 panic!("no flush")
             };
-            if times == 20 { for s in &record.explanation.steps { eprintln!("STEP {} {} {}", s.level, s.label, s.bytes); } }
             record.explanation.steps.iter().map(|step| step.bytes).sum::<u64>()
         };
         for skipped in [0, 1] {

@@ -20,14 +20,15 @@ struct IndexSplit {
 impl IndexSplit {
     fn grid(self, strides: &Strides) -> Option<MatrixStrides> {
         let outer = strides.count() / (self.promoted * self.skipped * self.columns);
-        let [outer, promoted, skipped, columns] =
-            strides.split(&[outer, self.promoted, self.skipped, self.columns])?.try_into().ok()?;
-        Some(MatrixStrides::of(&[outer, skipped, promoted, columns]))
+        let mut axes = strides.split(&[outer, self.promoted, self.skipped, self.columns])?;
+        axes.swap(1, 2);
+        Some(MatrixStrides::of(&axes))
     }
 
     /// The same columns, with the access contiguous down them, if its unit stride is in a dim of the rows.
     fn promoting(self, strides: &Strides) -> Option<Self> {
-        let [rows, columns] = strides.split(&[strides.count() / self.columns, self.columns])?.try_into().ok()?;
+        let axes = strides.split(&[strides.count() / self.columns, self.columns])?;
+        let (rows, columns) = (&axes[0], &axes[1]);
         let at = rows.dims().iter().position(|dim| dim.stride == 1)?;
         let skipped = rows.dims()[at + 1..].iter().map(|dim| dim.size).product();
         (columns.stride()?.abs() > 1).then_some(Self { promoted: rows.dims()[at].size, skipped, ..self })

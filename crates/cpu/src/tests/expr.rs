@@ -27,8 +27,8 @@ fn laid_out(sizes: &[usize], ([first, second], directions): Layout) -> (Vec<(usi
 fn check_strides(sizes: &[usize], cut: usize, layouts: [Layout; 3], across: bool) {
     let count = sizes.iter().product::<usize>();
     let axes = |dims: &[(usize, isize)]| match cut {
-        0 => vec![strides_of(dims)],
-        _ => vec![strides_of(&dims[..cut]), strides_of(&dims[cut..])],
+        0 => AxisStrides::from([strides_of(dims)]),
+        _ => [strides_of(&dims[..cut]), strides_of(&dims[cut..])].into(),
     };
     let [(a, a_count), (b, b_count), (out, _)] = layouts.map(|layout| laid_out(sizes, layout));
     let mut case = Case::new(&Vec::from_iter(axes(&a).iter().map(Strides::count)));
@@ -150,7 +150,7 @@ fn a_bad_index_gathers_zero_and_the_one_at_the_least_position_is_reported() {
     let mut case = Case::new(&[indices.len()]);
     let (index, tag) = (case.load(DType::I64, &indices, dense(&[indices.len()])), case.slot(77));
     let index = case.push(Ty::I32, Kind::Check { index, size: 3, tag });
-    let from = case.floats(DType::BF16, &[1.0, 9.0, 2.0, 9.0, 3.0], vec![Strides::strided(indices.len(), 0)]);
+    let from = case.floats(DType::BF16, &[1.0, 9.0, 2.0, 9.0, 3.0], [Strides::strided(indices.len(), 0)].into());
     let gathered = case.push(Ty::F32, Kind::Gather { from, index, stride: 2 });
     let out = case.store(gathered, DType::F32);
     let outcome = case.run();
@@ -175,7 +175,7 @@ fn over_rows(x: &[f32], [rows, length]: [usize; 2], settings: RowReduction, tran
     case.step.kind = KernelKind::Reduce(settings);
     let loaded = if transposed {
         let columns: Vec<f32> = (0..x.len()).map(|at| x[at % rows * length + at / rows]).collect();
-        case.load(DType::F32, &columns, dense(&[length, rows]).into_iter().rev().collect())
+        case.load(DType::F32, &columns, dense(&[length, rows]).iter().rev().cloned().collect())
     } else {
         case.load(DType::F32, x, dense(&[rows, length]))
     };

@@ -1,7 +1,7 @@
 //! GEMMs and convolutions against one chain of fused multiply-adds for each element.
 
 use tefra_graph::{Binary, Conv, ConvPass, SlidingWindow};
-use tefra_plan::{ConvShape, Gemm};
+use tefra_plan::{AxisStrides, ConvShape, Gemm};
 
 use super::*;
 
@@ -22,7 +22,7 @@ fn chains([batch, m, n, k]: [usize; 4], chunk: usize, term: impl Fn([usize; 4]) 
 }
 
 /// Strides for `[batch, rows, columns]`, perhaps transposed in memory, and perhaps shared by the batch.
-fn layout([batch, rows, columns]: [usize; 3], [transposed, shared]: [bool; 2]) -> Vec<Strides> {
+fn layout([batch, rows, columns]: [usize; 3], [transposed, shared]: [bool; 2]) -> AxisStrides {
     let mut axes = dense(&[batch, rows, columns]);
     if transposed {
         axes = dense(&[batch, columns, rows]);
@@ -65,7 +65,7 @@ fn check_gemm(shape @ [batch, m, n, k]: [usize; 4], dtype: DType, chunk: usize, 
     let loaded = case.load(
         DType::F32,
         &bias,
-        vec![strides_of(&[(batch_splits, 0)]), strides_of(&[(m, 0)]), strides_of(&[(n, 1)])],
+        [strides_of(&[(batch_splits, 0)]), strides_of(&[(m, 0)]), strides_of(&[(n, 1)])].into(),
     );
     let biased = case.push(Ty::F32, Kind::Binary(Binary::Add, sum, loaded));
     let out = case.store_at(biased, DType::F32, layout([batch_splits, m, n], layouts[2]), false);

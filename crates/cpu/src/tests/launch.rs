@@ -52,7 +52,7 @@ fn a_moving_offset_beyond_its_buffer_is_refused() {
 #[test]
 fn a_position_beyond_32_bits_is_refused_by_name() {
     let mut case = Case::new(&[3]);
-    let position = case.push(Ty::I32, Kind::Position(Offset::default(), vec![Strides::strided(3, 1 << 30)]));
+    let position = case.push(Ty::I32, Kind::Position(Offset::default(), [Strides::strided(3, 1 << 30)].into()));
     case.store(position, DType::I32);
     let error = case.launch(&cpu(Isa::best(), 1), &case.plan()).err().unwrap();
     assert!(error.to_string().contains("up to 2147483648, but the CPU back end's limit is 2147483647"), "{error}");

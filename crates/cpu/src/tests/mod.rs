@@ -14,8 +14,8 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use tefra_graph::{DType, DispatchIds, Slot, random};
 use tefra_plan::{
-    Access, Backend, BackendError, BufferId, Dim, Fault, Instr, KernelKind, Kind, Launch, Offset, Plan, Reg, Sizes,
-    Step, Store, Strides, Ty,
+    Access, AxisStrides, Backend, BackendError, BufferId, Dim, Fault, Instr, KernelKind, Kind, Launch, Offset, Plan,
+    Reg, Sizes, Step, Store, Strides, Ty,
 };
 
 use crate::backend::Cpu;
@@ -47,7 +47,7 @@ fn strides_of(dims: &[(usize, isize)]) -> Strides {
 }
 
 /// Row-major strides for these sizes.
-fn dense(sizes: &[usize]) -> Vec<Strides> {
+fn dense(sizes: &[usize]) -> AxisStrides {
     Access::contiguous(0, DType::F32, sizes).axes
 }
 
@@ -96,7 +96,7 @@ impl Case {
     }
 
     /// A new buffer, seen through strides whose least offset is its first element.
-    fn buffer<T: Pod>(&mut self, dtype: DType, values: &[T], axes: Vec<Strides>) -> Access {
+    fn buffer<T: Pod>(&mut self, dtype: DType, values: &[T], axes: AxisStrides) -> Access {
         self.memory.push(bytemuck::cast_slice(values).to_vec());
         let offset =
             Offset { fixed: -axes.iter().map(|strides| strides.extent().0).sum::<isize>(), ..Offset::default() };
@@ -104,7 +104,7 @@ impl Case {
     }
 
     /// A buffer of floats that the dtype holds exactly.
-    fn floats(&mut self, dtype: DType, values: &[f32], axes: Vec<Strides>) -> Access {
+    fn floats(&mut self, dtype: DType, values: &[f32], axes: AxisStrides) -> Access {
         match dtype {
             DType::F16 => self.buffer(dtype, &Vec::from_iter(values.iter().map(|&x| half::f16::from_f32(x))), axes),
             DType::BF16 => self.buffer(dtype, &Vec::from_iter(values.iter().map(|&x| half::bf16::from_f32(x))), axes),
@@ -117,7 +117,7 @@ impl Case {
         Reg(self.step.expr.len() as u32 - 1)
     }
 
-    fn load<T: Pod>(&mut self, dtype: DType, values: &[T], axes: Vec<Strides>) -> Reg {
+    fn load<T: Pod>(&mut self, dtype: DType, values: &[T], axes: AxisStrides) -> Reg {
         let access = self.buffer(dtype, values, axes);
         self.push(dtype.into(), Kind::Load(access))
     }
@@ -127,7 +127,7 @@ impl Case {
         Slot(self.scalars.len() as u32 - 1)
     }
 
-    fn store_at(&mut self, value: Reg, dtype: DType, axes: Vec<Strides>, per_row: bool) -> Access {
+    fn store_at(&mut self, value: Reg, dtype: DType, axes: AxisStrides, per_row: bool) -> Access {
         let bytes = axes.iter().map(Strides::count).product::<usize>() * dtype.size();
         let to = self.buffer(dtype, &vec![0xabu8; bytes], axes);
         self.step.stores.push(Store { value, to: to.clone(), per_row });

@@ -3,8 +3,8 @@
 use smallvec::SmallVec;
 use tefra_graph::{AttentionOperands, AttentionResult, Binary, DType, Node, NodeId, Reduction, Unary};
 use tefra_plan::{
-    Access, Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, Dim, Instr,
-    KernelKind, Kind, Reg, ScalarOperand, Store, Strides, Ty, hopper,
+    Access, Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes,
+    AxisStrides, Dim, Instr, KernelKind, Kind, Reg, ScalarOperand, Store, Strides, Ty, hopper,
 };
 
 use super::Lowering;
@@ -21,11 +21,11 @@ pub(super) type PassKey = (AttentionPass, tefra_graph::Attention, SmallVec<[Node
 const READ: &str = "attention reads it from memory";
 
 /// Axes `[heads, rows, head dim]`, stored densely as `[batch, rows, heads, head dim]` for the projections.
-fn heads_inside(leading: &[usize], rows: usize, head_dim: usize) -> Vec<Strides> {
+fn heads_inside(leading: &[usize], rows: usize, head_dim: usize) -> AxisStrides {
     let (all, heads) = (leading.iter().product::<usize>(), if let [_, .., heads] = leading { *heads } else { 1 });
     let dims = [(all / heads, rows * heads * head_dim), (heads, head_dim)];
     let by_head = dims.into_iter().map(|(size, stride)| Dim { size, stride: stride as isize }).collect();
-    vec![by_head, Strides::strided(rows, (heads * head_dim) as isize), contiguous(head_dim)]
+    [by_head, Strides::strided(rows, (heads * head_dim) as isize), contiguous(head_dim)].into()
 }
 
 /// `[heads, rows, columns]` of an operand's shape.
@@ -56,7 +56,7 @@ impl Lowering<'_> {
         if !kernel.expr.nodes.contains(&id) {
             kernel.expr.nodes.push(id);
         }
-        let flat = |store: &Store| Access { axes: vec![join(&store.to.axes)], ..store.to.clone() };
+        let flat = |store: &Store| Access { axes: [join(&store.to.axes)].into(), ..store.to.clone() };
         let results: Vec<_> = kernel.stores.iter().map(flat).collect();
         self.ir.buffers[results[number].buffer.0 as usize].node = id;
         match results[number].axes[0].count() / node.count() {
@@ -72,7 +72,7 @@ impl Lowering<'_> {
         if by_tma && self.view_of(id).is_some_and(|view| !view.offset.is_multiple_of(hopper::VECTOR as isize)) {
             return with_axes(self.materialize_copy(id, contiguous(self.node(id).count()), READ), &sizes);
         }
-        let is_readable = |axes: &Vec<Strides>| !by_tma || hopper::tma_can_address([&axes[0], &axes[1], &axes[2]]);
+        let is_readable = |axes: &AxisStrides| !by_tma || hopper::tma_can_address([&axes[0], &axes[1], &axes[2]]);
         self.materialize_with(id, READ, |strides| strides.split(&sizes).filter(is_readable))
     }
 
@@ -136,7 +136,7 @@ impl Lowering<'_> {
         };
         let splits =
             if let AttentionKernel::Decode { chunk, .. } = attention.kernel { keys.div_ceil(chunk) } else { 1 };
-        let each_query = (DType::F32, vec![contiguous(splits * heads * queries)]);
+        let each_query = (DType::F32, AxisStrides::from([contiguous(splits * heads * queries)]));
         let results = match pass {
             AttentionPass::Forward if splits > 1 => {
                 let outputs = heads_inside(&[splits * heads], queries, value_dim);
@@ -169,7 +169,7 @@ impl Lowering<'_> {
         let count = node.count();
         let load = |number: usize, each: usize, repeats: usize| {
             let strides = join(&[contiguous(each), repeated(repeats), Strides::strided(splits, each as isize)]);
-            Kind::Load(Access { axes: vec![strides], ..results[number].clone() })
+            Kind::Load(Access { axes: [strides].into(), ..results[number].clone() })
         };
         let mut term = self.constant(Ty::F32, DType::F32.encode_float(1.0));
         let (one, expr) = (term.root, &mut term.expr);
@@ -194,7 +194,7 @@ impl Lowering<'_> {
         };
         term.expr.retain([&mut term.root]);
         let joined = self.allocate(id, node.dtype, contiguous(count));
-        let to = Access { axes: vec![join(&[contiguous(count), repeated(splits)])], ..joined.clone() };
+        let to = Access { axes: [join(&[contiguous(count), repeated(splits)])].into(), ..joined.clone() };
         let attention = KernelKind::Reduce(tiling::rows(self.capabilities, count, splits, Some(splits)));
         self.add_kernel(id, attention, vec![count, splits], narrowed(term, node.dtype), to);
         Term::load(joined)

@@ -1,5 +1,6 @@
 //! Operations that become instructions of a fused expression.
 
+use smallvec::SmallVec;
 use tefra_graph::{Binary, Compare, DType, Node, NodeId, Op};
 use tefra_plan::{Access, Kind, Offset, Strides, Ty};
 
@@ -16,12 +17,11 @@ const INSTRUCTIONS_PER_NODE: usize = 8;
 
 /// Rounds or wraps a term to a dtype that is narrower than its register.
 pub(super) fn narrowed(term: Term, dtype: DType) -> Term {
-    match dtype {
-        DType::F16 | DType::BF16 | DType::I8 | DType::U8 | DType::I16 | DType::U16 | DType::U32 => {
-            term.then(dtype.into(), |value| Kind::Narrow(dtype, value))
-        }
-        _ => term,
-    }
+    if is_narrow(dtype) { term.then(dtype.into(), |value| Kind::Narrow(dtype, value)) } else { term }
+}
+
+pub(super) fn is_narrow(dtype: DType) -> bool {
+    matches!(dtype, DType::F16 | DType::BF16 | DType::I8 | DType::U8 | DType::I16 | DType::U16 | DType::U32)
 }
 
 fn converted(term: Term, ty: Ty) -> Term {
@@ -38,6 +38,10 @@ impl Lowering<'_> {
 
     /// Materializes the largest operands until the node and the rest fit into one kernel.
     fn split_large_operands(&mut self, node: &Node) {
+        let length = node.inputs.iter().map(|&operand| self.term(operand).expr.instrs.len()).sum::<usize>();
+        if length + 2 <= MAX_ACCESSES && node.op != Op::Commit {
+            return;
+        }
         let mut operands = node.inputs.clone();
         operands.sort_by_key(|&operand| self.term(operand).expr.instrs.len());
         for &largest in operands.iter().rev() {
@@ -61,7 +65,7 @@ impl Lowering<'_> {
 
     fn instructions(&mut self, id: NodeId, node: &Node) -> Term {
         let ty = Ty::from(node.dtype);
-        let position = || Term::leaf(Ty::I32, Kind::Position(Offset::default(), vec![contiguous(node.count())]));
+        let position = || Term::leaf(Ty::I32, Kind::Position(Offset::default(), [contiguous(node.count())].into()));
         match node.op {
             Op::Iota => return converted(position(), ty),
             Op::Random(key) => return position().then(ty, |position| Kind::Random(key, position)),
@@ -69,7 +73,7 @@ impl Lowering<'_> {
             _ => {}
         }
         let mut term = self.broadcast(node.inputs[0], &node.shape);
-        let others: Vec<_> =
+        let others: SmallVec<[_; 2]> =
             node.inputs[1..].iter().map(|&operand| term.include(&self.broadcast(operand, &node.shape))).collect();
         match node.op {
             Op::Unary(op) => narrowed(term.then(ty, |x| Kind::Unary(op, x)), node.dtype),
@@ -108,7 +112,7 @@ impl Lowering<'_> {
         let index = self.checked(id, self.term(node.inputs[1]).clone(), source.shape[axis]);
         if source.count() == 0 {
             // Every index is out of range, so nothing is loaded.
-            let from = Access { axes: vec![repeated(node.count())], ..self.allocate(id, node.dtype, contiguous(0)) };
+            let from = Access { axes: [repeated(node.count())].into(), ..self.allocate(id, node.dtype, contiguous(0)) };
             return index.then(ty, |index| Kind::Gather { from, index, stride: 0 });
         }
         let straight = |strides: &Strides| strides.split(&source.shape).filter(|axes| axes[axis].stride().is_some());
@@ -119,7 +123,7 @@ impl Lowering<'_> {
                 *strides = repeated(node.shape[other]);
             }
         }
-        from.axes = vec![join(&from.axes)];
+        from.axes = [join(&from.axes)].into();
         index.then(ty, |index| Kind::Gather { from, index, stride })
     }
 }

@@ -1,7 +1,7 @@
 //! Matmuls and convolutions, as GEMMs.
 
 use tefra_graph::{Binary, Conv, ConvPass, DType, Node, NodeId, Reduction};
-use tefra_plan::{Access, ConvShape, Depthwise, Gemm, KernelKind, Kind, Strides, Ty};
+use tefra_plan::{Access, ConvShape, Depthwise, Gemm, KernelKind, Kind, Offset, Strides, Ty};
 
 use super::Lowering;
 use super::elementwise::narrowed;
@@ -9,6 +9,9 @@ use super::views::broadcast_strides;
 use crate::expr::Term;
 use crate::layout::{channels_last, contiguous, join, repeated};
 use crate::tiling;
+
+/// So many partitions of a sum are added by an element-wise kernel, which moves whole vectors and fuses more.
+const FEW_PARTITIONS: usize = 8;
 
 impl Lowering<'_> {
     /// Adds a GEMM, and its split-K reduction. The results `[batch, m, n]` are stored with these dense strides.
@@ -43,8 +46,23 @@ impl Lowering<'_> {
         } else {
             let partial = self.allocate(id, DType::F32, contiguous(splits * count));
             self.add_kernel(id, kind, axes, value, partial.clone());
-            let by_result =
-                Access { axes: vec![join(&[contiguous(count), Strides::strided(splits, count as isize)])], ..partial };
+            if splits <= FEW_PARTITIONS {
+                let part = |split: usize| {
+                    let offset = Offset { fixed: (split * count) as isize, ..Offset::default() };
+                    Term::load(Access { offset, axes: [contiguous(count)].into(), ..partial.clone() })
+                };
+                let mut total = (1..splits).fold(part(0), |mut sum, split| {
+                    let term = sum.include(&part(split));
+                    sum.then(Ty::F32, |sum| Kind::Binary(Binary::Add, sum, term))
+                });
+                total.expr.nodes.push(id);
+                self.write(id, narrowed(total, dtype), to.clone());
+                return to;
+            }
+            let by_result = Access {
+                axes: [join(&[contiguous(count), Strides::strided(splits, count as isize)])].into(),
+                ..partial
+            };
             let total = self.reduce_rows(id, Term::load(by_result), Reduction::Sum, [count, splits], None, DType::F32);
             self.write(id, narrowed(total, dtype), to.clone());
         }
@@ -79,8 +97,9 @@ impl Lowering<'_> {
     /// A matmul with one row or one column, as a row reduction. That reads the matrix at the speed of memory, and two
     /// whose results meet become one kernel.
     fn gemv(&mut self, id: NodeId, [a, b]: [Access; 2], [batch, m, n, k]: [usize; 4]) -> Term {
-        let mut term = Term::load(Access { axes: vec![join([&a.axes[0], &a.axes[1], &repeated(n), &a.axes[2]])], ..a });
-        let b = Access { axes: vec![join([&b.axes[0], &repeated(m), &b.axes[2], &b.axes[1]])], ..b };
+        let mut term =
+            Term::load(Access { axes: [join([&a.axes[0], &a.axes[1], &repeated(n), &a.axes[2]])].into(), ..a });
+        let b = Access { axes: [join([&b.axes[0], &repeated(m), &b.axes[2], &b.axes[1]])].into(), ..b };
         let b = term.include(&Term::load(b));
         let products = term.then(Ty::F32, |a| Kind::Binary(Binary::Mul, a, b));
         narrowed(
@@ -103,13 +122,13 @@ impl Lowering<'_> {
                 by_taps(count),
                 "a depthwise convolution reads each tap's channels together",
             );
-            (self.image(first), Access { axes: vec![contiguous(count)], ..weight }, channels_last(&node.shape))
+            (self.image(first), Access { axes: [contiguous(count)].into(), ..weight }, channels_last(&node.shape))
         };
         let (kind, splits) =
             (KernelKind::Depthwise(Depthwise { image, factors, shape, chunk }), shape.gemm_sizes()[2].div_ceil(chunk));
         let result =
             self.add_split_kernel(id, kind, vec![node.count() / channels, channels], splits, contiguous(node.count()));
-        Term::load(Access { axes: vec![strides], ..result })
+        Term::load(Access { axes: [strides].into(), ..result })
     }
 
     pub(super) fn convolution(&mut self, id: NodeId, node: &Node, conv: Conv) -> Term {
@@ -131,6 +150,6 @@ impl Lowering<'_> {
         };
         let operands = [0, 1].map(|operand| self.image(node.inputs[operand]));
         let result = self.gemm(id, operands, [groups, m, n, k], Some(shape), strides);
-        Term::load(Access { axes: vec![channels_last(&node.shape)], ..result })
+        Term::load(Access { axes: [channels_last(&node.shape)].into(), ..result })
     }
 }

@@ -1,12 +1,11 @@
 //! Materializing terms, and choosing their layouts.
 
-use tefra_decisions::{Decision, Topic};
 use tefra_graph::{DType, NodeId};
-use tefra_plan::{Access, BufferId, KernelKind, Kind, Offset, Store, Strides};
+use tefra_plan::{Access, AxisStrides, BufferId, KernelKind, Kind, Offset, Store, Strides};
 
 use super::Lowering;
 use crate::expr::Term;
-use crate::kernel::{BufferInfo, PendingKernel};
+use crate::kernel::{BufferInfo, PendingKernel, WhyStored};
 use crate::layout;
 
 impl Lowering<'_> {
@@ -14,9 +13,17 @@ impl Lowering<'_> {
     pub(super) fn allocate(&mut self, node: NodeId, dtype: DType, strides: Strides) -> Access {
         let (low, high) = strides.extent();
         let bytes = if strides.count() == 0 { 0 } else { (high - low + 1) as usize * dtype.size() };
-        self.ir.buffers.push(BufferInfo { bytes, node, input: None, is_output: false, writers: Vec::new(), why: None });
+        self.ir.buffers.push(BufferInfo {
+            bytes,
+            node,
+            input: None,
+            is_output: false,
+            writers: Default::default(),
+            why: None,
+            is_chained: false,
+        });
         let buffer = BufferId(self.ir.buffers.len() as u32 - 1);
-        Access { buffer, dtype, offset: Offset::default(), axes: vec![strides] }
+        Access { buffer, dtype, offset: Offset::default(), axes: [strides].into() }
     }
 
     /// Adds a kernel that stores a term.
@@ -80,32 +87,25 @@ impl Lowering<'_> {
         leader.map_or_else(|| layout::contiguous(self.node(id).count()), |access| layout::dense_like(&access.axes[0]))
     }
 
-    fn store(&mut self, id: NodeId, strides: Strides, why: Decision) -> Access {
+    fn store(&mut self, id: NodeId, strides: Strides, because: &'static str) -> Access {
         let to = self.allocate(id, self.node(id).dtype, strides);
-        self.ir.buffers[to.buffer.0 as usize].why = Some(why);
-        self.write(id, self.term(id).clone(), to.clone());
-        if self.view_of(id).is_none() {
-            self.terms[id.index()] = Some(Term::load(to.clone()));
-        }
+        self.ir.buffers[to.buffer.0 as usize].why = Some(WhyStored { because, is_copy: self.view_of(id).is_some() });
+        let stands_for = if self.view_of(id).is_some() { self.term(id).clone() } else { Term::load(to.clone()) };
+        let term = self.terms[id.index()].replace(stands_for).expect("a term lasts until its last reader");
+        self.write(id, term, to.clone());
         to
     }
 
-    fn why_stored(&self, id: NodeId, because: &str) -> Decision {
-        let node = self.node(id);
-        let chosen = format!("write {} {}{:?} to memory", node.op.name(), node.dtype, node.shape);
-        Decision::new(Topic::Fusion, chosen, "keeping it in registers", because)
-    }
-
     /// The node in memory, in any layout.
-    pub(super) fn materialize(&mut self, id: NodeId, because: &str) -> Access {
+    pub(super) fn materialize(&mut self, id: NodeId, because: &'static str) -> Access {
         match self.view_of(id) {
             Some(access) => access.clone(),
-            None => self.store(id, self.natural_order(id), self.why_stored(id, because)),
+            None => self.store(id, self.natural_order(id), because),
         }
     }
 
     /// The node in memory, in a given dense layout.
-    pub(super) fn materialize_as(&mut self, id: NodeId, strides: Strides, because: &str) -> Access {
+    pub(super) fn materialize_as(&mut self, id: NodeId, strides: Strides, because: &'static str) -> Access {
         match self.view_of(id).filter(|access| access.axes[0] == strides) {
             Some(access) => access.clone(),
             None => self.materialize_copy(id, strides, because),
@@ -113,19 +113,11 @@ impl Lowering<'_> {
     }
 
     /// The node in a given dense layout, from the start of a buffer of its own.
-    pub(super) fn materialize_copy(&mut self, id: NodeId, strides: Strides, because: &str) -> Access {
+    pub(super) fn materialize_copy(&mut self, id: NodeId, strides: Strides, because: &'static str) -> Access {
         if let Some(access) = self.copies.get(&(id, strides.clone())) {
             return access.clone();
         }
-        let node = self.node(id);
-        let why = match self.view_of(id) {
-            Some(_) => {
-                let chosen = format!("copy {}{:?} into another layout", node.dtype, node.shape);
-                Decision::new(Topic::Layout, chosen, "a view", because)
-            }
-            None => self.why_stored(id, because),
-        };
-        let copy = self.store(id, strides.clone(), why);
+        let copy = self.store(id, strides.clone(), because);
         self.copies.insert((id, strides), copy.clone());
         copy
     }
@@ -135,8 +127,8 @@ impl Lowering<'_> {
     pub(super) fn materialize_with(
         &mut self,
         id: NodeId,
-        because: &str,
-        arrange: impl Fn(&Strides) -> Option<Vec<Strides>>,
+        because: &'static str,
+        arrange: impl Fn(&Strides) -> Option<AxisStrides>,
     ) -> Access {
         let strides = self.view_of(id).map_or_else(|| self.natural_order(id), |access| access.axes[0].clone());
         let access = match arrange(&strides) {

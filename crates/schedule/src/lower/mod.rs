@@ -15,6 +15,7 @@ mod views;
 
 pub use elementwise::DIVISOR_CHECK_SIZE;
 
+use self::elementwise::is_narrow;
 use rustc_hash::FxHashMap;
 use tefra_graph::{Binary, Node, NodeId, Op, Slot};
 use tefra_plan::{Access, Capabilities, Kind, Offset, Strides, Ty};
@@ -72,6 +73,7 @@ pub fn lower(request: Request<'_>, graph: &Simplified, capabilities: &Capabiliti
     Ok(lowering.ir)
 }
 
+const SHARED: &str = "several kernels read it";
 const KEPT: &str = "the script, or a gradient still to come, holds it";
 
 impl<'a> Lowering<'a> {
@@ -95,19 +97,27 @@ impl<'a> Lowering<'a> {
     }
 
     fn lower_node(&mut self, id: NodeId, node: &Node) {
-        self.terms[id.index()] = Some(self.term_for(id, node));
         let usage = self.graph.usage[id.index()];
+        // Each reader can widen a value for itself, and then reads fewer bytes.
+        let widens =
+            node.op == Op::Cast && node.count() > 0 && self.node(node.inputs[0]).dtype.size() < node.dtype.size();
+        if widens
+            && usage.readers > 1
+            && !usage.kept
+            && !self.term(node.inputs[0]).expr.is_cheap_with(
+                usize::from(Ty::from(node.dtype) != self.term(node.inputs[0]).ty())
+                    + usize::from(is_narrow(node.dtype)),
+            )
+        {
+            self.materialize(node.inputs[0], SHARED);
+        }
+        self.terms[id.index()] = Some(self.term_for(id, node));
         if usage.kept {
             self.materialize(id, KEPT);
         } else if node.op == Op::Commit {
             self.materialize(id, "it looks for faults, which its readers may raise");
         } else if usage.readers > 1 && !node.op.is_view() && !self.term(id).expr.is_cheap() {
-            // Each reader can widen a value for itself, and then reads fewer bytes.
-            let widens = node.op == Op::Cast && self.node(node.inputs[0]).dtype.size() < node.dtype.size();
-            self.materialize(if widens { node.inputs[0] } else { id }, "several kernels read it");
-            if widens {
-                self.terms[id.index()] = Some(self.term_for(id, node));
-            }
+            self.materialize(id, SHARED);
         } else if self.is_running_sum(id, node) {
             self.materialize(id, "its terms would otherwise all stay in memory until it is read");
         }

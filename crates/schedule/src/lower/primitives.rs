@@ -56,7 +56,7 @@ impl Lowering<'_> {
     }
 
     /// A node in memory with axes `[rows, length]`, the latter its last axis.
-    fn rows_of(&mut self, id: NodeId, because: &str) -> (Access, [usize; 2]) {
+    fn rows_of(&mut self, id: NodeId, because: &'static str) -> (Access, [usize; 2]) {
         let node = self.node(id);
         let length = node.shape[node.shape.len() - 1];
         let sizes = [node.count() / length, length];
@@ -67,7 +67,7 @@ impl Lowering<'_> {
         let (chunk, dtype) = (tiling::scan_chunk(self.capabilities, rows, length), source.dtype);
         let sizes = [rows, length.div_ceil(chunk)];
         let carry = (sizes[1] > 1).then(|| {
-            let term = Term::load(Access { axes: vec![join(&source.axes)], ..source.clone() });
+            let term = Term::load(Access { axes: [join(&source.axes)].into(), ..source.clone() });
             let totals = self.reduce_chunks(id, term, Reduction::Sum, [rows, length], chunk, dtype);
             with_axes(self.scan(id, with_axes(totals, &sizes), sizes), &sizes)
         });
@@ -140,7 +140,7 @@ impl Lowering<'_> {
         let node = self.node(id);
         let because = "convolutions and pooling read memory, with channels last";
         let access = self.materialize_as(id, channels_last(&node.shape), because);
-        Access { axes: vec![contiguous(node.count())], ..access }
+        Access { axes: [contiguous(node.count())].into(), ..access }
     }
 
     fn pool(&mut self, id: NodeId, node: &Node, sliding: SlidingWindow) -> Term {
@@ -157,6 +157,6 @@ impl Lowering<'_> {
         let to = self.allocate(id, node.dtype, contiguous(node.count()));
         let term = super::elementwise::narrowed(Term::leaf(Ty::F32, Kind::KernelOutput), node.dtype);
         self.add_kernel(id, kind, vec![node.count() / node.shape[1], node.shape[1]], term, to.clone());
-        Term::load(Access { axes: vec![channels_last(&node.shape)], ..to })
+        Term::load(Access { axes: [channels_last(&node.shape)].into(), ..to })
     }
 }

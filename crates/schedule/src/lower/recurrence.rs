@@ -29,7 +29,7 @@ impl Sweep {
     fn at(self, whole: &Access, row: usize, plane: usize, [planes, width]: [usize; 2]) -> Access {
         let mut access = whole.clone();
         access.offset.fixed += (row * self.batch * width + plane * self.hidden) as isize;
-        access.axes = vec![join(&[Strides::strided(self.batch, width as isize), contiguous(planes * self.hidden)])];
+        access.axes = [join(&[Strides::strided(self.batch, width as isize), contiguous(planes * self.hidden)])].into();
         access
     }
 
@@ -49,7 +49,7 @@ impl Sweep {
     }
 
     fn valid(self, valid: &Access) -> Access {
-        let axes = vec![join(&[contiguous(self.batch), repeated(self.hidden)])];
+        let axes = [join(&[contiguous(self.batch), repeated(self.hidden)])].into();
         self.moving(Access { axes, ..valid.clone() }, self.batch)
     }
 
@@ -98,8 +98,8 @@ impl Lowering<'_> {
         let (tile, chunk) = tiling::recurrent_gemm(self.capabilities, [1, m, n, k], planes[1]);
         let splits = k.div_ceil(chunk);
         let rows = state.axes[0].split(&[m, sweep.hidden]).expect("it is a plane").remove(0);
-        let a = Access { axes: vec![contiguous(1), rows, contiguous(k)], ..state };
-        let b = Access { axes: vec![contiguous(1), Strides::strided(k, n as isize), contiguous(n)], ..weight };
+        let a = Access { axes: [contiguous(1), rows, contiguous(k)].into(), ..state };
+        let b = Access { axes: [contiguous(1), Strides::strided(k, n as isize), contiguous(n)].into(), ..weight };
         let partials = self.allocate(id, DType::F32, contiguous(splits * m * n));
         let to = Access::contiguous(partials.buffer.0, DType::F32, &[splits, m, n]);
         let kind = KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk, tile, conv: None });
@@ -137,7 +137,7 @@ impl Lowering<'_> {
         let row = |ahead, plane| sweep.plane(&trajectory, planes, ahead, plane);
         let (product, expr) = (self.product(id, sweep, row(from, 0), weight, [1, gates]), &RefCell::default());
         let bias = |gate| Access {
-            axes: vec![join(&[repeated(sweep.batch), contiguous(hidden)])],
+            axes: [join(&[repeated(sweep.batch), contiguous(hidden)])].into(),
             ..sweep.at(&bias, 0, gate, [1, 0])
         };
         let of_hidden =

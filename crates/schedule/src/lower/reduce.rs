@@ -21,8 +21,10 @@ impl Lowering<'_> {
     ) -> Access {
         let chunks = length.div_ceil(chunk);
         let totals = self.allocate(id, dtype, contiguous(rows * chunks));
-        let to =
-            Access { axes: vec![join(&[Strides::strided(rows, chunks as isize), repeated(length)])], ..totals.clone() };
+        let to = Access {
+            axes: [join(&[Strides::strided(rows, chunks as isize), repeated(length)])].into(),
+            ..totals.clone()
+        };
         let kind = KernelKind::Reduce(tiling::rows(self.capabilities, rows, length, Some(chunk)));
         self.add_kernel(id, kind, vec![rows, length], term.then(dtype.into(), |x| Kind::Reduce(op, x)), to);
         totals
@@ -85,11 +87,11 @@ impl Lowering<'_> {
         const CHUNK: usize = 256;
         let groups = rows / ROW_GROUP;
         let sums = self.allocate(id, DType::F32, contiguous(groups * columns));
-        let to = Access { axes: vec![join(&[contiguous(groups * columns), repeated(ROW_GROUP)])], ..sums.clone() };
+        let to = Access { axes: [join(&[contiguous(groups * columns), repeated(ROW_GROUP)])].into(), ..sums.clone() };
         let kind = KernelKind::Reduce(RowReduction { partials: 1, chunk: ROW_GROUP, across: false });
         let summed = term.then(Ty::F32, |terms| Kind::Reduce(Reduction::Sum, terms));
         self.add_kernel(id, kind, vec![groups * columns, ROW_GROUP], summed, to);
-        let by_column = vec![join(&[contiguous(columns), Strides::strided(groups, columns as isize)])];
+        let by_column = [join(&[contiguous(columns), Strides::strided(groups, columns as isize)])].into();
         let term = Term::load(Access { axes: by_column, ..sums });
         self.reduce_rows(id, term, Reduction::Sum, [columns, groups], (groups > 4 * CHUNK).then_some(CHUNK), DType::F32)
     }

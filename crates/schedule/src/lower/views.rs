@@ -35,6 +35,12 @@ pub(super) fn broadcast_strides(strides: &Strides, from: &[usize], to: &[usize])
 }
 
 impl Lowering<'_> {
+    /// A node's term for one reader to build on, which is the term itself if there is no other.
+    pub(super) fn take_term(&mut self, id: NodeId) -> Term {
+        let is_only_use = self.graph.usage[id.index()].uses == 1;
+        self.terms[id.index()].take_if(|_| is_only_use).unwrap_or_else(|| self.term(id).clone())
+    }
+
     /// A node's term with the strides of each access changed. If some cannot be, the node is made row-major first.
     pub(super) fn with_strides(
         &mut self,
@@ -64,7 +70,7 @@ impl Lowering<'_> {
     pub(super) fn broadcast(&mut self, id: NodeId, to: &[usize]) -> Term {
         let from = self.node(id);
         if from.count() == to.iter().product() {
-            return self.term(id).clone();
+            return self.take_term(id);
         }
         self.before_broadcast(id);
         self.with_strides(id, |_, strides| broadcast_strides(strides, &from.shape, to))
@@ -101,7 +107,7 @@ impl Lowering<'_> {
                     Some(join(&axes))
                 })
             }
-            _ => self.term(operand).clone(),
+            _ => self.take_term(operand),
         }
     }
 
@@ -132,6 +138,13 @@ impl Lowering<'_> {
             self.write_window(id, &whole, Window { axis, start: Start::Fixed(start), step: 1 }, update, Vec::new());
             start += self.node(update).shape[axis];
         }
+        // Otherwise each of many readers would wait for each of many writers.
+        const MANY_PARTS: usize = 64;
+        let buffer = &mut self.ir.buffers[whole.buffer.0 as usize];
+        if let Some((&last, others)) = buffer.writers.split_last().filter(|(_, others)| others.len() >= MANY_PARTS) {
+            self.ir.kernels[last].after.extend(others);
+            buffer.is_chained = true;
+        }
         Term::load(whole)
     }
 
@@ -146,6 +159,7 @@ impl Lowering<'_> {
         });
         let after = self.ir.buffer(whole.buffer).writers.last().copied().into_iter().collect();
         self.write_window(id, &whole, window, node.inputs[1], after);
+        self.ir.buffers[whole.buffer.0 as usize].is_chained = true;
         Term::load(whole)
     }
 }

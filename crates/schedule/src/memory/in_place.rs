@@ -69,10 +69,13 @@ pub fn donate(ir: &mut KernelIr, request: Request<'_>) -> BTreeMap<BufferId, Buf
         if is_free && !given[input.0 as usize] && !donors.contains_key(&output) {
             given[input.0 as usize] = true;
             donors.insert(output, input);
-            let chosen = format!("update {} bytes in place", ir.buffer(output).bytes);
-            let decision = Decision::new(Topic::Reuse, chosen, "a new buffer", "nothing holds the old value any more");
-            let node = ir.buffer(output).node;
-            ir.kernels[number].notes.push((node, decision));
+            ir.note(number, |ir| {
+                let (chosen, because) = (
+                    format!("update {} bytes in place", ir.buffer(output).bytes),
+                    "nothing holds the old value any more",
+                );
+                (ir.buffer(output).node, Decision::new(Topic::Reuse, chosen, "a new buffer", because))
+            });
         }
     }
     // A copy of a buffer onto itself is dropped.
@@ -105,12 +108,13 @@ pub fn reuse_operands(ir: &mut KernelIr) -> BTreeMap<BufferId, BufferId> {
             if let Some(old) = overwritable(ir, kernel, store).into_iter().find(is_dead) {
                 taken.push(old);
                 owners.insert(store.to.buffer, owners.get(&old).copied().unwrap_or(old));
-                let chosen = format!("write {} bytes over an operand", target.bytes);
-                let decision = Decision::new(Topic::Reuse, chosen, "new memory", "it is read no more");
-                notes.push((number, target.node, decision));
+                notes.push((number, target.node, target.bytes));
             }
         }
     }
-    notes.into_iter().for_each(|(number, node, decision)| ir.kernels[number].notes.push((node, decision)));
+    for (number, node, bytes) in notes {
+        let chosen = || format!("write {bytes} bytes over an operand");
+        ir.note(number, |_| (node, Decision::new(Topic::Reuse, chosen(), "new memory", "it is read no more")));
+    }
     owners
 }

@@ -33,7 +33,7 @@ fn job(vulkan: &Vulkan) -> Job<'_> {
         buffer: BufferId(buffer),
         dtype: DType::I32,
         offset: Offset::default(),
-        axes: vec![Strides::strided(64, 1)],
+        axes: [Strides::strided(64, 1)].into(),
     };
     let mut plan = rig::plan([0, 1]);
     for (step, to) in plan.steps.iter_mut().zip([0, 1]) {

@@ -78,7 +78,7 @@ impl Operation {
 
     fn in_glsl(&self) -> Step {
         let mut step = self.step(KernelKind::Elementwise, RESULTS[1]);
-        let flatten = |access: &mut Access| access.axes = vec![tefra_plan::Strides::strided(SIDE * SIDE, 1)];
+        let flatten = |access: &mut Access| access.axes = [tefra_plan::Strides::strided(SIDE * SIDE, 1)].into();
         step.axes = vec![SIDE * SIDE];
         flatten(&mut step.stores[0].to);
         for Instr { kind, .. } in &mut step.expr {
