@@ -17,6 +17,9 @@ const ROWS_ACROSS: usize = 32;
 const VECTORS_ACROSS: usize = 16;
 const MAX_PARTIALS_ACROSS: usize = 128;
 
+/// The same where rows are too few to give every multiprocessor a cache line: one sector of `f32`.
+const FEW_ROWS_ACROSS: usize = 8;
+
 /// How a row's partial sums are spread over threads. See `reduce.comp`.
 struct ThreadLayout {
     width: usize,
@@ -34,8 +37,13 @@ impl ThreadLayout {
         let mut threads = source.default_threads();
         // Short rows gain too little from vectors to be worth a second kernel for all sizes.
         let fewest = if source.sizes == Sizes::RunTime { 8 * VECTOR } else { VECTOR };
+        let are_few = across
+            && source.sizes == Sizes::Specialized
+            && source.knows(step.axes[0])
+            && step.axes[1] <= chunk
+            && step.axes[0] <= source.limits.compute_units * ROWS_ACROSS;
         let width = match across {
-            _ if source.is_small() => 1,
+            _ if source.is_small() || are_few => 1,
             // A row that needs many threads leaves no room in its workgroup for vectors across rows.
             true if source.sizes == Sizes::Specialized && partials <= MAX_PARTIALS_ACROSS => expr::width_along(step, 0),
             false if partials >= fewest && chunk.is_multiple_of(VECTOR) => expr::width(step),
@@ -47,7 +55,12 @@ impl ThreadLayout {
             row_threads = row_threads.min(32);
             threads = ROW_GROUP * row_threads;
         }
-        if across {
+        // Each thread may share 16 bytes a row.
+        let most = source.limits.workgroup_invocations.min(source.limits.shared_bytes / 16).min(1024) / thread_rows;
+        if are_few && partials <= MAX_VECTORS * most / FEW_ROWS_ACROSS {
+            row_threads = partials.min(1 << (most / FEW_ROWS_ACROSS).ilog2());
+            threads = row_threads * FEW_ROWS_ACROSS.max(64 / row_threads);
+        } else if across {
             let groups = step.axes[0] / thread_rows;
             let side_by_side = groups.next_power_of_two().min(if width == 1 { ROWS_ACROSS } else { VECTORS_ACROSS });
             // Partial sums in one thread combine without a barrier, so a row gets only as many threads as keep the
@@ -58,8 +71,7 @@ impl ThreadLayout {
                 false => threads,
             };
             row_threads = row_threads.min(useful.min(threads / side_by_side).max(partials / MAX_VECTORS));
-            // A wider workgroup wins back the rows that this takes. Each thread may share 16 bytes a row.
-            let most = source.limits.workgroup_invocations.min(source.limits.shared_bytes / 16).min(1024) / thread_rows;
+            // A wider workgroup wins back the rows that this takes.
             threads = (row_threads * side_by_side).min(1 << most.ilog2()).max(threads);
         }
         Self { width, thread_rows, row_threads, vectors: partials / thread_columns / row_threads, across, threads }

@@ -74,13 +74,8 @@ impl<'a> Analyzer<'a> {
     }
 
     fn stalling_reads(&mut self, computing: &IntervalSet) -> Vec<Advice> {
-        // Without an optimizer, as in evaluation, every flush is a step.
         let trains = self.records.iter().any(|record| record.reason == FlushReason::OptimizerStep);
-        let ends_step = |record: &FlushRecord| match record.reason {
-            FlushReason::OptimizerStep => true,
-            FlushReason::Initializer => false,
-            _ => !trains,
-        };
+        let ends_step = |record: &FlushRecord| record.reason.ends_step(trains);
         let mut lines = BTreeMap::<String, ReadStalls>::new();
         let mut steps = 0;
         for record in self.records {
@@ -149,7 +144,7 @@ impl<'a> Analyzer<'a> {
             };
             let shapes = misses.iter().filter(|(miss, _)| miss.shape_changed).count();
             let (what, remedy) = match 2 * shapes > misses.len() {
-                true => ("A shape here keeps", "Pad it, or round it to a few sizes."),
+                true => ("A shape here keeps", "If that is much of a step, round it to fewer sizes."),
                 false => ("The work from here on keeps", "Record the same operations in every step."),
             };
             let (count, last) = (misses.len(), &misses[misses.len() - 1].0.difference);

@@ -66,6 +66,15 @@ pub enum FlushReason {
     Replay,
     /// A bucket of gradients was ready for its all-reduce.
     Bucket,
+    /// A loop waits for each step's result, so the GPU starts on a step while the host records the rest.
+    HeadStart,
+}
+
+impl FlushReason {
+    /// Whether such a flush is the last of a step. Without an optimizer, as in evaluation, nearly every flush is a step.
+    pub fn ends_step(self, has_optimizer: bool) -> bool {
+        if has_optimizer { self == Self::OptimizerStep } else { !matches!(self, Self::Initializer | Self::HeadStart) }
+    }
 }
 
 impl fmt::Display for FlushReason {
@@ -75,6 +84,7 @@ impl fmt::Display for FlushReason {
             Self::Requested => "the script asked for it",
             Self::OptimizerStep => "an optimizer step ended",
             Self::NextBatch => "a loader was asked for its next batch",
+            Self::HeadStart => "the GPU would idle until the whole step was recorded",
             Self::NodeBudget => "the pending operations reached their budget",
             Self::ByteBudget => "the memory held by pending operations reached its budget",
             Self::OtherThread => "another thread used a pending tensor",

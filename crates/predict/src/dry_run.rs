@@ -55,8 +55,9 @@ impl StepTimes {
             times.used.figures.extend(flush.pricing.figures.iter().cloned());
             times.used.gaps.extend(flush.pricing.gaps.iter().cloned());
         }
-        // A GPU runs one step while the host records the next, unless the host waits to read.
-        let waits = step.iter().any(|flush| flush.reason == FlushReason::Read);
+        // A GPU runs one step while the host records the next, unless the host waits to read and gives no head start.
+        let has = |reason| step.iter().any(|flush| flush.reason == reason);
+        let waits = has(FlushReason::Read) && !has(FlushReason::HeadStart);
         times.total = if machine.shared_memory().is_some() && !waits {
             times.host += submit_time;
             times.device.max(times.host)

@@ -16,9 +16,9 @@ use crate::specialize::Compiled;
 use crate::storage::Storage;
 use crate::{Device, Error, ErrorKind, Faults, Flush, LaunchResult, Result, Value, observer};
 
-/// The host's memory for cached plans. Beside the time that the CPU takes to run a plan, making it again costs little.
-const CPU_PLAN_BYTES: usize = 32 << 20;
-const GPU_PLAN_BYTES: usize = 512 << 20;
+/// The least and the most of the host's memory that cached plans may take.
+const MIN_PLAN_BYTES: usize = 16 << 20;
+const MAX_PLAN_BYTES: usize = 512 << 20;
 
 impl Flush<'_> {
     /// Adds the pending operations to an error.
@@ -160,13 +160,14 @@ impl Device {
             sites: Mutex::default(),
         });
         self.0.counters.plans_built.add(1);
-        self.0.plans.lock().insert(
-            request,
-            cached.clone(),
-            bytes,
-            if self.is_vulkan() { GPU_PLAN_BYTES } else { CPU_PLAN_BYTES },
-        );
+        self.0.plans.lock().insert(request, cached.clone(), bytes, self.plan_budget());
         Ok((cached, miss))
+    }
+
+    /// On the CPU, plans take the tensors' memory, and making one again costs less than on a GPU.
+    fn plan_budget(self) -> usize {
+        let beside_tensors = self.0.counters.peak_bytes.get() as usize / 4;
+        if self.is_vulkan() { MAX_PLAN_BYTES } else { beside_tensors.clamp(MIN_PLAN_BYTES, MAX_PLAN_BYTES) }
     }
 
     /// Returns the outputs, and the bytes that were live. Nothing is overwritten until nothing more can fail.

@@ -27,6 +27,7 @@ mod flush;
 mod free_list;
 mod generator;
 mod half_copy;
+mod head_start;
 pub mod kernel;
 mod ops;
 mod placement;

@@ -16,11 +16,14 @@ use tefra_runtime::{Error, ErrorKind, Faults, Flush, Result, Value};
 
 use crate::Device;
 use crate::free_list::FreeList;
+use crate::head_start::HeadStart;
 
 /// A training step of a large transformer records a few thousand nodes.
 const NODE_BUDGET: usize = 1 << 16;
 /// Pending operations keep their inputs alive. Those of a GPT-2 step are 1.5 GB.
 const BYTE_BUDGET: usize = 8 << 30;
+/// An early flush writes what the script holds at that moment, which might otherwise have stayed in registers.
+const HEAD_START_BYTES: usize = 4 << 20;
 /// The low bits of [`TensorData::cached_node`], which hold the node. The rest is the epoch.
 const NODE_BITS: u32 = 22;
 
@@ -110,6 +113,7 @@ struct PendingGraph {
     free_list: FreeList<TensorData>,
     outputs: Vec<NodeId>,
     faults: Faults,
+    head_start: HeadStart,
 }
 
 /// An operation to record.
@@ -189,9 +193,25 @@ impl PendingGraph {
         data
     }
 
-    fn exceeded_budget(&self) -> Option<FlushReason> {
+    /// Why the graph must run before anything is added to it.
+    #[inline]
+    fn due_flush(&mut self, device: Device) -> Option<FlushReason> {
+        if self.head_start.is_due(self.graph.nodes().len()) {
+            if self.suits_head_start(device) {
+                return Some(FlushReason::HeadStart);
+            }
+            self.head_start.give_up();
+        }
         let over_nodes = (self.graph.nodes().len() >= NODE_BUDGET).then_some(FlushReason::NodeBudget);
         over_nodes.or((self.input_bytes >= BYTE_BUDGET).then_some(FlushReason::ByteBudget))
+    }
+
+    #[cold]
+    fn suits_head_start(&self, device: Device) -> bool {
+        let is_new = |node: NodeId| !matches!(self.graph[node].op, Op::Overwrite(_)) && !self.graph[node].op.is_view();
+        let held = self.handles.iter().filter(|(node, data)| Arc::strong_count(data) > 1 && is_new(*node));
+        let bytes = held.map(|&(node, _)| self.graph[node].count() * self.graph[node].dtype.size());
+        !crate::is_grad_enabled() && bytes.sum::<usize>() <= HEAD_START_BYTES && device.0.is_vulkan()
     }
 
     /// The value that a commit falls back to when its flush fails: the old state.
@@ -240,6 +260,7 @@ impl PendingGraph {
                 );
             }
         }
+        self.head_start.flushed(reason, self.graph.nodes().len());
         self.graph.clear();
         self.inputs.clear();
         self.input_bytes = 0;
@@ -323,7 +344,7 @@ impl Stream {
             drop(stream.flush(FlushReason::OtherThread, site));
         }
         let mut pending = self.pending.lock();
-        if let Some(reason) = pending.exceeded_budget() {
+        if let Some(reason) = pending.due_flush(self.device) {
             drop(pending.flush(self.device, reason, site));
         }
         pending
@@ -337,7 +358,7 @@ impl Stream {
             let StreamOwner(stream) = streams.get(device.0.number())?.as_ref()?;
             let is_local = operation.operands.iter().all(|data| stream.foreign_stream(data).is_none());
             let mut pending = stream.pending.lock();
-            (is_local && pending.exceeded_budget().is_none()).then(|| pending.record(stream, operation))
+            (is_local && pending.due_flush(device).is_none()).then(|| pending.record(stream, operation))
         });
         let result = without_flush.unwrap_or_else(|| {
             let stream = Self::current(device);

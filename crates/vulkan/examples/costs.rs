@@ -16,8 +16,8 @@ type Result<T> = std::result::Result<T, BackendError>;
 
 /// A step that adds one of several scalars to a buffer in place. Neighbouring steps differ in their kernels.
 fn step(index: usize, level: usize, elements: usize) -> Step {
-    let (buffer, axes) = (BufferId(index as u32 % 2), vec![Strides::strided(elements, 1)]);
-    let access = Access { buffer, dtype: DType::F32, offset: Offset::default(), axes: axes.into_iter().collect() };
+    let (buffer, axes) = (BufferId(index as u32 % 2), [Strides::strided(elements, 1)].into());
+    let access = Access { buffer, dtype: DType::F32, offset: Offset::default(), axes };
     let sums = (0..=index as u32 % 5).map(|sum| Kind::Binary(Binary::Add, Reg(sum + 1), Reg(0)));
     let kinds = [Kind::Scalar(Slot(0)), Kind::Load(access.clone())].into_iter().chain(sums);
     let expr: Vec<_> = kinds.map(|kind| Instr { ty: Ty::F32, kind }).collect();

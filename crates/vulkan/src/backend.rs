@@ -22,7 +22,7 @@ use crate::instance::Instance;
 use crate::options::Options;
 use crate::pipelines::Pipelines;
 use crate::pool::{FirstWriter, Lease, Pool};
-use crate::program::{Arguments, Program, recipes};
+use crate::program::{Arguments, Program, print_kernels, recipes};
 use crate::queue::Queue;
 use crate::{Result, exit};
 
@@ -263,7 +263,7 @@ impl Backend for Vulkan {
 
     fn prepare_if_built(&self, plan: &Plan, sizes: Sizes) -> Result<Option<tefra_plan::Program>> {
         let width = *self.subgroup_width.lock();
-        let kernels = tefra_kernels::kernels(&plan.steps, &self.device.physical.limits(width), sizes)?;
+        let kernels = print_kernels(plan, &self.device.physical.limits(width), sizes)?;
         let is_built = self.pipelines.has_built(&recipes(&self.device, plan, &kernels, width)?);
         is_built.then(|| self.checked(plan, || self.link(plan, kernels, width))).transpose()
     }

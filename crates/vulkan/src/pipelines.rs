@@ -31,8 +31,21 @@ fn compiler_threads() -> Result<&'static ThreadPool> {
     let threads = std::thread::available_parallelism().map_or(1, usize::from) - is_background;
     let pool = ThreadPoolBuilder::new().num_threads(threads.max(2)).thread_name(|_| "tefra-compile".into());
     let pool = pool.stack_size(COMPILER_STACK_BYTES).build();
-    let refused = |error| BackendError::Driver(format!("the system refused a thread to compile shaders on: {error}"));
     pool.map(|pool| POOLS[is_background].get_or_init(|| pool)).map_err(refused)
+}
+
+fn refused(error: impl std::fmt::Display) -> BackendError {
+    BackendError::Driver(format!("the system refused a thread to compile shaders on: {error}"))
+}
+
+/// Runs parallel work on the threads that compile. A thread of its own waits for them: a worker of the script's pool
+/// would take up the script's other jobs meanwhile, in the middle of a flush.
+pub fn on_compiler_threads<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let pool = compiler_threads()?;
+    std::thread::scope(|scope| {
+        let waiter = std::thread::Builder::new().spawn_scoped(scope, || pool.install(work)).map_err(refused)?;
+        waiter.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
 enum Built {
@@ -111,7 +124,7 @@ impl Pipelines {
             // The longest go first, so that no core is left with one at the end.
             missing.sort_by_key(|(_, recipe)| std::cmp::Reverse(recipe.source.len()));
             let build = |(slot, recipe): &(&Slot, &Recipe<'_>)| self.build(slot, recipe);
-            compiler_threads()?.install(|| missing.iter().par_bridge().try_for_each(build))?;
+            on_compiler_threads(|| missing.iter().par_bridge().try_for_each(build))?;
         }
         Ok(slots)
     }

@@ -6,9 +6,10 @@ use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
 use ash::vk;
+use rayon::prelude::*;
 use smallvec::SmallVec;
 use tefra_kernels::{Kernel, MapBuilder, Parameter, Ptx, Shader, TensorMap};
-use tefra_plan::{BackendError, BufferId, GpuLimits, Launch, LongestSum, Plan, Step};
+use tefra_plan::{BackendError, BufferId, GpuLimits, Launch, LongestSum, Plan, Sizes, Step};
 use tefra_profiler::Timing;
 
 use crate::Result;
@@ -18,7 +19,7 @@ use crate::inspect::Labels;
 use crate::native::Grid;
 use crate::physical::MAX_PUSH_BYTES;
 use crate::pipeline::{Figure, Language, Recipe};
-use crate::pipelines::{Pipelines, Slot};
+use crate::pipelines::{Pipelines, Slot, on_compiler_threads};
 use crate::pool::Lease;
 
 /// One kernel, ready to record.
@@ -147,6 +148,17 @@ fn admit_sum(kernel: &str, step: &Step) -> Result<()> {
         "the kernel `{kernel}` may add {terms} terms in a row, and the limit here is {most}, because this software \
          driver ends a loop after 65,535 turns; use the CPU back end"
     )))
+}
+
+/// The source of each kernel of a plan. For a large model's new shape, printing takes longer than all else.
+pub fn print_kernels(plan: &Plan, limits: &GpuLimits, sizes: Sizes) -> Result<Vec<Kernel>> {
+    const STEPS_PER_TASK: usize = 8;
+    let print = |steps| tefra_kernels::kernels(steps, limits, sizes);
+    if plan.steps.len() <= STEPS_PER_TASK {
+        return print(&plan.steps);
+    }
+    let printed = || plan.steps.par_chunks(STEPS_PER_TASK).map(print).collect::<Result<Vec<_>>>();
+    Ok(on_compiler_threads(printed)?.into_iter().flatten().collect())
 }
 
 /// What each kernel of a plan is built from, and then the builder of tensor maps if there are any. `pinned` is the

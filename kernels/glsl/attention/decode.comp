@@ -28,14 +28,22 @@ float block_reduce(float number, const bool adds) {
     return number;
 }
 
-float dot_with(uint head, uint key, bool is_visible) {
+float dot_with(uint head, uint key) {
     float sum = hidden_zero();
-    ROLLED(chunk, (HEAD_DIM_QK + 31u) / 32u) LOOP(vector, 8u) {
-        uint column = chunk * 32u + vector * 4u;
-        vec4 q = query_vec4(head, 0u, column, true), k = key_vec4(head / GROUP, key, column, is_visible);
+    ROLLED(chunk, (HEAD_DIM_QK + 63u) / 64u) LOOP(vector, 16u) {
+        uint column = chunk * 64u + vector * 4u;
+        vec4 q = query_vec4(head, 0u, column, true), k = key_vec4(head / GROUP, key, column, true);
         UNROLLED(d, 4u) sum = fma(q[d], k[d], sum);
     }
     return sum;
+}
+
+// The rows of V that a thread has in flight. Beyond the end it loads the last, so that no load is behind a branch.
+#define BATCH 16u
+vec4 values[BATCH];
+
+void load_values(uint head, uint first, uint end, uint column) {
+    LOOP(i, BATCH) values[i] = value_vec4(head / GROUP, min(first + i * VALUE_ROWS, end - 1u), column, true);
 }
 
 void main() {
@@ -51,7 +59,8 @@ void main() {
     ROLLED(n_block, (end - begin + INVOCATIONS - 1u) / INVOCATIONS) {
         uint first = begin + n_block * INVOCATIONS, key = first + invocation();
         TIMER_START(multiply);
-        float score = masked(mul_f32(dot_with(head, key, key < end), SCALE), key < end, uvec3(head, 0u, key));
+        load_values(head, first + value_row, end, column);
+        float score = masked(mul_f32(dot_with(head, min(key, end - 1u)), SCALE), key < end, uvec3(head, 0u, key));
         TIMER_STOP(multiply);
 
         TIMER_START(softmax);
@@ -65,9 +74,13 @@ void main() {
         TIMER_STOP(softmax);
 
         TIMER_START(multiply);
-        ROLLED(batch, ROW_THREADS / 8u) LOOP(i, 8u) {
-            uint slot = (batch * 8u + i) * VALUE_ROWS + value_row;
-            sums = fma(vec4(scratch[slot]), value_vec4(head / GROUP, first + slot, column, first + slot < end), sums);
+        LOOP(batch, ROW_THREADS / BATCH) {
+            uint first_slot = batch * BATCH * VALUE_ROWS + value_row;
+            if (batch > 0u) load_values(head, first + first_slot, end, column);
+            LOOP(i, BATCH) {
+                uint slot = first_slot + i * VALUE_ROWS;
+                sums = fma(vec4(scratch[slot]), first + slot < end ? values[i] : vec4(0.0), sums);
+            }
         }
         barrier();
         TIMER_STOP(multiply);

@@ -60,6 +60,6 @@ fn the_plans_of_ever_new_shapes_stay_within_their_budget_and_are_counted() {
         let counted = device().counters().plan_bytes as f64;
         assert!((0.6..1.6).contains(&(counted / kept)), "{counted} of {kept}");
         (12..100).for_each(|size| drop(run(size)));
-        assert!((24 << 20..=32 << 20).contains(&device().counters().plan_bytes), "{:?}", device().counters());
+        assert!((12 << 20..=16 << 20).contains(&device().counters().plan_bytes), "{:?}", device().counters());
     });
 }

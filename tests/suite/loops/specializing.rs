@@ -60,3 +60,14 @@ fn a_hundred_lengths_need_under_three_times_the_pipelines_of_one_and_give_the_sa
         }
     });
 }
+
+#[test]
+fn a_worker_of_the_scripts_pool_takes_up_no_other_job_while_its_kernels_compile() {
+    alone(&[], || {
+        let Some(device) = compiling_device() else { return };
+        let (pool, busy) = (rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap(), std::sync::Mutex::new(()));
+        let job = || busy.try_lock().map(|_alone| step(9, &device)).ok();
+        let (first, second) = pool.join(job, job);
+        assert!(first.is_some() && first == second);
+    });
+}

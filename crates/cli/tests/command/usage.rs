@@ -16,7 +16,7 @@ fn wrong_usage_exits_with_2_and_says_what_was_expected() {
         ("train mlp --learning-rate nan", "positive"),
         ("train mlp --precision f64", "f32"),
         ("train mlp --device cuda", "expected auto, cpu, vulkan"),
-        ("bench gpt9", "mlp, cnn, gpt-tiny, resnet18, gpt-char, gpt2, matmul"),
+        ("bench gpt9", "mlp, cnn, gpt-tiny, resnet18, gpt-char, gpt2, bert, bert-ragged"),
         ("bench mlp --size 8", "only to matmul"),
         ("bench mlp --window 1e300", "too long"),
     ];

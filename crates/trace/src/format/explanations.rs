@@ -13,7 +13,7 @@ use crate::format;
 names!(reason_name, parse_reason, FlushReason {
     Read = "read", Requested = "requested", OptimizerStep = "optimizer_step", NextBatch = "next_batch",
     NodeBudget = "node_budget", ByteBudget = "byte_budget", OtherThread = "other_thread", Initializer = "initializer",
-    Replay = "replay", Bucket = "bucket",
+    Replay = "replay", Bucket = "bucket", HeadStart = "head_start",
 } else "other");
 names!(topic_name, parse_topic, Topic {
     Device = "device", Flush = "flush", Cache = "cache", Simplify = "simplify", Fusion = "fusion", Kernel = "kernel",

@@ -171,8 +171,7 @@ impl<'t> Cursor<'t> {
         let exist = outputs.last().is_some_and(|last| last.index() < graph.nodes().len());
         require(exist && outputs.is_sorted_by(|a, b| a < b), "its outputs are not nodes in ascending order")?;
         let reason = parse_reason(&call.reason).unwrap_or(FlushReason::Requested);
-        let ends_step =
-            if catalog.training { reason == FlushReason::OptimizerStep } else { reason != FlushReason::Initializer };
+        let ends_step = reason.ends_step(catalog.training);
         let mut flush = RecordedFlush {
             frame,
             step,

@@ -44,8 +44,8 @@ impl StepCounter {
 
     /// Notes a flush that has returned.
     pub fn end(&mut self, reason: FlushReason) {
-        self.by_optimizer = self.by_optimizer.saturating_add((reason == FlushReason::OptimizerStep).into());
-        self.by_flush = self.by_flush.saturating_add((reason != FlushReason::Initializer).into());
+        self.by_optimizer = self.by_optimizer.saturating_add(reason.ends_step(true).into());
+        self.by_flush = self.by_flush.saturating_add(reason.ends_step(false).into());
         self.since = tefra_profiler::now();
     }
 

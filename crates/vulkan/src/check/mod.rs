@@ -15,6 +15,7 @@ use tefra_plan::{
 
 use self::miniature::{SCALARS, miniature, plain_gemm, ragged_sizes};
 use crate::backend::Vulkan;
+use crate::program::print_kernels;
 use crate::{Result, explained};
 
 /// The tile that tensor cores are checked against.
@@ -116,7 +117,7 @@ impl Vulkan {
     /// As [`Backend::prepare`], with no check.
     pub fn prepare_unchecked(&self, plan: &Plan, sizes: Sizes) -> Result<Program> {
         let width = *self.subgroup_width.lock();
-        self.link(plan, tefra_kernels::kernels(&plan.steps, &self.device.physical.limits(width), sizes)?, width)
+        self.link(plan, print_kernels(plan, &self.device.physical.limits(width), sizes)?, width)
     }
 
     /// Runs a plan on its own copy of the contents, and reads back the whole of each buffer that these steps store to.
