@@ -12,8 +12,8 @@ mod elementwise;
 mod expr;
 mod gemm;
 mod gemm_cooperative;
+mod glsl;
 mod int8;
-mod primitives;
 mod ptx;
 mod reduce;
 mod shader;
@@ -41,7 +41,7 @@ pub fn kernels(steps: &[Step], limits: &GpuLimits, sizes: Sizes) -> Result<Vec<K
 
 /// The shader of a step that is not in PTX.
 pub fn shader(step: &Step, limits: &GpuLimits, sizes: Sizes) -> Result<Shader, BackendError> {
-    let (source, dispatch) = primitives::print(step, limits, sizes)?;
+    let (source, dispatch) = glsl::print(step, limits, sizes)?;
     source.finish(dispatch)
 }
 

@@ -65,7 +65,7 @@ pub fn timed_shader(
     clocks: Clocks,
 ) -> Result<(Shader, Records), BackendError> {
     const MAIN: &str = "void main()";
-    let (mut source, dispatch) = crate::primitives::print(step, limits, sizes)?;
+    let (mut source, dispatch) = crate::glsl::print(step, limits, sizes)?;
     let records =
         Records { regions: regions(&source.text), workgroups: dispatch.workgroups, invocations: dispatch.threads };
     if !records.regions.is_empty() {

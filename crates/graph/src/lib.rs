@@ -3,7 +3,7 @@
 
 mod attention;
 mod custom;
-mod dispatch;
+mod dispatch_id;
 mod dtype;
 mod elementwise;
 mod encoding;
@@ -18,7 +18,7 @@ mod site;
 
 pub use attention::{Attention, AttentionOperands, AttentionResult};
 pub use custom::{CustomKernel, KernelSource};
-pub use dispatch::{DispatchId, DispatchIds};
+pub use dispatch_id::{DispatchId, DispatchIds};
 pub use dtype::DType;
 pub use elementwise::{Binary, Compare, Cost, Reduction, Unary};
 pub use encoding::Encoded;

@@ -65,6 +65,9 @@ enum Message {
     Trial(Box<dyn FnOnce() + Send>),
 }
 
+/// What that thread does.
+type Job = Box<dyn FnOnce(&Sender<Message>) -> Result<Compiled> + Send>;
+
 /// How far a plan has come.
 pub(crate) struct Specialization {
     pub current: Arc<Compiled>,
@@ -210,7 +213,7 @@ impl Device {
         let (varies, streak) = (family.shapes.len() == MANY_SHAPES, if waits { MIN_RUNS } else { LONG_STREAK });
         let stays = plan.runs >= MIN_RUNS && (!varies || family.streak.1 >= streak);
 
-        let job: Box<dyn FnOnce(&Sender<Message>) -> Result<Compiled> + Send> = if stays && has_paid(plan.run_time) {
+        let job: Job = if stays && has_paid(plan.run_time) {
             let (schedule, sites) = (Schedule::clone(&plan.current.schedule), flush.graph.sites().to_vec());
             plan.is_specialized = true;
             Box::new(move |sender| self.specialize(schedule, &sites, sender, waits))

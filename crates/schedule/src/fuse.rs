@@ -7,6 +7,7 @@
 
 mod column_sums;
 mod horizontal;
+mod vertical;
 
 use std::cmp::Reverse;
 
@@ -20,10 +21,10 @@ use tefra_decisions::{Decision, Topic};
 use tefra_graph::Graph;
 use tefra_plan::{BufferId, GpuLimits, Implementation, KernelKind};
 
+use self::vertical::{can_merge, merge};
 use crate::ScheduleError;
 use crate::expr::{MAX_ACCESSES, MAX_INSTRUCTIONS};
 use crate::kernel::{KernelIr, Numbers, PendingKernel, WORTH_FREEING};
-use crate::merge::{can_merge, merge};
 
 /// At most this many of a kernel's nearest producers are tried.
 const CANDIDATES: usize = 16;

@@ -12,7 +12,6 @@ mod layout;
 mod lower;
 mod machine_limits;
 mod memory;
-mod merge;
 mod order;
 mod pricing;
 mod request;

@@ -20,9 +20,9 @@ use crate::device::Device;
 use crate::fault::VulkanFaultCell;
 use crate::instance::Instance;
 use crate::options::Options;
-use crate::pipelines::Pipelines;
+use crate::pipeline_cache::Pipelines;
 use crate::pool::{FirstWriter, Lease, Pool};
-use crate::program::{Arguments, Program, print_kernels, recipes};
+use crate::program::{Arguments, Program, generate_kernels, recipes};
 use crate::queue::Queue;
 use crate::{Result, exit};
 
@@ -127,6 +127,12 @@ impl Vulkan {
             Some(buffer) => Ok(Box::new(buffer)),
             None => Ok(Box::new(self.call(|| self.pool.take(location, bytes, writer))?)),
         }
+    }
+
+    /// As [`Backend::prepare`], with no check.
+    pub fn prepare_unchecked(&self, plan: &Plan, sizes: Sizes) -> Result<tefra_plan::Program> {
+        let width = *self.subgroup_width.lock();
+        self.link(plan, generate_kernels(plan, &self.device.physical.limits(width), sizes)?, width)
     }
 
     /// Builds a plan's program, and meanwhile checks those of its kernels that have not been used yet.
@@ -263,7 +269,7 @@ impl Backend for Vulkan {
 
     fn prepare_if_built(&self, plan: &Plan, sizes: Sizes) -> Result<Option<tefra_plan::Program>> {
         let width = *self.subgroup_width.lock();
-        let kernels = print_kernels(plan, &self.device.physical.limits(width), sizes)?;
+        let kernels = generate_kernels(plan, &self.device.physical.limits(width), sizes)?;
         let is_built = self.pipelines.has_built(&recipes(&self.device, plan, &kernels, width)?);
         is_built.then(|| self.checked(plan, || self.link(plan, kernels, width))).transpose()
     }

@@ -23,7 +23,7 @@ mod options;
 mod perf_counters;
 mod physical;
 mod pipeline;
-mod pipelines;
+mod pipeline_cache;
 mod pool;
 mod program;
 mod queue;

@@ -19,7 +19,7 @@ use crate::inspect::Labels;
 use crate::native::Grid;
 use crate::physical::MAX_PUSH_BYTES;
 use crate::pipeline::{Figure, Language, Recipe};
-use crate::pipelines::{Pipelines, Slot, on_compiler_threads};
+use crate::pipeline_cache::{Pipelines, Slot, on_compiler_threads};
 use crate::pool::Lease;
 
 /// One kernel, ready to record.
@@ -151,7 +151,7 @@ fn admit_sum(kernel: &str, step: &Step) -> Result<()> {
 }
 
 /// The source of each kernel of a plan. For a large model's new shape, printing takes longer than all else.
-pub fn print_kernels(plan: &Plan, limits: &GpuLimits, sizes: Sizes) -> Result<Vec<Kernel>> {
+pub fn generate_kernels(plan: &Plan, limits: &GpuLimits, sizes: Sizes) -> Result<Vec<Kernel>> {
     const STEPS_PER_TASK: usize = 8;
     let print = |steps| tefra_kernels::kernels(steps, limits, sizes);
     if plan.steps.len() <= STEPS_PER_TASK {

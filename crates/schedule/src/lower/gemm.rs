@@ -26,11 +26,11 @@ impl Lowering<'_> {
         let [batch, m, n, k] = sizes;
         let (tile, chunk) = tiling::gemm(self.capabilities, sizes, a.dtype, conv.as_ref());
         let kind = KernelKind::Gemm(Gemm { a, b, batch, k, chunk, tile, conv });
-        self.add_split_kernel(id, kind, vec![batch, m, n], k.div_ceil(chunk), strides)
+        self.add_kernel_with_split_k(id, kind, vec![batch, m, n], k.div_ceil(chunk), strides)
     }
 
     /// Adds a kernel that computes each sum in partitions, which multiply its first axis, and then their sum.
-    fn add_split_kernel(
+    fn add_kernel_with_split_k(
         &mut self,
         id: NodeId,
         kind: KernelKind,
@@ -126,8 +126,13 @@ impl Lowering<'_> {
         };
         let (kind, splits) =
             (KernelKind::Depthwise(Depthwise { image, factors, shape, chunk }), shape.gemm_sizes()[2].div_ceil(chunk));
-        let result =
-            self.add_split_kernel(id, kind, vec![node.count() / channels, channels], splits, contiguous(node.count()));
+        let result = self.add_kernel_with_split_k(
+            id,
+            kind,
+            vec![node.count() / channels, channels],
+            splits,
+            contiguous(node.count()),
+        );
         Term::load(Access { axes: [strides].into(), ..result })
     }
 

@@ -15,7 +15,6 @@ use tefra_plan::{
 
 use self::miniature::{SCALARS, miniature, plain_gemm, ragged_sizes};
 use crate::backend::Vulkan;
-use crate::program::print_kernels;
 use crate::{Result, explained};
 
 /// The tile that tensor cores are checked against.
@@ -114,12 +113,6 @@ pub fn plan_of(steps: Vec<Step>, bindings: usize) -> Plan {
 }
 
 impl Vulkan {
-    /// As [`Backend::prepare`], with no check.
-    pub fn prepare_unchecked(&self, plan: &Plan, sizes: Sizes) -> Result<Program> {
-        let width = *self.subgroup_width.lock();
-        self.link(plan, print_kernels(plan, &self.device.physical.limits(width), sizes)?, width)
-    }
-
     /// Runs a plan on its own copy of the contents, and reads back the whole of each buffer that these steps store to.
     fn run_on(
         &self,

@@ -68,7 +68,10 @@ impl Case {
         value: impl Fn(u32, usize, f32) -> f32,
     ) -> Result<(), String> {
         let contents = contents(&[std::slice::from_ref(&self.step), &reference].concat(), &self.scalars, value);
+        // With `--nocapture`, these name a case that never returns.
+        eprintln!("started {}", self.name);
         let mismatch = device.run_and_compare((&self.step, self.sizes), reference, &contents, &self.scalars);
+        eprintln!("finished {}", self.name);
         let failure = mismatch.unwrap_or_else(|error| Some(error.to_string()));
         failure.map_or(Ok(()), |failure| Err(format!("{}: {failure}", self.name)))
     }
