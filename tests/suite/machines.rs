@@ -7,7 +7,7 @@ use tefra::prelude::*;
 use tefra::trace::{Recorder, Trace};
 use tefra::{ErrorKind, profile};
 use tefra_datasets::{FashionMnist, Loader};
-use tefra_models::{Bench, Llama, LlamaConfig, Recipe, Workload};
+use tefra_models::{Bench, Llama, LlamaConfig, Recipe, Scale, Workload};
 use tefra_tests::{alone, device, floats};
 
 /// A GPU with these fields in its main and its shared memory. `Far` can be reached, but not left.
@@ -79,6 +79,14 @@ fn a_model_too_large_for_the_machine_is_refused_before_any_allocation() {
         }
         assert_eq!(device.counters().allocations, 0);
     });
+}
+
+#[test]
+fn a_ragged_workload_is_predicted_at_its_longest_batch() {
+    let host = machine::host("default").unwrap();
+    let peak = |workload: Workload| workload.fit(DType::F32, &host).unwrap().peak_bytes;
+    // Its lengths reach 91, though the first few stay under the other's 64.
+    assert!(peak(Workload::BertRagged(Scale::Small)) > peak(Workload::Bert(Scale::Small)));
 }
 
 #[test]

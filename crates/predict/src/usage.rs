@@ -57,11 +57,10 @@ impl UsageLog {
         }
     }
 
-    /// The flushes of each step. A step ends with an optimizer's flush; without an optimizer, each flush is a step.
+    /// The flushes of each step.
     pub fn steps(&self) -> Vec<&[LoggedFlush]> {
-        let is_update = |flush: &LoggedFlush| flush.reason == FlushReason::OptimizerStep;
-        let is_training = self.flushes.iter().any(is_update);
-        let ends_step = |flush: &LoggedFlush| is_update(flush) || !is_training;
+        let is_training = self.flushes.iter().any(|flush| flush.reason == FlushReason::OptimizerStep);
+        let ends_step = |flush: &LoggedFlush| flush.reason.ends_step(is_training);
         self.flushes.split_inclusive(ends_step).filter(|step| step.last().is_some_and(ends_step)).collect()
     }
 }

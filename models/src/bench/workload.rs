@@ -134,7 +134,7 @@ impl Workload {
     /// What a machine file predicts for it, in a precision. Nothing is computed.
     pub fn fit(self, precision: DType, machine: &Machine) -> Result<Fit> {
         machine::rehearse(machine, |device| {
-            Bench::in_precision(self, precision, device)?.run(REHEARSED_STEPS - 1).map(drop)
+            Bench::in_precision(self, precision, device)?.run(self.period().max(REHEARSED_STEPS - 1)).map(drop)
         })
     }
 
