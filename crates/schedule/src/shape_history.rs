@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tefra_graph::NodeId;
-use tefra_plan::{Capabilities, KernelKind, Sizes, Step, Tile};
+use tefra_graph::{NodeId, SlidingWindow};
+use tefra_plan::{Capabilities, ConvShape, KernelKind, Sizes, Step, Tile};
 
 use crate::{Schedule, ScheduleError, TunedTile, tiling};
 
@@ -27,26 +27,27 @@ fn gather_sizes(step: &Step, sizes: &mut BTreeSet<usize>) {
     let strides = step.reads().chain(step.stores.iter().map(|store| &store.to)).flat_map(|access| &access.axes);
     sizes.extend(strides.flat_map(|strides| strides.dims()).flat_map(|dim| [dim.size, dim.stride.unsigned_abs()]));
     sizes.extend(step.axes.iter().chain(&[0, 1]));
-    let (sliding, conv) = match &step.kind {
-        KernelKind::Gemm(gemm) => (None, gemm.conv),
-        KernelKind::Depthwise(conv) => (None, Some(conv.shape)),
-        KernelKind::MaxPool(pool) | KernelKind::MaxPoolGrad(pool) => {
-            (Some((pool.sliding, [pool.input, pool.output].concat())), None)
-        }
-        _ => (None, None),
-    };
-    if let Some((window, image)) =
-        sliding.or(conv.map(|shape| (shape.conv.sliding, [shape.input, shape.output].concat())))
-    {
-        let geometry = [window.kernel, window.stride, window.padding, window.dilation];
-        sizes.extend(geometry.as_flattened().iter().map(|&size| size as usize).chain(image));
-    }
     match &step.kind {
-        KernelKind::Gemm(gemm) => sizes.extend([gemm.batch, gemm.k, gemm.chunk]),
+        KernelKind::Gemm(gemm) => {
+            sizes.extend([gemm.batch, gemm.k, gemm.chunk]);
+            sizes.extend(gemm.conv.iter().flat_map(conv_sizes));
+        }
+        KernelKind::Depthwise(conv) => sizes.extend(conv_sizes(&conv.shape)),
+        KernelKind::MaxPool(pool) | KernelKind::MaxPoolGrad(pool) => {
+            sizes.extend(window_sizes(pool.sliding).chain(pool.input).chain(pool.output));
+        }
         KernelKind::Reduce(rows) => sizes.extend([rows.chunk]),
         KernelKind::Attention(attention) => sizes.extend([attention.sizes.heads, attention.sizes.group]),
         _ => {}
     }
+}
+
+fn conv_sizes(shape: &ConvShape) -> impl Iterator<Item = usize> + use<> {
+    window_sizes(shape.conv.sliding).chain(shape.input).chain(shape.output)
+}
+
+fn window_sizes(window: SlidingWindow) -> impl Iterator<Item = usize> {
+    [window.kernel, window.stride, window.padding, window.dilation].into_iter().flatten().map(|size| size as usize)
 }
 
 impl ShapeHistory {

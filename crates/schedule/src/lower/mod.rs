@@ -99,16 +99,7 @@ impl<'a> Lowering<'a> {
     fn lower_node(&mut self, id: NodeId, node: &Node) {
         let usage = self.graph.usage[id.index()];
         // Each reader can widen a value for itself, and then reads fewer bytes.
-        let widens =
-            node.op == Op::Cast && node.count() > 0 && self.node(node.inputs[0]).dtype.size() < node.dtype.size();
-        if widens
-            && usage.readers > 1
-            && !usage.kept
-            && !self.term(node.inputs[0]).expr.is_cheap_with(
-                usize::from(Ty::from(node.dtype) != self.term(node.inputs[0]).ty())
-                    + usize::from(is_narrow(node.dtype)),
-            )
-        {
+        if usage.readers > 1 && !usage.kept && self.widens_costly_term(node) {
             self.materialize(node.inputs[0], SHARED);
         }
         self.terms[id.index()] = Some(self.term_for(id, node));
@@ -124,6 +115,16 @@ impl<'a> Lowering<'a> {
         for input in node.inputs.iter().filter(|input| self.graph.usage[input.index()].last == id.index()) {
             self.terms[input.index()] = None;
         }
+    }
+
+    /// Whether a node is a cast to a wider dtype, whose term would not be cheap to compute in each reader.
+    fn widens_costly_term(&self, node: &Node) -> bool {
+        if node.op != Op::Cast || node.count() == 0 || self.node(node.inputs[0]).dtype.size() >= node.dtype.size() {
+            return false;
+        }
+        let operand = self.term(node.inputs[0]);
+        let added = usize::from(Ty::from(node.dtype) != operand.ty()) + usize::from(is_narrow(node.dtype));
+        !operand.expr.is_cheap_with(added)
     }
 
     /// Whether a node adds up temporaries that are larger than itself, and is read only much later, as a gradient
