@@ -116,3 +116,21 @@ fn a_misused_layer_panics_at_the_callers_line() {
     assert_refused(&["probability", "1.5"], || nn::Dropout::new(1.5));
     assert_refused(&["even width", "[2, 5]"], || nn::Rotary::new(1e4).apply(&flat, 0));
 }
+
+#[test]
+fn dropout2d_drops_whole_channels_in_training_and_nothing_in_evaluation() {
+    tefra::seed(0);
+    let (layer, ones) = (nn::Dropout2d::new(0.75), Tensor::ones([20, 50, 2, 3], &device()));
+    let dropped = floats(&layer.forward(&ones));
+    assert!(dropped.chunks(6).all(|channel| channel == [0.0; 6] || channel == [4.0; 6]));
+    assert!((200..300).contains(&dropped.chunks(6).filter(|channel| channel[0] > 0.0).count()));
+    layer.eval();
+    assert_eq!(floats(&layer.forward(&ones)), floats(&ones));
+}
+
+#[test]
+fn upsample_repeats_pixels_and_identity_changes_nothing() {
+    let model = nn::Sequential::new().then(nn::Upsample::new(2)).then(nn::Identity);
+    let output = model.forward(&Tensor::new([[[[1.0, 2.0]]]], &device()));
+    assert_eq!((output.shape(), floats(&output)), (&[1, 1, 2, 4][..], vec![1.0, 1.0, 2.0, 2.0, 1.0, 1.0, 2.0, 2.0]));
+}

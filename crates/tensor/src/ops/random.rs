@@ -131,12 +131,27 @@ impl Tensor {
     /// it is training.
     #[track_caller]
     pub fn dropout(&self, p: f64) -> Self {
-        self.expect_float("dropout");
-        assert!((0.0..=1.0).contains(&p), "dropout: the probability must be from 0 to 1, but is {p}");
+        self.dropped("dropout", p, self.shape())
+    }
+
+    /// As [`Tensor::dropout`], for whole channels of `[batch, channels, ..]`.
+    #[track_caller]
+    pub fn dropout2d(&self, p: f64) -> Self {
+        let mut draws = self.data.shape.clone();
+        assert!(draws.len() > 2, "dropout2d: expected [batch, channels, ..], but the shape is {draws:?}");
+        draws[2..].fill(1);
+        self.dropped("dropout2d", p, &draws)
+    }
+
+    /// Dropout by a mask of the shape `draws`, which broadcasts.
+    #[track_caller]
+    fn dropped(&self, name: &str, p: f64, draws: &[usize]) -> Self {
+        self.expect_float(name);
+        assert!((0.0..=1.0).contains(&p), "{name}: the probability must be from 0 to 1, but is {p}");
         if p == 0.0 {
             return self.alias();
         }
         let scale = if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 };
-        Self::rand(self.shape(), &self.device()).ge(p).where_cond(self * scale, constant(0))
+        Self::rand(draws, &self.device()).ge(p).where_cond(self * scale, constant(0))
     }
 }

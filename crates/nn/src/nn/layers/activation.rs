@@ -26,6 +26,16 @@ activations! {
     Tanh tanh
 }
 
+/// Returns its input: a placeholder for a layer that is left out.
+#[derive(Clone, Copy, Debug, Default, Module)]
+pub struct Identity;
+
+impl Forward for Identity {
+    fn forward(&self, input: &Tensor) -> Tensor {
+        input.clone()
+    }
+}
+
 /// [`Tensor::flatten`] as a layer.
 #[derive(Clone, Copy, Debug, Module)]
 pub struct Flatten {

@@ -43,3 +43,23 @@ impl Forward for Dropout {
         input.dropout(self.active_probability())
     }
 }
+
+/// As [`Dropout`], for whole channels of `[batch, channels, ..]`: PyTorch's `Dropout1d`, `2d` and `3d`.
+#[derive(Debug, Module)]
+pub struct Dropout2d(Dropout);
+
+impl Dropout2d {
+    /// With this probability of dropping a channel.
+    #[track_caller]
+    pub fn new(probability: f64) -> Self {
+        Self(Dropout::new(probability))
+    }
+}
+
+impl Forward for Dropout2d {
+    #[track_caller]
+    fn forward(&self, input: &Tensor) -> Tensor {
+        let _scope = enter_module("Dropout2d", self.0.mode.scope_id, 1);
+        input.dropout2d(self.0.active_probability())
+    }
+}
