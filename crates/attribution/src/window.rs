@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tefra_decisions::{DecisionLog, LogEntry, Topic};
-use tefra_profiler::{EventCounts, HostSpan, Profile, Profiler, Timing, now};
+use tefra_profiler::{ClaimGuard, EventCounts, HostSpan, Profile, Profiler, Timing, now};
 
 /// What a report says about its device.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -46,12 +46,11 @@ const FLUSHES_PER_SUBMISSION: usize = 4;
 
 /// Keeps a device's ring and log on until it is dropped. Captures may overlap in any way.
 pub struct Capture<'a> {
-    profiler: &'a Profiler,
+    claim: ClaimGuard<'a>,
     log: &'a DecisionLog,
     timing: Timing,
     submissions: usize,
     started: Duration,
-    offered: EventCounts,
     published: u64,
 }
 
@@ -60,13 +59,12 @@ impl<'a> Capture<'a> {
     pub fn start(profiler: &'a Profiler, log: &'a DecisionLog, timing: Timing, submissions: usize) -> Self {
         log.claim(submissions.saturating_mul(FLUSHES_PER_SUBMISSION));
         let (published, started) = (log.published(), now());
-        let offered = profiler.claim(timing, submissions);
-        Self { profiler, log, timing, submissions, started, offered, published }
+        Self { claim: profiler.claim(timing, submissions), log, timing, submissions, started, published }
     }
 
     /// The region so far. Synchronize the device first.
     pub fn window(&self, device: DeviceInfo) -> ProfileWindow {
-        let (mut profiles, spans, offered) = self.profiler.since(self.offered);
+        let (mut profiles, spans, offered) = self.claim.events();
         let wall = self.started..now();
         profiles.drain(..profiles.len().saturating_sub(self.submissions));
 
@@ -84,7 +82,6 @@ impl<'a> Capture<'a> {
 
 impl Drop for Capture<'_> {
     fn drop(&mut self) {
-        self.profiler.release(self.timing, self.submissions);
         self.log.release(self.submissions.saturating_mul(FLUSHES_PER_SUBMISSION));
     }
 }

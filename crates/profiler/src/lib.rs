@@ -10,6 +10,6 @@ mod timers;
 
 pub use interval::{HostActivity, HostSpan, Interval, Profile, SubmissionId, now};
 pub use probe::{Probe, ProbeRequest, Sample};
-pub use ring::{EventCounts, ProfileObserver, Profiler, Timing};
+pub use ring::{ClaimGuard, EventCounts, Profiler, ProfilerEvent, Timing};
 pub use statistics::Statistics;
 pub use timers::{KernelTimes, Region, RegionCounters, ShaderClock, Waves};

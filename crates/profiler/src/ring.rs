@@ -1,8 +1,8 @@
 //! The timing mode, and the ring buffer of recent submissions.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use tefra_graph::Site;
@@ -25,23 +25,27 @@ pub enum Timing {
     Isolated,
 }
 
-/// Observes every event that a profiler gets, whatever the ring's capacity. It is called under the profiler's lock.
+/// A finished submission, or a finished span of the host.
 #[doc(hidden)]
-pub trait ProfileObserver: Send + Sync {
-    /// A finished submission.
-    fn profile(&self, profile: &Arc<Profile>);
+#[derive(Clone)]
+pub enum ProfilerEvent {
+    Submission(Arc<Profile>),
+    Span(HostSpan),
+}
 
-    /// A finished span of the host.
-    fn span(&self, span: &HostSpan);
+/// What a capture or a subscriber needs of a profiler.
+struct Claim {
+    timing: Timing,
+    submissions: usize,
+    listener: Box<dyn Fn(&ProfilerEvent) + Send + Sync>,
 }
 
 #[derive(Default)]
 struct Ring {
     /// What the script has set.
     requested: (Timing, usize),
-    /// What captures in progress need. The ring serves the greatest need.
-    claims: Vec<(Timing, usize)>,
-    observers: Vec<Weak<dyn ProfileObserver>>,
+    /// The ring serves the greatest need.
+    claims: Vec<Arc<Claim>>,
     capacity: usize,
     offered: EventCounts,
     last: Option<Arc<Profile>>,
@@ -85,10 +89,9 @@ impl Profiler {
     fn adjust(&self, change: impl FnOnce(&mut Ring)) {
         let ring = &mut *self.ring.lock();
         change(ring);
-        let greater = |a: (Timing, usize), b: &(Timing, usize)| (a.0.max(b.0), a.1.max(b.1));
-        let (timing, capacity) = ring.claims.iter().fold(ring.requested, greater);
+        let timing = ring.claims.iter().map(|claim| claim.timing).fold(ring.requested.0, Timing::max);
         self.timing.store(timing as u8, Ordering::Relaxed);
-        ring.capacity = capacity;
+        ring.capacity = ring.claims.iter().map(|claim| claim.submissions).fold(ring.requested.1, usize::max);
         ring.trim();
         ring.profiles.shrink_to_fit();
         ring.spans.shrink_to_fit();
@@ -129,42 +132,25 @@ impl Profiler {
         self.ring.lock().offered.submissions
     }
 
-    /// Holds timing and capacity at no less than these until [`Self::release`], whatever anyone else sets. Returns what
-    /// has been offered so far.
+    /// Holds timing and capacity at no less than these while the guard lives, whatever anyone else sets.
     #[doc(hidden)]
-    pub fn claim(&self, timing: Timing, submissions: usize) -> EventCounts {
-        let mut offered = EventCounts::default();
+    pub fn claim(&self, timing: Timing, submissions: usize) -> ClaimGuard<'_> {
+        self.add_claim(Claim { timing, submissions, listener: Box::new(|_| {}) })
+    }
+
+    /// Holds timing on while the guard lives, and calls `listener` with every event, under the profiler's lock.
+    #[doc(hidden)]
+    pub fn subscribe(&self, listener: impl Fn(&ProfilerEvent) + Send + Sync + 'static) -> ClaimGuard<'_> {
+        self.add_claim(Claim { timing: Timing::On, submissions: 0, listener: Box::new(listener) })
+    }
+
+    fn add_claim(&self, claim: Claim) -> ClaimGuard<'_> {
+        let mut guard = ClaimGuard { profiler: self, claim: Arc::new(claim), offered: EventCounts::default() };
         self.adjust(|ring| {
-            ring.claims.push((timing, submissions));
-            offered = ring.offered;
+            ring.claims.push(guard.claim.clone());
+            guard.offered = ring.offered;
         });
-        offered
-    }
-
-    /// Ends a claim with these figures.
-    #[doc(hidden)]
-    pub fn release(&self, timing: Timing, submissions: usize) {
-        self.adjust(|ring| {
-            if let Some(at) = ring.claims.iter().position(|&claim| claim == (timing, submissions)) {
-                ring.claims.swap_remove(at);
-            }
-        });
-    }
-
-    /// What the ring still holds of all that came after `mark`, and how much that was.
-    #[doc(hidden)]
-    pub fn since(&self, mark: EventCounts) -> (Vec<Arc<Profile>>, Vec<HostSpan>, EventCounts) {
-        let ring = self.ring.lock();
-        let (submissions, spans) = (ring.offered.submissions - mark.submissions, ring.offered.spans - mark.spans);
-        (latest(&ring.profiles, submissions), latest(&ring.spans, spans), EventCounts { submissions, spans })
-    }
-
-    /// Subscribes an observer to all further events, for as long as it lives.
-    #[doc(hidden)]
-    pub fn subscribe(&self, observer: Weak<dyn ProfileObserver>) {
-        let mut ring = self.ring.lock();
-        ring.observers.retain(|observer| observer.strong_count() > 0);
-        ring.observers.push(observer);
+        guard
     }
 
     /// Takes a finished submission from a back end.
@@ -172,7 +158,7 @@ impl Profiler {
     pub fn publish(&self, profile: Profile) {
         let profile = Arc::new(profile);
         let mut ring = self.ring.lock();
-        ring.observers.iter().filter_map(Weak::upgrade).for_each(|observer| observer.profile(&profile));
+        ring.claims.iter().for_each(|claim| (claim.listener)(&ProfilerEvent::Submission(profile.clone())));
         if ring.capacity > 0 {
             ring.offered.submissions += 1;
             ring.profiles.push_back(profile.clone());
@@ -192,10 +178,35 @@ impl Profiler {
         let mut ring = self.ring.lock();
         ring.offered.spans += 1;
         let span = HostSpan::new(activity, start..now(), site);
-        ring.observers.iter().filter_map(Weak::upgrade).for_each(|observer| observer.span(&span));
+        ring.claims.iter().for_each(|claim| (claim.listener)(&ProfilerEvent::Span(span.clone())));
         ring.spans.push_back(span);
         ring.trim();
         result
+    }
+}
+
+/// Ends a claim or a subscription when it is dropped.
+#[doc(hidden)]
+#[must_use]
+pub struct ClaimGuard<'a> {
+    profiler: &'a Profiler,
+    claim: Arc<Claim>,
+    /// What had been offered when it began.
+    offered: EventCounts,
+}
+
+impl ClaimGuard<'_> {
+    /// What the ring still holds of all that has come since the claim began, and how much that was.
+    pub fn events(&self) -> (Vec<Arc<Profile>>, Vec<HostSpan>, EventCounts) {
+        let (ring, before) = (self.profiler.ring.lock(), self.offered);
+        let (submissions, spans) = (ring.offered.submissions - before.submissions, ring.offered.spans - before.spans);
+        (latest(&ring.profiles, submissions), latest(&ring.spans, spans), EventCounts { submissions, spans })
+    }
+}
+
+impl Drop for ClaimGuard<'_> {
+    fn drop(&mut self) {
+        self.profiler.adjust(|ring| ring.claims.retain(|claim| !Arc::ptr_eq(claim, &self.claim)));
     }
 }
 

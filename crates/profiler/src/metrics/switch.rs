@@ -1,47 +1,36 @@
 //! Whether metrics may be collected, in the whole process.
 
+use std::sync::Arc;
+
 use parking_lot::Mutex;
 
-/// The number of live guards, while collection is enabled.
-static GUARDS: Mutex<Option<usize>> = Mutex::new(None);
+/// Set while collection is enabled. Every other guard is a clone of this one.
+static ENABLED: Mutex<Option<CollectionGuard>> = Mutex::new(None);
 
 /// Allows collection. If it is allowed already, nothing changes.
 pub fn enable() {
-    GUARDS.lock().get_or_insert(0);
+    ENABLED.lock().get_or_insert_with(|| CollectionGuard(Arc::new(())));
 }
 
 /// Whether collection is allowed.
 pub fn is_enabled() -> bool {
-    GUARDS.lock().is_some()
+    ENABLED.lock().is_some()
 }
 
 /// Forbids collection, unless there are live guards. Returns whether it is forbidden now.
 pub fn disable() -> bool {
-    let mut guards = GUARDS.lock();
-    guards.take_if(|count| *count == 0);
-    guards.is_none()
+    let mut enabled = ENABLED.lock();
+    enabled.take_if(|guard| Arc::strong_count(&guard.0) == 1);
+    enabled.is_none()
 }
 
 /// Keeps collection enabled while it lives.
-#[derive(Debug)]
-pub struct CollectionGuard(());
+#[derive(Clone, Debug)]
+pub struct CollectionGuard(Arc<()>);
 
 impl CollectionGuard {
     /// `None` if collection is not enabled.
     pub fn take() -> Option<Self> {
-        *GUARDS.lock().as_mut()? += 1;
-        Some(Self(()))
-    }
-}
-
-impl Clone for CollectionGuard {
-    fn clone(&self) -> Self {
-        Self::take().expect("a guard keeps collection enabled")
-    }
-}
-
-impl Drop for CollectionGuard {
-    fn drop(&mut self) {
-        *GUARDS.lock().as_mut().expect("a guard keeps collection enabled") -= 1;
+        ENABLED.lock().clone()
     }
 }

@@ -1,16 +1,15 @@
 //! One trial: a GEMM under each candidate tile, on synthetic operands. No tensor of the script's is touched.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use tefra_decisions::{Decision, LogEntry, Topic};
-use tefra_graph::{Binary, DType, DispatchId, DispatchIds, Reduction, Site, Slot};
+use tefra_graph::{Binary, DType, DispatchIds, Reduction, Site, Slot};
 use tefra_plan::{
     Access, BufferId, Gemm, GpuLimits, KernelKind, Kind, Launch, MmaKind, Offset, Place, Plan, Reg, RowReduction,
     Sizes, Step, Tile, Ty,
 };
-use tefra_profiler::{Profile, ProfileObserver, Profiler, Timing};
+use tefra_profiler::ProfilerEvent;
 
 use super::store::Outcome;
 use crate::value::Storage;
@@ -61,44 +60,6 @@ fn fill(operand: &Access) -> Step {
     let narrowed = (operand.dtype != DType::F32).then_some(Kind::Narrow(operand.dtype, Reg(3)));
     let expr = [position(&count)].into_iter().chain(centered.into_iter().chain(narrowed).map(|kind| (Ty::F32, kind)));
     Step::new(KernelKind::Elementwise, &count, expr, Access::contiguous(buffer, operand.dtype, &count))
-}
-
-/// Holds timing on, and gathers the times of dispatches.
-struct Stopwatch<'a> {
-    profiler: &'a Profiler,
-    times: Arc<Times>,
-}
-
-#[derive(Default)]
-struct Times(Mutex<Vec<(DispatchId, Duration)>>);
-
-impl ProfileObserver for Times {
-    fn profile(&self, profile: &Arc<Profile>) {
-        self.0.lock().extend(profile.parts().iter().filter_map(|part| Some((part.dispatch?, part.duration))));
-    }
-
-    fn span(&self, _: &tefra_profiler::HostSpan) {}
-}
-
-impl<'a> Stopwatch<'a> {
-    fn start(profiler: &'a Profiler) -> Self {
-        let times = Arc::<Times>::default();
-        profiler.subscribe(Arc::<Times>::downgrade(&times));
-        profiler.claim(Timing::On, 0);
-        Self { profiler, times }
-    }
-
-    fn time(&self, id: DispatchId) -> Result<Duration> {
-        let time = self.times.0.lock().iter().find(|(other, _)| *other == id).map(|&(_, time)| time);
-        let time = time.filter(|time| !time.is_zero());
-        time.ok_or_else(|| Error::new(ErrorKind::Unsupported, "the device's timestamps do not advance"))
-    }
-}
-
-impl Drop for Stopwatch<'_> {
-    fn drop(&mut self) {
-        self.profiler.release(Timing::On, 0);
-    }
 }
 
 /// The step of a trial's plan in which a candidate multiplies.
@@ -204,7 +165,12 @@ impl GemmProblem {
         let bindings: Vec<_> = storages.iter().map(|storage| &*storage.buffer).collect();
         let (program, faults) = (&backend.prepare(plan, Sizes::Specialized)?, backend.fault_cell()?);
 
-        let stopwatch = Stopwatch::start(device.profiler());
+        let (sender, profiles) = mpsc::channel();
+        let _timing = device.profiler().subscribe(move |event| {
+            if let ProfilerEvent::Submission(profile) = event {
+                drop(sender.send(profile.clone()));
+            }
+        });
         let mut least = vec![Some(Duration::MAX); self.tiles.len()];
         for round in 0..ROUNDS {
             let (ids, scalars) = (DispatchIds::reserve(plan.steps.len()), &SCALARS);
@@ -221,11 +187,14 @@ impl GemmProblem {
             device.0.counters.dispatches.add(plan.steps.len());
             backend.synchronize()?;
             backend.download(bindings[DIGESTS as usize], 0, &mut digests)?;
-            for (candidate, (least, digest)) in
-                least.iter_mut().zip(digests.chunks(rows * size_of::<i32>())).enumerate()
-            {
-                let time = stopwatch.time(ids.get(gemm_step(candidate)))?;
-                *least = least.filter(|_| digests.starts_with(digest)).map(|least| least.min(time));
+            let intervals: Vec<_> = profiles.try_iter().flat_map(|profile| profile.parts().to_vec()).collect();
+            for (candidate, digest) in digests.chunks(rows * size_of::<i32>()).enumerate() {
+                let interval = intervals.iter().find(|part| part.dispatch == Some(ids.get(gemm_step(candidate))));
+                let Some(time) = interval.map(|part| part.duration).filter(|time| !time.is_zero()) else {
+                    return Err(Error::new(ErrorKind::Unsupported, "the device's timestamps do not advance"));
+                };
+                least[candidate] =
+                    least[candidate].filter(|_| digests.starts_with(digest)).map(|least| least.min(time));
             }
             if round > 0 && started.elapsed() >= time {
                 break;

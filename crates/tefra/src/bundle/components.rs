@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use cpu_time::ProcessTime;
 use parking_lot::Mutex;
-use tefra_profiler::{HostSpan, Profile, ProfileObserver, Profiler, Timing};
+use tefra_profiler::ProfilerEvent;
 use tefra_tensor::internal::runtime_device;
 
 use super::{Component, Readings, Statistics, Stop};
@@ -84,42 +84,25 @@ device_components! {
     Marker => start_marker;
 }
 
-/// From the first start to the last end, and the busy time.
-#[derive(Default)]
-struct Intervals(Mutex<(Option<Range<Duration>>, Duration)>);
-
-impl ProfileObserver for Intervals {
-    fn profile(&self, profile: &Arc<Profile>) {
-        let (whole, busy) = &mut *self.0.lock();
-        let (start, end) = (profile.started(), profile.started() + profile.whole().duration);
-        *whole = Some(whole.take().map_or(start..end, |whole| whole.start.min(start)..whole.end.max(end)));
-        *busy += profile.gpu_time();
-    }
-
-    fn span(&self, _: &HostSpan) {}
-}
-
-/// Keeps timing on until it is dropped.
-struct TimingGuard(&'static Profiler);
-
-impl Drop for TimingGuard {
-    fn drop(&mut self) {
-        self.0.release(Timing::On, 0);
-    }
-}
-
 fn start_interval(device: Device, _: &str) -> Result<Stop> {
     if !device.clock_advances() {
         let message =
             format!("the GPU interval cannot be read: the timestamps of {device} are unsupported or stand still");
         return Err(crate::Error::new(crate::ErrorKind::Unsupported, message));
     }
-    let (intervals, timed) = (Arc::<Intervals>::default(), TimingGuard(device.profiler()));
-    timed.0.claim(Timing::On, 0);
-    timed.0.subscribe(Arc::<Intervals>::downgrade(&intervals));
+    // From the first start to the last end, and the busy time.
+    let times = Arc::new(Mutex::new((None::<Range<Duration>>, Duration::ZERO)));
+    let seen = times.clone();
+    let subscription = device.profiler().subscribe(move |event| {
+        let ProfilerEvent::Submission(profile) = event else { return };
+        let (whole, busy) = &mut *seen.lock();
+        let (start, end) = (profile.started(), profile.started() + profile.whole().duration);
+        *whole = Some(whole.take().map_or(start..end, |whole| whole.start.min(start)..whole.end.max(end)));
+        *busy += profile.gpu_time();
+    });
     on_stop(move |readings| {
-        drop(timed);
-        let (whole, busy) = intervals.0.lock().clone();
+        drop(subscription);
+        let (whole, busy) = times.lock().clone();
         readings.add("gpu_interval", "s", whole.map_or(0.0, |whole| (whole.end - whole.start).as_secs_f64()));
         readings.add("gpu_busy", "s", busy.as_secs_f64());
     })

@@ -2,11 +2,10 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::sync::Arc;
 
-use parking_lot::Mutex;
+use crossbeam::channel::{Receiver, unbounded};
 use tefra_graph::DispatchIds;
-use tefra_profiler::{HostSpan, Interval, Profile, ProfileObserver, Timing};
+use tefra_profiler::{ClaimGuard, HostSpan, Interval, Profile, ProfilerEvent};
 use tefra_runtime::{Device, Result, Value};
 
 use super::definitions::Definitions;
@@ -29,27 +28,15 @@ pub fn read_untimed(value: &Value) -> Result<HostTensor> {
     result
 }
 
-#[derive(Default)]
-struct PendingIntervals {
-    profiles: Mutex<Vec<Arc<Profile>>>,
-    spans: Mutex<Vec<HostSpan>>,
-}
-
-impl ProfileObserver for PendingIntervals {
-    fn profile(&self, profile: &Arc<Profile>) {
-        if !(RECORDER_IS_READING.get() && profile.parts().iter().all(|part| &*part.label == "download")) {
-            self.profiles.lock().push(profile.clone());
-        }
-    }
-
-    fn span(&self, span: &HostSpan) {
-        self.spans.lock().push(span.clone());
-    }
+fn is_recorders_download(event: &ProfilerEvent) -> bool {
+    let ProfilerEvent::Submission(profile) = event else { return false };
+    RECORDER_IS_READING.get() && profile.parts().iter().all(|part| &*part.label == "download")
 }
 
 pub struct TimedDevice {
     device: Device,
-    pending: Arc<PendingIntervals>,
+    pending: Receiver<ProfilerEvent>,
+    _subscription: ClaimGuard<'static>,
     /// The dispatches and the serial of each recent flush, newest first.
     flushes: VecDeque<(DispatchIds, u64)>,
 }
@@ -85,10 +72,13 @@ impl Timings {
     /// Makes sure that what a device does next is timed.
     pub fn watch(&mut self, device: Device) -> &mut TimedDevice {
         let place = self.0.iter().position(|timed| timed.device == device).unwrap_or_else(|| {
-            let pending = Arc::new(PendingIntervals::default());
-            device.profiler().subscribe(Arc::<PendingIntervals>::downgrade(&pending));
-            device.profiler().claim(Timing::On, 0);
-            self.0.push(TimedDevice { device, pending, flushes: VecDeque::new() });
+            let (sender, pending) = unbounded();
+            let _subscription = device.profiler().subscribe(move |event| {
+                if !is_recorders_download(event) {
+                    drop(sender.send(event.clone()));
+                }
+            });
+            self.0.push(TimedDevice { device, pending, _subscription, flushes: VecDeque::new() });
             self.0.len() - 1
         });
         &mut self.0[place]
@@ -104,15 +94,16 @@ impl Timings {
     pub fn write(&mut self, definitions: &mut Definitions) {
         for timed in &self.0 {
             let device = definitions.device(timed.device);
-            let profiles = std::mem::take(&mut *timed.pending.profiles.lock());
-            for submission in profiles.iter().filter_map(|profile| timed.submission(device, profile)) {
-                definitions.write(Frame::Submission(submission));
-            }
-            let spans = std::mem::take(&mut *timed.pending.spans.lock());
-            for span in spans {
-                let (started, duration) = (nanos(span.range.start), nanos(span.range.end - span.range.start));
-                let (activity, site) = (activity_name(span.activity).into(), definitions.site(span.site));
-                definitions.write(Frame::Span(Span { device, activity, started, duration, site }));
+            for event in timed.pending.try_iter() {
+                let frame = match event {
+                    ProfilerEvent::Submission(profile) => timed.submission(device, &profile).map(Frame::Submission),
+                    ProfilerEvent::Span(HostSpan { activity, range, site, .. }) => {
+                        let (started, duration) = (nanos(range.start), nanos(range.end - range.start));
+                        let (activity, site) = (activity_name(activity).into(), definitions.site(site));
+                        Some(Frame::Span(Span { device, activity, started, duration, site }))
+                    }
+                };
+                frame.into_iter().for_each(|frame| definitions.write(frame));
             }
         }
     }
@@ -122,6 +113,6 @@ impl Timings {
         // The program learns of a lost device from its own next read.
         self.0.iter().for_each(|timed| drop(timed.device.synchronize()));
         self.write(definitions);
-        self.0.drain(..).for_each(|timed| timed.device.profiler().release(Timing::On, 0));
+        self.0.clear();
     }
 }
