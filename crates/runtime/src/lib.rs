@@ -30,7 +30,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use faults::{Faults, Receipt};
 pub use flush::Flush;
 pub use inspect::{ListenerGuard, MarkerGuard};
-pub use observer::{LaunchFn, LaunchResult, Observer, observe, stop_observing};
+pub use observer::{LaunchFn, LaunchResult, Observer, observe, observe_panics, stop_observing};
 pub use peaks::PeakTracker;
 pub use rank::{Rank, path_of_rank};
 pub use select::{choose, is_any_device_open};

@@ -1,7 +1,7 @@
 //! Hooks that see every flush and every read, such as the trace recorder.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Once};
 
 use parking_lot::RwLock;
 use tefra_decisions::{Decision, FlushRecord, LogEntry};
@@ -27,6 +27,12 @@ pub trait Observer: Send + Sync {
 
     /// Called with a decision that belongs to no flush.
     fn decided(&self, _device: Device, _decision: &Decision) {}
+
+    /// Called when the process exits, while its devices can still be used.
+    fn on_exit(&self) {}
+
+    /// Called when any thread panics, after [`observe_panics`].
+    fn on_panic(&self, _cause: &str) {}
 }
 
 impl Device {
@@ -42,9 +48,25 @@ static OBSERVERS: RwLock<Vec<Arc<dyn Observer>>> = RwLock::new(Vec::new());
 
 /// Adds an observer to those of the process.
 pub fn observe(observer: Arc<dyn Observer>) {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| crate::at_exit(|| current().iter().for_each(|observer| observer.on_exit())));
     let mut observers = OBSERVERS.write();
     observers.push(observer);
     HAS_OBSERVERS.store(true, Ordering::Relaxed);
+}
+
+/// Extends the panic hook, so that it tells the observers too.
+pub fn observe_panics() {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let print = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            print(panic);
+            let cause =
+                panic.location().map_or("a panic".into(), |at| format!("a panic at {}:{}", at.file(), at.line()));
+            current().iter().for_each(|observer| observer.on_panic(&cause));
+        }));
+    });
 }
 
 /// Removes an observer. A flush that has begun still goes through it.

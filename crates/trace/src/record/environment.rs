@@ -9,8 +9,8 @@ use tefra_files::{OutputKind, check_output, unused_name};
 use tefra_plan::settings;
 use tefra_runtime::{Error, ErrorKind, Rank, Result, path_of_rank};
 
-use super::exit::print_notice;
 use super::flight::{Flight, FlightRecorder};
+use super::print_notice;
 use super::recorder::{Recorder, Recording};
 
 static STARTED: OnceLock<Result<(Option<Recording>, Option<Flight>)>> = OnceLock::new();

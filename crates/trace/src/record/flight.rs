@@ -15,9 +15,9 @@ use tefra_graph::{NodeId, Op, Site};
 use tefra_runtime::{Device, Error, ErrorKind, Flush, LaunchFn, LaunchResult, Observer, Result, Value, WeakId};
 
 use super::environment::is_data_forbidden;
-use super::exit::{self, EXIT_TIMEOUT, FinishOnExit, print_notice};
 use super::steps::StepCounter;
 use super::writer::{Detail, TraceWriter, start_frame};
+use super::{EXIT_TIMEOUT, print_notice};
 use crate::format::{Frame, framing, nanos};
 use crate::host_tensor::HostTensor;
 
@@ -74,8 +74,8 @@ impl FlightRecorder {
         let segment_began = (steps.by_optimizer, steps.by_flush);
         let active = Mutex::new(Some(ActiveFlight { writer, steps, segment_began, losses: VecDeque::new() }));
         let shared = Arc::new(FlightState { options: self, active, segments, written: Mutex::default() });
-        exit::register(&shared);
-        exit::install_panic_hook();
+        tefra_runtime::observe(shared.clone());
+        tefra_runtime::observe_panics();
         Ok(Flight(shared))
     }
 }
@@ -242,9 +242,7 @@ impl Observer for FlightState {
         let found = active.find_bad_loss(false);
         self.handle_finding(&mut guard, found);
     }
-}
 
-impl FinishOnExit for FlightState {
     fn on_exit(&self) {
         if let Some(mut active) = self.active.try_lock_for(EXIT_TIMEOUT) {
             self.close(&mut active);

@@ -14,10 +14,10 @@ use tefra_files::{OutputKind, check_output};
 use tefra_runtime::{Device, Error, ErrorKind, Flush, LaunchFn, LaunchResult, Observer, Result, Value, WeakId};
 
 use super::environment::is_data_forbidden;
-use super::exit::{self, EXIT_TIMEOUT, FinishOnExit, print_notice};
 use super::steps::{StepCounter, inclusive};
 use super::timings::Timings;
-use super::writer::{Detail, TraceWriter, start_frame};
+use super::writer::{Detail, OpenFlush, TraceWriter, start_frame};
+use super::{EXIT_TIMEOUT, print_notice};
 use crate::format::{Decided, Frame, Rank, framing, nanos};
 
 /// The most frames that are queued for the disk before the program blocks.
@@ -110,7 +110,7 @@ impl Recorder {
         let active =
             ActiveRecording { options: self, writer, steps, timings, writing: false, written_until, io_thread };
         let shared = Arc::new(RecorderState { active: Mutex::new(Some(active)), failure });
-        exit::register(&shared);
+        tefra_runtime::observe(shared.clone());
         Ok(Recording(Some(shared)))
     }
 }
@@ -199,30 +199,20 @@ impl ActiveRecording {
         self.writing = wanted;
     }
 
-    /// Launches a flush, whether or not it can be recorded.
-    fn flush(
-        &mut self,
-        device: Device,
-        flush: &Flush<'_>,
-        faults: &WeakId,
-        launch: LaunchFn<'_>,
-    ) -> (LaunchResult, Result<()>) {
-        if !self.writing {
-            return (launch(), Ok(()));
-        }
+    /// Writes a flush that is about to run.
+    fn begin(&mut self, device: Device, flush: &Flush<'_>, faults: &WeakId) -> Result<OpenFlush> {
         if self.options.intervals {
             self.timings.watch(device);
         }
-        let begun = self.writer.begin(device, flush, faults, &self.steps, self.detail(device));
-        let launched = launch();
-        let written = begun.and_then(|begun| {
-            if let (Ok((_, record)), true) = (&launched, self.options.intervals) {
-                self.timings.launched(device, record.ids, begun.serial);
-            }
-            self.writer.end(begun, &launched)
-        });
-        self.timings.write(&mut self.writer.definitions);
-        (launched, written)
+        self.writer.begin(device, flush, faults, &self.steps, self.detail(device))
+    }
+
+    /// Writes its outcome.
+    fn end(&mut self, device: Device, open: OpenFlush, launched: &LaunchResult) -> Result<()> {
+        if let (Ok((_, record)), true) = (launched, self.options.intervals) {
+            self.timings.launched(device, record.ids, open.serial);
+        }
+        self.writer.end(open, launched)
     }
 
     fn finish(mut self, failure: &Failure) {
@@ -247,8 +237,9 @@ struct RecorderState {
 
 impl RecorderState {
     fn close(&self, active: &mut Option<ActiveRecording>) {
-        tefra_runtime::stop_observing(self);
         active.take().into_iter().for_each(|active| active.finish(&self.failure));
+        // Last, so that an exit meanwhile waits for the file.
+        tefra_runtime::stop_observing(self);
     }
 }
 
@@ -260,9 +251,14 @@ impl Observer for RecorderState {
             active.writer.definitions.write(Frame::Training(()));
         }
         active.update_step_window();
-        let (launched, written) = active.flush(device, flush, faults, launch);
+        // The flush is launched whether or not it can be recorded.
+        let begun = active.writing.then(|| active.begin(device, flush, faults));
+        let launched = launch();
+        if let Some(Err(error)) = begun.map(|begun| active.end(device, begun?, &launched)) {
+            self.failure.set(error.kind(), error);
+        }
+        active.timings.write(&mut active.writer.definitions);
         active.steps.end(flush.reason);
-        written.unwrap_or_else(|error| self.failure.set(error.kind(), error));
         // Until an optimizer has been seen, the step count may still restart.
         let is_over = active.steps.training && active.steps.current() > *active.options.steps.end();
         if is_over || self.failure.error.get().is_some() {
@@ -283,9 +279,7 @@ impl Observer for RecorderState {
             definitions.write(Frame::Decided(Decided { device, at, site, decision: decision.into() }));
         }
     }
-}
 
-impl FinishOnExit for RecorderState {
     fn on_exit(&self) {
         if let Some(mut active) = self.active.try_lock_for(EXIT_TIMEOUT) {
             self.close(&mut active);
