@@ -1,7 +1,7 @@
 //! A replay that is compared with the recording, or with the CPU back end.
 
 use tefra_graph::Op;
-use tefra_runtime::{Device, DeviceReport, Error, Result, Value};
+use tefra_runtime::{Device, DeviceReport, Result, Value};
 
 use super::mismatch::{Checked, Mismatch, MismatchKind};
 use super::op_runner::OpRunner;
@@ -17,30 +17,11 @@ fn compare_checksums(flush: &RecordedFlush<'_>, outputs: &[Value]) -> Result<Opt
     for ((&node, value), recorded) in flush.outputs.iter().zip(outputs).zip(flush.digests().unwrap_or_default()) {
         let digest = HostTensor::read(value)?.digest();
         if digest.checksum != recorded.checksum {
-            return Ok(Some(Mismatch {
-                step: flush.step,
-                kind: MismatchKind::Checksum,
-                operation: flush.operation(node),
-                error: digest.difference(recorded, flush.graph[node].count()),
-                tolerance: 0.0,
-                element: None,
-                kernel: Vec::new(),
-            }));
+            let error = digest.difference(recorded, flush.graph[node].count());
+            return Ok(Some(Mismatch { error, ..Mismatch::new(flush, node, MismatchKind::Checksum) }));
         }
     }
     Ok(None)
-}
-
-/// Why a run of one operation at a time has ended early.
-enum Stop {
-    Mismatch(Box<Mismatch>),
-    Error(Error),
-}
-
-impl From<Error> for Stop {
-    fn from(error: Error) -> Self {
-        Self::Error(error)
-    }
 }
 
 /// Runs a flush on a device one operation at a time, comparing each with the CPU back end, and then fused, which must
@@ -53,32 +34,32 @@ fn check_operations(
 ) -> Result<Option<Mismatch>> {
     let (mut runner, mut reference) = (OpRunner::new(device), OpRunner::new(cpu));
     let values = HostTensor::upload_all(inputs, device, flush.site)?;
+    let mut mismatch = None;
     // Each of the device's values is paired with a copy on the CPU.
     let stepped = runner.run_unfused(flush, &values, |id, operands: &[(Value, Value)], value| {
         let (node, copies) = (&flush.graph[id], operands.iter().map(|(_, copy)| copy.clone()).collect::<Vec<_>>());
         if let Op::Input(number) = node.op {
-            return Ok(inputs[number as usize].upload(cpu, flush.site)?);
+            return inputs[number as usize].upload(cpu, flush.site);
         }
         if node.op.is_view() {
-            return Ok(reference.run(&flush.graph, id, copies, node.dtype)?);
+            return reference.run(&flush.graph, id, copies, node.dtype);
         }
-        let (got, check) =
-            (HostTensor::read(value)?, OpCheck { flush, node: id, operands: &copies, reference: &mut reference });
+        let got = HostTensor::read(value)?;
         // GLSL has no reference on the CPU.
-        if !matches!(node.op, Op::Custom(_))
-            && let Some(mismatch) = check.compare(&got)?
-        {
-            return Err(Stop::Mismatch(mismatch.into()));
+        if mismatch.is_none() && !matches!(node.op, Op::Custom(_)) {
+            mismatch = OpCheck { flush, node: id, operands: &copies, reference: &mut reference }.compare(&got)?;
         }
-        Ok(got.upload(cpu, flush.site)?)
+        got.upload(cpu, flush.site)
     });
-    let unfused = match stepped {
-        Err(Stop::Error(error)) => return Err(error),
-        Err(Stop::Mismatch(mismatch)) => return Ok(Some(*mismatch)),
-        // Which changes of state a fault stops depends on the order of the kernels.
-        Ok(_) if runner.has_fault()? => return Ok(None),
-        Ok(outputs) => outputs,
-    };
+    // An error after a mismatch may be its consequence.
+    if mismatch.is_some() {
+        return Ok(mismatch);
+    }
+    let unfused = stepped?;
+    // Which changes of state a fault stops depends on the order of the kernels.
+    if runner.has_fault()? {
+        return Ok(None);
+    }
     let (results, record) = fused::run_whole(flush, device, inputs, &flush.outputs)?;
     for (result, (value, _)) in results.iter().zip(&unfused) {
         if !result.same_bits(&HostTensor::read(value)?) {

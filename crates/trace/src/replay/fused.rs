@@ -49,10 +49,10 @@ fn earliest_wrong(
     explanation: &Explanation,
 ) -> Result<Option<Mismatch>> {
     let mut wrong = Vec::new();
-    OpRunner::new(device).run_unfused(flush, inputs, |node, _, value| -> Result<()> {
+    OpRunner::new(device).run_unfused(flush, inputs, |node, _, value| {
         if let Ok(place) = nodes.binary_search(&node) {
             let alone = HostTensor::read(value)?;
-            let mismatch = Mismatch::between(flush, node, MismatchKind::FusedKernel, &results[place], &alone);
+            let mismatch = Mismatch::new(flush, node, MismatchKind::FusedKernel).at_worst(&results[place], &alone);
             wrong.extend(mismatch.map(|mismatch| (view_base(&flush.graph, node), mismatch)));
         }
         Ok(())

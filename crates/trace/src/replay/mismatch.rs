@@ -66,38 +66,24 @@ pub fn index_of(mut position: usize, shape: &[usize]) -> Vec<usize> {
 }
 
 impl Mismatch {
-    /// At one element of a node's result, with no tolerance.
-    pub(super) fn at(
-        flush: &RecordedFlush<'_>,
-        node: NodeId,
-        kind: MismatchKind,
-        got: &HostTensor,
-        expected: &HostTensor,
-        at: usize,
-    ) -> Self {
+    /// Of a node's whole result, with no error yet and no tolerance.
+    pub(super) fn new(flush: &RecordedFlush<'_>, node: NodeId, kind: MismatchKind) -> Self {
+        let (step, operation) = (flush.step, flush.operation(node));
+        Self { step, kind, operation, error: 0.0, tolerance: 0.0, element: None, kernel: Vec::new() }
+    }
+
+    /// At one element.
+    pub(super) fn at(self, got: &HostTensor, expected: &HostTensor, at: usize) -> Self {
         let (got, expected) = (got.get(at), expected.get(at));
-        Self {
-            step: flush.step,
-            kind,
-            operation: flush.operation(node),
-            error: relative(distance(got, expected), expected),
-            tolerance: 0.0,
-            element: Some(Element { index: index_of(at, &flush.graph[node].shape), got, expected }),
-            kernel: Vec::new(),
-        }
+        let element = Some(Element { index: index_of(at, &self.operation.shape), got, expected });
+        Self { error: relative(distance(got, expected), expected), element, ..self }
     }
 
     /// At the element that differs most; `None` if the bits are the same.
-    pub(super) fn between(
-        flush: &RecordedFlush<'_>,
-        node: NodeId,
-        kind: MismatchKind,
-        got: &HostTensor,
-        expected: &HostTensor,
-    ) -> Option<Self> {
+    pub(super) fn at_worst(self, got: &HostTensor, expected: &HostTensor) -> Option<Self> {
         let gap = |&at: &usize| distance(got.get(at), expected.get(at));
         let worst = (0..got.len()).filter(|&at| !got.same_at(expected, at)).max_by(|a, b| gap(a).total_cmp(&gap(b)))?;
-        Some(Self::at(flush, node, kind, got, expected, worst))
+        Some(self.at(got, expected, worst))
     }
 }
 

@@ -64,7 +64,7 @@ impl Trace {
     /// Schedules and runs every flush on a device. A trace of structure only runs on zeros.
     pub fn replay(&self, device: Device) -> Result<Replayed> {
         let started = Instant::now();
-        let errors = Player::new(self)?.run_all(device)?.finish()?;
+        let errors = Player::new(self)?.run_all(device)?;
         device.synchronize()?;
         let (steps, flushes) = (self.summary.steps, self.summary.flushes);
         Ok(Replayed { device: device.to_string(), steps, flushes, seconds: started.elapsed().as_secs_f64(), errors })

@@ -3,7 +3,7 @@
 
 use tefra_decisions::FlushReason;
 use tefra_graph::{DType, Graph, Node, NodeId, Op, Shape, Site, Start, Window};
-use tefra_runtime::{Device, Error, Faults, Flush, Result, Value};
+use tefra_runtime::{Device, Faults, Flush, Result, Value};
 
 use crate::read::RecordedFlush;
 
@@ -75,12 +75,12 @@ impl OpRunner {
 
     /// Runs each operation that a flush's outputs need, in order, and shows it to `visit` with its operands and its value.
     /// What `visit` returns for a node is kept beside its value, and returned for the outputs.
-    pub fn run_unfused<T: Clone, E: From<Error>>(
+    pub fn run_unfused<T: Clone>(
         &mut self,
         flush: &RecordedFlush<'_>,
         inputs: &[Value],
-        mut visit: impl FnMut(NodeId, &[(Value, T)], &Value) -> Result<T, E>,
-    ) -> Result<Vec<(Value, T)>, E> {
+        mut visit: impl FnMut(NodeId, &[(Value, T)], &Value) -> Result<T>,
+    ) -> Result<Vec<(Value, T)>> {
         let last = last_uses(flush);
         let mut live: Vec<Option<(Value, T)>> = vec![None; last.len()];
         let get = |live: &[Option<(Value, T)>], id: &NodeId| live[id.index()].clone().expect("it has a use to come");

@@ -123,17 +123,12 @@ impl<'t> Player<'t> {
         Ok(Some(outputs))
     }
 
-    /// Runs every remaining flush on one device.
-    pub fn run_all(mut self, device: Device) -> Result<Self> {
+    /// Runs every remaining flush on one device, and returns the errors that were reproduced.
+    pub fn run_all(mut self, device: Device) -> Result<Vec<String>> {
         while let Some(flush) = self.next_flush()? {
             let inputs = self.take_inputs(&flush, device)?;
             self.launch(&flush, device, &inputs)?;
         }
-        Ok(self)
-    }
-
-    /// Waits for the devices, and returns the errors that were reproduced.
-    pub fn finish(mut self) -> Result<Vec<String>> {
         self.release_all()?;
         Ok(self.errors)
     }

@@ -65,9 +65,9 @@ pub fn compare(
             perturbed_results.iter().map(|other| euclidean(other[index].numbers(), got.numbers())).fold(0.0, f64::max);
         let allowed = tolerance * norm + SLACK * moved;
         if error > allowed {
-            let mismatch = Mismatch::between(flush, flush.outputs[index], MismatchKind::StoredValues, got, expected);
+            let mismatch = Mismatch::new(flush, flush.outputs[index], MismatchKind::StoredValues);
             let (error, tolerance) = (relative(error, norm), relative(allowed, norm));
-            return Ok(mismatch.map(|mismatch| Mismatch { error, tolerance, ..mismatch }));
+            return Ok(mismatch.at_worst(got, expected).map(|mismatch| Mismatch { error, tolerance, ..mismatch }));
         }
     }
     Ok(None)

@@ -27,10 +27,6 @@ fn limits(dtype: DType) -> (f64, f64, f64) {
     }
 }
 
-fn is_sum(op: &Op) -> bool {
-    matches!(op, Op::Matmul | Op::Conv(_) | Op::Cumsum | Op::Reduce(Reduction::Sum, _) | Op::Scatter(Reduction::Sum))
-}
-
 /// One operation, with its operands on the reference device.
 pub struct OpCheck<'a> {
     pub flush: &'a RecordedFlush<'a>,
@@ -82,7 +78,7 @@ impl OpCheck<'_> {
         }
         let op = &self.flush.graph[self.node].op;
         let (mut tolerance, mut floor, largest) = limits(got.dtype);
-        if is_sum(op) || matches!(op, Op::Reduce(Reduction::Prod, _) | Op::Scatter(Reduction::Prod)) {
+        if op.is_sum() || matches!(op, Op::Reduce(Reduction::Prod, _) | Op::Scatter(Reduction::Prod)) {
             tolerance = tolerance.max(ACCUMULATION);
         } else if let Op::Attention(attention) = op {
             tolerance = tolerance.max(ACCUMULATION);
@@ -91,7 +87,7 @@ impl OpCheck<'_> {
             floor = NEAR_ROOT;
         }
         let is_float = got.dtype.is_float();
-        let magnitudes = (is_float && is_sum(op)).then(|| self.run_mapped(f64::abs)).transpose()?;
+        let magnitudes = (is_float && op.is_sum()).then(|| self.run_mapped(f64::abs)).transpose()?;
         // One side may overflow where the other just does not.
         let bounded = |number: f64| number.clamp(-largest, largest);
         let allowed = |expected: &HostTensor, at: usize| {
@@ -101,7 +97,7 @@ impl OpCheck<'_> {
         let error = |expected: &HostTensor, at: usize| distance(bounded(got.get(at)), bounded(expected.get(at)));
         let agrees = |expected: &HostTensor, at: usize| {
             // Whether a sum with infinite terms is infinite or NaN depends on its order.
-            let both_special = (is_sum(op) || matches!(op, Op::Attention(_)))
+            let both_special = (op.is_sum() || matches!(op, Op::Attention(_)))
                 && !got.get(at).is_finite()
                 && !expected.get(at).is_finite();
             got.same_at(expected, at) || (is_float && (both_special || error(expected, at) <= allowed(expected, at)))
@@ -117,7 +113,7 @@ impl OpCheck<'_> {
         let excess = |&at: &usize| relative(error(&expected, at), allowed(&expected, at));
         Ok(outliers.into_iter().max_by(|a, b| excess(a).total_cmp(&excess(b))).map(|at| Mismatch {
             tolerance: if is_float { tolerance } else { 0.0 },
-            ..Mismatch::at(self.flush, self.node, MismatchKind::Operation, got, &expected, at)
+            ..Mismatch::new(self.flush, self.node, MismatchKind::Operation).at(got, &expected, at)
         }))
     }
 }
