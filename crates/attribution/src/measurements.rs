@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 use serde::Serialize;
+use tefra_decisions::StepInfo;
 use tefra_graph::DispatchId;
 use tefra_profiler::metrics::Metric;
 use tefra_profiler::{KernelTimes, Probe, Sample, ShaderClock, Timing};
@@ -13,7 +14,7 @@ use tefra_profiler::{KernelTimes, Probe, Sample, ShaderClock, Timing};
 use crate::catalog::Catalog;
 use crate::timeline::{CompleteWindow, Timeline};
 use crate::timers::ticks;
-use crate::{ProfileWindow, TimerReport};
+use crate::{ProfileWindow, Report, TimerReport};
 
 /// One run of the work, and what was collected from it.
 #[doc(hidden)]
@@ -39,6 +40,9 @@ pub struct DispatchMetrics {
     pub values: BTreeMap<String, f64>,
     #[serde(skip)]
     pub(crate) work: usize,
+    /// Its time in the run that gave its rates.
+    #[serde(skip)]
+    rate_nanoseconds: Option<f64>,
 }
 
 /// The metrics of all dispatches of one kernel; see [`Metric::adds_up`].
@@ -73,38 +77,30 @@ pub struct Measurements {
     pub timers: Option<TimerReport>,
 }
 
-/// What one pass knows of a dispatch.
-struct DispatchSample<'a> {
-    flops: f64,
-    bytes: f64,
-    nanoseconds: Option<f64>,
-    sample: Option<&'a Sample>,
+fn is_rate(metric: &Metric) -> bool {
+    matches!(metric.probe, Probe::FlopRate | Probe::ByteRate)
 }
 
-impl DispatchSample<'_> {
-    fn value(&self, probe: &Probe) -> Option<f64> {
-        let timers = self.sample.and_then(|sample| sample.timers.as_ref()).filter(|timers| !timers.is_opaque);
-        let rate =
-            |amount: f64| self.nanoseconds.filter(|&time| time > 0.0 && amount > 0.0).map(|time| amount / time * 1e9);
-        match probe {
-            Probe::Isolated | Probe::Overlapped => self.nanoseconds,
-            Probe::Flops => Some(self.flops),
-            Probe::Bytes => Some(self.bytes),
-            Probe::FlopRate => rate(self.flops),
-            Probe::ByteRate => rate(self.bytes),
-            Probe::Ticks => Some(ticks(timers?) as f64),
-            Probe::Imbalance => timers?.regions.iter().map(|region| region.imbalance).reduce(f64::max),
-            Probe::Tail => Some(100.0 * timers?.waves?.tail),
-            _ => self.sample?.figures.iter().find(|(other, _)| other == probe).map(|&(_, value)| value),
-        }
+/// A metric's value for one dispatch, from what one pass knows of that.
+fn value_of(probe: &Probe, step: &StepInfo, nanoseconds: Option<f64>, sample: Option<&Sample>) -> Option<f64> {
+    let timers = sample.and_then(|sample| sample.timers.as_ref()).filter(|timers| !timers.is_opaque);
+    let rate =
+        |amount: u64| nanoseconds.filter(|&time| time > 0.0 && amount > 0).map(|time| amount as f64 / time * 1e9);
+    match probe {
+        Probe::Isolated | Probe::Overlapped => nanoseconds,
+        Probe::Flops => Some(step.flops as f64),
+        Probe::Bytes => Some(step.bytes as f64),
+        Probe::FlopRate => rate(step.flops),
+        Probe::ByteRate => rate(step.bytes),
+        Probe::Ticks => Some(ticks(timers?) as f64),
+        Probe::Imbalance => timers?.regions.iter().map(|region| region.imbalance).reduce(f64::max),
+        Probe::Tail => Some(100.0 * timers?.waves?.tail),
+        _ => sample?.figures.iter().find(|(other, _)| other == probe).map(|&(_, value)| value),
     }
 }
 
-/// For each kernel and metric, the weighted sum of its values, and the sum of the weights.
-type Totals = FxHashMap<(String, String), (f64, f64)>;
-
 impl MetricsPass {
-    fn dispatches(&self, totals: &mut Totals) -> Vec<DispatchMetrics> {
+    fn dispatches(&self) -> Vec<DispatchMetrics> {
         let complete = CompleteWindow::of(&self.window);
         let mut catalog = Catalog::new(&complete.entries);
         let events = Timeline::new(&self.window, &complete, &mut catalog).events;
@@ -116,18 +112,12 @@ impl MetricsPass {
             for (step, id) in record.explanation.steps.iter().zip(record.ids.iter()) {
                 let key @ (work, _) = catalog.join(&step.label, Some(id));
                 let (nanoseconds, sample) = (times.get(&key).copied(), samples.get(&id).copied());
-                let seen = DispatchSample { flops: step.flops as f64, bytes: step.bytes as f64, nanoseconds, sample };
-                let (kernel, mut values) = (step.label.to_string(), BTreeMap::new());
-                for metric in &self.metrics {
-                    let Some(value) = seen.value(&metric.probe) else { continue };
-                    let is_rate = matches!(metric.probe, Probe::FlopRate | Probe::ByteRate);
-                    let weight = nanoseconds.filter(|_| is_rate).unwrap_or(1.0);
-                    let total = totals.entry((kernel.clone(), metric.name.clone())).or_default();
-                    *total = (total.0 + weight * value, total.1 + weight);
-                    values.insert(metric.name.clone(), value);
-                }
+                let value =
+                    |metric: &Metric| Some((metric.name.clone(), value_of(&metric.probe, step, nanoseconds, sample)?));
+                let (kernel, values) = (step.label.to_string(), self.metrics.iter().filter_map(value).collect());
+                let rate_nanoseconds = nanoseconds.filter(|_| self.metrics.iter().any(is_rate));
                 let source = catalog.works[work].location().map(|location| location.source.clone()).unwrap_or_default();
-                dispatches.push(DispatchMetrics { kernel, source, flush, values, work });
+                dispatches.push(DispatchMetrics { kernel, source, flush, values, work, rate_nanoseconds });
             }
         }
         dispatches
@@ -140,35 +130,41 @@ impl MetricsPass {
     }
 }
 
-fn by_kernel(dispatches: &[DispatchMetrics], metrics: &[Metric], totals: &Totals) -> Vec<KernelMetrics> {
-    let mut kernels = BTreeMap::new();
-    for DispatchMetrics { kernel, source, .. } in dispatches {
-        let value = |metric: &Metric| {
-            let (sum, weight) = totals.get(&(kernel.clone(), metric.name.clone()))?;
-            Some((metric.name.clone(), if metric.adds_up { *sum } else { sum / weight }))
-        };
-        let describe = || {
-            let values = metrics.iter().filter_map(value).collect();
-            KernelMetrics { kernel: kernel.clone(), source: source.clone(), dispatches: 0, values }
-        };
-        kernels.entry(kernel).or_insert_with(describe).dispatches += 1;
-    }
+/// The figure of several dispatches: their sum or their mean. Rates are weighted by time.
+fn aggregate(metric: &Metric, dispatches: &[&DispatchMetrics]) -> Option<(String, f64)> {
+    let weighted = dispatches.iter().filter_map(|dispatch| {
+        let weight = dispatch.rate_nanoseconds.filter(|_| is_rate(metric)).unwrap_or(1.0);
+        Some((weight * dispatch.values.get(&metric.name)?, weight))
+    });
+    let (sum, weight) = weighted.reduce(|a, b| (a.0 + b.0, a.1 + b.1))?;
+    Some((metric.name.clone(), if metric.adds_up { sum } else { sum / weight }))
+}
+
+fn by_kernel(dispatches: &[DispatchMetrics], metrics: &[Metric]) -> Vec<KernelMetrics> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    dispatches.iter().for_each(|dispatch| groups.entry(&dispatch.kernel).or_default().push(dispatch));
+    let kernel = |group: Vec<&DispatchMetrics>| KernelMetrics {
+        kernel: group[0].kernel.clone(),
+        source: group[0].source.clone(),
+        dispatches: group.len() as u64,
+        values: metrics.iter().filter_map(|metric| aggregate(metric, &group)).collect(),
+    };
     let first = |kernel: &KernelMetrics| metrics.first().and_then(|metric| kernel.values.get(&metric.name).copied());
-    let mut kernels: Vec<_> = kernels.into_values().collect();
+    let mut kernels: Vec<_> = groups.into_values().map(kernel).collect();
     kernels.sort_by(|a, b| first(b).unwrap_or(f64::MIN).total_cmp(&first(a).unwrap_or(f64::MIN)));
     kernels
 }
 
-impl Measurements {
-    /// Joins the passes by dispatch, or says how their work differed. Also returns the window of the least disturbed.
-    pub(crate) fn join(metrics: Vec<Metric>, passes: &[MetricsPass]) -> Result<(Self, &ProfileWindow), String> {
+impl Report {
+    /// The report of the least disturbed of some passes, with the `metrics` of all; or how their work differed.
+    #[doc(hidden)]
+    pub fn with_metrics(metrics: Vec<Metric>, passes: &[MetricsPass]) -> Result<Self, String> {
         let disturbance =
             |pass: &&MetricsPass| [Timing::On, Timing::Isolated, Timing::Off].map(|t| t != pass.window.timing);
         let base = passes.iter().min_by_key(disturbance).ok_or("there is no metric to collect")?;
-        let mut totals = Totals::default();
-        let mut by_dispatch = base.dispatches(&mut totals);
+        let mut by_dispatch = base.dispatches();
         for pass in passes.iter().filter(|pass| !std::ptr::eq(*pass, base)) {
-            let others = pass.dispatches(&mut totals);
+            let others = pass.dispatches();
             let describe = |list: &[DispatchMetrics], at: usize| {
                 list.get(at).map_or("nothing".into(), |one| format!("{:?} in flush {}", one.kernel, one.flush))
             };
@@ -180,17 +176,20 @@ impl Measurements {
                      the same each time, and alone on its device"
                 ));
             }
-            by_dispatch.iter_mut().zip(others).for_each(|(joined, other)| joined.values.extend(other.values));
+            for (joined, other) in by_dispatch.iter_mut().zip(others) {
+                joined.values.extend(other.values);
+                joined.rate_nanoseconds = joined.rate_nanoseconds.or(other.rate_nanoseconds);
+            }
         }
         let names = |pass: &MetricsPass| pass.metrics.iter().map(|metric| metric.name.clone()).collect();
-        let measurements = Self {
-            by_kernel: by_kernel(&by_dispatch, &metrics, &totals),
+        let measurements = Measurements {
+            by_kernel: by_kernel(&by_dispatch, &metrics),
             by_dispatch,
             metrics,
             replays: passes.len(),
             sets: passes.iter().map(names).collect(),
             timers: passes.iter().find_map(MetricsPass::timers),
         };
-        Ok((measurements, &base.window))
+        Ok(Self { measurements: Some(measurements), ..Self::new(&base.window) })
     }
 }

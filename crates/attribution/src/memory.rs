@@ -4,25 +4,9 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 use serde::Serialize;
-use tefra_decisions::{BufferRole, FlushRecord};
+use tefra_decisions::{FlushRecord, MemoryRole};
 
 use crate::location::LocationCache;
-
-/// Why memory is held during a flush.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum MemoryRole {
-    /// It existed before: a parameter, an optimizer's state, a batch. Its line is the first in the flush that uses it.
-    Input,
-    /// It outlives the flush.
-    Output,
-    /// It lives within the flush: an activation, a gradient, a partial sum. Its line is that of the main operation of
-    /// the dispatch that writes it.
-    Temporary,
-    /// Tensors that the flush does not touch, and the gaps in its scratch memory.
-    Other,
-}
 
 /// The buffers of one line, module and role.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -61,15 +45,10 @@ pub fn peak(records: &[&FlushRecord], locations: &mut LocationCache) -> Option<M
     let mains: FxHashMap<_, _> =
         steps.flat_map(|step| step.operations.iter().map(|&(_, node)| (node, step.main))).collect();
     for buffer in &record.explanation.peak {
-        let main = mains.get(&buffer.node).filter(|_| buffer.role == BufferRole::Temporary);
+        let main = mains.get(&buffer.node).filter(|_| buffer.role == MemoryRole::Temporary);
         let location = locations.of(record.sites[main.unwrap_or(&buffer.node).index()]);
-        let role = match buffer.role {
-            BufferRole::Input => MemoryRole::Input,
-            BufferRole::Output => MemoryRole::Output,
-            BufferRole::Temporary => MemoryRole::Temporary,
-        };
-        let bytes =
-            held.entry((role, location.module.clone(), Some(location.source.clone()), location.backward)).or_default();
+        let owner = (buffer.role, location.module.clone(), Some(location.source.clone()), location.backward);
+        let bytes = held.entry(owner).or_default();
         *bytes = bytes.saturating_add(buffer.bytes);
         other = other.saturating_sub(buffer.bytes);
     }

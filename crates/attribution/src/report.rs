@@ -5,16 +5,13 @@ use std::sync::Arc;
 use serde::Serialize;
 use tefra_decisions::FlushReason;
 use tefra_profiler::Timing;
-use tefra_profiler::metrics::Metric;
 
 use crate::advice::Analyzer;
 use crate::catalog::{Catalog, DeviceWork, WorkOrigin};
 use crate::rows::{NO_MODULE, NO_SCOPE, RowBuilder, UNKNOWN};
 use crate::timeline::{CompleteWindow, Timeline};
 use crate::units::{self, milliseconds};
-use crate::{
-    Advice, CountedDecision, HostRow, Measurements, MemoryPeak, MetricsPass, ProfileWindow, Row, host, memory,
-};
+use crate::{Advice, CountedDecision, HostRow, Measurements, MemoryPeak, ProfileWindow, Row, host, memory};
 
 /// Where the time of a region went, and why. It displays as tables for a terminal, and serializes under the names of
 /// its fields.
@@ -148,13 +145,6 @@ impl Report {
         report.notices = report.find_notices(window.timing);
         report.notices.extend(crate::predictions::notices(records));
         report
-    }
-
-    /// The report of the least disturbed of some passes, with the `metrics` of all; or how their work differed.
-    #[doc(hidden)]
-    pub fn with_metrics(metrics: Vec<Metric>, passes: &[MetricsPass]) -> Result<Self, String> {
-        let (measurements, window) = Measurements::join(metrics, passes)?;
-        Ok(Self { measurements: Some(measurements), ..Self::new(window) })
     }
 
     /// What text calls the device.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use serde::Serialize;
 use tefra_graph::{DispatchIds, NodeId, Site};
 
 use crate::{Decision, FlushReason, Topic};
@@ -35,14 +36,19 @@ pub struct StepInfo {
 }
 
 /// Why memory is held during a flush.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum BufferRole {
-    /// It existed before: a parameter, an optimizer's state, a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum MemoryRole {
+    /// It existed before: a parameter, an optimizer's state, a batch. Its line is the first in the flush that uses it.
     Input,
     /// It outlives the flush.
     Output,
-    /// It lives within the flush.
+    /// It lives within the flush: an activation, a gradient, a partial sum. Its line is that of the main operation of
+    /// the dispatch that writes it.
     Temporary,
+    /// Tensors that the flush does not touch, and the gaps in its scratch memory.
+    Other,
 }
 
 /// A buffer that is alive when a plan's memory peaks.
@@ -53,7 +59,7 @@ pub struct PeakBuffer {
     /// Its size.
     pub bytes: u64,
     /// Why it is held.
-    pub role: BufferRole,
+    pub role: MemoryRole,
 }
 
 /// The predicted time of one dispatch, with its share of the wait before its level.

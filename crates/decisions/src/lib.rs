@@ -6,6 +6,6 @@ mod log;
 
 pub use decision::{Decision, FlushReason, Topic};
 pub use explanation::{
-    BufferRole, CacheMiss, Explanation, FlushRecord, Forecast, PeakBuffer, PlanDecision, Predicted, StepInfo,
+    CacheMiss, Explanation, FlushRecord, Forecast, MemoryRole, PeakBuffer, PlanDecision, Predicted, StepInfo,
 };
 pub use log::{DecisionLog, LogEntry};

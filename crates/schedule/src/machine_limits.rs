@@ -5,7 +5,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tefra_decisions::{BufferRole, Decision, PlanDecision, Topic};
+use tefra_decisions::{Decision, MemoryRole, PlanDecision, Topic};
 use tefra_graph::{Graph, NodeId};
 use tefra_machine::{Bytes, Machine, Picoseconds, Space};
 use tefra_plan::{Capabilities, GpuLimits, Implementation, KernelKind};
@@ -203,7 +203,7 @@ impl Schedule {
             let admitted = decision(space, "the most shared memory that a kernel takes", admission.required.0);
             admitted.into_iter().for_each(|decision| self.decide(Some(step), decision));
         }
-        let inputs = self.explanation.peak.iter().filter(|held| held.role == BufferRole::Input).map(|held| held.bytes);
+        let inputs = self.explanation.peak.iter().filter(|held| held.role == MemoryRole::Input).map(|held| held.bytes);
         let sizes = inputs.chain(self.allocations.iter().map(|&bytes| bytes as u64));
         let peak = sizes.map(|bytes| footprint(machine.main(), bytes)).fold(0, u64::saturating_add);
         decision(machine.main(), "the plan's peak", peak).into_iter().for_each(|decision| self.decide(None, decision));

@@ -5,7 +5,7 @@ mod scratch;
 
 use std::collections::BTreeMap;
 
-use tefra_decisions::{BufferRole, Decision, PeakBuffer, Topic};
+use tefra_decisions::{Decision, MemoryRole, PeakBuffer, Topic};
 use tefra_plan::{ALIGNMENT, BufferId, Capabilities, Implementation, Place};
 
 use self::in_place::{donate, reuse_operands};
@@ -56,12 +56,12 @@ pub fn plan(ir: &mut KernelIr, request: Request<'_>, capabilities: &Capabilities
             places[index].binding = ir.buffer(*donor).input.expect("only inputs are donated");
         } else if let Some(input) = buffer.input {
             places[index].binding = input;
-            peak.push(holding(buffer, BufferRole::Input));
+            peak.push(holding(buffer, MemoryRole::Input));
         } else if buffer.is_output || (buffer.bytes == 0 && request.inputs.len() + allocations.len() == 0) {
             // An empty buffer that is no output needs only some binding to point at.
             places[index].binding = request.inputs.len() + allocations.len();
             allocations.push(buffer.bytes);
-            peak.push(holding(buffer, BufferRole::Output));
+            peak.push(holding(buffer, MemoryRole::Output));
         }
     }
     let owners = reuse_operands(ir);
@@ -81,7 +81,7 @@ pub fn plan(ir: &mut KernelIr, request: Request<'_>, capabilities: &Capabilities
     }
     owners.iter().for_each(|(reuser, owner)| places[reuser.0 as usize] = places[owner.0 as usize]);
     let at_peak = lifetimes.iter().filter(|(_, (_, lifetime))| (lifetime.first..=lifetime.last).contains(&fullest));
-    peak.extend(at_peak.map(|(&id, _)| holding(ir.buffer(id), BufferRole::Temporary)));
+    peak.extend(at_peak.map(|(&id, _)| holding(ir.buffer(id), MemoryRole::Temporary)));
     let first_scratch = allocations.len();
     allocations.extend(slabs);
     MemoryPlan { places, allocations, first_scratch, peak }

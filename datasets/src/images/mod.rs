@@ -288,10 +288,12 @@ impl Dataset for Images {
     #[track_caller]
     fn batch(&self, indices: &[usize], device: &Device) -> Result<(Tensor, Tensor)> {
         crate::dataset::check_indices("image", indices, self.len());
-        let (preprocessing, shape, each) = (&self.preprocessing, self.shape(), indices.iter());
+        let (preprocessing, normalization, shape) = (&self.preprocessing, self.normalization(), self.shape());
         let images = match (&*self.pixels, self.unfitted) {
-            (Pixels::Floats(floats), _) => preprocessing.upload(each.map(|&at| image_at(floats, at, shape)), device),
-            (Pixels::Bytes(bytes), None) => preprocessing.upload(each.map(|&at| image_at(bytes, at, shape)), device),
+            (Pixels::Floats(floats), _) => preprocessing
+                .upload(indices, device, |&at, batch| normalization.append_floats(image_at(floats, at, shape), batch)),
+            (Pixels::Bytes(bytes), None) => preprocessing
+                .upload(indices, device, |&at, batch| normalization.append_bytes(image_at(bytes, at, shape), batch)),
             _ => preprocessing.upload_pictures(&self.fitted(indices)?, device),
         };
         let labels: Vec<i64> = indices.iter().map(|&index| self.labels[index]).collect();

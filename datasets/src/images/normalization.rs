@@ -5,24 +5,6 @@ use tefra::{Error, Result};
 
 use crate::messages::invalid;
 
-/// A byte stands for itself divided by 255.
-pub trait Pixel: Copy {
-    fn normalizer(mean: f32, deviation: f32) -> impl Fn(Self) -> f32;
-}
-
-impl Pixel for u8 {
-    fn normalizer(mean: f32, deviation: f32) -> impl Fn(Self) -> f32 {
-        let (scale, shift) = (1.0 / (255.0 * deviation), mean / deviation);
-        move |byte| f32::from(byte) * scale - shift
-    }
-}
-
-impl Pixel for f32 {
-    fn normalizer(mean: f32, deviation: f32) -> impl Fn(Self) -> f32 {
-        move |pixel| (pixel - mean) / deviation
-    }
-}
-
 /// The mean and the standard deviation of each channel. A batch holds `(pixel - mean) / deviation`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Unchecked")]
@@ -94,10 +76,19 @@ impl Normalization {
         Self { mean, deviation }
     }
 
-    /// Adds one image to a batch.
-    pub(crate) fn append<P: Pixel>(&self, image: &[P], batch: &mut Vec<f32>) {
+    /// Adds one image to a batch. A byte stands for itself divided by 255.
+    pub(crate) fn append_bytes(&self, image: &[u8], batch: &mut Vec<f32>) {
         for (channel, plane) in image.chunks_exact(image.len() / self.mean.len()).enumerate() {
-            batch.extend(plane.iter().copied().map(P::normalizer(self.mean[channel], self.deviation[channel])));
+            let (mean, deviation) = (self.mean[channel], self.deviation[channel]);
+            let (scale, shift) = (1.0 / (255.0 * deviation), mean / deviation);
+            batch.extend(plane.iter().map(|&byte| f32::from(byte) * scale - shift));
+        }
+    }
+
+    pub(crate) fn append_floats(&self, image: &[f32], batch: &mut Vec<f32>) {
+        for (channel, plane) in image.chunks_exact(image.len() / self.mean.len()).enumerate() {
+            let (mean, deviation) = (self.mean[channel], self.deviation[channel]);
+            batch.extend(plane.iter().map(|pixel| (pixel - mean) / deviation));
         }
     }
 }

@@ -166,31 +166,22 @@ impl Preprocessing {
         Ok(self.fit(codecs::decode(file)?))
     }
 
-    /// Normalizes images that have this shape.
+    /// A batch of images that have this shape. `append` normalizes each into it.
     #[track_caller]
-    pub(crate) fn upload<'a, P: super::normalization::Pixel + 'a>(
-        &self,
-        images: impl ExactSizeIterator<Item = &'a [P]>,
-        device: &Device,
-    ) -> Tensor {
-        let ([channels, height, width], count) = (self.shape, images.len());
-        let mut pixels = Vec::with_capacity(count * channels * height * width);
-        images.for_each(|image| self.normalization.append(image, &mut pixels));
-        Tensor::from_slice(&pixels, [count, channels, height, width], device)
+    pub(crate) fn upload<T>(&self, images: &[T], device: &Device, append: impl Fn(&T, &mut Vec<f32>)) -> Tensor {
+        let [channels, height, width] = self.shape;
+        let mut pixels = Vec::with_capacity(images.len() * channels * height * width);
+        images.iter().for_each(|image| append(image, &mut pixels));
+        Tensor::from_slice(&pixels, [images.len(), channels, height, width], device)
     }
 
     /// As [`Preprocessing::upload`], each image in its own precision.
     #[track_caller]
     pub(crate) fn upload_pictures(&self, images: &[Picture], device: &Device) -> Tensor {
-        let [channels, height, width] = self.shape;
-        let mut pixels = Vec::with_capacity(images.len() * channels * height * width);
-        for image in images {
-            match image.is_16_bit() {
-                true => self.normalization.append(&image.floats(), &mut pixels),
-                false => self.normalization.append(&image.bytes(), &mut pixels),
-            }
-        }
-        Tensor::from_slice(&pixels, [images.len(), channels, height, width], device)
+        self.upload(images, device, |image, batch| match image.is_16_bit() {
+            true => self.normalization.append_floats(&image.floats(), batch),
+            false => self.normalization.append_bytes(&image.bytes(), batch),
+        })
     }
 
     /// Whether images of this shape need nothing but normalizing.

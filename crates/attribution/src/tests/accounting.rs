@@ -1,7 +1,7 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tefra_decisions::{BufferRole, PeakBuffer};
+use tefra_decisions::PeakBuffer;
 
 use super::*;
 use crate::host::ACTIVITIES;
@@ -151,9 +151,9 @@ fn the_peak_is_that_of_the_fullest_flush_and_its_owners_add_up() {
     let record = submit(&mut window, 970..980, &[(0..5, 1), (5..10, 1)]);
     let holding = |node, bytes, role| PeakBuffer { node: NodeId(node), bytes, role };
     Arc::make_mut(&mut record.explanation).peak = vec![
-        holding(0, 100, BufferRole::Input),
-        holding(1, 300, BufferRole::Temporary),
-        holding(1, 200, BufferRole::Temporary),
+        holding(0, 100, MemoryRole::Input),
+        holding(1, 300, MemoryRole::Temporary),
+        holding(1, 200, MemoryRole::Temporary),
     ];
     record.live_bytes = 640;
     submit(&mut window, 990..995, &[(0..5, 1)]).live_bytes = 639;

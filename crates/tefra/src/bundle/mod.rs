@@ -84,19 +84,12 @@ impl Readings {
     }
 }
 
-/// A region that has not ended, and the index of each node on the way to its own.
-struct OpenRegion {
-    number: u64,
-    thread: ThreadId,
-    path: Vec<usize>,
-}
-
 #[derive(Default)]
 struct CallTree {
     /// Its children are the roots.
     top: Node,
-    open: Vec<OpenRegion>,
-    started: u64,
+    /// The regions that have not ended: the thread of each, and the index of each node on the way to its own.
+    open: Vec<(ThreadId, Vec<usize>)>,
     /// The first error of a region that was dropped.
     unreported: Option<Error>,
 }
@@ -106,10 +99,9 @@ impl CallTree {
         path.iter().fold(&mut self.top, |node, &child| &mut node.children[child])
     }
 
-    fn enter(&mut self, name: &str) -> u64 {
+    fn enter(&mut self, name: &str) -> Vec<usize> {
         let thread = std::thread::current().id();
-        let mut path =
-            self.open.iter().rfind(|open| open.thread == thread).map_or(Vec::new(), |open| open.path.clone());
+        let mut path = self.open.iter().rfind(|open| open.0 == thread).map_or(Vec::new(), |open| open.1.clone());
         let siblings = &mut self.node(&path).children;
         path.push(siblings.iter().position(|node| node.name == name).unwrap_or_else(|| {
             let mut node = Node::default();
@@ -117,14 +109,14 @@ impl CallTree {
             siblings.push(node);
             siblings.len() - 1
         }));
-        self.started += 1;
-        self.open.push(OpenRegion { number: self.started, thread, path });
-        self.started
+        self.open.push((thread, path.clone()));
+        path
     }
 
-    fn leave(&mut self, number: u64, readings: &Readings) {
-        let open = self.open.remove(self.open.iter().position(|open| open.number == number).expect("it has begun"));
-        let node = self.node(&open.path);
+    /// A thread has a path open only once, since its next region nests within its last.
+    fn leave(&mut self, path: &[usize], readings: &Readings) {
+        self.open.retain(|(thread, open)| *thread != std::thread::current().id() || open != path);
+        let node = self.node(path);
         node.calls += 1;
         readings.figures.iter().for_each(|(name, unit, statistics)| node.add(name, unit, statistics));
         readings.timers.iter().for_each(|session| node.timers = Some(session.report(node.timers.take())));
@@ -164,8 +156,8 @@ impl Bundle {
             }
         }
         let stops = self.components.iter().map(|component| component.start(name)).collect::<Result<_>>()?;
-        let number = Some(self.shared.lock().enter(name));
-        Ok(Region { number, stops, devices, shared: self.shared.clone() })
+        let path = Some(self.shared.lock().enter(name));
+        Ok(Region { path, stops, devices, shared: self.shared.clone() })
     }
 
     /// Runs `work` as a region. Operations whose results nothing holds are not run, so return the tensors that matter.
@@ -195,7 +187,7 @@ impl fmt::Debug for Bundle {
 #[must_use = "the region ends when this is dropped"]
 pub struct Region {
     /// `None` once it has ended.
-    number: Option<u64>,
+    path: Option<Vec<usize>>,
     /// These are not `Send`, which keeps a region on its thread.
     stops: Vec<Stop>,
     devices: Vec<Device>,
@@ -211,7 +203,7 @@ impl Region {
 
     #[track_caller]
     fn end(&mut self) -> Result<()> {
-        let Some(number) = self.number.take() else { return Ok(()) };
+        let Some(path) = self.path.take() else { return Ok(()) };
         let (mut result, mut readings) = (Ok(()), Readings::default());
         for device in self.devices.iter().filter(|_| !std::thread::panicking()) {
             result = result.and(device.synchronize());
@@ -222,7 +214,7 @@ impl Region {
             readings.figures.splice(..0, own.figures);
             readings.timers.extend(own.timers);
         }
-        self.shared.lock().leave(number, &readings);
+        self.shared.lock().leave(&path, &readings);
         result
     }
 }

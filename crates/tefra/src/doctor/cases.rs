@@ -73,12 +73,8 @@ fn test_value(index: usize, salt: usize) -> f64 {
     (((index + salt) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 57) as f64 / 64.0 - 1.0
 }
 
-fn test_tensor<const RANK: usize>(shape: [usize; RANK], device: &Device) -> Tensor {
-    test_tensor_of(&shape, device)
-}
-
-fn test_tensor_of(shape: &[usize], device: &Device) -> Tensor {
-    let count = shape.iter().product();
+fn test_tensor(shape: impl AsRef<[usize]>, device: &Device) -> Tensor {
+    let (shape, count) = (shape.as_ref(), shape.as_ref().iter().product());
     Tensor::from_slice(&Vec::from_iter((0..count).map(|index| test_value(index, count) as f32)), shape, device)
 }
 
@@ -86,7 +82,7 @@ fn test_tensor_of(shape: &[usize], device: &Device) -> Tensor {
 fn with_gradients<const N: usize>(inputs: [Tensor; N], function: impl FnOnce(&[Tensor; N]) -> Tensor) -> Vec<Tensor> {
     let inputs = inputs.map(|input| input.with_grad());
     let result = function(&inputs);
-    let gradients = (&result * (test_tensor_of(result.shape(), &result.device()) + 0.25)).sum(..).backward();
+    let gradients = (&result * (test_tensor(result.shape(), &result.device()) + 0.25)).sum(..).backward();
     let gradient = |input| gradients.get(input).expect("each input has a part in the result").clone();
     [result.detach()].into_iter().chain(inputs.iter().map(gradient)).collect()
 }

@@ -2,29 +2,41 @@
 //! newer Tefra is read as the most general known one, and the file stays usable.
 
 use tefra_decisions::{
-    BufferRole, CacheMiss, Decision, Explanation, FlushReason, PeakBuffer, PlanDecision, StepInfo, Topic,
+    CacheMiss, Decision, Explanation, FlushReason, MemoryRole, PeakBuffer, PlanDecision, StepInfo, Topic,
 };
 use tefra_graph::NodeId;
 use tefra_profiler::HostActivity;
 
-use super::graphs::names;
 use crate::format;
+
+/// A function from an enum to its names, and the inverse.
+macro_rules! names {
+    ($name:ident, $parse:ident, $type:ident { $($variant:ident = $text:literal),* $(,)? }) => {
+        pub fn $name(value: $type) -> &'static str {
+            match value { $($type::$variant => $text,)* _ => "other" }
+        }
+
+        pub fn $parse(name: &str) -> Option<$type> {
+            match name { $($text => Some($type::$variant),)* _ => None }
+        }
+    };
+}
 
 names!(reason_name, parse_reason, FlushReason {
     Read = "read", Requested = "requested", OptimizerStep = "optimizer_step", NextBatch = "next_batch",
     NodeBudget = "node_budget", ByteBudget = "byte_budget", OtherThread = "other_thread", Initializer = "initializer",
     Replay = "replay", Bucket = "bucket", HeadStart = "head_start",
-} else "other");
+});
 names!(topic_name, parse_topic, Topic {
     Device = "device", Flush = "flush", Cache = "cache", Simplify = "simplify", Fusion = "fusion", Kernel = "kernel",
     Layout = "layout", Reuse = "reuse", Batch = "batch", Admission = "admission", Transfer = "transfer",
     Collective = "collective",
-} else "other");
+});
 names!(activity_name, parse_activity, HostActivity {
     Schedule = "schedule", Compile = "compile", Launch = "launch", Read = "read", Upload = "upload",
     LoaderWait = "loader_wait", Collective = "collective", RankWait = "rank_wait",
-} else "other");
-names!(role_name, parse_role, BufferRole { Input = "input", Output = "output", Temporary = "temporary" });
+});
+names!(role_name, parse_role, MemoryRole { Input = "input", Output = "output", Temporary = "temporary" });
 
 impl From<&Decision> for format::Decision {
     fn from(decision: &Decision) -> Self {
@@ -65,7 +77,7 @@ impl From<&Explanation> for format::Plan {
             flops: step.flops,
             bytes: step.bytes,
         };
-        let holding = |held: &PeakBuffer| format::PeakBuffer {
+        let buffer = |held: &PeakBuffer| format::PeakBuffer {
             node: held.node.0,
             bytes: held.bytes,
             role: role_name(held.role).into(),
@@ -73,7 +85,7 @@ impl From<&Explanation> for format::Plan {
         Self {
             decisions: explanation.choices.iter().map(decision).collect(),
             dispatches: explanation.steps.iter().map(dispatch).collect(),
-            peak: explanation.peak.iter().map(holding).collect(),
+            peak: explanation.peak.iter().map(buffer).collect(),
         }
     }
 }
@@ -106,7 +118,7 @@ impl format::Plan {
             });
         }
         for stored in &self.peak {
-            let role = parse_role(&stored.role).unwrap_or(BufferRole::Temporary);
+            let role = parse_role(&stored.role).unwrap_or(MemoryRole::Temporary);
             explanation.peak.push(PeakBuffer { node: node(stored.node), bytes: stored.bytes, role });
         }
         Ok((explanation, nodes))

@@ -4,20 +4,6 @@ use tefra_graph::{DType, Encoded, Node, NodeId, Op, Phase, Scope, ScopeName, Sit
 
 use crate::format::{self, Text};
 
-/// A function from an enum to its names, and the inverse.
-macro_rules! names {
-    ($name:ident, $parse:ident, $type:ident { $($variant:ident = $text:literal),* $(,)? } $(else $other:literal)?) => {
-        pub fn $name(value: $type) -> &'static str {
-            match value { $($type::$variant => $text,)* $(_ => $other,)? }
-        }
-
-        pub fn $parse(name: &str) -> Option<$type> {
-            match name { $($text => Some($type::$variant),)* _ => None }
-        }
-    };
-}
-pub(super) use names;
-
 impl From<&Node> for format::Node {
     fn from(node: &Node) -> Self {
         let Encoded { name, attributes } = node.op.encode();
