@@ -7,7 +7,7 @@ use crate::{Bandwidth, Bound, Machine, Managed, Picoseconds, Scope, Space};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[doc(hidden)]
 pub enum Kernel {
-    Product,
+    Gemm,
     Convolution,
     Attention,
     Other,
@@ -98,7 +98,7 @@ impl Machine {
         let fields: &[&str] = match work.kernel {
             Kernel::Convolution => &[&own("convolution"), work.dtype, "f32"],
             Kernel::Attention => &[&own("attention"), work.dtype, "f32"],
-            Kernel::Product => &[work.dtype, "f32"],
+            Kernel::Gemm => &[work.dtype, "f32"],
             Kernel::Other => &["elementwise", "f32"],
         };
         let rate = self.compute().and_then(|compute| {

@@ -106,7 +106,7 @@ impl Backend for Dry {
     }
 
     fn custom_shared_bytes(&self, step: &Step) -> Result<u64, BackendError> {
-        self.capabilities().gpu.map_or(Ok(0), |gpu| tefra_vulkan::written_shared_bytes(step, &gpu))
+        self.capabilities().gpu.map_or(Ok(0), |gpu| tefra_vulkan::custom_shared_bytes(step, &gpu))
     }
 
     fn launch(&self, _: &Launch<'_>) -> Result<(), BackendError> {

@@ -37,8 +37,8 @@ impl StepTimes {
             ["record", "launch", "submission"].map(|field| times.used.latency(machine, field));
         let mut submit_time = Picoseconds(0);
         for flush in step {
-            for (facts, &(time, bound)) in flush.explanation.steps.iter().zip(&flush.pricing.steps) {
-                times.add(facts.label.clone(), bound, time, 1);
+            for (info, &(time, bound)) in flush.explanation.steps.iter().zip(&flush.pricing.steps) {
+                times.add(info.label.clone(), bound, time, 1);
             }
             for route in flush.transfers.iter().filter(|route| with_uploads || route.from != Machine::HOST_MEMORY) {
                 let name = format!("{} -> {}", route.from, route.to);

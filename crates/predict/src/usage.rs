@@ -83,7 +83,7 @@ impl BackwardStats {
         let dispatches = explanation.steps.iter().zip(&pricing.steps);
         Self {
             elements: if flush.reason == FlushReason::OptimizerStep { updated_elements(flush.graph) } else { 0 },
-            time: dispatches.filter(|(facts, _)| is_backward(facts.main)).map(|(_, &(time, _))| time).sum(),
+            time: dispatches.filter(|(info, _)| is_backward(info.main)).map(|(_, &(time, _))| time).sum(),
             is_distributed: flush.reason == FlushReason::Bucket,
         }
     }

@@ -112,12 +112,12 @@ impl Probe {
         repeat(WARM_UP)?;
         let runs = ((self.window.as_secs_f64() / timed(|| repeat(1))?) as usize).clamp(1, 200);
         let (report, clock_advances) = (device.report(), device.clock_advances());
-        let facts = DeviceInfo { is_gpu: report.index.is_some(), clock_advances, ..DeviceInfo::default() };
+        let info = DeviceInfo { is_gpu: report.index.is_some(), clock_advances, ..DeviceInfo::default() };
         let mut run = Measurement { seconds: 0.0, flops: 0.0, bytes: 0.0, dispatches: 0.0 };
         run.seconds = median(|| {
             let capture = Capture::start(device.profiler(), device.decisions(), Timing::On, PROFILED_SUBMISSIONS);
             repeat(runs)?;
-            let report = Report::new(&capture.window(facts.clone()));
+            let report = Report::new(&capture.window(info.clone()));
             let each = |figure: fn(&Row) -> u64| report.by_kernel.iter().map(figure).sum::<u64>() as f64 / runs as f64;
             (run.flops, run.bytes, run.dispatches) =
                 (each(|row| row.flops), each(|row| row.bytes), each(|row| row.count));

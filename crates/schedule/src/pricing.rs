@@ -31,13 +31,13 @@ fn work(graph: &Graph, step: &StepInfo) -> Work {
     let kernel = match name {
         _ if name.contains("conv") => Kernel::Convolution,
         _ if name.contains("attention") => Kernel::Attention,
-        _ if name.contains("matmul") || turns(graph, step).is_some() => Kernel::Product,
+        _ if name.contains("matmul") || turns(graph, step).is_some() => Kernel::Gemm,
         _ => Kernel::Other,
     };
     let main = &graph[step.main];
     let dtype = main.inputs.first().map_or(main.dtype, |&operand| graph[operand].dtype);
     let flops = match main.op {
-        Op::Matmul if kernel == Kernel::Product => {
+        Op::Matmul if kernel == Kernel::Gemm => {
             let sizes = main.shape.iter().chain(graph[main.inputs[0]].shape.last());
             sizes.fold(2, |flops: u64, &size| flops.saturating_mul(size as u64)).min(step.flops)
         }

@@ -99,7 +99,7 @@ impl Options {
 #[must_use = "profiling stops when the session is dropped"]
 pub struct Session {
     device: Device,
-    facts: DeviceInfo,
+    info: DeviceInfo,
     capture: Capture<'static>,
 }
 
@@ -107,7 +107,7 @@ impl Session {
     #[track_caller]
     pub(crate) fn start(device: &Device, timing: Timing, window: usize) -> Result<Self> {
         let report = device.report();
-        let facts = DeviceInfo {
+        let info = DeviceInfo {
             selector: report.selector(),
             is_gpu: report.index.is_some(),
             name: report.name,
@@ -115,14 +115,14 @@ impl Session {
         };
         device.synchronize()?;
         let capture = Capture::start(device.profiler(), device.decisions(), timing, window);
-        Ok(Self { device: *device, facts, capture })
+        Ok(Self { device: *device, info, capture })
     }
 
     /// Finishes this thread's pending work, and gives the region so far.
     #[track_caller]
     pub(crate) fn window(&self) -> Result<tefra_attribution::ProfileWindow> {
         self.device.synchronize()?;
-        Ok(self.capture.window(self.facts.clone()))
+        Ok(self.capture.window(self.info.clone()))
     }
 
     /// Finishes this thread's pending work, and reports on the region.

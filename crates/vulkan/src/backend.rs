@@ -275,7 +275,7 @@ impl Backend for Vulkan {
     }
 
     fn custom_shared_bytes(&self, step: &Step) -> Result<u64> {
-        crate::written::written_shared_bytes(step, &self.device.physical.limits(*self.subgroup_width.lock()))
+        crate::custom::custom_shared_bytes(step, &self.device.physical.limits(*self.subgroup_width.lock()))
     }
 
     fn launch(&self, launch: &Launch<'_>) -> Result<()> {

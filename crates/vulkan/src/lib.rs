@@ -8,6 +8,7 @@ mod block;
 mod check;
 mod clock;
 mod commands;
+mod custom;
 mod device;
 mod dot;
 mod exit;
@@ -33,7 +34,6 @@ mod tests;
 mod timeline;
 mod transfer;
 mod validation;
-mod written;
 
 use std::sync::{Arc, LazyLock};
 
@@ -44,8 +44,8 @@ use crate::backend::Vulkan;
 pub use crate::exit::at_exit;
 use crate::instance::Instance;
 use crate::options::Options;
+pub use custom::custom_shared_bytes;
 pub use physical::SUBMISSION_FLOPS_PER_UNIT;
-pub use written::written_shared_bytes;
 
 type Result<T, E = BackendError> = std::result::Result<T, E>;
 

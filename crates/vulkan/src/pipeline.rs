@@ -74,7 +74,7 @@ impl Pipeline {
     ) -> Result<Self> {
         let code = spirv::obtain(recipe.kernel, recipe.source, disk, counters)?;
         if let Some(origin) = tefra_kernels::Origin::of(recipe.source)
-            && let Some(refusal) = crate::written::refusal(&code, device)
+            && let Some(refusal) = crate::custom::refusal(&code, device)
         {
             return Err(BackendError::Invalid(format!("the kernel `{}` in {} {refusal}", recipe.kernel, origin.file)));
         }

@@ -81,12 +81,12 @@ fn a_kernel_takes_the_longer_of_its_arithmetic_and_its_memory_and_a_gemm_both() 
         let Price { start, time, bound, gaps, .. } = machine.price(Work { kernel, dtype, flops, epilogue: 0, bytes });
         ((start + time).0, bound, gaps.concat())
     };
-    assert_eq!(price(&card, Kernel::Product, "bf16", 40_000, 12), (11_001, Bound::Arithmetic, String::new()));
-    assert_eq!(price(&card, Kernel::Product, "f32", 10, 12), (1011, Bound::Arithmetic, String::new()));
+    assert_eq!(price(&card, Kernel::Gemm, "bf16", 40_000, 12), (11_001, Bound::Arithmetic, String::new()));
+    assert_eq!(price(&card, Kernel::Gemm, "f32", 10, 12), (1011, Bound::Arithmetic, String::new()));
     assert_eq!(price(&card, Kernel::Other, "f32", 10, 12_000), (1000, Bound::Bandwidth, String::new()));
     assert_eq!(price(&card, Kernel::Other, "f32", 10, 335_000_000).0, 100_000_000);
-    assert!(price(&card, Kernel::Product, "i8", 1, 1).2.contains("no rate for i8"));
-    let (time, _, gaps) = price(&machine(CARD), Kernel::Product, "f32", 1 << 40, 12_000);
+    assert!(price(&card, Kernel::Gemm, "i8", 1, 1).2.contains("no rate for i8"));
+    let (time, _, gaps) = price(&machine(CARD), Kernel::Gemm, "f32", 1 << 40, 12_000);
     assert!(time == 1000 && gaps.contains("memory only"));
 }
 
@@ -99,7 +99,7 @@ fn a_half_gemm_on_hopper_takes_the_longest_of_its_arithmetic_its_epilogue_and_it
          Compute Cores { f32: 1 TFLOP/s, bf16: 500 TFLOP/s }",
     );
     let time = |dtype, epilogue, bytes| {
-        hopper.price(Work { kernel: Kernel::Product, dtype, flops: 50_000, epilogue, bytes }).time.0
+        hopper.price(Work { kernel: Kernel::Gemm, dtype, flops: 50_000, epilogue, bytes }).time.0
     };
     assert_eq!([time("bf16", 20, 30), time("bf16", 200, 30), time("bf16", 20, 300)], [100, 200, 300]);
     assert_eq!(time("f32", 20, 30), 50_050);
@@ -113,7 +113,7 @@ fn each_kind_of_arithmetic_goes_at_its_own_rate() {
     let time = |kernel, dtype, epilogue| card.price(Work { kernel, dtype, flops: 8000, epilogue, bytes: 0 }).time.0;
     assert_eq!([time(Kernel::Attention, "bf16", 0), time(Kernel::Attention, "f32", 0)], [4000, 8000]);
     assert_eq!([time(Kernel::Convolution, "bf16", 0), time(Kernel::Convolution, "f32", 0)], [1000, 2000]);
-    assert_eq!(time(Kernel::Product, "bf16", 100), 1200);
+    assert_eq!(time(Kernel::Gemm, "bf16", 100), 1200);
 }
 
 #[test]

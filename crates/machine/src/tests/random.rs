@@ -148,7 +148,7 @@ fn run_every_query(machine: &Machine) {
         drop(machine.route(&from.name, &machine.main().name, Bytes(1 << 20)).map(|route| route.to_string()));
     }
     let (flops, epilogue, bytes) = (u64::MAX, u64::MAX, u64::MAX);
-    machine.as_measured().price(Work { kernel: Kernel::Product, dtype: "f32", flops, epilogue, bytes });
+    machine.as_measured().price(Work { kernel: Kernel::Gemm, dtype: "f32", flops, epilogue, bytes });
 }
 
 #[test]

@@ -34,11 +34,11 @@ impl fmt::Display for HeldTensors {
 
 /// The lines that hold the most memory, largest first.
 pub fn largest_tensors(explanation: &Explanation, graph: &Graph) -> Vec<HeldTensors> {
-    let mut holdings: Vec<_> = explanation.peak.iter().collect();
-    holdings.sort_by_key(|holding| std::cmp::Reverse(holding.bytes));
+    let mut buffers: Vec<_> = explanation.peak.iter().collect();
+    buffers.sort_by_key(|buffer| std::cmp::Reverse(buffer.bytes));
     let mut lines = BTreeMap::new();
-    for holding in holdings {
-        let (node, site) = (&graph[holding.node], graph.sites()[holding.node.index()].info());
+    for buffer in buffers {
+        let (node, site) = (&graph[buffer.node], graph.sites()[buffer.node.index()].info());
         let backward = if site.phase == tefra_graph::Phase::Backward { " (backward)" } else { "" };
         let source = format!("{}:{}{backward}", site.file, site.line);
         let first = || HeldTensors {
@@ -48,7 +48,7 @@ pub fn largest_tensors(explanation: &Explanation, graph: &Graph) -> Vec<HeldTens
             largest: format!("{}{:?}", node.dtype, node.shape),
         };
         let held = lines.entry(source.clone()).or_insert_with(first);
-        (held.bytes, held.count) = (held.bytes.saturating_add(holding.bytes), held.count + 1);
+        (held.bytes, held.count) = (held.bytes.saturating_add(buffer.bytes), held.count + 1);
     }
     let mut lines: Vec<_> = lines.into_values().collect();
     lines.sort_by_key(|held| std::cmp::Reverse(held.bytes));

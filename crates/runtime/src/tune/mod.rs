@@ -51,14 +51,14 @@ fn parse_budget(text: &str) -> Result<Duration> {
 /// The plan's GEMMs, those with the most work first.
 fn groups(schedule: &Schedule, capabilities: &Capabilities) -> Vec<Group> {
     let mut groups = Vec::<Group>::new();
-    for (number, (step, facts)) in schedule.plan.steps.iter().zip(&schedule.explanation.steps).enumerate() {
+    for (number, (step, info)) in schedule.plan.steps.iter().zip(&schedule.explanation.steps).enumerate() {
         let Some(problem) = capabilities.gpu.as_ref().and_then(|gpu| GemmProblem::of(step, gpu)) else { continue };
         match groups.iter_mut().find(|group| group.problem == problem) {
             Some(group) => {
                 group.steps.push(number);
-                group.flops += facts.flops;
+                group.flops += info.flops;
             }
-            None => groups.push(Group { problem, steps: vec![number], flops: facts.flops }),
+            None => groups.push(Group { problem, steps: vec![number], flops: info.flops }),
         }
     }
     groups.sort_by_key(|group| std::cmp::Reverse(group.flops));

@@ -1,6 +1,7 @@
 //! The back end on a real driver, with small shaders of the tests' own, under the validation layer where it is installed.
 
 mod availability;
+mod custom;
 mod driver;
 mod failures;
 mod inspection;
@@ -11,4 +12,3 @@ mod processes;
 mod profiling;
 mod profiling_driver;
 mod rig;
-mod written;

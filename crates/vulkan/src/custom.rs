@@ -10,7 +10,7 @@ use crate::device::Device;
 use crate::spirv::{instructions, translate};
 
 /// The shared memory that a user's code in this step declares, which only compiling it can tell. It needs no device.
-pub fn written_shared_bytes(step: &Step, limits: &GpuLimits) -> Result<u64> {
+pub fn custom_shared_bytes(step: &Step, limits: &GpuLimits) -> Result<u64> {
     let KernelKind::Custom { kernel, .. } = &step.kind else { return Ok(0) };
     let shader = tefra_kernels::shader(step, limits, Sizes::RunTime)?;
     Ok(shared_bytes(&translate(&kernel.name, &shader.source)?))
