@@ -23,7 +23,7 @@ mod tune;
 mod value;
 mod weak_id;
 
-pub use backends::{all_reports, at_exit, vulkan_reports, vulkan_unavailable};
+pub use backends::{all_reports, vulkan_reports, vulkan_unavailable};
 pub use device::Device;
 pub use environment::read_metrics_variable;
 pub use error::{Error, ErrorKind, Result};

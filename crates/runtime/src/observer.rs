@@ -6,6 +6,7 @@ use std::sync::{Arc, Once};
 use parking_lot::RwLock;
 use tefra_decisions::{Decision, FlushRecord, LogEntry};
 
+use crate::backends::at_exit;
 use crate::{Device, Flush, Result, Value, WeakId};
 
 /// The outputs of a flush, and the record of how it ran.
@@ -49,7 +50,7 @@ static OBSERVERS: RwLock<Vec<Arc<dyn Observer>>> = RwLock::new(Vec::new());
 /// Adds an observer to those of the process.
 pub fn observe(observer: Arc<dyn Observer>) {
     static HOOK: Once = Once::new();
-    HOOK.call_once(|| crate::at_exit(|| current().iter().for_each(|observer| observer.on_exit())));
+    HOOK.call_once(|| at_exit(|| current().iter().for_each(|observer| observer.on_exit())));
     let mut observers = OBSERVERS.write();
     observers.push(observer);
     HAS_OBSERVERS.store(true, Ordering::Relaxed);
