@@ -40,7 +40,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     // ANCHOR: pixels
     let data = FashionMnist::mini();
     let normalization = data.train.normalization().clone();
-    let pixels = |images: &Tensor| images.flatten(1, -1) * normalization.deviation()[0] + normalization.mean()[0];
+    let pixels = |images: &Tensor| normalization.denormalize(images).flatten(1, -1);
     // ANCHOR_END: pixels
     let test = pixels(&data.test.all(&device)?.0);
     let loader = Loader::new(data.train, 50).shuffled().on(&device);

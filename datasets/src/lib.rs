@@ -54,6 +54,7 @@ pub mod internal {
     pub use crate::files::{read_up_to, replace_file};
     #[cfg(feature = "download")]
     pub use crate::http::client_for;
+    pub use crate::images::Png;
     pub use crate::messages::invalid;
 }
 
@@ -61,7 +62,8 @@ pub use charset::TextEncoding;
 pub use dataset::{Dataset, Splits};
 pub use fashion::FashionMnist;
 pub use images::{
-    Augmentation, CropRounding, ImageOptions, Images, Interpolation, Normalization, Preprocessing, Resize,
+    Augmentation, CropRounding, ImageOptions, Images, Interpolation, Normalization, Preprocessing, Resize, make_grid,
+    save_image,
 };
 pub use kind::DataKind;
 pub use loader::{Epoch, Loader};

@@ -10,6 +10,7 @@ mod normalization;
 mod options;
 mod picture;
 mod preprocessing;
+mod save;
 
 #[cfg(not(feature = "codecs"))]
 mod codecs {
@@ -30,6 +31,7 @@ pub use normalization::Normalization;
 pub use options::ImageOptions;
 use picture::Picture;
 pub use preprocessing::{CropRounding, Interpolation, Preprocessing, Resize};
+pub use save::{Png, make_grid, save_image};
 use tefra::{Device, Error, Result, Tensor};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 

@@ -1,7 +1,7 @@
 //! The mean and the deviation that pixels are measured against.
 
 use serde::{Deserialize, Serialize};
-use tefra::{Error, Result};
+use tefra::{Error, Result, Tensor};
 
 use crate::messages::invalid;
 
@@ -46,6 +46,20 @@ impl Normalization {
     /// Each channel's standard deviation, or 1 for a channel that never varies.
     pub fn deviation(&self) -> &[f32] {
         &self.deviation
+    }
+
+    /// Turns normalized images, `[.., channels, height, width]`, back into pixels from 0 to 1.
+    ///
+    /// # Panics
+    /// If they have another number of channels.
+    #[track_caller]
+    pub fn denormalize(&self, images: &Tensor) -> Tensor {
+        let channels = self.mean.len();
+        let fits = matches!(images.shape(), [.., given, _, _] if *given == channels);
+        assert!(fits, "denormalize: expected [.., {channels}, height, width], but got {images:?}");
+        let [mean, deviation] =
+            [&self.mean, &self.deviation].map(|values| Tensor::from_slice(values, [channels, 1, 1], &images.device()));
+        images * deviation + mean
     }
 
     pub(crate) fn none(channels: usize) -> Self {
