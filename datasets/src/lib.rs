@@ -14,8 +14,8 @@
 //! # Ok::<(), tefra::Error>(())
 //! ```
 //!
-//! [`Images`], [`Text`] and [`Table`] read one's own data, and [`Dataset`] is for the rest. The heavy parts are Cargo
-//! features; without one, the call that needs it returns an error that names it.
+//! [`Images`], [`Text`] and [`Table`] read one's own data, and [`Dataset`] and [`IterableDataset`] are for the rest.
+//! The heavy parts are Cargo features; without one, the call that needs it returns an error that names it.
 //!
 //! | Feature | What it adds |
 //! |---|---|
@@ -37,7 +37,6 @@ mod kind;
 mod loader;
 mod messages;
 mod parallel;
-mod prefetch;
 mod published;
 mod reading;
 mod shuffle;
@@ -55,6 +54,7 @@ pub mod internal {
     #[cfg(feature = "download")]
     pub use crate::http::client_for;
     pub use crate::images::Png;
+    pub use crate::loader::{Cut, MicroBatch, SourceFacts};
     pub use crate::messages::invalid;
 }
 
@@ -62,11 +62,11 @@ pub use charset::TextEncoding;
 pub use dataset::{Dataset, Splits};
 pub use fashion::FashionMnist;
 pub use images::{
-    Augmentation, CropRounding, ImageOptions, Images, Interpolation, Normalization, Preprocessing, Resize, make_grid,
-    save_image,
+    Augmentation, CropRounding, ImageOptions, Images, Normalization, Preprocessing, ResizeFilter, ResizeMode,
+    make_grid, save_image,
 };
 pub use kind::DataKind;
-pub use loader::{Epoch, Loader};
+pub use loader::{BatchSource, Epoch, IterableDataset, Loader, StreamLoader};
 pub use reading::ReadOptions;
 pub use table::{Decimal, Table, TableEncoding, TableOptions, Task};
 pub use text::{Text, TextStream, Tokenizer, Windows};

@@ -17,6 +17,7 @@
 //! | Build a network | [`Mlp`], [`Cnn`], [`ResNet`], [`Gpt`], [`Llama`] |
 //! | Open, use, adapt, quantize and save a checkpoint | [`Pretrained`] |
 //! | Train as `tefra train` does, or with your own model and loss | [`Recipe`] or [`Training`], and then [`Trainer`] |
+//! | Log a loop of your own, for TensorBoard too | [`Logger`] |
 //! | Add an architecture, or a use for one | [`Model`] and [`Family`]; [`ModelTask`] and [`Preset`] |
 //! | Time a step | [`Bench`] |
 //!
@@ -52,6 +53,6 @@ pub use tefra::nn::Lora;
 #[doc(hidden)]
 pub use train::flags;
 pub use train::{
-    LargestBatch, Metric, Preset, Recipe, RecipeFit, RecipeOptions, RecipeRun, RecipeSetup, SavedRun, Summary, Trainer,
-    Training,
+    LargestBatch, LogValue, Logger, MeanLoss, Metric, Preset, Recipe, RecipeFit, RecipeOptions, RecipeRun, RecipeSetup,
+    SavedRun, Summary, Trainer, Training,
 };

@@ -10,7 +10,7 @@ use tefra::nn::StateDict;
 use tefra::prelude::*;
 use tefra::trace::Trace;
 use tefra::{RandomState, Result};
-use tefra_datasets::{Images, Preprocessing, Resize, Table, TableOptions, Text, Tokenizer};
+use tefra_datasets::{Images, Preprocessing, ResizeMode, Table, TableOptions, Text, Tokenizer};
 use tefra_models::{Gpt, GptConfig, Mlp, Pretrained, QuantizeOptions, Sampling, SavedRun};
 
 /// A reader, with the first use of what it has read.
@@ -191,7 +191,7 @@ fn images() -> Vec<Vec<u8>> {
 }
 
 fn read_image(bytes: &[u8], folder: &Path) -> Result<()> {
-    let preprocessing = Preprocessing::new([3, 4, 4]).with_resize(Resize::ShorterSide(5));
+    let preprocessing = Preprocessing::new([3, 4, 4]).with_resize(ResizeMode::ShorterSide(5));
     preprocessing.load(&[write(folder, "a.png", bytes)], &cpu()).map(drop)
 }
 

@@ -52,7 +52,7 @@ const ALLOWED: &[(&str, &[&str])] = &[
     ("crates/cli", &["files", "tefra", "mpi", "datasets", "models"]),
 ];
 
-fn workspace() -> Option<PathBuf> {
+pub fn workspace() -> Option<PathBuf> {
     let root = std::env::var_os("CARGO_MANIFEST_DIR").map(|tests| PathBuf::from(tests).join(".."));
     if root.is_none() {
         eprintln!("skipped: outside cargo, the crates cannot be found");

@@ -1,6 +1,6 @@
 //! A half type is rounded once, and what PyTorch gives exactly on ordinary values is exact here.
 
-use tefra::options::{Addmm, BatchNorm};
+use tefra::options::{Addmm, BatchNormOptions};
 use tefra::prelude::*;
 use tefra_tests::{alone, assert_close, device, floats, tensor};
 
@@ -83,7 +83,7 @@ fn a_norm_of_equal_numbers_is_zero() {
     for (value, eps) in [(1000.1, 1e-5), (1.7, 1e-12), (-3.3e7, 1e-12)] {
         let x = tensor(&[value; 4 * 768], [4, 2, 384]);
         let rows = x.reshape([4, 768]).layer_norm(768, None, None, eps);
-        let channels = x.batch_norm(None, None, None, BatchNorm::new().training(true).eps(eps));
+        let channels = x.batch_norm(None, None, None, BatchNormOptions::new().training(true).eps(eps));
         for normalized in [rows, channels] {
             assert_eq!(floats(&normalized), [0.0; 4 * 768], "{value}");
         }

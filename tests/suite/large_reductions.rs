@@ -4,7 +4,7 @@ use approx::{abs_diff_eq, assert_abs_diff_eq};
 use tefra::Grad;
 use tefra::decisions::Topic;
 use tefra::device::DeviceType;
-use tefra::options::{BatchNorm, Conv};
+use tefra::options::{BatchNormOptions, Conv};
 use tefra::prelude::*;
 use tefra_tests::conformance::is_internal;
 use tefra_tests::{alone, assert_close, device, floats, tensor};
@@ -71,7 +71,7 @@ fn a_convolutions_batch_statistics_are_right_far_from_zero_and_wherever_a_flush_
         if flushes {
             tefra::flush().unwrap();
         }
-        let options = BatchNorm::new().training(true).momentum(1.0);
+        let options = BatchNormOptions::new().training(true).momentum(1.0);
         let _normalized = convolved.batch_norm(Some((&mut mean, &mut variance)), None, None, options);
         ([floats(&mean), floats(&variance)], floats(&convolved))
     };
@@ -92,7 +92,7 @@ fn no_decision_about_a_large_batch_norm_blames_a_line_of_tefra() {
     alone(&[], || {
         device().decisions().set_capacity(1000);
         let images = Tensor::randn([144, 64, 16, 16], &device()).to_dtype(DType::BF16);
-        let _normalized = images.batch_norm(None, None, None, BatchNorm::new().training(true));
+        let _normalized = images.batch_norm(None, None, None, BatchNormOptions::new().training(true));
         tefra::flush().unwrap();
         let sources: Vec<_> = device().decisions().decisions().iter().filter_map(|decision| decision.source).collect();
         assert!(!sources.is_empty() && !sources.iter().any(|site| is_internal(&site.info().file)), "{sources:?}");

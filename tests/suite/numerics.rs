@@ -1,6 +1,6 @@
 //! Faults of numerics and fusion that users of other frameworks have met.
 
-use tefra::options::{Approximate, Attention, BatchNorm, CrossEntropy, Rounding};
+use tefra::options::{Approximate, Attention, BatchNormOptions, CrossEntropy, Rounding};
 use tefra::prelude::*;
 use tefra::{ErrorKind, bf16, f16};
 use tefra_tests::{alone, assert_close, device, floats, tensor};
@@ -38,7 +38,7 @@ fn a_gradient_reaches_the_layer_before_each_fused_operation() {
         |x| x.layer_norm(3, None, None, 1e-5),
         |x| x.rms_norm(3, None, 1e-5),
         |x| x.group_norm(1, None, None, 1e-5),
-        |x| x.batch_norm(None, None, None, BatchNorm::new().training(true)),
+        |x| x.batch_norm(None, None, None, BatchNormOptions::new().training(true)),
         |x| x.scaled_dot_product_attention(x, x),
     ];
     let x = tensor(&[1.0, 0.0, 0.5, -1.0, 0.25, 2.0], [3, 2]);

@@ -1,8 +1,8 @@
 //! Operators against values worked out by hand.
 
 use tefra::options::{
-    Addmm, Attention, AvgPool, BatchNorm, Conv, ConvTranspose, CrossEntropy, HuberLoss, Interpolate, Interpolation,
-    KlDiv, MaxPool, Order, PadMode, Reduction, Resize, Rounding,
+    Addmm, Attention, AvgPool, BatchNormOptions, Conv, ConvTranspose, CrossEntropy, HuberLoss, Interpolate,
+    Interpolation, KlDiv, MaxPool, Order, PadMode, Reduction, Resize, Rounding,
 };
 use tefra::prelude::*;
 use tefra_tests::{assert_close, device, panic_of, tensor};
@@ -110,7 +110,7 @@ fn windows_slide_with_their_stride_and_padding() {
 #[test]
 fn batch_norm_updates_its_running_statistics_only_in_training() {
     let (x, mut mean, mut variance) = (tensor(&[1.0, 5.0], [2, 1]).with_grad(), tensor(&[1.0], 1), tensor(&[0.0], 1));
-    let options = BatchNorm::new().momentum(0.5).eps(0.0);
+    let options = BatchNormOptions::new().momentum(0.5).eps(0.0);
     assert_close(
         &x.batch_norm(Some((&mut mean, &mut variance)), None, None, options.clone().training(true)),
         &[-1.0, 1.0],

@@ -3,7 +3,8 @@
 use approx::abs_diff_eq;
 use tefra::Grad;
 use tefra::options::{
-    Approximate, Attention, AvgPool, BatchNorm, CrossEntropy, Interpolate, Interpolation, PadMode, Reduction, Resize,
+    Approximate, Attention, AvgPool, BatchNormOptions, CrossEntropy, Interpolate, Interpolation, PadMode, Reduction,
+    Resize,
 };
 use tefra::prelude::*;
 use tefra_tests::conformance::is_internal;
@@ -43,7 +44,7 @@ const FUNCTIONS: &[(&str, Function)] = &[
     ("layer_norm without a weight", |x, _, b| x.transpose(1, 2).layer_norm(4, None, Some(b), 1e-5)),
     ("rms_norm", |x, w, _| x.transpose(1, 2).rms_norm(4, Some(w), 1e-5)),
     ("group_norm", |x, w, b| x.group_norm(2, Some(w), Some(b), 1e-5)),
-    ("batch_norm", |x, w, b| x.batch_norm(None, Some(w), Some(b), BatchNorm::new().training(true))),
+    ("batch_norm", |x, w, b| x.batch_norm(None, Some(w), Some(b), BatchNormOptions::new().training(true))),
     ("cosine_similarity", |x, w, _| x.cosine_similarity(&w.unsqueeze(1), 1)),
     ("cross_entropy", |x, _, _| x.cross_entropy(&labels(x))),
     ("cross_entropy of each", |x, _, _| {

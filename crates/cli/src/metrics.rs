@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use serde_json::json;
-use tefra::metrics::{self, Metric};
+use tefra::metrics::{self, DeviceMetric};
 use tefra::profile::Format;
 use tefra::trace::Trace;
 
@@ -52,7 +52,7 @@ pub fn run(Arguments { command: Command::List(device) }: Arguments) -> Outcome {
     let device = device.open()?;
     let (offered, missing) = (metrics::list(&device)?, metrics::missing(&device)?);
     let width = offered.iter().map(|metric| metric.name.len()).max().unwrap_or(0);
-    let describe = |Metric { name, unit, description, source, basis, .. }: &Metric| {
+    let describe = |DeviceMetric { name, unit, description, source, basis, .. }: &DeviceMetric| {
         format!("{name:<width$}  {unit:<11}  {source:<19}  {basis}\n    {}", description.replace(char::is_control, " "))
     };
     let mut lines = vec![format!("{:<width$}  {:<11}  {:<19}  basis", "name", "unit", "source")];

@@ -138,12 +138,14 @@ pub fn run(arguments: Arguments, world: &World) -> Outcome {
 }
 
 fn report(summary: &Summary, training: &Training<Pretrained>, folder: Option<&Path>) -> Report {
-    let &Summary { steps, interrupted, skipped_steps, loss, metric, best, time, unit, speed, .. } = summary;
+    let &Summary { steps, interrupted, stopped_early, skipped_steps, loss, metric, best, time, unit, speed, .. } =
+        summary;
     let name = training.metric().map(Metric::name).expect("every recipe validates");
     let weights = folder.map(|folder| folder.join("model.safetensors").display().to_string());
     let mut json = json!({
         "steps": steps,
         "interrupted": interrupted,
+        "stopped_early": stopped_early,
         "skipped_steps": skipped_steps,
         "loss": loss,
         name: metric,
@@ -158,6 +160,13 @@ fn report(summary: &Summary, training: &Training<Pretrained>, folder: Option<&Pa
         labelled("time", format_args!("{:.1} s{speed}", time.as_secs_f64())),
         labelled("loss", format_args!("{loss:.4} at the last step")),
     ];
+    if stopped_early {
+        let planned = training.steps();
+        lines.push(labelled(
+            "stopped",
+            format_args!("after step {steps} of {planned}, as {name} had stopped improving"),
+        ));
+    }
     if skipped_steps > 0 {
         let skipped = counted(skipped_steps, "step");
         let why = "in which a gradient overflowed and the loss scale fell";
@@ -194,6 +203,8 @@ fn note_run(recipe: &Recipe, training: &Training<Pretrained>) {
     let (parameters, steps) = (counted(all, "parameter"), counted(training.steps(), "step"));
     let ranks = training.world().ranks();
     let shared = if ranks > 1 { format!(" shared among {ranks} ranks") } else { String::new() };
-    let batches = format!("batches of {}{shared}, in {}", training.batch_size(), training.precision());
+    let (whole, micro) = (training.batch_size(), training.micro_batch_size());
+    let parts = if micro < whole { format!(" ({} x {micro}, accumulated)", whole / micro) } else { String::new() };
+    let batches = format!("batches of {whole}{parts}{shared}, in {}", training.precision());
     note(labelled("model", format_args!("{recipe}: {parameters}{share}; {steps}, in {batches}")));
 }

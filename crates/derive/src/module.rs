@@ -1,8 +1,7 @@
 //! `#[derive(Module)]`.
 
 use proc_macro2::{TokenStream, TokenTree};
-use quote::{ToTokens, quote, quote_spanned};
-use syn::spanned::Spanned;
+use quote::{ToTokens, quote};
 use syn::{Data, DeriveInput, Error, Generics, Result, parse_quote};
 
 use crate::fields::{self, Field, Role};
@@ -22,12 +21,11 @@ impl Case<'_> {
 
     fn visit(&self) -> TokenStream {
         let pattern = self.pattern(quote!(ref));
-        let visitor = quote!(visitor);
         let visits = self.fields.iter().map(|Field { binding, ty, role, .. }| {
-            let field = quote_spanned!(ty.span()=> &*#binding);
+            let visit = method_of(ty, quote!(visit));
             match role {
-                Role::Named(name) => quote!(#visitor.child(#name, #field);),
-                Role::Flattened => quote!(::tefra::nn::Module::visit(#field, #visitor);),
+                Role::Named(name) => quote!(visitor.child_with(#name, |visitor| #visit(#binding, visitor));),
+                Role::Flattened => quote!(#visit(#binding, visitor);),
                 Role::Skipped => quote!(let _ = #binding;),
             }
         });
@@ -36,10 +34,13 @@ impl Case<'_> {
 
     fn layers(&self) -> TokenStream {
         let pattern = self.pattern(quote!(ref mut));
-        let fields = self.fields.iter().filter_map(|Field { binding, role, .. }| match role {
-            Role::Named(name) => Some(quote!(::tefra::nn::LayerMut::under(#name, #binding))),
-            Role::Flattened => Some(quote!(::tefra::nn::Module::named_layers_mut(#binding))),
-            Role::Skipped => None,
+        let fields = self.fields.iter().filter_map(|Field { binding, ty, role, .. }| {
+            let layers = method_of(ty, quote!(named_layers_mut));
+            match role {
+                Role::Named(name) => Some(quote!(::tefra::nn::LayerMut::prefixed(#name, #layers(#binding)))),
+                Role::Flattened => Some(quote!(#layers(#binding))),
+                Role::Skipped => None,
+            }
         });
         quote!(#pattern => ::core::iter::empty()#(.chain(#fields))*.collect(),)
     }
@@ -52,6 +53,12 @@ impl Case<'_> {
         });
         quote!(#pattern => #path { #(#copies),* },)
     }
+}
+
+/// A method of `Module` for a field's type. If that is no module, every use fails with the same error at the type, and the
+/// compiler shows it once.
+fn method_of(ty: &syn::Type, method: TokenStream) -> TokenStream {
+    quote!(<#ty as ::tefra::nn::Module>::#method)
 }
 
 fn cases(input: &DeriveInput) -> Result<Vec<Case<'_>>> {
@@ -120,7 +127,7 @@ pub fn expand(input: &DeriveInput) -> Result<TokenStream> {
     Ok(quote! {
         #[automatically_derived]
         impl #parameters ::tefra::nn::Module for #name #arguments #module_bounds {
-            #[allow(unused_variables, clippy::borrow_deref_ref)]
+            #[allow(unused_variables)]
             fn visit(&self, visitor: &mut ::tefra::nn::Visitor<'_>) {
                 match *self { #(#visits)* }
             }

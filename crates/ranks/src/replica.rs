@@ -128,6 +128,11 @@ impl Replica {
         }
     }
 
+    /// Forgets the micro-batches that have been accumulated, to start a step again after an error.
+    pub fn discard_accumulated(&mut self) {
+        self.accumulated = Default::default();
+    }
+
     /// Whether the parameters have the same bits on all ranks, as they do unless a script has changed some on one rank,
     /// or the ranks have devices of different kinds. It reads them all.
     #[track_caller]

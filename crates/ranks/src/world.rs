@@ -114,8 +114,17 @@ impl World {
 
     /// This rank's part of `0..items`. The parts follow one another, and the first ranks have one more if need be.
     pub fn share_of(&self, items: usize) -> std::ops::Range<usize> {
-        let start = |rank: usize| items / self.ranks() * rank + rank.min(items % self.ranks());
-        start(self.rank())..start(self.rank() + 1)
+        self.sharing()(items)
+    }
+
+    /// [`World::share_of`] for a thread that must not keep this rank in its job, as holding the world would.
+    #[doc(hidden)]
+    pub fn sharing(&self) -> impl Fn(usize) -> std::ops::Range<usize> + Send + use<> {
+        let RankInfo { rank, ranks, .. } = self.rank_info;
+        move |items| {
+            let start = |rank: usize| items / ranks * rank + rank.min(items % ranks);
+            start(rank)..start(rank + 1)
+        }
     }
 
     /// A name that no other rank gets: `run.trace` becomes `run.rank2.trace`. With a single rank it stays as it is.

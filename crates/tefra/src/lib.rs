@@ -54,9 +54,11 @@ pub mod ranks;
 pub mod timers;
 pub mod trace;
 
-/// What nearly every script needs.
+/// What nearly every script needs, and the options of operations.
 pub mod prelude {
+    pub use crate::index::{Ellipsis, NewAxis};
     pub use crate::nn::{Duplicate, Forward, Module};
     pub use crate::optim::{Optimizer, Schedule};
-    pub use crate::{DType, Device, Tensor, autocast, keepdim, nn, no_grad, optim};
+    pub use crate::options::*;
+    pub use crate::{DType, Device, Gradients, Tensor, autocast, keepdim, nn, no_grad, optim};
 }

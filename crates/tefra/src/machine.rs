@@ -23,7 +23,7 @@ pub use tefra_machine::{
     Managed, Measured, Picoseconds, Quantity, Route, Scope, Space, Topology,
 };
 use tefra_predict::DryRun;
-pub use tefra_predict::{Fit, Part, Scaling};
+pub use tefra_predict::{Fit, Part as FitPart, Scaling};
 pub use tefra_probe::Probe;
 pub use tefra_runtime::machine::HeldTensors;
 

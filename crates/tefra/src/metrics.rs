@@ -25,7 +25,7 @@ use parking_lot::Mutex;
 use tefra_attribution::MetricsPass;
 pub use tefra_attribution::{DispatchMetrics, KernelMetrics, Measurements};
 use tefra_profiler::metrics::{self as inner, CollectionGuard};
-pub use tefra_profiler::metrics::{Basis, Group, Metric, Set, Source};
+pub use tefra_profiler::metrics::{Basis, Group, Metric as DeviceMetric, Set, Source};
 use tefra_profiler::{Sample, ShaderClock};
 use tefra_runtime::{ListenerGuard, read_metrics_variable};
 use tefra_tensor::internal::runtime_device;
@@ -54,7 +54,7 @@ pub fn is_enabled() -> Result<bool> {
 }
 
 /// The metrics that a device can collect.
-pub fn list(device: &Device) -> Result<Vec<Metric>> {
+pub fn list(device: &Device) -> Result<Vec<DeviceMetric>> {
     runtime_device(device).metrics()
 }
 
@@ -67,7 +67,7 @@ pub fn missing(device: &Device) -> Result<Vec<(Source, String)>> {
     Ok(sources.map(|source| (source, runtime_device(device).backend().why_no_metrics(source).into())).collect())
 }
 
-fn unknown(device: &Device, name: &str, offered: &[Metric]) -> Error {
+fn unknown(device: &Device, name: &str, offered: &[DeviceMetric]) -> Error {
     const SHOWN: usize = 16;
     let source = match name.split('.').next() {
         Some("hardware") => Source::HardwareCounters,
@@ -89,11 +89,11 @@ fn unknown(device: &Device, name: &str, offered: &[Metric]) -> Error {
 }
 
 /// A device's metrics with these names, each once. A name that ends in `*` stands for all that start so.
-pub fn named(device: &Device, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<Metric>> {
+pub fn named(device: &Device, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<DeviceMetric>> {
     let (offered, mut chosen) = (list(device)?, Vec::new());
     for name in names {
         let name = name.as_ref().trim();
-        let fits = |metric: &&Metric| {
+        let fits = |metric: &&DeviceMetric| {
             name.strip_suffix('*').map_or(metric.name == name, |start| metric.name.starts_with(start))
         };
         if !offered.iter().any(|metric| fits(&metric)) {
@@ -107,7 +107,7 @@ pub fn named(device: &Device, names: impl IntoIterator<Item = impl AsRef<str>>) 
 }
 
 /// Fails for a metric that came from another device's list, and means nothing or something else on this one.
-fn expect_offered<'a>(device: &Device, metrics: impl IntoIterator<Item = &'a Metric>) -> Result<()> {
+fn expect_offered<'a>(device: &Device, metrics: impl IntoIterator<Item = &'a DeviceMetric>) -> Result<()> {
     let offered = list(device)?;
     let foreign = metrics.into_iter().find(|metric| !offered.contains(metric));
     foreign.map_or(Ok(()), |metric| Err(unknown(device, &metric.name, &offered)))
@@ -115,7 +115,7 @@ fn expect_offered<'a>(device: &Device, metrics: impl IntoIterator<Item = &'a Met
 
 /// Puts each metric into one group, so that those whose resources do not overlap share one. The groups are named
 /// `prefix` and a number, counted from 0. Collection must be enabled.
-pub fn groups(device: &Device, metrics: &[Metric], prefix: &str, description: &str) -> Result<Vec<Group>> {
+pub fn groups(device: &Device, metrics: &[DeviceMetric], prefix: &str, description: &str) -> Result<Vec<Group>> {
     read_metrics_variable()?;
     let advice = "metrics are not enabled; call tefra::metrics::enable, or set TEFRA_ENABLE_METRICS=1";
     let hold = CollectionGuard::take().ok_or_else(|| Error::new(ErrorKind::Unavailable, advice))?;
@@ -136,7 +136,7 @@ pub fn sets(device: &Device, groups: &[Group]) -> Result<Vec<Set>> {
 /// The work must be the same each time, so it must restore what it changes, and nothing else may use the device. What it
 /// returns is held until it has run. Each run starts with an empty plan cache, so that all meet the same kernels.
 #[track_caller]
-pub fn collect<T>(device: &Device, metrics: &[Metric], mut work: impl FnMut() -> Result<T>) -> Result<Report> {
+pub fn collect<T>(device: &Device, metrics: &[DeviceMetric], mut work: impl FnMut() -> Result<T>) -> Result<Report> {
     let mut passes = Vec::new();
     for set in sets(device, &groups(device, metrics, "", "")?)? {
         runtime_device(device).clear_plan_cache();
@@ -147,7 +147,7 @@ pub fn collect<T>(device: &Device, metrics: &[Metric], mut work: impl FnMut() ->
     join(metrics, &passes)
 }
 
-fn join(metrics: &[Metric], passes: &[MetricsPass]) -> Result<Report> {
+fn join(metrics: &[DeviceMetric], passes: &[MetricsPass]) -> Result<Report> {
     let distinct = metrics.iter().enumerate().filter(|&(at, metric)| !metrics[..at].contains(metric));
     Report::with_metrics(distinct.map(|(_, metric)| metric.clone()).collect(), passes)
         .map_err(|why| Error::new(ErrorKind::Invalid, why))

@@ -40,7 +40,7 @@ pub fn run<T>(device: &Device, work: impl FnOnce() -> T) -> Result<(T, TimerRepo
 /// Finishes this thread's pending work, and turns timers on. On a device with no shader clock that is no error: the
 /// report says so.
 #[track_caller]
-pub fn start(device: &Device) -> Result<Session> {
+pub fn start(device: &Device) -> Result<TimerSession> {
     device.synchronize()?;
     let runtime = runtime_device(device);
     let clock = runtime.backend().shader_clock()?.ok_or(runtime.backend().why_no_metrics(Source::InKernelTimers));
@@ -50,19 +50,19 @@ pub fn start(device: &Device) -> Result<Session> {
         samples.iter().flat_map(|sample| &sample.timers).for_each(|times| times.add_to(&mut found.lock()));
     };
     let _listener = runtime.listen(ProbeRequest { timers: true, ..ProbeRequest::default() }, listener)?;
-    Ok(Session { device: *device, clock, kernels, _listener })
+    Ok(TimerSession { device: *device, clock, kernels, _listener })
 }
 
 /// Keeps a device's timers on. It sees the work of all threads, and may overlap other sessions.
 #[must_use = "timers stop when the session is dropped"]
-pub struct Session {
+pub struct TimerSession {
     device: Device,
     clock: Result<ShaderClock, &'static str>,
     kernels: Arc<Mutex<Vec<KernelTimes>>>,
     _listener: ListenerGuard,
 }
 
-impl Session {
+impl TimerSession {
     /// Finishes this thread's pending work, and reports on it all.
     #[track_caller]
     pub fn finish(self) -> Result<TimerReport> {
@@ -78,8 +78,8 @@ impl Session {
     }
 }
 
-impl fmt::Debug for Session {
+impl fmt::Debug for TimerSession {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Session").field("device", &self.device).finish_non_exhaustive()
+        f.debug_struct("TimerSession").field("device", &self.device).finish_non_exhaustive()
     }
 }

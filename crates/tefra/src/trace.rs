@@ -28,8 +28,9 @@ use std::path::Path;
 pub use tefra_attribution::{Merged, RankRow};
 use tefra_tensor::internal::runtime_device;
 pub use tefra_trace::{
-    Change, Checked, Diff, Element, Flight, FlightRecorder, InputRange, Mismatch, MismatchKind, NonFinite, Operation,
-    RecordedDevice, RecordedGraph, Recorder, Recording, Replayed, Summary, ValueChange,
+    Change, Checked, Diff, Element as MismatchedElement, Flight, FlightRecorder, InputRange,
+    Mismatch as ReplayMismatch, MismatchKind, NonFinite, Operation as RecordedOperation, RecordedDevice, RecordedGraph,
+    Recorder, Recording, Replayed, Summary as TraceSummary, ValueChange,
 };
 
 use crate::machine::{Fit, Machine};
@@ -41,7 +42,7 @@ pub struct Trace(tefra_trace::Trace);
 
 impl Trace {
     /// Opens a file from any source, and checks every checksum, graph and reference in it before anything can run. One
-    /// that was cut short opens with its whole frames, and a warning in its [`Summary`].
+    /// that was cut short opens with its whole frames, and a warning in its [`TraceSummary`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         tefra_trace::Trace::open(path.as_ref()).map(Self)
     }
@@ -55,7 +56,7 @@ impl Trace {
     }
 
     /// What it holds.
-    pub fn summary(&self) -> &Summary {
+    pub fn summary(&self) -> &TraceSummary {
         &self.0.summary
     }
 
@@ -95,7 +96,7 @@ impl Trace {
 
     /// Replays it once for each set that the metrics need, as [`crate::metrics::collect`] does. Each replay starts from
     /// the recorded state.
-    pub fn metrics(&self, device: &Device, metrics: &[crate::metrics::Metric]) -> Result<Report> {
+    pub fn metrics(&self, device: &Device, metrics: &[crate::metrics::DeviceMetric]) -> Result<Report> {
         crate::metrics::collect(device, metrics, || self.replay(device))
     }
 

@@ -19,14 +19,22 @@ pub const MAX_RANK: usize = 12;
 pub trait Axis: Copy {
     #[doc(hidden)]
     fn signed(self) -> isize;
+
+    /// Its value as an element of an array or a slice.
+    #[doc(hidden)]
+    fn listed(self) -> isize {
+        self.signed()
+    }
 }
 
 macro_rules! axis {
-    ($($type:ty),*) => {$(
+    ($($type:ty { $($overrides:tt)* })*) => {$(
         impl Axis for $type {
             fn signed(self) -> isize {
                 isize::try_from(self).unwrap_or(isize::MAX)
             }
+
+            $($overrides)*
         }
 
         impl Sizes for $type {
@@ -36,12 +44,22 @@ macro_rules! axis {
         }
     )*};
 }
-axis!(usize, isize, i32, i64);
+axis! {
+    isize {}
+    i32 {}
+    i64 {}
+    usize {
+        // Rust rejects the -1 of `[batch, -1]` before any trait has a say, and suggests `usize::MAX`. That must work.
+        fn listed(self) -> isize {
+            if self == Self::MAX { -1 } else { self.signed() }
+        }
+    }
+}
 
 pub type List = SmallVec<[isize; 6]>;
 
 /// A list of sizes or axes: one integer, an array, a slice, a `Vec`, or a tuple that mixes types, as in `(batch, -1)`.
-/// `()` is the empty list.
+/// `()` is the empty list. In a list of `usize`, which cannot be negative, `usize::MAX` stands for -1.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a list of sizes or axes",
     label = "write one integer, `[2, 3]`, `(batch, -1)`, a slice, or `()` for none"
@@ -53,7 +71,7 @@ pub trait Sizes {
 
 impl<T: Axis> Sizes for [T] {
     fn list(&self) -> List {
-        self.iter().map(|size| size.signed()).collect()
+        self.iter().map(|size| size.listed()).collect()
     }
 }
 
@@ -75,21 +93,42 @@ impl<T: Sizes + ?Sized> Sizes for &T {
     }
 }
 
-macro_rules! tuples {
-    ($(($($name:ident $index:tt),*))*) => {$(
-        impl<$($name: Axis),*> Sizes for ($($name,)*) {
-            fn list(&self) -> List {
-                [$(self.$index.signed()),*].into_iter().collect::<List>()
+impl Sizes for () {
+    fn list(&self) -> List {
+        List::new()
+    }
+}
+
+/// Makes axes of lists. `()` is left out, since `x.mean(())` would read as "all" and mean "none".
+macro_rules! axes {
+    ($([$($generics:tt)*] $type:ty),*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<$($generics)*> Axes for $type {
+            fn axes(&self) -> Option<List> {
+                Some(self.list())
             }
         }
     )*};
 }
-tuples!(() (A 0) (A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3) (A 0, B 1, C 2, D 3, E 4) (A 0, B 1, C 2, D 3, E 4, F 5));
+axes!([] usize, [] isize, [] i32, [] i64, [T: Axis] [T], [T: Axis, const N: usize] [T; N], [T: Axis] Vec<T>);
 
-/// The axes of a reduction: anything that is [`Sizes`], `..` for all of them, or either inside [`keepdim`].
+macro_rules! tuples {
+    ($(($($name:ident $index:tt),*))*) => {$(
+        impl<$($name: Axis),*> Sizes for ($($name,)*) {
+            fn list(&self) -> List {
+                [$(self.$index.signed()),*].into_iter().collect()
+            }
+        }
+
+        axes!([$($name: Axis),*] ($($name,)*));
+    )*};
+}
+tuples!((A 0) (A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3) (A 0, B 1, C 2, D 3, E 4) (A 0, B 1, C 2, D 3, E 4, F 5));
+
+/// The axes of a reduction: any [`Sizes`] but `()`, `..` for all of them, or either inside [`keepdim`].
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not name the axes of a reduction",
-    label = "write `-1`, `[0, 2]`, `..` for all of them, or one of those inside `keepdim(..)`"
+    label = "write `..` for all axes, or some such as `-1` or `[0, 2]`; inside `keepdim( )` they stay, with size 1"
 )]
 pub trait Axes {
     #[doc(hidden)]
@@ -110,6 +149,7 @@ pub fn keepdim<A: Axes>(axes: A) -> KeepDim<A> {
     KeepDim(axes)
 }
 
+#[diagnostic::do_not_recommend]
 impl<A: Axes> Axes for KeepDim<A> {
     fn axes(&self) -> Option<List> {
         self.0.axes()
@@ -121,12 +161,17 @@ impl<A: Axes> Axes for KeepDim<A> {
 }
 
 #[diagnostic::do_not_recommend]
-impl<T: Sizes> Axes for T {
+impl<T: Axes + ?Sized> Axes for &T {
     fn axes(&self) -> Option<List> {
-        Some(self.list())
+        (**self).axes()
+    }
+
+    fn keeps(&self) -> bool {
+        (**self).keeps()
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl Axes for RangeFull {
     fn axes(&self) -> Option<List> {
         None

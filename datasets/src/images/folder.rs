@@ -12,7 +12,7 @@ use super::picture::Picture;
 use super::{Header, Pixels, codecs};
 use crate::messages::listed;
 use crate::spool::Store;
-use crate::{ImageOptions, Images, Preprocessing, Resize, Splits, parallel};
+use crate::{ImageOptions, Images, Preprocessing, ResizeMode, Splits, parallel};
 
 /// Images that all have one size keep it, up to this side.
 const LARGEST_KEPT_SIDE: usize = 256;
@@ -99,7 +99,7 @@ fn default_sizing(headers: &[Header], channels: usize, notes: &mut Vec<String>) 
     let side = DEFAULT_SIDE.min(*shorter_sides.select_nth_unstable(headers.len() / 2).1);
     let why = if are_alike { "are large" } else { "differ in size" };
     notes.push(format!("the images {why}, so the central square of each is resized to {side} x {side}"));
-    Preprocessing::new([channels, side, side]).with_resize(Resize::ShorterSide(side))
+    Preprocessing::new([channels, side, side]).with_resize(ResizeMode::ShorterSide(side))
 }
 
 fn decode_all<P: Send>(

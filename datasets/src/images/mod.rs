@@ -30,7 +30,7 @@ pub use augmentation::Augmentation;
 pub use normalization::Normalization;
 pub use options::ImageOptions;
 use picture::Picture;
-pub use preprocessing::{CropRounding, Interpolation, Preprocessing, Resize};
+pub use preprocessing::{CropRounding, Preprocessing, ResizeFilter, ResizeMode};
 pub use save::{Png, make_grid, save_image};
 use tefra::{Device, Error, Result, Tensor};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};

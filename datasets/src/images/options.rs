@@ -91,6 +91,6 @@ impl ImageOptions {
     pub(super) fn chosen_preprocessing(&self, channels: usize) -> Option<Preprocessing> {
         let Some([height, width]) = self.size else { return self.preprocessing.clone() };
         let stretching = Preprocessing::new([channels, height, width]);
-        Some(if height == width { stretching.with_resize(crate::Resize::ShorterSide(height)) } else { stretching })
+        Some(if height == width { stretching.with_resize(crate::ResizeMode::ShorterSide(height)) } else { stretching })
     }
 }

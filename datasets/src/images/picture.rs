@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::Interpolation;
+use crate::ResizeFilter;
 
 /// Weights are fixed-point numbers with this many bits after the point.
 const WEIGHT_BITS: u32 = 22;
@@ -65,7 +65,7 @@ impl Picture {
         Self { shape: [3, height, width], samples: self.samples.repeat(3), ..self }
     }
 
-    pub fn resized(self, rows: Span, columns: Span, interpolation: Interpolation) -> Self {
+    pub fn resized(self, rows: Span, columns: Span, interpolation: ResizeFilter) -> Self {
         let [channels, height, width] = self.shape;
         let shape = [channels, rows.kept.len(), columns.kept.len()];
         if shape == self.shape && (rows.length, columns.length) == (height, width) {
@@ -97,16 +97,16 @@ impl Taps {
     }
 }
 
-fn taps(source: usize, span: Span, interpolation: Interpolation) -> Vec<Taps> {
+fn taps(source: usize, span: Span, interpolation: ResizeFilter) -> Vec<Taps> {
     let scale = source as f64 / span.length as f64;
     let centres = span.kept.map(|pixel| (pixel as f64 + 0.5) * scale);
     let (filter, radius): (fn(f64) -> f64, f64) = match interpolation {
-        Interpolation::Nearest => {
+        ResizeFilter::Nearest => {
             let nearest = |centre| Taps { first: (centre as usize).min(source - 1), weights: vec![1 << WEIGHT_BITS] };
             return centres.map(nearest).collect();
         }
-        Interpolation::Bilinear => (triangle, 1.0),
-        Interpolation::Bicubic => (cubic, 2.0),
+        ResizeFilter::Bilinear => (triangle, 1.0),
+        ResizeFilter::Bicubic => (cubic, 2.0),
     };
     // Shrinking widens the filter, so that every source pixel counts.
     let spread = scale.max(1.0);

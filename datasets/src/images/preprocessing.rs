@@ -17,7 +17,7 @@ const MAX_SIDE: usize = 1 << 13;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
-pub enum Resize {
+pub enum ResizeMode {
     /// The whole image is resized, whatever that does to its proportions.
     Stretch,
     /// The image keeps its proportions while its shorter side gets this length, and then its centre is cut out.
@@ -28,7 +28,7 @@ pub enum Resize {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
-pub enum Interpolation {
+pub enum ResizeFilter {
     /// The nearest pixel.
     Nearest,
     /// A triangle filter.
@@ -65,11 +65,11 @@ impl CropRounding {
 /// What is done to an image before a model sees it: a change to grey or colour, a resize, and a normalization.
 ///
 /// ```no_run
-/// use tefra_datasets::{Interpolation, Normalization, Preprocessing, Resize};
+/// use tefra_datasets::{ResizeFilter, Normalization, Preprocessing, ResizeMode};
 ///
 /// let preprocessing = Preprocessing::new([3, 224, 224])
-///     .with_resize(Resize::ShorterSide(256))
-///     .with_interpolation(Interpolation::Bicubic)
+///     .with_resize(ResizeMode::ShorterSide(256))
+///     .with_interpolation(ResizeFilter::Bicubic)
 ///     .with_normalization(Normalization::new(&[0.485, 0.456, 0.406], &[0.229, 0.224, 0.225])?);
 /// let batch = preprocessing.load(&["cat.jpg"], &tefra::Device::best()?)?;
 /// # Ok::<(), tefra::Error>(())
@@ -77,8 +77,8 @@ impl CropRounding {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Preprocessing {
     shape: [usize; 3],
-    resize: Resize,
-    interpolation: Interpolation,
+    resize: ResizeMode,
+    interpolation: ResizeFilter,
     normalization: Normalization,
     #[serde(default, skip_serializing_if = "CropRounding::is_default")]
     crop_rounding: CropRounding,
@@ -92,8 +92,8 @@ impl Preprocessing {
         let normalization = Normalization::none(shape[0].min(MAX_SIDE));
         Self {
             shape,
-            resize: Resize::Stretch,
-            interpolation: Interpolation::Bilinear,
+            resize: ResizeMode::Stretch,
+            interpolation: ResizeFilter::Bilinear,
             normalization,
             crop_rounding: CropRounding::Even,
         }
@@ -101,13 +101,13 @@ impl Preprocessing {
 
     /// Sets how images get their size.
     #[must_use]
-    pub fn with_resize(self, resize: Resize) -> Self {
+    pub fn with_resize(self, resize: ResizeMode) -> Self {
         Self { resize, ..self }
     }
 
     /// Sets how resized pixels are computed.
     #[must_use]
-    pub fn with_interpolation(self, interpolation: Interpolation) -> Self {
+    pub fn with_interpolation(self, interpolation: ResizeFilter) -> Self {
         Self { interpolation, ..self }
     }
 
@@ -134,12 +134,12 @@ impl Preprocessing {
     }
 
     /// How images get their size.
-    pub fn resize(&self) -> Resize {
+    pub fn resize(&self) -> ResizeMode {
         self.resize
     }
 
     /// How resized pixels are computed.
-    pub fn interpolation(&self) -> Interpolation {
+    pub fn interpolation(&self) -> ResizeFilter {
         self.interpolation
     }
 
@@ -204,8 +204,8 @@ impl Preprocessing {
     /// An image's height and width before its centre is cut out.
     fn resized(&self, size: [usize; 2]) -> [usize; 2] {
         match self.resize {
-            Resize::Stretch => [self.shape[1], self.shape[2]],
-            Resize::ShorterSide(length) => size.map(|side| side.saturating_mul(length) / size[0].min(size[1])),
+            ResizeMode::Stretch => [self.shape[1], self.shape[2]],
+            ResizeMode::ShorterSide(length) => size.map(|side| side.saturating_mul(length) / size[0].min(size[1])),
         }
     }
 
@@ -219,7 +219,7 @@ impl Preprocessing {
             )));
         }
         match self.resize {
-            Resize::ShorterSide(length) if !(height.max(width)..=MAX_SIDE).contains(&length) => {
+            ResizeMode::ShorterSide(length) if !(height.max(width)..=MAX_SIDE).contains(&length) => {
                 let expected =
                     format!("from {} to {MAX_SIDE}, so that {width} x {height} can be cut out", height.max(width));
                 Err(invalid(format_args!("the shorter side of images is to be {length}; expected {expected}")))

@@ -3,7 +3,7 @@ use std::io::Cursor;
 use image::{DynamicImage, GrayImage, ImageEncoder, ImageFormat, Luma, RgbImage, RgbaImage};
 
 use super::{Scratch, assert_error, device, mutations};
-use crate::{Interpolation, Normalization, Preprocessing, Resize};
+use crate::{Normalization, Preprocessing, ResizeFilter, ResizeMode};
 
 pub fn encoded(image: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
     let mut file = Cursor::new(Vec::new());
@@ -24,7 +24,7 @@ fn load(file: &[u8], preprocessing: &Preprocessing) -> tefra::Result<Vec<u8>> {
 /// Pillow resized the width and then the height. Left to choose, it may take the other order, which rounds differently.
 #[test]
 fn resizing_gives_the_bytes_that_pillow_does() {
-    use Interpolation::{Bicubic, Bilinear, Nearest};
+    use ResizeFilter::{Bicubic, Bilinear, Nearest};
     let cases: [(_, &[u8]); 6] = [
         (Nearest, &[75, 127, 219, 255, 75, 191]),
         (Nearest, &[32, 75, 75, 192, 127, 136, 219, 219, 120, 200, 255, 255, 128, 75, 96, 191, 191, 104]),
@@ -38,7 +38,7 @@ fn resizing_gives_the_bytes_that_pillow_does() {
         let preprocessing = Preprocessing::new([1, 2, expected.len() / 2]).with_interpolation(interpolation);
         assert_eq!(load(&file, &preprocessing).unwrap(), expected);
     }
-    let cropping = Preprocessing::new([1, 2, 2]).with_resize(Resize::ShorterSide(3)).with_interpolation(Bicubic);
+    let cropping = Preprocessing::new([1, 2, 2]).with_resize(ResizeMode::ShorterSide(3)).with_interpolation(Bicubic);
     assert_eq!(load(&file, &cropping).unwrap(), [135, 127, 116, 166]);
 }
 
@@ -102,7 +102,7 @@ fn a_damaged_image_is_named() {
 fn preprocessing_is_saved_and_checked() {
     let normalization = Normalization::new(&[0.1], &[0.3]).unwrap();
     let preprocessing =
-        Preprocessing::new([1, 4, 4]).with_resize(Resize::ShorterSide(5)).with_normalization(normalization);
+        Preprocessing::new([1, 4, 4]).with_resize(ResizeMode::ShorterSide(5)).with_normalization(normalization);
     let saved = serde_json::to_string(&preprocessing).unwrap();
     assert_eq!(serde_json::from_str::<Preprocessing>(&saved).unwrap(), preprocessing);
     assert!(serde_json::from_str::<Preprocessing>(&saved.replace("0.3", "0")).is_err());

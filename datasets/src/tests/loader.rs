@@ -30,11 +30,11 @@ where
     Loader::new(Numbers(items, check), batch_size).on(&device())
 }
 
-fn numbers(items: usize, batch_size: usize) -> Loader<impl Dataset<Batch = Vec<usize>>> {
+pub fn numbers(items: usize, batch_size: usize) -> Loader<impl Dataset<Batch = Vec<usize>>> {
     checked(items, batch_size, |_| Ok(()))
 }
 
-fn batches(epoch: Epoch<Vec<usize>>) -> Vec<Vec<usize>> {
+pub fn batches(epoch: Epoch<Vec<usize>>) -> Vec<Vec<usize>> {
     epoch.collect::<Result<_>>().unwrap()
 }
 

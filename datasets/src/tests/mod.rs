@@ -13,6 +13,7 @@ mod folder;
 mod http;
 mod idx;
 mod loader;
+mod sampling;
 mod save;
 mod table;
 mod text;

@@ -6,7 +6,7 @@ use tefra::prelude::*;
 use super::networks::{Bert, ConvNext, LstmModel};
 use super::{Scale, Step, Workload};
 use crate::families::{Cnn, Gpt, GptConfig, Inputs, Llama, LlamaConfig, Mlp, Model, ResNet, ResNetConfig, Stem};
-use crate::train::training::gradients;
+use crate::train::step::gradients;
 
 /// Random batches that stay on the device, and are used in turn.
 const BATCHES: usize = 8;

@@ -43,7 +43,7 @@ impl Recipe {
         let mut batch_size = 0;
         let fit = machine::rehearse(machine, |device| {
             let mut training = self.clone().steps(REHEARSED_STEPS).start(device)?;
-            batch_size = training.batch_size();
+            batch_size = training.micro_batch_size();
             (0..REHEARSED_STEPS).try_for_each(|_| training.step().map(drop))
         })?;
         Ok(RecipeFit { batch_size, fit })

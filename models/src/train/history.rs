@@ -1,9 +1,10 @@
 //! What a run has logged. It travels in the checkpoint, so the log files can always be written again from it.
 
-use serde_json::json;
 use tefra::{DType, Device, Result, Tensor};
 
 use super::Metric;
+use super::log_files::Number;
+use super::validation::EarlyStopping;
 use crate::error::invalid;
 
 /// A series is known by its index among the run's `series_names`. The indices are part of the checkpoint's format.
@@ -19,17 +20,11 @@ pub struct Point {
     pub value: f64,
 }
 
-/// A line of JSON for points of one step. A value that is not finite is `null`.
-pub fn json_line(points: &[Point], names: &[String]) -> String {
-    let field = |point: &Point| {
-        // A loss is an `f32`, and is written with no more digits than that has.
-        let value = match point.series {
-            LOSS => serde_json::to_string(&(point.value as f32)),
-            _ => serde_json::to_string(&point.value),
-        };
-        format!(",{}:{}", json!(names[point.series]), value.expect("a number can be written"))
-    };
-    format!("{{\"step\":{}{}}}\n", points[0].step, points.iter().map(field).collect::<String>())
+impl Point {
+    /// A loss is an `f32`, and is written with no more digits than that has.
+    pub fn number(&self) -> Number {
+        if self.series == LOSS { Number::F32(self.value as f32) } else { Number::F64(self.value) }
+    }
 }
 
 /// Points in the order in which they were logged.
@@ -50,9 +45,19 @@ impl History {
         self.of(series).find(|&(at, _)| at == step).map(|(_, value)| value)
     }
 
-    /// The earliest of the best validations.
-    pub fn best(&self, metric: &Metric) -> Option<(usize, f64)> {
-        self.of(FIRST_METRIC).reduce(|best, next| if metric.improves(next.1, best.1) { next } else { best })
+    /// The earliest of the best values of a metric's series.
+    pub fn best(&self, series: usize, metric: &Metric) -> Option<(usize, f64)> {
+        self.of(series).reduce(|best, next| if metric.improves(next.1, best.1, 0.0) { next } else { best })
+    }
+
+    /// Whether the first metric has stopped improving.
+    pub fn has_stalled(&self, metric: &Metric, EarlyStopping { patience, min_delta }: EarlyStopping) -> bool {
+        let (mut best, mut waited) = (None, 0);
+        for (_, value) in self.of(FIRST_METRIC) {
+            let improves = best.is_none_or(|best| metric.improves(value, best, min_delta));
+            (best, waited) = if improves { (Some(value), 0) } else { (best, waited + 1) };
+        }
+        waited >= patience
     }
 
     /// A row for each point: its step, its series, and the bits of its value.

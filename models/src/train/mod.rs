@@ -4,11 +4,14 @@
 //! validation and checkpoints. A [`Recipe`] builds one from a [`Preset`], which pairs a family with a task, and options.
 
 mod events;
+mod feed;
 pub(crate) mod fit;
 #[cfg(feature = "clap")]
 pub mod flags;
 mod history;
 mod interrupt;
+mod log_files;
+mod logger;
 mod options;
 mod plot;
 mod preset;
@@ -16,16 +19,22 @@ mod progress;
 mod recipe;
 mod run_folder;
 mod start;
+mod state;
+pub(crate) mod step;
+mod summary;
 mod trainer;
 pub(crate) mod training;
 mod validation;
 
+pub use feed::MeanLoss;
 pub use fit::{LargestBatch, RecipeFit};
+pub use logger::{LogValue, Logger};
 pub(crate) use preset::split_sizes;
 pub use preset::{Preset, RecipeRun, RecipeSetup};
 pub use recipe::{Recipe, RecipeOptions};
 pub use run_folder::SavedRun;
-pub use trainer::{Summary, Trainer};
+pub use summary::Summary;
+pub use trainer::Trainer;
 pub use training::Training;
 pub use validation::Metric;
 pub(crate) use validation::ValidationPass;

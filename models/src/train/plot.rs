@@ -1,4 +1,4 @@
-//! A run's history as an SVG picture: the loss, and under it the metric.
+//! A run's history as an SVG picture: the loss, and under it each metric.
 
 use super::Metric;
 use super::history::{FIRST_METRIC, History, LOSS};
@@ -13,10 +13,12 @@ const BOTTOM: f64 = PANEL - 42.0;
 const BLUE: &str = "#1f6fb2";
 const ORANGE: &str = "#c8551b";
 
-pub fn svg(history: &History, steps: usize, metric: Option<&Metric>) -> String {
+pub fn svg<'a>(history: &History, steps: usize, metrics: impl Iterator<Item = &'a Metric>) -> String {
     let losses: Vec<_> = history.of(LOSS).filter(|(_, loss)| loss.is_finite()).collect();
     let mut panels = vec![loss_panel(&losses, steps)];
-    panels.extend(metric.and_then(|metric| metric_panel(history, metric, steps)));
+    panels.extend(
+        metrics.zip(FIRST_METRIC..).filter_map(|(metric, series)| metric_panel(history, series, metric, steps)),
+    );
     let height = PANEL * panels.len() as f64;
     let place = |(row, panel)| format!("<g transform=\"translate(0 {})\">\n{panel}</g>\n", PANEL * row as f64);
     format!(
@@ -39,9 +41,9 @@ fn loss_panel(losses: &[(usize, f64)], steps: usize) -> String {
     axes.frame("training loss") + &axes.line(losses, BLUE, 0.25) + &axes.line(&means, BLUE, 1.0)
 }
 
-fn metric_panel(history: &History, metric: &Metric, steps: usize) -> Option<String> {
-    let (best_step, best) = history.best(metric)?;
-    let values: Vec<_> = history.of(FIRST_METRIC).collect();
+fn metric_panel(history: &History, series: usize, metric: &Metric, steps: usize) -> Option<String> {
+    let (best_step, best) = history.best(series, metric)?;
+    let values: Vec<_> = history.of(series).collect();
     let axes = Axes::around(&values, steps);
     let dot = |&(step, value): &(usize, f64)| {
         let (x, y, radius) = (axes.x(step as f64), axes.y(value), if step == best_step { 5 } else { 2 });

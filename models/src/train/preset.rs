@@ -79,13 +79,20 @@ impl RecipeSetup<'_> {
         self.options.learning_rate.map_or(default, |rate| rate.0)
     }
 
-    /// The batch size for a training set of this many items; the default shrinks to a small one.
+    /// The items in a step, for a training set of this many; the default shrinks to a small one. Give it to the loader as
+    /// its batch size. Under `accumulate` it is that of all the step's batches, into which the recipe cuts the loader's.
     pub fn batch_size_or(&self, default: usize, items: usize, noun: &str) -> Result<usize> {
-        let batch_size = self.options.batch_size.unwrap_or(default.min(items));
-        if !(1..=items).contains(&batch_size) {
-            return Err(invalid(format!("the batch size is {batch_size}; expected 1 to {items}, the training {noun}")));
+        let batches = self.options.accumulate.unwrap_or(1);
+        let batch_size = self.options.batch_size.unwrap_or(default.min(items / batches).max(1));
+        match batch_size.checked_mul(batches).filter(|step_size| (1..=items).contains(step_size)) {
+            Some(step_size) => Ok(step_size),
+            None if batches == 1 => {
+                Err(invalid(format!("the batch size is {batch_size}; expected 1 to {items}, the training {noun}")))
+            }
+            None => Err(invalid(format!(
+                "a step is {batches} batches of {batch_size}; expected at most {items} in all, the training {noun}"
+            ))),
         }
-        Ok(batch_size)
     }
 
     /// The length that was set, in steps, or a default.

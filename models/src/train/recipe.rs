@@ -47,9 +47,13 @@ options! {
     #[arg(value_name = "MODEL")]
     from: Option<PathBuf> = fine_tune(model: impl Into<PathBuf>) => Some(model.into());
 
-    /// Images, rows or windows of text in a step (default: the recipe's)
+    /// Images, rows or windows of text in a batch (default: the recipe's)
     #[arg(value_name = "N", value_parser = at_least_one)]
     batch_size: Option<usize> = batch_size(items: usize) => Some(items);
+
+    /// Add up the gradients of this many batches for each step, as if they were one (default: 1)
+    #[arg(value_name = "N", value_parser = at_least_one)]
+    accumulate: Option<usize> = accumulate(batches: usize) => Some(batches);
 
     /// The peak of the learning rate's schedule (default: the recipe's)
     #[arg(value_name = "X", value_parser = positive.map(Rate))]
@@ -70,6 +74,10 @@ options! {
     /// Measure the model on the held-out data at this interval of steps, as well as at the end
     #[arg(value_name = "N", value_parser = at_least_one)]
     validate_every: Option<usize> = validate_every(steps: usize) => Some(steps);
+
+    /// Stop early, once this many validations in a row have not improved on the best
+    #[arg(value_name = "N", value_parser = at_least_one)]
+    patience: Option<usize> = stop_early(patience: usize) => Some(patience);
 
     /// Make every image a square with this many pixels a side
     #[arg(value_name = "N", value_parser = at_least_one, help_heading = "Images")]

@@ -1,9 +1,8 @@
 //! The files of a run.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -13,15 +12,14 @@ use tefra::ranks::World;
 use tefra::{Error, Result};
 use tefra_datasets::internal::replace_file;
 
-use super::history::{History, Point, json_line};
+use super::history::{History, Point};
+use super::log_files::{EVENTS, Entries, LogFiles, METRICS, Number};
 use super::{Metric, Recipe, Training, events, plot};
 use crate::checkpoint::output_folder::{BEST, Lock, RUN, remove_if_there};
 use crate::checkpoint::{OutputFolder, read_bounded};
 
 const VERSION: u64 = 1;
 const CHECKPOINT: &str = "checkpoint.safetensors";
-const METRICS: &str = "metrics.jsonl";
-const EVENTS: &str = "events.out.tfevents.tefra";
 const PLOT: &str = "loss.svg";
 const HISTORY: &str = "history";
 /// Where a run that overwrites another is written until its first checkpoint.
@@ -88,7 +86,7 @@ impl SavedRun {
 
 fn facts<M: Module>(training: &Training<M>) -> BTreeMap<String, Value> {
     let mut facts = training.facts.clone();
-    facts.insert("validate_every".into(), json!(training.validate_every));
+    facts.insert("validate_every".into(), json!(training.validations.interval));
     facts.insert("metric".into(), json!(training.metric().map(Metric::name)));
     let others = Vec::from_iter(training.metrics().skip(1).map(Metric::name));
     facts.insert("other_metrics".into(), json!(others));
@@ -107,9 +105,13 @@ pub struct RunFolder {
 }
 
 struct Logs {
-    metrics: File,
-    events: File,
+    files: LogFiles,
+    /// Of each series.
     names: Vec<String>,
+}
+
+fn named<'a>(points: &'a [Point], names: &'a [String]) -> impl Iterator<Item = (&'a str, Number)> {
+    points.iter().map(|point| (&*names[point.series], point.number()))
 }
 
 impl RunFolder {
@@ -175,33 +177,22 @@ impl RunFolder {
             replace_file(&path, (text.map_err(|cause| Error::io(&path, cause))? + "\n").as_bytes())?;
             self.is_described = true;
         }
-        let create = |name, start: &[u8]| {
-            let path = self.path().join(name);
-            let file = File::create(&path).and_then(|mut file| file.write_all(start).map(|()| file));
-            file.map_err(|cause| Error::io(path, cause))
-        };
         // The checkpoint has no times, so that it depends only on what was computed. They come from the earlier log.
         let earlier = fs::read(self.path().join(EVENTS)).unwrap_or_default();
-        let mut times = events::times(&earlier).fuse();
-        let mut time = || times.next().unwrap_or_else(events::now);
-        let names = training.series_names().map(String::from).collect();
-        self.logs =
-            Some(Logs { metrics: create(METRICS, &[])?, events: create(EVENTS, &events::header(time()))?, names });
-        past.entries().try_for_each(|points| self.log_at(points, &mut time))
+        let mut records = events::records(&earlier).fuse();
+        let mut time = || records.next().map_or_else(events::now, |record| record.time);
+        let (mut start, names) = (Entries::header(time()), Vec::from_iter(training.series_names().map(String::from)));
+        past.entries().for_each(|points| start.push_scalars(points[0].step, named(points, &names), &mut time));
+        self.logs = Some(Logs { files: LogFiles::create(&self.path(), &start)?, names });
+        Ok(())
     }
 
     /// Appends points of one step to both logs.
     pub fn log(&mut self, points: &[Point]) -> Result<()> {
-        self.log_at(points, events::now)
-    }
-
-    fn log_at(&mut self, points: &[Point], mut time: impl FnMut() -> f64) -> Result<()> {
-        let Some(Logs { metrics, events, names }) = &mut self.logs else { return Ok(()) };
-        let line = json_line(points, names);
-        metrics.write_all(line.as_bytes()).map_err(|cause| Error::io(self.path.join(METRICS), cause))?;
-        let record = |point: &Point| events::scalar(time(), point.step, &names[point.series], point.value as f32);
-        let records: Vec<u8> = points.iter().flat_map(record).collect();
-        events.write_all(&records).map_err(|cause| Error::io(self.path.join(EVENTS), cause))
+        let Some(Logs { files, names }) = &mut self.logs else { return Ok(()) };
+        let mut entries = Entries::default();
+        entries.push_scalars(points[0].step, named(points, names), events::now);
+        files.append(&entries)
     }
 
     pub fn save_checkpoint<M: Module>(&mut self, training: &Training<M>, history: &History) -> Result<()> {
@@ -211,7 +202,7 @@ impl RunFolder {
         let mut state = training.state_dict()?;
         state.insert(HISTORY, history.to_tensor(&device_of(training.model())?));
         state.save(self.path().join(CHECKPOINT))?;
-        let (path, svg) = (self.path().join(PLOT), plot::svg(history, training.steps(), training.metric()));
+        let (path, svg) = (self.path().join(PLOT), plot::svg(history, training.steps(), training.metrics()));
         let plotted = tefra_files::write_output(&path, |to| to.write_all(svg.as_bytes()));
         plotted.map_err(|cause| Error::io(&path, format_args!("cannot be written: {cause}")))?;
         if self.is_staged { self.replace_earlier_run(training) } else { Ok(()) }

@@ -35,7 +35,7 @@ impl Recipe {
         let run =
             (preset.start)(RecipeSetup { source, options, base, world, device, kind: preset.data, data_format_1 })?;
         let training = self.complete(source, run);
-        let (batch_size, ranks) = (training.batch_size(), world.ranks());
+        let (batch_size, ranks) = (training.micro_batch_size(), world.ranks());
         if batch_size < ranks {
             return Err(invalid(format!(
                 "the batch size is {batch_size}; expected at least {ranks}, one for each rank"
@@ -90,6 +90,8 @@ impl Recipe {
         let RecipeRun { training, rate, unit, data, notes, checksum } = run;
         let precision = self.options.precision.map_or(DType::F32, |precision| precision.0);
         let training = self.options.reduce_as.iter().fold(training, |training, dtype| training.reduce_as(dtype.0));
+        let training = self.options.accumulate.into_iter().fold(training, Training::split_batches);
+        let training = self.options.patience.into_iter().fold(training, Training::stop_early);
         let mut training = training.in_precision(precision).saved_by(|model, folder| model.save(folder));
         let facts = [
             ("recipe", json!(self.name())),
@@ -102,7 +104,7 @@ impl Recipe {
             ("data_checksum", json!(format!("{checksum:08x}"))),
         ];
         training.facts.extend(facts.map(|(name, value)| (name.into(), value)));
-        training.validate_every = self.options.validate_every.or(training.validate_every);
+        training.validations.interval = self.options.validate_every.or(training.validations.interval);
         training.unit = unit;
         training.model_files = training.model().reserved_files();
         training.recipe = Some(self.anchored());

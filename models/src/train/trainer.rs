@@ -12,7 +12,7 @@ use super::history::{FIRST_METRIC, History, LOSS, Point, RATE};
 use super::interrupt::Interrupts;
 use super::progress::Progress;
 use super::run_folder::{RunFolder, SavedRun};
-use super::{Training, ValidationPass};
+use super::{Summary, Training, ValidationPass};
 use crate::checkpoint::output_folder::BEST;
 use crate::error::invalid;
 use crate::tasks::Baseline;
@@ -65,32 +65,6 @@ pub struct Trainer<M> {
     baseline: Option<Baseline>,
     time: Duration,
     speed: Option<f64>,
-}
-
-/// How a run ended.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Summary {
-    /// The steps done, those before a resume included.
-    pub steps: usize,
-    /// Whether Ctrl-C stopped it early. It has then been saved, and can be resumed.
-    pub interrupted: bool,
-    /// Those of the steps that changed nothing because a gradient overflowed, as some do in `f16`.
-    pub skipped_steps: usize,
-    /// The last step's loss.
-    pub loss: f32,
-    /// The first metric after the last step, if that was validated.
-    pub metric: Option<f64>,
-    /// For a recipe whose last validation this trainer ran, what to hold its score against.
-    pub baseline: Option<Baseline>,
-    /// The step after which the metric was best, and its value then.
-    pub best: Option<(usize, f64)>,
-    /// The time that this trainer spent on steps, without validating and saving.
-    pub time: Duration,
-    /// What `speed` counts: `images`, `rows` or `tokens` for a recipe, and otherwise `items`.
-    pub unit: &'static str,
-    /// Units per second after the first step, which builds the plan; `None` if there was no other.
-    pub speed: Option<f64>,
 }
 
 impl<M: Module> Trainer<M> {
@@ -186,6 +160,7 @@ impl<M: Module> Trainer<M> {
     }
 
     fn run_steps(&mut self, must_stop: MustStop) -> Result<()> {
+        self.training.check_steering()?;
         if let Some(folder) = &mut self.folder {
             folder.begin(&self.training, self.save_every, &self.history)?;
         }
@@ -199,9 +174,11 @@ impl<M: Module> Trainer<M> {
         if is_due && !self.validate(&mut progress, must_stop)? {
             return Ok(());
         }
-        while self.training.steps_done() < steps {
+        while self.training.steps_done() < steps && !self.stops_early() {
             let step = self.training.steps_done() + 1;
-            let is_logged = self.folder.is_some() && (step.is_multiple_of(log_every) || step == 1 || step == steps);
+            let validates = step.is_multiple_of(validate_every);
+            let may_be_last = step == steps || (validates && self.training.validations.early_stopping.is_some());
+            let is_logged = self.folder.is_some() && (step.is_multiple_of(log_every) || step == 1 || may_be_last);
             let rate = is_logged.then(|| self.training.learning_rate());
             let loss = self.training.step()?.expect("a step is left");
             progress.advance(&loss)?;
@@ -211,7 +188,6 @@ impl<M: Module> Trainer<M> {
             if step == steps || must_stop()? {
                 break;
             }
-            let validates = step.is_multiple_of(validate_every);
             let saves = self.folder.is_some() && step.is_multiple_of(save_every);
             if validates || saves {
                 self.synchronize()?;
@@ -238,18 +214,26 @@ impl<M: Module> Trainer<M> {
         if let Some(folder) = &self.folder {
             self.training.save(folder.path())?;
         }
-        let interrupted = step < self.training.steps()
-            || !self.validate(&mut Progress::new(&self.training, self.is_quiet), must_stop)?;
+        let (stopped_early, mut progress) = (self.stops_early(), Progress::new(&self.training, self.is_quiet));
+        let interrupted =
+            !stopped_early && (step < self.training.steps() || !self.validate(&mut progress, must_stop)?);
         self.save_checkpoint()?;
+        let mut values = Vec::from_iter((FIRST_METRIC..).map_while(|series| self.history.at(step, series)));
+        // The validation that stopped a recipe may have taken a sample.
+        if stopped_early && self.training.recipe.is_some() {
+            values = self.measure(true, &mut progress, must_stop)?.unwrap_or(values);
+        }
         if !self.training.ranks_agree()? && self.training.world().is_first() {
             tracing::warn!("the ranks' weights have drifted apart; those of rank 0 are the result");
         }
         Ok(Summary {
             steps: step,
             interrupted,
+            stopped_early,
             skipped_steps: self.training.skipped_steps()?,
             loss,
-            metric: self.history.at(step, FIRST_METRIC),
+            metric: values.first().copied(),
+            metrics: self.training.metrics().map(|metric| metric.name().into()).zip(values).collect(),
             baseline: self.baseline.clone(),
             best: self.best(),
             time: self.time,
@@ -258,13 +242,26 @@ impl<M: Module> Trainer<M> {
         })
     }
 
-    /// Unless the run says otherwise: whole epochs if there is a folder for the best model, and else only at the end.
+    /// Unless the run says otherwise: each epoch if the metric steers it, whole epochs if there is a folder for the best
+    /// model, and else only at the end. A stream has no epochs to go by.
     fn validate_every(&self) -> usize {
         let training = &self.training;
-        training.validate_every.unwrap_or(match self.folder {
-            Some(_) => training.steps_per_epoch() * training.epochs().div_ceil(MAX_VALIDATIONS),
-            None => training.steps(),
+        training.validations.interval.unwrap_or(match (training.is_steered_by_metric(), training.epoch_steps()) {
+            (false, _) if self.folder.is_none() => training.steps(),
+            (false, Some(epoch)) => epoch * training.epochs().div_ceil(MAX_VALIDATIONS),
+            (true, Some(epoch)) => epoch,
+            (_, None) => training.steps().div_ceil(MAX_VALIDATIONS),
         })
+    }
+
+    /// Whether a validation after the latest step has ended the run. That follows from the history, so it holds on resuming.
+    fn stops_early(&self) -> bool {
+        let training = &self.training;
+        let (Some(rule), Some(metric)) = (training.validations.early_stopping, training.metric()) else { return false };
+        let latest = self.history.0.last().filter(|point| point.series >= FIRST_METRIC).map(|point| point.step);
+        latest == Some(training.steps_done())
+            && training.steps_done() < training.steps()
+            && self.history.has_stalled(metric, rule)
     }
 
     fn log_finished_steps(&mut self) -> Result<()> {
@@ -289,7 +286,7 @@ impl<M: Module> Trainer<M> {
         let step = self.training.steps_done();
         let loss = match &self.last_loss {
             Some(loss) => loss.device().synchronize().and_then(|()| loss.item::<f32>())?,
-            None => self.history.at(step, LOSS).ok_or_else(|| invalid("the run has no step left"))? as f32,
+            None => self.history.of(LOSS).last().ok_or_else(|| invalid("the run has no step left"))?.1 as f32,
         };
         self.log_finished_steps()?;
         if loss.is_finite() { Ok(loss) } else { Err(diverged("the loss", loss, step)) }
@@ -302,16 +299,10 @@ impl<M: Module> Trainer<M> {
         if self.training.metric().is_none() || self.history.at(step, FIRST_METRIC).is_some() {
             return Ok(true);
         }
-        let mut advance = |share| {
-            progress.show_validating(share);
-            must_stop()
-        };
         let is_last = step == self.training.steps();
-        let mut pass = ValidationPass { is_whole: is_last, must_stop: Some(&mut advance), baseline: None };
-        let Some(values) = self.training.measure(&mut pass)? else { return Ok(false) };
-        self.baseline = pass.baseline.filter(|_| is_last);
-        if let Some(value) = values.iter().find(|value| !value.is_finite()) {
-            return Err(diverged("the result of validation", value, step));
+        let Some(values) = self.measure(is_last, progress, must_stop)? else { return Ok(false) };
+        if self.training.optimizer().goal().is_some() {
+            self.training.optimizer_mut().observe(values[0]);
         }
         for (index, &value) in values.iter().enumerate() {
             self.log(&[Point { step, series: FIRST_METRIC + index, value }])?;
@@ -327,8 +318,23 @@ impl<M: Module> Trainer<M> {
         Ok(true)
     }
 
+    /// The value of each metric, if all are finite; `None` if it was told to stop.
+    fn measure(&mut self, is_whole: bool, progress: &mut Progress, must_stop: MustStop) -> Result<Option<Vec<f64>>> {
+        let mut advance = |share| {
+            progress.show_validating(share);
+            must_stop()
+        };
+        let mut pass = ValidationPass { is_whole, must_stop: Some(&mut advance), baseline: None };
+        let Some(values) = self.training.measure(&mut pass)? else { return Ok(None) };
+        self.baseline = pass.baseline.filter(|_| is_whole);
+        match values.iter().find(|value| !value.is_finite()) {
+            Some(value) => Err(diverged("the result of validation", value, self.training.steps_done())),
+            None => Ok(Some(values)),
+        }
+    }
+
     fn best(&self) -> Option<(usize, f64)> {
-        self.history.best(self.training.metric()?)
+        self.history.best(FIRST_METRIC, self.training.metric()?)
     }
 
     fn save_checkpoint(&mut self) -> Result<()> {

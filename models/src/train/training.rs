@@ -5,23 +5,17 @@ use std::fmt;
 use std::path::Path;
 
 use serde_json::{Value, json};
-use tefra::nn::StateDict;
 use tefra::prelude::*;
 use tefra::ranks::{Replica, World};
-use tefra::{Gradients, RandomState, Result};
-use tefra_datasets::{Dataset, Loader};
+use tefra::{RandomState, Result};
+use tefra_datasets::BatchSource;
+use tefra_datasets::internal::{Cut, SourceFacts};
 
-use super::{Metric, Recipe, ValidationPass};
+use super::Recipe;
+use super::feed::{Feed, LoaderFeed, MeanLoss, Place};
+use super::validation::Validations;
 use crate::error::invalid;
 
-/// The version of the state's layout, which is apart from that of the file that holds it.
-const VERSION: &str = "1";
-const VERSION_KEY: &str = "checkpoint";
-
-/// Records the loss of the step with this index, and says how many items this rank has in it.
-type Loss<M> = Box<dyn FnMut(&M, usize) -> Result<(Tensor, usize)> + Send>;
-/// Gives `None` if the pass was stopped.
-type Measure<M> = Box<dyn Fn(&M, &mut ValidationPass) -> Result<Option<f64>> + Send>;
 type Save<M> = Box<dyn Fn(&M, &Path) -> Result<()> + Send>;
 
 /// A run of a fixed number of steps. Give it to a [`Trainer`](crate::Trainer), or drive it with [`Training::step`].
@@ -29,28 +23,28 @@ type Save<M> = Box<dyn Fn(&M, &Path) -> Result<()> + Send>;
 /// It has a random generator of its own, which starts where the thread's was, so that nothing between two steps changes
 /// what they draw.
 ///
-/// If its loader is [shared among ranks](Loader::shared_among), so is the run. Each rank builds it alike, and makes the
+/// If its loader is [shared among ranks](tefra_datasets::Loader::shared_among), so is the run. Each rank builds it alike, and makes the
 /// same calls; the weights start from rank 0's, and losses are those of the whole batch.
 #[must_use]
 pub struct Training<M> {
-    model: M,
-    optimizer: Box<dyn Optimizer>,
-    loss: Loss<M>,
-    validations: Vec<(Metric, Measure<M>)>,
+    pub(super) model: M,
+    pub(super) optimizer: Box<dyn Optimizer>,
+    pub(super) feed: Box<dyn Feed<M>>,
+    source: SourceFacts,
+    pub(super) cut: Cut,
+    /// Where the next step is, if that does not follow from `steps_done`.
+    pub(super) stream_place: Place,
+    pub(super) validations: Validations<M>,
     save: Save<M>,
     /// The names that saving takes in a folder.
     pub(crate) model_files: Vec<&'static str>,
-    precision: DType,
-    world: World,
-    /// Made by the first step of several ranks.
-    replica: Option<Replica>,
-    reduce_as: DType,
-    random: RandomState,
-    steps_done: usize,
-    steps: usize,
-    steps_per_epoch: usize,
-    batch_size: usize,
-    pub(crate) validate_every: Option<usize>,
+    pub(super) precision: DType,
+    /// Made by the first step of several ranks, or of several micro-batches.
+    pub(super) replica: Option<Replica>,
+    pub(super) reduce_as: DType,
+    pub(super) random: RandomState,
+    pub(super) steps_done: usize,
+    pub(super) steps: usize,
     /// What speed is counted in, and how many of them a step has.
     pub(crate) unit: (&'static str, usize),
     /// What must be the same for a run to be resumed.
@@ -60,7 +54,8 @@ pub struct Training<M> {
 }
 
 impl<M: Module> Training<M> {
-    /// A run of `steps` steps, over as many of the loader's epochs as that takes. `loss` maps a batch to a scalar.
+    /// A run of `steps` steps, over as many of the loader's epochs as that takes. `loss` maps a batch to the mean
+    /// over its items, or to another [`MeanLoss`].
     ///
     /// Every layer is put in training mode now, and again after each validation. To keep some in evaluation mode, such
     /// as a frozen backbone's batch norms, call their `eval` at the start of `loss`.
@@ -68,82 +63,81 @@ impl<M: Module> Training<M> {
     /// # Panics
     /// If there is no step, or the loader has no batch.
     #[track_caller]
-    pub fn new<D: Dataset>(
+    pub fn new<S: BatchSource, L: Into<MeanLoss>>(
         model: M,
         optimizer: impl Optimizer + 'static,
-        loader: Loader<D>,
+        loader: S,
         steps: usize,
-        mut loss: impl FnMut(&M, D::Batch) -> Tensor + Send + 'static,
+        loss: impl FnMut(&M, S::Batch) -> L + Send + 'static,
     ) -> Self {
-        let (steps_per_epoch, batch_size) = (loader.batches(), loader.batch_size());
+        let source = loader.facts();
+        let cut = Cut::whole(source.batch_size);
         assert!(steps > 0, "Training::new: the run has no steps; expected at least one");
-        assert!(steps_per_epoch > 0, "Training::new: the loader has no batch: {loader:?}");
+        assert!(source.steps(cut.step_size) != Some(0), "Training::new: the loader has no batch: {loader:?}");
         let facts = [
             ("steps", json!(steps)),
-            ("steps_per_epoch", json!(steps_per_epoch)),
-            ("batch_size", json!(batch_size)),
-            ("items", json!(loader.dataset().len())),
-            ("loader_seed", json!(loader.seed())),
+            ("items", json!(source.items)),
+            ("loader_seed", json!(source.seed)),
+            ("sampling", json!(source.sampling)),
+            ("drop_last", json!(source.drop_last)),
             ("precision", json!(DType::F32.name())),
         ];
-        let world = loader.world().clone();
-        let mut batch_of_step = batches_by_step(loader, steps);
         model.train();
-        Self {
+        let training = Self {
             model,
             optimizer: Box::new(optimizer),
-            loss: Box::new(move |model, step| batch_of_step(step).map(|(batch, items)| (loss(model, batch), items))),
-            validations: Vec::new(),
+            feed: Box::new(LoaderFeed::new(loader, loss, cut)),
+            source,
+            cut,
+            stream_place: Place::default(),
+            validations: Validations::default(),
             save: Box::new(|model, folder| model.state_dict().save(folder.join("model.safetensors"))),
             model_files: vec!["model.safetensors", "config.json"],
             precision: DType::F32,
-            world,
             replica: None,
             reduce_as: DType::F32,
             random: RandomState::current(),
             steps_done: 0,
             steps,
-            steps_per_epoch,
-            batch_size,
-            validate_every: None,
-            unit: ("items", batch_size),
+            unit: ("items", 0),
             facts: facts.into_iter().map(|(name, value)| (name.into(), value)).collect(),
             recipe: None,
             notes: Vec::new(),
-        }
+        };
+        training.with_cut(cut)
     }
 
-    /// Adds a measure of the model on held-out data. `measure` runs in evaluation mode, without gradients. All are
-    /// logged, and the first chooses the best model.
+    /// Adds up the gradients of this many of the loader's batches for each step, so that a large batch fits in memory.
+    ///
+    /// The run is then that of a loader whose batches are so many times larger, but for rounding, random draws and batch
+    /// norms: it has the same items in each step, a mean over all of them, and `drop_last` leaves out a short step.
     ///
     /// # Panics
-    /// If the metric is named `step`, `loss` or `learning_rate`, or as an earlier one is.
+    /// If `batches` is 0, if that leaves no step in an epoch, or if a step has been taken.
     #[track_caller]
-    pub fn validated_by(self, metric: Metric, measure: impl Fn(&M) -> Result<f64> + Send + 'static) -> Self {
-        self.validated_in_passes(metric, move |model, _| measure(model).map(Some))
+    pub fn accumulate(self, batches: usize) -> Self {
+        assert!(batches > 0, "accumulate: expected at least one batch");
+        assert!(self.steps_done == 0, "accumulate: set it before the first step or load");
+        let batch_size = self.source.batch_size;
+        let step_size = batch_size.saturating_mul(batches);
+        assert!(
+            self.source.steps(step_size) != Some(0),
+            "accumulate: the data has fewer items than {batches} batches of {batch_size}, and drop_last leaves no step"
+        );
+        self.with_cut(Cut { step_size, batch_size })
     }
 
-    /// As [`Training::validated_by`], with a measure that takes samples, shows progress and can be stopped.
-    #[track_caller]
-    pub(crate) fn validated_in_passes(
-        mut self,
-        metric: Metric,
-        measure: impl Fn(&M, &mut ValidationPass) -> Result<Option<f64>> + Send + 'static,
-    ) -> Self {
-        let is_taken = metric.name() == "step" || self.series_names().any(|name| name == metric.name());
-        assert!(!is_taken, "validated_by: the logs already have `{0}`; try `val_{0}`", metric.name());
-        self.validations.push((metric, Box::new(measure)));
+    /// As [`Training::accumulate`], for a loader whose batches are whole steps.
+    pub(super) fn split_batches(self, parts: usize) -> Self {
+        let step_size = self.cut.step_size;
+        self.with_cut(Cut { step_size, batch_size: step_size.div_ceil(parts) })
+    }
+
+    fn with_cut(mut self, cut: Cut) -> Self {
+        (self.cut, self.unit.1) = (cut, cut.step_size);
+        self.facts.insert("batch_size".into(), json!(cut.step_size));
+        self.facts.insert("steps_per_epoch".into(), json!(self.epoch_steps()));
         self
-    }
-
-    /// Has a trainer validate after this many steps, again and again, as well as at the end.
-    ///
-    /// # Panics
-    /// If `steps` is 0.
-    #[track_caller]
-    pub fn validate_every(self, steps: usize) -> Self {
-        assert!(steps > 0, "validate_every: expected at least one step");
-        Self { validate_every: Some(steps), ..self }
     }
 
     /// Computes each step's loss under [`autocast`], and in `f16` scales it too. The weights, the optimizer and
@@ -173,39 +167,9 @@ impl<M: Module> Training<M> {
         Self { save: Box::new(save), ..self }
     }
 
-    /// Starts the next step and returns its loss, without waiting for the device; `None` once all have run. One of
-    /// several ranks waits for the backward pass.
-    ///
-    /// Keeping or reading the loss does not change what later steps compute. After an error, the same step comes again.
-    pub fn step(&mut self) -> Result<Option<Tensor>> {
-        if self.steps_done == self.steps {
-            return Ok(None);
-        }
-        let (world, step, steps, precision) = (&self.world, self.steps_done, self.steps, self.precision);
-        if world.ranks() > 1 && self.replica.is_none() {
-            world.agree(&format!("starting to train\n{step} of {steps} steps done\nthe precision {precision}"), 0)?;
-            self.replica = Some(self.random.apply(|| world.replicate(&self.model))?.reduce_as(self.reduce_as));
-        }
-        world.own_random(self.random).apply(|| {
-            let (loss, items) = autocast(precision, || (self.loss)(&self.model, step))?;
-            let gradients = match &mut self.replica {
-                None => gradients(&*self.optimizer, &loss, precision),
-                Some(replica) if precision == DType::F16 => replica.scaled_backward(&*self.optimizer, &loss, items)?,
-                Some(replica) => replica.backward(&loss, items)?,
-            };
-            let loss = if self.replica.is_some() { world.mean(&loss, items)? } else { loss };
-            self.optimizer.step(&mut self.model, gradients)?;
-            // Ranks keep what they all share, so that any number of them can go on from it.
-            let now = RandomState::current();
-            self.random = if self.replica.is_some() { RandomState::new(self.random.seed(), now.draws()) } else { now };
-            self.steps_done += 1;
-            Ok(Some(loss))
-        })
-    }
-
     /// The ranks that share the run.
     pub fn world(&self) -> &World {
-        &self.world
+        &self.source.world
     }
 
     /// See [`Replica::are_identical`].
@@ -213,69 +177,9 @@ impl<M: Module> Training<M> {
         self.replica.as_ref().map_or(Ok(true), Replica::are_identical)
     }
 
-    /// The first metric's present value; `None` if there is no validation. It changes nothing that later steps compute.
-    ///
-    /// Every rank measures the model with rank 0's buffers, and gets rank 0's result.
-    pub fn validate(&self) -> Result<Option<f64>> {
-        Ok(self.measure(&mut ValidationPass::whole())?.and_then(|values| values.first().copied()))
-    }
-
-    /// The value of each metric; `None` if the pass was stopped.
-    pub(crate) fn measure(&self, pass: &mut ValidationPass) -> Result<Option<Vec<f64>>> {
-        if self.validations.is_empty() {
-            return Ok(Some(Vec::new()));
-        }
-        self.model.eval();
-        let each = |(_, measure): &(Metric, Measure<M>)| self.random.apply(|| no_grad(|| measure(&self.model, pass)));
-        let values: Result<Option<Vec<f64>>> =
-            self.world.with_first_buffers(&self.model, || self.validations.iter().map(each).collect());
-        self.model.train();
-        let agreed = |value: f64| self.world.agree("validating", value.to_bits()).map(f64::from_bits);
-        values?.map(|values| values.into_iter().map(agreed).collect()).transpose()
-    }
-
     /// Writes the model to a folder, which is made if need be. On a rank other than 0, it does nothing.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        if self.world.is_first() { (self.save)(&self.model, folder.as_ref()) } else { Ok(()) }
-    }
-
-    /// All that later steps depend on: the model, the optimizer with its place in the schedule, the place in the data,
-    /// and the random state. It waits for the device.
-    pub fn state_dict(&self) -> Result<StateDict> {
-        let mut state = StateDict::new();
-        state.insert_section("optimizer.", self.optimizer.state_dict(&self.model)?);
-        state.insert_section("model.", self.model.state_dict());
-        state.set_metadata(VERSION_KEY, VERSION);
-        state.set_metadata("step", self.steps_done.to_string());
-        state.set_metadata("random.seed", self.random.seed().to_string());
-        state.set_metadata("random.draws", self.random.draws().to_string());
-        Ok(state)
-    }
-
-    /// Continues from a [`Training::state_dict`] of a run that was built in the same way. An error changes nothing.
-    pub fn load_state_dict(&mut self, state: &StateDict) -> Result<()> {
-        match state.metadata(VERSION_KEY) {
-            Some(VERSION) => {}
-            Some(other) => {
-                return Err(invalid(format!("the checkpoint's version is {other:?}, and this Tefra reads {VERSION}")));
-            }
-            None => return Err(invalid(format!("not a checkpoint of a run: it lacks the note `{VERSION_KEY}`"))),
-        }
-        let number = |key| {
-            let number = state.metadata(key).and_then(|text| text.parse::<u64>().ok());
-            number.ok_or_else(|| invalid(format!("the note `{key}` is missing, or is not a whole number")))
-        };
-        let (step, random) = (number("step")?, RandomState::new(number("random.seed")?, number("random.draws")?));
-        if step > self.steps as u64 {
-            return Err(invalid(format!("the checkpoint is of step {step}, but the run has {}", self.steps)));
-        }
-        let before = self.optimizer.state_dict(&self.model)?;
-        self.optimizer.load_state_dict(&self.model, &state.section("optimizer."))?;
-        if let Err(error) = self.model.load_state_dict(&state.section("model.")) {
-            return self.optimizer.load_state_dict(&self.model, &before).and(Err(error));
-        }
-        (self.steps_done, self.random) = (step as usize, random);
-        Ok(())
+        if self.world().is_first() { (self.save)(&self.model, folder.as_ref()) } else { Ok(()) }
     }
 
     /// The model, as trained so far. It is in training mode.
@@ -289,19 +193,14 @@ impl<M: Module> Training<M> {
         self.model
     }
 
-    /// The first of [`Training::metrics`], which chooses the best model.
-    pub fn metric(&self) -> Option<&Metric> {
-        self.metrics().next()
+    /// The optimizer.
+    pub fn optimizer(&self) -> &dyn Optimizer {
+        &*self.optimizer
     }
 
-    /// What validation measures.
-    pub fn metrics(&self) -> impl Iterator<Item = &Metric> {
-        self.validations.iter().map(|(metric, _)| metric)
-    }
-
-    /// What is logged beside the step.
-    pub(super) fn series_names(&self) -> impl Iterator<Item = &str> {
-        ["loss", "learning_rate"].into_iter().chain(self.metrics().map(Metric::name))
+    /// The optimizer, to set its rate or give it a metric between two steps.
+    pub fn optimizer_mut(&mut self) -> &mut dyn Optimizer {
+        &mut *self.optimizer
     }
 
     /// The learning rate of the next step.
@@ -330,47 +229,35 @@ impl<M: Module> Training<M> {
         self.steps_done
     }
 
-    /// The steps in one pass over the data.
+    /// The steps in one pass over the data. A stream has no known length, so its whole run counts as one.
     pub fn steps_per_epoch(&self) -> usize {
-        self.steps_per_epoch
+        self.epoch_steps().unwrap_or(self.steps)
+    }
+
+    /// `None` for a stream.
+    pub(super) fn epoch_steps(&self) -> Option<usize> {
+        self.source.steps(self.cut.step_size)
     }
 
     /// The passes over the data. The last may be partial.
     pub fn epochs(&self) -> usize {
-        self.steps.div_ceil(self.steps_per_epoch)
+        self.steps.div_ceil(self.steps_per_epoch())
     }
 
     /// The items in a step.
     pub fn batch_size(&self) -> usize {
-        self.batch_size
+        self.cut.step_size
+    }
+
+    /// The items in a forward pass, on all ranks together: fewer than in a step, if gradients are accumulated.
+    pub fn micro_batch_size(&self) -> usize {
+        self.cut.batch_size
     }
 
     /// For the run of a [`Recipe`], lines to show the user: what the data is, and what was skipped, filled or inferred.
     pub fn notes(&self) -> &[String] {
         &self.notes
     }
-}
-
-/// Gives the batch of the step with an index, and the number of items that this rank has in it.
-fn batches_by_step<D: Dataset>(loader: Loader<D>, steps: usize) -> impl FnMut(usize) -> Result<(D::Batch, usize)> {
-    // The rest of the epoch, and the step that it starts with.
-    let mut ahead = None;
-    move |step| {
-        let (per_epoch, next) = (loader.batches(), step + 1);
-        let mut epoch = match ahead.take() {
-            Some((first, epoch)) if first == step => epoch,
-            _ => loader.epoch_from(step / per_epoch, step % per_epoch),
-        };
-        let batch = epoch.next().expect("the epoch has a batch for each of its steps")?;
-        ahead = (!next.is_multiple_of(per_epoch) && next < steps).then_some((next, epoch));
-        Ok((batch, loader.items_in(step % per_epoch)))
-    }
-}
-
-/// The gradients of a loss that was computed in this precision.
-#[track_caller]
-pub(crate) fn gradients(optimizer: &dyn Optimizer, loss: &Tensor, precision: DType) -> Gradients {
-    if precision == DType::F16 { optimizer.scaled_backward(loss) } else { loss.backward() }
 }
 
 pub(crate) fn check_precision(precision: DType) -> Result<()> {

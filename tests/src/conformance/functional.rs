@@ -2,8 +2,8 @@
 
 use tefra::Tensor;
 use tefra::options::{
-    Approximate, Attention, AvgPool, BatchNorm, Bce, BceWithLogits, Conv, ConvTranspose, CrossEntropy, HuberLoss,
-    Interpolate, Interpolation, KlDiv, MaxPool, NllLoss, Normalize, PadMode, Resize, SmoothL1Loss, Softplus,
+    Approximate, Attention, AvgPool, BatchNormOptions, Bce, BceWithLogits, Conv, ConvTranspose, CrossEntropy,
+    HuberLoss, Interpolate, Interpolation, KlDiv, MaxPool, NllLoss, Normalize, PadMode, Resize, SmoothL1Loss, Softplus,
 };
 
 use super::arguments::{Arguments, Parsed, Refusal};
@@ -82,8 +82,10 @@ pub fn apply(op: &str, x: &Tensor, a: &Arguments<'_>) -> Parsed<Tensor> {
             if mean.is_some() != variance.is_some() {
                 return Err(Refusal::Rejected("the running statistics come as a pair".into()));
             }
-            let options =
-                BatchNorm::new().training(a.flag("training")?).momentum(a.float("momentum")?).eps(a.float("eps")?);
+            let options = BatchNormOptions::new()
+                .training(a.flag("training")?)
+                .momentum(a.float("momentum")?)
+                .eps(a.float("eps")?);
             x.batch_norm(mean.as_mut().zip(variance.as_mut()), weight, bias, options)
         }
         "normalize" => x.normalize_with(a.integers("dim")?, Normalize::new().p(a.float("p")?).eps(a.float("eps")?)),

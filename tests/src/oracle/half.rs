@@ -3,7 +3,7 @@
 //!
 //! Inputs are short numbers, whose products and sums are exact. So all devices agree on which side of a kink a value is.
 
-use tefra::options::{Approximate, Attention, BatchNorm, Conv};
+use tefra::options::{Approximate, Attention, BatchNormOptions, Conv};
 use tefra::{DType, Device, Grad, Tensor};
 
 use super::Results;
@@ -137,7 +137,7 @@ impl Run<'_> {
             }
             6 if shape.len() == 4 => {
                 let [weight, bias] = [(); 2].map(|()| self.input(&shape[1..2], 0.5));
-                let options = BatchNorm::new().training(true).eps(0.1);
+                let options = BatchNormOptions::new().training(true).eps(0.1);
                 ("batch_norm", Box::new(move |x| x.batch_norm(None, Some(&weight), Some(&bias), options)))
             }
             _ => ("to f32", Box::new(|x| x.to_dtype(DType::F32))),

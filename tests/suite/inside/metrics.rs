@@ -98,7 +98,7 @@ fn groups_from_separate_lists_meet_in_sets_and_timing_never_shares_with_instrume
         metrics::enable();
         let device = device();
         let all = metrics::list(&device).unwrap();
-        let described = |metric: &metrics::Metric| !metric.description.is_empty() && !metric.unit.is_empty();
+        let described = |metric: &metrics::DeviceMetric| !metric.description.is_empty() && !metric.unit.is_empty();
         assert!(all.iter().all(|metric| described(metric) || metric.source != Source::Derived));
         assert!(all.iter().all(|metric| metric.source != Source::Derived || metric.basis == Basis::Modelled));
 

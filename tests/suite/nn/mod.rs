@@ -7,6 +7,7 @@ mod half_copies;
 mod layers;
 mod lora;
 mod modules;
+mod own_optimizers;
 mod peers;
 mod precision;
 mod reports;

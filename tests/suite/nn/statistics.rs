@@ -1,6 +1,6 @@
 //! Batch norm on a batch so large that its statistics are taken in parts.
 
-use tefra::options::BatchNorm;
+use tefra::options::BatchNormOptions;
 use tefra::prelude::*;
 use tefra_tests::{assert_close, device};
 
@@ -22,7 +22,7 @@ fn a_large_batch_far_from_zero_gets_the_statistics_and_gradients_of_f64() {
 
     let (x, weight) = (Tensor::from_slice(&elements, SHAPE, &device()), Tensor::ones(3, &device()).with_grad());
     let (bias, mut mean, mut variance) = (weight.zeros_like().with_grad(), weight.zeros_like(), weight.zeros_like());
-    let options = BatchNorm::new().training(true).momentum(1.0);
+    let options = BatchNormOptions::new().training(true).momentum(1.0);
     let y = x.batch_norm(Some((&mut mean, &mut variance)), Some(&weight), Some(&bias), options);
     let gradients = (y * (&x - 100.0)).mean([0, 2]).sum(..).backward();
     assert_close(&mean, &means);

@@ -1,7 +1,7 @@
 //! Opening what `transformers` wrote, and refusing what would compute something else.
 
 use serde_json::json;
-use tefra_datasets::{Interpolation, Resize};
+use tefra_datasets::{ResizeFilter, ResizeMode};
 
 use super::*;
 
@@ -29,7 +29,7 @@ fn a_resnet_of_transformers_comes_with_its_labels_and_preprocessing() {
     assert_eq!(model.class_names(), ["ant", "bee", "cat"]);
     let preprocessing = model.preprocessing().unwrap();
     let steps = (preprocessing.shape(), preprocessing.resize(), preprocessing.interpolation());
-    assert_eq!(steps, ([3, 40, 40], Resize::ShorterSide(45), Interpolation::Bicubic));
+    assert_eq!(steps, ([3, 40, 40], ResizeMode::ShorterSide(45), ResizeFilter::Bicubic));
 }
 
 #[test]

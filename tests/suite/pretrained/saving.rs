@@ -1,7 +1,7 @@
 //! What is saved opens again as the same model.
 
 use serde_json::json;
-use tefra_datasets::{FashionMnist, Interpolation, Preprocessing, Resize, Table, TableOptions, Task, Tokenizer};
+use tefra_datasets::{FashionMnist, Preprocessing, ResizeFilter, ResizeMode, Table, TableOptions, Task, Tokenizer};
 use tefra_models::{Cnn, Gpt, GptConfig, Llama, LlamaConfig, Mlp, Network, Part, ResNet, ResNetConfig, Score, Stem};
 
 use super::*;
@@ -90,8 +90,8 @@ fn a_resnet_is_saved_for_timm_where_timm_has_it() {
         return;
     }
     let preprocessing = Preprocessing::new([1, 224, 224])
-        .with_resize(Resize::ShorterSide(235))
-        .with_interpolation(Interpolation::Bilinear);
+        .with_resize(ResizeMode::ShorterSide(235))
+        .with_interpolation(ResizeFilter::Bilinear);
     for (stem, key, value) in
         [(Stem::ImageNet, "architecture", "resnet18"), (Stem::Small, "model_type", "tefra-resnet")]
     {

@@ -78,19 +78,19 @@ fn outcomes<T: Send>(ranks: usize, script: impl Fn(World) -> T + Sync) -> Vec<st
 }
 
 /// As [`outcomes`], where no rank may panic.
-fn on_ranks<T: Send>(ranks: usize, script: impl Fn(World) -> T + Sync) -> Vec<T> {
+pub fn on_ranks<T: Send>(ranks: usize, script: impl Fn(World) -> T + Sync) -> Vec<T> {
     outcomes(ranks, script).into_iter().map(|outcome| outcome.expect("no rank panics")).collect()
 }
 
 /// The distance between two vectors, over the length of the second.
-fn distance(got: &[f32], want: &[f32]) -> f32 {
+pub fn distance(got: &[f32], want: &[f32]) -> f32 {
     assert_eq!(got.len(), want.len());
     let squares: f32 = got.iter().zip(want).map(|(got, want)| (got - want).powi(2)).sum();
     (squares / want.iter().map(|want| want * want).sum::<f32>()).sqrt()
 }
 
 /// Items of four inputs and two targets, which follow from their numbers.
-struct Waves(usize);
+pub struct Waves(pub usize);
 
 impl tefra_datasets::Dataset for Waves {
     type Batch = (tefra::Tensor, tefra::Tensor);
@@ -109,7 +109,7 @@ impl tefra_datasets::Dataset for Waves {
 }
 
 /// Two layers, whose first weights follow from the seed.
-fn network(seed: usize) -> tefra::nn::Sequential {
+pub fn network(seed: usize) -> tefra::nn::Sequential {
     use tefra::nn::{Linear, Sequential, Tanh};
     let device = tefra_tests::device();
     tefra::RandomState::new(seed as u64, 0).restore();
@@ -117,6 +117,6 @@ fn network(seed: usize) -> tefra::nn::Sequential {
 }
 
 /// All of a model's parameters, as one vector.
-fn weights(model: &dyn tefra::nn::Module) -> Vec<f32> {
+pub fn weights(model: &dyn tefra::nn::Module) -> Vec<f32> {
     model.named_parameters().iter().flat_map(|(_, param)| tefra_tests::floats(&param.value())).collect()
 }

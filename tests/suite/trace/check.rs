@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use tefra::options::Attention;
 use tefra::prelude::*;
-use tefra::trace::{Mismatch, MismatchKind, Recorder};
+use tefra::trace::{MismatchKind, Recorder, ReplayMismatch};
 use tefra_graph::Unary;
 use tefra_plan::{KernelKind, Kind, Step};
 use tefra_tests::{alone, device};
@@ -36,7 +36,7 @@ fn applies(kind: &Kind, function: Unary) -> bool {
     matches!(kind, Kind::Unary(applied, _) if *applied == function)
 }
 
-fn mismatch(file: &Scratch, device: &Device) -> Mismatch {
+fn mismatch(file: &Scratch, device: &Device) -> ReplayMismatch {
     let checked = file.open().check(device).unwrap();
     assert!(!checked.passed, "{checked}");
     checked.mismatch.unwrap()

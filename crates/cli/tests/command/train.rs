@@ -54,6 +54,24 @@ fn steps_run_exactly_over_as_many_epochs_as_they_take() {
 }
 
 #[test]
+fn accumulated_batches_follow_one_that_is_so_many_times_larger() {
+    let data = stripes(4, 4);
+    let [large, accumulated] = ["--batch-size 6", "--batch-size 2 --accumulate 3"]
+        .map(|flags| json(&mut train(&format!("mlp --epochs 2 {flags}"), &data)));
+    assert!(large["steps"] == 6 && accumulated["steps"] == 6);
+    let [large, accumulated] = [large, accumulated].map(|result| result["loss"].as_f64().unwrap());
+    assert!((large - accumulated).abs() < 1e-5 * large, "{large} and {accumulated}");
+    expect_error(1, &mut train("mlp --batch-size 8 --accumulate 3", &data), &["3 batches of 8", "at most 20"]);
+}
+
+#[test]
+fn a_run_stops_early_and_succeeds_once_its_accuracy_no_longer_rises() {
+    let result = json(&mut train("mlp --epochs 100 --batch-size 4 --patience 20", &stripes(4, 4)));
+    assert!(result["stopped_early"] == true && result["interrupted"] == false && result["accuracy"] == 1.0, "{result}");
+    assert_eq!(result["steps"], result["best_step"].as_u64().unwrap() + 20 * 5);
+}
+
+#[test]
 fn a_pipe_gets_the_device_and_plain_lines_but_no_bar() {
     let printed = expect_status(0, &mut train("mlp --steps 200", &stripes(4, 4)));
     for part in ["cpu: ", "`cpu` was asked for", "step 200/200  loss ", " left  ", "images/s"] {

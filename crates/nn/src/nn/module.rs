@@ -14,8 +14,9 @@ use super::{Buffer, LayerMut, Mismatch, Param, StateDict, Visitor, state, summar
 ///
 /// Cells are shared, so the methods that change them take `&self`. Each acts once on a tied cell, under its first path.
 #[diagnostic::on_unimplemented(
-    note = "derive `Module` for a type that holds parameters, wrap a tensor in `nn::Param` or `nn::Buffer`, \
-            or mark a setting with `#[module(skip)]`"
+    message = "`{Self}` is not a module",
+    label = "mark a setting with `#[module(skip)]`, or wrap a tensor in `nn::Param` or `nn::Buffer`",
+    note = "a type of your own that holds parameters needs `#[derive(Module)]`"
 )]
 pub trait Module {
     /// Shows the visitor each field that is a module, always in the same order.

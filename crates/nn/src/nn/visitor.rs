@@ -74,18 +74,23 @@ pub struct Visitor<'a> {
 impl Visitor<'_> {
     /// Visits a field under a name.
     pub fn child(&mut self, name: &str, module: &(impl Module + ?Sized)) {
-        self.descend(&Path::Name(self.path, name), module);
+        self.child_with(name, |inner| module.visit(inner));
+    }
+
+    #[doc(hidden)]
+    pub fn child_with(&mut self, name: &str, visit: impl FnOnce(&mut Visitor<'_>)) {
+        self.descend(&Path::Name(self.path, name), visit);
     }
 
     /// Visits an element of a list under its index.
     pub fn element(&mut self, index: usize, module: &(impl Module + ?Sized)) {
-        self.descend(&Path::Index(self.path, index), module);
+        self.descend(&Path::Index(self.path, index), |inner| module.visit(inner));
     }
 
-    fn descend(&mut self, path: &Path<'_>, module: &(impl Module + ?Sized)) {
+    fn descend(&mut self, path: &Path<'_>, visit: impl FnOnce(&mut Visitor<'_>)) {
         if !self.finished {
             let mut inner = Visitor { path, on_leaf: self.on_leaf, finished: false };
-            module.visit(&mut inner);
+            visit(&mut inner);
             self.finished = inner.finished;
         }
     }

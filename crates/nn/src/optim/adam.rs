@@ -1,6 +1,6 @@
 //! Adam, with weight decay in the gradient or apart from it.
 
-use super::rule::{Hyperparams, UpdateFn, UpdateRule, fraction, non_negative};
+use super::rule::{Algorithm, Hyperparams, UpdateFn, fraction, non_negative};
 
 struct AdamRule {
     betas: (f64, f64),
@@ -53,7 +53,7 @@ adam! {
     AdamW, decay: 0.01, decoupled: true
 }
 
-impl UpdateRule for AdamRule {
+impl Algorithm for AdamRule {
     fn name(&self) -> &'static str {
         if self.decoupled { "AdamW" } else { "Adam" }
     }

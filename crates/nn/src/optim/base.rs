@@ -10,7 +10,8 @@ use super::flat::FlatBuckets;
 use super::grad_scaler::{LossScale, ScalerConfig};
 use super::groups::{ParamGroup, Selector};
 use super::param_state::ParamStates;
-use super::rule::{UpdateRule, non_negative};
+use super::rate::GroupRate;
+use super::rule::{Algorithm, non_negative};
 use super::step_count::RecentSteps;
 
 #[derive(Default)]
@@ -35,10 +36,10 @@ pub struct OptimizerBase {
 
 impl OptimizerBase {
     #[track_caller]
-    pub(super) fn new(rule: impl UpdateRule, schedule: impl Schedule + 'static, decay: f64) -> Self {
+    pub(super) fn new(rule: impl Algorithm, schedule: impl Schedule + 'static, decay: f64) -> Self {
         non_negative("the learning rate", schedule.rate(0));
-        let (rule, schedule) = (Box::new(rule), Box::new(schedule));
-        Self { groups: vec![ParamGroup { select: None, rule, schedule, decay, decay_only: None }], ..Self::default() }
+        let (rule, rate) = (Box::new(rule), GroupRate::new(schedule));
+        Self { groups: vec![ParamGroup { select: None, rule, rate, decay, decay_only: None }], ..Self::default() }
     }
 
     #[track_caller]
@@ -48,6 +49,12 @@ impl OptimizerBase {
             other.groups.len() == 1 && is_plain && !other.allows_missing,
             "group: groups, clipping, loss scaling and allow_missing_gradients act on the whole model; set them on \
              the outer optimizer"
+        );
+        let goal = |group: &ParamGroup| Some(group.rate.schedule.feedback()?.goal());
+        let (ours, theirs) = (self.groups.iter().find_map(goal), goal(&other.groups[0]));
+        assert!(
+            ours.zip(theirs).is_none_or(|(ours, theirs)| ours == theirs),
+            "group: all schedules follow one metric, but one maximizes it and another minimizes it"
         );
         self.assert_unused("group");
         other.assert_unused("group");
@@ -62,6 +69,14 @@ impl OptimizerBase {
 
     pub(super) fn steps(&self) -> u64 {
         self.steps - u64::from(self.recent_steps.voided())
+    }
+
+    /// Returns the index of a group, which must exist.
+    #[track_caller]
+    pub(super) fn checked_group(&self, index: usize) -> usize {
+        let last = self.groups.len() - 1;
+        assert!(index <= last, "there is no group {index}; expected 0 for the optimizer's own, and at most {last}");
+        index
     }
 
     /// Whether every gradient must be there before any update.

@@ -1,9 +1,11 @@
 //! Param groups: which update rule and which options apply to a parameter.
 
 use rustc_hash::FxHashMap;
+use tefra_tensor::DType;
 
-use super::Schedule;
-use super::rule::UpdateRule;
+use super::rate::GroupRate;
+use super::rule::Algorithm;
+use crate::nn::cell::TensorSpec;
 use crate::nn::visitor::{Leaf, walk};
 use crate::nn::{Module, Param};
 
@@ -13,15 +15,23 @@ pub type Selector = Box<dyn Fn(&str, &Param) -> bool + Send + Sync>;
 pub struct ParamGroup {
     /// `None` for the default group, which takes the parameters that no other selects.
     pub select: Option<Selector>,
-    pub rule: Box<dyn UpdateRule>,
-    pub schedule: Box<dyn Schedule>,
+    pub rule: Box<dyn Algorithm>,
+    pub rate: GroupRate,
     pub decay: f64,
     pub decay_only: Option<Selector>,
 }
 
 impl ParamGroup {
     pub fn state_names(&self) -> &'static [&'static str] {
-        self.rule.state(self.schedule.momentum(0).is_some())
+        self.rule.state(self.rate.momentum(0).is_some())
+    }
+
+    /// The name and the spec of each tensor that is kept for a parameter.
+    pub fn state_specs(&self, parameter: TensorSpec) -> impl Iterator<Item = (&'static str, TensorSpec)> {
+        self.state_names().iter().map(move |&name| {
+            let shape = self.rule.state_shape(name, &parameter.shape);
+            (name, TensorSpec { shape, dtype: DType::F32, device: parameter.device })
+        })
     }
 }
 

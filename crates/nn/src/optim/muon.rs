@@ -2,7 +2,7 @@
 
 use tefra_tensor::{DType, Tensor};
 
-use super::rule::{Hyperparams, UpdateFn, UpdateRule, fraction};
+use super::rule::{Algorithm, Hyperparams, UpdateFn, fraction};
 
 /// The coefficients of the odd quintic that each iteration applies to the singular values.
 const COEFFICIENTS: [f64; 3] = [3.4445, -4.775, 2.0315];
@@ -93,7 +93,7 @@ impl MuonRule {
     }
 }
 
-impl UpdateRule for MuonRule {
+impl Algorithm for MuonRule {
     fn name(&self) -> &'static str {
         "Muon"
     }

@@ -5,18 +5,24 @@ use std::path::Path;
 use tefra_tensor::internal::{SiteGuard, enter_label};
 use tefra_tensor::{Gradients, Result, Tensor};
 
-use super::LossScale;
 use super::base::OptimizerBase;
+use super::{Goal, LossScale};
 use crate::nn::{Module, StateDict, state};
 
-/// Keeps [`Optimizer`] to this crate's types, and gives it their state.
+/// Gives [`Optimizer`] the state that all have.
 #[doc(hidden)]
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot implement `Optimizer` itself",
+    label = "implement `optim::UpdateRule` for it, and make the optimizer with `optim::Custom::new(rule, rate)`"
+)]
 pub trait Sealed {
     fn base(&self) -> &OptimizerBase;
     fn base_mut(&mut self) -> &mut OptimizerBase;
 }
 
 /// Updates a model from its gradients. It is not bound to a model: it keeps state for each parameter that it has met.
+///
+/// To write one, implement [`UpdateRule`](super::UpdateRule).
 pub trait Optimizer: Sealed + Send + Sync {
     /// Updates every trainable parameter, and starts all pending work without waiting for it. It reads nothing from the
     /// device.
@@ -57,11 +63,51 @@ pub trait Optimizer: Sealed + Send + Sync {
     /// The learning rate of the next step, for parameters that are in no group.
     #[track_caller]
     fn rate(&self) -> f64 {
-        self.base().groups[0].schedule.rate(self.steps())
+        self.group_rate(0)
+    }
+
+    /// Sets the [rate](Optimizer::rate) by hand, in place of the schedule from now on. A schedule that follows a metric
+    /// goes on from it instead. Groups keep their own rates. It is saved with the optimizer's state.
+    ///
+    /// # Panics
+    /// If the rate is negative or not finite.
+    #[track_caller]
+    fn set_rate(&mut self, rate: f64) {
+        self.set_group_rate(0, rate);
+    }
+
+    /// As [`Optimizer::rate`], for a group: 0 is the optimizer's own, and those that were added count from 1.
+    #[track_caller]
+    fn group_rate(&self, group: usize) -> f64 {
+        self.base().groups[self.base().checked_group(group)].rate.at(self.steps())
+    }
+
+    /// As [`Optimizer::set_rate`], for a group, numbered as in [`Optimizer::group_rate`].
+    #[track_caller]
+    fn set_group_rate(&mut self, group: usize, rate: f64) {
+        let (group, step) = (self.base().checked_group(group), self.steps());
+        self.base_mut().groups[group].rate.set(rate, step);
+    }
+
+    /// Gives a metric's latest value to each schedule that follows one, as [`ReduceOnPlateau`](super::ReduceOnPlateau)
+    /// does. With several ranks, all must give the same.
+    ///
+    /// # Panics
+    /// If no schedule follows a metric.
+    #[track_caller]
+    fn observe(&mut self, value: f64) {
+        assert!(self.goal().is_some(), "observe: no schedule follows a metric; use optim::ReduceOnPlateau as the rate");
+        let groups = self.base_mut().groups.iter_mut();
+        groups.filter_map(|group| group.rate.schedule.feedback_mut()).for_each(|feedback| feedback.observe(value));
+    }
+
+    /// Which way the metric that [`Optimizer::observe`] takes should go; `None` if no schedule follows one.
+    fn goal(&self) -> Option<Goal> {
+        self.base().groups.iter().find_map(|group| Some(group.rate.schedule.feedback()?.goal()))
     }
 
     /// The counts of steps, and the state of each of the model's parameters under its path. It waits for the device.
-    /// Settings and schedules are code, and are not part of it.
+    /// Settings and schedules are code, and are not part of it; a rate that was set by hand or follows a metric is.
     #[track_caller]
     fn state_dict(&self, model: &dyn Module) -> Result<StateDict> {
         self.base().state_dict(model)
@@ -94,33 +140,49 @@ pub trait Optimizer: Sealed + Send + Sync {
     }
 }
 
-/// Declares an optimizer from its default update rule and weight decay, with the settings that all have in common.
+impl Sealed for Box<dyn Optimizer> {
+    fn base(&self) -> &OptimizerBase {
+        (**self).base()
+    }
+
+    fn base_mut(&mut self) -> &mut OptimizerBase {
+        (**self).base_mut()
+    }
+}
+
+impl Optimizer for Box<dyn Optimizer> {}
+
+/// Declares an optimizer with the settings that all have in common; a built-in one, from its default rule and weight decay.
 macro_rules! optimizer {
     ($(#[$doc:meta])* $type:ident, $rule:ty = $default:expr, weight_decay: $decay:literal) => {
+        optimizer!($(#[$doc])* $type);
+
+        impl $type {
+            /// With a learning rate, or a [`Schedule`](crate::optim::Schedule) of them.
+            #[track_caller]
+            pub fn new(rate: impl $crate::optim::Schedule + 'static) -> Self {
+                Self($crate::optim::base::OptimizerBase::new($default, rate, $decay))
+            }
+
+            fn rule(&mut self) -> &mut $rule {
+                let rule: &mut dyn std::any::Any = &mut *self.0.groups[0].rule;
+                rule.downcast_mut().expect("an optimizer keeps its kind of rule")
+            }
+        }
+    };
+    ($(#[$doc:meta])* $type:ident) => {
         $(#[$doc])*
         #[must_use]
         pub struct $type($crate::optim::base::OptimizerBase);
 
         const _: () = {
             use $crate::nn::Param;
-            use $crate::optim::Schedule;
             use $crate::optim::base::OptimizerBase;
             use $crate::optim::grad_scaler::ScalerConfig;
             use $crate::optim::optimizer::{Optimizer, Sealed};
             use $crate::optim::rule::non_negative;
 
             impl $type {
-                /// With a learning rate, or a [`Schedule`](crate::optim::Schedule) of them.
-                #[track_caller]
-                pub fn new(rate: impl Schedule + 'static) -> Self {
-                    Self(OptimizerBase::new($default, rate, $decay))
-                }
-
-                fn rule(&mut self) -> &mut $rule {
-                    let rule: &mut dyn std::any::Any = &mut *self.0.groups[0].rule;
-                    rule.downcast_mut().expect("an optimizer keeps its kind of rule")
-                }
-
                 /// Sets the weight decay.
                 #[track_caller]
                 pub fn weight_decay(mut self, decay: f64) -> Self {

@@ -14,7 +14,7 @@ use crate::nn::cell::Cell;
 pub type Cells = SmallVec<[Arc<Cell>; 1]>;
 /// Parameters or buffers, each with a tensor such as its gradient.
 pub type CellValues = Vec<(Arc<Cell>, Tensor)>;
-/// The tensors that [`super::rule::UpdateRule::state`] names, such as `exp_avg`.
+/// The tensors that [`super::rule::Algorithm::state`] names, such as `exp_avg`.
 pub type StateTensors = SmallVec<[Tensor; 3]>;
 
 /// The state of one parameter.

@@ -1,6 +1,6 @@
 //! RMSprop.
 
-use super::rule::{Hyperparams, UpdateFn, UpdateRule, fraction, non_negative};
+use super::rule::{Algorithm, Hyperparams, UpdateFn, fraction, non_negative};
 
 optimizer! {
     /// RMSprop, as `torch.optim.RMSprop`. Weight decay, none by default, is added to the gradient.
@@ -49,7 +49,7 @@ impl RmsProp {
     }
 }
 
-impl UpdateRule for RmsPropRule {
+impl Algorithm for RmsPropRule {
     fn name(&self) -> &'static str {
         "RmsProp"
     }

@@ -1,5 +1,6 @@
 //! The update rule: what distinguishes one optimizer from another.
 
+use tefra_graph::Shape;
 use tefra_tensor::{Device, Tensor};
 
 /// One step's hyperparameters. An update's graph must not depend on their values, or each step would need a new plan.
@@ -44,13 +45,19 @@ impl Hyperparams<'_> {
 /// Maps `(weight, gradient, state)`, all `f32`, to the new weight, and replaces the state.
 pub type UpdateFn = Box<dyn Fn(&Tensor, &Tensor, &mut [Tensor]) -> Tensor>;
 
-/// The formula of an optimizer, with its settings.
-pub trait UpdateRule: std::any::Any + Send + Sync {
+/// The formula of an optimizer, with its settings. Unlike a script's [`UpdateRule`](super::UpdateRule), it prepares its
+/// scalars once for all parameters, which small models notice.
+pub trait Algorithm: std::any::Any + Send + Sync {
     /// The name of the optimizer, for files and messages.
     fn name(&self) -> &'static str;
 
     /// PyTorch's names for the tensors that it keeps for each parameter. They start as zeros.
     fn state(&self, schedule_has_momentum: bool) -> &'static [&'static str];
+
+    /// The shape of one of those, for a parameter of this shape.
+    fn state_shape(&self, _name: &str, parameter: &[usize]) -> Shape {
+        parameter.into()
+    }
 
     /// Why it cannot update a parameter of this shape, if it cannot.
     fn unsupported_shape(&self, _shape: &[usize]) -> Option<&'static str> {

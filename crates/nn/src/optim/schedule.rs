@@ -1,4 +1,4 @@
-//! Learning rates as functions of the step. A schedule has no state, so restoring an optimizer restores it too.
+//! Learning rates as functions of the step. Restoring an optimizer restores its place in them.
 
 use std::f64::consts::PI;
 
@@ -26,6 +26,43 @@ pub trait Schedule: Send + Sync {
     fn momentum(&self, _step: u64) -> Option<f64> {
         None
     }
+
+    /// For a schedule that follows a metric, as [`ReduceOnPlateau`](super::ReduceOnPlateau) does, the part that does so.
+    fn feedback(&self) -> Option<&dyn Feedback> {
+        None
+    }
+
+    /// The same part as [`Schedule::feedback`] gives.
+    fn feedback_mut(&mut self) -> Option<&mut dyn Feedback> {
+        None
+    }
+}
+
+/// The part of a [`Schedule`] that follows a metric, and so has state.
+pub trait Feedback {
+    /// Which way the metric should go.
+    fn goal(&self) -> Goal;
+
+    /// Takes the metric's next value.
+    fn observe(&mut self, value: f64);
+
+    /// Goes on from a rate that a script has set.
+    fn set_rate(&mut self, rate: f64);
+
+    /// All that those two have changed, to be saved with the optimizer.
+    fn state(&self) -> Vec<f64>;
+
+    /// Continues from as many numbers as [`Feedback::state`] gives.
+    fn load_state(&mut self, state: &[f64]);
+}
+
+/// Which way a metric should go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Goal {
+    /// Down, as a loss.
+    Minimize,
+    /// Up, as an accuracy.
+    Maximize,
 }
 
 impl Schedule for f64 {
@@ -220,5 +257,13 @@ impl<S: Schedule> Schedule for Warmup<S> {
 
     fn momentum(&self, step: u64) -> Option<f64> {
         self.then.momentum(step.saturating_sub(self.steps))
+    }
+
+    fn feedback(&self) -> Option<&dyn Feedback> {
+        self.then.feedback()
+    }
+
+    fn feedback_mut(&mut self) -> Option<&mut dyn Feedback> {
+        self.then.feedback_mut()
     }
 }

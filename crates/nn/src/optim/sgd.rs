@@ -1,6 +1,6 @@
 //! Stochastic gradient descent.
 
-use super::rule::{Hyperparams, UpdateFn, UpdateRule, non_negative};
+use super::rule::{Algorithm, Hyperparams, UpdateFn, non_negative};
 
 optimizer! {
     /// Stochastic gradient descent, as `torch.optim.SGD`. By default it has no momentum and no weight decay; decay is
@@ -38,14 +38,14 @@ impl Sgd {
     /// If no momentum has been set, or dampening has.
     #[track_caller]
     pub fn nesterov(mut self) -> Self {
-        let has_momentum = self.rule().momentum > 0.0 || self.0.groups[0].schedule.momentum(0).is_some();
+        let has_momentum = self.rule().momentum > 0.0 || self.0.groups[0].rate.momentum(0).is_some();
         assert!(has_momentum && self.rule().dampening == 0.0, "nesterov: set a momentum first, and no dampening");
         self.rule().nesterov = true;
         self
     }
 }
 
-impl UpdateRule for SgdRule {
+impl Algorithm for SgdRule {
     fn name(&self) -> &'static str {
         "Sgd"
     }

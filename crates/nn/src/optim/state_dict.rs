@@ -4,15 +4,15 @@ use std::sync::OnceLock;
 
 use rustc_hash::FxHashMap;
 use tefra_tensor::internal::SiteGuard;
-use tefra_tensor::{DType, Error, ErrorKind, Result};
+use tefra_tensor::{Error, ErrorKind, Result};
 
 use super::base::OptimizerBase;
 use super::flat::FlatBuckets;
 use super::grad_scaler::{LossScale, is_scale};
 use super::groups::{Membership, paths_of_parameters};
 use super::param_state::ParamState;
+use super::rate::RateState;
 use super::step_count::{RecentSteps, UpdateCount};
-use crate::nn::cell::TensorSpec;
 use crate::nn::{Mismatch, Module, StateDict, state};
 
 const KIND_KEY: &str = "optimizer";
@@ -22,6 +22,10 @@ const SCALE_COUNT_KEYS: [&str; 2] = ["loss_scale.streak", "loss_scale.skipped"];
 
 fn updates_key(path: &str) -> String {
     format!("updates.{path}")
+}
+
+fn rate_key(group: usize) -> String {
+    format!("rate.{group}")
 }
 
 fn invalid(message: impl std::fmt::Display) -> Error {
@@ -67,6 +71,9 @@ impl OptimizerBase {
         let mut saved = StateDict::new();
         saved.set_metadata(KIND_KEY, self.kinds());
         saved.set_metadata(STEPS_KEY, self.steps().to_string());
+        for (index, group) in self.groups.iter().enumerate() {
+            group.rate.state().text().into_iter().for_each(|text| saved.set_metadata(rate_key(index), text));
+        }
         if let Some(scale) = self.loss_scale.get() {
             saved.set_metadata(SCALE_KEY, f64::from(scale.scale().item::<f32>()?).to_string());
             for (key, count) in SCALE_COUNT_KEYS.into_iter().zip([&scale.growth_tracker, scale.skipped_steps()]) {
@@ -91,6 +98,16 @@ impl OptimizerBase {
         Ok(saved)
     }
 
+    fn saved_rates(&self, saved: &StateDict) -> Result<Vec<RateState>> {
+        let of_group = |index| {
+            let key = rate_key(index);
+            let Some(text) = saved.metadata(&key) else { return Ok(RateState::Scheduled) };
+            let damaged = || invalid(format_args!("the metadata `{key}` is {text:?}, not the state of this schedule"));
+            self.groups[index].rate.parse(text).ok_or_else(damaged)
+        };
+        (0..self.groups.len()).map(of_group).collect()
+    }
+
     #[track_caller]
     pub(super) fn load_state_dict(&mut self, model: &dyn Module, saved: &StateDict) -> Result<()> {
         let _site = SiteGuard::here();
@@ -108,20 +125,23 @@ impl OptimizerBase {
             // A parameter that had never been updated has no state.
             let Some(updates) = count(saved, &updates_key(&path))? else { continue };
             let membership = Membership::new(&self.groups, &paths[&param.cell.id], &param);
-            let spec = TensorSpec { dtype: DType::F32, ..param.cell.spec() };
-            if let Some(reason) = self.groups[membership.group].rule.unsupported_shape(&spec.shape) {
+            let (group, spec) = (&self.groups[membership.group], param.cell.spec());
+            if let Some(reason) = group.rule.unsupported_shape(&spec.shape) {
                 return Err(invalid(format_args!("`{path}` is {param:?}, but {reason}")));
             }
-            let names = self.groups[membership.group].state_names().iter();
-            let found = names.filter_map(|name| mismatch.claim(saved, &format!("{path}.{name}"), &spec));
-            let state = found.map(|tensor| spec.convert(tensor)).collect::<Result<_>>()?;
+            let found = group.state_specs(spec).filter_map(|(name, spec)| {
+                mismatch.claim(saved, &format!("{path}.{name}"), &spec).map(|tensor| spec.convert(tensor))
+            });
+            let state = found.collect::<Result<_>>()?;
             let updates = UpdateCount::starting_at(updates);
             states.insert(param.cell.id, ParamState { state, updates, ..ParamState::new(membership) });
         }
         if !mismatch.is_empty() {
             return Err(invalid(mismatch));
         }
+        let rates = self.saved_rates(saved)?;
         self.loss_scale = loss_scale(saved, model)?;
+        self.groups.iter_mut().zip(rates).for_each(|(group, state)| group.rate.load(state));
         model.register_paths();
         (self.states, self.steps, self.recent_steps, self.flat_buckets) =
             (states, steps, RecentSteps::default(), FlatBuckets::default());

@@ -75,7 +75,7 @@ impl UpdateCache {
         if let Some(position) = self.entries.iter().position(|entry| entry.key == key) {
             return Ok(&self.entries[position]);
         }
-        let ParamGroup { rule, schedule, decay, .. } = &base.groups[entry.membership.group];
+        let ParamGroup { rule, rate, decay, .. } = &base.groups[entry.membership.group];
         let finite = self.finite.as_ref().map(|finite| finite.to_device(&device));
         let skipped = finite.as_ref().map(|_| match &entry.skipped {
             Some(skipped) => skipped.to_device(&device),
@@ -84,8 +84,8 @@ impl UpdateCache {
         let new_skipped =
             finite.as_ref().zip(skipped.as_ref()).map(|(finite, old)| commit(&finite.where_cond(old, old + 1.0), old));
         let update = rule.update(&Hyperparams {
-            rate: non_negative("the learning rate", schedule.rate(base.steps)),
-            momentum: schedule.momentum(base.steps),
+            rate: non_negative("the learning rate", rate.at(base.steps)),
+            momentum: rate.momentum(base.steps),
             updates: entry.updates.total,
             skipped: skipped.as_ref(),
             decay: (entry.membership.decays && *decay != 0.0).then_some(*decay),
@@ -148,14 +148,15 @@ impl OptimizerBase {
         let (entry, device) = (&self.states[&cell.id], weight.device());
         let state = match entry.state.first() {
             Some(tensor) if tensor.device() == device => return Ok(()),
-            Some(tensor) => {
-                let spec = TensorSpec { device, ..TensorSpec::of(tensor) };
-                entry.state.iter().map(|tensor| spec.convert(tensor)).collect::<Result<_>>()?
+            Some(_) => {
+                let moved = |tensor| TensorSpec { device, ..TensorSpec::of(tensor) }.convert(tensor);
+                entry.state.iter().map(moved).collect::<Result<_>>()?
             }
             None => {
-                let zeros =
-                    |_| TensorSpec::of(weight).evaluate(|| Tensor::zeros(weight.shape(), &device)).into_result();
-                self.groups[entry.membership.group].state_names().iter().map(zeros).collect::<Result<_>>()?
+                let zeros = |(_, spec): (_, TensorSpec)| {
+                    spec.evaluate(|| Tensor::zeros(&spec.shape[..], &device)).into_result()
+                };
+                self.groups[entry.membership.group].state_specs(cell.spec()).map(zeros).collect::<Result<_>>()?
             }
         };
         state_mut(&mut self.states, cell).state = state;

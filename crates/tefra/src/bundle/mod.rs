@@ -74,7 +74,7 @@ pub trait Component: Send + Sync + 'static {
 #[derive(Debug, Default)]
 pub struct Readings {
     figures: Vec<(String, String, Statistics)>,
-    timers: Vec<timers::Session>,
+    timers: Vec<timers::TimerSession>,
 }
 
 impl Readings {
@@ -146,7 +146,7 @@ impl Bundle {
 
     /// Starts a region, within the last that this thread has open in the same tree.
     #[track_caller]
-    pub fn start(&self, name: &str) -> Result<Region> {
+    pub fn start(&self, name: &str) -> Result<BundleRegion> {
         self.shared.lock().unreported.take().map_or(Ok(()), Err)?;
         let mut devices = Vec::new();
         for device in self.components.iter().filter_map(|component| component.device()) {
@@ -157,7 +157,7 @@ impl Bundle {
         }
         let stops = self.components.iter().map(|component| component.start(name)).collect::<Result<_>>()?;
         let path = Some(self.shared.lock().enter(name));
-        Ok(Region { path, stops, devices, shared: self.shared.clone() })
+        Ok(BundleRegion { path, stops, devices, shared: self.shared.clone() })
     }
 
     /// Runs `work` as a region. Operations whose results nothing holds are not run, so return the tensors that matter.
@@ -185,7 +185,7 @@ impl fmt::Debug for Bundle {
 /// A call of a region, which ends when this is stopped or dropped. If it is dropped, an error in ending it comes from
 /// the bundle's next [`Bundle::start`] or [`Bundle::tree`].
 #[must_use = "the region ends when this is dropped"]
-pub struct Region {
+pub struct BundleRegion {
     /// `None` once it has ended.
     path: Option<Vec<usize>>,
     /// These are not `Send`, which keeps a region on its thread.
@@ -194,7 +194,7 @@ pub struct Region {
     shared: Arc<Mutex<CallTree>>,
 }
 
-impl Region {
+impl BundleRegion {
     /// Ends the call. Every component stops, even if one fails.
     #[track_caller]
     pub fn stop(mut self) -> Result<()> {
@@ -219,7 +219,7 @@ impl Region {
     }
 }
 
-impl Drop for Region {
+impl Drop for BundleRegion {
     fn drop(&mut self) {
         if let Err(error) = self.end() {
             self.shared.lock().unreported.get_or_insert(error);
@@ -227,8 +227,8 @@ impl Drop for Region {
     }
 }
 
-impl fmt::Debug for Region {
+impl fmt::Debug for BundleRegion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Region").field("devices", &self.devices).finish_non_exhaustive()
+        f.debug_struct("BundleRegion").field("devices", &self.devices).finish_non_exhaustive()
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::engine::{BackwardOptions, Root, root, run_backward};
 use super::node::leaf_id;
-use crate::Tensor;
+use crate::{Operand, Tensor};
 
 impl Tensor {
     /// The gradients of this one-element tensor for every parameter and leaf that it depends on. It frees the tensors
@@ -38,6 +38,23 @@ pub fn gradient_map(gradients: &mut Gradients) -> &mut BTreeMap<u64, Tensor> {
     &mut gradients.by_id
 }
 
+#[track_caller]
+fn id_of(leaf: &Tensor) -> u64 {
+    let Some(id) = leaf_id(leaf) else {
+        panic!("only parameters and tensors from with_grad have their gradients kept, and {leaf:?} is neither")
+    };
+    id
+}
+
+#[track_caller]
+fn check_like(name: &str, gradient: &Tensor, like: &Tensor) {
+    let (shape, device) = (like.shape(), like.device());
+    assert!(
+        gradient.dtype().is_float() && gradient.shape() == shape && gradient.device() == device,
+        "{name}: expected a gradient of floats with shape {shape:?} on {device}, but got {gradient:?}"
+    );
+}
+
 impl Gradients {
     /// The gradient of a parameter's value, or of a tensor from [`Tensor::with_grad`]; `None` if the loss does not
     /// depend on it.
@@ -46,10 +63,46 @@ impl Gradients {
     /// If the tensor is not such a leaf.
     #[track_caller]
     pub fn get(&self, leaf: &Tensor) -> Option<&Tensor> {
-        let Some(id) = leaf_id(leaf) else {
-            panic!("only parameters and tensors from with_grad have their gradients kept, and {leaf:?} is neither")
-        };
-        self.by_id.get(&id)
+        self.by_id.get(&id_of(leaf))
+    }
+
+    /// Sets the gradient of a leaf, and returns the one that it had.
+    ///
+    /// # Panics
+    /// As [`Gradients::get`] does; or if the gradient is not of floats, with the leaf's shape and device.
+    #[track_caller]
+    pub fn insert(&mut self, leaf: &Tensor, gradient: Tensor) -> Option<Tensor> {
+        check_like("insert", &gradient, leaf);
+        self.by_id.insert(id_of(leaf), gradient)
+    }
+
+    /// Takes out the gradient of a leaf. It panics as [`Gradients::get`] does.
+    #[track_caller]
+    pub fn remove(&mut self, leaf: &Tensor) -> Option<Tensor> {
+        self.by_id.remove(&id_of(leaf))
+    }
+
+    /// Multiplies every gradient by a number or a 0-dim tensor.
+    #[track_caller]
+    pub fn scale(&mut self, factor: impl Operand) {
+        for gradient in self.by_id.values_mut() {
+            let scaled = &*gradient * &factor;
+            check_like("scale", &scaled, gradient);
+            *gradient = scaled;
+        }
+    }
+
+    /// Replaces every gradient by a function of it, as in `|gradient| gradient.clamp(-1.0, 1.0)`.
+    ///
+    /// # Panics
+    /// If a result is not of floats, with the gradient's shape and device.
+    #[track_caller]
+    pub fn apply(&mut self, mut change: impl FnMut(&Tensor) -> Tensor) {
+        for gradient in self.by_id.values_mut() {
+            let changed = change(gradient);
+            check_like("apply", &changed, gradient);
+            *gradient = changed;
+        }
     }
 
     /// The number of leaves that have a gradient.

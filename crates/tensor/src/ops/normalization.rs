@@ -5,7 +5,7 @@ use tefra_graph::Reduction::Sum;
 use tefra_graph::Shape;
 
 use super::mean_var::{MeanVar, centered};
-use super::options::{BatchNorm, Normalize};
+use super::options::{BatchNormOptions, Normalize};
 use super::promotion::{common_shape, floating, promote};
 use super::reduction::ReduceDims;
 use crate::args::constant;
@@ -213,10 +213,10 @@ impl Tensor {
         running: Option<(&mut Self, &mut Self)>,
         weight: Option<&Self>,
         bias: Option<&Self>,
-        options: BatchNorm,
+        options: BatchNormOptions,
     ) -> Self {
         const NAME: &str = "batch_norm";
-        let (BatchNorm { training, momentum, eps }, shape) = (options, self.shape());
+        let (BatchNormOptions { training, momentum, eps }, shape) = (options, self.shape());
         self.expect_float(NAME);
         assert!(training || running.is_some(), "{NAME}: outside training, it needs running statistics");
         if shape == [0] {

@@ -136,7 +136,7 @@ builders! {
     }
 
     /// For [`Tensor::batch_norm`].
-    BatchNorm {
+    BatchNormOptions {
         /// Whether to use the batch's statistics, and update the running ones.
         training(bool): bool = false, identity;
         /// The batch's share in the new running statistics; 0.1 by default.

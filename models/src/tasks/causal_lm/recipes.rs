@@ -70,7 +70,9 @@ fn start(
     if context > longest {
         return Err(invalid(format!("the context is {context}, but the model sees at most {longest} tokens")));
     }
-    let (batch_size, rate) = (options.batch_size.unwrap_or(defaults.batch_size), setup.rate_or(defaults.rate));
+    // Windows are drawn with replacement, so a step may have any number.
+    let batch_size = setup.batch_size_or(defaults.batch_size, usize::MAX, "windows")?;
+    let rate = setup.rate_or(defaults.rate);
     // An epoch is as many tokens as the text has.
     let steps_per_epoch = train.windows(context)?.len().div_ceil(batch_size);
     let steps = setup.steps_or(defaults.steps, steps_per_epoch);

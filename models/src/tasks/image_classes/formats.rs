@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
 use tefra::Result;
-use tefra_datasets::{CropRounding, Interpolation, Normalization, Preprocessing, Resize};
+use tefra_datasets::{CropRounding, Normalization, Preprocessing, ResizeFilter, ResizeMode};
 
 use crate::checkpoint::{Checkpoint, Config};
 use crate::families::ResNet;
@@ -13,8 +13,8 @@ pub const PREPROCESSOR_CONFIG: &str = "preprocessor_config.json";
 /// The classes of ILSVRC-2012 in order, one a line, in the words of WordNet (Princeton University).
 const IMAGENET_LABELS: &str = include_str!("imagenet-labels.txt");
 /// The default comes first. PIL numbers them 3, 2 and 0.
-const INTERPOLATIONS: [(&str, Interpolation); 3] =
-    [("bicubic", Interpolation::Bicubic), ("bilinear", Interpolation::Bilinear), ("nearest", Interpolation::Nearest)];
+const INTERPOLATIONS: [(&str, ResizeFilter); 3] =
+    [("bicubic", ResizeFilter::Bicubic), ("bilinear", ResizeFilter::Bilinear), ("nearest", ResizeFilter::Nearest)];
 
 pub fn read_own(config: &Config) -> Result<(Preprocessing, Vec<String>)> {
     let (preprocessing, labels): (Preprocessing, Vec<_>) =
@@ -43,8 +43,8 @@ fn read_timm_preprocessing(data: &Config) -> Result<Preprocessing> {
     shape.iter().try_for_each(|&size| data.check_size("input_size", size))?;
     let kept = data.within("crop_pct", 0.875, 0.01..=1.0)?;
     let resize = match data.choice("crop_mode", &[("center", false), ("squash", true)])? {
-        true => data.check("crop_pct", &kept, &(1.0..=1.0)).map(|()| Resize::Stretch)?,
-        false if height == width => Resize::ShorterSide(side_before_crop(height, kept)),
+        true => data.check("crop_pct", &kept, &(1.0..=1.0)).map(|()| ResizeMode::Stretch)?,
+        false if height == width => ResizeMode::ShorterSide(side_before_crop(height, kept)),
         false => return Err(data.unsupported("input_size", "it crops only to squares")),
     };
     let mean = data.or("mean", vec![0.485, 0.456, 0.406])?;
@@ -90,8 +90,8 @@ pub fn write_timm(resnet: &ResNet, preprocessing: &Preprocessing, labels: &[Stri
     let (interpolation, _) = INTERPOLATIONS.iter().find(|(_, known)| *known == preprocessing.interpolation())?;
     let [channels, height, width] = preprocessing.shape();
     let (crop_mode, kept) = match preprocessing.resize() {
-        Resize::Stretch => ("squash", 1.0),
-        Resize::ShorterSide(side)
+        ResizeMode::Stretch => ("squash", 1.0),
+        ResizeMode::ShorterSide(side)
             if height == width && side >= height && preprocessing.crop_rounding() == CropRounding::Even =>
         {
             // The side is found again by a division that rounds down, so the exact ratio may fall just short.
@@ -163,11 +163,11 @@ fn read_preprocessor(settings: &Config, channels: usize) -> Result<Preprocessing
     };
     let kept = settings.within("crop_pct", 0.875, 0.01..=1.0)?;
     let resize =
-        if side < STRETCHED_SIDE { Resize::ShorterSide(side_before_crop(side, kept)) } else { Resize::Stretch };
+        if side < STRETCHED_SIDE { ResizeMode::ShorterSide(side_before_crop(side, kept)) } else { ResizeMode::Stretch };
     let interpolation = match settings.or("resample", 3)? {
-        0 => Interpolation::Nearest,
-        2 => Interpolation::Bilinear,
-        3 => Interpolation::Bicubic,
+        0 => ResizeFilter::Nearest,
+        2 => ResizeFilter::Bilinear,
+        3 => ResizeFilter::Bicubic,
         _ => return Err(settings.unsupported("resample", "it has 0 (nearest), 2 (bilinear) and 3 (bicubic)")),
     };
     let (mean, deviation) = match settings.or("do_normalize", true)? {

@@ -78,10 +78,11 @@ fn start(setup: RecipeSetup<'_>, build: Build, is_resnet: bool) -> Result<Recipe
     };
     let task = model.task_as::<ImageClasses>().expect("the model is of images");
     model.task = Arc::new(ImageClasses { holds_out_by_position: data_format_1, ..task.clone() });
-    if batch_size < 2 * world.ranks() && model.network().downcast_ref::<ResNet>().is_some() {
+    let micro_batch_size = batch_size / options.accumulate.unwrap_or(1);
+    if micro_batch_size < 2 * world.ranks() && model.network().downcast_ref::<ResNet>().is_some() {
         let each = if world.ranks() > 1 { " on each rank" } else { "" };
         return Err(invalid(format!(
-            "the batch size is {batch_size}; expected at least 2{each}, for a ResNet's batch norm"
+            "the batch size is {micro_batch_size}; expected at least 2{each}, for a ResNet's batch norm"
         )));
     }
 

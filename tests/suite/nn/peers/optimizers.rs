@@ -1,8 +1,9 @@
-use tefra::optim::{Adam, AdamW, Cosine, Muon, OneCycle, RmsProp, Sgd, StepDecay, Warmup, WeightAverage};
+use tefra::optim::{Adam, AdamW, Cosine, Custom, Muon, OneCycle, RmsProp, Sgd, StepDecay, Warmup, WeightAverage};
 use tefra::prelude::*;
 use tefra_tests::{device, floats, mismatch};
 
 use super::{assert_matches, reference};
+use crate::nn::own_optimizers::OwnAdamW;
 use crate::nn::{exact, value};
 
 const STEPS: usize = 20;
@@ -92,6 +93,15 @@ fn groups_follow_pytorch() {
         let first_layer = AdamW::new(0.01).betas(0.5, 0.9).weight_decay(0.3);
         let rest = AdamW::new(0.05).weight_decay(1.0).decay_only(|_, param| param.rank() >= 2);
         rest.group(|path, _| path.starts_with("0."), first_layer)
+    });
+}
+
+#[test]
+fn an_own_rule_follows_pytorch_under_a_schedule_and_with_groups() {
+    follows("adamw_one_cycle", || Custom::new(OwnAdamW, one_cycle()).weight_decay(0.01));
+    follows("adamw_groups", || {
+        let rest = Custom::new(OwnAdamW, 0.05).weight_decay(1.0).decay_only(|_, param| param.rank() >= 2);
+        rest.group(|path, _| path.starts_with("0."), AdamW::new(0.01).betas(0.5, 0.9).weight_decay(0.3))
     });
 }
 

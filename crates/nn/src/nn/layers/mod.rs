@@ -82,9 +82,13 @@ pub enum LayerMut<'a> {
 impl<'a> LayerMut<'a> {
     /// The layers of a field, with its name before their paths.
     pub fn under(name: impl ToString, field: &'a mut (impl Module + ?Sized)) -> Vec<(String, Self)> {
-        let (name, mut layers) = (name.to_string(), field.named_layers_mut());
+        Self::prefixed(&name.to_string(), field.named_layers_mut())
+    }
+
+    #[doc(hidden)]
+    pub fn prefixed(name: &str, mut layers: Vec<(String, Self)>) -> Vec<(String, Self)> {
         for (path, _) in &mut layers {
-            *path = if path.is_empty() { name.clone() } else { format!("{name}.{path}") };
+            *path = if path.is_empty() { name.into() } else { format!("{name}.{path}") };
         }
         layers
     }

@@ -207,7 +207,7 @@ impl Forward for BatchNorm {
         let _scope = enter(self);
         let _site = SiteGuard::here();
         let (weight, bias) = (value_of(&self.weight), value_of(&self.bias));
-        let options = options::BatchNorm::new().momentum(self.momentum).eps(self.eps);
+        let options = options::BatchNormOptions::new().momentum(self.momentum).eps(self.eps);
         let Some(Running { running_mean, running_var, num_batches_tracked: count }) = &self.running else {
             return input.batch_norm(None, weight.as_ref(), bias.as_ref(), options.training(true));
         };

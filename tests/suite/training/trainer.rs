@@ -1,6 +1,5 @@
-//! The trainer with a model of a script's own: checkpoints, logs and resuming.
+//! The trainer: checkpoints, logs and resuming.
 
-use std::fs;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -9,6 +8,8 @@ use tefra::prelude::*;
 use tefra_datasets::{Dataset, Loader};
 use tefra_models::{Metric, Trainer, Training};
 use tefra_tests::{alone, device};
+
+use super::{events, read};
 
 /// Thirty points, each with the sign of its first coordinate as its class.
 struct Points;
@@ -50,10 +51,6 @@ fn validated(name: &str, results: [f64; 4]) -> Training<nn::Sequential> {
     let calls = AtomicUsize::new(0);
     let measure = move |_: &nn::Sequential| Ok(results[calls.fetch_add(1, Ordering::Relaxed)]);
     training(0, &tefra_tests::cpu()).validated_by(Metric::lower(name), measure).validate_every(5)
-}
-
-fn read(folder: impl AsRef<Path>, name: &str) -> Vec<u8> {
-    fs::read(folder.as_ref().join(name)).unwrap()
 }
 
 #[test]
@@ -124,19 +121,6 @@ fn a_run_that_fails_keeps_its_checkpoint_and_resumes_to_the_same_logs() {
     }
     let (whole, broken) = (events(&whole), events(&broken));
     assert!(whole.iter().map(|(_, rest)| rest).eq(broken.iter().map(|(_, rest)| rest)));
-}
-
-/// The time of each of TensorBoard's events, and its other fields.
-fn events(folder: impl AsRef<Path>) -> Vec<(f64, Vec<u8>)> {
-    let (file, mut events) = (read(folder, "events.out.tfevents.tefra"), Vec::new());
-    let mut rest = &file[..];
-    while let Some((length, after)) = rest.split_first_chunk() {
-        let (event, after) = after[4..].split_at(u64::from_le_bytes(*length) as usize);
-        assert_eq!(event[0], 9, "the key of `wall_time`");
-        events.push((f64::from_le_bytes(event[1..9].try_into().unwrap()), event[9..].into()));
-        rest = &after[4..];
-    }
-    events
 }
 
 #[test]
