@@ -7,7 +7,7 @@ use crate::access::{VECTOR, moves_as_vector, type_name};
 use crate::expr::monoid;
 use crate::source::{Dispatch, ShaderBuilder};
 use crate::template::{fill, glsl};
-use crate::{attention, custom, depthwise, elementwise, gemm, gemm_cooperative, int8, reduce};
+use crate::{attention, custom, depthwise, elementwise, gemm, gemm_cooperative, int8, reduce, routine};
 
 /// The neighbouring elements that one thread of a scan sums in each step.
 const SCAN_SPAN: usize = 4;
@@ -43,8 +43,11 @@ pub(crate) fn print<'a>(
         KernelKind::MaxPoolGrad(pool) => max_pool_grad(&mut source, pool),
         KernelKind::Depthwise(conv) => depthwise::depthwise(&mut source, conv),
         KernelKind::Loop(_) => unreachable!("only a loop's body has kernels"),
-        KernelKind::Scan { source: summed, chunk, carry } => scan(&mut source, summed, *chunk, carry.as_ref()),
-        KernelKind::Sort { keys, descending, run, halves } => {
+        KernelKind::Scan { op, source: summed, factors, chunk, carry } => {
+            scan(&mut source, *op, summed, [factors, carry].map(Option::as_ref), *chunk)
+        }
+        KernelKind::Routine(call) => routine::routine(&mut source, call),
+        KernelKind::Sort { keys, descending, run, halves, only: _ } => {
             sort(&mut source, keys, *descending, *run, halves.as_ref())?
         }
         KernelKind::Custom { kernel, inputs, tensors, tag } => {
@@ -57,7 +60,13 @@ pub(crate) fn print<'a>(
     Ok((source, dispatch))
 }
 
-fn scan(source: &mut ShaderBuilder<'_>, summed: &Access, chunk: usize, carry: Option<&Access>) -> Dispatch {
+fn scan(
+    source: &mut ShaderBuilder<'_>,
+    op: Reduction,
+    summed: &Access,
+    [factors, carry]: [Option<&Access>; 2],
+    chunk: usize,
+) -> Dispatch {
     let (rows, columns) = (source.step.axes[0], source.step.axes[1]);
     let (chunk, ty, threads) = (chunk.min(columns), Ty::from(summed.dtype), source.default_threads());
     let chunks = columns.div_ceil(chunk);
@@ -77,8 +86,12 @@ fn scan(source: &mut ShaderBuilder<'_>, summed: &Access, chunk: usize, carry: Op
         source.loader("load_carry", carry, 1);
     }
     source.fused_expr(1, Some(ty));
-    let (add, zero) = monoid(Reduction::Sum, ty);
-    source.push(&fill(glsl!("scan.comp"), &[("type", type_name(ty)), ("add", &add), ("zero", &zero)]));
+    source.define("LINEAR", u8::from(factors.is_some()));
+    if let Some(factors) = factors {
+        source.loader("load_factors", factors, 1);
+    }
+    let (combine, identity) = monoid(op, ty);
+    source.push(&fill(glsl!("scan.comp"), &[("type", type_name(ty)), ("combine", &combine), ("identity", &identity)]));
     Dispatch::covering(rows * chunks, threads / row_threads, threads)
 }
 

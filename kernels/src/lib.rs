@@ -16,6 +16,7 @@ mod glsl;
 mod int8;
 mod ptx;
 mod reduce;
+mod routine;
 mod shader;
 mod source;
 mod template;

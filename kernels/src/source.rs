@@ -247,7 +247,7 @@ fn libraries(step: &Step, needs_i64: bool) -> Vec<&'static str> {
         Kind::Unary(op, _) => op.cost() >= Cost::Polynomial,
         Kind::Binary(op, ..) => op.cost() >= Cost::Polynomial,
         _ => false,
-    });
+    }) || matches!(step.kind, KernelKind::Routine(_));
     let files = [
         (true, glsl!("lib/memory.glsl")),
         (true, glsl!("lib/arithmetic.glsl")),

@@ -91,7 +91,7 @@ fn every_kernel() -> Vec<Step> {
     let pool = Pooling { x: float(&[64]), values: dense(2, DType::F16, &[64]), sliding, input: [4, 4], output: [2, 2] };
     let tile = Some(Tile { m: 32, n: 32, k: 8, subtile: [2, 4], mma: MmaKind::Fma });
     let matmul = Gemm { a: float(&[1, 9, 12]), b: float(&[1, 12, 7]), batch: 1, k: 12, chunk: 8, tile, conv: None };
-    let sort = |run, halves| KernelKind::Sort { keys: float(&[2, 300]), descending: true, run, halves };
+    let sort = |run, halves| KernelKind::Sort { keys: float(&[2, 300]), descending: true, run, halves, only: None };
     let scatter = KernelKind::Scatter {
         levels: Vec::new(),
         makes_level: false,
@@ -107,7 +107,13 @@ fn every_kernel() -> Vec<Step> {
         bare(KernelKind::MaxPool(pool.clone()), &[4, 4], DType::F32),
         bare(KernelKind::MaxPoolGrad(pool), &[16, 4], DType::F32),
         bare(
-            KernelKind::Scan { source: float(&[2, 300]), chunk: 200, carry: Some(float(&[2, 2])) },
+            KernelKind::Scan {
+                op: Reduction::Sum,
+                factors: None,
+                source: float(&[2, 300]),
+                chunk: 200,
+                carry: Some(float(&[2, 2])),
+            },
             &[2, 300],
             DType::F32,
         ),

@@ -80,4 +80,14 @@ macro_rules! vectorized {
         )
     };
 }
-pub(crate) use vectorized;
+
+/// A closure that is sure to be inlined into its loop, as it must be to vectorize.
+macro_rules! inlined {
+    ($closure:expr) => {
+        std::convert::identity(
+            #[inline(always)]
+            $closure,
+        )
+    };
+}
+pub(crate) use {inlined, vectorized};

@@ -2,10 +2,13 @@
 //!
 //! The polynomials are minimax fits over the stated ranges, highest power first.
 
-use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
+use std::f32::consts::{self, FRAC_1_SQRT_2, FRAC_PI_2, LOG2_E};
 
 /// ln 2 in two parts, the first short enough that its product with an exponent is exact.
 const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+
+/// Adding this leaves an integer in the low bits.
+const ROUNDER: f32 = (3 << 22) as f32;
 
 #[inline(always)]
 fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
@@ -19,8 +22,6 @@ fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
 /// Splits `e^x` into `2^n * (1 + fraction)`, for `|x|` below 2^21.
 #[inline(always)]
 fn exp_parts(x: f32) -> (i32, f32) {
-    // Adding this leaves an integer in the low bits.
-    const ROUNDER: f32 = (3 << 22) as f32;
     let shifted = x.mul_add(LOG2_E, ROUNDER);
     let n = shifted - ROUNDER;
     let r = n.mul_add(-LN_2[1], n.mul_add(-LN_2[0], x));
@@ -55,6 +56,14 @@ pub fn exp(x: f32) -> f32 {
     // Two factors reach the subnormals and infinity with one rounding.
     let result = (1.0 + fraction) * power_of_two(n >> 1) * power_of_two(n.wrapping_sub(n >> 1));
     if vanishes { 0.0 } else { result }
+}
+
+#[inline(always)]
+pub fn exp2(x: f32) -> f32 {
+    let bounded = if x < -160.0 { -160.0 } else { at_most(x, 130.0) };
+    let whole = bounded.round_ties_even();
+    let n = (whole + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
+    moderate_exp((bounded - whole) * consts::LN_2) * power_of_two(n >> 1) * power_of_two(n.wrapping_sub(n >> 1))
 }
 
 #[inline(always)]
@@ -126,6 +135,36 @@ pub fn erf(x: f32) -> f32 {
 }
 
 #[inline(always)]
+pub fn atan(x: f32) -> f32 {
+    // (atan(t) / t - 1) / t^2 in t^2, for t <= 1.
+    const TAIL: [f32; 9] = [
+        -0.001_793_609_2,
+        0.010_914_553,
+        -0.031_177_754,
+        0.057_957_508,
+        -0.084_034_46,
+        0.109_521_84,
+        -0.142_642_41,
+        0.199_985_49,
+        -0.333_333,
+    ];
+    // What `FRAC_PI_2` lacks of a quarter turn.
+    const QUARTER_REST: f32 = -4.371_139e-8;
+    let a = x.abs();
+    let t = if a > 1.0 { 1.0 / a } else { a };
+    let tail = polynomial(t * t, TAIL) * (t * t);
+    if a > 1.0 { (FRAC_PI_2 - t) - tail.mul_add(t, -QUARTER_REST) } else { tail.mul_add(t, t) }.copysign(x)
+}
+
+/// The exact `fmod` where the divisor is finite and the quotient is below 2^24, and otherwise NaN.
+#[inline(always)]
+pub fn moderate_fmod(a: f32, b: f32) -> f32 {
+    let (dividend, divisor) = (f64::from(a), f64::from(b));
+    let quotient = (dividend / divisor).trunc();
+    if quotient.abs() < f64::from(1 << 24) { ((dividend - quotient * divisor) as f32).copysign(a) } else { f32::NAN }
+}
+
+#[inline(always)]
 pub fn logistic(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
@@ -165,5 +204,16 @@ mod tests {
         assert_within_two_ulp(super::log, f64::ln);
         assert_within_two_ulp(super::tanh, f64::tanh);
         assert_within_two_ulp(super::erf, libm::erf);
+        assert_within_two_ulp(super::atan, f64::atan);
+        assert_within_two_ulp(super::exp2, f64::exp2);
+    }
+
+    #[test]
+    fn the_vector_fmod_is_exact_or_declines() {
+        let numbers = || (0..=u32::MAX).step_by(7_000_003).map(f32::from_bits).chain([0.0, 0.1, 3.0, f32::INFINITY]);
+        for (a, b) in numbers().flat_map(|a| numbers().flat_map(move |b| [(a, b), (b * 3.0, b)])) {
+            let (got, is_moderate) = (super::moderate_fmod(a, b), (a / b).abs() < 1e7 && b.is_finite());
+            assert!(got.to_bits() == libm::fmodf(a, b).to_bits() || got.is_nan() && !is_moderate, "{a} % {b}");
+        }
     }
 }

@@ -55,6 +55,8 @@ functions! {
         Cos = "cos", Scalar, libm::cos;
         Tan = "tan", Scalar, libm::tan;
         Tanh = "tanh", Polynomial, libm::tanh;
+        Atan = "atan", Polynomial, libm::atan;
+        Exp2 = "exp2", Polynomial, libm::exp2;
         Erf = "erf", Polynomial, libm::erf;
         Floor = "floor", Short, f64::floor;
         Ceil = "ceil", Short, f64::ceil;
@@ -84,6 +86,12 @@ functions! {
         Pow = "pow", Scalar, libm::pow;
         /// Floats only.
         Atan2 = "atan2", Scalar, libm::atan2;
+        /// Floats only.
+        Copysign = "copysign", Short, f64::copysign;
+        /// Integers only, as are the next two.
+        And = "bitwise_and", Trivial, |a, b| (a as i64 & b as i64) as f64;
+        Or = "bitwise_or", Trivial, |a, b| (a as i64 | b as i64) as f64;
+        Xor = "bitwise_xor", Trivial, |a, b| (a as i64 ^ b as i64) as f64;
         /// On bools, *or*.
         Max = "max" as "maximum", Trivial, |a, b| if a > b || a.is_nan() { a } else { b };
         /// On bools, *and*.
@@ -108,10 +116,12 @@ impl Unary {
 }
 
 impl Binary {
-    pub(crate) fn supports(self, dtype: DType) -> bool {
+    /// Whether it takes operands of this dtype.
+    pub fn supports(self, dtype: DType) -> bool {
         match self {
             Self::Max | Self::Min => true,
             Self::Add | Self::Sub | Self::Mul | Self::Div | Self::Rem => dtype != DType::Bool,
+            Self::And | Self::Or | Self::Xor => dtype.is_integer(),
             _ => dtype.is_float(),
         }
     }

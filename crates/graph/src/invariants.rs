@@ -5,6 +5,9 @@ use crate::{Conv, DType, Node, SlidingWindow, Slot, Start, Window, broadcasts_to
 /// The size of a quantization group in [`crate::Op::Int8Matmul`] is a multiple of this.
 pub const GROUP_UNIT: usize = 32;
 
+/// The longest signal of [`crate::Op::Rfft`], so that its phases fit 32 bits.
+pub const MAX_FFT: usize = 1 << 28;
+
 /// On failure, what should have held.
 pub(crate) type Checked = Result<(), &'static str>;
 
@@ -128,6 +131,30 @@ impl NodeCheck<'_> {
         let [height, width] = conv.sliding.kernel.map(|size| size as usize);
         require(fits && w == [y[1], x[1] / groups, height, width], "a weight that matches the channels")?;
         self.gemm_dtypes(a, b)
+    }
+
+    pub fn all_f32(&self) -> Checked {
+        require(self.dtype == DType::F32, "f32").and(self.keeps_dtype())
+    }
+
+    pub fn real_fft(&self, signal: &Node, spectrum: &Node) -> Checked {
+        let fits = matches!(signal.shape[..], [rows, n @ 1..=MAX_FFT] if spectrum.shape[..] == [rows, n / 2 + 1, 2]);
+        self.all_f32().and(require(fits, "[rows, n] and [rows, n / 2 + 1, 2], for an n from 1 to 2^28"))
+    }
+
+    pub fn sparse_matmul(&self, [dense, index, factors]: [&Node; 3], offsets: &[&Node]) -> Checked {
+        let fits = match (&dense.shape[..], &index.shape[..], offsets, &self.shape[..]) {
+            ([_, k], [m, _], [], [rows, width]) => k == width && m == rows,
+            ([_, k], [_], [offsets], [rows, width]) => k == width && offsets.shape[..] == [rows + 1],
+            _ => false,
+        };
+        require(
+            fits && factors.shape == index.shape,
+            "[n, k], and entries [rows, taps] or [m] with offsets [rows + 1]",
+        )?;
+        let are_i32 = offsets.iter().chain([&index]).all(|x| x.dtype == DType::I32);
+        require(are_i32 && self.dtype == DType::F32, "i32 positions, and f32")?;
+        self.dtype_of(&[dense, factors]).and(indexable(dense.shape[0])).and(indexable(index.count()))
     }
 
     pub fn pooling(&self, sliding: &SlidingWindow, x: &Node, full: &Node, pooled: &Node) -> Checked {

@@ -24,7 +24,7 @@ pub use elementwise::{Binary, Compare, Cost, Reduction, Unary};
 pub use encoding::Encoded;
 pub use geometry::{Conv, ConvPass, SlidingWindow, Start, Window};
 pub use graph::{Graph, Node, NodeId, Slot, Violation};
-pub use invariants::GROUP_UNIT;
+pub use invariants::{GROUP_UNIT, MAX_FFT};
 pub use op::Op;
 pub use recurrence::{Cell, Recurrence};
 pub use shape::{AxisSet, MAX_RANK, Shape, broadcast, broadcasts_to, element_count, same_items, shape_of};

@@ -141,6 +141,18 @@ primitives! { |node|
     /// `(x)` in `f32`, `i32` or `i64`: inclusive sums along the last axis.
     Cumsum = "cumsum", [x] =>
         node.keeps_dtype().and(node.accumulates()).and(node.shape_of(x)).and(require(!x.shape.is_empty(), "an axis"));
+    /// `(x)`: as `Cumsum`, for any reduction.
+    Scan(op: Reduction) = "scan_" as "scan", [x] =>
+        node.keeps_dtype().and(node.accumulates()).and(node.shape_of(x)).and(require(!x.shape.is_empty(), "an axis"));
+    /// `(a, b)` in `f32`: `y[i] = a[i] * y[i - 1] + b[i]` along the last axis, from zero.
+    LinearScan = "linear_scan", [a, b] =>
+        node.all_f32().and(node.shape_of(a)).and(node.shape_of(b)).and(require(!a.shape.is_empty(), "an axis"));
+    /// `(x)`: the indices of an ascending `Argsort` at this one position, as a last axis of size 1.
+    Argselect(position: usize) = "argselect", [x] => {
+        let (&length, outer) = x.shape.split_last().ok_or("an axis")?;
+        require(*position < length && node.shape.split_last() == Some((&1, outer)), "one position of each row")?;
+        indexable(length).and(require(node.dtype == DType::I32, "i32"))
+    };
     // ANCHOR: argsort
     /// `(x)`: the `i32` indices that sort the last axis. The sort is stable, and NaN is larger than every number.
     Argsort { descending: bool } = "argsort", [x] => {
@@ -199,6 +211,37 @@ primitives! { |node|
     MaxPool(sliding: SlidingWindow) = "max_pool", [x, values] => node.pooling(sliding, x, values, node);
     /// `(x, gradient)`: the transpose of `MaxPool`, as a linear map of its `values`.
     MaxPoolGrad(sliding: SlidingWindow) = "max_pool_grad", [x, gradient] => node.pooling(sliding, x, node, gradient);
+    /// `(x [rows, n])` in `f32`, giving `[rows, n / 2 + 1, 2]`: the first half of each row's discrete Fourier
+    /// transform, as real and imaginary parts.
+    Rfft = "rfft", [x] => node.real_fft(x, node);
+    /// `(x [rows, n / 2 + 1, 2])`, giving `[rows, n]`: `n` times the inverse of `Rfft`. The imaginary parts of the
+    /// zero and Nyquist frequencies are ignored.
+    Irfft = "irfft", [x] => node.real_fft(node, x);
+    /// `(emissions [time, batch, states], skips [batch, states], initial [batch, states])` in `f32`, all logarithms.
+    /// The first time is `initial`. At each later one, a state sums what left it and the two before it, the farthest
+    /// times its `skips`. What leaves a state is its result times its emission.
+    CtcLattice = "ctc_lattice", [emissions, skips, initial] => {
+        let fits = node.shape.len() == 3 && skips.shape[..] == node.shape[1..] && initial.shape == skips.shape;
+        node.all_f32().and(node.shape_of(emissions)).and(require(fits, "[time, batch, states], and two [batch, states]"))
+    };
+    /// `(a [batch, m, n])` in `f32` with `n <= m`, giving `[batch, m, n + 2]`: `L` below the diagonal and `U` from it
+    /// on; then the row of `a` that each row came from; then -1 if its step swapped two rows, and otherwise 1.
+    Lu { pivots: bool } = "lu", [a] => {
+        let fits = matches!(a.shape[..], [batch, m, n] if n <= m && m <= 1 << 24 && node.shape[..] == [batch, m, n + 2]);
+        node.all_f32().and(require(fits && a.count() > 0, "[batch, m, n] with elements, giving [batch, m, n + 2]"))
+    };
+    /// `(a [batch, n, n], b [batch, n, k])` in `f32`: the `x` of `a @ x = b`. It reads only a triangle of `a`, and with
+    /// `unit` takes its diagonal for ones.
+    SolveTriangular { upper: bool, unit: bool } = "solve_triangular", [a, b] => {
+        let fits = matches!(b.shape[..], [batch, n, _] if a.shape[..] == [batch, n, n]);
+        node.all_f32().and(node.shape_of(b)).and(require(fits, "[batch, n, n] and [batch, n, k]"))
+    };
+    /// `(dense [n, k], index [rows, taps], factors [rows, taps])`, giving `[rows, k]` in `f32`: each row adds up the
+    /// rows of `dense` that its `i32` indices name, times their factors. An index out of range is left out.
+    ///
+    /// Or `(dense, index [m], factors [m], offsets [rows + 1])`, where row `i` has the entries from `offsets[i]` to
+    /// `offsets[i + 1]`, each held to `0..=m`.
+    SparseMatmul = "spmm", [dense, index, factors, offsets @ ..] => node.sparse_matmul([dense, index, factors], offsets);
     /// `(inputs...)`: the result of a user's GLSL. An index out of range is a fault.
     Custom(kernel: Arc<CustomKernel>) = "custom", inputs => kernel.check(inputs, node);
     /// `(new, old)`: `new`, unless a fault is waiting to be reported or the flush fails. State changes through this.
@@ -215,10 +258,15 @@ impl Op {
     pub fn reads_sign(&self, result: DType) -> bool {
         match self {
             Self::Cast => result.is_float(),
-            Self::Binary(op) => !matches!(op, Binary::Add | Binary::Sub | Binary::Mul),
+            Self::Binary(op) => {
+                !matches!(op, Binary::Add | Binary::Sub | Binary::Mul | Binary::And | Binary::Or | Binary::Xor)
+            }
             _ => matches!(
                 self,
-                Self::Unary(Unary::Abs) | Self::Compare(Compare::Lt | Compare::Le) | Self::Argsort { .. }
+                Self::Unary(Unary::Abs)
+                    | Self::Compare(Compare::Lt | Compare::Le)
+                    | Self::Argsort { .. }
+                    | Self::Argselect(_)
             ),
         }
     }
@@ -232,5 +280,6 @@ impl Op {
     pub fn is_sum(&self) -> bool {
         use Reduction::Sum;
         matches!(self, Self::Matmul | Self::Conv(_) | Self::Cumsum | Self::Reduce(Sum, _) | Self::Scatter(Sum))
+            || matches!(self, Self::Scan(Sum) | Self::LinearScan | Self::SparseMatmul)
     }
 }

@@ -75,13 +75,17 @@ pub enum KernelKind {
     MaxPool(Pooling),
     /// `[images * h * w, channels]`. The outputs that chose an input are added in row-major order.
     MaxPoolGrad(Pooling),
-    /// `[rows, length]`: inclusive sums that restart every `chunk` elements, in an order that follows from the sizes.
+    /// `[rows, length]`: an inclusive scan that restarts every `chunk` elements, in an order that follows from the sizes.
     Scan {
+        /// How elements combine.
+        op: Reduction,
         /// Axes `[rows, length]`.
         source: Access,
+        /// Axes `[rows, length]`: set for a [`tefra_graph::Op::LinearScan`]. On the CPU, its chunk is the whole row.
+        factors: Option<Access>,
         /// The length of a chunk.
         chunk: usize,
-        /// Axes `[rows, chunks]`: the scan of the chunks' totals. Chunk `p > 0` adds element `p - 1` to each result.
+        /// Axes `[rows, chunks]`: the scan of the chunks' totals. Chunk `p > 0` goes on from element `p - 1`.
         carry: Option<Access>,
     },
     /// `[rows, length]`: the `I32` indices, counted from the row's start, that sort each `run` elements of a row, as
@@ -96,7 +100,11 @@ pub enum KernelKind {
         /// Axes `[rows, length]`: such indices for runs half as long, which then only need merging. On a GPU it is
         /// absent only for runs of at most [`crate::GpuLimits::sort_run`]; on the CPU, a run is the whole row.
         halves: Option<Access>,
+        /// Set if only this position of each row is read, so that the others need not be in order.
+        only: Option<usize>,
     },
+    /// `[count]`. It has no epilogue.
+    Routine(crate::Routine),
     /// `[count]`, as [`tefra_graph::Op::Custom`]. It has no epilogue: the user's code makes the step's one store.
     Custom {
         /// The call.
@@ -149,9 +157,9 @@ impl KernelKind {
             Self::Int8Gemm(gemm) => gemm.accesses().into(),
             Self::Attention(attention) => attention.accesses().into(),
             Self::MaxPool(pool) | Self::MaxPoolGrad(pool) => smallvec![&pool.x, &pool.values],
-            Self::Scan { source: first, carry: second, .. } | Self::Sort { keys: first, halves: second, .. } => {
-                std::iter::once(first).chain(second).collect()
-            }
+            Self::Scan { source, factors, carry, .. } => std::iter::once(source).chain(factors).chain(carry).collect(),
+            Self::Sort { keys, halves, .. } => std::iter::once(keys).chain(halves).collect(),
+            Self::Routine(routine) => routine.inputs.iter().collect(),
             Self::Custom { inputs, .. } => inputs.iter().flatten().collect(),
             Self::Scatter { index, order, source, levels, .. } => {
                 [index, order, source].into_iter().chain(levels).collect()
@@ -231,6 +239,7 @@ impl Step {
             KernelKind::MaxPoolGrad(_) => "max_pool_grad",
             KernelKind::Scan { .. } => "scan",
             KernelKind::Sort { .. } => "sort",
+            KernelKind::Routine(routine) => routine.name(),
             KernelKind::Custom { .. } => "custom",
             KernelKind::Scatter { .. } => "scatter",
         }
@@ -249,6 +258,8 @@ impl Step {
             KernelKind::Scan { chunk, .. } => {
                 (format!("a scan in chunks of {chunk}"), "other chunks", "they run in parallel")
             }
+            KernelKind::Routine(routine) => routine.rationale(),
+            KernelKind::Sort { only: Some(_), .. } => ("a selection".into(), "a sort", "only one position is read"),
             KernelKind::Sort { run, halves: None, .. } => {
                 (format!("sort runs of {run}"), "longer runs", "a run must fit one worker")
             }
@@ -298,7 +309,8 @@ impl Step {
             KernelKind::Int8Gemm(gemm) => 2 * count * gemm.k as u64,
             KernelKind::Attention(attention) => attention.flops(),
             KernelKind::Custom { kernel, .. } => kernel.flops,
-            KernelKind::Scan { .. } => count,
+            KernelKind::Routine(routine) => routine.flops(self.axes[0]),
+            KernelKind::Scan { .. } | KernelKind::Sort { only: Some(_), .. } => count,
             KernelKind::Sort { run, .. } => count * u64::from(run.ilog2()),
             KernelKind::Scatter { source, .. } => source.axes.iter().map(|strides| strides.count() as u64).product(),
         }
@@ -316,6 +328,7 @@ impl Step {
             KernelKind::Loop(repeated) => repeated.body.iter().map(|step| step.shared_bytes(gpu)).max().unwrap_or(0),
             KernelKind::Reduce(_) if self.column_sums() > 0 => column_sum_bytes(&self.expr),
             KernelKind::Reduce(_) => reduced_bytes(&self.expr) * EXCHANGED,
+            KernelKind::Routine(crate::Routine { kind: crate::RoutineKind::Lu { .. }, .. }) => 2 * size_of::<u32>(),
             KernelKind::Scan { .. } => 256 * size_of::<i64>(),
             KernelKind::Sort { halves: None, .. } => gpu.sort_run() * (size_of::<i64>() + size_of::<i32>()),
             _ => 0,
@@ -338,6 +351,7 @@ impl Step {
             }
             KernelKind::Attention(attention) => attention.longest_sum()?,
             KernelKind::Depthwise(conv) => (conv.chunk, 14_000),
+            KernelKind::Routine(routine) => return routine.longest_sum(),
             _ => return None,
         };
         Some(LongestSum { terms, within_loop_limit })

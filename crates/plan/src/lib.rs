@@ -18,6 +18,7 @@ mod looping;
 mod matrices;
 mod plan;
 mod report;
+mod routine;
 pub mod settings;
 mod step;
 
@@ -40,4 +41,5 @@ pub use looping::Loop;
 pub use matrices::{MatrixShape, MatrixShapes};
 pub use plan::{ALIGNMENT, Place, Plan};
 pub use report::{DeviceReport, DeviceType, Feature, Heap, PipelineStatistics, Subgroups, Unavailable};
+pub use routine::{Fft, FftStage, ROUTINE_THREADS, Routine, RoutineKind, SPARSE_UNROLL};
 pub use step::Step;

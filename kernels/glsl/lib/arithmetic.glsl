@@ -39,6 +39,7 @@ float floor_f32(float x) { return with_sign(floor(x), x); }
 float ceil_f32(float x) { return with_sign(ceil(x), x); }
 float round_f32(float x) { return with_sign(roundEven(x), x); }
 float trunc_f32(float x) { return with_sign(trunc(x), x); }
+float copysign_f32(float a, float b) { return with_sign(a, b); }
 precise float add_f32(float a, float b) { return a + b; }
 precise float sub_f32(float a, float b) { return a - b; }
 precise float mul_f32(float a, float b) { return a * b; }
@@ -87,6 +88,9 @@ int abs_i32(int x) { return x < 0 ? neg_i32(x) : x; }
 int add_i32(int a, int b) { return int(uint(a) + uint(b)); }
 int sub_i32(int a, int b) { return int(uint(a) - uint(b)); }
 int mul_i32(int a, int b) { return int(uint(a) * uint(b)); }
+int bitwise_and_i32(int a, int b) { return a & b; }
+int bitwise_or_i32(int a, int b) { return a | b; }
+int bitwise_xor_i32(int a, int b) { return a ^ b; }
 int maximum_i32(int a, int b) { return max(a, b); }
 int minimum_i32(int a, int b) { return min(a, b); }
 

@@ -22,6 +22,11 @@ precise float exp_f32(float x) {
     return choose(is_nan(x), x, scaled_exp2(floatBitsToInt(shifted) - floatBitsToInt(ROUNDER), rest * LOG2E));
 }
 
+precise float exp2_f32(float x) {
+    float bounded = clamp(x, -160.0, 130.0), whole = roundEven(bounded);
+    return choose(is_nan(x), x, scaled_exp2(int(whole), bounded - whole));
+}
+
 precise float expm1_f32(float x) {
     float series = 1.0 / 5040.0;
     series = fma(fma(fma(series, x, 1.0 / 720.0), x, 1.0 / 120.0), x, 1.0 / 24.0);
@@ -141,6 +146,8 @@ precise float atan2_f32(float y, float x) {
     if (has_sign(x)) angle = PI - angle;
     return max(rise, run) > 0x7f800000u ? NAN : with_sign(angle, y);
 }
+
+float atan_f32(float x) { return atan2_f32(x, 1.0); }
 
 // `x^y` for a finite, positive `x` and a finite `y`.
 precise float positive_power(float x, float y) {

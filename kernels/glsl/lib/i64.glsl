@@ -12,6 +12,9 @@ uvec2 add_i64(uvec2 a, uvec2 b) { return a + b + uvec2(0u, a.x + b.x < a.x); }
 uvec2 sub_i64(uvec2 a, uvec2 b) { return a - b - uvec2(0u, a.x < b.x); }
 uvec2 neg_i64(uvec2 x) { return sub_i64(uvec2(0u), x); }
 uvec2 abs_i64(uvec2 x) { return is_negative(x) ? neg_i64(x) : x; }
+uvec2 bitwise_and_i64(uvec2 a, uvec2 b) { return a & b; }
+uvec2 bitwise_or_i64(uvec2 a, uvec2 b) { return a | b; }
+uvec2 bitwise_xor_i64(uvec2 a, uvec2 b) { return a ^ b; }
 uvec2 maximum_i64(uvec2 a, uvec2 b) { return lt_i64(b, a) ? a : b; }
 uvec2 minimum_i64(uvec2 a, uvec2 b) { return lt_i64(a, b) ? a : b; }
 

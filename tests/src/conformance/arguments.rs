@@ -67,7 +67,9 @@ impl<'a> Arguments<'a> {
         if let Some(name) = given.keys().chain(differentiated).find(|name| !known.contains(&name.as_str())) {
             return Err(format!("{op} has no argument {name}").into());
         }
-        if let Some(name) = known.iter().find(|&&name| !given.contains_key(name)) {
+        if let Some(name) =
+            known.iter().find(|&&name| !given.contains_key(name) && !signatures::OPTIONAL.contains(&name))
+        {
             return Err(format!("the argument {name} is missing").into());
         }
         let mut arguments = Self { values: &case["args"], tensors: HashMap::new(), leaves: Vec::new() };
@@ -96,6 +98,12 @@ impl<'a> Arguments<'a> {
     /// For a string that stands for one of an enum's variants, and names none.
     pub fn no_variant(&self, name: &str) -> Refusal {
         Refusal::Rejected(format!("{name} is {}, which its enum cannot express", self.values[name]))
+    }
+
+    /// The variant that a string stands for.
+    pub fn variant<T: Copy>(&self, name: &str, variants: &[(&str, T)]) -> Parsed<T> {
+        let text = self.text(name)?;
+        variants.iter().find(|variant| variant.0 == text).map(|variant| variant.1).ok_or_else(|| self.no_variant(name))
     }
 
     fn unexpected(&self, name: &str) -> Refusal {
@@ -163,6 +171,10 @@ impl<'a> Arguments<'a> {
     /// A list, or one integer as a list.
     pub fn integers(&self, name: &str) -> Parsed<Vec<i64>> {
         self.parse(name, |value| items(value).iter().map(Value::as_i64).collect())
+    }
+
+    pub fn pair_of_lists(&self, name: &str) -> Parsed<[Vec<i64>; 2]> {
+        self.parse(name, |value| serde_json::from_value(value.clone()).ok())
     }
 
     /// An integer that the interface takes as `usize`.

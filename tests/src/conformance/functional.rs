@@ -2,14 +2,15 @@
 
 use tefra::Tensor;
 use tefra::options::{
-    Approximate, Attention, AvgPool, BatchNormOptions, Bce, BceWithLogits, Conv, ConvTranspose, CrossEntropy,
-    HuberLoss, Interpolate, Interpolation, KlDiv, MaxPool, NllLoss, Normalize, PadMode, Resize, SmoothL1Loss, Softplus,
+    Approximate, Attention, AvgPool, BagMode, Bags, BatchNormOptions, Bce, BceWithLogits, Conv, ConvTranspose, CrossEntropy,
+    CtcLoss, GridPadding, GridSample, HuberLoss, Interpolate, Interpolation, KlDiv, MarginLoss, MaxPool, NllLoss,
+    Normalize, PadMode, Patches, Resize, SmoothL1Loss, Softplus, TripletMarginLoss,
 };
 
 use super::arguments::{Arguments, Parsed, Refusal};
 
 /// Calls a builder's method, if there is a value for it.
-fn set<B, T>(builder: B, method: impl FnOnce(B, T) -> B, value: Option<T>) -> B {
+pub fn set<B, T>(builder: B, method: impl FnOnce(B, T) -> B, value: Option<T>) -> B {
     match value {
         Some(value) => method(builder, value),
         None => builder,
@@ -38,34 +39,29 @@ pub fn apply(op: &str, x: &Tensor, a: &Arguments<'_>) -> Parsed<Tensor> {
         "hardtanh" => x.hardtanh(a.float("min_val")?, a.float("max_val")?),
         "conv1d" => x.conv1d_with(a.tensor("weight")?, bias, convolution(a)?),
         "conv2d" => x.conv2d_with(a.tensor("weight")?, bias, convolution(a)?),
-        "conv_transpose2d" => {
-            let options = ConvTranspose::new().stride(a.integers("stride")?).dilation(a.integers("dilation")?);
-            let options = options.padding(a.integers("padding")?).output_padding(a.integers("output_padding")?);
-            x.conv_transpose2d_with(a.tensor("weight")?, bias, options.groups(a.count("groups")?))
-        }
-        "max_pool2d" => {
-            let options = MaxPool::new().padding(a.integers("padding")?).dilation(a.integers("dilation")?);
-            let options = set(options, MaxPool::stride, a.pooling_stride()?);
-            x.max_pool2d_with(a.integers("kernel_size")?, options.ceil_mode(a.flag("ceil_mode")?))
-        }
-        "avg_pool2d" => {
-            let options = AvgPool::new().padding(a.integers("padding")?).ceil_mode(a.flag("ceil_mode")?);
-            let options = set(options, AvgPool::stride, a.pooling_stride()?);
-            let options = set(options, AvgPool::divisor_override, a.optional("divisor_override", Arguments::integer)?);
-            x.avg_pool2d_with(a.integers("kernel_size")?, options.count_include_pad(a.flag("count_include_pad")?))
-        }
+        "conv3d" => x.conv3d_with(a.tensor("weight")?, bias, convolution(a)?),
+        "conv_transpose1d" => x.conv_transpose1d_with(a.tensor("weight")?, bias, transposed(a)?),
+        "conv_transpose2d" => x.conv_transpose2d_with(a.tensor("weight")?, bias, transposed(a)?),
+        "conv_transpose3d" => x.conv_transpose3d_with(a.tensor("weight")?, bias, transposed(a)?),
+        "max_pool1d" => x.max_pool1d_with(a.integers("kernel_size")?, max_pool(a)?),
+        "max_pool2d" => x.max_pool2d_with(a.integers("kernel_size")?, max_pool(a)?),
+        "max_pool3d" => x.max_pool3d_with(a.integers("kernel_size")?, max_pool(a)?),
+        "avg_pool1d" => x.avg_pool1d_with(a.integers("kernel_size")?, avg_pool(a)?),
+        "avg_pool2d" => x.avg_pool2d_with(a.integers("kernel_size")?, avg_pool(a)?),
+        "avg_pool3d" => x.avg_pool3d_with(a.integers("kernel_size")?, avg_pool(a)?),
+        "adaptive_avg_pool1d" => x.adaptive_avg_pool1d(a.output_size(x)?),
         "adaptive_avg_pool2d" => x.adaptive_avg_pool2d(a.output_size(x)?),
+        "adaptive_avg_pool3d" => x.adaptive_avg_pool3d(a.output_size(x)?),
+        "adaptive_max_pool2d" => x.adaptive_max_pool2d(a.output_size(x)?),
         "interpolate" => interpolate(x, a)?,
-        "pad" => {
-            let mode = match a.text("mode")? {
-                "constant" => PadMode::Constant(a.optional("value", Arguments::scalar)?.unwrap_or(0.into())),
-                "reflect" => PadMode::Reflect,
-                "replicate" => PadMode::Replicate,
-                "circular" => PadMode::Circular,
-                _ => return Err(a.no_variant("mode")),
-            };
-            x.pad_with(a.integers("pad")?, mode)
-        }
+        "grid_sample" => x.grid_sample_with(a.tensor("grid")?, grid_sample(a)?),
+        "pixel_shuffle" => x.pixel_shuffle(a.count("upscale_factor")?),
+        "pixel_unshuffle" => x.pixel_unshuffle(a.count("downscale_factor")?),
+        "im2col" => x.im2col_with(a.integers("kernel_size")?, patches(a)?),
+        "fold" => x.fold_with(a.integers("output_size")?, a.integers("kernel_size")?, patches(a)?),
+        "pad" => x.pad_with(a.integers("pad")?, pad_mode("mode", a)?),
+        "prelu" => x.prelu(a.tensor("weight")?),
+        "embedding_bag" => x.embedding_bag_with(a.tensor("weight")?, a.optional_tensor("offsets")?, bags(a)?),
         "embedding" => match a.optional("padding_idx", Arguments::integer)? {
             Some(padding) => x.embedding_with(a.tensor("weight")?, padding),
             None => x.embedding(a.tensor("weight")?),
@@ -76,17 +72,18 @@ pub fn apply(op: &str, x: &Tensor, a: &Arguments<'_>) -> Parsed<Tensor> {
             x.rms_norm(a.integers("normalized_shape")?, weight, eps)
         }
         "group_norm" => x.group_norm(a.count("num_groups")?, weight, bias, a.float("eps")?),
-        "batch_norm" => {
+        "batch_norm" | "instance_norm" => {
             let (mut mean, mut variance) =
                 (a.optional_tensor("running_mean")?.cloned(), a.optional_tensor("running_var")?.cloned());
             if mean.is_some() != variance.is_some() {
                 return Err(Refusal::Rejected("the running statistics come as a pair".into()));
             }
-            let options = BatchNormOptions::new()
-                .training(a.flag("training")?)
-                .momentum(a.float("momentum")?)
-                .eps(a.float("eps")?);
-            x.batch_norm(mean.as_mut().zip(variance.as_mut()), weight, bias, options)
+            let running = mean.as_mut().zip(variance.as_mut());
+            let options = BatchNormOptions::new().momentum(a.float("momentum")?).eps(a.float("eps")?);
+            match op {
+                "batch_norm" => x.batch_norm(running, weight, bias, options.training(a.flag("training")?)),
+                _ => x.instance_norm(running, weight, bias, options.training(a.flag("use_input_stats")?)),
+            }
         }
         "normalize" => x.normalize_with(a.integers("dim")?, Normalize::new().p(a.float("p")?).eps(a.float("eps")?)),
         _ => loss(op, x, a.tensor("target")?, weight, a)?,
@@ -101,6 +98,48 @@ fn convolution(a: &Arguments<'_>) -> Parsed<Conv> {
         Ok("valid") => options,
         _ => options.padding(a.integers("padding")?),
     })
+}
+
+fn transposed(a: &Arguments<'_>) -> Parsed<ConvTranspose> {
+    let options = ConvTranspose::new().stride(a.integers("stride")?).dilation(a.integers("dilation")?);
+    Ok(options.padding(a.integers("padding")?).output_padding(a.integers("output_padding")?).groups(a.count("groups")?))
+}
+
+fn max_pool(a: &Arguments<'_>) -> Parsed<MaxPool> {
+    let options = MaxPool::new().padding(a.integers("padding")?).dilation(a.integers("dilation")?);
+    Ok(set(options, MaxPool::stride, a.pooling_stride()?).ceil_mode(a.flag("ceil_mode")?))
+}
+
+fn avg_pool(a: &Arguments<'_>) -> Parsed<AvgPool> {
+    let options = AvgPool::new().padding(a.integers("padding")?).ceil_mode(a.flag("ceil_mode")?);
+    let options = set(options, AvgPool::stride, a.pooling_stride()?).count_include_pad(a.flag("count_include_pad")?);
+    Ok(set(options, AvgPool::divisor_override, a.optional("divisor_override", Arguments::integer)?))
+}
+
+fn patches(a: &Arguments<'_>) -> Parsed<Patches> {
+    Ok(Patches::new().stride(a.integers("stride")?).padding(a.integers("padding")?).dilation(a.integers("dilation")?))
+}
+
+pub fn pad_mode(name: &str, a: &Arguments<'_>) -> Parsed<PadMode> {
+    use PadMode::{Circular, Constant, Reflect, Replicate};
+    let constant = Constant(a.optional("value", Arguments::scalar)?.unwrap_or(0.into()));
+    a.variant(name, &[("constant", constant), ("reflect", Reflect), ("replicate", Replicate), ("circular", Circular)])
+}
+
+fn grid_sample(a: &Arguments<'_>) -> Parsed<GridSample> {
+    use GridPadding::{Border, Reflection, Zeros};
+    use Interpolation::{Cubic, Linear, Nearest};
+    let mode = a.variant("mode", &[("bilinear", Linear), ("nearest", Nearest), ("bicubic", Cubic)])?;
+    let padding = a.variant("padding_mode", &[("zeros", Zeros), ("border", Border), ("reflection", Reflection)])?;
+    let align_corners = a.optional("align_corners", Arguments::flag)? == Some(true);
+    Ok(GridSample::new().mode(mode).padding_mode(padding).align_corners(align_corners))
+}
+
+fn bags(a: &Arguments<'_>) -> Parsed<Bags> {
+    let mode = a.variant("mode", &[("sum", BagMode::Sum), ("mean", BagMode::Mean), ("max", BagMode::Max)])?;
+    let options = Bags::new().mode(mode).include_last_offset(a.flag("include_last_offset")?);
+    let options = set(options, Bags::per_sample_weights, a.optional_tensor("per_sample_weights")?);
+    Ok(set(options, Bags::padding_idx, a.optional("padding_idx", Arguments::integer)?))
 }
 
 fn interpolate(x: &Tensor, a: &Arguments<'_>) -> Parsed<Tensor> {
@@ -119,6 +158,7 @@ fn interpolate(x: &Tensor, a: &Arguments<'_>) -> Parsed<Tensor> {
     }
     let options =
         Interpolate::new().mode(mode).align_corners(a.optional("align_corners", Arguments::flag)? == Some(true));
+    let options = set(options, Interpolate::antialias, a.optional("antialias", Arguments::flag)?);
     match (a.optional("size", Arguments::counts)?, a.optional("scale_factor", Arguments::floats)?) {
         (Some(sizes), None) => Ok(x.interpolate_with(Resize::Size(&sizes), options)),
         (None, Some(factors)) => Ok(x.interpolate_with(Resize::ScaleFactor(&factors), options)),
@@ -155,5 +195,27 @@ fn loss(op: &str, x: &Tensor, target: &Tensor, weight: Option<&Tensor>, a: &Argu
         }
         "kl_div" => x.kl_div_with(target, KlDiv::new().reduction(reduction).log_target(a.flag("log_target")?)),
         _ => return Err(format!("the operator {op} is unknown").into()),
+    })
+}
+
+/// A loss that has other tensors than an input and a target.
+pub fn loss_of_several(op: &str, a: &Arguments<'_>) -> Parsed<Tensor> {
+    let reduction = a.reduction()?;
+    if op == "ctc_loss" {
+        let options =
+            CtcLoss::new().reduction(reduction).blank(a.count("blank")?).zero_infinity(a.flag("zero_infinity")?);
+        let lengths = [a.tensor("input_lengths")?, a.tensor("target_lengths")?];
+        return Ok(a.tensor("log_probs")?.ctc_loss_with(a.tensor("targets")?, lengths[0], lengths[1], options));
+    }
+    if op == "triplet_margin_loss" {
+        let options = TripletMarginLoss::new().reduction(reduction).margin(a.float("margin")?).p(a.float("p")?);
+        let options = options.eps(a.float("eps")?).swap(a.flag("swap")?);
+        return Ok(a.tensor("anchor")?.triplet_margin_loss_with(a.tensor("positive")?, a.tensor("negative")?, options));
+    }
+    let (first, second, target) = (a.tensor("input1")?, a.tensor("input2")?, a.tensor("target")?);
+    let options = MarginLoss::new().reduction(reduction).margin(a.float("margin")?);
+    Ok(match op {
+        "cosine_embedding_loss" => first.cosine_embedding_loss_with(second, target, options),
+        _ => first.margin_ranking_loss_with(second, target, options),
     })
 }

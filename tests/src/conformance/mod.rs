@@ -2,9 +2,11 @@
 
 mod arguments;
 mod functional;
+mod math;
 mod operators;
 mod signatures;
 mod store;
+mod timing;
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -14,6 +16,7 @@ use tefra::{DType, Device, ErrorKind, Tensor};
 
 use self::arguments::{Arguments, Refusal};
 use self::store::Store;
+pub use self::timing::{Timing, time};
 use crate::{mismatch, panic_of};
 
 /// What became of a folder's cases.
@@ -59,10 +62,14 @@ pub fn run(folder: &Path, device: Device) -> Result<Outcome, String> {
     Ok(outcome)
 }
 
-fn run_file(file: &Path, device: Device) -> Result<Vec<Result<(), String>>, String> {
+fn read_file(file: &Path, device: Device) -> Result<(Vec<Value>, Store), String> {
     let text = std::fs::read(file).map_err(|error| error.to_string())?;
-    let cases: Vec<Value> = serde_json::from_slice(&text).map_err(|error| error.to_string())?;
-    let store = Store::read(&file.with_extension("safetensors"), device)?;
+    let cases = serde_json::from_slice(&text).map_err(|error| error.to_string())?;
+    Ok((cases, Store::read(&file.with_extension("safetensors"), device)?))
+}
+
+fn run_file(file: &Path, device: Device) -> Result<Vec<Result<(), String>>, String> {
+    let (cases, store) = read_file(file, device)?;
     let named =
         |case: &Value| judge(case, &store).map_err(|why| format!("{}: {why}", case["id"].as_str().unwrap_or("?")));
     Ok(cases.iter().map(named).collect())

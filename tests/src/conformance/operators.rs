@@ -4,7 +4,7 @@ use tefra::options::{Addmm, Order, Rounding};
 use tefra::{Axes, DType, Scalar, Tensor, keepdim};
 
 use super::arguments::{Arguments, Parsed};
-use super::functional;
+use super::{functional, math};
 
 /// Matches an operator against methods of the same names, which take the same arguments.
 macro_rules! same_name {
@@ -16,12 +16,18 @@ macro_rules! same_name {
     };
 }
 
-fn both((values, indices): (Tensor, Tensor)) -> Vec<Tensor> {
+pub(super) use same_name;
+
+pub fn both((values, indices): (Tensor, Tensor)) -> Vec<Tensor> {
     vec![values, indices]
 }
 
 /// The outputs of an operator.
 pub fn apply(op: &str, a: &Arguments<'_>) -> Parsed<Vec<Tensor>> {
+    let outputs = math::apply(op, a)?;
+    if !outputs.is_empty() {
+        return Ok(outputs);
+    }
     let output = match op {
         "cat" => Tensor::cat(a.tensors("tensors")?, a.integer("dim")?),
         "stack" => Tensor::stack(a.tensors("tensors")?, a.integer("dim")?),
@@ -34,6 +40,10 @@ pub fn apply(op: &str, a: &Arguments<'_>) -> Parsed<Vec<Tensor>> {
             a.tensor("x1")?.cosine_similarity_with(a.tensor("x2")?, a.integer("dim")?, a.float("eps")?)
         }
         "scaled_dot_product_attention" => functional::attention(a)?,
+        "affine_grid" => a.tensor("theta")?.affine_grid_with(a.integers("size")?, a.flag("align_corners")?),
+        "ctc_loss" | "cosine_embedding_loss" | "margin_ranking_loss" | "triplet_margin_loss" => {
+            functional::loss_of_several(op, a)?
+        }
         "split" => {
             let (x, sizes, axis) = (a.tensor("tensor")?, "split_size_or_sections", a.integer("dim")?);
             return Ok(if a.is_list(sizes) {
@@ -57,7 +67,7 @@ pub fn apply(op: &str, a: &Arguments<'_>) -> Parsed<Vec<Tensor>> {
 }
 
 /// PyTorch's `dtype` argument converts the input first.
-fn converted(x: &Tensor, a: &Arguments<'_>) -> Parsed<Tensor> {
+pub fn converted(x: &Tensor, a: &Arguments<'_>) -> Parsed<Tensor> {
     Ok(x.to_dtype(a.optional("dtype", Arguments::dtype)?.unwrap_or(x.dtype())))
 }
 
@@ -78,6 +88,7 @@ fn reduction(op: &str, a: &Arguments<'_>, axes: impl Axes) -> Parsed<Vec<Tensor>
 fn method(op: &str, x: &Tensor, a: &Arguments<'_>) -> Parsed<Vec<Tensor>> {
     same_name!(op, x.[abs exp expm1 log log1p log2 sqrt rsqrt reciprocal square sin cos tan tanh erf sigmoid sign]());
     same_name!(op, x.[floor ceil round trunc isnan isinf isfinite logical_not relu silu mish hardswish]());
+    same_name!(op, x.[selu relu6 hardsigmoid logsigmoid]());
     same_name!(op, x.[remainder maximum minimum atan2 eq ne lt le gt ge](&*a.operand("other")?));
     same_name!(op, x.[logical_and logical_or logical_xor matmul](a.tensor("other")?));
     same_name!(op, x.[unsqueeze softmax log_softmax glu](a.integer("dim")?));

@@ -84,6 +84,15 @@ pub unsafe fn gather(
         for row in 0..patch.size[0] {
             let first = offset + patch.element_offset + row as isize * patch.strides[0];
             let (indices, out) = (indices.at::<i32>(row, 0), out.at::<Wide>(row, 0));
+            // SAFETY: the patch is within the tile.
+            let line = unsafe { std::slice::from_raw_parts(indices, patch.size[1]) };
+            if let Some(index) = shared_index(line).filter(|_| patch.strides[1] == 1) {
+                let at = (first + index * stride) as usize;
+                assert!(at < available && line.len() <= available - at, "a gather leaves its buffer; this is a bug in Tefra");
+                // SAFETY: the elements have just been checked to be within their binding.
+                (0..line.len()).for_each(|column| unsafe { *out.add(column) = elements.add(at + column).read().widen() });
+                continue;
+            }
             for column in 0..patch.size[1] {
                 // SAFETY: the patch is within the tile, and the element is checked to be within its binding.
                 unsafe {
@@ -99,4 +108,10 @@ pub unsafe fn gather(
             }
         }
     }))
+}
+
+/// The one valid index that a long line has throughout, as when whole rows are selected.
+fn shared_index(line: &[i32]) -> Option<isize> {
+    let &[first @ (0..), _, _, _, _, _, _, .., last] = line else { return None };
+    (first == last && line.iter().fold(0, |differ, index| differ | (index ^ first)) == 0).then_some(first as isize)
 }

@@ -4,12 +4,14 @@
 //! For every function here, each operand must hold the loop's count of its type, or one if it is a scalar, and the
 //! output must have room for that count, apart from the operands.
 
+use std::ops::{BitAnd, BitOr, BitXor};
+
 use half::{bf16, f16};
 use tefra_graph::{Binary, Compare, DType, Unary, random};
 use tefra_plan::Ty;
 
 use crate::element::{Element, Number, max, min, with_type};
-use crate::isa::{Isa, vectorized};
+use crate::isa::{Isa, inlined, vectorized};
 use crate::math;
 
 #[derive(Clone, Copy)]
@@ -25,16 +27,6 @@ pub struct Loop {
     pub isa: Isa,
     pub out: *mut u8,
     pub count: usize,
-}
-
-/// A closure that is sure to be inlined into its loop, as it must be to vectorize.
-macro_rules! inline {
-    ($closure:expr) => {
-        std::convert::identity(
-            #[inline(always)]
-            $closure,
-        )
-    };
 }
 
 /// Slices as parameters tell the compiler that the output overlaps nothing.
@@ -57,14 +49,14 @@ impl Loop {
     unsafe fn map<A: Copy, R>(self, a: Operand, function: impl Fn(A) -> R) {
         let a = a.start.cast::<A>();
         // SAFETY: see the module.
-        unsafe { self.each(inline!(move |index| function(*a.add(index)))) }
+        unsafe { self.each(inlined!(move |index| function(*a.add(index)))) }
     }
 
     #[inline(always)]
     unsafe fn zip<A: Copy, R>(self, a: Operand, b: Operand, function: impl Fn(A, A) -> R) {
         let (a, b) = (a.start.cast::<A>(), b.start.cast::<A>());
         // SAFETY: see the module.
-        unsafe { self.each(inline!(move |index| function(*a.add(index), *b.add(index)))) }
+        unsafe { self.each(inlined!(move |index| function(*a.add(index), *b.add(index)))) }
     }
 
     /// As `zip`, where either operand may be a scalar.
@@ -74,9 +66,9 @@ impl Loop {
         unsafe {
             let (first, second) = (*a.start.cast::<f32>(), *b.start.cast::<f32>());
             if a.is_scalar {
-                self.map(b, inline!(move |b| function(first, b)))
+                self.map(b, inlined!(move |b| function(first, b)))
             } else if b.is_scalar {
-                self.map(a, inline!(move |a| function(a, second)))
+                self.map(a, inlined!(move |a| function(a, second)))
             } else {
                 self.zip(a, b, function)
             }
@@ -102,6 +94,8 @@ impl Loop {
                 (Ty::F32, Unary::Exp | Unary::FastExp) => self.map(x, math::exp),
                 (Ty::F32, Unary::Log) => self.map(x, math::log),
                 (Ty::F32, Unary::Tanh) => self.map(x, math::tanh),
+                (Ty::F32, Unary::Atan) => self.map(x, math::atan),
+                (Ty::F32, Unary::Exp2) => self.map(x, math::exp2),
                 (Ty::F32, Unary::Erf) => self.map(x, math::erf),
                 (Ty::F32, Unary::Logistic) => self.map(x, math::logistic),
                 (Ty::F32, Unary::NormalCdf) => self.map(x, math::normal_cdf),
@@ -138,7 +132,8 @@ impl Loop {
                 (Ty::F32, Binary::Div) => self.zip_floats(a, b, f32::div),
                 (Ty::F32, Binary::Max) => self.zip_floats(a, b, max),
                 (Ty::F32, Binary::Min) => self.zip_floats(a, b, min),
-                (Ty::F32, Binary::Rem) => self.call(a, b, f32::rem),
+                (Ty::F32, Binary::Copysign) => self.zip_floats(a, b, f32::copysign),
+                (Ty::F32, Binary::Rem) => self.fmod(a, b),
                 (Ty::F32, Binary::Pow) => self.call(a, b, libm::powf),
                 (Ty::F32, Binary::Atan2) => self.call(a, b, libm::atan2f),
                 (Ty::I32, _) => self.integer_binary::<i32>(function, a, b),
@@ -153,7 +148,24 @@ impl Loop {
         }
     }
 
-    unsafe fn integer_binary<T: Number>(self, function: Binary, a: Operand, b: Operand) {
+    /// Vectors take the usual operands, and leave a NaN for the rest.
+    unsafe fn fmod(self, a: Operand, b: Operand) {
+        // SAFETY: see the module.
+        unsafe {
+            self.zip(a, b, math::moderate_fmod);
+            let results = std::slice::from_raw_parts(self.out.cast::<f32>(), self.count);
+            if results.iter().fold(false, |any, result| any | result.is_nan()) {
+                self.call(a, b, f32::rem);
+            }
+        }
+    }
+
+    unsafe fn integer_binary<T: Number + BitAnd<Output = T> + BitOr<Output = T> + BitXor<Output = T>>(
+        self,
+        function: Binary,
+        a: Operand,
+        b: Operand,
+    ) {
         // SAFETY: see the module.
         unsafe {
             match function {
@@ -162,6 +174,9 @@ impl Loop {
                 Binary::Mul => self.zip(a, b, T::mul),
                 Binary::Max => self.zip(a, b, max::<T>),
                 Binary::Min => self.zip(a, b, min::<T>),
+                Binary::And => self.zip(a, b, T::bitand),
+                Binary::Or => self.zip(a, b, T::bitor),
+                Binary::Xor => self.zip(a, b, T::bitxor),
                 Binary::Div => self.call(a, b, T::div),
                 Binary::Rem => self.call(a, b, T::rem),
                 _ => unreachable!("the plan takes {function:?} of integers"),
@@ -198,7 +213,7 @@ impl Loop {
             with_type!(Ty, yes.ty, [F32: u32, I32: u32, I64: u64, Bool: u8], T => {
                 let (yes, no) = (yes.start.cast::<T>(), no.start.cast::<T>());
                 // With masks, not a choice: that would be turned into a choice of addresses, and a slow gather.
-                self.each(inline!(move |index| {
+                self.each(inlined!(move |index| {
                     let mask = T::from(*holds.add(index) != 0).wrapping_neg();
                     *yes.add(index) & mask | *no.add(index) & !mask
                 }))
@@ -223,7 +238,7 @@ impl Loop {
         // SAFETY: see the module.
         unsafe {
             with_type!(DType, dtype, [F16: f16, BF16: bf16, I8: i8, U8: u8, I16: i16, U16: u16, U32: u32], T => {
-                self.map(x, inline!(|x| T::narrow(x).widen()))
+                self.map(x, inlined!(|x| T::narrow(x).widen()))
             })
         }
     }
@@ -232,8 +247,8 @@ impl Loop {
         // SAFETY: see the module.
         unsafe {
             match ty {
-                Ty::F32 => self.map(position, inline!(move |position| random::uniform(random::bits(key, position)))),
-                _ => self.map(position, inline!(move |position| random::bits(key, position))),
+                Ty::F32 => self.map(position, inlined!(move |position| random::uniform(random::bits(key, position)))),
+                _ => self.map(position, inlined!(move |position| random::bits(key, position))),
             }
         }
     }

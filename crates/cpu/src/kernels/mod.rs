@@ -6,6 +6,7 @@ mod gemm;
 pub mod int8;
 mod pool;
 mod reduce;
+mod routines;
 mod scan;
 mod scatter;
 mod sort;
@@ -44,10 +45,13 @@ impl Dispatch {
             KernelKind::Attention(attention) => boxed(AttentionKernel::new(step, attention, threads)),
             KernelKind::MaxPool(pool) => boxed(pool::PoolKernel::new(step, pool, false)),
             KernelKind::MaxPoolGrad(pool) => boxed(pool::PoolKernel::new(step, pool, true)),
-            KernelKind::Scan { source, chunk, carry } => boxed(scan::Scan::new(step, source, *chunk, carry.as_ref())),
+            KernelKind::Scan { op, source, factors, chunk, carry } => {
+                boxed(scan::Scan::new(step, *op, source, [factors, carry].map(Option::as_ref), *chunk))
+            }
+            KernelKind::Routine(routine) => boxed(routines::RoutineKernel::new(step, routine, isa)),
             // Sorted halves would only save time: sorting the keys anew gives the same indices.
-            KernelKind::Sort { keys, descending, run, halves: _ } => {
-                boxed(sort::Sort::new(step, keys, *descending, *run))
+            KernelKind::Sort { keys, descending, run, halves: _, only } => {
+                boxed(sort::Sort::new(step, keys, *descending, *run, *only))
             }
             KernelKind::Custom { .. } => unreachable!("a plan with a custom kernel is refused before it is prepared"),
             KernelKind::Scatter { op, index, order, source, .. } => {

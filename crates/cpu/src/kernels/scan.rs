@@ -1,8 +1,9 @@
-//! Running sums. Each chunk is summed from its start in order, floats in `f64`.
+//! Scans. Each chunk is scanned from its start in order. Floats are added and multiplied in `f64`.
 
+use tefra_graph::Reduction;
 use tefra_plan::{Access, Step, Ty};
 
-use crate::element::Number;
+use crate::element::{Number, with_number, with_reduction};
 use crate::expr::{BLOCK, CompiledExpr};
 use crate::kernel::{Kernel, Requirements, Worker, epilogue};
 use crate::tile::{Tile, TileGrid};
@@ -10,43 +11,51 @@ use crate::transfer::RawMatrix;
 use crate::view::View;
 
 pub struct Scan {
+    op: Reduction,
     source: View,
+    factors: Option<View>,
     carry: Option<View>,
     /// A tile is one chunk of as many rows as fit a block.
     tiling: TileGrid,
 }
 
-fn accumulate_float(sum: &mut f64, value: f32) -> f32 {
-    *sum += f64::from(value);
-    *sum as f32
-}
-
-fn accumulate_integer<T: Number>(sum: &mut T, value: T) -> T {
-    *sum = sum.add(value);
-    *sum
+/// A step of a scan of floats whose state is wider than they are.
+fn in_f64(next: impl Fn(f64, f64, f64) -> f64) -> impl Fn(&mut f64, f32, f32) -> f32 {
+    move |state, value, factor| {
+        *state = next(*state, value.into(), factor.into());
+        *state as f32
+    }
 }
 
 impl Scan {
-    pub fn new(step: &Step, source: &Access, chunk: usize, carry: Option<&Access>) -> (Self, CompiledExpr) {
+    pub fn new(
+        step: &Step,
+        op: Reduction,
+        source: &Access,
+        others: [Option<&Access>; 2],
+        chunk: usize,
+    ) -> (Self, CompiledExpr) {
         let whole = [step.axes[0], step.axes[1]];
         let chunk = chunk.min(whole[1]);
         let tiling = TileGrid { whole, tile: [(BLOCK / chunk).clamp(1, whole[0]), chunk] };
-        (Self { source: View::of(source), carry: carry.map(View::of), tiling }, epilogue(step, tiling.tile))
+        let [factors, carry] = others.map(|access| access.map(View::of));
+        (Self { op, source: View::of(source), factors, carry, tiling }, epilogue(step, tiling.tile))
     }
 
-    /// `accumulate` adds an element to the running sum, and returns the result there.
-    unsafe fn scan<T: Number, Sum: Default>(
+    /// `advance` takes an element and its factor into the state, and returns the result there.
+    unsafe fn scan<T: Number, State: Copy>(
         &self,
         worker: &mut Worker<'_>,
         tile: Tile,
-        accumulate: impl Fn(&mut Sum, T) -> T,
+        start: State,
+        advance: impl Fn(&mut State, T, T) -> T,
     ) {
-        let (values, carries) = (worker.scratch.cast::<T>(), worker.scratch.cast::<T>().wrapping_add(BLOCK));
+        let [values, factors, carries] = [0, 1, 2].map(|block| worker.scratch.cast::<T>().wrapping_add(block * BLOCK));
         let chunk_index = tile.start[1] / self.tiling.tile[1];
         let carry = self.carry.as_ref().filter(|_| chunk_index > 0);
         // A chunk takes several blocks only if the tile has one row.
-        let mut sum = Sum::default();
-        // SAFETY: the tiles partition the step, and the scratch memory holds a block of values and one of carries.
+        let mut state = start;
+        // SAFETY: the tiles partition the step, and the scratch memory holds a block of each of the three.
         unsafe {
             if let Some(carry) = carry {
                 carry.bind(worker.context).read(tile.with(1, chunk_index - 1, 1), RawMatrix::rows(carries, 1));
@@ -54,15 +63,22 @@ impl Scan {
             for block in tile.pieces(1, BLOCK) {
                 let dense = RawMatrix::rows(values, block.size[1]);
                 self.source.bind(worker.context).read(block, dense);
+                if let Some(view) = &self.factors {
+                    view.bind(worker.context).read(block, RawMatrix::rows(factors, block.size[1]));
+                }
                 let lines = std::slice::from_raw_parts_mut(values, block.count()).chunks_exact_mut(block.size[1]);
                 for (row, line) in lines.enumerate() {
                     if block.start[1] == tile.start[1] {
-                        sum = Sum::default();
+                        state = start;
                     }
-                    line.iter_mut().for_each(|value| *value = accumulate(&mut sum, *value));
+                    let factors = factors.add(row * line.len());
+                    for (column, value) in line.iter_mut().enumerate() {
+                        let factor = if self.factors.is_some() { *factors.add(column) } else { T::default() };
+                        *value = advance(&mut state, *value, factor);
+                    }
                     if carry.is_some() {
                         let before = *carries.add(row);
-                        line.iter_mut().for_each(|value| *value = value.add(before));
+                        with_reduction!(self.op, T, combine => line.iter_mut().for_each(|x| *x = combine(*x, before)));
                     }
                 }
                 worker.expr.run(block, Some(dense));
@@ -74,7 +90,7 @@ impl Scan {
 impl Kernel for Scan {
     fn requirements(&self) -> Requirements {
         let [rows, length] = self.tiling.whole;
-        Requirements { tasks: self.tiling.count(), cycles: 3 * rows * length, scratch: 2 * BLOCK * size_of::<i64>() }
+        Requirements { tasks: self.tiling.count(), cycles: 3 * rows * length, scratch: 3 * BLOCK * size_of::<i64>() }
     }
 
     unsafe fn run(&self, mut worker: Worker<'_>) {
@@ -82,11 +98,16 @@ impl Kernel for Scan {
             let (worker, tile) = (&mut worker, self.tiling.get(task));
             // SAFETY: the caller guarantees the worker, and the type is that of the source's register.
             unsafe {
-                match Ty::from(self.source.dtype) {
-                    Ty::F32 => self.scan(worker, tile, accumulate_float),
-                    Ty::I32 => self.scan(worker, tile, accumulate_integer::<i32>),
-                    Ty::I64 => self.scan(worker, tile, accumulate_integer::<i64>),
-                    Ty::Bool => unreachable!("the plan sums bools"),
+                match (Ty::from(self.source.dtype), self.op) {
+                    _ if self.factors.is_some() => self.scan(worker, tile, 0.0, in_f64(|y, b, a| a * y + b)),
+                    (Ty::F32, Reduction::Sum) => self.scan(worker, tile, 0.0, in_f64(|sum, x, _| sum + x)),
+                    (Ty::F32, Reduction::Prod) => self.scan(worker, tile, 1.0, in_f64(|product, x, _| product * x)),
+                    (ty, op) => with_number!(ty, T => with_reduction!(op, T, combine => {
+                        self.scan(worker, tile, T::decode(op.identity(self.source.dtype)), |total: &mut T, x, _| {
+                            *total = combine(*total, x);
+                            *total
+                        })
+                    })),
                 }
             }
         }

@@ -12,6 +12,7 @@ use crate::view::View;
 pub struct Sort {
     keys: View,
     descending: bool,
+    only: Option<usize>,
     /// A tile is one run of as many rows as fit a block.
     tiling: TileGrid,
 }
@@ -26,11 +27,11 @@ fn float_rank(key: f32) -> u32 {
 }
 
 impl Sort {
-    pub fn new(step: &Step, keys: &Access, descending: bool, run: usize) -> (Self, CompiledExpr) {
+    pub fn new(step: &Step, keys: &Access, descending: bool, run: usize, only: Option<usize>) -> (Self, CompiledExpr) {
         let whole = [step.axes[0], step.axes[1]];
         let run = run.min(whole[1]);
         let tiling = TileGrid { whole, tile: [(BLOCK / run).clamp(1, whole[0]), run] };
-        (Self { keys: View::of(keys), descending, tiling }, epilogue(step, tiling.tile))
+        (Self { keys: View::of(keys), descending, only, tiling }, epilogue(step, tiling.tile))
     }
 
     /// `entry_of` takes a key and its index.
@@ -55,7 +56,12 @@ impl Sort {
                     *entry = entry_of(*key, index);
                 }
             }
-            entries.chunks_exact_mut(tile.size[1]).for_each(<[_]>::sort_unstable);
+            for run in entries.chunks_exact_mut(tile.size[1]) {
+                match self.only {
+                    Some(position) => _ = run.select_nth_unstable(position),
+                    None => run.sort_unstable(),
+                }
+            }
             for (block, entries) in blocks().zip(entries.chunks(BLOCK)) {
                 for (at, &entry) in entries.iter().enumerate() {
                     *staging.cast::<i32>().add(at) = entry.into() as i32;

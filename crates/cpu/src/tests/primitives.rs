@@ -75,7 +75,8 @@ fn a_scan_starts_anew_with_each_chunk_and_adds_its_carry() {
         let mut case = Case::new(&[rows, length]);
         let source = case.buffer(DType::I64, &x, dense(&[rows, length]));
         let carry = Some(case.buffer(DType::I64, &Vec::from_iter(ends), dense(&[rows, length.div_ceil(chunk)])));
-        assert_eq!(case.run_kernel::<i64>(KernelKind::Scan { source, chunk, carry }, DType::I64), expected);
+        let kind = KernelKind::Scan { op: Reduction::Sum, source, factors: None, chunk, carry };
+        assert_eq!(case.run_kernel::<i64>(kind, DType::I64), expected);
     }
 }
 
@@ -97,7 +98,7 @@ fn a_sort_is_stable_in_both_directions_with_equal_zeros_and_nan_largest() {
                 order.sort_by_key(|&at| if descending { !ranks[row[at as usize]] } else { ranks[row[at as usize]] });
                 order
             });
-            let kind = KernelKind::Sort { keys, descending, run: length, halves: None };
+            let kind = KernelKind::Sort { keys, descending, run: length, halves: None, only: None };
             assert_eq!(case.run_kernel::<i32>(kind, DType::I32), Vec::from_iter(expected));
         }
     }

@@ -98,6 +98,9 @@ pub fn can_merge(ir: &KernelIr, producer: &PendingKernel, consumer: &PendingKern
     if [producer, consumer].iter().any(|kernel| matches!(kernel.kind, KernelKind::Loop(_))) {
         return Err("a loop has no epilogue, and reads only memory");
     }
+    if [producer, consumer].iter().any(|kernel| matches!(kernel.kind, KernelKind::Routine(_))) {
+        return Err("a routine has no epilogue, and reads only memory");
+    }
     if producer.is_split() || consumer.is_split() {
         return Err("a sum is split among workers, whose partial sums pass through memory");
     }

@@ -11,6 +11,8 @@ mod materialize;
 mod primitives;
 mod recurrence;
 mod reduce;
+mod routines;
+mod scan;
 mod views;
 
 pub use elementwise::DIVISOR_CHECK_SIZE;

@@ -1,11 +1,11 @@
-//! Dispatches each primitive to its lowering, and lowers scans, sorts, scatters and pooling.
+//! Dispatches each primitive to its lowering, and lowers sorts, scatters and pooling.
 
 use tefra_graph::{DType, Node, NodeId, Op, Reduction, SlidingWindow};
-use tefra_plan::{Access, KernelKind, Kind, Pooling, SCATTER_FAN_IN, Ty};
+use tefra_plan::{Access, KernelKind, Kind, Pooling, Routine, RoutineKind, SCATTER_FAN_IN, Strides, Ty};
 
 use super::Lowering;
 use crate::expr::Term;
-use crate::layout::{channels_last, contiguous, join, with_axes};
+use crate::layout::{channels_last, contiguous, with_axes};
 use crate::tiling;
 
 impl Lowering<'_> {
@@ -34,7 +34,13 @@ impl Lowering<'_> {
             Op::Concat(axis) => self.concat(id, node, axis),
             Op::Overwrite(window) => self.overwrite(id, node, window),
             Op::Reduce(op, axes) => self.reduce(id, node, op, axes),
-            Op::Cumsum => self.cumsum(id, node),
+            Op::Cumsum => self.scan(id, node, Reduction::Sum),
+            Op::Scan(op) => self.scan(id, node, op),
+            Op::LinearScan => self.linear_scan(id, node),
+            Op::Argselect(position) => self.argselect(id, node, position),
+            Op::Rfft | Op::Irfft | Op::CtcLattice | Op::Lu { .. } | Op::SolveTriangular { .. } | Op::SparseMatmul => {
+                self.routine(id, node)
+            }
             Op::Argsort { descending } => self.argsort(id, node, descending),
             Op::Scatter(op) => self.scatter(id, node, op),
             Op::MaxPool(sliding) | Op::MaxPoolGrad(sliding) => self.pool(id, node, sliding),
@@ -49,41 +55,25 @@ impl Lowering<'_> {
     }
 
     /// Adds a kernel that stores its output, in the order of its positions.
-    fn store_output(&mut self, id: NodeId, kind: KernelKind, axes: [usize; 2], dtype: DType) -> Access {
+    pub(super) fn store_output(&mut self, id: NodeId, kind: KernelKind, axes: [usize; 2], dtype: DType) -> Access {
         let to = self.allocate(id, dtype, contiguous(axes[0] * axes[1]));
         self.add_kernel(id, kind, axes.to_vec(), Term::leaf(dtype.into(), Kind::KernelOutput), to.clone());
         to
     }
 
     /// A node in memory with axes `[rows, length]`, the latter its last axis.
-    fn rows_of(&mut self, id: NodeId, because: &'static str) -> (Access, [usize; 2]) {
+    pub(super) fn rows_of(&mut self, id: NodeId, because: &'static str) -> (Access, [usize; 2]) {
         let node = self.node(id);
         let length = node.shape[node.shape.len() - 1];
         let sizes = [node.count() / length, length];
         (self.materialize_with(id, because, |strides| strides.split(&sizes)), sizes)
     }
 
-    fn scan(&mut self, id: NodeId, source: Access, [rows, length]: [usize; 2]) -> Access {
-        let (chunk, dtype) = (tiling::scan_chunk(self.capabilities, rows, length), source.dtype);
-        let sizes = [rows, length.div_ceil(chunk)];
-        let carry = (sizes[1] > 1).then(|| {
-            let term = Term::load(Access { axes: [join(&source.axes)].into(), ..source.clone() });
-            let totals = self.reduce_chunks(id, term, Reduction::Sum, [rows, length], chunk, dtype);
-            with_axes(self.scan(id, with_axes(totals, &sizes), sizes), &sizes)
-        });
-        self.store_output(id, KernelKind::Scan { source, chunk, carry }, [rows, length], dtype)
-    }
-
-    fn cumsum(&mut self, id: NodeId, node: &Node) -> Term {
-        let (source, sizes) = self.rows_of(node.inputs[0], "a scan reads it from memory");
-        Term::load(self.scan(id, source, sizes))
-    }
-
     fn sort(&mut self, id: NodeId, keys: Access, sizes: [usize; 2], descending: bool) -> Access {
         let mut run = self.capabilities.gpu.as_ref().map_or(sizes[1], |gpu| gpu.sort_run().min(sizes[1]));
         let mut halves = None;
         loop {
-            let kind = KernelKind::Sort { keys: keys.clone(), descending, run, halves };
+            let kind = KernelKind::Sort { keys: keys.clone(), descending, run, halves, only: None };
             let order = self.store_output(id, kind, sizes, DType::I32);
             if run >= sizes[1] {
                 return order;
@@ -97,11 +87,29 @@ impl Lowering<'_> {
         Term::load(self.sort(id, keys, sizes, descending))
     }
 
+    /// The CPU selects, in linear time. A GPU sorts.
+    fn argselect(&mut self, id: NodeId, node: &Node, position: usize) -> Term {
+        let (keys, sizes) = self.rows_of(node.inputs[0], "a sort reads it from memory");
+        let mut order = if self.capabilities.gpu.is_some() {
+            self.sort(id, keys, sizes, false)
+        } else {
+            let kind = KernelKind::Sort { keys, descending: false, run: sizes[1], halves: None, only: Some(position) };
+            self.store_output(id, kind, sizes, DType::I32)
+        };
+        order.offset.fixed += position as isize;
+        Term::load(Access { axes: [Strides::strided(sizes[0], sizes[1] as isize)].into(), ..order })
+    }
+
     /// Sorting the indices gives each output row its sources in order, so no two threads add into one element.
     fn scatter(&mut self, id: NodeId, node: &Node, op: Reduction) -> Term {
         let (count, [rows, width]) = (self.node(node.inputs[0]).count(), [node.shape[0], node.shape[1]]);
         if count == 0 {
             return self.constant(node.dtype.into(), op.identity(node.dtype));
+        }
+        if tiling::scatters_in_one_pass(self.capabilities, count, width) {
+            let inputs = vec![self.checked_indices(id, node.inputs[0], rows), self.routine_operand(node.inputs[1])];
+            let routine = Routine { kind: RoutineKind::Scatter { op, width }, inputs };
+            return Term::load(self.call(id, routine, node.dtype, node.count()));
         }
         let [index, order] = self.sorted_indices(id, node.inputs[0], rows);
         let source = self.materialize_with(node.inputs[1], "a scatter reads it from memory", |strides| {
@@ -122,14 +130,20 @@ impl Lowering<'_> {
         }
     }
 
+    /// The indices as `i32` in memory, with -1 for one that is no row.
+    fn checked_indices(&mut self, id: NodeId, indices: NodeId, rows: usize) -> Access {
+        let (count, checked) = (self.node(indices).count(), self.checked(id, self.term(indices).clone(), rows));
+        let index = self.allocate(id, DType::I32, contiguous(count));
+        self.add_kernel(id, KernelKind::Elementwise, vec![count], checked, index.clone());
+        index
+    }
+
     /// The indices, checked, and their argsort. Scatters through the same indices share both.
     fn sorted_indices(&mut self, id: NodeId, indices: NodeId, rows: usize) -> [Access; 2] {
         if let Some(sorted) = self.sorted_indices.get(&(indices, rows)) {
             return sorted.clone();
         }
-        let (count, checked) = (self.node(indices).count(), self.checked(id, self.term(indices).clone(), rows));
-        let index = self.allocate(id, DType::I32, contiguous(count));
-        self.add_kernel(id, KernelKind::Elementwise, vec![count], checked, index.clone());
+        let (count, index) = (self.node(indices).count(), self.checked_indices(id, indices, rows));
         let sorted = [index.clone(), self.sort(id, with_axes(index, &[1, count]), [1, count], false)];
         self.sorted_indices.insert((indices, rows), sorted.clone());
         sorted

@@ -116,6 +116,11 @@ pub fn tile_candidates(gpu: &GpuLimits, step: &Step) -> Vec<Tile> {
     alternatives(gpu, step).into_iter().map(|(tile, _)| tile).collect()
 }
 
+/// Whether a scatter of so many rows leaves its indices unsorted. On the CPU, both ways give the same bits.
+pub fn scatters_in_one_pass(capabilities: &Capabilities, sources: usize, width: usize) -> bool {
+    capabilities.gpu.is_none() && width <= 16 && sources >= 256
+}
+
 /// The length of the chunks of a scan.
 pub fn scan_chunk(capabilities: &Capabilities, rows: usize, length: usize) -> usize {
     length.min(if capabilities.gpu.is_some() { gpu::SCAN_CHUNK } else { cpu::scan_chunk(rows) })

@@ -1,6 +1,6 @@
 //! The backward function of each primitive. At kinks and ties they agree with PyTorch.
 
-use std::f64::consts::FRAC_2_SQRT_PI;
+use std::f64::consts::{FRAC_2_SQRT_PI, LN_2};
 use std::sync::Arc;
 
 use tefra_graph::{AxisSet, Binary, Conv, ConvPass, Op, Reduction, Shape, Site, Unary};
@@ -34,13 +34,20 @@ fn to_save(op: &Op) -> [ToSave; 3] {
     let (none, output, first, second) = (ToSave::NOTHING, ToSave::OUTPUT, ToSave::input(0), ToSave::input(1));
     match op {
         Op::Unary(
-            Unary::Exp | Unary::FastExp | Unary::Expm1 | Unary::Sqrt | Unary::Tan | Unary::Tanh | Unary::Logistic,
+            Unary::Exp
+            | Unary::FastExp
+            | Unary::Exp2
+            | Unary::Expm1
+            | Unary::Sqrt
+            | Unary::Tan
+            | Unary::Tanh
+            | Unary::Logistic,
         ) => [output; 3],
         Op::Unary(Unary::Neg | Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc) => [none; 3],
         Op::Binary(Binary::Add | Binary::Sub) | Op::Reduce(Reduction::Sum, _) => [none; 3],
         Op::Binary(Binary::Mul) | Op::Matmul | Op::Conv(_) => [second, first, none],
         Op::Binary(Binary::Div) => [second, first | second, none],
-        Op::Binary(_) => [first | second; 3],
+        Op::Binary(_) | Op::Scatter(Reduction::Prod) => [first | second; 3],
         Op::Reduce(Reduction::Max | Reduction::Min, _) => [first | output; 3],
         Op::Unary(_) | Op::Select | Op::Reduce(..) | Op::Scatter(_) | Op::MaxPool(_) | Op::MaxPoolGrad(_) => [first; 3],
         Op::Gather(_) => [second; 3],
@@ -74,6 +81,11 @@ pub fn grad_input(op: &Op, scalar: u64, length: usize, ctx: &BackwardCtx<'_>, in
         (Op::Cumsum, _) => g.flip(-1).unary_op(Op::Cumsum, shape.into()).flip(-1),
         (&Op::Gather(axis), _) => scatter_into(g, shape, axis, &ctx.input(1)),
         (Op::Scatter(Reduction::Sum), _) => g.gathered(0, &ctx.input(0).reshaped(&[shape[0], 1]).expanded(shape)),
+        (Op::Scatter(Reduction::Prod), _) => {
+            let index = ctx.input(0);
+            let among = |op, x: &Tensor| x.scattered(op, &index, g.shape()[0]).index_select(0, &index);
+            product_gradient(&g.index_select(0, &index), &ctx.input(1), among)
+        }
         (Op::Matmul, 0) => matmul_summed_to(g, &ctx.input(1).transpose(-1, -2), shape),
         (Op::Matmul, _) => matmul_summed_to(&ctx.input(0).transpose(-1, -2), g, shape),
         (Op::Conv(conv), _) => convolution(*conv, ctx, input),
@@ -120,6 +132,8 @@ fn unary(op: Unary, ctx: &BackwardCtx<'_>) -> Tensor {
         Unary::Neg => -g,
         Unary::Abs => g * x().sign(),
         Unary::Exp | Unary::FastExp => g * y(),
+        Unary::Exp2 => g * y() * constant(LN_2),
+        Unary::Atan => g / (x().square() + constant(1)),
         Unary::Expm1 => g * (y() + constant(1)),
         Unary::Log => g / x(),
         Unary::Log1p => g / (x() + constant(1)),
@@ -155,6 +169,8 @@ fn binary(op: Binary, ctx: &BackwardCtx<'_>, first: bool) -> Tensor {
             let radius = a().square() + b().square();
             radius.eq(constant(0)).where_cond(constant(0), g * if first { b() } else { -a() } / &radius)
         }
+        (Binary::Copysign, true) => g * a().sign() * g.ones_like().copysign(b()),
+        (Binary::Copysign | Binary::And | Binary::Or | Binary::Xor, _) => g.zeros_like(),
         (Binary::Max | Binary::Min, _) => {
             let lost = if (op == Binary::Max) == first { a().lt(b()) } else { a().gt(b()) };
             lost.where_cond(constant(0), a().eq(b()).where_cond(g * constant(0.5), g))
@@ -174,31 +190,42 @@ fn reduction(op: Reduction, axes: AxisSet, ctx: &BackwardCtx<'_>) -> Tensor {
             let chosen = ctx.input(0).eq(ctx.output().reshaped(&kept)).to_dtype(g.dtype());
             g / total(&chosen) * chosen
         }
-        // The product of the others, without dividing by zero. The sum of the other zeros is zero too, but it has the
-        // right derivative where there is exactly one.
-        Reduction::Prod => {
-            let x = ctx.input(0);
-            let is_zero = x.eq(constant(0));
-            let (zero_part, rest) = (is_zero.where_cond(&x, constant(0)), is_zero.where_cond(constant(1), &x));
-            let other_zeros = total(&is_zero) - is_zero;
-            let with_one = other_zeros.eq(constant(1)).where_cond(total(&zero_part) - zero_part, constant(0));
-            g * (rest.reduced(Reduction::Prod, axes, true) / rest)
-                * other_zeros.eq(constant(0)).where_cond(constant(1), with_one)
-        }
+        Reduction::Prod => product_gradient(&g, &ctx.input(0), |op, x| x.reduced(op, axes, true)),
     }
 }
 
-/// The three passes are the partial derivatives of one trilinear form, so each one's gradients are the other two.
-fn convolution(conv: Conv, ctx: &BackwardCtx<'_>, input: usize) -> Tensor {
-    let (g, other) = (ctx.grad_output, &ctx.input(1 - input));
-    let (pass, operands) = match (conv.pass, input) {
+/// `g` times the product of each element's fellow factors, without dividing by zero. `among` reduces each group of
+/// factors, in a shape that broadcasts to `x`.
+fn product_gradient(g: &Tensor, x: &Tensor, among: impl Fn(Reduction, &Tensor) -> Tensor) -> Tensor {
+    let is_zero = x.eq(constant(0));
+    let (zero_part, rest) = (is_zero.where_cond(x, constant(0)), is_zero.where_cond(constant(1), x));
+    let other_zeros = among(Reduction::Sum, &is_zero) - is_zero;
+    // The sum of the other zeros is zero too, but it has the right derivative where there is exactly one.
+    let with_one = other_zeros.eq(constant(1)).where_cond(among(Reduction::Sum, &zero_part) - zero_part, constant(0));
+    g * (among(Reduction::Prod, &rest) / rest) * other_zeros.eq(constant(0)).where_cond(constant(1), with_one)
+}
+
+/// The pass that gives the gradient of one operand of another, and its operands. The three passes are the partial
+/// derivatives of one trilinear form, so each one's gradients are the other two.
+pub fn conv_gradient_pass<'a>(
+    pass: ConvPass,
+    input: usize,
+    g: &'a Tensor,
+    other: &'a Tensor,
+) -> (ConvPass, [&'a Tensor; 2]) {
+    match (pass, input) {
         (ConvPass::Forward, 0) => (ConvPass::InputGrad, [g, other]),
         (ConvPass::Forward, _) => (ConvPass::WeightGrad, [g, other]),
         (ConvPass::InputGrad, 0) => (ConvPass::Forward, [g, other]),
         (ConvPass::InputGrad, _) => (ConvPass::WeightGrad, [other, g]),
         (ConvPass::WeightGrad, 0) => (ConvPass::Forward, [other, g]),
         (ConvPass::WeightGrad, _) => (ConvPass::InputGrad, [other, g]),
-    };
+    }
+}
+
+fn convolution(conv: Conv, ctx: &BackwardCtx<'_>, input: usize) -> Tensor {
+    let (g, other) = (ctx.grad_output, &ctx.input(1 - input));
+    let (pass, operands) = conv_gradient_pass(conv.pass, input, g, other);
     Tensor::primitive(Op::Conv(Conv { pass, ..conv }), &operands, g.dtype(), ctx.input_shape(input).into())
 }
 

@@ -15,6 +15,7 @@ mod node;
 mod saved_tensor;
 
 pub use backward::{Gradients, gradient_map};
+pub use derivatives::conv_gradient_pass;
 pub use grad::{Grad, custom_gradient};
 pub use grad_hook::backward_with_grad_hook;
 pub use node::{BackwardCtx, GradInputs, GradNode, ToSave, fresh_id, leaf, leaf_id};

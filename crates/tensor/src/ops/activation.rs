@@ -13,6 +13,8 @@ use crate::{Axis, Operand, Tensor};
 /// `sqrt(2 / pi)`.
 const GELU_SCALE: f64 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 const GELU_CUBIC: f64 = 0.044715;
+const SELU_ALPHA: f64 = 1.6732632423543772;
+const SELU_SCALE: f64 = 1.0507009873554805;
 
 /// The standard normal distribution function.
 fn normal_cdf(x: &Tensor) -> Tensor {
@@ -150,6 +152,40 @@ impl Tensor {
         self.with_derivative(
             |x| x.gt(constant(0)).where_cond(x, x.expm1() * alpha),
             move |x| x.gt(constant(0)).where_cond(constant(1), x.clamp_max(constant(0)).exp() * alpha),
+        )
+    }
+
+    /// The scaled [`Tensor::elu`] that keeps a mean of 0 and a variance of 1.
+    #[track_caller]
+    pub fn selu(&self) -> Self {
+        self.expect_float("selu");
+        (self.to_f32().elu_with(SELU_ALPHA) * constant(SELU_SCALE)).to_dtype(self.dtype())
+    }
+
+    /// `x` held between 0 and 6.
+    #[track_caller]
+    pub fn relu6(&self) -> Self {
+        self.hardtanh(0.0, 6.0)
+    }
+
+    /// As [`Tensor::leaky_relu`], with a learnable slope: one, or one for each channel of `[batch, channels, ..]`.
+    #[track_caller]
+    pub fn prelu(&self, weight: &Self) -> Self {
+        self.expect_float("prelu");
+        weight.expect_float("prelu");
+        let channels = self.shape().get(1).copied().unwrap_or(1);
+        let fits = weight.rank() <= 1 && [1, channels].contains(&weight.numel());
+        assert!(fits, "prelu: shape {:?} takes 1 or {channels} slopes, but got {:?}", self.shape(), weight.shape());
+        self.gt(constant(0)).where_cond(self, (self * weight.along(1, self.rank())).to_dtype(self.dtype()))
+    }
+
+    /// `clamp(x + 3, 0, 6) / 6`.
+    #[track_caller]
+    pub fn hardsigmoid(&self) -> Self {
+        self.expect_float("hardsigmoid");
+        self.with_derivative(
+            |x| (x + constant(3)).clamp(constant(0), constant(6)) / constant(6),
+            |x| x.abs().lt(constant(3)).where_cond(constant(1.0 / 6.0), constant(0.0)),
         )
     }
 

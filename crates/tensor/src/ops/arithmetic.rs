@@ -11,12 +11,12 @@ pub(super) fn device_of(a: &Arg<'_>, b: &Arg<'_>) -> Device {
     a.tensor().or(b.tensor()).expect("one operand is a tensor").device()
 }
 
-/// A primitive of two operands, of which at least one is a tensor. `Div`, `Pow` and `Atan2` give floats.
+/// A primitive of two operands, of which at least one is a tensor. `Div`, `Pow`, `Atan2` and `Copysign` give floats.
 #[track_caller]
 pub(super) fn binary(op: Binary, a: Arg<'_>, b: Arg<'_>) -> Tensor {
     let common = result_type(&a, &b);
     let (op, dtype) = match (op, common) {
-        (Binary::Div | Binary::Pow | Binary::Atan2, _) => (op, floating(common)),
+        (Binary::Div | Binary::Pow | Binary::Atan2 | Binary::Copysign, _) => (op, floating(common)),
         (Binary::Add, DType::Bool) => (Binary::Max, common),
         (Binary::Mul, DType::Bool) => (Binary::Min, common),
         (Binary::Sub | Binary::Rem, DType::Bool) => {

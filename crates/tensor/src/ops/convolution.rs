@@ -3,6 +3,7 @@
 use tefra_graph::{ConvPass, Op, Shape, SlidingWindow};
 
 use super::check::per_axis;
+use super::convolution3d::Conv3d;
 use super::options::{Conv, ConvTranspose};
 use crate::Tensor;
 
@@ -17,7 +18,7 @@ pub(super) struct WindowAxis {
 
 impl WindowAxis {
     /// The height axis of a sequence that is treated as an image.
-    const UNIT: Self = Self { kernel: 1, stride: 1, padding: 0, dilation: 1 };
+    pub const UNIT: Self = Self { kernel: 1, stride: 1, padding: 0, dilation: 1 };
 
     pub fn each([kernel, stride, padding, dilation]: [&[usize]; 4]) -> Vec<Self> {
         let window =
@@ -28,6 +29,11 @@ impl WindowAxis {
     /// From the first tap to the last, both included.
     pub fn extent(self) -> usize {
         self.dilation.saturating_mul(self.kernel - 1).saturating_add(1)
+    }
+
+    /// The number of windows that fit an axis with its padding, if any does.
+    pub fn count(self, size: usize) -> Option<usize> {
+        Some((size + 2 * self.padding).checked_sub(self.extent())? / self.stride + 1)
     }
 
     /// The primitive's form, for images and outputs no longer than `size`.
@@ -91,21 +97,28 @@ impl Operands<'_> {
             [first, second, if sizes.len() == 1 { 1 } else { sizes[0] }, sizes[sizes.len() - 1]][..].into()
         };
         let (images, longest) = (batch.iter().product(), sizes.iter().chain(output).copied().max().unwrap_or(0));
-        let sliding = WindowAxis::sliding(self.name, axes, longest);
-        let op = Op::Conv(tefra_graph::Conv { pass: self.pass, sliding, groups: self.groups as u32 });
+        let sliding = WindowAxis::sliding(self.name, &axes[self.spatial.saturating_sub(2)..], longest);
         let (input, weight) = (self.input.autocasted(), self.weight.autocasted());
         input.expect_same_dtype(self.name, &weight);
-        let input = input.reshaped(&image(images, own_channels, sizes));
-        let weight = weight.reshaped(&image(w[0], w[1], kernel));
-        let shape = image(images, channels, output);
-        let result = match bias {
-            Some(bias) => {
-                bias.expect_shape(self.name, "a bias", &[channels]);
-                let bias = bias.autocasted();
-                input.expect_same_dtype(self.name, &bias);
-                Tensor::gemm_with_bias(op, [&input, &weight], shape, &bias.along(0, 3))
+        if let Some(bias) = bias {
+            bias.expect_shape(self.name, "a bias", &[channels]);
+            input.expect_same_dtype(self.name, &bias.autocasted());
+        }
+        let result = if let (&[d, h, w], &[od, oh, ow]) = (sizes, output) {
+            assert!(d > 0, "{}: an input of shape {x:?} has no slices", self.name);
+            let given = [images, own_channels, d, h, w];
+            let [x, w, y] = self.pass.roles(given, weight.dims(), [images, channels, od, oh, ow]);
+            let conv = Conv3d { depth: axes[0], sliding, groups: self.groups, x, w, y };
+            let sums = conv.run(self.pass, [&input.reshaped(&given), &weight]);
+            if let Some(bias) = bias { sums + bias.autocasted().along(0, 4) } else { sums }.to_dtype(input.dtype())
+        } else {
+            let op = Op::Conv(tefra_graph::Conv { pass: self.pass, sliding, groups: self.groups as u32 });
+            let input = input.reshaped(&image(images, own_channels, sizes));
+            let (weight, shape) = (weight.reshaped(&image(w[0], w[1], kernel)), image(images, channels, output));
+            match bias {
+                Some(bias) => Tensor::gemm_with_bias(op, [&input, &weight], shape, &bias.autocasted().along(0, 3)),
+                None => Tensor::primitive(op, &[&input, &weight], input.dtype(), shape),
             }
-            None => Tensor::primitive(op, &[&input, &weight], input.dtype(), shape),
         };
         result.reshaped(&[batch, &[channels], output].concat())
     }
@@ -137,6 +150,18 @@ impl Tensor {
         self.convolve("conv2d", 2, weight, bias, &options)
     }
 
+    /// As [`Tensor::conv2d`], for volumes `[batch, in, depth, height, width]`.
+    #[track_caller]
+    pub fn conv3d(&self, weight: &Self, bias: Option<&Self>) -> Self {
+        self.conv3d_with(weight, bias, Conv::new())
+    }
+
+    /// As [`Tensor::conv2d_with`], for volumes.
+    #[track_caller]
+    pub fn conv3d_with(&self, weight: &Self, bias: Option<&Self>, options: Conv) -> Self {
+        self.convolve("conv3d", 3, weight, bias, &options)
+    }
+
     #[track_caller]
     fn convolve(&self, name: &str, spatial: usize, weight: &Self, bias: Option<&Self>, options: &Conv) -> Self {
         let operands = Operands { name, input: self, weight, groups: options.groups, pass: ConvPass::Forward, spatial };
@@ -149,10 +174,8 @@ impl Tensor {
             return operands.apply(&WindowAxis::each([kernel, &stride, &padding, &dilation]), sizes, bias);
         };
         let axes = WindowAxis::each([kernel, &stride, &per_axis(name, "padding", padding, spatial, 0), &dilation]);
-        let count = |(window, size): (&WindowAxis, &usize)| {
-            Some((size + 2 * window.padding).checked_sub(window.extent())? / window.stride + 1)
-        };
-        let Some(output) = axes.iter().zip(sizes).map(count).collect::<Option<Shape>>() else {
+        let Some(output) = axes.iter().zip(sizes).map(|(window, &size)| window.count(size)).collect::<Option<Shape>>()
+        else {
             panic!(
                 "{name}: a weight of shape {:?} with dilation {dilation:?} is larger than an input of shape {:?} with \
                  padding {padding:?}",
@@ -161,6 +184,18 @@ impl Tensor {
             )
         };
         operands.apply(&axes, &output, bias)
+    }
+
+    /// The transpose of [`Tensor::conv1d`], with a weight `[in, out, taps]`.
+    #[track_caller]
+    pub fn conv_transpose1d(&self, weight: &Self, bias: Option<&Self>) -> Self {
+        self.conv_transpose1d_with(weight, bias, ConvTranspose::new())
+    }
+
+    /// As [`Tensor::conv_transpose1d`]. With groups, the weight is `[in, out / groups, taps]`.
+    #[track_caller]
+    pub fn conv_transpose1d_with(&self, weight: &Self, bias: Option<&Self>, options: ConvTranspose) -> Self {
+        self.convolve_transposed("conv_transpose1d", 1, weight, bias, &options)
     }
 
     /// The transpose of [`Tensor::conv2d`], with a weight `[in, out, rows, columns]`.
@@ -172,13 +207,38 @@ impl Tensor {
     /// As [`Tensor::conv_transpose2d`]. With groups, the weight is `[in, out / groups, rows, columns]`.
     #[track_caller]
     pub fn conv_transpose2d_with(&self, weight: &Self, bias: Option<&Self>, options: ConvTranspose) -> Self {
-        let (name, groups) = ("conv_transpose2d", options.groups);
-        let operands = Operands { name, input: self, weight, groups, pass: ConvPass::InputGrad, spatial: 2 };
+        self.convolve_transposed("conv_transpose2d", 2, weight, bias, &options)
+    }
+
+    /// As [`Tensor::conv_transpose2d`], for volumes.
+    #[track_caller]
+    pub fn conv_transpose3d(&self, weight: &Self, bias: Option<&Self>) -> Self {
+        self.conv_transpose3d_with(weight, bias, ConvTranspose::new())
+    }
+
+    /// As [`Tensor::conv_transpose2d_with`], for volumes.
+    #[track_caller]
+    pub fn conv_transpose3d_with(&self, weight: &Self, bias: Option<&Self>, options: ConvTranspose) -> Self {
+        self.convolve_transposed("conv_transpose3d", 3, weight, bias, &options)
+    }
+
+    #[track_caller]
+    fn convolve_transposed(
+        &self,
+        name: &str,
+        spatial: usize,
+        weight: &Self,
+        bias: Option<&Self>,
+        options: &ConvTranspose,
+    ) -> Self {
+        let operands =
+            Operands { name, input: self, weight, groups: options.groups, pass: ConvPass::InputGrad, spatial };
         let (sizes, kernel, _) = operands.sizes();
-        let stride = per_axis(name, "stride", &options.stride, 2, 1);
-        let padding = per_axis(name, "padding", &options.padding, 2, 0);
-        let axes = WindowAxis::each([kernel, &stride, &padding, &per_axis(name, "dilation", &options.dilation, 2, 1)]);
-        let extra = per_axis(name, "output_padding", &options.output_padding, 2, 0);
+        let stride = per_axis(name, "stride", &options.stride, spatial, 1);
+        let padding = per_axis(name, "padding", &options.padding, spatial, 0);
+        let dilation = per_axis(name, "dilation", &options.dilation, spatial, 1);
+        let axes = WindowAxis::each([kernel, &stride, &padding, &dilation]);
+        let extra = per_axis(name, "output_padding", &options.output_padding, spatial, 0);
         let mut output = Shape::new();
         for ((window, &size), &added) in axes.iter().zip(sizes).zip(&extra) {
             let below = added < window.stride.max(window.dilation);

@@ -165,6 +165,12 @@ impl Tensor {
         })
     }
 
+    /// This value, with the gradient of an equal tensor that would cost more to compute, and so never is.
+    #[track_caller]
+    pub(super) fn with_gradient_of(self, equal: &Self) -> Self {
+        self.with_unary_grad_fn(equal, ToSave::NOTHING, |ctx| ctx.grad_output.clone())
+    }
+
     /// -1, 0 or 1. As in PyTorch, the sign of NaN is 0.
     #[track_caller]
     pub fn sign(&self) -> Self {

@@ -122,22 +122,12 @@ impl Tensor {
     /// This tensor with a vector of values at flat offsets, as `torch.put`.
     #[track_caller]
     pub(super) fn put(&self, offsets: &Self, values: &Self) -> Self {
-        if offsets.numel() == 0 {
-            return self.flat().index_add(0, offsets, values).reshaped(self.shape());
-        }
-        let (order, offsets) = (offsets.arange_along(0), offsets.clone());
-        let last = order.unsqueeze(1).scattered(Reduction::Max, &offsets, self.numel()).flat();
-        let written = values.detach().gathered(0, &last.maximum(constant(0)));
-        let (is_written, stays) = (last.ge(constant(0)), last.gathered(0, &offsets).eq(order));
-        let written = written.with_unary_grad_fn(values, ToSave::NOTHING, move |ctx| {
-            stays.where_cond(ctx.grad_output.gathered(0, &offsets), constant(0))
-        });
-        is_written.where_cond(written, self.flat()).reshaped(self.shape())
+        self.flat().put_slices(0, offsets, values).reshaped(self.shape())
     }
 
     /// The flat offsets that an index names, as a vector.
     #[track_caller]
-    fn scatter_offsets(&self, name: &str, axis: usize, index: &Self) -> Self {
+    pub(super) fn scatter_offsets(&self, name: &str, axis: usize, index: &Self) -> Self {
         let Some(index) = self.index_per_element(name, axis, index) else { return index.flat() };
         let shape: Shape = if self.rank() == 0 { [1][..].into() } else { self.shape().into() };
         let stride: usize = shape[axis + 1..].iter().product();
@@ -147,7 +137,7 @@ impl Tensor {
 
     /// The elements of a source that an index uses, as a vector.
     #[track_caller]
-    fn scatter_source(&self, name: &str, index: &Self, source: &Self) -> Self {
+    pub(super) fn scatter_source(&self, name: &str, index: &Self, source: &Self) -> Self {
         self.expect_same_dtype(name, source);
         if index.numel() == 0 {
             return source.flat().leading(0, 0);

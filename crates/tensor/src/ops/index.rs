@@ -225,8 +225,7 @@ impl ResolvedIndex {
         for (axis, index) in &self.tensors {
             let size = self.shape[*axis];
             common_shape("index", flat.shape(), index.shape());
-            let wraps = index.lt(constant(0)).logical_and(index.ge(constant(-(size as i64))));
-            flat = flat * constant(size) + wraps.where_cond(index + constant(size), index).checked_index(size);
+            flat = flat * constant(size) + index.wrapped_index(size);
         }
         let shape = [&merged.shape()[..place], flat.shape(), &merged.shape()[place + 1..]].concat();
         merged.index_select(place, &flat.flat()).reshaped(&shape)

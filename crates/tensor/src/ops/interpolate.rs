@@ -12,7 +12,7 @@ const CUBIC: f64 = -0.75;
 
 /// The weight of a tap at a distance of at most 1 (`near`), or from 1 to 2.
 #[track_caller]
-fn cubic_weight(distance: &Tensor, near: bool) -> Tensor {
+pub(super) fn cubic_weight(distance: &Tensor, near: bool) -> Tensor {
     if near {
         (distance * constant(CUBIC + 2.0) - constant(CUBIC + 3.0)) * distance.square() + constant(1)
     } else {
@@ -37,7 +37,7 @@ impl Tensor {
     /// As [`Tensor::interpolate`], in any mode.
     #[track_caller]
     pub fn interpolate_with(&self, resize: Resize<'_>, options: Interpolate) -> Self {
-        let (shape, Interpolate { mode, align_corners }) = (self.shape(), options);
+        let (shape, Interpolate { mode, align_corners, antialias }) = (self.shape(), options);
         let has_elements = shape.len() > 2 && !shape[1..].contains(&0);
         assert!(
             has_elements,
@@ -45,6 +45,7 @@ impl Tensor {
         );
         let blends = matches!(mode, Interpolation::Linear | Interpolation::Cubic);
         assert!(blends || !align_corners, "interpolate: align_corners is for the linear and cubic modes, not {mode:?}");
+        assert!(blends || !antialias, "interpolate: antialias is for the linear and cubic modes, not {mode:?}");
         let sizes = &shape[2..];
         // For each axis: its new size, and the distance in the input between neighbours in the output.
         let (given, axes): (usize, Vec<(usize, f64)>) = match resize {
@@ -75,7 +76,10 @@ impl Tensor {
         let mut x = if picks { self.alias() } else { self.to_f32() };
         for (axis, (count, step)) in (2..).zip(axes) {
             let step = if align_corners { (shape[axis] - 1) as f64 / (count - 1).max(1) as f64 } else { step };
-            x = x.resampled(axis, count, step, mode, align_corners);
+            x = match antialias {
+                true => x.antialiased(axis, count, step, mode),
+                false => x.resampled(axis, count, step, mode, align_corners),
+            };
         }
         x.to_dtype(self.dtype())
     }

@@ -112,6 +112,16 @@ impl Norm {
     }
 }
 
+/// Moves a running mean and variance toward a mean and a biased variance of `count` values.
+#[track_caller]
+fn update_running(running: (&mut Tensor, &mut Tensor), [mean, variance]: [&Tensor; 2], count: usize, momentum: f64) {
+    let unbiased = variance * constant(count as f64 / (count - 1) as f64);
+    for (running, batch) in [(running.0, mean), (running.1, &unbiased)] {
+        let updated = running.detach().to_f32() * (1.0 - momentum) + batch.flat() * momentum;
+        *running = updated.to_dtype(running.dtype());
+    }
+}
+
 /// A weight and a bias, checked to have one shape and given another.
 #[track_caller]
 fn reshape_affine(
@@ -243,16 +253,44 @@ impl Tensor {
         );
         let norm = Norm { dims, centers: true, eps };
         let (statistics, variance) = norm.channel_statistics(&self.detach());
-        if let (Some((running_mean, running_variance)), Some(mean), 1..) = (running, &statistics.mean, dims.count) {
-            let unbiased = variance * constant(dims.count as f64 / (dims.count - 1) as f64);
-            for (running, batch) in [(running_mean, mean), (running_variance, &unbiased)] {
-                let updated = running.detach().to_f32() * (1.0 - momentum) + batch.flat() * momentum;
-                *running = updated.to_dtype(running.dtype());
-            }
+        if let (Some(running), Some(mean), 1..) = (running, &statistics.mean, dims.count) {
+            update_running(running, [mean, &variance], dims.count, momentum);
         }
         let zeros = self.zeros_of(&channel_shape);
         let weight = weight.unwrap_or_else(|| zeros.ones_like());
         norm.apply_per_channel(self, statistics, &weight, bias.as_ref().unwrap_or(&zeros))
+    }
+
+    /// As [`Tensor::batch_norm`], but in training each channel of each sample has statistics of its own. The running
+    /// ones move toward their mean over the batch. Without running statistics, it is always in training.
+    #[track_caller]
+    pub fn instance_norm(
+        &self,
+        running: Option<(&mut Self, &mut Self)>,
+        weight: Option<&Self>,
+        bias: Option<&Self>,
+        options: BatchNormOptions,
+    ) -> Self {
+        const NAME: &str = "instance_norm";
+        self.expect_float(NAME);
+        let &[batch, channels, _, ..] = self.shape() else {
+            panic!("{NAME}: expected [batch, channels, ..] with at least 3 axes, but the shape is {:?}", self.shape())
+        };
+        let affine = reshape_affine(NAME, [weight, bias], &[channels], &[channels, 1]);
+        for statistic in running.iter().flat_map(|(mean, variance)| [mean, variance]) {
+            statistic.expect_shape(NAME, "running statistics", &[channels]);
+        }
+        if running.is_some() && !options.training {
+            return self.batch_norm(running, weight, bias, options);
+        }
+        let x = self.flatten(2, -1);
+        let norm = Norm { dims: ReduceDims::with_keepdim(&x, [2]), centers: true, eps: options.eps };
+        assert!(norm.dims.count != 1, "{NAME}: each channel needs several values, but the shape is {:?}", self.shape());
+        let (statistics, variance) = norm.statistics(&x.detach());
+        if let (Some(running), Some(mean), 1.., 1..) = (running, &statistics.mean, batch, norm.dims.count) {
+            update_running(running, [&mean.mean(0), &variance.mean(0)], norm.dims.count, options.momentum);
+        }
+        norm.apply(&x, statistics, affine).reshaped(self.shape())
     }
 
     /// Divided by the Euclidean norm over some axes, or by 1e-12 where that is less.

@@ -26,7 +26,7 @@ macro_rules! builders {
         #[derive(Clone, Debug)]
         #[must_use]
         pub struct $name {
-            $(pub(super) $field: $type,)*
+            $(pub(in crate::ops) $field: $type,)*
         }
 
         impl Default for $name {
@@ -65,7 +65,7 @@ fn some_tensor(tensor: &Tensor) -> Option<Tensor> {
 }
 
 builders! {
-    /// For [`Tensor::conv1d_with`] and [`Tensor::conv2d_with`]. A size is one number, or one for each spatial axis.
+    /// For [`Tensor::conv2d_with`] and its kin. A size is one number, or one for each spatial axis.
     Conv {
         /// The distance between outputs; 1 by default.
         stride(impl Sizes): List = list(1), list;
@@ -133,9 +133,11 @@ builders! {
         mode(Interpolation): Interpolation = Interpolation::Nearest, identity;
         /// Whether the centres of the corner elements coincide, rather than their outer edges. Linear and cubic only.
         align_corners(bool): bool = false, identity;
+        /// Whether shrinking widens the filter, so that every element counts. Linear and cubic only.
+        antialias(bool): bool = false, identity;
     }
 
-    /// For [`Tensor::batch_norm`].
+    /// For [`Tensor::batch_norm`] and [`Tensor::instance_norm`].
     BatchNormOptions {
         /// Whether to use the batch's statistics, and update the running ones.
         training(bool): bool = false, identity;
@@ -268,6 +270,12 @@ macro_rules! from_reduction {
     )*};
 }
 from_reduction!(CrossEntropy NllLoss HuberLoss SmoothL1Loss Bce BceWithLogits KlDiv);
+
+mod functional;
+mod math;
+
+pub use functional::*;
+pub use math::*;
 
 /// How the losses of the elements become the result. Every loss's `_with` takes one in place of its builder.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,4 +1,4 @@
-//! Pooling. Images are `[batch, channels, height, width]`, or the same without the batch.
+//! Pooling of sequences `[batch, channels, length]`, images and volumes, or of the same without the batch.
 
 use tefra_graph::{DType, Op};
 
@@ -6,43 +6,111 @@ use super::check::per_axis;
 use super::convolution::WindowAxis;
 use super::options::{AvgPool, MaxPool, PadMode, Rounding};
 use crate::args::constant;
-use crate::{Sizes, Tensor};
+use crate::{Device, Sizes, Tensor};
+
+/// Declares the pools over some number of spatial axes.
+macro_rules! pools {
+    ($spatial:literal: $max:ident $max_with:ident, $avg:ident $avg_with:ident, $adaptive_max:ident $adaptive_avg:ident) => {
+        /// The largest element of each window; the windows do not overlap. The first of equals gets the gradient.
+        #[track_caller]
+        pub fn $max(&self, kernel_size: impl Sizes) -> Self {
+            self.$max_with(kernel_size, MaxPool::new())
+        }
+
+        #[doc = concat!("As [`Tensor::", stringify!($max), "`], with any windows.")]
+        #[track_caller]
+        pub fn $max_with(&self, kernel_size: impl Sizes, options: MaxPool) -> Self {
+            let (axes, counts) = self.windows(stringify!($max), $spatial, &kernel_size, &options);
+            self.maxima(stringify!($max), &axes, &counts)
+        }
+
+        /// The mean of each window; the windows do not overlap.
+        #[track_caller]
+        pub fn $avg(&self, kernel_size: impl Sizes) -> Self {
+            self.$avg_with(kernel_size, AvgPool::new())
+        }
+
+        #[doc = concat!("As [`Tensor::", stringify!($avg), "`], with any windows and divisor.")]
+        #[track_caller]
+        pub fn $avg_with(&self, kernel_size: impl Sizes, options: AvgPool) -> Self {
+            self.means(stringify!($avg), $spatial, &kernel_size, options)
+        }
+
+        /// The maxima of as many windows as `output_size` says, which cover each axis as evenly as they can.
+        #[track_caller]
+        pub fn $adaptive_max(&self, output_size: impl Sizes) -> Self {
+            let name = stringify!($adaptive_max);
+            self.adaptive_maxima(name, &self.output_size(name, $spatial, &output_size))
+        }
+
+        /// The means of as many windows as `output_size` says, which cover each axis as evenly as they can.
+        #[track_caller]
+        pub fn $adaptive_avg(&self, output_size: impl Sizes) -> Self {
+            self.adaptive_means(&self.output_size(stringify!($adaptive_avg), $spatial, &output_size))
+        }
+    };
+}
+
+/// The `count` windows that cover an axis of `size`, as indices `[count, longest]`, and which of those lie in their
+/// window. The others repeat its first.
+#[track_caller]
+fn adaptive_windows(size: usize, count: usize, device: Device) -> (Tensor, Tensor) {
+    let longest = (0..count).map(|at| ((at + 1) * size).div_ceil(count) - at * size / count).max().unwrap_or(1);
+    let dtype = if i32::try_from((count + 1) * (size + 1)).is_ok() { DType::I32 } else { DType::I64 };
+    let scaled = Tensor::iota([count, 1][..].into(), device).to_dtype(dtype) * constant(size);
+    let start = scaled.div_with(constant(count.max(1)), Rounding::Trunc);
+    let end = (scaled + constant(size + count - 1)).div_with(constant(count.max(1)), Rounding::Trunc);
+    let index = &start + Tensor::iota([1, longest][..].into(), device);
+    let inside = index.lt(end);
+    (inside.where_cond(index, start), inside)
+}
 
 impl Tensor {
-    /// The largest element of each window; the windows do not overlap. The first of equals gets the gradient.
+    pools!(1: max_pool1d max_pool1d_with, avg_pool1d avg_pool1d_with, adaptive_max_pool1d adaptive_avg_pool1d);
+    pools!(2: max_pool2d max_pool2d_with, avg_pool2d avg_pool2d_with, adaptive_max_pool2d adaptive_avg_pool2d);
+    pools!(3: max_pool3d max_pool3d_with, avg_pool3d avg_pool3d_with, adaptive_max_pool3d adaptive_avg_pool3d);
+
+    /// Max pooling of the last axes, with so many windows along each.
     #[track_caller]
-    pub fn max_pool2d(&self, kernel_size: impl Sizes) -> Self {
-        self.max_pool2d_with(kernel_size, MaxPool::new())
+    fn maxima(&self, name: &str, axes: &[WindowAxis], counts: &[usize]) -> Self {
+        let (outer, sizes) = self.shape().split_at(self.rank() - axes.len());
+        let (batch, channels) = (outer[..outer.len() - 1].iter().product(), outer[outer.len() - 1]);
+        let pooled = match (sizes, counts) {
+            (&[length], &[count]) => {
+                self.reshaped(&[batch, channels, 1, length]).image_maxima(name, [WindowAxis::UNIT, axes[0]], [1, count])
+            }
+            // Each slice is pooled first, so that of equals the first in row-major order stays.
+            (&[depth, height, width], &[slices, rows, columns]) => {
+                let images = self.reshaped(&[batch, channels, depth, height, width]).transpose(1, 2).flatten(0, 1);
+                let images = images.image_maxima(name, [axes[1], axes[2]], [rows, columns]);
+                let stacks = images.reshaped(&[batch, depth, channels, rows * columns]).transpose(1, 2);
+                stacks.image_maxima(name, [axes[0], WindowAxis::UNIT], [slices, rows * columns])
+            }
+            _ => {
+                let images = self.reshaped(&[batch, channels, sizes[0], sizes[1]]);
+                images.image_maxima(name, [axes[0], axes[1]], [counts[0], counts[1]])
+            }
+        };
+        pooled.reshaped(&[outer, counts].concat())
     }
 
-    /// As [`Tensor::max_pool2d`], with any windows.
+    /// [`Op::MaxPool`].
     #[track_caller]
-    pub fn max_pool2d_with(&self, kernel_size: impl Sizes, options: MaxPool) -> Self {
-        let (axes, [rows, columns]) = self.windows("max_pool2d", &kernel_size, &options);
-        let (outer, image) = self.shape().split_at(self.rank() - 2);
-        let outer = if outer.len() == 1 { [1, outer[0]] } else { [outer[0], outer[1]] };
-        let sliding = WindowAxis::sliding("max_pool2d", &axes, image[0].max(image[1]).max(rows).max(columns));
-        let x = self.reshaped(&[&outer, image].concat());
-        let shape = [outer[0], outer[1], rows, columns][..].into();
-        Self::primitive(Op::MaxPool(sliding), &[&x.detach(), &x], x.dtype(), shape)
-            .reshaped(&[&self.shape()[..self.rank() - 2], &[rows, columns]].concat())
+    fn image_maxima(&self, name: &str, axes: [WindowAxis; 2], [rows, columns]: [usize; 2]) -> Self {
+        let [batch, channels, height, width] = self.dims();
+        let sliding = WindowAxis::sliding(name, &axes, height.max(width).max(rows).max(columns));
+        let shape = [batch, channels, rows, columns][..].into();
+        Self::primitive(Op::MaxPool(sliding), &[&self.detach(), self], self.dtype(), shape)
     }
 
-    /// The mean of each window; the windows do not overlap.
     #[track_caller]
-    pub fn avg_pool2d(&self, kernel_size: impl Sizes) -> Self {
-        self.avg_pool2d_with(kernel_size, AvgPool::new())
-    }
-
-    /// As [`Tensor::avg_pool2d`], with any windows and divisor.
-    #[track_caller]
-    pub fn avg_pool2d_with(&self, kernel_size: impl Sizes, options: AvgPool) -> Self {
+    fn means(&self, name: &str, spatial: usize, kernel_size: &impl Sizes, options: AvgPool) -> Self {
         let AvgPool { stride, padding, ceil_mode, count_include_pad, divisor_override } = options;
-        assert!(divisor_override != Some(0), "avg_pool2d: the divisor is zero");
+        assert!(divisor_override != Some(0), "{name}: the divisor is zero");
         let (axes, counts) =
-            self.windows("avg_pool2d", &kernel_size, &MaxPool { stride, padding, ceil_mode, ..MaxPool::new() });
+            self.windows(name, spatial, kernel_size, &MaxPool { stride, padding, ceil_mode, ..MaxPool::new() });
         let (mut windows, mut divisor) = (self.to_f32(), self.zeros_of(&[]).to_f32() + constant(1));
-        for ((axis, window), count) in (self.rank() - 2..).zip(axes).zip(counts) {
+        for ((axis, window), count) in (self.rank() - spatial..).zip(axes).zip(counts) {
             let (size, reach) = (self.shape()[axis], (count - 1) * window.stride + window.kernel);
             let added = [window.padding, reach.saturating_sub(size + window.padding)];
             windows = windows.extended(axis, added, PadMode::Constant(0.into())).leading(axis, reach);
@@ -61,7 +129,7 @@ impl Tensor {
             }
             windows = windows.unfold(axis, window.kernel, window.stride);
         }
-        let sums = windows.sum([-2, -1]);
+        let sums = windows.sum(Vec::from_iter(self.rank()..windows.rank()));
         match divisor_override {
             Some(divisor) => sums / divisor,
             None => sums / divisor,
@@ -71,16 +139,22 @@ impl Tensor {
 
     /// The checked windows of a pooling, and their number along each axis.
     #[track_caller]
-    fn windows(&self, name: &str, kernel_size: &impl Sizes, options: &MaxPool) -> (Vec<WindowAxis>, [usize; 2]) {
-        self.expect_images(name);
+    fn windows(
+        &self,
+        name: &str,
+        spatial: usize,
+        kernel_size: &impl Sizes,
+        options: &MaxPool,
+    ) -> (Vec<WindowAxis>, Vec<usize>) {
+        self.expect_spatial(name, spatial);
         let (given, shape) = (kernel_size.list(), self.shape());
-        assert!(shape[self.rank() - 3] > 0, "{name}: images of shape {shape:?} have no channels");
-        let kernel = per_axis(name, "kernel size", &given, 2, 1);
-        let stride = per_axis(name, "stride", options.stride.as_ref().unwrap_or(&given), 2, 1);
-        let padding = per_axis(name, "padding", &options.padding, 2, 0);
-        let axes = WindowAxis::each([&kernel, &stride, &padding, &per_axis(name, "dilation", &options.dilation, 2, 1)]);
-        let mut counts = [0; 2];
-        for ((count, window), &size) in counts.iter_mut().zip(&axes).zip(&shape[self.rank() - 2..]) {
+        assert!(shape[self.rank() - spatial - 1] > 0, "{name}: images of shape {shape:?} have no channels");
+        let kernel = per_axis(name, "kernel size", &given, spatial, 1);
+        let stride = per_axis(name, "stride", options.stride.as_ref().unwrap_or(&given), spatial, 1);
+        let padding = per_axis(name, "padding", &options.padding, spatial, 0);
+        let dilation = per_axis(name, "dilation", &options.dilation, spatial, 1);
+        let (axes, mut counts) = (WindowAxis::each([&kernel, &stride, &padding, &dilation]), vec![0; spatial]);
+        for ((count, window), &size) in counts.iter_mut().zip(&axes).zip(&shape[self.rank() - spatial..]) {
             assert!(window.padding <= window.kernel / 2, "{name}: the padding {padding:?} is over half of {kernel:?}");
             let room = size + 2 * window.padding + if options.ceil_mode { window.stride - 1 } else { 0 };
             assert!(room >= window.extent(), "{name}: windows of {kernel:?} do not fit in images of shape {shape:?}");
@@ -92,21 +166,41 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn expect_images(&self, name: &str) {
+    fn expect_spatial(&self, name: &str, spatial: usize) {
         self.expect_float(name);
         let (shape, rank) = (self.shape(), self.rank());
-        let fits = matches!(rank, 3 | 4) && !shape[rank - 2..].contains(&0);
+        let fits = (spatial + 1..=spatial + 2).contains(&rank) && !shape[rank - spatial..].contains(&0);
+        let axes = ["length", "height, width", "depth, height, width"][spatial - 1];
         assert!(
             fits,
-            "{name}: expected images with pixels, as [batch, channels, height, width] or one alone, but got {shape:?}"
+            "{name}: expected images with pixels, as [batch, channels, {axes}] or one alone, but got {shape:?}"
         );
     }
 
-    /// The means of as many windows as `output_size` says, which cover each image as evenly as they can.
+    /// The checked sizes of an adaptive pooling.
     #[track_caller]
-    pub fn adaptive_avg_pool2d(&self, output_size: impl Sizes) -> Self {
-        self.expect_images("adaptive_avg_pool2d");
-        self.adaptive_means(&per_axis("adaptive_avg_pool2d", "output size", &output_size.list(), 2, 0))
+    fn output_size(&self, name: &str, spatial: usize, given: &impl Sizes) -> Vec<usize> {
+        self.expect_spatial(name, spatial);
+        per_axis(name, "output size", &given.list(), spatial, 0)
+    }
+
+    /// Uneven windows are laid side by side first.
+    #[track_caller]
+    fn adaptive_maxima(&self, name: &str, counts: &[usize]) -> Self {
+        let (first, mut x, mut axes) = (self.rank() - counts.len(), self.alias(), Vec::new());
+        for (axis, &count) in (first..).zip(counts) {
+            let size = self.shape()[axis];
+            if !size.is_multiple_of(count) {
+                x = x.index_select(axis, &adaptive_windows(size, count, self.device()).0.flat());
+            }
+            let kernel = x.shape()[axis] / count.max(1);
+            axes.push(WindowAxis { kernel, stride: kernel, ..WindowAxis::UNIT });
+        }
+        if counts.contains(&0) {
+            x.reshaped(&[&self.shape()[..first], counts].concat())
+        } else {
+            x.maxima(name, &axes, counts)
+        }
     }
 
     /// Adaptive pooling of the last axes.
@@ -123,17 +217,11 @@ impl Tensor {
                 divisor *= constant(size / count);
                 continue;
             }
-            let longest = (0..count).map(|at| ((at + 1) * size).div_ceil(count) - at * size / count).max().unwrap_or(0);
-            let dtype = if i32::try_from((count + 1) * (size + 1)).is_ok() { DType::I32 } else { DType::I64 };
-            let scaled = Self::iota([count, 1][..].into(), x.device()).to_dtype(dtype) * constant(size);
-            let start = scaled.div_with(constant(count.max(1)), Rounding::Trunc);
-            let end = (scaled + constant(size + count - 1)).div_with(constant(count.max(1)), Rounding::Trunc);
-            let index = &start + Self::iota([1, longest][..].into(), x.device());
-            let inside = index.lt(&end);
-            let taps = x.index_select(axis, &inside.where_cond(index, &start).flat()).unflatten(axis, [count, longest]);
+            let (index, inside) = adaptive_windows(size, count, self.device());
+            let taps = x.index_select(axis, &index.flat()).unflatten(axis, index.shape());
             let trailing = vec![1; taps.rank() - axis - 2];
-            divisor *= (end - start).flat().along(axis, self.rank());
-            x = inside.reshaped(&[&[count, longest], &trailing[..]].concat()).where_cond(taps, constant(0));
+            divisor *= inside.sum(1).along(axis, self.rank());
+            x = inside.reshaped(&[index.shape(), &trailing].concat()).where_cond(taps, constant(0));
         }
         (x.sum((0..counts.len()).map(|at| first + 2 * at + 1).collect::<Vec<_>>()) / divisor).to_dtype(self.dtype())
     }

@@ -37,6 +37,14 @@ impl ReduceDims {
         dims
     }
 
+    /// For a reduction that gives an index along its axis.
+    #[track_caller]
+    pub fn of_one_axis(name: &str, x: &Tensor, axis: &impl Axes) -> Self {
+        let is_one = axis.axes().is_some_and(|axes| axes.len() == 1);
+        assert!(is_one, "{name}: expected one axis of shape {:?}; flatten several into one", x.shape());
+        Self::nonempty(name, x, axis)
+    }
+
     /// The reduction in its accumulator's dtype, with its axes kept.
     #[track_caller]
     pub fn reduce(self, op: Reduction, x: &Tensor) -> Tensor {
@@ -219,7 +227,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn in_sum_dtype(&self) -> Self {
+    pub(super) fn in_sum_dtype(&self) -> Self {
         self.to_dtype(if self.dtype().is_float() { upcast(self.dtype()) } else { DType::I64 })
     }
 

@@ -39,7 +39,13 @@ impl Tensor {
     fn extreme(&self, name: &str, op: Reduction, axis: &impl Axes) -> (Self, Self) {
         assert!(axis.axes().is_some_and(|axes| axes.len() == 1), "{name}: expected one axis; a{name} takes several");
         let dims = ReduceDims::nonempty(name, self, axis);
-        let index = self.arg_extreme(op, dims);
+        self.picked(dims, &self.arg_extreme(op, dims))
+    }
+
+    /// The results of a reduction along one axis that chose an index, which still has that axis.
+    #[track_caller]
+    pub(super) fn picked(&self, dims: ReduceDims, index: &Self) -> (Self, Self) {
+        let index = index.reshaped(if self.rank() == 0 { &[] } else { index.shape() });
         let values = match dims.axes.iter().next() {
             Some(axis) => self.gather_one(axis, &index),
             None => self.alias(),

@@ -8,7 +8,7 @@ use super::promotion::common_shape;
 use crate::autograd::ToSave;
 use crate::primitives::SliceSpec;
 use crate::stream::{DataSource, TensorData};
-use crate::{Device, Result, Tensor};
+use crate::{Device, Error, Result, Tensor};
 
 impl Tensor {
     /// The same elements on a device; gradients flow back. A move is a read: it runs what is pending, and waits. If it
@@ -25,10 +25,15 @@ impl Tensor {
             }
             _ => match self.to_bytes() {
                 Ok(bytes) => Self::from_bytes(&bytes, dtype, &shape[..], device),
-                Err(error) => Arc::new(TensorData::materialized(shape, dtype, *device, Err(error))).into(),
+                Err(error) => self.failed_like(error, *device),
             },
         };
         moved.with_unary_grad_fn(self, ToSave::NOTHING, move |ctx| ctx.grad_output.to_device(&from))
+    }
+
+    /// A tensor of this shape and dtype whose first read gives an error.
+    pub(super) fn failed_like(&self, error: Error, device: Device) -> Self {
+        Arc::new(TensorData::materialized(self.data.shape.clone(), self.dtype(), device, Err(error))).into()
     }
 
     /// The `i64` coordinates of the nonzero elements, as `[count, rank]` in row-major order. It is a read.

@@ -13,6 +13,12 @@ impl Tensor {
         if self.dtype() == DType::U64 { self.to_dtype(DType::I64) + constant(i64::MIN) } else { self.alias() }
     }
 
+    /// The numbers of a dtype whose [`Self::comparable`] these are.
+    #[track_caller]
+    pub(super) fn uncompared(&self, dtype: DType) -> Self {
+        if dtype == DType::U64 { self + constant(i64::MIN) } else { self.alias() }.to_dtype(dtype)
+    }
+
     /// What stands for an operation on `u64` for which [`Op::reads_sign`] holds.
     #[track_caller]
     pub(crate) fn unsigned_primitive(op: Op, operands: &[&Self], dtype: DType, shape: Shape) -> Self {
@@ -22,7 +28,7 @@ impl Tensor {
             Op::Binary(Binary::Max) => first.gt(operands[1]).where_cond(first, operands[1]),
             Op::Binary(Binary::Min) => first.lt(operands[1]).where_cond(first, operands[1]),
             Op::Compare(_) => Self::primitive(op, &[&first.comparable(), &operands[1].comparable()], dtype, shape),
-            Op::Argsort { .. } => Self::primitive(op, &[&first.comparable()], dtype, shape),
+            Op::Argsort { .. } | Op::Argselect(_) => Self::primitive(op, &[&first.comparable()], dtype, shape),
             Op::Cast => {
                 // From 2^63 on, half the number rounds as the whole does, if its last bit says that some were dropped.
                 let (bits, above) = (first.to_dtype(DType::I64), first.comparable());

@@ -27,6 +27,15 @@ fn limits(dtype: DType) -> (f64, f64, f64) {
     }
 }
 
+/// Whether each result of an operation mixes a whole row or matrix, so that its error follows the largest of them.
+fn mixes(op: &Op) -> bool {
+    matches!(op, Op::Rfft | Op::Irfft | Op::CtcLattice | Op::Lu { .. } | Op::SolveTriangular { .. })
+}
+
+fn largest_finite(array: &HostTensor) -> f64 {
+    array.numbers().filter(|x| x.is_finite()).fold(0.0, |most, x| x.abs().max(most))
+}
+
 /// One operation, with its operands on the reference device.
 pub struct OpCheck<'a> {
     pub flush: &'a RecordedFlush<'a>,
@@ -51,9 +60,7 @@ impl OpCheck<'_> {
     /// What any element of an attention's result may be off by. Its terms cancel, and no run on magnitudes bounds them,
     /// as the weights would change: so the bound comes from the largest elements of the operands.
     fn attention_floor(&self, op: Attention, expected: &HostTensor) -> Result<f64> {
-        let largest =
-            |array: &HostTensor| array.numbers().filter(|x| x.is_finite()).fold(0.0, |most, x| x.abs().max(most));
-        let sizes: Vec<_> = HostTensor::read_all(self.operands)?.iter().map(largest).collect();
+        let sizes: Vec<_> = HostTensor::read_all(self.operands)?.iter().map(largest_finite).collect();
         let of = op.operands(&sizes).expect("the graph is valid");
         let graph = &self.flush.graph;
         let width = |operand: usize| graph[graph[self.node].inputs[operand]].shape.last().map_or(1.0, |&n| n as f64);
@@ -67,7 +74,7 @@ impl OpCheck<'_> {
             AttentionResult::KeyGrad => slope * of.query,
             AttentionResult::ValueGrad => gradient,
         };
-        Ok(limits(expected.dtype).0 * largest(expected) + CANCELLATION * terms)
+        Ok(limits(expected.dtype).0 * largest_finite(expected) + CANCELLATION * terms)
     }
 
     /// Compares a result with the reference's.
@@ -78,8 +85,13 @@ impl OpCheck<'_> {
         }
         let op = &self.flush.graph[self.node].op;
         let (mut tolerance, mut floor, largest) = limits(got.dtype);
-        if op.is_sum() || matches!(op, Op::Reduce(Reduction::Prod, _) | Op::Scatter(Reduction::Prod)) {
+        if op.is_sum()
+            || matches!(op, Op::Reduce(Reduction::Prod, _) | Op::Scatter(Reduction::Prod) | Op::Scan(Reduction::Prod))
+        {
             tolerance = tolerance.max(ACCUMULATION);
+        } else if mixes(op) {
+            tolerance = tolerance.max(ACCUMULATION);
+            floor += CANCELLATION * largest_finite(&expected);
         } else if let Op::Attention(attention) = op {
             tolerance = tolerance.max(ACCUMULATION);
             floor += self.attention_floor(*attention, &expected)?;
@@ -97,7 +109,7 @@ impl OpCheck<'_> {
         let error = |expected: &HostTensor, at: usize| distance(bounded(got.get(at)), bounded(expected.get(at)));
         let agrees = |expected: &HostTensor, at: usize| {
             // Whether a sum with infinite terms is infinite or NaN depends on its order.
-            let both_special = (op.is_sum() || matches!(op, Op::Attention(_)))
+            let both_special = (op.is_sum() || mixes(op) || matches!(op, Op::Attention(_)))
                 && !got.get(at).is_finite()
                 && !expected.get(at).is_finite();
             got.same_at(expected, at) || (is_float && (both_special || error(expected, at) <= allowed(expected, at)))

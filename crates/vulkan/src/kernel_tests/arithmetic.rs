@@ -91,13 +91,14 @@ fn the_short_functions_of_activations_are_as_close_as_they_promise() {
 fn functions_of_two_floats_agree_with_c() {
     let Some(device) = device() else { return };
     let tolerance = |op: Binary| match op {
-        Binary::Rem | Binary::Max | Binary::Min => EXACT,
+        Binary::Rem | Binary::Copysign | Binary::Max | Binary::Min => EXACT,
         Binary::Div => 3e-7,
         // An error in the logarithm grows with the exponent, to about 90 times its size.
         Binary::Pow => 2e-5,
         _ => 1e-6,
     };
-    let cases: Vec<_> = Binary::ALL.iter().map(|&op| (op, op.reference(), tolerance(op))).collect();
+    let of_floats = Binary::ALL.iter().filter(|op| op.supports(DType::F32));
+    let cases: Vec<_> = of_floats.map(|&op| (op, op.reference(), tolerance(op))).collect();
     let [a, b] = float_pairs();
     let kinds = cases.iter().map(|case| (DType::F32, Kind::Binary(case.0, Reg(0), Reg(1)))).collect();
     let results = apply(device, DType::F32, [to_bytes(&a), to_bytes(&b)], kinds);
@@ -152,6 +153,9 @@ fn pairs_of_words_compute_as_i64_does() {
         (Binary::Mul, i64::wrapping_mul),
         (Binary::Div, |a, b| if b == 0 { 0 } else { a.wrapping_div(b) }),
         (Binary::Rem, |a, b| if b == 0 { 0 } else { a.wrapping_rem(b) }),
+        (Binary::And, |a, b| a & b),
+        (Binary::Or, |a, b| a | b),
+        (Binary::Xor, |a, b| a ^ b),
         (Binary::Max, i64::max),
         (Binary::Min, i64::min),
     ];

@@ -1,8 +1,8 @@
-//! Functions with no parameters, as layers for a [`Sequential`](super::Sequential).
+//! Activation functions, as layers for a [`Sequential`](super::Sequential).
 
-use tefra_tensor::{Axis, Tensor};
+use tefra_tensor::{Axis, Device, Tensor};
 
-use crate::nn::{Forward, Module};
+use crate::nn::{Forward, Init, Module, Param};
 
 macro_rules! activations {
     ($($type:ident $method:ident)*) => {$(
@@ -24,6 +24,33 @@ activations! {
     SiLU silu
     Sigmoid sigmoid
     Tanh tanh
+}
+
+/// [`Tensor::prelu`], with a `weight` of slopes that start at 0.25.
+#[derive(Debug, Module)]
+pub struct PRelu {
+    weight: Param,
+}
+
+impl PRelu {
+    /// With this many slopes: 1, or the number of channels.
+    #[track_caller]
+    pub fn new(slopes: usize, device: &Device) -> Self {
+        Self { weight: Param::new(slopes, Init::constant(0.25), device) }
+    }
+
+    /// The slopes.
+    pub fn weight(&self) -> &Param {
+        &self.weight
+    }
+}
+
+impl Forward for PRelu {
+    #[track_caller]
+    fn forward(&self, input: &Tensor) -> Tensor {
+        let _scope = self.weight.enter_owner("PRelu");
+        input.prelu(&self.weight.value())
+    }
 }
 
 /// Returns its input: a placeholder for a layer that is left out.

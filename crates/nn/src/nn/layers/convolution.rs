@@ -3,7 +3,7 @@
 use tefra_tensor::options::{Conv, ConvTranspose};
 use tefra_tensor::{Device, Sizes, Tensor};
 
-use super::value_of;
+use super::{Weighted, value_of};
 use crate::nn::hooks::ForwardHooks;
 use crate::nn::{Forward, Init, Module, Param};
 
@@ -21,6 +21,23 @@ fn weight_shape(kind: &str, channels: [usize; 2], kernel: &[isize], spatial: usi
         "{kind}: expected one positive kernel size, or one for each of {spatial} axes, but got {kernel:?}"
     );
     channels.into_iter().chain(kernel.iter().cycle().take(spatial).map(|&size| size as usize)).collect()
+}
+
+/// The setting that only one of the two kinds of convolution has.
+macro_rules! own_settings {
+    (Conv) => {
+        /// Pads so that the output is as large as the input. The stride must be 1.
+        #[must_use]
+        pub fn same_padding(self) -> Self {
+            Self { options: self.options.same_padding(), ..self }
+        }
+    };
+    (ConvTranspose) => {
+        settings! {
+            /// Sets what is added to the end of each axis of the output: nothing by default.
+            output_padding(impl Sizes);
+        }
+    };
 }
 
 macro_rules! convolution {
@@ -75,11 +92,28 @@ macro_rules! convolution {
                 Self { weight, bias: self.bias.and(bias), options: self.options.groups(groups), ..self }
             }
 
+            own_settings!($options);
             weight_and_bias!();
 
             #[track_caller]
             fn plain(&self, input: &Tensor) -> Tensor {
-                input.$method(&self.weight.value(), value_of(&self.bias).as_ref(), self.options.clone())
+                self.forward_with_weight(input, &self.weight.value())
+            }
+        }
+
+        impl Weighted for $type {
+            const OUTPUT_AXIS: usize = {
+                let ($inputs, $outputs) = (0, 1);
+                $channels[1]
+            };
+
+            fn weight_and_bias(&self) -> (&Param, Option<&Param>) {
+                (&self.weight, self.bias.as_ref())
+            }
+
+            #[track_caller]
+            fn forward_with_weight(&self, input: &Tensor, weight: &Tensor) -> Tensor {
+                input.$method(weight, value_of(&self.bias).as_ref(), self.options.clone())
             }
         }
 
@@ -121,25 +155,17 @@ convolution! {
     ConvTranspose2d, 2, ConvTranspose, conv_transpose2d_with, |inputs, outputs| [inputs, outputs]
 }
 
-impl Conv1d {
-    /// Pads so that the output is as long as the input. The stride must be 1.
-    #[must_use]
-    pub fn same_padding(self) -> Self {
-        Self { options: self.options.same_padding(), ..self }
-    }
+convolution! {
+    /// As [`Conv2d`], over `[batch, channels, depth, height, width]`.
+    Conv3d, 3, Conv, conv3d_with, |inputs, outputs| [outputs, inputs]
 }
 
-impl Conv2d {
-    /// Pads so that the output is as large as the input. The stride must be 1.
-    #[must_use]
-    pub fn same_padding(self) -> Self {
-        Self { options: self.options.same_padding(), ..self }
-    }
+convolution! {
+    /// The transpose of a [`Conv1d`], with `weight` of shape `[inputs, outputs / groups, taps]`.
+    ConvTranspose1d, 1, ConvTranspose, conv_transpose1d_with, |inputs, outputs| [inputs, outputs]
 }
 
-impl ConvTranspose2d {
-    settings! {
-        /// Sets what is added to the end of each axis of the output: nothing by default.
-        output_padding(impl Sizes);
-    }
+convolution! {
+    /// The transpose of a [`Conv3d`].
+    ConvTranspose3d, 3, ConvTranspose, conv_transpose3d_with, |inputs, outputs| [inputs, outputs]
 }

@@ -1,5 +1,6 @@
-//! The embedding layer.
+//! Embedding layers.
 
+use tefra_tensor::options::{BagMode, Bags};
 use tefra_tensor::{Device, Tensor};
 
 use crate::nn::hooks::ForwardHooks;
@@ -78,5 +79,57 @@ impl Forward for Embedding {
             return self.plain(input);
         }
         self.hooks.run(self, input, &|input| self.plain(input))
+    }
+}
+
+/// The mean, the sum or the largest of each bag of rows of `weight`; see [`Tensor::embedding_bag`].
+#[derive(Debug, Module)]
+pub struct EmbeddingBag {
+    weight: Param,
+    #[module(skip)]
+    options: Bags,
+}
+
+impl EmbeddingBag {
+    /// With a weight `[count, width]` that starts standard normal.
+    #[track_caller]
+    pub fn new(count: usize, width: usize, device: &Device) -> Self {
+        Self { weight: Embedding::new(count, width, device).weight, options: Bags::new() }
+    }
+
+    settings! {
+        /// Sets how the rows of a bag combine: their mean by default.
+        mode(BagMode);
+        /// Sets whether the last offset ends the last bag: not by default.
+        include_last_offset(bool);
+    }
+
+    /// Leaves one row out of every bag. If the weight has not been given a value yet, that row starts as zeros.
+    #[track_caller]
+    #[must_use]
+    pub fn padding_idx(self, row: usize) -> Self {
+        let weight = Embedding::from_parameter(self.weight).padding_idx(row).weight;
+        Self { weight, options: self.options.padding_idx(row as i64) }
+    }
+
+    /// The weight.
+    pub fn weight(&self) -> &Param {
+        &self.weight
+    }
+
+    /// The bags of a vector of ids that start at `offsets`, or the rows of a matrix; each id with a factor or without.
+    #[track_caller]
+    pub fn forward_with(&self, ids: &Tensor, offsets: Option<&Tensor>, per_sample_weights: Option<&Tensor>) -> Tensor {
+        let _scope = self.weight.enter_owner("EmbeddingBag");
+        let options = per_sample_weights.into_iter().fold(self.options.clone(), Bags::per_sample_weights);
+        ids.embedding_bag_with(&self.weight.value(), offsets, options)
+    }
+}
+
+impl Forward for EmbeddingBag {
+    /// Each row of a matrix of ids is a bag.
+    #[track_caller]
+    fn forward(&self, input: &Tensor) -> Tensor {
+        self.forward_with(input, None, None)
     }
 }

@@ -2,7 +2,7 @@
 
 use tefra_tensor::{Device, Tensor};
 
-use super::value_of;
+use super::{Weighted, value_of};
 use crate::nn::hooks::{ForwardHook, ForwardHooks};
 use crate::nn::{Duplicate, Forward, Init, Module, Param};
 
@@ -51,7 +51,18 @@ impl Linear {
 
     #[track_caller]
     fn plain(&self, input: &Tensor) -> Tensor {
-        input.linear(&self.weight.value(), value_of(&self.bias).as_ref())
+        self.forward_with_weight(input, &self.weight.value())
+    }
+}
+
+impl Weighted for Linear {
+    fn weight_and_bias(&self) -> (&Param, Option<&Param>) {
+        (&self.weight, self.bias.as_ref())
+    }
+
+    #[track_caller]
+    fn forward_with_weight(&self, input: &Tensor, weight: &Tensor) -> Tensor {
+        input.linear(weight, value_of(&self.bias).as_ref())
     }
 }
 

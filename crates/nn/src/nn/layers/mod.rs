@@ -40,7 +40,9 @@ macro_rules! settings {
 mod activation;
 mod attention;
 mod cache;
+mod cells;
 mod convolution;
+mod decoder;
 mod dropout;
 mod embedding;
 mod linear;
@@ -51,21 +53,28 @@ mod resampling;
 mod rotary;
 mod sequential;
 mod transformer;
+mod weight_norm;
 
-pub use activation::{Flatten, GELU, Identity, ReLU, SiLU, Sigmoid, Tanh};
+pub use activation::{Flatten, GELU, Identity, PRelu, ReLU, SiLU, Sigmoid, Tanh};
 pub use attention::{Attend, MultiheadAttention};
 pub use cache::KvCache;
-pub use convolution::{Conv1d, Conv2d, ConvTranspose2d};
+pub use cells::{GruCell, LstmCell, RnnCell};
+pub use convolution::{Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d};
+pub use decoder::TransformerDecoderBlock;
 pub use dropout::{Dropout, Dropout2d};
-pub use embedding::Embedding;
+pub use embedding::{Embedding, EmbeddingBag};
 pub use linear::Linear;
-pub use normalization::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
-pub use pooling::{AdaptiveAvgPool2d, AvgPool2d, MaxPool2d};
+pub use normalization::{BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RmsNorm};
+pub use pooling::{
+    AdaptiveAvgPool1d, AdaptiveAvgPool2d, AdaptiveAvgPool3d, AdaptiveMaxPool1d, AdaptiveMaxPool2d, AdaptiveMaxPool3d,
+    AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d,
+};
 pub use recurrent::{Gru, Lstm};
 pub use resampling::Upsample;
 pub use rotary::{Rotary, Rotation};
 pub use sequential::Sequential;
 pub use transformer::TransformerBlock;
+pub use weight_norm::{SpectralNorm, WeightNorm, Weighted};
 
 /// A layer that [`Module::named_layers_mut`] has found.
 #[derive(Debug)]

@@ -146,6 +146,17 @@ struct Running {
     num_batches_tracked: Buffer,
 }
 
+impl Running {
+    #[track_caller]
+    fn new(channels: usize, device: &Device) -> Self {
+        Self {
+            running_mean: Buffer::new(channels, Init::zeros(), device),
+            running_var: Buffer::new(channels, Init::ones(), device),
+            num_batches_tracked: Buffer::zeros(&[], DType::I64, *device),
+        }
+    }
+}
+
 /// Normalizes each channel of `[batch, channels, ...]`: PyTorch's `BatchNorm1d`, `2d` and `3d`. In training it uses the
 /// batch's statistics and moves its running ones toward them; in evaluation it uses those. `eps` is 1e-5 by default.
 #[derive(Debug, Module)]
@@ -165,11 +176,7 @@ impl BatchNorm {
     /// For this many channels.
     #[track_caller]
     pub fn new(channels: usize, device: &Device) -> Self {
-        let running = Some(Running {
-            running_mean: Buffer::new(channels, Init::zeros(), device),
-            running_var: Buffer::new(channels, Init::ones(), device),
-            num_batches_tracked: Buffer::zeros(&[], DType::I64, *device),
-        });
+        let running = Some(Running::new(channels, device));
         let (weight, bias) = (weight(channels, device), bias(channels, device));
         Self { weight, bias, running, mode: Mode::default(), momentum: 0.1, eps: 1e-5 }
     }
@@ -218,6 +225,69 @@ impl Forward for BatchNorm {
             // If the input has failed, the statistics stay, and the output carries the error to a read or a step.
             let updated = running_mean.assign(&mean).and_then(|()| running_var.assign(&variance));
             drop(updated.and_then(|()| count.assign(&(count.value() + 1))));
+        }
+        output
+    }
+}
+
+/// Normalizes each channel of each sample of `[batch, channels, ...]`: PyTorch's `InstanceNorm1d`, `2d` and `3d`. As
+/// there, it has no parameters and no running statistics by default, and `eps` is 1e-5.
+#[derive(Debug, Module)]
+pub struct InstanceNorm {
+    weight: Option<Param>,
+    bias: Option<Param>,
+    #[module(flatten)]
+    running: Option<Running>,
+    mode: Mode,
+    #[module(skip)]
+    made_for: (usize, Device),
+    #[module(skip)]
+    momentum: f64,
+    #[module(skip)]
+    eps: f64,
+}
+
+impl InstanceNorm {
+    /// For this many channels.
+    pub fn new(channels: usize, device: &Device) -> Self {
+        let (mode, made_for) = (Mode::default(), (channels, *device));
+        Self { weight: None, bias: None, running: None, mode, made_for, momentum: 0.1, eps: 1e-5 }
+    }
+
+    /// With a weight and a bias for each channel.
+    #[track_caller]
+    #[must_use]
+    pub fn affine(self) -> Self {
+        let (channels, device) = &self.made_for;
+        Self { weight: weight(channels, device), bias: bias(channels, device), ..self }
+    }
+
+    /// Keeps running statistics in training, with this share for each batch, and uses them in evaluation.
+    #[track_caller]
+    #[must_use]
+    pub fn track_running_stats(self, momentum: f64) -> Self {
+        assert!((0.0..=1.0).contains(&momentum), "momentum: expected a share from 0 to 1, but got {momentum}");
+        Self { running: Some(Running::new(self.made_for.0, &self.made_for.1)), momentum, ..self }
+    }
+
+    normalizing!(weight, bias);
+}
+
+impl Forward for InstanceNorm {
+    #[track_caller]
+    fn forward(&self, input: &Tensor) -> Tensor {
+        let _scope = enter(self);
+        let _site = SiteGuard::here();
+        let (weight, bias, training) = (value_of(&self.weight), value_of(&self.bias), self.mode.is_training());
+        let options = options::BatchNorm::new().momentum(self.momentum).eps(self.eps).training(training);
+        // As in PyTorch, the batches are not counted.
+        let Some(Running { running_mean, running_var, .. }) = &self.running else {
+            return input.instance_norm(None, weight.as_ref(), bias.as_ref(), options);
+        };
+        let (mut mean, mut variance) = (running_mean.value(), running_var.value());
+        let output = input.instance_norm(Some((&mut mean, &mut variance)), weight.as_ref(), bias.as_ref(), options);
+        if training {
+            drop(running_mean.assign(&mean).and_then(|()| running_var.assign(&variance)));
         }
         output
     }

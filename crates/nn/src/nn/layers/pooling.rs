@@ -1,4 +1,4 @@
-//! Pooling layers, over `[batch, channels, height, width]`. A size is one number, or one for each of the two axes.
+//! Pooling layers, over `[batch, channels, ..]`. A size is one number, or one for each spatial axis.
 
 use tefra_tensor::options::{AvgPool, MaxPool};
 use tefra_tensor::{Sizes, Tensor};
@@ -6,8 +6,8 @@ use tefra_tensor::{Sizes, Tensor};
 use crate::nn::{Forward, Module};
 
 macro_rules! pooling {
-    ($(#[$doc:meta])* $type:ident, $options:ident, $method:ident) => {
-        $(#[$doc])*
+    ($options:ident $own:tt $($type:ident $method:ident),*) => {$(
+        #[doc = concat!("[`Tensor::", stringify!($method), "`] as a layer.")]
         #[derive(Clone, Debug, Module)]
         pub struct $type {
             #[module(skip)]
@@ -30,6 +30,8 @@ macro_rules! pooling {
                 /// Sets whether a last window that does not fit is kept: not by default.
                 ceil_mode(bool);
             }
+
+            settings! $own
         }
 
         impl Forward for $type {
@@ -38,50 +40,55 @@ macro_rules! pooling {
                 input.$method(&self.kernel, self.options.clone())
             }
         }
-    };
+    )*};
 }
 
 pooling! {
-    /// The largest element of each window.
-    MaxPool2d, MaxPool, max_pool2d_with
-}
-
-pooling! {
-    /// The mean of each window.
-    AvgPool2d, AvgPool, avg_pool2d_with
-}
-
-impl MaxPool2d {
-    settings! {
+    MaxPool {
         /// Sets the distance between a window's elements: 1 by default.
         dilation(impl Sizes);
     }
+    MaxPool1d max_pool1d_with, MaxPool2d max_pool2d_with, MaxPool3d max_pool3d_with
 }
 
-impl AvgPool2d {
-    settings! {
+pooling! {
+    AvgPool {
         /// Sets whether the padding counts toward the divisor: it does by default.
         count_include_pad(bool);
     }
+    AvgPool1d avg_pool1d_with, AvgPool2d avg_pool2d_with, AvgPool3d avg_pool3d_with
 }
 
-/// Means over as many windows as give the output a fixed size.
-#[derive(Clone, Debug, Module)]
-pub struct AdaptiveAvgPool2d {
-    #[module(skip)]
-    size: Vec<isize>,
+macro_rules! adaptive {
+    ($($type:ident $method:ident)*) => {$(
+        #[doc = concat!("[`Tensor::", stringify!($method), "`] as a layer.")]
+        #[derive(Clone, Debug, Module)]
+        pub struct $type {
+            #[module(skip)]
+            size: Vec<isize>,
+        }
+
+        impl $type {
+            /// With this size of output.
+            pub fn new(size: impl Sizes) -> Self {
+                Self { size: size.list().to_vec() }
+            }
+        }
+
+        impl Forward for $type {
+            #[track_caller]
+            fn forward(&self, input: &Tensor) -> Tensor {
+                input.$method(&self.size)
+            }
+        }
+    )*};
 }
 
-impl AdaptiveAvgPool2d {
-    /// With this height and width of output.
-    pub fn new(size: impl Sizes) -> Self {
-        Self { size: size.list().to_vec() }
-    }
-}
-
-impl Forward for AdaptiveAvgPool2d {
-    #[track_caller]
-    fn forward(&self, input: &Tensor) -> Tensor {
-        input.adaptive_avg_pool2d(&self.size)
-    }
+adaptive! {
+    AdaptiveAvgPool1d adaptive_avg_pool1d
+    AdaptiveAvgPool2d adaptive_avg_pool2d
+    AdaptiveAvgPool3d adaptive_avg_pool3d
+    AdaptiveMaxPool1d adaptive_max_pool1d
+    AdaptiveMaxPool2d adaptive_max_pool2d
+    AdaptiveMaxPool3d adaptive_max_pool3d
 }

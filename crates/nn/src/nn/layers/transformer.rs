@@ -20,11 +20,11 @@ use crate::nn::{Forward, Module};
 /// ```
 #[derive(Debug, Module)]
 pub struct TransformerBlock {
-    self_attn: MultiheadAttention,
+    pub(super) self_attn: MultiheadAttention,
     linear1: Linear,
     linear2: Linear,
-    norm1: LayerNorm,
-    norm2: LayerNorm,
+    pub(super) norm1: LayerNorm,
+    pub(super) norm2: LayerNorm,
     dropout: Dropout,
     #[module(skip)]
     activation: fn(&Tensor) -> Tensor,
@@ -117,24 +117,33 @@ impl TransformerBlock {
     #[track_caller]
     pub fn forward_with(&self, input: &Tensor, inputs: Attend<'_>) -> Tensor {
         let _scope = enter(self);
-        if self.norm_first {
-            let x = input + self.dropout.forward(&self.self_attn.forward_with(&self.norm1.forward(input), inputs));
-            &x + self.feed_forward(&self.norm2.forward(&x))
-        } else {
-            let x = self.norm1.forward(&(input + self.dropout.forward(&self.self_attn.forward_with(input, inputs))));
-            self.norm2.forward(&(&x + self.feed_forward(&x)))
-        }
+        let attended = self.self_attn.forward_with(&self.before(&self.norm1, input), inputs);
+        let x = self.after(&self.norm1, input, &attended);
+        self.after(&self.norm2, &x, &self.feed_forward(&self.before(&self.norm2, &x)))
+    }
+
+    /// The input of a residual branch.
+    #[track_caller]
+    pub(super) fn before(&self, norm: &LayerNorm, x: &Tensor) -> Tensor {
+        if self.norm_first { norm.forward(x) } else { x.clone() }
+    }
+
+    /// The sum of `x` and what its branch made of it.
+    #[track_caller]
+    pub(super) fn after(&self, norm: &LayerNorm, x: &Tensor, branch: &Tensor) -> Tensor {
+        let sum = x + self.dropout.forward(branch);
+        if self.norm_first { sum } else { norm.forward(&sum) }
     }
 
     #[track_caller]
-    fn feed_forward(&self, input: &Tensor) -> Tensor {
+    pub(super) fn feed_forward(&self, input: &Tensor) -> Tensor {
         let hidden = self.linear1.forward(input);
         let activated = {
             // A function pointer does not pass the caller's line on.
             let _site = SiteGuard::here();
             (self.activation)(&hidden)
         };
-        self.dropout.forward(&self.linear2.forward(&self.dropout.forward(&activated)))
+        self.linear2.forward(&self.dropout.forward(&activated))
     }
 }
 

@@ -1,0 +1,81 @@
+//! Three-dimensional convolutions, on the kernels of two-dimensional ones. Each output slice is an image, and the input
+//! slices under its kernel are that image's channels.
+
+use tefra_graph::{Conv, ConvPass, DType, Op, SlidingWindow};
+
+use super::convolution::WindowAxis;
+use crate::Tensor;
+use crate::autograd::{ToSave, conv_gradient_pass};
+
+/// The geometry, and the shapes of the input `[n, c, d, h, w]`, the weight and the output.
+#[derive(Clone, Copy)]
+pub(super) struct Conv3d {
+    pub depth: WindowAxis,
+    pub sliding: SlidingWindow,
+    pub groups: usize,
+    pub x: [usize; 5],
+    pub w: [usize; 5],
+    pub y: [usize; 5],
+}
+
+impl Conv3d {
+    /// One pass, in `f32`. Its backward function saves the two operands, and not the larger copy that the kernel reads.
+    #[track_caller]
+    pub fn run(self, pass: ConvPass, [first, second]: [&Tensor; 2]) -> Tensor {
+        let to_save = ToSave::needed_by(&[first, second], |operand| ToSave::input(1 - operand));
+        let dtype = first.dtype();
+        no_grad!(self.compute(pass, first, second)).with_grad_fn(&[first, second], to_save, move |ctx| {
+            let g = ctx.grad_output.to_dtype(dtype);
+            ctx.grad_inputs(|operand| {
+                let other = ctx.input(1 - operand);
+                let (pass, operands) = conv_gradient_pass(pass, operand, &g, &other);
+                self.run(pass, operands)
+            })
+        })
+    }
+
+    #[track_caller]
+    fn compute(self, pass: ConvPass, first: &Tensor, second: &Tensor) -> Tensor {
+        let Self { x: [n, c, d, h, w], w: [o, per_group, taps, rows, columns], y: [.., slices, oh, ow], .. } = self;
+        let op = Op::Conv(Conv { pass, sliding: self.sliding, groups: self.groups as u32 });
+        let (operands, shape) = match pass {
+            ConvPass::Forward => ([self.images(first), self.kernels(second)], [n * slices, o, oh, ow]),
+            ConvPass::InputGrad => ([self.outputs(first), self.kernels(second)], [n * slices, taps * c, h, w]),
+            // The copy is made anew, and late, so that the forward pass's need not be kept.
+            ConvPass::WeightGrad => (
+                [self.outputs(first), self.images(&second.computed_after(first))],
+                [o, taps * per_group, rows, columns],
+            ),
+        };
+        let result = Tensor::primitive(op, &operands.each_ref(), DType::F32, shape[..].into());
+        match pass {
+            ConvPass::Forward => result.reshaped(&[n, slices, o, oh, ow]).transpose(1, 2),
+            ConvPass::WeightGrad => result.reshaped(&[o, taps, per_group, rows, columns]).transpose(1, 2),
+            ConvPass::InputGrad => {
+                let grouped = result.reshaped(&[n, slices, self.groups, taps, per_group, h, w]);
+                let windows = grouped.permuted(&[0, 1, 5, 6, 2, 4, 3]).reshaped(&[n, slices, h, w, c, taps]);
+                self.depth.fold(&windows, 1, d).movedim(4, 1)
+            }
+        }
+    }
+
+    /// The input as `[n * slices, groups * taps * channels of a group, h, w]`.
+    #[track_caller]
+    fn images(self, x: &Tensor) -> Tensor {
+        let ([n, c, _, h, w], [_, per_group, taps, ..], slices) = (self.x, self.w, self.y[2]);
+        // With the channels last, the padded copy has the layout that the kernel reads.
+        let windows = self.depth.unfold(&x.movedim(1, 4), 1, slices);
+        let grouped = windows.reshaped(&[n * slices, h, w, self.groups, per_group, taps]);
+        grouped.permuted(&[0, 3, 5, 4, 1, 2]).reshaped(&[n * slices, taps * c, h, w])
+    }
+
+    #[track_caller]
+    fn kernels(self, weight: &Tensor) -> Tensor {
+        weight.transpose(1, 2).flatten(1, 2)
+    }
+
+    #[track_caller]
+    fn outputs(self, y: &Tensor) -> Tensor {
+        y.transpose(1, 2).flatten(0, 1)
+    }
+}

@@ -1,0 +1,61 @@
+//! A sparse matrix times a dense one, on which bags of embeddings, grid sampling and resampling are built.
+
+use tefra_graph::{DType, Op, Reduction};
+
+use crate::Tensor;
+use crate::args::constant;
+use crate::autograd::ToSave;
+use crate::primitives::SliceSpec;
+
+/// Where the entries of a sparse matrix are.
+#[derive(Clone)]
+pub(super) struct Sparsity {
+    /// The column of each entry as `i32`, or -1 to leave it out: `[rows, taps]`, or `[entries]` with offsets.
+    pub index: Tensor,
+    /// `[rows + 1]` in ascending `i32` from 0: where each row's entries start, and where the last one's end.
+    pub offsets: Option<Tensor>,
+}
+
+impl Sparsity {
+    pub fn rows(&self) -> usize {
+        self.offsets.as_ref().map_or(self.index.shape()[0], |offsets| offsets.numel() - 1)
+    }
+
+    /// The row of each entry, as a vector. One after the last row's end has the number of rows.
+    #[track_caller]
+    pub fn entry_rows(&self) -> Tensor {
+        let Some(offsets) = &self.offsets else {
+            return self.index.arange_along(0).expanded(self.index.shape()).flat();
+        };
+        let (ends, entries) = (offsets.sliced(SliceSpec::fixed(0, 1), self.rows()), self.index.numel());
+        ends.occurrences(entries + 1).scanned(Reduction::Sum).leading(0, entries)
+    }
+
+    /// The matrix with these `f32` values at its entries, times a dense one in `f32`.
+    #[track_caller]
+    pub fn matmul(&self, factors: &Tensor, dense: &Tensor) -> Tensor {
+        let operands = Vec::from_iter([dense, &self.index, factors].into_iter().chain(&self.offsets));
+        let ([count, width], sparsity) = (dense.dims(), self.clone());
+        let product =
+            no_grad!(Tensor::primitive(Op::SparseMatmul, &operands, DType::F32, [self.rows(), width][..].into()));
+        let to_save = ToSave::needed_by(&[dense, factors], |operand| ToSave::input(1 - operand));
+        product.with_grad_fn(&[dense, factors], to_save, move |ctx| {
+            let index = &sparsity.index;
+            // Each use spreads the gradient over the entries anew, so that it is never stored.
+            let spread = || match sparsity.offsets {
+                Some(_) => ctx.grad_output.opaque().pad([0, 0, 0, 1]).index_select(0, &sparsity.entry_rows()),
+                None => ctx.grad_output.unsqueeze(1),
+            };
+            ctx.grad_inputs(|operand| {
+                if operand == 0 {
+                    // The entries that are left out go to a row before the first.
+                    let terms = (spread() * ctx.input(1).unsqueeze(-1)).reshaped(&[index.numel(), width]);
+                    let sums = terms.scattered(Reduction::Sum, &(index.flat() + constant(1)), count + 1);
+                    return sums.sliced(SliceSpec::fixed(0, 1), count);
+                }
+                let products = index.maximum(constant(0)).embedding(&ctx.input(0)) * spread();
+                index.ge(constant(0)).where_cond(products.sum(-1), constant(0))
+            })
+        })
+    }
+}
