@@ -60,21 +60,23 @@ pub(crate) fn declare(source: &mut ShaderBuilder<'_>, gemm: &Gemm) -> Result<(Ti
 pub(crate) fn simt(source: &mut ShaderBuilder<'_>, gemm: &Gemm, tile: Tile, [a, b]: [OperandLoader; 2]) -> Dispatch {
     let (step, chunk) = (source.step, gemm.chunk.min(gemm.k));
     let [thread_m, thread_n] = tile.subtile;
-    let batch = groups_in_flight(source, thread_n, thread_m);
+    let slices = tile.slices();
+    let (rows, batch) = (thread_m / slices, groups_in_flight(source, thread_n, thread_m / slices));
     source.constants([("TILE_M", tile.m), ("TILE_N", tile.n), ("TILE_K", tile.k)]);
-    source.constants([("THREAD_M", thread_m), ("THREAD_N", thread_n), ("IN_FLIGHT", batch)]);
+    source.constants([("THREAD_M", thread_m), ("THREAD_N", thread_n), ("SLICES", slices), ("IN_FLIGHT", batch)]);
     // A kernel for all sizes is needed at once, so the driver unrolls it only as far as it likes.
     source.define("UNROLL_K", if source.sizes == Sizes::Specialized { "[[unroll]]" } else { "" });
-    source.define("FETCHES_EARLY", batch == thread_m && thread_m * thread_n <= MAX_SUMS_BESIDE_LOADS);
+    source.define("FETCHES_EARLY", batch == rows && rows * thread_n <= MAX_SUMS_BESIDE_LOADS);
     source.define("ONE_K_STEP", chunk <= tile.k && source.knows(gemm.k));
     let even_k = chunk.is_multiple_of(tile.k) && gemm.k.is_multiple_of(tile.k);
     source.define("EVEN_K", even_k && source.knows(gemm.k));
 
     // Padding multiplies to negative zero, the one number that changes no sum: so the K step cannot affect the bits.
     let negative_zero = format!("encode_{}(uintBitsToFloat(SIGN))", gemm.a.dtype);
-    for (name, access, loader, [tile_mn, thread_mn, mn_size], padding) in [
-        ("a", &gemm.a, a, ["TILE_M", "THREAD_M", "M"], &*negative_zero),
-        ("b", &gemm.b, b, ["TILE_N", "THREAD_N", "N"], "0u"),
+    source.push(&format!("shared vec4 tiles[{}];", tile.shared_bytes() / Tile::VECTOR_BYTES));
+    for (name, access, loader, [tile_mn, thread_mn, mn_size], padding, first_float) in [
+        ("a", &gemm.a, a, ["TILE_M", "THREAD_M", "M"], &*negative_zero, 0),
+        ("b", &gemm.b, b, ["TILE_N", "THREAD_N", "N"], "0u", tile.simt_operand_floats(tile.m)),
     ] {
         let hooks = [
             ("name", name),
@@ -82,6 +84,7 @@ pub(crate) fn simt(source: &mut ShaderBuilder<'_>, gemm: &Gemm, tile: Tile, [a, 
             ("threadmn", thread_mn),
             ("mnsize", mn_size),
             ("padding", padding),
+            ("first", &format!("{}u", first_float / 4)),
             ("vector", &loader.vector_width(VECTOR, chunk).to_string()),
             ("kmajor", if loader.k_major { "true" } else { "false" }),
             ("bymn", &loader.hooks[0]),

@@ -6,8 +6,8 @@ use glslang::{Compiler, CompilerOptions, ShaderInput, ShaderSource, ShaderStage,
 use spirv::{Decoration, Op};
 use tefra_graph::{Binary, Compare, Conv, ConvPass, DType, Reduction, SlidingWindow, Slot, Unary};
 use tefra_plan::{
-    Access, ConvShape, Gemm, GpuLimits, Instr, KernelKind, Kind, MmaKind, Offset, Pooling, Reg, RowReduction, Sizes,
-    Step, Store, Strides, Tile, Ty,
+    Access, ConvShape, Gemm, GpuLimits, Instr, KernelKind, Kind, Offset, Pooling, Reg, RowReduction, Sizes, Step,
+    Store, Strides, Tile, Ty,
 };
 
 use crate::shader;
@@ -89,7 +89,7 @@ fn every_kernel() -> Vec<Step> {
     let (float, int) = (|axes: &[usize]| dense(1, DType::F32, axes), |axes: &[usize]| dense(2, DType::I32, axes));
     let sliding = SlidingWindow { kernel: [2, 2], stride: [2, 2], padding: [0, 0], dilation: [1, 1] };
     let pool = Pooling { x: float(&[64]), values: dense(2, DType::F16, &[64]), sliding, input: [4, 4], output: [2, 2] };
-    let tile = Some(Tile { m: 32, n: 32, k: 8, subtile: [2, 4], mma: MmaKind::Fma });
+    let tile = Some(Tile::simt([32, 32, 8], [2, 4], 1));
     let matmul = Gemm { a: float(&[1, 9, 12]), b: float(&[1, 12, 7]), batch: 1, k: 12, chunk: 8, tile, conv: None };
     let sort = |run, halves| KernelKind::Sort { keys: float(&[2, 300]), descending: true, run, halves, only: None };
     let scatter = KernelKind::Scatter {
@@ -224,8 +224,7 @@ fn parameters_move_to_a_table_when_push_constants_run_out() {
 
 #[test]
 fn a_tile_beyond_the_limits_is_refused() {
-    let (a, tile) =
-        (dense(1, DType::F32, &[1, 8, 8]), Some(Tile { m: 128, n: 128, k: 8, subtile: [8, 8], mma: MmaKind::Fma }));
+    let (a, tile) = (dense(1, DType::F32, &[1, 8, 8]), Some(Tile::simt([128, 128, 8], [8, 8], 1)));
     let gemm = Gemm { a: a.clone(), b: a, batch: 1, k: 8, chunk: 8, tile, conv: None };
     let error = shader(&bare(KernelKind::Gemm(gemm), &[1, 8, 8], DType::F32), &GpuLimits::MINIMUM, Sizes::RunTime);
     assert!(error.unwrap_err().to_string().contains("128 threads"));

@@ -13,8 +13,11 @@ use tefra_tests::split_device_option;
 const TOKENS: usize = 256;
 const TIME_STEPS: usize = 2000;
 
-/// Runs the loop, or its twin. It calls `lap` after each step.
-type Case = fn(is_twin: bool, &Device, lap: &mut dyn FnMut()) -> Result<()>;
+/// Ends a step, and is told whether its shape may be new.
+type Lap<'a> = &'a mut dyn FnMut(bool);
+
+/// Runs the loop, or its twin.
+type Case = fn(is_twin: bool, &Device, lap: Lap<'_>) -> Result<()>;
 
 const CASES: [(&str, &str, Case); 7] = [
     ("lstm", "lengths of 25 to 55, over 40", encoder_and_decoder),
@@ -38,7 +41,7 @@ fn tokens(shape: [usize; 2], device: &Device) -> Tensor {
     Tensor::randint(0, TOKENS as i64, shape, device)
 }
 
-fn encoder_and_decoder(is_twin: bool, device: &Device, lap: &mut dyn FnMut()) -> Result<()> {
+fn encoder_and_decoder(is_twin: bool, device: &Device, lap: Lap<'_>) -> Result<()> {
     let lstm = || nn::Lstm::new(64, 128, device);
     let mut model = (nn::Embedding::new(TOKENS, 64, device), [lstm(), lstm()], nn::Linear::new(128, TOKENS, device));
     let mut optimizer = optim::AdamW::new(1e-3);
@@ -51,7 +54,7 @@ fn encoder_and_decoder(is_twin: bool, device: &Device, lap: &mut dyn FnMut()) ->
         let (states, _) = decoder.forward_with(&embedding.forward(&target), Some((&hidden, &cell)));
         let gradients = head.forward(&states).flatten(0, 1).cross_entropy(&target.flatten(0, 1)).backward();
         optimizer.step(&mut model, gradients)?;
-        lap();
+        lap(true);
     }
     Ok(())
 }
@@ -69,17 +72,18 @@ fn gradients(model: &impl Forward, ids: &Tensor) -> Gradients {
     model.forward(ids).flatten(0, 1).cross_entropy(&ids.flatten(0, 1)).backward()
 }
 
-fn transformer(shapes: impl Iterator<Item = [usize; 2]>, device: &Device, lap: &mut dyn FnMut()) -> Result<()> {
+fn transformer(shapes: impl Iterator<Item = [usize; 2]>, device: &Device, lap: Lap<'_>) -> Result<()> {
     let (mut model, mut optimizer) = (language_model(device), optim::AdamW::new(1e-3));
+    let mut last = None;
     for shape in shapes {
         let gradients = gradients(&model, &tokens(shape, device));
         optimizer.step(&mut model, gradients)?;
-        lap();
+        lap(last.replace(shape) != Some(shape));
     }
     Ok(())
 }
 
-fn joined_batches(is_twin: bool, device: &Device, lap: &mut dyn FnMut()) -> Result<()> {
+fn joined_batches(is_twin: bool, device: &Device, lap: Lap<'_>) -> Result<()> {
     let (model, mut results) = (language_model(device), Vec::new());
     for _ in 0..100 {
         results.push(no_grad(|| model.forward(&tokens([32, 64], device)).argmax(-1)));
@@ -87,10 +91,10 @@ fn joined_batches(is_twin: bool, device: &Device, lap: &mut dyn FnMut()) -> Resu
             tefra::flush()?;
         }
     }
-    Tensor::cat(results, 0).to_vec::<i64>().map(|_| lap())
+    Tensor::cat(results, 0).to_vec::<i64>().map(|_| lap(true))
 }
 
-fn micro_batches(is_twin: bool, device: &Device, lap: &mut dyn FnMut()) -> Result<()> {
+fn micro_batches(is_twin: bool, device: &Device, lap: Lap<'_>) -> Result<()> {
     let (mut model, mut optimizer) = (language_model(device), optim::AdamW::new(1e-3));
     for _ in 0..3 {
         let mut total = gradients(&model, &tokens([32, 64], device));
@@ -101,12 +105,12 @@ fn micro_batches(is_twin: bool, device: &Device, lap: &mut dyn FnMut()) -> Resul
             total.accumulate(gradients(&model, &tokens([32, 64], device)));
         }
         optimizer.step(&mut model, total)?;
-        lap();
+        lap(true);
     }
     Ok(())
 }
 
-fn over_time(unbinds: bool, assigns: bool, device: &Device, lap: &mut dyn FnMut()) -> Result<()> {
+fn over_time(unbinds: bool, assigns: bool, device: &Device, lap: Lap<'_>) -> Result<()> {
     let x = Tensor::randn([TIME_STEPS, 16, 64], device).with_grad();
     for _ in 0..5 {
         let (inputs, mut states) = (if unbinds { x.unbind(0) } else { Vec::new() }, Vec::new());
@@ -117,7 +121,7 @@ fn over_time(unbinds: bool, assigns: bool, device: &Device, lap: &mut dyn FnMut(
         }
         let loss = if assigns { out } else { Tensor::stack(states, 0) }.square().sum(..);
         drop(inputs);
-        loss.backward().get(&x).expect("the loss depends on it").sum(..).item::<f32>().map(|_| lap())?;
+        loss.backward().get(&x).expect("the loss depends on it").sum(..).item::<f32>().map(|_| lap(true))?;
     }
     Ok(())
 }
@@ -132,13 +136,18 @@ fn resident_megabytes() -> Option<f64> {
 
 fn measure(case: Case, is_twin: bool, device: &Device) -> Result<()> {
     let (start, mut ends) = (Instant::now(), Vec::new());
-    case(is_twin, device, &mut || ends.push(start.elapsed()))?;
+    case(is_twin, device, &mut |is_new| ends.push((start.elapsed(), is_new)))?;
     device.synchronize()?;
     let (seconds, counters) = (start.elapsed().as_secs_f64(), device.counters());
-    let longest = ends.windows(2).skip(1).map(|pair| pair[1] - pair[0]).max().unwrap_or(Duration::ZERO);
+    let longest_ms = |is_new: bool| {
+        let steps = ends.windows(2).skip(1).filter(|pair| pair[1].1 == is_new);
+        1e3 * steps.map(|pair| pair[1].0 - pair[0].0).max().unwrap_or(Duration::ZERO).as_secs_f64()
+    };
     println!(
-        "{seconds:8.3} s; longest later step {:7.1} ms; process {:6.1} MB, tensors {:6.1}, plans {:5.1}; {:4} pipelines",
-        1e3 * longest.as_secs_f64(),
+        "{seconds:8.3} s; longest later step {:5.1} ms, or {:5.1} at the last one's shape; \
+         process {:6.1} MB, tensors {:6.1}, plans {:5.1}; {:4} pipelines",
+        longest_ms(true),
+        longest_ms(false),
         resident_megabytes().unwrap_or(f64::NAN),
         counters.peak_bytes as f64 / 1e6,
         counters.plan_bytes as f64 / 1e6,

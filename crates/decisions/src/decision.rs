@@ -68,6 +68,8 @@ pub enum FlushReason {
     Bucket,
     /// A loop waits for each step's result, so the GPU starts on a step while the host records the rest.
     HeadStart,
+    /// Shapes keep changing, so the gradients run apart from an optimizer's update, which then keeps its plan.
+    Gradients,
 }
 
 impl FlushReason {
@@ -85,6 +87,7 @@ impl fmt::Display for FlushReason {
             Self::OptimizerStep => "an optimizer step ended",
             Self::NextBatch => "a loader was asked for its next batch",
             Self::HeadStart => "the GPU would idle until the whole step was recorded",
+            Self::Gradients => "shapes keep changing, and the update that follows can keep its plan",
             Self::NodeBudget => "the pending operations reached their budget",
             Self::ByteBudget => "the memory held by pending operations reached its budget",
             Self::OtherThread => "another thread used a pending tensor",

@@ -24,7 +24,11 @@ pub struct Strides(SmallVec<[Dim; 2]>);
 impl Clone for Strides {
     #[inline]
     fn clone(&self) -> Self {
-        Self(SmallVec::from_slice(&self.0))
+        Self(match self.0[..] {
+            [dim] => SmallVec::from_buf_and_len([dim; 2], 1),
+            [outer, inner] => SmallVec::from_buf([outer, inner]),
+            _ => SmallVec::from_slice(&self.0),
+        })
     }
 }
 
@@ -32,7 +36,7 @@ impl Strides {
     /// `size` elements, `stride` apart.
     #[inline]
     pub fn strided(size: usize, stride: isize) -> Self {
-        Self(SmallVec::from_slice(&[Dim { size, stride }][..usize::from(size != 1)]))
+        Self(SmallVec::from_buf_and_len([Dim { size, stride }; 2], usize::from(size != 1)))
     }
 
     /// The dims, outermost first.
@@ -83,25 +87,36 @@ impl Strides {
         if *shape == [self.count()] && shape[0] > 0 {
             return Some([self.clone()].into());
         }
-        let mut dims = SmallVec::<[Dim; 8]>::from_slice(self.dims());
-        let mut axes = AxisStrides::from_iter(shape.iter().map(|_| Self::default()));
-        for (axis, &size) in axes.iter_mut().zip(shape).rev() {
-            let (mut left, mut taken) = (size, SmallVec::<[Dim; 8]>::new());
+        let mut axes = vec![Self::default(); shape.len()];
+        self.cut(shape, |axis, dim| axes[axis].0.insert(0, dim))?;
+        Some(AxisStrides(axes.into()))
+    }
+
+    /// Whether [`Self::split`] would succeed.
+    pub fn splits_at(&self, shape: &[usize]) -> bool {
+        self.cut(shape, |_, _| {}).is_some()
+    }
+
+    /// Gives out the pieces of its dims, innermost first, each with its axis of a shape.
+    #[inline]
+    fn cut(&self, shape: &[usize], mut take: impl FnMut(usize, Dim)) -> Option<()> {
+        let (mut dims, mut rest) = (self.0.iter().rev().copied(), None);
+        for (axis, &size) in shape.iter().enumerate().rev() {
+            let mut left = size;
             while left > 1 {
-                let dim = dims.pop()?;
+                let dim: Dim = rest.take().or_else(|| dims.next())?;
                 let size = left.min(dim.size);
                 if !dim.size.is_multiple_of(size) || !left.is_multiple_of(size) {
                     return None;
                 }
                 if dim.size > size {
-                    dims.push(Dim { size: dim.size / size, stride: dim.stride * size as isize });
+                    rest = Some(Dim { size: dim.size / size, stride: dim.stride * size as isize });
                 }
-                taken.push(Dim { size, stride: dim.stride });
+                take(axis, Dim { size, stride: dim.stride });
                 left /= size;
             }
-            *axis = taken.into_iter().rev().collect();
         }
-        Some(axes)
+        Some(())
     }
 
     /// The least and the greatest offset.
@@ -127,8 +142,18 @@ impl FromIterator<Dim> for Strides {
 }
 
 /// The strides of each axis of an access. While a plan is being made there is mostly one, which needs no heap.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Default, PartialEq, Eq, Hash)]
 pub struct AxisStrides(SmallVec<[Strides; 1]>);
+
+impl Clone for AxisStrides {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self(match &self.0[..] {
+            [only] => SmallVec::from_buf([only.clone()]),
+            axes => axes.to_vec().into(),
+        })
+    }
+}
 
 impl std::ops::Deref for AxisStrides {
     type Target = SmallVec<[Strides; 1]>;
@@ -160,18 +185,28 @@ impl FromIterator<Strides> for AxisStrides {
 }
 
 impl<const N: usize> From<[Strides; N]> for AxisStrides {
+    #[inline]
     fn from(axes: [Strides; N]) -> Self {
-        axes.into_iter().collect()
+        let mut all = SmallVec::with_capacity(N);
+        axes.into_iter().for_each(|strides| all.push(strides));
+        Self(all)
     }
 }
 
 /// Where an access starts, in elements from the start of its buffer.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Default, PartialEq, Eq, Hash)]
 pub struct Offset {
     /// The part that the plan knows.
     pub fixed: isize,
     /// Run-time scalars, each with the number of elements that it moves per unit.
     pub moving: SmallVec<[(Slot, isize); 1]>,
+}
+
+impl Clone for Offset {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self { fixed: self.fixed, moving: if self.moving.is_empty() { SmallVec::new() } else { self.moving.clone() } }
+    }
 }
 
 impl Offset {

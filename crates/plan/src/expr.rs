@@ -96,31 +96,35 @@ pub enum Kind {
     ColumnSum(Reg),
 }
 
+/// Calls a closure with a shared or a mutable reference to each operand of a [`Kind`].
+macro_rules! visit_operands {
+    ($kind:expr, $visit:expr) => {
+        match $kind {
+            Kind::KernelOutput | Kind::Load(_) | Kind::Scalar(_) | Kind::Position(..) | Kind::NoFault => {}
+            Kind::Random(_, a) | Kind::Unary(_, a) | Kind::Convert(a) | Kind::Narrow(_, a) => {
+                [a].into_iter().for_each($visit)
+            }
+            Kind::Reduce(_, terms) | Kind::ColumnSum(terms) => [terms].into_iter().for_each($visit),
+            Kind::Check { index, .. } | Kind::Gather { index, .. } => [index].into_iter().for_each($visit),
+            Kind::Binary(_, a, b) | Kind::Compare(_, a, b) => [a, b].into_iter().for_each($visit),
+            Kind::Select(a, b, c) => [a, b, c].into_iter().for_each($visit),
+        }
+    };
+}
+
 impl Kind {
     /// The registers that it reads.
+    #[inline]
     pub fn operands(&self) -> SmallVec<[Reg; 3]> {
-        match *self {
-            Self::Gather { index, .. } => smallvec::smallvec![index],
-            Self::Load(_) | Self::Position(..) => SmallVec::new(),
-            _ => self.clone().operands_mut().into_iter().map(|reg| *reg).collect(),
-        }
+        let mut operands = SmallVec::new();
+        visit_operands!(self, |reg: &Reg| operands.push(*reg));
+        operands
     }
 
-    /// The registers that it reads, for renumbering.
+    /// Replaces each register that it reads by that register's entry in a table.
     #[inline]
-    pub fn operands_mut(&mut self) -> SmallVec<[&mut Reg; 3]> {
-        match self {
-            Self::KernelOutput | Self::Load(_) | Self::Scalar(_) | Self::Position(..) | Self::NoFault => {
-                SmallVec::new()
-            }
-            Self::Random(_, a) | Self::Unary(_, a) | Self::Convert(a) | Self::Narrow(_, a) | Self::Reduce(_, a) => {
-                smallvec::smallvec![a]
-            }
-            Self::ColumnSum(terms) => smallvec::smallvec![terms],
-            Self::Check { index, .. } | Self::Gather { index, .. } => smallvec::smallvec![index],
-            Self::Binary(_, a, b) | Self::Compare(_, a, b) => smallvec::smallvec![a, b],
-            Self::Select(a, b, c) => smallvec::smallvec![a, b, c],
-        }
+    pub fn renumber(&mut self, moved: &[Reg]) {
+        visit_operands!(self, |reg: &mut Reg| *reg = moved[reg.index()]);
     }
 
     /// The memory that it reads.

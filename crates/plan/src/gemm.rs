@@ -55,7 +55,7 @@ impl ConvShape {
 
 /// A batched GEMM, accumulated in `f32` whatever the float dtype of the operands.
 ///
-/// The order of each sum may follow from the sizes, `chunk`, the device and whether its tensor cores are used, but
+/// The order of each sum may follow from the sizes, `chunk`, the device and the tile's [`MmaKind`], but
 /// never from the operands' layouts, the tile's sizes, the epilogue or the number of threads. One chain of fused
 /// multiply-adds, or of multiplications of one shape of matrices, in ascending `k` meets that.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -96,7 +96,11 @@ pub struct Tile {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum MmaKind {
     /// Each thread's fused multiply-add.
-    Fma,
+    Fma {
+        /// Sliced-K, for a GEMM with too few results to fill the device: so many threads share a thread tile. They
+        /// take the `k` in turns of four, and their sums are added in ascending order.
+        slices: usize,
+    },
     /// A subgroup's, on cooperative matrices.
     Matrices(MatrixTile),
     /// A warpgroup's, on Hopper.
@@ -118,18 +122,33 @@ impl Tile {
     /// The size of the vectors in which half operands move, and of the padding after each row in shared memory.
     pub const VECTOR_BYTES: usize = 16;
 
+    /// A SIMT tile of sizes `[m, n, k]`.
+    pub const fn simt([m, n, k]: [usize; 3], subtile: [usize; 2], slices: usize) -> Self {
+        Self { m, n, k, subtile, mma: MmaKind::Fma { slices } }
+    }
+
     /// The number of thread, warp or warpgroup tiles in it.
     pub fn subtiles(&self) -> usize {
         self.m / self.subtile[0] * (self.n / self.subtile[1])
     }
 
+    /// The threads that share a thread tile.
+    pub fn slices(&self) -> usize {
+        if let MmaKind::Fma { slices } = self.mma { slices } else { 1 }
+    }
+
     /// The threads of a workgroup that multiply.
     pub fn threads(&self) -> usize {
         match self.mma {
-            MmaKind::Fma => self.subtiles(),
+            MmaKind::Fma { slices } => self.subtiles() * slices,
             MmaKind::Matrices(matrix) => self.subtiles() * matrix.subgroup,
             MmaKind::Wgmma => self.subtiles() * hopper::WARPGROUP,
         }
+    }
+
+    /// In a SIMT kernel, the shared memory for two K steps of an operand with so many rows or columns.
+    pub fn simt_operand_floats(&self, lines: usize) -> usize {
+        2 * (lines * self.k + self.k.max(32))
     }
 
     /// On tensor cores, the shared memory for one K step of an operand with so many rows or columns, in either layout.
@@ -137,10 +156,14 @@ impl Tile {
         2 * lines * self.k + lines.max(self.k) * Self::VECTOR_BYTES
     }
 
-    /// As [`crate::Step::shared_bytes`]. On cooperative matrices, the results leave through the operands' memory.
+    /// As [`crate::Step::shared_bytes`]. Slices' sums and cooperative matrices leave through the operands' memory.
     pub fn shared_bytes(&self) -> usize {
         let MatrixTile { shape, stages, .. } = match self.mma {
-            MmaKind::Fma => return 2 * ((self.m + self.n) * self.k + 2 * self.k.max(32)) * size_of::<f32>(),
+            MmaKind::Fma { slices } => {
+                let sums = if slices > 1 { slices * self.m * self.n } else { 0 };
+                return sums.max(self.simt_operand_floats(self.m) + self.simt_operand_floats(self.n))
+                    * size_of::<f32>();
+            }
             MmaKind::Matrices(matrix) => matrix,
             MmaKind::Wgmma => return 0,
         };
@@ -168,7 +191,10 @@ impl Tile {
                 && self.shared_bytes() <= limits.shared_bytes
         };
         match self.mma {
-            MmaKind::Fma => within_limits(),
+            MmaKind::Fma { slices: 1 } => within_limits(),
+            MmaKind::Fma { slices } => {
+                within_limits() && slices <= self.subtile[0].min(self.k / 4) && self.subtile[1] >= 4
+            }
             MmaKind::Matrices(matrix) => within_limits() && has_matrices(matrix),
             MmaKind::Wgmma => limits.native == Native::Hopper && hopper::gemm_tiles().any(|tile| tile == *self),
         }
@@ -180,7 +206,8 @@ impl fmt::Display for Tile {
         let Self { m, n, k, subtile: [rows, columns], mma } = self;
         write!(f, "{m}x{n}x{k} tiles ({rows}x{columns} ")?;
         match mma {
-            MmaKind::Fma => write!(f, "an invocation)"),
+            MmaKind::Fma { slices: 1 } => write!(f, "an invocation)"),
+            MmaKind::Fma { slices } => write!(f, "an invocation, K in {slices} slices)"),
             MmaKind::Matrices(MatrixTile { stages: 1, .. }) => write!(f, "a subgroup, 1 stage)"),
             MmaKind::Matrices(MatrixTile { stages, .. }) => write!(f, "a subgroup, {stages} stages)"),
             MmaKind::Wgmma => write!(f, "a warpgroup)"),

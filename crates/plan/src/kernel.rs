@@ -172,7 +172,7 @@ impl KernelKind {
         match self {
             _ if gpu.is_none() => Implementation::Cpu,
             Self::Gemm(Gemm { tile: Some(Tile { mma, .. }), .. }) => match mma {
-                MmaKind::Fma => Implementation::Simt,
+                MmaKind::Fma { .. } => Implementation::Simt,
                 MmaKind::Matrices(_) => Implementation::CooperativeMatrices,
                 MmaKind::Wgmma => Implementation::Hopper,
             },

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 use tefra_plan::{ALIGNMENT, Access, BufferId, Dim, Kind, Offset, Plan, Step};
 
 use crate::schedule::{LaunchBound, Schedule};
@@ -80,7 +81,7 @@ fn check_bounds(schedule: &Schedule, inputs: usize) -> Checked<Vec<LaunchBound>>
 /// Whether no element is written twice by these stores.
 fn are_disjoint(stores: &[&Access]) -> bool {
     let is_injective = |access: &&Access| {
-        let mut sorted_dims: Vec<_> = dims(access).map(|dim| (dim.stride.unsigned_abs(), dim.size)).collect();
+        let mut sorted_dims: SmallVec<[_; 8]> = dims(access).map(|dim| (dim.stride.unsigned_abs(), dim.size)).collect();
         sorted_dims.sort_unstable();
         sorted_dims
             .into_iter()
@@ -133,8 +134,9 @@ impl Uses<'_> {
     }
 }
 
-fn uses(plan: &Plan) -> BTreeMap<BufferId, Uses<'_>> {
-    let mut uses = BTreeMap::<_, Uses<'_>>::new();
+fn uses(plan: &Plan) -> FxHashMap<BufferId, Uses<'_>> {
+    let mut uses = FxHashMap::<_, Uses<'_>>::default();
+    uses.reserve(plan.buffers.len());
     for step in &plan.steps {
         step.reads().for_each(|access| uses.entry(access.buffer).or_default().reads.push((step, access)));
         step.stores.iter().for_each(|store| uses.entry(store.to.buffer).or_default().writes.push((step, &store.to)));
@@ -142,7 +144,7 @@ fn uses(plan: &Plan) -> BTreeMap<BufferId, Uses<'_>> {
     uses
 }
 
-fn check_order(schedule: &Schedule, inputs: usize, uses: &BTreeMap<BufferId, Uses<'_>>) -> Checked {
+fn check_order(schedule: &Schedule, inputs: usize, uses: &FxHashMap<BufferId, Uses<'_>>) -> Checked {
     for (id, Uses { writes, reads }) in uses {
         let starts_filled =
             schedule.plan.place(*id).binding < inputs || schedule.buffer_bytes[id.0 as usize] == Some(0);
@@ -154,7 +156,7 @@ fn check_order(schedule: &Schedule, inputs: usize, uses: &BTreeMap<BufferId, Use
             _ => {}
         }
         for level in writes.chunk_by(|a, b| a.0.level == b.0.level) {
-            if !are_disjoint(&level.iter().map(|(_, to)| *to).collect::<Vec<_>>()) {
+            if !are_disjoint(&level.iter().map(|(_, to)| *to).collect::<SmallVec<[_; 4]>>()) {
                 return Err(format!("writes to {id:?} overlap at level {}", level[0].0.level));
             }
         }
@@ -163,7 +165,7 @@ fn check_order(schedule: &Schedule, inputs: usize, uses: &BTreeMap<BufferId, Use
 }
 
 /// Buffers that share memory must not be alive at one level, except across an update in place.
-fn check_sharing(schedule: &Schedule, uses: &BTreeMap<BufferId, Uses<'_>>) -> Checked {
+fn check_sharing(schedule: &Schedule, uses: &FxHashMap<BufferId, Uses<'_>>) -> Checked {
     let is_output = |binding: usize| schedule.outputs.iter().any(|output| output.binding == binding);
     let mut events = Vec::new();
     for (&id, own) in uses.iter().filter(|(id, _)| schedule.buffer_bytes[id.0 as usize] != Some(0)) {

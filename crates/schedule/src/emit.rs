@@ -1,5 +1,6 @@
 //! From kernels to the steps of a plan, and from steps to submissions.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -20,7 +21,7 @@ fn step(kernel: &mut PendingKernel) -> Step {
     // An element-wise kernel may visit its positions in any order; that of its first result's memory is the fastest.
     let in_memory_order = |stored: &Strides| {
         let reorder = Reorder::between(&crate::layout::dense_like(stored), &contiguous(kernel.count()))?;
-        kernel.reordered(&reorder, 1, &kernel.axes)
+        kernel.reordered(&reorder, 1, &kernel.axes).map(Cow::into_owned)
     };
     let stored = &kernel.stores[0].to.axes[0];
     if let Some(reordered) =

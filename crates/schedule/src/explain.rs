@@ -122,11 +122,11 @@ fn gemm_decision(step: &Step, gemm: &Gemm, gpu: Option<&GpuLimits>) -> Decision 
             "the SIMT kernel, or other tiles and splits",
             format!("the device multiplies {}, and ", matrix.shape),
         ),
-        (MmaKind::Fma, Some(shape)) => ("on", "tensor cores", format!("it is too thin for their {shape}; and ")),
-        (MmaKind::Fma, None) if matches!(dtype, DType::F16 | DType::BF16) => {
+        (MmaKind::Fma { .. }, Some(shape)) => ("on", "tensor cores", format!("it is too thin for their {shape}; and ")),
+        (MmaKind::Fma { .. }, None) if matches!(dtype, DType::F16 | DType::BF16) => {
             ("on", "tensor cores", format!("the device has none for {dtype}, or they are turned off; and "))
         }
-        (MmaKind::Fma, None) => ("on", "other tiles and splits", String::new()),
+        (MmaKind::Fma { .. }, None) => ("on", "other tiles and splits", String::new()),
     };
     let sizes = [gemm.batch, step.axes[1], step.axes[2], gemm.k];
     let native = why_not_native(gpu, dtype, hopper::supports_gemm(gpu, sizes, dtype, gemm.conv.as_ref()).err());

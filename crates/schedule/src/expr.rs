@@ -15,10 +15,21 @@ pub fn computes(kind: &Kind) -> bool {
 }
 
 /// Instructions without duplicates, and the nodes that they came from.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct FusedExpr {
     pub instrs: Vec<Instr>,
     pub nodes: SmallVec<[NodeId; 8]>,
+}
+
+/// A new expression has room for so many more instructions, since nearly all grow.
+const SPARE_INSTRUCTIONS: usize = 4;
+
+impl Clone for FusedExpr {
+    fn clone(&self) -> Self {
+        let mut instrs = Vec::with_capacity(self.instrs.len() + SPARE_INSTRUCTIONS);
+        instrs.extend_from_slice(&self.instrs);
+        Self { instrs, nodes: SmallVec::from_slice(&self.nodes) }
+    }
 }
 
 impl FusedExpr {
@@ -39,7 +50,7 @@ impl FusedExpr {
             let answer = if let Kind::Load(access) = kind { known(access) } else { None };
             let reg = answer.unwrap_or_else(|| {
                 let mut kind = kind.clone();
-                kind.operands_mut().into_iter().for_each(|reg| *reg = moved[reg.index()]);
+                kind.renumber(&moved);
                 self.push(*ty, kind)
             });
             moved.push(reg);
@@ -54,20 +65,22 @@ impl FusedExpr {
 
     /// Removes dead instructions, and renumbers the roots.
     pub fn retain<'a>(&mut self, roots: impl IntoIterator<Item = &'a mut Reg>) {
-        let mut roots: Vec<_> = roots.into_iter().collect();
-        let mut needed = vec![false; self.instrs.len()];
+        let mut roots: SmallVec<[_; 8]> = roots.into_iter().collect();
+        let mut needed = SmallVec::<[_; MAX_INSTRUCTIONS]>::from_elem(false, self.instrs.len());
         roots.iter().for_each(|root| needed[root.index()] = true);
         for index in (0..needed.len()).rev() {
             if needed[index] {
-                self.instrs[index].kind.operands_mut().into_iter().for_each(|reg| needed[reg.index()] = true);
+                self.instrs[index].kind.operands().iter().for_each(|reg| needed[reg.index()] = true);
             }
+        }
+        if !needed.contains(&false) {
+            return;
         }
         let moved: Vec<_> =
             needed.iter().scan(0, |next, &keep| Some(Reg(std::mem::replace(next, *next + u32::from(keep))))).collect();
         let mut keep = needed.into_iter();
         self.instrs.retain(|_| keep.next() == Some(true));
-        let operands = self.instrs.iter_mut().flat_map(|instr| instr.kind.operands_mut());
-        operands.for_each(|reg| *reg = moved[reg.index()]);
+        self.instrs.iter_mut().for_each(|instr| instr.kind.renumber(&moved));
         roots.iter_mut().for_each(|root| **root = moved[root.index()]);
     }
 
@@ -127,7 +140,9 @@ pub struct Term {
 
 impl Term {
     pub fn leaf(ty: Ty, kind: Kind) -> Self {
-        Self { expr: FusedExpr { instrs: vec![Instr { ty, kind }], nodes: SmallVec::new() }, root: Reg(0) }
+        let mut instrs = Vec::with_capacity(1 + SPARE_INSTRUCTIONS);
+        instrs.push(Instr { ty, kind });
+        Self { expr: FusedExpr { instrs, nodes: SmallVec::new() }, root: Reg(0) }
     }
 
     pub fn load(access: Access) -> Self {

@@ -191,7 +191,7 @@ impl Fusion<'_> {
         Ok(merged)
     }
 
-    /// Fuses one producer into a kernel. If none can be, it returns the reason for each.
+    /// Fuses one producer into a kernel. If none can be, it returns the reasons that are wanted.
     fn fuse_one(&mut self, consumer: KernelKey) -> Result<(), Vec<(KernelKey, NotFused)>> {
         let mut dependencies = self.dependencies(consumer);
         let level = dependencies.iter().map(|&other| self.kernels[other].level + 1).max().unwrap_or(0);
@@ -210,7 +210,7 @@ impl Fusion<'_> {
                     self.absorb(consumer, producer, merged);
                     return Ok(());
                 }
-                Err(reason) => reasons.push((producer, reason)),
+                Err(reason) => reasons.extend(self.ir.explains.then_some((producer, reason))),
             }
         }
         Err(reasons)
@@ -232,7 +232,7 @@ impl Fusion<'_> {
                 reason.figures.iter().fold(decision, |decision, &(a, b)| decision.with_figures(a, b)),
             )
         };
-        let notes = reasons.into_iter().filter(|_| self.ir.explains).map(note).collect();
+        let notes = reasons.into_iter().map(note).collect();
         self.kernels[consumer].notes = notes;
     }
 

@@ -1,5 +1,7 @@
 //! The intermediate representation between lowering and the finished plan: kernels and buffers.
 
+use std::borrow::Cow;
+
 use smallvec::SmallVec;
 use tefra_decisions::Decision;
 use tefra_graph::NodeId;
@@ -62,16 +64,19 @@ impl PendingKernel {
         self.expr.positions_mut().map(|(_, axis_strides)| axis_strides).chain(stores)
     }
 
-    /// This element-wise kernel with its positions reordered, each then repeated, over new axes.
-    pub fn reordered(&self, reorder: &Reorder, repeats: usize, axes: &[usize]) -> Option<Self> {
-        let mut kernel = Self { axes: axes.to_vec(), ..self.clone() };
-        for axis_strides in kernel.axis_strides_mut() {
-            axis_strides[0] = layout::join(&[reorder.apply(&axis_strides[0])?, layout::repeated(repeats)]);
-            if axis_strides[0].dims().len() > 1 {
-                axis_strides[0].split(axes)?;
+    /// This element-wise kernel with its positions reordered, each then repeated, if its strides then split at these axes.
+    pub fn reordered(&self, reorder: &Reorder, repeats: usize, axes: &[usize]) -> Option<Cow<'_, Self>> {
+        let mut kernel = Cow::Borrowed(self);
+        if !reorder.is_identity() || repeats > 1 {
+            for axis_strides in kernel.to_mut().axis_strides_mut() {
+                axis_strides[0] = layout::join(&[reorder.apply(&axis_strides[0])?, layout::repeated(repeats)]);
             }
         }
-        Some(kernel)
+        let positions = kernel.expr.instrs.iter().filter_map(|instr| instr.kind.axis_strides());
+        let mut all = positions.chain(kernel.stores.iter().map(|store| &store.to.axes[..]));
+        let splits = all.all(|strides| strides[0].dims().len() <= 1 || strides[0].splits_at(axes));
+        drop(all);
+        splits.then_some(kernel)
     }
 }
 

@@ -20,6 +20,9 @@ pub fn join<'a>(axes: impl IntoIterator<Item = &'a Strides>) -> Strides {
 
 /// Dense, with the dims in the memory order that they have in `like`.
 pub fn dense_like(like: &Strides) -> Strides {
+    if like.dims().len() <= 1 {
+        return contiguous(like.count());
+    }
     let mut dims = like.dims().to_vec();
     let mut order: Vec<_> = (0..dims.len()).rev().collect();
     order.sort_by_key(|&index| dims[index].stride.unsigned_abs());
@@ -45,8 +48,12 @@ pub struct Reorder {
 }
 
 impl Reorder {
+    pub fn is_identity(&self) -> bool {
+        self.order.is_sorted()
+    }
+
     pub fn apply(&self, strides: &Strides) -> Option<Strides> {
-        if self.order.is_sorted() {
+        if self.is_identity() {
             return Some(strides.clone());
         }
         let axes = strides.split(&self.shape)?;

@@ -36,6 +36,13 @@ pub fn flush_because(reason: FlushReason) -> Result<()> {
     result
 }
 
+/// Flushes each of this thread's streams. Their tensors carry any error, and a fault stays unreported.
+#[track_caller]
+pub fn flush_silently(reason: FlushReason) {
+    let site = current_site();
+    Stream::all().iter().for_each(|stream| drop(stream.flush(reason, site)));
+}
+
 /// A handle to the outcome of this thread's next flush on a device.
 pub fn next_launch(device: &Device) -> Result<tefra_runtime::Receipt> {
     Stream::current(*device).next_launch()

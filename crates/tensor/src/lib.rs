@@ -62,7 +62,7 @@ pub mod internal {
     pub use crate::context::{ScopeGuard, SiteGuard, current_site, enter_label, enter_module};
     pub use crate::device::{runtime_device, wrap_device};
     pub use crate::flat::{flat_view, flatten_tensors};
-    pub use crate::flush::{evaluate_eagerly, flush_because, next_launch};
+    pub use crate::flush::{evaluate_eagerly, flush_because, flush_silently, next_launch};
     pub use crate::half_copy::{CastTracker, replaceable_half_copy, with_half_copy};
     pub use crate::ops::recurrence::{RecurrenceOperands, recur, valid_times};
     pub use crate::primitives::commit;

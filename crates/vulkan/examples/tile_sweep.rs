@@ -51,28 +51,48 @@ const USUAL: &[&str] = &[
 const RESULT: u32 = 2;
 const PARTIAL: u32 = 3;
 
-/// `[m, n, k]`, then the rows and columns of each thread.
-const TILES: &[[usize; 5]] = &[
-    [256, 128, 8, 16, 8],
-    [128, 128, 8, 8, 16],
-    [128, 128, 8, 8, 8],
-    [128, 64, 8, 8, 8],
-    [128, 64, 16, 8, 8],
-    [128, 64, 16, 8, 4],
-    [64, 64, 16, 8, 4],
-    [64, 64, 16, 4, 4],
-    [64, 64, 32, 4, 4],
-    [128, 32, 16, 4, 4],
-    [128, 32, 32, 4, 4],
-    [64, 32, 16, 4, 4],
-    [64, 32, 32, 4, 4],
-    [32, 64, 16, 4, 4],
-    [32, 32, 16, 2, 4],
-    [32, 32, 32, 2, 4],
-    [16, 16, 16, 1, 1],
-    [16, 16, 64, 2, 2],
-    [8, 16, 64, 1, 1],
-    [4, 32, 64, 1, 1],
+/// `[m, n, k]`, the rows and columns of each thread, and the slices of K.
+const TILES: &[[usize; 6]] = &[
+    [256, 128, 8, 16, 8, 1],
+    [128, 128, 8, 8, 16, 1],
+    [128, 128, 8, 8, 8, 1],
+    [128, 64, 8, 8, 8, 1],
+    [128, 64, 16, 8, 8, 1],
+    [128, 64, 16, 8, 4, 1],
+    [64, 64, 16, 8, 4, 1],
+    [64, 64, 16, 4, 4, 1],
+    [64, 64, 32, 4, 4, 1],
+    [128, 32, 16, 4, 4, 1],
+    [128, 32, 32, 4, 4, 1],
+    [64, 32, 16, 4, 4, 1],
+    [64, 32, 32, 4, 4, 1],
+    [32, 64, 16, 4, 4, 1],
+    [32, 32, 16, 2, 4, 1],
+    [32, 32, 32, 2, 4, 1],
+    [16, 16, 16, 1, 1, 1],
+    [16, 16, 64, 2, 2, 1],
+    [8, 16, 64, 1, 1, 1],
+    [4, 32, 64, 1, 1, 1],
+    [128, 128, 16, 8, 8, 1],
+    [32, 32, 64, 2, 4, 1],
+    [64, 64, 32, 8, 4, 2],
+    [64, 64, 32, 4, 4, 2],
+    [64, 64, 16, 8, 8, 2],
+    [64, 32, 32, 8, 4, 4],
+    [64, 32, 32, 4, 4, 4],
+    [64, 32, 32, 4, 4, 2],
+    [64, 32, 32, 8, 8, 4],
+    [32, 64, 32, 4, 4, 4],
+    [32, 32, 32, 4, 4, 2],
+    [32, 32, 32, 4, 4, 4],
+    [32, 32, 64, 4, 4, 4],
+    [32, 32, 64, 8, 4, 4],
+    [32, 32, 64, 8, 4, 8],
+    [32, 32, 32, 8, 4, 8],
+    [16, 32, 64, 4, 4, 4],
+    [32, 16, 64, 8, 4, 8],
+    [16, 16, 128, 8, 4, 8],
+    [16, 16, 128, 4, 4, 4],
 ];
 
 /// A GEMM without its tile and split.
@@ -137,7 +157,7 @@ impl Case {
     /// A SIMT tile, and then each tile of the tensor cores, whole and in the splits that would fill the device.
     fn on_tensor_cores(&self, limits: &GpuLimits) -> Option<Vec<(Tile, usize)>> {
         let (shape, k) = (limits.matrices.get(self.gemm.a.dtype)?, self.gemm.k);
-        let plain = Tile { m: 64, n: 64, k: 16, subtile: [8, 4], mma: MmaKind::Fma };
+        let plain = Tile::simt([64, 64, 16], [8, 4], 1);
         let mma = MmaKind::Matrices(MatrixTile { shape, subgroup: limits.subgroup_width?, stages: 1 });
         let like = |mma| tefra_schedule::tile_candidates(limits, &self.plan(Tile { mma, ..plain }, k, 1).steps[0]);
         let (sizes, conv) = ([1, self.m, self.n, k], self.gemm.conv.as_ref());
@@ -157,8 +177,7 @@ impl Case {
     /// Tiles and split-K partition sizes that could plausibly win.
     fn candidates(&self, limits: &GpuLimits) -> Vec<(Tile, usize)> {
         let (k, units) = (self.gemm.k, limits.compute_units);
-        let tiles =
-            TILES.iter().map(|&[m, n, k, down, along]| Tile { m, n, k, subtile: [down, along], mma: MmaKind::Fma });
+        let tiles = TILES.iter().map(|&[m, n, k, down, along, slices]| Tile::simt([m, n, k], [down, along], slices));
         let snug = |tile: &Tile| tile.m < 2 * self.m.max(4) && tile.n < 2 * self.n.max(16) && tile.k <= 2 * k.max(16);
         let mut candidates = Vec::new();
         for tile in tiles.filter(snug).filter(|tile| tile.fits(limits)) {
@@ -280,7 +299,8 @@ fn sweep(backend: &dyn Backend, limits: &GpuLimits, case: &Case) -> Result<()> {
 
         backend.download(&*result, 0, &mut output)?;
         let digest = xxhash_rust::xxh3::xxh3_64(&output);
-        let same_bits = *digests.entry((tile.mma == MmaKind::Fma, chunk)).or_insert(digest) == digest;
+        let slices = if let MmaKind::Fma { slices } = tile.mma { slices } else { 0 };
+        let same_bits = *digests.entry((slices, chunk)).or_insert(digest) == digest;
         let error = distance(&output, first.get_or_insert_with(|| output.clone()), case.gemm.k);
         let sound = same_bits && error < 1e-3;
         faulty += usize::from(!sound);
@@ -289,7 +309,7 @@ fn sweep(backend: &dyn Backend, limits: &GpuLimits, case: &Case) -> Result<()> {
         let stages = if let MmaKind::Matrices(matrix) = mma { matrix.stages } else { 0 };
         let time = seconds * 1e6;
         println!(
-            "\"{name}\",{sizes},{m},{n},{k},{down},{along},{stages},{chunk},{time:.2},{rate:.2},{error:.1e},{sound}"
+            "\"{name}\",{sizes},{m},{n},{k},{down},{along},{slices},{stages},{chunk},{time:.2},{rate:.2},{error:.1e},{sound}"
         );
     }
     if faulty > 0 {
@@ -308,7 +328,9 @@ fn main() -> Result<()> {
     let backend = tefra_vulkan::open(best.unwrap_or(0), Arc::default(), Arc::default())?;
     let limits = backend.capabilities().gpu.ok_or("the device has no GPU limits")?;
     eprintln!("{}: {limits:?}", backend.report().name);
-    println!("case,m,n,k,tile_m,tile_n,tile_k,thread_m,thread_n,tensor_stages,chunk,microseconds,tflops,error,sound");
+    println!(
+        "case,m,n,k,tile_m,tile_n,tile_k,thread_m,thread_n,slices,tensor_stages,chunk,microseconds,tflops,error,sound"
+    );
     // One failure must not cost the figures of the other cases.
     let failure = |case: &Case| sweep(&*backend, &limits, case).err().map(|error| format!("{}: {error}", case.name));
     let failures: Vec<_> = cases.iter().filter_map(failure).inspect(|failure| eprintln!("{failure}")).collect();

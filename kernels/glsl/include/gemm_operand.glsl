@@ -15,12 +15,12 @@
 #define SKEW (K_MAJOR ? (TILE_K < 32u ? 32u / TILE_K : 1u) : 0u)
 #define STAGE (TILE_K * TILE_MN / 4u + (TILE_K / 4u - 1u) * SKEW)
 
-shared vec4 $name_tile[2u * STAGE];
 uvec3 $name_bases[LOADS];
 uvec4 $name_staged[LOADS];
 
+// An index into the shared `tiles`, in which this operand has two stages.
 uint $name_slot(uint stage, uint k, uint mn) {
-    return stage * STAGE + k * (TILE_MN / 4u) + k / 4u * SKEW + mn / 4u;
+    return $first + stage * STAGE + k * (TILE_MN / 4u) + k / 4u * SKEW + mn / 4u;
 }
 
 // The `mn` and `k`, within the tile, of one of this thread's loads.
@@ -64,8 +64,8 @@ void $name_to_shared(uint stage) {
         uint slot = $name_slot(stage, local.y, local.x);
         vec4 values;
         UNROLLED(e, VECTOR) values[e] = decode_$dtype($name_staged[i][e]);
-        if (VECTOR == 4u && !K_MAJOR) $name_tile[slot] = values;
-        else UNROLLED(e, VECTOR) $name_tile[slot + e * (TILE_MN / 4u)][local.x % 4u] = values[e];
+        if (VECTOR == 4u && !K_MAJOR) tiles[slot] = values;
+        else UNROLLED(e, VECTOR) tiles[slot + e * (TILE_MN / 4u)][local.x % 4u] = values[e];
     }
 }
 
@@ -74,15 +74,16 @@ uint $name_mn(uint thread, uint i) {
     return THREAD_MN < 4u ? thread * THREAD_MN + i : (i / 4u * (TILE_MN / THREAD_MN) + thread) * 4u + i % 4u;
 }
 
-// A thread's fragment at one `k`.
-float[THREAD_MN] $name_fragment(uint stage, uint k, uint thread) {
-    uint first = $name_slot(stage, k, 0u) + (THREAD_MN < 4u ? thread * THREAD_MN / 4u : thread);
+// A thread's fragment at the `k` of its slice that has this number.
+float[THREAD_MN] $name_fragment(uint stage, uint number, uint thread, uint slice) {
+    uint first = $name_slot(stage, number / 4u * 4u * SLICES + number % 4u, 0u) + slice * (TILE_MN + SKEW)
+        + (THREAD_MN < 4u ? thread * THREAD_MN / 4u : thread);
     float values[THREAD_MN];
 #if THREAD_MN < 4
-    UNROLLED(i, THREAD_MN) values[i] = $name_tile[first][thread * THREAD_MN % 4u + i];
+    UNROLLED(i, THREAD_MN) values[i] = tiles[first][thread * THREAD_MN % 4u + i];
 #else
     UNROLLED(i, THREAD_MN / 4u) {
-        vec4 four = $name_tile[first + i * (TILE_MN / THREAD_MN)];
+        vec4 four = tiles[first + i * (TILE_MN / THREAD_MN)];
         UNROLLED(e, 4u) values[i * 4u + e] = four[e];
     }
 #endif

@@ -33,10 +33,9 @@ fn scale(step: &mut Step, at: usize, factor: Slot) {
         attention.scale = ScalarOperand::Scalar(factor);
         return;
     }
-    let later = step.expr[at + 1..].iter_mut().flat_map(|instr| instr.kind.operands_mut());
-    for reg in later.chain(step.stores.iter_mut().map(|store| &mut store.value)).filter(|reg| reg.index() >= at) {
-        reg.0 += 2;
-    }
+    let moved = Vec::from_iter((0..step.expr.len()).map(|reg| Reg(if reg >= at { reg + 2 } else { reg } as u32)));
+    step.expr[at + 1..].iter_mut().for_each(|instr| instr.kind.renumber(&moved));
+    step.stores.iter_mut().for_each(|store| store.value = moved[store.value.index()]);
     let kinds = [Kind::Scalar(factor), Kind::Binary(Binary::Mul, Reg(at as u32), Reg(at as u32 + 1))];
     step.expr.splice(at + 1..at + 1, kinds.map(|kind| Instr { ty: Ty::F32, kind }));
 }

@@ -1,7 +1,5 @@
 //! Turns a step's instructions into operations, and gives each a register.
 
-use std::collections::HashMap;
-
 use smallvec::SmallVec;
 use tefra_graph::Cost;
 use tefra_plan::{Kind, Reg, Step, Store, Strides, Ty};
@@ -23,7 +21,8 @@ struct Compiler<'a> {
     ops: Vec<Op>,
     /// The operation that holds each instruction's value, where one does.
     values: Vec<Option<usize>>,
-    broadcasts: HashMap<(usize, Variation), usize>,
+    /// The broadcasts that may still be used.
+    broadcasts: SmallVec<[usize; 8]>,
 }
 
 impl CompiledExpr {
@@ -60,7 +59,7 @@ impl CompiledExpr {
             let until = if matches!(op.opcode, Opcode::UniformSelect) { last_use[index].max(index) } else { index };
             op.inputs.iter().for_each(|&input| last_use[input] = until.max(last_use[input]));
         }
-        let mut freed_after = vec![Vec::new(); self.ops.len()];
+        let mut freed_after = vec![SmallVec::<[usize; 2]>::new(); self.ops.len()];
         let mut free = Vec::new();
         for (index, op) in self.ops.iter_mut().enumerate() {
             let is_store = matches!(op.opcode, Opcode::Store { .. });
@@ -75,7 +74,7 @@ impl CompiledExpr {
             if !is_store && !lasts {
                 freed_after[last_use[index].max(index)].push(op.offset);
             }
-            free.append(&mut freed_after[index]);
+            free.extend_from_slice(&freed_after[index]);
         }
     }
 }
@@ -95,7 +94,15 @@ impl<'a> Compiler<'a> {
             });
         }
         let values = vec![None; step.expr.len()];
-        Self { step, layout, per_row, variations, ops: Vec::new(), values, broadcasts: HashMap::new() }
+        Self {
+            step,
+            layout,
+            per_row,
+            variations,
+            ops: Vec::with_capacity(step.expr.len() + 2 * step.stores.len() + 2),
+            values,
+            broadcasts: SmallVec::new(),
+        }
     }
 
     /// The values that are the same in every block, broadcast as their users need them. If every block spans all the
@@ -138,7 +145,7 @@ impl<'a> Compiler<'a> {
             for (index, value) in self.values.iter_mut().enumerate() {
                 value.take_if(|op| *op >= setup && !is_reduce(index));
             }
-            self.broadcasts.retain(|_, op| *op < setup);
+            self.broadcasts.retain(|op| *op < setup);
             Pass { ops: start..self.ops.len(), visits_all_blocks: true }
         });
         passes.collect()
@@ -208,11 +215,12 @@ impl<'a> Compiler<'a> {
             Variation::UNIFORM => Variation::FULL,
             _ => variation,
         };
-        if let Some(&broadcast) = self.broadcasts.get(&(value, variation)) {
+        let serves = |&&op: &&usize| self.ops[op].inputs[0] == value && self.ops[op].variation == variation;
+        if let Some(&broadcast) = self.broadcasts.iter().find(serves) {
             return broadcast;
         }
         let broadcast = self.push(Opcode::Broadcast, self.ops[value].ty, variation, &[value]);
-        self.broadcasts.insert((value, variation), broadcast);
+        self.broadcasts.push(broadcast);
         broadcast
     }
 

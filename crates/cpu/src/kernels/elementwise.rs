@@ -18,15 +18,22 @@ struct IndexSplit {
 }
 
 impl IndexSplit {
+    fn shape(self, count: usize) -> [usize; 4] {
+        [count / (self.promoted * self.skipped * self.columns), self.promoted, self.skipped, self.columns]
+    }
+
     fn grid(self, strides: &Strides) -> Option<MatrixStrides> {
-        let outer = strides.count() / (self.promoted * self.skipped * self.columns);
-        let mut axes = strides.split(&[outer, self.promoted, self.skipped, self.columns])?;
+        if self.columns == strides.count() {
+            return Some(MatrixStrides::new(Strides::default(), strides.clone()));
+        }
+        let mut axes = strides.split(&self.shape(strides.count()))?;
         axes.swap(1, 2);
         Some(MatrixStrides::of(&axes))
     }
 
     /// The same columns, with the access contiguous down them, if its unit stride is in a dim of the rows.
     fn promoting(self, strides: &Strides) -> Option<Self> {
+        strides.dims().last().filter(|inner| inner.stride.abs() > 1)?;
         let axes = strides.split(&[strides.count() / self.columns, self.columns])?;
         let (rows, columns) = (&axes[0], &axes[1]);
         let at = rows.dims().iter().position(|dim| dim.stride == 1)?;
@@ -43,7 +50,7 @@ impl ExprKernel {
         let loads = step.expr.iter().filter_map(|instr| instr.kind.axis_strides());
         let axis_strides: Vec<&Strides> =
             loads.chain(step.stores.iter().map(|store| &store.to.axes[..])).map(|w| &w[0]).collect();
-        let fits = |split: &IndexSplit| axis_strides.iter().all(|strides| split.grid(strides).is_some());
+        let fits = |split: &IndexSplit| axis_strides.iter().all(|strides| strides.splits_at(&split.shape(count)));
         let plain = |columns| IndexSplit { promoted: 1, skipped: 1, columns };
         let widths =
             axis_strides.iter().filter_map(|strides| Some(strides.dims().last()?.size)).filter(|&columns| columns >= 8);

@@ -6,6 +6,7 @@ use tefra_tensor::Tensor;
 
 use super::Schedule;
 use super::clip::Clipping;
+use super::early_flush::EarlyFlush;
 use super::flat::FlatBuckets;
 use super::grad_scaler::{LossScale, ScalerConfig};
 use super::groups::{ParamGroup, Selector};
@@ -24,6 +25,7 @@ pub struct OptimizerBase {
     /// Set by the first scaled backward pass.
     pub(super) loss_scale: OnceLock<LossScale>,
     pub(super) flat_buckets: FlatBuckets,
+    pub(super) early_flush: EarlyFlush,
     /// Weights link to these weakly.
     pub(super) half_copies: Vec<Tensor>,
     pub(super) states: ParamStates,

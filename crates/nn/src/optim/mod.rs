@@ -21,6 +21,7 @@ mod average;
 mod base;
 mod clip;
 mod custom;
+mod early_flush;
 mod flat;
 mod grad_scaler;
 mod groups;

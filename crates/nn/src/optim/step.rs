@@ -33,6 +33,7 @@ impl OptimizerBase {
             self.groups[membership.group].rule.is_elementwise().then_some(membership)
         });
         self.flat_buckets.unflatten_stale(&buckets, &mut self.states)?;
+        self.early_flush.before_update(&buckets);
         let gradients = buckets.iter().map(|bucket| &bucket.gradient);
         let checked = self.loss_scale.get().map(|scale| scale.update(self.scaling, gradients));
         let (finite, loss_scale) = checked.transpose()?.unzip();
@@ -57,7 +58,7 @@ impl OptimizerBase {
         self.half_copies.clear();
         new_values.into_iter().for_each(|new| self.store_update(new));
         self.loss_scale = loss_scale.map_or_else(OnceLock::new, OnceLock::from);
-        let result = flush_because(FlushReason::OptimizerStep);
+        let result = self.early_flush.watch(&devices, || flush_because(FlushReason::OptimizerStep));
         if result.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Fault) {
             self.recent_steps.push(receipts);
             self.steps += 1;

@@ -24,6 +24,8 @@ const DEFAULT_BUDGET: Duration = Duration::from_secs(15);
 
 /// Where no budget is set, the least work in one run of a plan for which a GEMM is tuned.
 const MIN_FLOPS: u64 = 1 << 30;
+/// The same without tensor cores. A trial runs with warm caches, which misleads about all but long kernels.
+const MIN_SIMT_FLOPS: u64 = 1 << 34;
 
 /// One device's tuner.
 pub(crate) struct Tuner {
@@ -82,8 +84,10 @@ impl Tuner {
     /// Those of a plan's GEMMs that are to be tuned.
     pub fn groups(&self, device: Device, schedule: &Schedule) -> Vec<Group> {
         let is_real = device.report().device_type != DeviceType::Software;
-        let is_large =
-            |group: &Group| is_real && group.flops >= MIN_FLOPS && group.problem.tiles[0].mma != MmaKind::Fma;
+        let is_large = |group: &Group| {
+            let is_simt = matches!(group.problem.tiles[0].mma, MmaKind::Fma { .. });
+            is_real && group.flops >= if is_simt { MIN_SIMT_FLOPS } else { MIN_FLOPS }
+        };
         let mut groups = groups(schedule, &device.tile_limits());
         groups.retain(|group| self.budget.map_or_else(|| is_large(group), |budget| !budget.is_zero()));
         groups

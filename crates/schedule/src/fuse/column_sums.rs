@@ -31,7 +31,7 @@ fn over_positions_of(host: &PendingKernel, sums: &PendingKernel) -> Option<Pendi
         return None;
     }
     let by_rows = Reorder { shape: vec![sums.axes[0] / columns, columns, ROW_GROUP], order: vec![0, 2, 1] };
-    let mut sums = sums.reordered(&by_rows, 1, &host.axes)?;
+    let mut sums = sums.reordered(&by_rows, 1, &host.axes)?.into_owned();
     for instr in &mut sums.expr.instrs {
         if let Kind::Reduce(_, terms) = instr.kind {
             instr.kind = Kind::ColumnSum(terms);

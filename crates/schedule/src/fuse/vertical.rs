@@ -1,6 +1,8 @@
 //! Producer-consumer fusion. It applies when each position of the consumer needs only what the same position of the
 //! producer has in registers, once the element-wise one of the two has taken on the other's iteration order.
 
+use std::borrow::Cow;
+
 use tefra_plan::{Access, Instr, KernelKind, Kind, Store, Strides};
 
 use crate::kernel::{KernelIr, PendingKernel};
@@ -13,21 +15,21 @@ fn source<'a>(producer: &'a PendingKernel, access: &Access) -> Option<&'a Store>
     producer.stores.iter().find(|store| store.to.buffer == access.buffer)
 }
 
-/// The consumer's loads of the producer's results, those per element first.
-fn fused_loads<'a>(producer: &'a PendingKernel, consumer: &'a PendingKernel) -> Vec<(&'a Access, &'a Store)> {
-    let mut fused_loads: Vec<_> =
-        consumer.expr.accesses().filter_map(|load| Some((load, source(producer, load)?))).collect();
-    fused_loads.sort_by_key(|(_, store)| store.per_row);
-    fused_loads
+/// The consumer's loads of the producer's results.
+fn fused_loads<'a>(
+    producer: &'a PendingKernel,
+    consumer: &'a PendingKernel,
+) -> impl Iterator<Item = (&'a Access, &'a Store)> {
+    consumer.expr.accesses().filter_map(|load| Some((load, source(producer, load)?)))
 }
 
 /// An element-wise consumer in the producer's order.
-fn in_producer_order(
+fn in_producer_order<'a>(
     producer: &PendingKernel,
-    consumer: &PendingKernel,
+    consumer: &'a PendingKernel,
     read: &Strides,
     store: &Store,
-) -> Option<PendingKernel> {
+) -> Option<Cow<'a, PendingKernel>> {
     if consumer.count() == producer.count() {
         return consumer.reordered(&Reorder::between(read, &store.to.axes[0])?, 1, &producer.axes);
     }
@@ -36,27 +38,30 @@ fn in_producer_order(
     }
     let per_row = &store.to.axes[0].split(&producer.axes)?[0];
     let mut consumer = consumer.reordered(&Reorder::between(read, per_row)?, producer.axes[1], &producer.axes)?;
-    consumer.stores.iter_mut().for_each(|store| store.per_row = true);
+    consumer.to_mut().stores.iter_mut().for_each(|store| store.per_row = true);
     Some(consumer)
 }
 
 /// Both kernels over the same positions, in the same order.
-fn align(producer: &PendingKernel, consumer: &PendingKernel) -> Result<(PendingKernel, PendingKernel), &'static str> {
-    let fused_loads = fused_loads(producer, consumer);
-    let &(load, store) = fused_loads.first().ok_or("it must wait for that kernel to finish")?;
+fn align<'a>(
+    producer: &'a PendingKernel,
+    consumer: &'a PendingKernel,
+) -> Result<[Cow<'a, PendingKernel>; 2], &'static str> {
+    let leading = fused_loads(producer, consumer).min_by_key(|(_, store)| store.per_row);
+    let (load, store) = leading.ok_or("it must wait for that kernel to finish")?;
     match (&producer.kind, &consumer.kind) {
         (_, KernelKind::Elementwise) => {
             let consumer = in_producer_order(producer, consumer, &load.axes[0], store).ok_or(ELSEWHERE)?;
-            Ok((producer.clone(), consumer))
+            Ok([Cow::Borrowed(producer), consumer])
         }
         (KernelKind::Elementwise, _) if producer.count() == consumer.count() => {
             let reorder = Reorder::between(&store.to.axes[0], &load.axes[0]).ok_or(ELSEWHERE)?;
-            Ok((producer.reordered(&reorder, 1, &consumer.axes).ok_or(ELSEWHERE)?, consumer.clone()))
+            Ok([producer.reordered(&reorder, 1, &consumer.axes).ok_or(ELSEWHERE)?, Cow::Borrowed(consumer)])
         }
         (KernelKind::Reduce(first), KernelKind::Reduce(second))
             if first == second && producer.axes == consumer.axes =>
         {
-            Ok((producer.clone(), consumer.clone()))
+            Ok([producer, consumer].map(Cow::Borrowed))
         }
         (KernelKind::Elementwise, _) | (KernelKind::Reduce(_), KernelKind::Reduce(_)) => Err(ELSEWHERE),
         _ => Err("each of the two has a tiling of its own"),
@@ -104,7 +109,7 @@ pub fn can_merge(ir: &KernelIr, producer: &PendingKernel, consumer: &PendingKern
     if producer.is_split() || consumer.is_split() {
         return Err("a sum is split among workers, whose partial sums pass through memory");
     }
-    if fused_loads(producer, consumer).iter().any(|(load, _)| ir.buffer(load.buffer).writers.len() > 1) {
+    if fused_loads(producer, consumer).any(|(load, _)| ir.buffer(load.buffer).writers.len() > 1) {
         return Err("several kernels write what it reads");
     }
     Ok(())
@@ -117,25 +122,31 @@ pub fn merge(producer: &PendingKernel, consumer: &PendingKernel) -> Result<Pendi
         return fuse_copy_into_attention(producer, consumer)
             .ok_or("attention has no epilogue, and can absorb only a copy");
     }
-    let (mut merged, consumer) = align(producer, consumer)?;
-    if fused_loads(&merged, &consumer).iter().any(|(load, store)| **load != store.to) {
+    let [producer, consumer] = align(producer, consumer)?;
+    if fused_loads(&producer, &consumer).any(|(load, store)| *load != store.to) {
         return Err(ELSEWHERE);
     }
 
+    let mut merged = producer.into_owned();
+    if consumer.kind != KernelKind::Elementwise {
+        merged.axes.clone_from(&consumer.axes);
+    }
     let leads = consumer.kind != KernelKind::Elementwise
         || (merged.kind == KernelKind::Elementwise && consumer.expr.arithmetic() > merged.expr.arithmetic());
     let stores = &merged.stores;
     let moved = merged
         .expr
         .append(&consumer.expr, |load| stores.iter().find(|store| store.to == *load).map(|store| store.value));
-    merged.stores.extend(consumer.stores.into_iter().map(|store| Store { value: moved[store.value.index()], ..store }));
-    merged.after.extend(consumer.after);
-    merged.notes.extend(consumer.notes);
+    merged
+        .stores
+        .extend(consumer.stores.iter().map(|store| Store { value: moved[store.value.index()], ..store.clone() }));
+    merged.after.extend(&consumer.after);
+    merged.notes.extend_from_slice(&consumer.notes);
     if leads || merged.kind == KernelKind::Elementwise {
         merged.position = consumer.position;
     }
     if leads {
-        (merged.kind, merged.main) = (consumer.kind, consumer.main);
+        (merged.kind, merged.main) = (consumer.kind.clone(), consumer.main);
     }
     Ok(merged)
 }

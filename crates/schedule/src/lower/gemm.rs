@@ -69,9 +69,8 @@ impl Lowering<'_> {
         to
     }
 
-    /// An operand with axes `[batch, rows, columns]`.
-    fn matrices(&mut self, id: NodeId, batch: &[usize]) -> Access {
-        let shape = &self.node(id).shape;
+    /// An operand, viewed in a shape, with axes `[batch, rows, columns]`.
+    fn matrices(&mut self, id: NodeId, shape: &[usize], batch: &[usize]) -> Access {
         let (own_batch, matrix) = shape.split_at(shape.len() - 2);
         self.materialize_with(id, "a GEMM reads memory, with one stride along rows and one along columns", |strides| {
             let mut axes = strides.split(&[own_batch.iter().product(), matrix[0], matrix[1]])?;
@@ -81,13 +80,16 @@ impl Lowering<'_> {
     }
 
     pub(super) fn matmul(&mut self, id: NodeId, node: &Node) -> Term {
-        let (batch, matrix) = node.shape.split_at(node.shape.len() - 2);
-        let k = *self.node(node.inputs[0]).shape.last().expect("a matrix has axes");
+        let [a, b] = [0, 1].map(|operand| &self.node(node.inputs[operand]).shape[..]);
+        let &[.., k, n] = b else { unreachable!("the graph is valid") };
         if k == 0 {
             return self.constant(Ty::F32, 0);
         }
-        let operands = [0, 1].map(|operand| self.matrices(node.inputs[operand], batch));
-        let sizes = [batch.iter().product(), matrix[0], matrix[1], k];
+        // Against one matrix, a batch is just more rows.
+        let flat = [node.count() / n, k];
+        let (a, batch) = if b.len() == 2 { (&flat[..], &[][..]) } else { (a, &node.shape[..node.shape.len() - 2]) };
+        let operands = [(0, a), (1, b)].map(|(operand, shape)| self.matrices(node.inputs[operand], shape, batch));
+        let sizes = [batch.iter().product(), a[a.len() - 2], n, k];
         if tiling::is_gemv(self.capabilities, sizes) {
             return self.gemv(id, operands, sizes);
         }

@@ -74,9 +74,8 @@ impl Lowering<'_> {
             let term = self.with_strides(operand, |_, strides| grouped(strides));
             return self.sum_by_row_groups(id, term, sizes);
         }
-        let term = self.with_strides(operand, |_, strides| {
-            reorder.apply(strides).filter(|strides| strides.split(&sizes).is_some())
-        });
+        let term =
+            self.with_strides(operand, |_, strides| reorder.apply(strides).filter(|strides| strides.splits_at(&sizes)));
         let chunk = tiling::column_chunk(self.capabilities, sizes[1]).filter(|_| of_columns);
         self.reduce_rows(id, term, op, sizes, chunk, node.dtype)
     }

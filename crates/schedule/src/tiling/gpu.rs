@@ -48,17 +48,18 @@ pub fn partials(gpu: &GpuLimits, rows: usize, length: usize, chunk: usize) -> us
 }
 
 const fn tile(m: usize, n: usize, k: usize, subtile: [usize; 2]) -> Tile {
-    Tile { m, n, k, subtile, mma: MmaKind::Fma }
+    Tile::simt([m, n, k], subtile, 1)
 }
 
 /// Each is the fastest, or nearly, for some kind of GEMM.
-const TILES: [Tile; 12] = [
+const TILES: [Tile; 13] = [
     tile(128, 64, 8, [8, 8]),
     tile(64, 64, 16, [8, 4]),
     tile(64, 64, 32, [4, 4]),
     tile(128, 32, 32, [4, 4]),
     tile(64, 32, 16, [4, 4]),
     tile(32, 64, 16, [4, 4]),
+    Tile::simt([32, 32, 32], [4, 4], 4),
     tile(32, 32, 32, [2, 4]),
     tile(32, 32, 16, [2, 4]),
     tile(8, 16, 64, [1, 1]),
@@ -71,30 +72,47 @@ const TILES: [Tile; 12] = [
 const TUNED_TILES: [Tile; 4] =
     [tile(128, 128, 8, [8, 8]), tile(128, 64, 16, [8, 8]), tile(128, 64, 16, [8, 4]), tile(64, 64, 16, [4, 4])];
 
-/// The cycles that it takes to start the kernel that adds up split-K partitions.
-const SECOND_KERNEL: f64 = 9000.0;
+/// The cycles that a GEMM of sizes `[batch, m, n, k]` is expected to take among other kernels, with the one that adds up
+/// its split-K partitions.
+pub fn cycles(units: usize, sizes @ [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) -> f64 {
+    const SECOND_KERNEL: f64 = 6000.0;
+    const PER_PARTIAL_SUM: f64 = 0.25;
+    // The first K step misses the instruction cache.
+    const COLD_SLOWDOWN: f64 = 6.0;
 
-/// The cycles that a GEMM of sizes `[batch, m, n, k]` is expected to take. The constants are fitted to the output of
-/// the Vulkan back end's `tile_sweep` example.
-pub fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) -> f64 {
-    const LANES_PER_UNIT: f64 = 128.0;
+    let splits = k.div_ceil(chunk);
+    let summing = SECOND_KERNEL + PER_PARTIAL_SUM * (splits * batch * m * n) as f64 / units as f64;
+    warm_cycles(units, sizes, tile, chunk)
+        + COLD_SLOWDOWN * multiply_cycles(tile)
+        + if splits > 1 { summing } else { 0.0 }
+}
+
+/// The cycles in which a thread multiplies one K step.
+fn multiply_cycles(tile: Tile) -> f64 {
     const PER_SHARED_READ: f64 = 2.2;
+    let [rows, columns] = tile.subtile.map(|size| size as f64);
+    (tile.k / tile.slices()) as f64 * (rows * columns).max(PER_SHARED_READ * (rows + columns))
+}
+
+/// The cycles of a GEMM's own kernel, when it runs again and again. The constants are fitted to the output of the
+/// Vulkan back end's `tile_sweep` example.
+fn warm_cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) -> f64 {
+    const LANES_PER_UNIT: f64 = 128.0;
     const PER_STAGED_ELEMENT: f64 = 13.0;
     const PER_K_STEP: f64 = 55.0;
+    const PER_EXCHANGED_SUM: f64 = 6.0;
     const PER_WORKGROUP: f64 = 600.0;
-    const PER_PARTIAL_SUM: f64 = 0.25;
 
-    let (splits, threads) = (k.div_ceil(chunk), tile.threads() as f64);
-    let [subtile_m, subtile_n] = tile.subtile.map(|size| size as f64);
-    let depth = (subtile_m * subtile_n).max(PER_SHARED_READ * (subtile_m + subtile_n));
+    let (threads, slices) = (tile.threads() as f64, tile.slices() as f64);
     let staged = ((tile.m + tile.n) * tile.k) as f64 / threads;
-    let one_thread = chunk.div_ceil(tile.k) as f64 * (tile.k as f64 * depth + PER_STAGED_ELEMENT * staged + PER_K_STEP);
+    let exchanged = if tile.slices() > 1 { (tile.subtile[0] * tile.subtile[1]) as f64 } else { 0.0 };
+    let k_step = multiply_cycles(tile) + PER_STAGED_ELEMENT * staged + PER_K_STEP;
+    let one_thread = chunk.div_ceil(tile.k) as f64 * k_step + PER_EXCHANGED_SUM * exchanged;
 
-    let workgroups = (tiles(tile, [batch, m, n]) * splits).div_ceil(units) as f64;
-    let busiest_unit = workgroups * threads / LANES_PER_UNIT * (one_thread + PER_WORKGROUP);
-    let summing = SECOND_KERNEL + PER_PARTIAL_SUM * (splits * batch * m * n) as f64 / units as f64;
+    let workgroups = (tiles(tile, [batch, m, n]) * k.div_ceil(chunk)).div_ceil(units) as f64;
+    let busiest_unit = workgroups * threads / LANES_PER_UNIT * (one_thread + PER_WORKGROUP / slices);
     // A lone workgroup waits for its own loads and barriers; many hide each other's waits.
-    (busiest_unit.powi(2) + one_thread.powi(2)).sqrt() + if splits > 1 { summing } else { 0.0 }
+    (busiest_unit.powi(2) + one_thread.powi(2)).sqrt()
 }
 
 /// The cheapest tile and split-K partition size.
@@ -103,14 +121,13 @@ pub fn gemm(gpu: &GpuLimits, sizes: [usize; 4]) -> (Tile, usize) {
     cheapest(gpu, (sizes, None), fitting, &[0, 1, 2, 4], cycles).expect("the smallest tile fits every device")
 }
 
-/// The same where no second kernel has to add up the partitions, of which there may be so many.
-pub fn gemm_without_second_kernel(gpu: &GpuLimits, sizes: [usize; 4], max_splits: usize) -> (Tile, usize) {
-    let (k, fitting) = (sizes[3], TILES.into_iter().filter(|tile| tile.fits(gpu)));
+/// The same in a loop whose next kernel adds up the partitions, of which there may be so many. They then cost less than
+/// slices.
+pub fn gemm_in_loop(gpu: &GpuLimits, sizes: [usize; 4], max_splits: usize) -> (Tile, usize) {
+    let (k, fitting) = (sizes[3], TILES.into_iter().filter(|tile| tile.slices() == 1 && tile.fits(gpu)));
     let split = |tile: Tile, splits: usize| (tile, k.div_ceil(splits).next_multiple_of(tile.k).min(k));
     let all = fitting.flat_map(|tile| (0..=max_splits.ilog2()).map(move |power| split(tile, 1 << power)));
-    let cost = |&(tile, chunk): &(Tile, usize)| {
-        cycles(gpu.compute_units, sizes, tile, chunk) - if chunk < k { SECOND_KERNEL } else { 0.0 }
-    };
+    let cost = |&(tile, chunk): &(Tile, usize)| warm_cycles(gpu.compute_units, sizes, tile, chunk);
     all.min_by(|a, b| cost(a).total_cmp(&cost(b))).expect("the smallest tile fits every device")
 }
 
@@ -125,9 +142,9 @@ pub fn depthwise_chunk(gpu: &GpuLimits, shape: &ConvShape) -> Option<usize> {
     fits.then(|| if columns <= 256 { chunk.next_multiple_of(columns) } else { chunk.next_multiple_of(8) })
 }
 
-/// Every tile that fits.
-pub fn all_tiles(gpu: &GpuLimits) -> Vec<Tile> {
-    TILES.into_iter().chain(TUNED_TILES).filter(|tile| tile.fits(gpu)).collect()
+/// Every tile that fits, and sums in this way.
+pub fn all_tiles(gpu: &GpuLimits, mma: MmaKind) -> Vec<Tile> {
+    TILES.into_iter().chain(TUNED_TILES).filter(|tile| tile.mma == mma && tile.fits(gpu)).collect()
 }
 
 #[cfg(test)]
@@ -146,6 +163,12 @@ mod tests {
     fn a_gemm_with_a_large_k_and_few_results_is_split_until_the_device_is_full() {
         let (tile, chunk) = gemm(&LARGE, [1, 32, 27, 65_536]);
         assert!(tiles(tile, [1, 32, 27]) * 65_536_usize.div_ceil(chunk) > LARGE.compute_units * 9 / 10);
+    }
+
+    #[test]
+    fn a_small_gemm_is_sliced_and_a_large_one_is_not() {
+        assert_eq!(gemm(&LARGE, [1, 768, 128, 512]), (Tile::simt([32, 32, 32], [4, 4], 4), 512));
+        assert_eq!(gemm(&LARGE, [1, 8192, 2048, 512]).0.slices(), 1);
     }
 
     #[test]

@@ -76,7 +76,7 @@ pub fn gemm(
 pub fn recurrent_gemm(capabilities: &Capabilities, sizes: [usize; 4], planes: usize) -> (Option<Tile>, usize) {
     const MAX_PARTIALS: usize = 16;
     capabilities.gpu.as_ref().map_or((None, sizes[3]), |gpu| {
-        let (tile, chunk) = gpu::gemm_without_second_kernel(gpu, sizes, MAX_PARTIALS / planes);
+        let (tile, chunk) = gpu::gemm_in_loop(gpu, sizes, MAX_PARTIALS / planes);
         (Some(tile), chunk)
     })
 }
@@ -103,7 +103,8 @@ pub fn alternatives(gpu: &GpuLimits, step: &Step) -> Vec<(Tile, f64)> {
     let (tiles, sizes, cycles): (_, _, split_k::CostModel) = match gemm.tile.map(|tile| tile.mma) {
         Some(MmaKind::Wgmma) => (tefra_plan::hopper::gemm_tiles().collect(), phased, hopper::cycles),
         Some(MmaKind::Matrices(matrix)) => (cooperative::all_tiles(gpu, matrix.shape), phased, cooperative::cycles),
-        Some(MmaKind::Fma) | None => (gpu::all_tiles(gpu), sizes, gpu::cycles),
+        Some(mma) => (gpu::all_tiles(gpu, mma), sizes, gpu::cycles),
+        None => return Vec::new(),
     };
     let mut costs: Vec<_> =
         tiles.into_iter().map(|tile| (tile, cycles(gpu.compute_units, sizes, tile, gemm.chunk))).collect();

@@ -38,12 +38,13 @@ impl Tensor {
             "matmul: shapes {a:?} and {b:?} must each have an axis; use * for a 0-dim tensor"
         );
         self.expect_same_dtype("matmul", other);
-        // Two matrices need none of the reshaping below, which would take longer than recording the matmul.
-        if let (&[m, k], &[other_k, n]) = (a, b)
-            && k == other_k
+        // These need none of the reshaping below, which would take longer than recording the matmul.
+        if let ([rows @ .., k], &[other_k, n]) = (a, b)
+            && *k == other_k
             && self.dtype().is_float()
+            && (rows.len() == 1 || rows.len() > 1 && !Self::needs_grad(&[self, other]))
         {
-            return Self::primitive(Op::Matmul, &[self, other], self.dtype(), shape_of(&[m, n]));
+            return Self::primitive(Op::Matmul, &[self, other], self.dtype(), concat_shapes(&[rows, &[n]]));
         }
         let (a_batch, b_batch) = (&a[..a.len().saturating_sub(2)], &b[..b.len().saturating_sub(2)]);
         let (rows, columns) = (&a[a_batch.len()..a.len() - 1], &b[b_batch.len() + 1..]);
@@ -157,6 +158,9 @@ impl Tensor {
             assert!(fits, "linear: a bias of shape {:?} does not match an output of shape {shape:?}", bias.shape());
         }
         let &[outputs, inputs] = w else { return self.matmul(weight).add_bias(bias) };
+        if bias.is_none() && !Self::needs_grad(&[self, weight]) {
+            return self.autocasted().matmul_as_is(&weight.autocasted().transpose(0, 1));
+        }
         let count = x[..x.len() - 1].iter().product();
         let (rows, weight) = (self.autocasted().reshaped(&[count, inputs]), &*weight.autocasted());
         // Matmul's own backward function would give the weight's gradient transposed in memory, and the updated weight

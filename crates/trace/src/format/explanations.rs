@@ -25,7 +25,7 @@ macro_rules! names {
 names!(reason_name, parse_reason, FlushReason {
     Read = "read", Requested = "requested", OptimizerStep = "optimizer_step", NextBatch = "next_batch",
     NodeBudget = "node_budget", ByteBudget = "byte_budget", OtherThread = "other_thread", Initializer = "initializer",
-    Replay = "replay", Bucket = "bucket", HeadStart = "head_start",
+    Replay = "replay", Bucket = "bucket", HeadStart = "head_start", Gradients = "gradients",
 });
 names!(topic_name, parse_topic, Topic {
     Device = "device", Flush = "flush", Cache = "cache", Simplify = "simplify", Fusion = "fusion", Kernel = "kernel",

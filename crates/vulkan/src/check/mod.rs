@@ -18,7 +18,7 @@ use crate::backend::Vulkan;
 use crate::{Result, explained};
 
 /// The tile that tensor cores are checked against.
-const SIMT_TILE: Tile = Tile { m: 32, n: 32, k: 8, subtile: [2, 4], mma: MmaKind::Fma };
+const SIMT_TILE: Tile = Tile::simt([32, 32, 8], [2, 4], 1);
 
 /// Buffers 0 and 1 are a GEMM's operands. These two are for attention, and any from the third on hold noise.
 const ROW_MAXES: u32 = 2;

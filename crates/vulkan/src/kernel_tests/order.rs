@@ -1,7 +1,7 @@
 //! Sums, whose bits may depend on sizes but not on how the work is laid out.
 
 use tefra_graph::{Binary, Conv, ConvPass, DType, Reduction, SlidingWindow};
-use tefra_plan::{ConvShape, Gemm, KernelKind, Kind, MmaKind, Reg, RowReduction, Sizes, Tile, Ty};
+use tefra_plan::{ConvShape, Gemm, KernelKind, Kind, Reg, RowReduction, Sizes, Tile, Ty};
 
 use super::{access, device, noise, run, step, to_bytes, to_floats};
 
@@ -60,23 +60,33 @@ fn dependent_reductions_follow_the_canonical_order_in_every_layout() {
 
 #[test]
 fn a_gemm_has_the_same_bits_under_every_tile_and_layout() {
+    same_bits(1, [([64, 64, 8], [8, 8]), ([32, 32, 8], [4, 4]), ([16, 32, 16], [2, 2]), ([4, 8, 32], [1, 1])]);
+}
+
+#[test]
+fn a_sliced_gemm_has_the_same_bits_under_every_tile_and_layout() {
+    same_bits(2, [([32, 32, 8], [8, 4]), ([32, 16, 16], [4, 4]), ([16, 16, 32], [2, 4]), ([16, 32, 16], [4, 8])]);
+    same_bits(4, [([32, 32, 16], [8, 4]), ([32, 16, 16], [4, 4]), ([16, 16, 32], [4, 4]), ([16, 32, 16], [8, 8])]);
+}
+
+fn same_bits(slices: usize, tiles: [([usize; 3], [usize; 2]); 4]) {
     let Some(device) = device() else { return };
     let (m, n, k, chunk) = (36, 44, 52, 28);
     let (a, b) = (noise(2, m * k), noise(3, k * n));
     let results = [
-        ([64, 64, 8], [8, 8], [false, true], Sizes::RunTime),
-        ([32, 32, 8], [4, 4], [true, false], Sizes::Specialized),
-        ([16, 32, 16], [2, 2], [false, false], Sizes::RunTime),
-        ([4, 8, 32], [1, 1], [true, true], Sizes::Specialized),
+        (tiles[0], [false, true], Sizes::RunTime),
+        (tiles[1], [true, false], Sizes::Specialized),
+        (tiles[2], [false, false], Sizes::RunTime),
+        (tiles[3], [true, true], Sizes::Specialized),
     ]
-    .map(|([tile_m, tile_n, tile_k], subtile, flips, sizes)| {
+    .map(|((tile, subtile), flips, sizes)| {
         let operand = |buffer: usize, values: &[f32], rows, columns| {
             let (strides, values) =
                 if flips[buffer] { ([1, rows], transposed(values, rows)) } else { ([columns, 1], values.into()) };
             (access(buffer, DType::F32, &[(1, 0), (rows, strides[0]), (columns, strides[1])]), to_bytes(&values))
         };
         let ((a, a_bytes), (b, b_bytes)) = (operand(0, &a, m, k), operand(1, &b, k, n));
-        let tile = Some(Tile { m: tile_m, n: tile_n, k: tile_k, subtile, mma: MmaKind::Fma });
+        let tile = Some(Tile::simt(tile, subtile, slices));
         let kind = KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk, tile, conv: None });
         let stores = vec![(0, access(2, DType::F32, &[(2, m * n), (m, n), (n, 1)]))];
         run(device, &step(kind, &[2, m, n], vec![(Ty::F32, Kind::KernelOutput)], stores), sizes, &[a_bytes, b_bytes])
@@ -137,7 +147,7 @@ fn each_pass_of_a_grouped_strided_dilated_convolution_sums_its_terms() {
                 batch: 2,
                 k,
                 chunk: k,
-                tile: Some(Tile { m: 16, n: 16, k: 8, subtile: [2, 4], mma: MmaKind::Fma }),
+                tile: Some(Tile::simt([16, 16, 8], [2, 4], 1)),
                 conv: Some(shape),
             };
             let stores = vec![(0, access(2, DType::F32, &axes))];

@@ -72,11 +72,11 @@ impl KvCache {
                 "KvCache: it holds {old:?}, which {new:?} cannot continue; clear it, and give each layer its own"
             );
         }
-        let zeros = Tensor::zeros([batch, heads, capacity, width], &new.device()).to_dtype(new.dtype());
+        let zeros = || Tensor::zeros([batch, heads, capacity, width], &new.device()).to_dtype(new.dtype());
         let room = match old {
             Some(old) if old.size(2) == capacity => old,
-            Some(old) => zeros.slice_scatter(2, 0, &old),
-            None => zeros,
+            Some(old) => zeros().slice_scatter(2, 0, &old),
+            None => zeros(),
         };
         room.slice_scatter(2, self.length, new)
     }
