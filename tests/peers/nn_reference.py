@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn, optim
 from torch.nn import functional
+from torch.nn.utils import parametrizations
 from torch.optim import lr_scheduler, swa_utils
 
 STEPS = 20
@@ -124,6 +125,44 @@ def layers() -> None:
     layer("block", nn.TransformerEncoderLayer(6, 2, 8, dropout=0.0), [randn(4, 2, 6)])
     gpt_like = nn.TransformerEncoderLayer(6, 2, 8, 0.0, "gelu", 1e-3, batch_first=True, norm_first=True, bias=False)
     layer("block_norm_first", gpt_like, [randn(2, 4, 6)], lambda m, x: [m(x, torch.ones(4, 4).triu(1).bool())])
+
+    volumes = nn.Sequential(
+        nn.Conv3d(2, 4, (2, 3, 3), padding=1, groups=2),
+        nn.InstanceNorm3d(4, affine=True),
+        nn.PReLU(4),
+        nn.MaxPool3d(2, 1),
+        nn.ConvTranspose3d(4, 2, 2, (2, 1, 1), output_padding=(1, 0, 0)),
+        nn.AvgPool3d(2, 1, 1, count_include_pad=False),
+        nn.AdaptiveMaxPool3d((3, 4, 3)),
+        nn.AdaptiveAvgPool3d(2),
+    )
+    layer("volumes", volumes, [randn(2, 2, 3, 4, 4)])
+    sequences = nn.Sequential(
+        parametrizations.weight_norm(nn.ConvTranspose1d(2, 3, 3, 2)),
+        nn.MaxPool1d(2, ceil_mode=True),
+        parametrizations.weight_norm(nn.Conv1d(3, 2, 2)),
+        nn.AvgPool1d(3, 1),
+        nn.AdaptiveMaxPool1d(4),
+        nn.AdaptiveAvgPool1d(3),
+    )
+    layer("sequences", sequences, [randn(2, 2, 9)])
+    batches = [randn(3, 2, 5) * 2 + 1 for _ in range(3)]
+    layer("instance_norm", nn.InstanceNorm1d(2, 1e-3, 0.3, False, True), batches, train_twice_then_evaluate)
+    layer("spectral_linear", parametrizations.spectral_norm(nn.Linear(5, 4)), batches, train_twice_then_evaluate)
+    layer("spectral_transposed", parametrizations.spectral_norm(nn.ConvTranspose1d(2, 3, 2)), batches[:1])
+    ids, offsets = torch.tensor([4, 1, 0, 4, 2, 1]), torch.tensor([0, 3, 3])
+    layer("bag_mean", nn.EmbeddingBag(5, 3, padding_idx=1), [ids.view(2, 3)])
+    layer("bag_sum", nn.EmbeddingBag(5, 3, mode="sum"), [ids, offsets, randn(6)])
+    layer("rnn_cell", nn.RNNCell(3, 2, False, "relu"), [randn(4, 3)], lambda m, x: [m(x, m(x))])
+    layer("gru_cell", nn.GRUCell(3, 2), [randn(4, 3), randn(4, 2)])
+    layer("lstm_cell", nn.LSTMCell(3, 2), [randn(3)], lambda m, x: m(x, m(x)))
+    layer("decoder", nn.TransformerDecoderLayer(6, 2, 8, 0.0), [randn(4, 2, 6), randn(5, 2, 6)])
+    layer(
+        "decoder_norm_first",
+        nn.TransformerDecoderLayer(6, 2, 8, 0.0, "gelu", 1e-3, batch_first=True, norm_first=True, bias=False),
+        [randn(2, 4, 6), randn(2, 5, 6), padding],
+        lambda m, x, memory, padding: [m(x, memory, torch.ones(4, 4).triu(1).bool(), memory_key_padding_mask=padding)],
+    )
 
 
 def initializers() -> None:

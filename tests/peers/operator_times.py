@@ -1,4 +1,4 @@
-"""Time operators on one CPU thread in PyTorch and in Tefra, on the same tensors, at a realistic size and at four times it.
+"""Time operators on one CPU thread in PyTorch and in Tefra, at a realistic size and at four times it.
 
     cargo build --release -p tefra-tests --example operator_times
     python tests/peers/operator_times.py target/release/examples/operator_times [WORD...]
@@ -112,8 +112,13 @@ def indexing(scale: int) -> Iterator[Case]:
     yield "take_along_dim", dict(input=x, indices=x.argsort(1), dim=1)
     yield "repeat_interleave", dict(input=x, repeats=randint(4, (rows,)), dim=0)
     for mode in "sum mean max".split():
-        bags = dict(input=randint(50_000, (16 * rows,)), weight=randn(50_000, 64), offsets=torch.arange(0, 16 * rows, 32))
-        yield f"embedding_bag {mode}", dict(**bags, mode=mode, per_sample_weights=None, include_last_offset=False, padding_idx=None)
+        bags = dict(
+            input=randint(50_000, (16 * rows,)), weight=randn(50_000, 64), offsets=torch.arange(0, 16 * rows, 32)
+        )
+        yield (
+            f"embedding_bag {mode}",
+            dict(**bags, mode=mode, per_sample_weights=None, include_last_offset=False, padding_idx=None),
+        )
     side = 1024 * round(scale**0.5)
     yield "meshgrid", dict(tensors=[randn(side), randn(side)], indexing="ij")
     yield "diag", dict(input=randn(side), diagonal=0)
@@ -123,7 +128,11 @@ def indexing(scale: int) -> Iterator[Case]:
 
 def images(scale: int) -> Iterator[Case]:
     batch = 2 * scale
-    sequences, pictures, volumes = randn(8 * batch, 64, 1024), randn(4 * batch, 32, 64, 64), randn(batch, 32, 16, 32, 32)
+    sequences, pictures, volumes = (
+        randn(8 * batch, 64, 1024),
+        randn(4 * batch, 32, 64, 64),
+        randn(batch, 32, 16, 32, 32),
+    )
     plain = dict(groups=1, dilation=[1] * 3, padding=[1] * 3)
     yield "conv3d", dict(input=volumes, weight=randn(32, 32, 3, 3, 3), bias=randn(32), stride=[1] * 3, **plain)
     depthwise = dict(weight=randn(32, 1, 3, 3, 3), bias=None, stride=[1] * 3)
@@ -135,7 +144,10 @@ def images(scale: int) -> Iterator[Case]:
     for axes, x in ((1, sequences), (3, volumes)):
         windows = dict(input=x, kernel_size=[2] * axes, stride=[2] * axes, padding=[0] * axes, ceil_mode=False)
         yield f"max_pool{axes}d", dict(**windows, dilation=[1] * axes)
-        yield f"avg_pool{axes}d", dict(**windows, count_include_pad=True, **({"divisor_override": None} if axes == 3 else {}))
+        yield (
+            f"avg_pool{axes}d",
+            dict(**windows, count_include_pad=True, **({"divisor_override": None} if axes == 3 else {})),
+        )
         yield f"adaptive_avg_pool{axes}d", dict(input=x, output_size=[100] if axes == 1 else [4, 7, 7])
     yield "adaptive_max_pool2d", dict(input=pictures, output_size=[7, 7])
     photos = rand(batch, 3, 512, 512)
@@ -145,7 +157,10 @@ def images(scale: int) -> Iterator[Case]:
     for name, x in (("features", pictures), ("photos", photos)):
         maps = torch.eye(2, 3) + randn(len(x), 2, 3) / 10
         grid = F.affine_grid(maps, x.shape, align_corners=False)
-        yield f"grid_sample {name}", dict(input=x, grid=grid, mode="bilinear", padding_mode="zeros", align_corners=False)
+        yield (
+            f"grid_sample {name}",
+            dict(input=x, grid=grid, mode="bilinear", padding_mode="zeros", align_corners=False),
+        )
     yield "affine_grid", dict(theta=maps, size=list(photos.shape), align_corners=False)
     yield "pad", dict(input=pictures, pad=[2] * 4, mode="circular", value=None)
     yield "pixel_shuffle", dict(input=pictures, upscale_factor=2)
@@ -165,7 +180,10 @@ def losses(scale: int) -> Iterator[Case]:
     a, b, c = (randn(2048 * scale, 256) for _ in range(3))
     yield "cosine_embedding_loss", dict(input1=a, input2=b, target=c[:, 0].sign(), margin=0.1, reduction="mean")
     yield "margin_ranking_loss", dict(input1=a, input2=b, target=c.sign(), margin=0.1, reduction="mean")
-    yield "triplet_margin_loss", dict(anchor=a, positive=b, negative=c, margin=1.0, p=2.0, eps=1e-6, swap=False, reduction="mean")
+    yield (
+        "triplet_margin_loss",
+        dict(anchor=a, positive=b, negative=c, margin=1.0, p=2.0, eps=1e-6, swap=False, reduction="mean"),
+    )
 
 
 def signals(scale: int) -> Iterator[Case]:
@@ -248,7 +266,8 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    print(f"{'Tefra ms, and x PyTorch':24}{'forward':>16}{'with backward':>16}{f'at {GROWTH}x the size':>16}{'with backward':>16}")
+    titles = ("forward", "with backward", f"at {GROWTH}x the size", "with backward")
+    print("Tefra ms, and x PyTorch".ljust(24) + "".join(title.rjust(16) for title in titles))
     for group in (elementwise, along_rows, indexing, images, losses, signals, matrices):
         for sizes in zip(group(1), group(GROWTH), strict=True):
             name = sizes[0][0]

@@ -6,9 +6,8 @@ use serde_json::{Value, json};
 use tefra_tests::conformance::{is_internal, run};
 use tefra_tests::{alone, device, shared_data};
 
-#[test]
-fn every_pytorch_case_passes_and_no_decision_blames_a_line_of_tefra() {
-    let Some(folder) = shared_data("conformance") else { return };
+fn assert_all_pass_and_no_decision_blames_a_line_of_tefra(cases: &str) {
+    let Some(folder) = shared_data(cases) else { return };
     alone(&[], || {
         device().decisions().set_capacity(usize::MAX);
         let outcome = run(&folder, device()).unwrap();
@@ -18,6 +17,16 @@ fn every_pytorch_case_passes_and_no_decision_blames_a_line_of_tefra() {
         let internal = sources.iter().filter(|site| is_internal(&site.info().file)).map(ToString::to_string);
         assert_eq!(internal.collect::<std::collections::BTreeSet<_>>(), [].into());
     });
+}
+
+#[test]
+fn the_first_set_of_pytorch_cases_passes() {
+    assert_all_pass_and_no_decision_blames_a_line_of_tefra("conformance");
+}
+
+#[test]
+fn the_second_set_of_pytorch_cases_passes() {
+    assert_all_pass_and_no_decision_blames_a_line_of_tefra("conformance-2");
 }
 
 #[test]

@@ -17,6 +17,7 @@ mod loops;
 mod machines;
 mod native;
 mod nn;
+mod numerical;
 mod numerics;
 mod observing;
 mod operators;

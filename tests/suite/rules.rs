@@ -2,10 +2,6 @@
 
 use approx::abs_diff_eq;
 use tefra::Grad;
-use tefra::options::{
-    Approximate, Attention, AvgPool, BatchNormOptions, CrossEntropy, Interpolate, Interpolation, PadMode, Reduction,
-    Resize,
-};
 use tefra::prelude::*;
 use tefra_tests::conformance::is_internal;
 use tefra_tests::{alone, cpu, floats};
@@ -19,6 +15,11 @@ fn labels(x: &Tensor) -> Tensor {
 
 fn indices(x: &Tensor) -> Tensor {
     Tensor::new([3, 0, 3, 1], &x.device())
+}
+
+/// A matrix `[4, 4]` with a large diagonal.
+fn dominant(w: &Tensor, b: &Tensor) -> Tensor {
+    w.outer(b) * 0.5 + (w.ones_like() * 6.0).diag(0)
 }
 
 const FUNCTIONS: &[(&str, Function)] = &[
@@ -67,6 +68,53 @@ const FUNCTIONS: &[(&str, Function)] = &[
     ("max_pool2d", |x, _, _| x.max_pool2d(2)),
     ("conv1d", |x, w, b| x.conv1d(&w.outer(b).unsqueeze(2), Some(b))),
     ("interpolate", |x, _, _| x.interpolate_with(Resize::Size(&[5]), Interpolate::new().mode(Interpolation::Cubic))),
+    ("group_norm of many pixels", |x, w, b| {
+        Tensor::cat([x, &x.sin(), &x.square()], 2).repeat([1, 1, 2]).group_norm(2, Some(w), Some(b), 1e-5)
+    }),
+    ("instance_norm", |x, w, b| x.instance_norm(None, Some(w), Some(b), BatchNormOptions::new())),
+    ("asin and acos", |x, _, _| (x * 0.5).asin() + 2.0 * (x * 0.4).acos()),
+    ("atan and atanh", |x, _, _| x.atan() + (x * 0.5).atanh()),
+    ("sinh and cosh", |x, _, _| x.sinh() * 0.5 + x.cosh()),
+    ("asinh and acosh", |x, _, _| x.asinh() + (x + 3.0).acosh()),
+    ("exp2", |x, _, _| x.exp2()),
+    ("erfc", |x, _, _| x.erfc()),
+    ("erfinv", |x, _, _| (x * 0.5).erfinv()),
+    ("lgamma", |x, _, _| (x * 0.5 + 4.0).lgamma()),
+    ("logit", |x, _, _| (x * 0.25 + 0.5).logit()),
+    ("selu", |x, _, _| x.selu()),
+    ("prelu", |x, w, _| x.prelu(w)),
+    ("logaddexp", |x, w, _| x.logaddexp(w.unsqueeze(1))),
+    ("hypot", |x, w, _| x.hypot(w.unsqueeze(1) + 3.0)),
+    ("xlogy", |x, w, _| x.xlogy(w.unsqueeze(1) + 4.0)),
+    ("cumprod", |x, _, _| x.cumprod(1)),
+    ("cummax", |x, _, _| x.cummax(1).0),
+    ("logcumsumexp", |x, _, _| x.logcumsumexp(1)),
+    ("median", |x, _, _| x.median(1).0),
+    ("quantile", |x, _, _| x.quantile(0.3, 1)),
+    ("nanmean", |x, _, _| x.nanmean(1)),
+    ("scatter_reduce", |_, w, b| w.scatter_reduce(0, &indices(w), b, ScatterReduce::Prod)),
+    ("index_put", |x, w, _| x.flatten(0, -1).index_put([indices(x)], w)),
+    ("masked_scatter", |x, w, _| w.masked_scatter(&indices(x).gt(0), x)),
+    ("cdist", |x, _, _| x.i(0).cdist(&x.i(1))),
+    ("cross", |x, _, _| x.i(0).cross(&x.i(1), 1)),
+    ("conv3d", |x, w, b| x.unsqueeze(0).conv3d(&w.outer(b).reshape([2, 1, 2, 2, 2]), None)),
+    ("max_pool3d", |x, _, _| x.unsqueeze(0).max_pool3d(2)),
+    ("grid_sample", |x, w, b| {
+        x.unsqueeze(0).grid_sample(&(Tensor::stack([w, b], 1) * 0.13 + 0.5).reshape([1, 2, 2, 2]))
+    }),
+    ("fold", |x, _, _| x.im2col(2).fold([4, 3], 2)),
+    ("embedding_bag", |x, w, _| {
+        let options = Bags::new().mode(BagMode::Sum).per_sample_weights(&w.reshape([2, 2]));
+        indices(x).reshape([2, 2]).embedding_bag_with(&x.i(0), None, options)
+    }),
+    ("triplet_margin_loss", |x, w, _| x.i(0).triplet_margin_loss(&(x.i(1) + 2.0), &(w.unsqueeze(1) + x.i(1)))),
+    ("rfft and irfft", |x, _, _| x.rfft(1).sin().irfft(1)),
+    ("stft", |x, w, _| x.flatten(1, 2).stft_with(4, Stft::new().window(w))),
+    ("solve", |x, w, b| dominant(w, b).solve(x)),
+    ("solve_triangular", |x, w, b| dominant(w, b).solve_triangular(x, false)),
+    ("inv", |_, w, b| dominant(w, b).inv()),
+    ("slogdet", |_, w, b| dominant(w, b).slogdet().1 - 7.0),
+    ("cholesky", |_, w, b| (dominant(w, b) + dominant(b, w)).cholesky()),
     ("einsum", |x, w, b| Tensor::einsum("aij,i,k->kja", [x, w, b])),
     ("attention", |x, _, _| {
         x.scaled_dot_product_attention_with(&x.flip(0), &x.flip(2), Attention::new().is_causal(true))

@@ -2,9 +2,9 @@
 
 use tefra::Tensor;
 use tefra::options::{
-    Approximate, Attention, AvgPool, BagMode, Bags, BatchNormOptions, Bce, BceWithLogits, Conv, ConvTranspose, CrossEntropy,
-    CtcLoss, GridPadding, GridSample, HuberLoss, Interpolate, Interpolation, KlDiv, MarginLoss, MaxPool, NllLoss,
-    Normalize, PadMode, Patches, Resize, SmoothL1Loss, Softplus, TripletMarginLoss,
+    Approximate, Attention, AvgPool, BagMode, Bags, BatchNormOptions, Bce, BceWithLogits, Conv, ConvTranspose,
+    CrossEntropy, CtcLoss, GridPadding, GridSample, HuberLoss, Interpolate, Interpolation, KlDiv, MarginLoss, MaxPool,
+    NllLoss, Normalize, PadMode, Patches, Resize, SmoothL1Loss, Softplus, TripletMarginLoss,
 };
 
 use super::arguments::{Arguments, Parsed, Refusal};
@@ -205,7 +205,9 @@ pub fn loss_of_several(op: &str, a: &Arguments<'_>) -> Parsed<Tensor> {
         let options =
             CtcLoss::new().reduction(reduction).blank(a.count("blank")?).zero_infinity(a.flag("zero_infinity")?);
         let lengths = [a.tensor("input_lengths")?, a.tensor("target_lengths")?];
-        return Ok(a.tensor("log_probs")?.ctc_loss_with(a.tensor("targets")?, lengths[0], lengths[1], options));
+        // PyTorch's gradient is that of the logits.
+        let log_probs = a.tensor("log_probs")?.log_softmax(-1);
+        return Ok(log_probs.ctc_loss_with(a.tensor("targets")?, lengths[0], lengths[1], options));
     }
     if op == "triplet_margin_loss" {
         let options = TripletMarginLoss::new().reduction(reduction).margin(a.float("margin")?).p(a.float("p")?);

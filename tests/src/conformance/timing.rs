@@ -45,7 +45,8 @@ fn time_case(case: &Value, store: &Store) -> Parsed<Timing> {
     let with_backward = if leaves.is_empty() {
         None
     } else {
-        let differentiated = || Ok(run()?.into_iter().rfind(Tensor::requires_grad).ok_or("no output has a gradient")?);
+        let differentiated =
+            || Ok(run()?.into_iter().rfind(Tensor::requires_grad).ok_or("no output has a gradient")?);
         let cotangent = Parsed::map(differentiated(), |output| output.randn_like())?;
         let leaves = Vec::from_iter(leaves.iter().map(|(_, leaf, _)| leaf));
         Some(least_time(store.device, || {
@@ -60,5 +61,8 @@ fn time_case(case: &Value, store: &Store) -> Parsed<Timing> {
 /// Times each case of one `.json` file, whose tensors are in the `.safetensors` file beside it.
 pub fn time(file: &Path, device: Device) -> Result<Vec<Timing>, String> {
     let (cases, store) = super::read_file(file, device)?;
-    cases.iter().map(|case| time_case(case, &store).map_err(|(Refusal::Rejected(why) | Refusal::Failed(why))| why)).collect()
+    cases
+        .iter()
+        .map(|case| time_case(case, &store).map_err(|(Refusal::Rejected(why) | Refusal::Failed(why))| why))
+        .collect()
 }

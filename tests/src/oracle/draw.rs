@@ -65,7 +65,7 @@ pub struct Draw<'a> {
 }
 
 /// Some operations to append to a program whose values have these shapes; perhaps none.
-pub fn operations(rng: &mut Rng, shapes: Vec<Vec<usize>>) -> Vec<Operation> {
+pub fn operations(rng: &mut Rng, shapes: Vec<Vec<usize>>, numerical: bool) -> Vec<Operation> {
     let mut draw = Draw { rng, shapes, drawn: Vec::new() };
     if draw.shapes.is_empty() || draw.rng.below(25) == 0 {
         let rank = draw.rng.pick(&[1, 2, 2, 3, 4, 4, 4, 5]);
@@ -76,7 +76,8 @@ pub fn operations(rng: &mut Rng, shapes: Vec<Vec<usize>>) -> Vec<Operation> {
     let back = draw.rng.pick(&[0, 0, 0, 0, 1, 2, 5, 9]);
     let x = draw.shapes.len().saturating_sub(1 + back);
     let shape = draw.shapes[x].clone();
-    match draw.rng.below(20) {
+    match draw.rng.below(if numerical { 40 } else { 20 }) {
+        20.. => draw.numerical(x, shape),
         0..=2 => draw.unary(x),
         3..=6 => draw.binary(x, shape),
         7 => draw.jump(x, shape),

@@ -7,7 +7,7 @@ use tefra_tensor::internal::commit;
 use super::array::Array;
 use super::draw::{Draw, Precision};
 
-type Pairwise = (&'static str, Precision, fn(&Tensor, &Tensor) -> Tensor, fn(f64, f64) -> f64);
+pub type Pairwise = (&'static str, Precision, fn(&Tensor, &Tensor) -> Tensor, fn(f64, f64) -> f64);
 
 impl Draw<'_> {
     pub fn unary(&mut self, x: usize) {
@@ -33,7 +33,7 @@ impl Draw<'_> {
         self.add(name, &[x], precision, move |x| tensor(&x[0]), move |x| x[0].map(reference));
     }
 
-    fn pairwise(&mut self, x: usize, shape: Vec<usize>, (name, precision, tensor, reference): Pairwise) {
+    pub fn pairwise(&mut self, x: usize, shape: Vec<usize>, (name, precision, tensor, reference): Pairwise) {
         let other = self.stretching_partner(&shape);
         let operands = self.rng.shuffled(vec![x, other]);
         let reference = move |x: &[Array]| Array::from_fn(&shape, |index| reference(x[0].at(index), x[1].at(index)));

@@ -8,6 +8,7 @@ mod attention;
 mod draw;
 mod elementwise;
 mod half;
+mod numerical;
 mod rng;
 mod shrink;
 mod structural;
@@ -35,14 +36,16 @@ pub struct Program {
 pub type Results = Vec<Vec<f32>>;
 
 impl Program {
-    /// A program of about `length` operations.
+    /// A program of about `length` operations. Every third has scans, transforms and solvers too. The others go
+    /// without, since those fuse with nothing.
     pub fn draw(seed: u64, length: usize) -> Self {
         let (mut rng, mut program) =
             (Rng::new(seed), Self { seed, operations: Vec::new(), values: Vec::new(), outputs: Vec::new() });
         while program.operations.len() < length {
             let (count, shapes) =
                 (program.operations.len(), program.values.iter().map(|value| value.want.shape.clone()).collect());
-            if !draw::operations(&mut rng, shapes).into_iter().all(|operation| program.admit(operation, &mut rng)) {
+            let drawn = draw::operations(&mut rng, shapes, seed.is_multiple_of(3));
+            if !drawn.into_iter().all(|operation| program.admit(operation, &mut rng)) {
                 program.operations.truncate(count);
                 program.values.truncate(count);
             }

@@ -7,7 +7,7 @@ use super::array::{Array, Index, Slide, for_each_index, resized, with};
 use super::draw::{Draw, Precision, upload};
 
 /// The most multiply-adds in a product, which the interpreter does slowly.
-const MAX_WORK: usize = 1_500_000;
+pub const MAX_WORK: usize = 1_500_000;
 
 impl Draw<'_> {
     /// An operation that only moves elements: `source` gives the operand's index for each of the result's.

@@ -1,5 +1,6 @@
 //! Loops whose shapes vary, that never flush, or that go through time.
 
+mod early_flush;
 mod head_start;
 mod kernels;
 mod memory;

@@ -7,6 +7,7 @@ use tefra::prelude::*;
 use tefra::trace::{MismatchKind, Recorder, ReplayMismatch};
 use tefra_graph::Unary;
 use tefra_plan::{KernelKind, Kind, Step};
+use tefra_tests::oracle::Program;
 use tefra_tests::{alone, device};
 
 use super::wrong::wrong_device;
@@ -53,6 +54,30 @@ fn a_cnn_passes_between_the_cpu_and_the_device_both_ways() {
         let file = record_with(|recorder| recorder.value_budget(1 << 20), || train_cnn(&other, 2));
         let checked = file.open().check(&cpu).unwrap();
         assert!(checked.passed && checked.steps == 2 && checked.unchecked == 0, "{checked}");
+    });
+}
+
+#[test]
+fn random_programs_draw_every_numerical_primitive_and_their_traces_replay_and_pass_the_check() {
+    on_cpu(|cpu| {
+        let names = "atan exp2 copysign bitwise_and bitwise_or bitwise_xor scan_prod scan_max scan_min linear_scan \
+                     argselect rfft irfft ctc_lattice lu solve_triangular spmm scatter_prod";
+        let mut missing = Vec::from_iter(names.split(' '));
+        for seed in (0..600).step_by(3) {
+            let program = Program::draw(seed, 6 + seed as usize % 20);
+            let trace = record_with(|recorder| recorder.value_budget(1 << 24), || drop(program.run(&cpu, None)));
+            let (trace, before) = (trace.open(), missing.len());
+            let graph = trace.to_dot(None).unwrap();
+            missing.retain(|name| !graph.contains(&format!("label=\"{name} ")));
+            if missing.len() < before {
+                let checked = trace.check(&wrong_device(Some("another"), 1.0 + f32::EPSILON, is_gemm)).unwrap();
+                assert!(checked.passed && checked.unchecked == 0, "{checked}\n{program}");
+            }
+            if missing.is_empty() {
+                return;
+            }
+        }
+        panic!("no program has {missing:?}");
     });
 }
 

@@ -54,7 +54,7 @@ impl Tensor {
     /// This tensor holds log-probabilities `[time, batch, classes]`, and class 0 is the blank. The targets are padded,
     /// `[batch, longest]`, or concatenated. The batch axis may be left out.
     ///
-    /// As in PyTorch, the gradient is right only for the result of a `log_softmax`. It cannot be differentiated again.
+    /// The gradient is the true one, where PyTorch's is right only behind a `log_softmax`. It has no gradient itself.
     #[track_caller]
     pub fn ctc_loss(&self, targets: &Self, input_lengths: &Self, target_lengths: &Self) -> Self {
         self.ctc_loss_with(targets, input_lengths, target_lengths, CtcLoss::new())
@@ -115,14 +115,14 @@ impl Tensor {
         let losses = -(alphas.select(0, -1) + emissions.select(0, -1) + &ends).logsumexp(1);
         let counts = losses.ne(constant(f64::INFINITY)).logical_or(!zero_infinity);
 
-        counts.where_cond(losses, constant(0)).with_unary_grad_fn(self, ToSave::input(0), move |ctx| {
+        counts.where_cond(losses, constant(0)).with_unary_grad_fn(self, ToSave::NOTHING, move |ctx| {
             assert!(!is_grad_enabled(), "{NAME} has no second derivative, so its gradient cannot be differentiable");
             let betas = arrivals(&emissions.flip([0, 2]), &classes.flip(1), &ends.flip(1)).flip([0, 2]);
             // Each time is normalized by its own sum, which cancels the rounding that its states share.
             let visits = (&alphas + &emissions + betas).softmax(2).reshaped(&[times, batch * states]);
             let rows = (classes.arange_along(0) * constant(count) + &classes).flat();
             let expected = visits.t().scattered(Sum, &rows, batch * count).t().reshaped(&[times, batch, count]);
-            let gradient = (ctx.input(0).exp() - expected) * ctx.grad_output.unsqueeze(1);
+            let gradient = -expected * ctx.grad_output.unsqueeze(1);
             is_running.logical_and(counts.unsqueeze(1)).where_cond(gradient, constant(0))
         })
     }

@@ -37,6 +37,13 @@ fn forward(module: &impl Forward, inputs: &[Tensor]) -> Vec<Tensor> {
     vec![module.forward(&inputs[0])]
 }
 
+fn train_twice_then_evaluate(module: &(impl Forward + Module), batches: &[Tensor]) -> Vec<Tensor> {
+    let mut outputs = vec![module.forward(&batches[0]), module.forward(&batches[1])];
+    module.eval();
+    outputs.push(module.forward(&batches[2]));
+    outputs
+}
+
 #[test]
 fn convolutions_match_pytorch() {
     check("conv1d", nn::Conv1d::new(4, 6, 3, &device()).same_padding().dilation(2).groups(2), forward);
@@ -69,12 +76,6 @@ fn an_embedding_with_a_padding_row_matches_pytorch() {
 
 #[test]
 fn batch_norm_and_its_running_statistics_match_pytorch() {
-    let train_twice_then_evaluate = |norm: &nn::BatchNorm, batches: &[Tensor]| {
-        let mut outputs = vec![norm.forward(&batches[0]), norm.forward(&batches[1])];
-        norm.eval();
-        outputs.push(norm.forward(&batches[2]));
-        outputs
-    };
     check("batch_norm", nn::BatchNorm::new(2, &device()), train_twice_then_evaluate);
     let plain = nn::BatchNorm::new(3, &device()).eps(1e-2).momentum(0.3).without_affine();
     check("batch_norm_1d", plain, train_twice_then_evaluate);
@@ -128,6 +129,68 @@ fn the_transformer_block_matches_pytorch() {
     check("block", block(), forward);
     let like_gpt = block().activation(Tensor::gelu).eps(1e-3).batch_first().norm_first().without_bias().causal();
     check("block_norm_first", like_gpt, forward);
+}
+
+#[test]
+fn the_decoder_block_matches_pytorch() {
+    let block = || nn::TransformerDecoderBlock::new(6, 2, 8, &device()).dropout(0.0);
+    check("decoder", block(), |block, inputs| vec![block.forward(&inputs[0], &inputs[1])]);
+    let causal = block().activation(Tensor::gelu).eps(1e-3).batch_first().norm_first().without_bias().causal();
+    check("decoder_norm_first", causal, |block, inputs| {
+        vec![block.forward_with(&inputs[0], Attend::new(), &inputs[1], Attend::new().key_padding_mask(&inputs[2]))]
+    });
+}
+
+#[test]
+fn layers_over_volumes_and_sequences_match_pytorch() {
+    let device = device();
+    let volumes = nn::Sequential::new()
+        .then(nn::Conv3d::new(2, 4, [2, 3, 3], &device).padding(1).groups(2))
+        .then(nn::InstanceNorm::new(4, &device).affine())
+        .then(nn::PRelu::new(4, &device))
+        .then(nn::MaxPool3d::new(2).stride(1))
+        .then(nn::ConvTranspose3d::new(4, 2, 2, &device).stride([2, 1, 1]).output_padding([1, 0, 0]))
+        .then(nn::AvgPool3d::new(2).stride(1).padding(1).count_include_pad(false))
+        .then(nn::AdaptiveMaxPool3d::new([3, 4, 3]))
+        .then(nn::AdaptiveAvgPool3d::new(2));
+    check("volumes", volumes, forward);
+    let sequences = nn::Sequential::new()
+        .then(nn::WeightNorm::new(nn::ConvTranspose1d::new(2, 3, 3, &device).stride(2)))
+        .then(nn::MaxPool1d::new(2).ceil_mode(true))
+        .then(nn::WeightNorm::new(nn::Conv1d::new(3, 2, 2, &device)))
+        .then(nn::AvgPool1d::new(3).stride(1))
+        .then(nn::AdaptiveMaxPool1d::new(4))
+        .then(nn::AdaptiveAvgPool1d::new(3));
+    check("sequences", sequences, forward);
+}
+
+#[test]
+fn instance_norm_and_spectral_norm_keep_their_estimates_as_pytorch_does() {
+    let device = device();
+    let norm = nn::InstanceNorm::new(2, &device).eps(1e-3).track_running_stats(0.3);
+    check("instance_norm", norm, train_twice_then_evaluate);
+    check("spectral_linear", nn::SpectralNorm::new(nn::Linear::new(5, 4, &device)), train_twice_then_evaluate);
+    check("spectral_transposed", nn::SpectralNorm::new(nn::ConvTranspose1d::new(2, 3, 2, &device)), forward);
+}
+
+#[test]
+fn bags_of_embeddings_match_pytorch() {
+    check("bag_mean", nn::EmbeddingBag::new(5, 3, &device()).padding_idx(1), forward);
+    check("bag_sum", nn::EmbeddingBag::new(5, 3, &device()).mode(BagMode::Sum), |bags, inputs| {
+        vec![bags.forward_with(&inputs[0], Some(&inputs[1]), Some(&inputs[2]))]
+    });
+}
+
+#[test]
+fn recurrent_cells_match_pytorch() {
+    check("rnn_cell", nn::RnnCell::new(3, 2, &device()).without_bias().relu(), |cell, inputs| {
+        vec![cell.forward(&inputs[0], Some(&cell.forward(&inputs[0], None)))]
+    });
+    check("gru_cell", nn::GruCell::new(3, 2, &device()), |cell, x| vec![cell.forward(&x[0], Some(&x[1]))]);
+    check("lstm_cell", nn::LstmCell::new(3, 2, &device()), |cell, inputs| {
+        let (hidden, memory) = cell.forward(&inputs[0], None);
+        <[Tensor; 2]>::from(cell.forward(&inputs[0], Some((&hidden, &memory)))).into()
+    });
 }
 
 #[test]

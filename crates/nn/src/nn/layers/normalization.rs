@@ -279,7 +279,7 @@ impl Forward for InstanceNorm {
         let _scope = enter(self);
         let _site = SiteGuard::here();
         let (weight, bias, training) = (value_of(&self.weight), value_of(&self.bias), self.mode.is_training());
-        let options = options::BatchNorm::new().momentum(self.momentum).eps(self.eps).training(training);
+        let options = options::BatchNormOptions::new().momentum(self.momentum).eps(self.eps).training(training);
         // As in PyTorch, the batches are not counted.
         let Some(Running { running_mean, running_var, .. }) = &self.running else {
             return input.instance_norm(None, weight.as_ref(), bias.as_ref(), options);
