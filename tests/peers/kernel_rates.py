@@ -1,4 +1,4 @@
-"""Time bf16 GEMMs in cuBLAS, and attention in PyTorch's default kernels, as `tests/examples/kernel_rates.rs` does.
+"""Time bf16 GEMMs in cuBLAS, and other layers in PyTorch's default kernels, as `examples/kernel_rates.rs` does.
 
 Each case is captured ten times in a CUDA graph. The figure is the median over five windows of replays.
 With `--tefra BINARY`, that example is run too, and the two are printed side by side.
@@ -17,6 +17,7 @@ import torch.nn.functional as F
 GEMMS = [(4096, 4096, 4096), (8192, 3072, 768), (8192, 768, 3072), (16384, 1536, 384), (8192, 8192, 8192)]
 ATTENTIONS = [(64, 6, 256, 64), (8, 12, 1024, 64), (2, 12, 4096, 64), (32, 16, 256, 128), (8, 16, 1024, 128)]
 ATTENTIONS += [(2, 16, 4096, 128)]
+IMAGES = [(128, 64, 28, 28), (16, 320, 64, 64), (64, 256, 14, 14)]
 REPEATS = 10
 WINDOW_SECONDS = 0.03
 
@@ -39,12 +40,30 @@ def attention(batch: int, heads: int, length: int, width: int) -> Work:
     return lambda: torch.autograd.grad(F.scaled_dot_product_attention(*inputs, is_causal=True), inputs, gradient)
 
 
+IMAGE_LAYERS: dict[str, Callable[..., torch.Tensor]] = {
+    "group_norm": lambda x, weight, bias: F.group_norm(x, 32, weight, bias),
+    "avg_pool 2": lambda x, *_: F.avg_pool2d(x, 2),
+    "avg_pool 3": lambda x, *_: F.avg_pool2d(x, 3, 1, 1),
+    "max_pool 3": lambda x, *_: F.max_pool2d(x, 3, 2, 1),
+}
+
+
+def image_layer(layer: Callable[..., torch.Tensor], batch: int, channels: int, height: int, width: int) -> Work:
+    images = noise(batch, height, width, channels).movedim(-1, 1)
+    inputs = [x.requires_grad_() for x in (images, noise(channels), noise(channels))]
+    gradient = torch.randn_like(layer(*inputs), memory_format=torch.channels_last)
+    return lambda: torch.autograd.grad(layer(*inputs), inputs, gradient, allow_unused=True)
+
+
 def cases() -> Iterator[tuple[str, Work]]:
     for m, n, k in GEMMS:
         for layout in ("nt", "nn", "tn"):
             yield f"gemm {m}x{n}x{k} {layout}", gemm(m, n, k, layout)
     for sizes in ATTENTIONS:
         yield "attention " + "x".join(map(str, sizes)), attention(*sizes)
+    for sizes in IMAGES:
+        for name, layer in IMAGE_LAYERS.items():
+            yield f"{name} " + "x".join(map(str, sizes)), image_layer(layer, *sizes)
 
 
 def microseconds(work: Work) -> float:

@@ -31,6 +31,11 @@ impl WindowAxis {
         self.dilation.saturating_mul(self.kernel - 1).saturating_add(1)
     }
 
+    /// From the first tap of so many windows to their last.
+    pub fn reach(self, count: usize) -> usize {
+        (count - 1) * self.stride + self.extent()
+    }
+
     /// The number of windows that fit an axis with its padding, if any does.
     pub fn count(self, size: usize) -> Option<usize> {
         Some((size + 2 * self.padding).checked_sub(self.extent())? / self.stride + 1)
@@ -51,6 +56,11 @@ impl WindowAxis {
             dilation: pair.map(|window| window.dilation as u32),
         }
     }
+}
+
+/// The shape of a batch with one or two spatial axes, as the primitives take it: a sequence is an image of one row.
+pub(super) fn as_images(batch: usize, channels: usize, sizes: &[usize]) -> Shape {
+    [batch, channels, if sizes.len() == 1 { 1 } else { sizes[0] }, sizes[sizes.len() - 1]][..].into()
 }
 
 /// The checked operands of a convolution or its transpose.
@@ -93,9 +103,6 @@ impl Operands<'_> {
     fn apply(&self, axes: &[WindowAxis], output: &[usize], bias: Option<&Tensor>) -> Tensor {
         let ((sizes, kernel, channels), x, w) = (self.sizes(), self.input.shape(), self.weight.shape());
         let (batch, own_channels) = (&x[..x.len() - self.spatial - 1], x[x.len() - self.spatial - 1]);
-        let image = |first: usize, second: usize, sizes: &[usize]| -> Shape {
-            [first, second, if sizes.len() == 1 { 1 } else { sizes[0] }, sizes[sizes.len() - 1]][..].into()
-        };
         let (images, longest) = (batch.iter().product(), sizes.iter().chain(output).copied().max().unwrap_or(0));
         let sliding = WindowAxis::sliding(self.name, &axes[self.spatial.saturating_sub(2)..], longest);
         let (input, weight) = (self.input.autocasted(), self.weight.autocasted());
@@ -113,8 +120,9 @@ impl Operands<'_> {
             if let Some(bias) = bias { sums + bias.autocasted().along(0, 4) } else { sums }.to_dtype(input.dtype())
         } else {
             let op = Op::Conv(tefra_graph::Conv { pass: self.pass, sliding, groups: self.groups as u32 });
-            let input = input.reshaped(&image(images, own_channels, sizes));
-            let (weight, shape) = (weight.reshaped(&image(w[0], w[1], kernel)), image(images, channels, output));
+            let input = input.reshaped(&as_images(images, own_channels, sizes));
+            let (weight, shape) =
+                (weight.reshaped(&as_images(w[0], w[1], kernel)), as_images(images, channels, output));
             match bias {
                 Some(bias) => Tensor::gemm_with_bias(op, [&input, &weight], shape, &bias.autocasted().along(0, 3)),
                 None => Tensor::primitive(op, &[&input, &weight], input.dtype(), shape),

@@ -110,6 +110,38 @@ impl Norm {
             })
         })
     }
+
+    /// As [`Norm::statistics`], for `[batch, groups, channels, pixels]`. Each channel is reduced by itself first, which
+    /// gives a GPU enough rows, and reads memory in order whether channels come first or last.
+    #[track_caller]
+    fn group_statistics(self, x: &Tensor) -> NormStats {
+        if hack(1) {
+            return self.statistics(x).0;
+        }
+        let MeanVar { mean, variance } = MeanVar::of(x, ReduceDims::with_keepdim(x, [3])).combined(2);
+        NormStats { mean: Some(mean), rstd: (variance + self.eps).rsqrt() }
+    }
+
+    /// Group normalization's form of [`Norm::apply`]: two sums over each channel's pixels give all three gradients.
+    #[track_caller]
+    fn apply_per_group(self, x: &Tensor, weight: &Tensor, bias: &Tensor) -> Tensor {
+        let (statistics, dtype) = (self.group_statistics(&x.detach()), upcast(x.dtype()));
+        let result = no_grad!(statistics.normalized(x).affine(Some(weight), Some(bias)).to_dtype(dtype));
+        result.with_grad_fn(&[x, weight, bias], ToSave::input(0) | ToSave::input(1), move |ctx| {
+            let (g, x) = (|| ctx.grad_output.opaque().to_f32(), ctx.input(0));
+            let statistics = if is_grad_enabled() { self.group_statistics(&x) } else { statistics.clone() };
+            let sums = [g() * statistics.normalized(&x), g()].map(|terms| terms.sum(keepdim(3)));
+            ctx.grad_inputs(|operand| {
+                if operand > 0 {
+                    return sums[operand - 1].clone();
+                }
+                let weight = ctx.input(1).to_f32();
+                let [along_output, mean] =
+                    sums.each_ref().map(|sum| (sum * &weight).sum(keepdim(2)) / constant(self.dims.count));
+                (g() * weight - mean - statistics.normalized(&x) * along_output) * &statistics.rstd
+            })
+        })
+    }
 }
 
 /// Moves a running mean and variance toward a mean and a biased variance of `count` values.
@@ -201,6 +233,8 @@ impl Tensor {
     #[track_caller]
     pub fn group_norm(&self, num_groups: usize, weight: Option<&Self>, bias: Option<&Self>, eps: f64) -> Self {
         const NAME: &str = "group_norm";
+        // With fewer, the sums of each channel are not much smaller than the input.
+        const MIN_PIXELS: usize = 16;
         self.expect_float(NAME);
         let shape = self.shape();
         let divides = shape.len() >= 2 && num_groups > 0 && shape[1].is_multiple_of(num_groups);
@@ -209,7 +243,13 @@ impl Tensor {
         let x = self.reshaped(&[shape[0], grouped[0], grouped[1], shape[2..].iter().product()]);
         let affine = reshape_affine(NAME, [weight, bias], channels, &grouped);
         let norm = Norm { dims: ReduceDims::with_keepdim(&x, [2, 3]), centers: true, eps };
-        norm.apply(&x, norm.statistics(&x.detach()).0, affine).reshaped(shape)
+        match affine {
+            [Some(weight), Some(bias)] if x.size(3) >= MIN_PIXELS && x.numel() > 0 && !hack(2) => {
+                norm.apply_per_group(&x, &weight, &bias)
+            }
+            _ => norm.apply(&x, norm.statistics(&x.detach()).0, affine),
+        }
+        .reshaped(shape)
     }
 
     /// Brings each channel of `[batch, channels, ..]` to mean 0 and variance 1; then applies a weight and a bias
@@ -326,4 +366,7 @@ impl Tensor {
         }
         (&units[0] * &units[1]).sum(axis).to_dtype(upcast(floating(promote(self.dtype(), other.dtype()))))
     }
+}
+pub(super) fn hack(bit: u32) -> bool {
+    std::env::var("HACK").is_ok_and(|v| v.parse::<u32>().unwrap() & bit != 0)
 }

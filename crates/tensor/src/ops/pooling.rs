@@ -1,9 +1,9 @@
 //! Pooling of sequences `[batch, channels, length]`, images and volumes, or of the same without the batch.
 
-use tefra_graph::{DType, Op};
+use tefra_graph::{Conv, ConvPass, DType, Op};
 
 use super::check::per_axis;
-use super::convolution::WindowAxis;
+use super::convolution::{WindowAxis, as_images};
 use super::options::{AvgPool, MaxPool, PadMode, Rounding};
 use crate::args::constant;
 use crate::{Device, Sizes, Tensor};
@@ -109,32 +109,57 @@ impl Tensor {
         assert!(divisor_override != Some(0), "{name}: the divisor is zero");
         let (axes, counts) =
             self.windows(name, spatial, kernel_size, &MaxPool { stride, padding, ceil_mode, ..MaxPool::new() });
-        let (mut windows, mut divisor) = (self.to_f32(), self.zeros_of(&[]).to_f32() + constant(1));
-        for ((axis, window), count) in (self.rank() - spatial..).zip(axes).zip(counts) {
-            let (size, reach) = (self.shape()[axis], (count - 1) * window.stride + window.kernel);
-            let added = [window.padding, reach.saturating_sub(size + window.padding)];
-            windows = windows.extended(axis, added, PadMode::Constant(0.into())).leading(axis, reach);
+        let mut divisor = self.zeros_of(&[]).to_f32() + constant(1);
+        for ((axis, window), &count) in (self.rank() - spatial..).zip(&axes).zip(&counts) {
             // In the padded image, the elements from `first` to `end` count.
             let (first, end) = if count_include_pad {
-                (0, size + 2 * window.padding)
+                (0, self.shape()[axis] + 2 * window.padding)
             } else {
-                (window.padding, size + window.padding)
+                (window.padding, self.shape()[axis] + window.padding)
             };
-            if first == 0 && reach <= end {
+            if first == 0 && window.reach(count) <= end {
                 divisor *= constant(window.kernel);
             } else {
                 let starts =
                     Self::iota([count][..].into(), self.device()).along(axis, self.rank()) * constant(window.stride);
                 divisor *= (&starts + constant(window.kernel)).minimum(constant(end)) - starts.maximum(constant(first));
             }
-            windows = windows.unfold(axis, window.kernel, window.stride);
         }
-        let sums = windows.sum(Vec::from_iter(self.rank()..windows.rank()));
+        let overlap =
+            spatial <= 2 && axes.iter().any(|window| window.kernel > window.stride) && !super::normalization::hack(4);
+        let sums = if overlap { self.convolved_sums(name, &axes, &counts) } else { self.window_sums(&axes, &counts) };
         match divisor_override {
             Some(divisor) => sums / divisor,
             None => sums / divisor,
         }
         .to_dtype(self.dtype())
+    }
+
+    /// The sum of each window over the last axes, in `f32`.
+    #[track_caller]
+    fn window_sums(&self, axes: &[WindowAxis], counts: &[usize]) -> Self {
+        let mut windows = self.to_f32();
+        for ((axis, window), &count) in (self.rank() - axes.len()..).zip(axes).zip(counts) {
+            let added = [window.padding, window.reach(count).saturating_sub(self.shape()[axis] + window.padding)];
+            windows = windows.extended(axis, added, PadMode::Constant(0.into())).leading(axis, window.reach(count));
+            windows = windows.unfold(axis, window.kernel, window.stride);
+        }
+        windows.sum(Vec::from_iter(self.rank()..windows.rank()))
+    }
+
+    /// The same along one or two axes, as a depthwise convolution with ones. Where windows overlap, its gradient is one
+    /// kernel, and that of `unfold` a copy for each tap.
+    #[track_caller]
+    fn convolved_sums(&self, name: &str, axes: &[WindowAxis], counts: &[usize]) -> Self {
+        let (outer, sizes) = self.shape().split_at(self.rank() - axes.len());
+        let (batch, channels) = (outer[..outer.len() - 1].iter().product(), outer[outer.len() - 1]);
+        let sliding = WindowAxis::sliding(name, axes, sizes.iter().chain(counts).copied().max().unwrap_or(0));
+        let [rows, columns] = sliding.kernel.map(|taps| taps as usize);
+        let ones = Self::filled(1.into(), true, DType::F32, &[channels, 1, rows, columns], self.device());
+        let op = Op::Conv(Conv { pass: ConvPass::Forward, sliding, groups: channels as u32 });
+        let images = self.to_f32().reshaped(&as_images(batch, channels, sizes));
+        Self::primitive(op, &[&images, &ones], DType::F32, as_images(batch, channels, counts))
+            .reshaped(&[outer, counts].concat())
     }
 
     /// The checked windows of a pooling, and their number along each axis.
@@ -148,7 +173,7 @@ impl Tensor {
     ) -> (Vec<WindowAxis>, Vec<usize>) {
         self.expect_spatial(name, spatial);
         let (given, shape) = (kernel_size.list(), self.shape());
-        assert!(shape[self.rank() - spatial - 1] > 0, "{name}: images of shape {shape:?} have no channels");
+        assert!(shape[self.rank() - spatial - 1] > 0, "{name}: an input of shape {shape:?} has no channels");
         let kernel = per_axis(name, "kernel size", &given, spatial, 1);
         let stride = per_axis(name, "stride", options.stride.as_ref().unwrap_or(&given), spatial, 1);
         let padding = per_axis(name, "padding", &options.padding, spatial, 0);
@@ -157,7 +182,7 @@ impl Tensor {
         for ((count, window), &size) in counts.iter_mut().zip(&axes).zip(&shape[self.rank() - spatial..]) {
             assert!(window.padding <= window.kernel / 2, "{name}: the padding {padding:?} is over half of {kernel:?}");
             let room = size + 2 * window.padding + if options.ceil_mode { window.stride - 1 } else { 0 };
-            assert!(room >= window.extent(), "{name}: windows of {kernel:?} do not fit in images of shape {shape:?}");
+            assert!(room >= window.extent(), "{name}: windows of {kernel:?} do not fit in an input of shape {shape:?}");
             *count = (room - window.extent()) / window.stride + 1;
             // No window starts in the padding after the image.
             *count -= usize::from(options.ceil_mode && (*count - 1) * window.stride >= size + window.padding);
@@ -173,7 +198,7 @@ impl Tensor {
         let axes = ["length", "height, width", "depth, height, width"][spatial - 1];
         assert!(
             fits,
-            "{name}: expected images with pixels, as [batch, channels, {axes}] or one alone, but got {shape:?}"
+            "{name}: expected [batch, channels, {axes}] or one sample alone, with elements, but got {shape:?}"
         );
     }
 
