@@ -233,7 +233,7 @@ impl Draw<'_> {
     }
 
     fn ctc(&mut self, x: usize, shape: Vec<usize>) {
-        let [times @ 2..=65, batch, classes @ 2..] = shape[..] else { return };
+        let [times @ 2..=65, batch, classes @ (2..)] = shape[..] else { return };
         let targets = Array::from_fn(&[batch, times / 2], |_| (1 + self.rng.below(classes - 1)) as f64);
         let lengths = Array::from_fn(&[batch], |_| (1 + self.rng.below(times)) as f64);
         let counts = lengths.map(|length| self.rng.below(length as usize / 2 + 1) as f64);

@@ -147,7 +147,7 @@ fn floats_narrow_to_the_nearest_even_and_saturate_as_integers() {
 fn pairs_of_words_compute_as_i64_does() {
     type Reference = fn(i64, i64) -> i64;
     let Some(device) = device() else { return };
-    let cases: [(Binary, Reference); 7] = [
+    let cases: [(Binary, Reference); 10] = [
         (Binary::Add, i64::wrapping_add),
         (Binary::Sub, i64::wrapping_sub),
         (Binary::Mul, i64::wrapping_mul),
