@@ -48,7 +48,7 @@ fn every_float_function() -> Step {
     for &op in Unary::ALL {
         expr.push((Ty::F32, Kind::Unary(op, Reg(expr.len() as u32 - 1))));
     }
-    for &op in Binary::ALL {
+    for &op in Binary::ALL.iter().filter(|op| op.supports(DType::F32)) {
         expr.push((Ty::F32, Kind::Binary(op, Reg(0), Reg(expr.len() as u32 - 1))));
     }
     step(KernelKind::Elementwise, &[8], expr, DType::BF16)

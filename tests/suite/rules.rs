@@ -113,7 +113,7 @@ const FUNCTIONS: &[(&str, Function)] = &[
     ("solve", |x, w, b| dominant(w, b).solve(x)),
     ("solve_triangular", |x, w, b| dominant(w, b).solve_triangular(x, false)),
     ("inv", |_, w, b| dominant(w, b).inv()),
-    ("slogdet", |_, w, b| dominant(w, b).slogdet().1 - 7.0),
+    ("slogdet", |_, w, b| dominant(w, b).slogdet().1 / 7.0),
     ("cholesky", |_, w, b| (dominant(w, b) + dominant(b, w)).cholesky()),
     ("einsum", |x, w, b| Tensor::einsum("aij,i,k->kja", [x, w, b])),
     ("attention", |x, _, _| {

@@ -102,6 +102,7 @@ pub fn run(arguments: Arguments) -> Outcome {
     };
     let profile = session.map(|session| session.finish()).transpose()?;
     report.json["parameters"] = bench.parameter_count().into();
+    report.json["shaders_compiled"] = device.counters().shaders_compiled.into();
     report.json["precision"] = precision.name().into();
     if let Some(fit) = predicted {
         let peak = fit.peak_bytes as f64 / f64::from(1 << 20);
@@ -149,7 +150,6 @@ fn object(measured: &Measurement, workload: Workload, device: &Device) -> Value 
         "submissions": count(measured.submissions),
         "plans_built_after_warmup": measured.plans_built,
         "pipelines_built_after_warmup": measured.pipelines_built,
-        "shaders_compiled": device.counters().shaders_compiled,
     });
     let rates = [("tflops", measured.tflops), ("gb_per_s", measured.gb_per_s)].map(|(key, rate)| (key, json!(rate)));
     for (key, value) in

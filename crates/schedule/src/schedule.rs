@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tefra_decisions::{Explanation, PlanDecision};
+use tefra_decisions::{Explanation, PlanDecision, StepInfo};
 use tefra_graph::{Graph, NodeId, Violation};
 use tefra_plan::{Instr, Offset, Plan, Step, Strides};
 
@@ -103,8 +103,10 @@ impl Schedule {
         let of_choice = |PlanDecision { decision, .. }: &PlanDecision| {
             size_of::<PlanDecision>() + decision.chosen.len() + decision.instead_of.len() + decision.because.len()
         };
+        let of_info = |info: &StepInfo| size_of::<StepInfo>() + info.label.len() + size_of_val(&info.operations[..]);
         // A program says the same as its steps, in other words.
         2 * self.plan.steps.iter().flat_map(Step::body).map(of_step).sum::<usize>()
+            + self.explanation.steps.iter().map(of_info).sum::<usize>()
             + self.explanation.choices.iter().map(of_choice).sum::<usize>()
             + size_of_val(&self.explanation.steps[..])
     }

@@ -1,7 +1,7 @@
 //! Special functions, scans, order statistics, writes by index, FFTs and linear algebra, as calls of Tefra's.
 
 use tefra::options::{
-    Bincount, Diff, Fft, FftNorm, Indexing, IsClose, NanToNum, QuantileMethod, ScatterReduce, SearchSorted,
+    Bincount, DiffOptions, Fft, FftNorm, Indexing, IsClose, NanToNum, QuantileMethod, ScatterReduce, SearchSorted,
     SolveTriangular, Stft,
 };
 use tefra::{Axes, Tensor, keepdim};
@@ -87,8 +87,8 @@ fn method(op: &str, x: &Tensor, a: &Arguments<'_>) -> Parsed<Vec<Tensor>> {
             x.bincount_with(options.minlength(a.count("minlength")?))?
         }
         "diff" => {
-            let options = set(Diff::new().n(a.count("n")?), Diff::prepend, a.optional_tensor("prepend")?);
-            x.diff_with(a.integer("dim")?, set(options, Diff::append, a.optional_tensor("append")?))
+            let options = set(DiffOptions::new().n(a.count("n")?), DiffOptions::prepend, a.optional_tensor("prepend")?);
+            x.diff_with(a.integer("dim")?, set(options, DiffOptions::append, a.optional_tensor("append")?))
         }
         "scatter_reduce" => {
             use ScatterReduce::{Amax, Amin, Mean, Prod, Sum};

@@ -133,11 +133,11 @@ fn differentiate(
     }
     let gradients = loss.backward();
     let of_leaf = |(name, leaf, key): &(String, Tensor, Value)| match gradients.get(leaf) {
-        Some(gradient) => Ok((name.clone(), gradient.clone(), key.clone())),
-        None if leaf.numel() == 0 => Ok((name.clone(), leaf.detach(), key.clone())),
-        None => Err(format!("{name} got no gradient").into()),
+        Some(gradient) => (name.clone(), gradient.clone(), key.clone()),
+        // The cases have zeros for an argument that the result does not depend on.
+        None => (name.clone(), leaf.zeros_like(), key.clone()),
     };
-    arguments.leaves().iter().map(of_leaf).collect()
+    Ok(arguments.leaves().iter().map(of_leaf).collect())
 }
 
 fn compare(got: &Tensor, key: &Value, store: &Store) -> Result<(), Refusal> {

@@ -60,8 +60,9 @@ fn a_second_process_compiles_no_shader_and_a_truncated_cache_is_rebuilt() {
         return;
     }
     let cache = tempfile::tempdir().unwrap();
+    // After more steps, the clock decides which kernels are specialized.
     let shaders_compiled = || {
-        let result = json(tefra("bench mlp --device vulkan --window 0.001").env("TEFRA_CACHE_DIR", cache.path()));
+        let result = json(tefra("bench mlp --device vulkan --steps 2").env("TEFRA_CACHE_DIR", cache.path()));
         result["shaders_compiled"].as_u64().unwrap()
     };
     let cold = shaders_compiled();

@@ -38,6 +38,7 @@ impl CompiledExpr {
         let streams = reducing.is_some_and(|reducing| reducing.chunk > block[reducing.axis]);
         let mut passes = if streams { compiler.emit_reducing_passes(setup) } else { Vec::new() };
         passes.push(compiler.emit_stores(streams));
+        compiler.ops.shrink_to_fit();
         let mut compiled = Self { ops: compiler.ops, setup, passes, reducing, block, bytes: 0 };
         compiled.assign_registers(streams);
         compiled

@@ -105,16 +105,15 @@ macro_rules! bitwise {
 
             #[track_caller]
             fn $method(self, other: T) -> Tensor {
-                assert!(self.dtype() == DType::Bool, "{}: expected bools, but this is {self:?}", stringify!($method));
                 self.$operation(other)
             }
         }
     )*};
 }
 
-bitwise!(BitAnd bitand, BitAndAssign bitand_assign, logical_and);
-bitwise!(BitOr bitor, BitOrAssign bitor_assign, logical_or);
-bitwise!(BitXor bitxor, BitXorAssign bitxor_assign, logical_xor);
+bitwise!(BitAnd bitand, BitAndAssign bitand_assign, bitwise_and);
+bitwise!(BitOr bitor, BitOrAssign bitor_assign, bitwise_or);
+bitwise!(BitXor bitxor, BitXorAssign bitxor_assign, bitwise_xor);
 
 /// Combines tensors from first to last. With none, there is no device or shape for the result.
 #[track_caller]
@@ -170,8 +169,7 @@ impl Not for &Tensor {
 
     #[track_caller]
     fn not(self) -> Tensor {
-        assert!(self.dtype() == DType::Bool, "!: expected bools, but this is {self:?}; use logical_not");
-        self.logical_not()
+        if self.dtype() == DType::Bool { self.logical_not() } else { self.bitwise_not() }
     }
 }
 

@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 
 use tefra_graph::{DType, Shape};
 
-use super::options::{Diff, Indexing, PadMode};
+use super::options::{DiffOptions, Indexing, PadMode};
 use crate::args::{resolve_axis, resolve_shape};
 use crate::primitives::SliceSpec;
 use crate::{Axis, Scalar, Sizes, Tensor};
@@ -89,12 +89,12 @@ impl Tensor {
     /// Each element along an axis minus the one before it; for bools, whether they differ.
     #[track_caller]
     pub fn diff(&self, axis: impl Axis) -> Self {
-        self.diff_with(axis, Diff::new())
+        self.diff_with(axis, DiffOptions::new())
     }
 
     /// As [`Tensor::diff`], several times or with something around the tensor.
     #[track_caller]
-    pub fn diff_with(&self, axis: impl Axis, options: Diff) -> Self {
+    pub fn diff_with(&self, axis: impl Axis, options: DiffOptions) -> Self {
         let axis = self.existing_axis("diff", axis);
         if options.n == 0 {
             return self.alias();

@@ -27,7 +27,7 @@ builders! {
     }
 
     /// For [`Tensor::diff_with`].
-    Diff {
+    DiffOptions {
         /// How many times differences are taken; once by default.
         n(usize): usize = 1, identity;
         /// What is put before the tensor first.
