@@ -42,9 +42,9 @@ def attention(batch: int, heads: int, length: int, width: int) -> Work:
 
 IMAGE_LAYERS: dict[str, Callable[..., torch.Tensor]] = {
     "group_norm": lambda x, weight, bias: F.group_norm(x, 32, weight, bias),
-    "avg_pool 2": lambda x, *_: F.avg_pool2d(x, 2),
-    "avg_pool 3": lambda x, *_: F.avg_pool2d(x, 3, 1, 1),
-    "max_pool 3": lambda x, *_: F.max_pool2d(x, 3, 2, 1),
+    "avg_pool 2": lambda x, weight, bias: F.avg_pool2d(x, 2),
+    "avg_pool 3": lambda x, weight, bias: F.avg_pool2d(x, 3, 1, 1),
+    "max_pool 3": lambda x, weight, bias: F.max_pool2d(x, 3, 2, 1),
 }
 
 

@@ -142,7 +142,7 @@ primitives! { |node|
     Cumsum = "cumsum", [x] =>
         node.keeps_dtype().and(node.accumulates()).and(node.shape_of(x)).and(require(!x.shape.is_empty(), "an axis"));
     /// `(x)`: as `Cumsum`, for any reduction.
-    Scan(op: Reduction) = "scan_" as "scan", [x] =>
+    Scan(op: Reduction) = "scan_" as ["scan", "cumprod", "cummax", "cummin"][*op as usize], [x] =>
         node.keeps_dtype().and(node.accumulates()).and(node.shape_of(x)).and(require(!x.shape.is_empty(), "an axis"));
     /// `(a, b)` in `f32`: `y[i] = a[i] * y[i - 1] + b[i]` along the last axis, from zero.
     LinearScan = "linear_scan", [a, b] =>
@@ -178,7 +178,7 @@ primitives! { |node|
     };
     /// `(index [m], source [m, k])` giving `[n, k]` in `f32`, `i32` or `i64`: row `i` combines, in a fixed order, the
     /// rows of `source` whose index is `i`. With none, it is the identity. An index out of range is a fault.
-    Scatter(op: Reduction) = "scatter_" as "scatter", [index, source] => {
+    Scatter(op: Reduction) = "scatter_" as ["scatter", "scatter_prod", "scatter_amax", "scatter_amin"][*op as usize], [index, source] => {
         let shapes = (&index.shape[..], &source.shape[..], &node.shape[..]);
         let fits = matches!(shapes, ([m], [rows, k], [_, width]) if m == rows && k == width);
         require(fits && index.dtype.is_integer(), "integer indices [m] and a source [m, k], giving [n, k]")?;

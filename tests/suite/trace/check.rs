@@ -60,7 +60,7 @@ fn a_cnn_passes_between_the_cpu_and_the_device_both_ways() {
 #[test]
 fn random_programs_draw_every_numerical_primitive_and_their_traces_replay_and_pass_the_check() {
     on_cpu(|cpu| {
-        let names = "atan exp2 copysign bitwise_and bitwise_or bitwise_xor scan_prod scan_max scan_min linear_scan \
+        let names = "atan exp2 copysign bitwise_and bitwise_or bitwise_xor cumprod cummax cummin linear_scan \
                      argselect rfft irfft ctc_lattice lu solve_triangular spmm scatter_prod";
         let mut missing = Vec::from_iter(names.split(' '));
         for seed in (0..600).step_by(3) {
