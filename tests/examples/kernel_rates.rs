@@ -1,4 +1,5 @@
-//! Times `bf16` GEMMs, and causal attention, group norm and pooling with their gradients, as `tests/peers/kernel_rates.py` does in PyTorch.
+//! Times `bf16` GEMMs, and causal attention, group norm and pooling with their gradients, as
+//! `tests/peers/kernel_rates.py` does in PyTorch.
 //!
 //! Each run is a flush of its own, and counts from the device's timestamp before its first kernel to that after its
 //! last. The figure is the median over five windows. It prints a line of JSON for each case.
@@ -60,8 +61,7 @@ fn main() -> Result<()> {
     let print = |case: String, microseconds: f64| {
         println!("{}", serde_json::json!({ "case": case, "microseconds": microseconds }));
     };
-    let all = std::env::var("HACK").is_err();
-    for [m, n, k] in GEMMS.into_iter().filter(|_| all) {
+    for [m, n, k] in GEMMS {
         for layout in ["nt", "nn", "tn"] {
             let matrix = |rows, columns, transposed| match transposed {
                 true => noise(&[columns, rows]),
@@ -73,7 +73,7 @@ fn main() -> Result<()> {
             print(format!("gemm {m}x{n}x{k} {layout}"), microseconds(&device, || operand(0).matmul(&operand(1)))?);
         }
     }
-    for [batch, heads, length, width] in ATTENTIONS.into_iter().filter(|_| all) {
+    for [batch, heads, length, width] in ATTENTIONS {
         let stored = [(); 4].map(|()| noise(&[batch, length, heads, width]));
         let work = || {
             let [query, key, value] = [0, 1, 2].map(|at| stored[at].transpose(1, 2).with_grad());

@@ -115,9 +115,6 @@ impl Norm {
     /// gives a GPU enough rows, and reads memory in order whether channels come first or last.
     #[track_caller]
     fn group_statistics(self, x: &Tensor) -> NormStats {
-        if hack(1) {
-            return self.statistics(x).0;
-        }
         let MeanVar { mean, variance } = MeanVar::of(x, ReduceDims::with_keepdim(x, [3])).combined(2);
         NormStats { mean: Some(mean), rstd: (variance + self.eps).rsqrt() }
     }
@@ -244,7 +241,7 @@ impl Tensor {
         let affine = reshape_affine(NAME, [weight, bias], channels, &grouped);
         let norm = Norm { dims: ReduceDims::with_keepdim(&x, [2, 3]), centers: true, eps };
         match affine {
-            [Some(weight), Some(bias)] if x.size(3) >= MIN_PIXELS && x.numel() > 0 && !hack(2) => {
+            [Some(weight), Some(bias)] if x.size(3) >= MIN_PIXELS && x.numel() > 0 => {
                 norm.apply_per_group(&x, &weight, &bias)
             }
             _ => norm.apply(&x, norm.statistics(&x.detach()).0, affine),
@@ -366,7 +363,4 @@ impl Tensor {
         }
         (&units[0] * &units[1]).sum(axis).to_dtype(upcast(floating(promote(self.dtype(), other.dtype()))))
     }
-}
-pub(super) fn hack(bit: u32) -> bool {
-    std::env::var("HACK").is_ok_and(|v| v.parse::<u32>().unwrap() & bit != 0)
 }

@@ -125,8 +125,7 @@ impl Tensor {
                 divisor *= (&starts + constant(window.kernel)).minimum(constant(end)) - starts.maximum(constant(first));
             }
         }
-        let overlap =
-            spatial <= 2 && axes.iter().any(|window| window.kernel > window.stride) && !super::normalization::hack(4);
+        let overlap = spatial <= 2 && axes.iter().any(|window| window.kernel > window.stride);
         let sums = if overlap { self.convolved_sums(name, &axes, &counts) } else { self.window_sums(&axes, &counts) };
         match divisor_override {
             Some(divisor) => sums / divisor,
