@@ -217,3 +217,12 @@ mod tests {
         }
     }
 }
+
+/// `x as i32`, in a form that vectorizes.
+#[inline(always)]
+pub fn to_i32(x: f32) -> i32 {
+    const LIMIT: f32 = 2_147_483_648.0;
+    // SAFETY: the number is finite and within the type's range.
+    let whole = unsafe { if x.abs() < LIMIT { x } else { 0.0 }.to_int_unchecked::<i32>() };
+    whole | if x >= LIMIT { i32::MAX } else { 0 } | if x <= -LIMIT { i32::MIN } else { 0 }
+}

@@ -226,8 +226,20 @@ impl Transfer {
                 }),
                 #[cfg(target_arch = "x86_64")]
                 ([1, _], 1) if !matches!(isa, Isa::Scalar) && size[0] >= 4 && size[1] >= 8 => self.transpose_avx(),
+                ([_, 2], 1) if size[1] >= 16 => vectorized!(isa, self.deinterleave::<2>()),
+                ([_, 3], 1) if size[1] >= 16 => vectorized!(isa, self.deinterleave::<3>()),
                 _ => self.convert_singly(|word: u32| word),
             }
+        }
+    }
+
+    /// With the stride a constant, the loop becomes vector loads and shuffles.
+    #[inline(always)]
+    unsafe fn deinterleave<const STRIDE: usize>(&self) {
+        for row in 0..self.size[0] {
+            let (from, to) = (self.from.at::<u32>(row, 0), self.to.at::<u32>(row, 0));
+            // SAFETY: the elements are within the rectangle, which the caller guarantees.
+            (0..self.size[1]).for_each(|column| unsafe { *to.add(column) = *from.add(column * STRIDE) });
         }
     }
 

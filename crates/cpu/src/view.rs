@@ -1,5 +1,7 @@
 //! Positions as a matrix, and where a rectangle of them lies in memory.
 
+use std::cmp::Reverse;
+
 use tefra_graph::DType;
 use tefra_plan::{Access, BufferId, Dim, Offset, Strides};
 
@@ -17,14 +19,14 @@ pub struct Patch {
     pub strides: [isize; 2],
     /// Its first position, from the start of the tile.
     at: [usize; 2],
-    /// Whether its rows follow one another along one row of the tile.
-    folded: bool,
+    /// If all its rows lie along one row of the tile, the positions from each to the next.
+    pitch: Option<usize>,
 }
 
 impl Patch {
     /// Where it lies in a matrix that holds the tile, with elements of `bytes` each.
     pub fn within(&self, tile: RawMatrix, bytes: usize) -> RawMatrix {
-        let pitch = if self.folded { self.size[1] as isize * tile.strides[1] } else { tile.strides[0] };
+        let pitch = self.pitch.map_or(tile.strides[0], |pitch| pitch as isize * tile.strides[1]);
         RawMatrix { strides: [pitch, tile.strides[1]], ..tile.beginning_at(self.at, bytes) }
     }
 }
@@ -48,10 +50,43 @@ fn folds(strides: &Strides, start: usize, length: usize) -> impl Iterator<Item =
                 (size, [outer.stride, inner.stride])
             }
         };
-        let patch = Patch { size, element_offset: strides.at(index), strides: steps, at: [0, done], folded: true };
+        let patch =
+            Patch { size, element_offset: strides.at(index), strides: steps, at: [0, done], pitch: Some(size[1]) };
         done += size[0] * size[1];
         Some(patch)
     })
+}
+
+/// As [`folds`]. But where the two innermost dims are both short, as in a batch of tiny matrices, the patches run along
+/// a longer dim and interleave.
+fn long_folds(strides: &Strides, start: usize, length: usize, mut visit: impl FnMut(Patch)) {
+    let (dims, mut done) = (strides.dims(), 0);
+    // Each dim but the innermost, with the positions in one step of it.
+    let steps = dims.windows(2).rev().scan(1, |group, pair| {
+        *group *= pair[1].size;
+        Some((pair[0], *group))
+    });
+    let longest = steps.min_by_key(|&(dim, group)| Reverse(dim.size.min(length / group)));
+    let Some(((long, group), &inner)) = longest.zip(dims.last()).filter(|((_, group), inner)| *group > inner.size)
+    else {
+        return folds(strides, start, length).for_each(visit);
+    };
+    while done < length {
+        let index = start + done;
+        let groups = ((length - done) / group).min(long.size - index / group % long.size);
+        if groups == 0 || !index.is_multiple_of(group) {
+            let part = (group - index % group).min(length - done);
+            folds(strides, index, part).for_each(|patch| visit(Patch { at: [0, done + patch.at[1]], ..patch }));
+            done += part;
+            continue;
+        }
+        for first in (0..group).step_by(inner.size) {
+            let (size, element_offset) = ([groups, inner.size], strides.at(index + first));
+            let (strides, at) = ([long.stride, inner.stride], [0, done + first]);
+            visit(Patch { size, element_offset, strides, at, pitch: Some(group) });
+        }
+        done += groups * group;
+    }
 }
 
 /// The strides of a matrix's rows and of its columns.
@@ -112,7 +147,7 @@ impl MatrixStrides {
     /// The tile as one patch, if it is one.
     #[inline]
     fn whole(&self, tile: Tile) -> Option<Patch> {
-        let mut patch = Patch { size: tile.size, element_offset: 0, strides: [0; 2], at: [0; 2], folded: false };
+        let mut patch = Patch { size: tile.size, element_offset: 0, strides: [0; 2], at: [0; 2], pitch: None };
         for axis in 0..2 {
             let (element_offset, stride) = match self.strides {
                 Some(strides) => (tile.start[axis] as isize * strides[axis], strides[axis]),
@@ -136,7 +171,7 @@ impl MatrixStrides {
         }
         for rows in folds(&self.axis_strides[0], tile.start[0], tile.size[0]) {
             let ([lines, height], row_stride) = (rows.size, rows.strides[1]);
-            for columns in folds(&self.axis_strides[1], tile.start[1], tile.size[1]) {
+            long_folds(&self.axis_strides[1], tile.start[1], tile.size[1], |columns| {
                 for line in 0..lines {
                     let element_offset = rows.element_offset + line as isize * rows.strides[0] + columns.element_offset;
                     let at = [rows.at[1] + line * height, columns.at[1]];
@@ -150,12 +185,12 @@ impl MatrixStrides {
                         let (size, strides) = ([height, columns.size[1]], [row_stride, columns.strides[1]]);
                         for fold in 0..columns.size[0] {
                             let element_offset = element_offset + fold as isize * columns.strides[0];
-                            let at = [at[0], at[1] + fold * size[1]];
-                            visit(Patch { size, element_offset, strides, at, folded: false });
+                            let at = [at[0], at[1] + fold * columns.pitch.unwrap_or(0)];
+                            visit(Patch { size, element_offset, strides, at, pitch: None });
                         }
                     }
                 }
-            }
+            });
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Turns a step's instructions into operations, and gives each a register.
 
 use smallvec::SmallVec;
-use tefra_graph::Cost;
+use tefra_graph::{Compare, Cost};
 use tefra_plan::{Kind, Reg, Step, Store, Strides, Ty};
 
 use super::{CompiledExpr, Op, Opcode, Pass, ReduceSpec, Variation};
@@ -17,6 +17,8 @@ struct Compiler<'a> {
     layout: Layout<'a>,
     /// The variation of a value that is the same along each of the step's rows.
     per_row: Variation,
+    /// Whether a block has one row, so that a value for each row is a scalar in it.
+    has_one_row: bool,
     variations: Vec<Variation>,
     ops: Vec<Op>,
     /// The operation that holds each instruction's value, where one does.
@@ -31,7 +33,7 @@ impl CompiledExpr {
     /// row.
     pub fn new(step: &Step, layout: Layout<'_>, block: [usize; 2], reducing: Option<ReduceSpec>) -> Self {
         let per_row = Variation([0, 1].map(|axis| reducing.is_none_or(|reducing| reducing.axis != axis)));
-        let mut compiler = Compiler::new(step, layout, per_row);
+        let mut compiler = Compiler::new(step, layout, per_row, block[0] == 1);
         let columns = layout(&Vec::from_iter(step.axes.iter().map(|&size| Strides::strided(size, 0)))).columns();
         compiler.emit_setup(block[0] > 1 && block[1] == columns);
         let setup = compiler.ops.len();
@@ -81,7 +83,7 @@ impl CompiledExpr {
 }
 
 impl<'a> Compiler<'a> {
-    fn new(step: &'a Step, layout: Layout<'a>, per_row: Variation) -> Self {
+    fn new(step: &'a Step, layout: Layout<'a>, per_row: Variation, has_one_row: bool) -> Self {
         let mut variations: Vec<Variation> = Vec::with_capacity(step.expr.len());
         for instr in &step.expr {
             let own = instr
@@ -99,6 +101,7 @@ impl<'a> Compiler<'a> {
             step,
             layout,
             per_row,
+            has_one_row,
             variations,
             ops: Vec::with_capacity(step.expr.len() + 2 * step.stores.len() + 2),
             values,
@@ -158,6 +161,16 @@ impl<'a> Compiler<'a> {
         // Every value is ready before the first store, which may overwrite what a load borrowed.
         let values: Vec<_> =
             stores.iter().map(|store| self.broadcast(store.value, self.stored_variation(store))).collect();
+        if let ([value], Some(last)) = (&values[..], self.ops.len().checked_sub(1).filter(|&last| last >= start)) {
+            let op = &mut self.ops[last];
+            op.feeds_store = *value == last
+                && op.variation == Variation::FULL
+                && !stores[0].per_row
+                && matches!(
+                    op.opcode,
+                    Opcode::Instr(Kind::Unary(..) | Kind::Binary(..) | Kind::Select(..)) | Opcode::CompareSelect(_)
+                );
+        }
         for (store, value) in stores.iter().zip(values) {
             let (to, variation) = (View::new(&store.to, (self.layout)(&store.to.axes)), self.stored_variation(store));
             self.push(Opcode::Store { to, per_row: store.per_row }, self.ops[value].ty, variation, &[value]);
@@ -167,7 +180,24 @@ impl<'a> Compiler<'a> {
 
     /// Emits these instructions, and whatever they need that has not been computed.
     fn emit_needed(&mut self, roots: impl Iterator<Item = usize>) {
-        self.step.needed_by(roots, |index| self.values[index].is_some()).into_iter().for_each(|index| self.emit(index));
+        for index in self.step.needed_by(roots, |index| self.values[index].is_some()) {
+            if self.deferred_comparison(index).is_none() {
+                self.emit(index);
+            }
+        }
+    }
+
+    /// A comparison that selects can make in their own loops. It is emitted only if something else asks for it.
+    fn deferred_comparison(&self, index: usize) -> Option<(Compare, [Reg; 2])> {
+        let Kind::Compare(relation, a, b) = self.step.expr[index].kind else { return None };
+        let is_full = self.variations[index] == Variation::FULL;
+        (is_full && self.step.expr[a.index()].ty == Ty::F32).then_some((relation, [a, b]))
+    }
+
+    /// Whether an instruction's value is one number in a block, where its user has many.
+    fn is_scalar(&self, reg: Reg, user: usize) -> bool {
+        let own @ Variation([rows, columns]) = self.variations[reg.index()];
+        own != self.variations[user] && !columns && (!rows || self.has_one_row)
     }
 
     /// The operation that holds an instruction's operand as its loop takes it.
@@ -181,7 +211,8 @@ impl<'a> Compiler<'a> {
         };
         let variation = match kind {
             Kind::Reduce(..) => Variation::FULL,
-            _ if takes_scalar && self.variations[reg.index()] == Variation::UNIFORM => Variation::UNIFORM,
+            _ if takes_scalar && self.is_scalar(reg, index) => self.variations[reg.index()],
+            Kind::Gather { .. } if !self.variations[reg.index()].0[1] => self.variations[reg.index()],
             _ => self.variations[index],
         };
         self.broadcast(reg, variation)
@@ -197,19 +228,26 @@ impl<'a> Compiler<'a> {
             }
             Kind::Position(offset, axis_strides) => Opcode::Position(offset.clone(), (self.layout)(axis_strides)),
             Kind::Gather { from, stride, .. } => Opcode::Gather { from: view(from), stride: *stride },
-            Kind::Select(condition, ..) if self.variations[condition.index()].is_scalar_in(variation) => {
-                Opcode::UniformSelect
-            }
+            &Kind::Select(condition, ..) if self.is_scalar(condition, index) => Opcode::UniformSelect,
             other => Opcode::Instr(other.clone()),
         };
-        let operands =
-            instr.kind.operands().into_iter().enumerate().map(|(place, reg)| self.operand(index, place, reg));
-        let operands: SmallVec<[usize; 3]> = operands.collect();
+        let (mut opcode, mut operands, mut skipped) = (opcode, SmallVec::<[usize; 4]>::new(), 0);
+        if let (&Kind::Select(condition, ..), Ty::F32) = (&instr.kind, instr.ty)
+            && let Some((relation, compared)) = self.deferred_comparison(condition.index())
+        {
+            (opcode, skipped) = (Opcode::CompareSelect(relation), 1);
+            operands.extend([0, 1].map(|place| self.operand(condition.index(), place, compared[place])));
+        }
+        let own = instr.kind.operands().into_iter().enumerate().skip(skipped);
+        operands.extend(own.map(|(place, reg)| self.operand(index, place, reg)));
         self.values[index] = Some(self.push(opcode, instr.ty, variation, &operands));
     }
 
     /// The operation with an instruction's value, broadcast to a variation. A full block of one number serves them all.
     fn broadcast(&mut self, reg: Reg, variation: Variation) -> usize {
+        if self.values[reg.index()].is_none() && self.deferred_comparison(reg.index()).is_some() {
+            self.emit(reg.index());
+        }
         let value = self.values[reg.index()].expect("an operand comes before its users");
         let variation = match self.ops[value].variation {
             own if own == variation => return value,
@@ -226,7 +264,7 @@ impl<'a> Compiler<'a> {
     }
 
     fn push(&mut self, opcode: Opcode, ty: Ty, variation: Variation, operands: &[usize]) -> usize {
-        self.ops.push(Op { opcode, ty, variation, inputs: operands.into(), offset: 0 });
+        self.ops.push(Op { opcode, ty, variation, inputs: operands.into(), feeds_store: false, offset: 0 });
         self.ops.len() - 1
     }
 }

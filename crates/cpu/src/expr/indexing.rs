@@ -9,7 +9,7 @@ use crate::context::LaunchContext;
 use crate::element::{Element, Flag, with_type};
 use crate::isa::vectorized;
 use crate::tile::Tile;
-use crate::transfer::RawMatrix;
+use crate::transfer::{RawMatrix, Transfer};
 use crate::view::{MatrixStrides, View};
 
 /// # Safety
@@ -69,11 +69,11 @@ pub unsafe fn gather(
     from: &View,
     stride: isize,
     tile: Tile,
-    indices: Operand,
+    indices: RawMatrix,
     out: *mut u8,
 ) {
     let (buffer, offset) = (context.buffer(from.buffer), context.resolve(&from.offset));
-    let [indices, out] = [indices.start, out].map(|start| RawMatrix::rows(start, tile.size[1]));
+    let out = RawMatrix::rows(out, tile.size[1]);
     with_type!(DType, from.dtype, [
         F32: f32, F16: f16, BF16: bf16, Bool: Flag,
         I64: i64, U64: i64, I32: i32, U32: u32, I16: i16, U16: u16, I8: i8, U8: u8
@@ -83,20 +83,24 @@ pub unsafe fn gather(
         let (elements, available) = (buffer.start.cast::<T>(), buffer.bytes / size_of::<T>());
         for row in 0..patch.size[0] {
             let first = offset + patch.element_offset + row as isize * patch.strides[0];
-            let (indices, out) = (indices.at::<i32>(row, 0), out.at::<Wide>(row, 0));
+            let out = out.at::<Wide>(row, 0);
             // SAFETY: the patch is within the tile.
-            let line = unsafe { std::slice::from_raw_parts(indices, patch.size[1]) };
-            if let Some(index) = shared_index(line).filter(|_| patch.strides[1] == 1) {
-                let at = (first + index * stride) as usize;
-                assert!(at < available && line.len() <= available - at, "a gather leaves its buffer; this is a bug in Tefra");
+            let index = |column| unsafe { *indices.at::<i32>(row, column) };
+            // Whole rows are selected.
+            if (indices.strides[1], patch.strides[1]) == (0, 1) && index(0) >= 0 {
+                let (at, count) = ((first + index(0) as isize * stride) as usize, patch.size[1]);
+                assert!(at < available && count <= available - at, "a gather leaves its buffer; this is a bug in Tefra");
                 // SAFETY: the elements have just been checked to be within their binding.
-                (0..line.len()).for_each(|column| unsafe { *out.add(column) = elements.add(at + column).read().widen() });
+                unsafe {
+                    let (source, to) = (RawMatrix::rows(elements.add(at), 0), RawMatrix::rows(out, 0));
+                    Transfer { from: source, to, size: [1, count] }.widen(context.isa, from.dtype);
+                }
                 continue;
             }
             for column in 0..patch.size[1] {
                 // SAFETY: the patch is within the tile, and the element is checked to be within its binding.
                 unsafe {
-                    let index = *indices.add(column);
+                    let index = index(column);
                     *out.add(column) = if index < 0 {
                         Wide::default()
                     } else {
@@ -108,10 +112,4 @@ pub unsafe fn gather(
             }
         }
     }))
-}
-
-/// The one valid index that a long line has throughout, as when whole rows are selected.
-fn shared_index(line: &[i32]) -> Option<isize> {
-    let &[first @ (0..), _, _, _, _, _, _, .., last] = line else { return None };
-    (first == last && line.iter().fold(0, |differ, index| differ | (index ^ first)) == 0).then_some(first as isize)
 }

@@ -66,14 +66,38 @@ impl<'a> Interpreter<'a> {
     fn operand(&self, op: &Op, place: usize) -> Operand {
         let input = op.inputs[place];
         let Op { ty, variation, .. } = self.compiled.ops[input];
-        Operand { start: self.values[input], ty, is_scalar: variation.is_scalar_in(op.variation) }
+        Operand { start: self.values[input], ty, is_scalar: variation.is_narrower_than(op.variation) }
+    }
+
+    /// An operand as a matrix of its user's size, without broadcasting it.
+    fn repeated(&self, op: &Op, columns: usize) -> RawMatrix {
+        let strides = match self.compiled.ops[op.inputs[0]].variation.0 {
+            [true, true] => [columns as isize, 1],
+            varies => varies.map(isize::from),
+        };
+        RawMatrix { start: self.values[op.inputs[0]], strides }
+    }
+
+    /// Where the one store puts a block, if that can serve as the register of the operation before it.
+    #[inline]
+    fn destination(&self, op: &Op, block: Tile) -> Option<*mut u8> {
+        let Opcode::Store { to, .. } = &self.compiled.ops.last()?.opcode else { return None };
+        let start = to.bind(self.context).in_place(block).filter(|place| place.is_dense(block.size))?.start;
+        // An update in place has borrowed that very memory.
+        op.inputs.iter().all(|&input| self.values[input] != start).then_some(start)
+    }
+
+    fn was_stored(&self, value: usize) -> bool {
+        let op = &self.compiled.ops[value];
+        op.feeds_store && self.values[value] != self.memory.wrapping_add(op.offset)
     }
 
     /// Returns where the value is.
     #[inline]
     unsafe fn run_op(&self, op: &Op, block: Tile) -> *mut u8 {
         let (context, isa, tile) = (self.context, self.context.isa, op.variation.of(block));
-        let out = self.memory.wrapping_add(op.offset);
+        let stored = if op.feeds_store { self.destination(op, block) } else { None };
+        let out = stored.unwrap_or(self.memory.wrapping_add(op.offset));
         let register = RawMatrix::rows(out, tile.size[1]);
         let each = Loop { isa, out, count: tile.count() };
         let operand = |place| self.operand(op, place);
@@ -116,12 +140,17 @@ impl<'a> Interpreter<'a> {
                     out.copy_from_nonoverlapping(chosen, tile.count() * width(op.ty));
                 }
                 Opcode::Instr(Kind::Select(..)) => each.select(operand(0), operand(1), operand(2)),
+                Opcode::CompareSelect(relation) => {
+                    each.compare_select(relation, [operand(0), operand(1)], operand(2), operand(3))
+                }
                 Opcode::Instr(Kind::Convert(_)) => each.convert(op.ty, operand(0)),
                 Opcode::Instr(Kind::Narrow(dtype, _)) => each.narrow(dtype, operand(0)),
                 Opcode::Instr(Kind::Check { size, tag, .. }) => {
                     indexing::check(context, tile, operand(0), size, tag, out.cast())
                 }
-                Opcode::Gather { ref from, stride } => indexing::gather(context, from, stride, tile, operand(0), out),
+                Opcode::Gather { ref from, stride } => {
+                    indexing::gather(context, from, stride, tile, self.repeated(op, tile.size[1]), out)
+                }
                 // After the last block of a chunk, the start of the register holds the results.
                 Opcode::Instr(Kind::Reduce(reduction, _)) => {
                     let reducing = self.compiled.reducing.expect("only a step over rows reduces");
@@ -131,10 +160,9 @@ impl<'a> Interpreter<'a> {
                 }
                 Opcode::Instr(ref other) => unreachable!("the CPU back end does not run {other:?}"),
                 Opcode::Broadcast => {
-                    let [rows, columns] = self.compiled.ops[op.inputs[0]].variation.0.map(isize::from);
-                    let from = RawMatrix { start: operand(0).start, strides: [rows, columns] };
-                    Transfer { from, to: register, size: tile.size }.copy(isa, op.ty);
+                    Transfer { from: self.repeated(op, tile.size[1]), to: register, size: tile.size }.copy(isa, op.ty)
                 }
+                Opcode::Store { .. } if self.was_stored(op.inputs[0]) => {}
                 Opcode::Store { ref to, per_row } => {
                     let tile = match self.compiled.reducing {
                         Some(by) if per_row => tile.with(by.axis, block.start[by.axis] / by.chunk, 1),

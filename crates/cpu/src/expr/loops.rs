@@ -221,10 +221,46 @@ impl Loop {
         }
     }
 
+    /// Chooses between floats by a comparison of floats, of which either may be a scalar.
+    pub unsafe fn compare_select(self, relation: Compare, compared: [Operand; 2], yes: Operand, no: Operand) {
+        // SAFETY: see the module.
+        unsafe {
+            match relation {
+                Compare::Eq => self.select_by(compared, yes, no, |a, b| a == b),
+                Compare::Ne => self.select_by(compared, no, yes, |a, b| a == b),
+                Compare::Lt => self.select_by(compared, yes, no, |a, b| a < b),
+                Compare::Le => self.select_by(compared, yes, no, |a, b| a <= b),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn select_by(self, [a, b]: [Operand; 2], yes: Operand, no: Operand, holds: impl Fn(f32, f32) -> bool) {
+        // SAFETY: see the module.
+        unsafe {
+            let at = inlined!(|operand: Operand, index: usize| *operand.start.cast::<f32>().add(index));
+            let choose = inlined!(move |index, a, b| {
+                let mask = u32::from(holds(a, b)).wrapping_neg();
+                at(yes, index).to_bits() & mask | at(no, index).to_bits() & !mask
+            });
+            let (first, second) = (at(a, 0), at(b, 0));
+            if a.is_scalar {
+                self.each(inlined!(move |index| choose(index, first, at(b, index))))
+            } else if b.is_scalar {
+                self.each(inlined!(move |index| choose(index, at(a, index), second)))
+            } else {
+                self.each(inlined!(move |index| choose(index, at(a, index), at(b, index))))
+            }
+        }
+    }
+
     #[allow(clippy::unnecessary_cast)]
     pub unsafe fn convert(self, to: Ty, x: Operand) {
         // SAFETY: see the module.
         unsafe {
+            if (x.ty, to) == (Ty::F32, Ty::I32) {
+                return self.map(x, math::to_i32);
+            }
             with_type!(Ty, x.ty, [F32: f32, I32: i32, I64: i64, Bool: u8], T => match to {
                 Ty::Bool => self.map(x, |x: T| u8::from(x != T::default())),
                 Ty::I32 => self.map(x, |x: T| x as i32),

@@ -11,7 +11,7 @@ use std::ops::Range;
 
 pub use interpreter::Interpreter;
 use smallvec::SmallVec;
-use tefra_graph::{Binary, Cost};
+use tefra_graph::{Binary, Compare, Cost};
 use tefra_plan::{Kind, Offset, Ty};
 
 use crate::tile::Tile;
@@ -32,9 +32,9 @@ impl Variation {
         Self([self.0[0] | other.0[0], self.0[1] | other.0[1]])
     }
 
-    /// Whether it is one number, where its user has many.
-    fn is_scalar_in(self, user: Self) -> bool {
-        self == Self::UNIFORM && user != Self::UNIFORM
+    /// Whether its register holds fewer values than its user's.
+    fn is_narrower_than(self, user: Self) -> bool {
+        self != user && self != Self::FULL
     }
 
     /// The positions of a block whose values a register holds.
@@ -60,6 +60,8 @@ enum Opcode {
     },
     /// Selects by one condition for the whole block, as every update of state does.
     UniformSelect,
+    /// `(a, b, yes, no)`: a comparison of floats and a choice by it, in one loop.
+    CompareSelect(Compare),
     /// Broadcasts its operand along rows or columns.
     Broadcast,
     Store {
@@ -74,7 +76,9 @@ struct Op {
     ty: Ty,
     variation: Variation,
     /// Earlier operations.
-    inputs: SmallVec<[usize; 3]>,
+    inputs: SmallVec<[usize; 4]>,
+    /// Whether it may write straight to the memory of the one store, which follows it.
+    feeds_store: bool,
     /// Where its register lies, in bytes from the start of the interpreter's memory.
     offset: usize,
 }

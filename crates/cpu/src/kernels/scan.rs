@@ -5,10 +5,13 @@ use tefra_plan::{Access, Step, Ty};
 
 use crate::element::{Number, with_number, with_reduction};
 use crate::expr::{BLOCK, CompiledExpr};
+use crate::isa::vectorized;
 use crate::kernel::{Kernel, Requirements, Worker, epilogue};
 use crate::tile::{Tile, TileGrid};
 use crate::transfer::RawMatrix;
 use crate::view::View;
+
+const VECTOR: usize = 16;
 
 pub struct Scan {
     op: Reduction,
@@ -19,11 +22,28 @@ pub struct Scan {
     tiling: TileGrid,
 }
 
-/// A step of a scan of floats whose state is wider than they are.
-fn in_f64(next: impl Fn(f64, f64, f64) -> f64) -> impl Fn(&mut f64, f32, f32) -> f32 {
-    move |state, value, factor| {
-        *state = next(*state, value.into(), factor.into());
-        *state as f32
+/// A scan of floats whose state is wider than they are.
+fn in_f64(next: impl Fn(f64, f64, f64) -> f64) -> impl Fn(&mut f64, &mut [f32], &[f32]) {
+    move |state, line, factors| {
+        for (column, value) in line.iter_mut().enumerate() {
+            *state = next(*state, (*value).into(), factors.get(column).copied().unwrap_or_default().into());
+            *value = *state as f32;
+        }
+    }
+}
+
+/// A scan in the elements' own type. New extremes are rare, so a vector all of which the total `exceeds` is just filled.
+#[inline(always)]
+fn in_own_type<T: Copy>(total: &mut T, line: &mut [T], combine: impl Fn(T, T) -> T, exceeds: impl Fn(T, T) -> bool) {
+    for vector in line.chunks_mut(VECTOR) {
+        let before = *total;
+        match <&mut [T; VECTOR]>::try_from(&mut *vector) {
+            Ok(whole) if whole.iter().fold(true, |all, &x| all & exceeds(before, x)) => *whole = [before; VECTOR],
+            _ => vector.iter_mut().for_each(|x| {
+                *total = combine(*total, *x);
+                *x = *total;
+            }),
+        }
     }
 }
 
@@ -42,13 +62,13 @@ impl Scan {
         (Self { op, source: View::of(source), factors, carry, tiling }, epilogue(step, tiling.tile))
     }
 
-    /// `advance` takes an element and its factor into the state, and returns the result there.
+    /// `advance` scans a piece of a row in place, given its factors, from a state that it carries on.
     unsafe fn scan<T: Number, State: Copy>(
         &self,
         worker: &mut Worker<'_>,
         tile: Tile,
         start: State,
-        advance: impl Fn(&mut State, T, T) -> T,
+        advance: impl Fn(&mut State, &mut [T], &[T]),
     ) {
         let [values, factors, carries] = [0, 1, 2].map(|block| worker.scratch.cast::<T>().wrapping_add(block * BLOCK));
         let chunk_index = tile.start[1] / self.tiling.tile[1];
@@ -71,11 +91,11 @@ impl Scan {
                     if block.start[1] == tile.start[1] {
                         state = start;
                     }
-                    let factors = factors.add(row * line.len());
-                    for (column, value) in line.iter_mut().enumerate() {
-                        let factor = if self.factors.is_some() { *factors.add(column) } else { T::default() };
-                        *value = advance(&mut state, *value, factor);
-                    }
+                    let factors = self
+                        .factors
+                        .as_ref()
+                        .map(|_| std::slice::from_raw_parts(factors.add(row * line.len()), line.len()));
+                    advance(&mut state, line, factors.unwrap_or_default());
                     if carry.is_some() {
                         let before = *carries.add(row);
                         with_reduction!(self.op, T, combine => line.iter_mut().for_each(|x| *x = combine(*x, before)));
@@ -103,9 +123,13 @@ impl Kernel for Scan {
                     (Ty::F32, Reduction::Sum) => self.scan(worker, tile, 0.0, in_f64(|sum, x, _| sum + x)),
                     (Ty::F32, Reduction::Prod) => self.scan(worker, tile, 1.0, in_f64(|product, x, _| product * x)),
                     (ty, op) => with_number!(ty, T => with_reduction!(op, T, combine => {
-                        self.scan(worker, tile, T::decode(op.identity(self.source.dtype)), |total: &mut T, x, _| {
-                            *total = combine(*total, x);
-                            *total
+                        let (isa, start) = (worker.context.isa, T::decode(op.identity(self.source.dtype)));
+                        self.scan(worker, tile, start, |total: &mut T, line, _| {
+                            vectorized!(isa, match op {
+                                Reduction::Max => in_own_type(total, line, combine, |total, x| total > x),
+                                Reduction::Min => in_own_type(total, line, combine, |total, x| total < x),
+                                _ => in_own_type(total, line, combine, |_, _| false),
+                            })
                         })
                     })),
                 }

@@ -6,6 +6,7 @@ use tefra_graph::{Conv, ConvPass, DType, Op, SlidingWindow};
 use super::convolution::WindowAxis;
 use crate::Tensor;
 use crate::autograd::{ToSave, conv_gradient_pass};
+use crate::context::SiteGuard;
 
 /// The geometry, and the shapes of the input `[n, c, d, h, w]`, the weight and the output.
 #[derive(Clone, Copy)]
@@ -37,6 +38,9 @@ impl Conv3d {
     #[track_caller]
     fn compute(self, pass: ConvPass, first: &Tensor, second: &Tensor) -> Tensor {
         let Self { x: [n, c, d, h, w], w: [o, per_group, taps, rows, columns], y: [.., slices, oh, ow], .. } = self;
+        if per_group == 1 && o == c {
+            return self.depthwise(pass, first, second);
+        }
         let op = Op::Conv(Conv { pass, sliding: self.sliding, groups: self.groups as u32 });
         let (operands, shape) = match pass {
             ConvPass::Forward => ([self.images(first), self.kernels(second)], [n * slices, o, oh, ow]),
@@ -54,6 +58,40 @@ impl Conv3d {
             ConvPass::InputGrad => {
                 let grouped = result.reshaped(&[n, slices, self.groups, taps, per_group, h, w]);
                 let windows = grouped.permuted(&[0, 1, 5, 6, 2, 4, 3]).reshaped(&[n, slices, h, w, c, taps]);
+                self.depth.fold(&windows, 1, d).movedim(4, 1)
+            }
+        }
+    }
+
+    /// With a group for each channel, each tap along the depth is a depthwise convolution of its own.
+    #[track_caller]
+    fn depthwise(self, pass: ConvPass, first: &Tensor, second: &Tensor) -> Tensor {
+        let Self { x: [n, c, d, h, w], w: [_, _, taps, rows, columns], y: [.., slices, oh, ow], .. } = self;
+        let _site = SiteGuard::here();
+        let op = Op::Conv(Conv { pass, sliding: self.sliding, groups: c as u32 });
+        let convolve = |a: &Tensor, b: &Tensor, shape: [usize; 4]| {
+            Tensor::primitive(op.clone(), &[a, b], DType::F32, shape[..].into())
+        };
+        let images = |x: &Tensor| {
+            let of_taps = self.depth.unfold(&x.movedim(1, 4), 1, slices).unbind(-1);
+            of_taps.into_iter().map(|volumes| volumes.flatten(0, 1).movedim(3, 1))
+        };
+        match pass {
+            ConvPass::Forward => {
+                let terms = images(first).zip(second.unbind(2)).map(|(x, w)| convolve(&x, &w, [n * slices, c, oh, ow]));
+                terms.sum::<Tensor>().reshaped(&[n, slices, c, oh, ow]).transpose(1, 2)
+            }
+            ConvPass::WeightGrad => {
+                let y = self.outputs(first);
+                Tensor::stack(images(&second.computed_after(first)).map(|x| convolve(&y, &x, [c, 1, rows, columns])), 2)
+            }
+            ConvPass::InputGrad => {
+                let y = self.outputs(first);
+                let terms = second
+                    .unbind(2)
+                    .into_iter()
+                    .map(|kernels| convolve(&y, &kernels, [n * slices, c, h, w]).movedim(1, 3));
+                let windows = Tensor::stack(terms, 0).reshaped(&[taps, n, slices, h, w, c]).movedim(0, 5);
                 self.depth.fold(&windows, 1, d).movedim(4, 1)
             }
         }

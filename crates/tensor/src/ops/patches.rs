@@ -1,5 +1,7 @@
 //! The patches under a sliding window, and their sum back into an image.
 
+use std::ops::Range;
+
 use tefra_graph::Shape;
 
 use super::check::per_axis;
@@ -7,6 +9,7 @@ use super::convolution::WindowAxis;
 use super::options::{PadMode, Patches};
 use crate::args::resolve_shape;
 use crate::autograd::ToSave;
+use crate::context::SiteGuard;
 use crate::primitives::SliceSpec;
 use crate::{Sizes, Tensor};
 
@@ -25,8 +28,24 @@ impl WindowAxis {
     /// The transpose of [`Self::unfold`] from an axis of `size`.
     #[track_caller]
     pub(super) fn fold(self, windows: &Tensor, axis: usize, size: usize) -> Tensor {
-        let (count, last, taps) = (windows.shape()[axis], windows.rank() - 1, windows.detach());
-        let zeros = windows.zeros_of(&windows.shape_with(axis, size)[..last]);
+        let (count, taps) = (windows.shape()[axis], windows.detach());
+        // Between these edges, every tap reaches every place.
+        let edges = [self.extent() - 1, count].map(|edge| edge.saturating_sub(self.padding).min(size));
+        let sum = if self.stride == 1 && edges[0] < edges[1] {
+            let _site = SiteGuard::here();
+            let pieces = [0..edges[0], edges[0]..edges[1], edges[1]..size];
+            Tensor::cat(pieces.map(|places| self.fold_into(&taps, axis, places)), axis)
+        } else {
+            self.fold_into(&taps, axis, 0..size)
+        };
+        sum.with_unary_grad_fn(windows, ToSave::NOTHING, move |ctx| self.unfold(ctx.grad_output, axis, count))
+    }
+
+    /// Some places of [`Self::fold`], without a gradient.
+    #[track_caller]
+    fn fold_into(self, taps: &Tensor, axis: usize, places: Range<usize>) -> Tensor {
+        let (count, last) = (taps.shape()[axis], taps.rank() - 1);
+        let zeros = taps.zeros_of(&taps.shape_with(axis, places.len())[..last]);
         // So many neighbouring taps never meet, and are written into one tensor.
         let apart =
             (1..self.stride).find(|taps| (taps * self.dilation).is_multiple_of(self.stride)).unwrap_or(self.stride);
@@ -34,20 +53,21 @@ impl WindowAxis {
         for tap in 0..self.kernel {
             let before =
                 |place: usize| (place + self.padding).saturating_sub(tap * self.dilation).div_ceil(self.stride);
-            let (first, end) = (before(0), before(size).min(count));
+            let (first, end) = (before(places.start), before(places.end).min(count));
             if first < end {
                 let values = taps.sliced(SliceSpec::fixed(last, tap), 1).squeeze(last);
-                let start = first * self.stride + tap * self.dilation - self.padding;
-                let places = SliceSpec { step: self.stride as isize, ..SliceSpec::fixed(axis, start) };
+                let values = values.sliced(SliceSpec::fixed(axis, first), end - first);
+                let start = first * self.stride + tap * self.dilation - self.padding - places.start;
+                let spec = SliceSpec { step: self.stride as isize, ..SliceSpec::fixed(axis, start) };
                 let layer = &mut layers[tap / apart];
-                *layer = layer.overwritten(places, &values.sliced(SliceSpec::fixed(axis, first), end - first));
+                *layer = if end - first == places.len() { values } else { layer.overwritten(spec, &values) };
             }
         }
         let mut sum = layers.remove(0);
         for layer in layers {
             sum += layer;
         }
-        sum.with_unary_grad_fn(windows, ToSave::NOTHING, move |ctx| self.unfold(ctx.grad_output, axis, count))
+        sum
     }
 }
 

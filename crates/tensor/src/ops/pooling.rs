@@ -6,7 +6,12 @@ use super::check::per_axis;
 use super::convolution::{WindowAxis, as_images};
 use super::options::{AvgPool, MaxPool, PadMode, Rounding};
 use crate::args::constant;
+use crate::context::SiteGuard;
+use crate::primitives::SliceSpec;
 use crate::{Device, Sizes, Tensor};
+
+/// The longest window over a sequence that is pooled element-wise.
+const MAX_SLICED_TAPS: usize = 4;
 
 /// Declares the pools over some number of spatial axes.
 macro_rules! pools {
@@ -73,34 +78,60 @@ impl Tensor {
     /// Max pooling of the last axes, with so many windows along each.
     #[track_caller]
     fn maxima(&self, name: &str, axes: &[WindowAxis], counts: &[usize]) -> Self {
+        let pooled = self.at_maxima(self, name, axes, counts);
+        match (axes, counts) {
+            (&[window @ WindowAxis { kernel: ..=MAX_SLICED_TAPS, padding: 0, .. }], &[count])
+                if window.reach(count) <= self.size(-1) =>
+            {
+                self.detach().sliced_maxima(window, count).with_gradient_of(&pooled)
+            }
+            _ => pooled,
+        }
+    }
+
+    /// In each window, the element of `values` where this tensor is largest.
+    #[track_caller]
+    fn at_maxima(&self, values: &Self, name: &str, axes: &[WindowAxis], counts: &[usize]) -> Self {
+        let _site = SiteGuard::here();
         let (outer, sizes) = self.shape().split_at(self.rank() - axes.len());
         let (batch, channels) = (outer[..outer.len() - 1].iter().product(), outer[outer.len() - 1]);
-        let pooled = match (sizes, counts) {
-            (&[length], &[count]) => {
-                self.reshaped(&[batch, channels, 1, length]).image_maxima(name, [WindowAxis::UNIT, axes[0]], [1, count])
-            }
+        let pooled = if let (&[depth, height, width], &[slices, rows, columns]) = (sizes, counts) {
             // Each slice is pooled first, so that of equals the first in row-major order stays.
-            (&[depth, height, width], &[slices, rows, columns]) => {
-                let images = self.reshaped(&[batch, channels, depth, height, width]).transpose(1, 2).flatten(0, 1);
-                let images = images.image_maxima(name, [axes[1], axes[2]], [rows, columns]);
-                let stacks = images.reshaped(&[batch, depth, channels, rows * columns]).transpose(1, 2);
-                stacks.image_maxima(name, [axes[0], WindowAxis::UNIT], [slices, rows * columns])
-            }
-            _ => {
-                let images = self.reshaped(&[batch, channels, sizes[0], sizes[1]]);
-                images.image_maxima(name, [axes[0], axes[1]], [counts[0], counts[1]])
-            }
+            let images = |x: &Self| x.reshaped(&[batch, channels, depth, height, width]).transpose(1, 2).flatten(0, 1);
+            let [keys, values] = [self, values].map(|x| {
+                let pooled = images(self).image_maxima(&images(x), name, &axes[1..], &[rows, columns]);
+                pooled.reshaped(&[batch, depth, channels, rows * columns]).transpose(1, 2)
+            });
+            keys.image_maxima(&values, name, &[axes[0], WindowAxis::UNIT], &[slices, rows * columns])
+        } else {
+            let [keys, values] = [self, values].map(|x| x.reshaped(&as_images(batch, channels, sizes)));
+            keys.image_maxima(&values, name, axes, counts)
         };
         pooled.reshaped(&[outer, counts].concat())
     }
 
+    /// The maxima of whole windows along the last axis, element-wise. The pooling kernel would need the channels last.
+    #[track_caller]
+    fn sliced_maxima(&self, window: WindowAxis, count: usize) -> Self {
+        let spaced = |start| SliceSpec { step: window.stride as isize, ..SliceSpec::fixed(self.rank() - 1, start) };
+        let mut maxima = self.sliced(spaced(0), count);
+        for tap in 1..window.kernel {
+            maxima = self.sliced(spaced(tap * window.dilation), count).maximum(maxima);
+        }
+        maxima
+    }
+
     /// [`Op::MaxPool`].
     #[track_caller]
-    fn image_maxima(&self, name: &str, axes: [WindowAxis; 2], [rows, columns]: [usize; 2]) -> Self {
+    fn image_maxima(&self, values: &Self, name: &str, axes: &[WindowAxis], counts: &[usize]) -> Self {
         let [batch, channels, height, width] = self.dims();
-        let sliding = WindowAxis::sliding(name, &axes, height.max(width).max(rows).max(columns));
-        let shape = [batch, channels, rows, columns][..].into();
-        Self::primitive(Op::MaxPool(sliding), &[&self.detach(), self], self.dtype(), shape)
+        let sliding = WindowAxis::sliding(name, axes, counts.iter().fold(height.max(width), |a, &b| a.max(b)));
+        Self::primitive(
+            Op::MaxPool(sliding),
+            &[&self.detach(), values],
+            self.dtype(),
+            as_images(batch, channels, counts),
+        )
     }
 
     #[track_caller]
@@ -211,20 +242,34 @@ impl Tensor {
     /// Uneven windows are laid side by side first.
     #[track_caller]
     fn adaptive_maxima(&self, name: &str, counts: &[usize]) -> Self {
-        let (first, mut x, mut axes) = (self.rank() - counts.len(), self.alias(), Vec::new());
-        for (axis, &count) in (first..).zip(counts) {
+        let (outer, sizes) = self.shape().split_at(self.rank() - counts.len());
+        let (x, pixels) = (self.windows_side_by_side(counts), sizes.iter().product::<usize>());
+        if counts.contains(&0) {
+            return x.reshaped(&[outer, counts].concat());
+        }
+        let kernels = x.shape()[outer.len()..].iter().zip(counts).map(|(size, count)| size / count);
+        let axes = Vec::from_iter(kernels.map(|kernel| WindowAxis { kernel, stride: kernel, ..WindowAxis::UNIT }));
+        if x.shape() == self.shape() || !self.requires_grad() || pixels > 1 << f32::MANTISSA_DIGITS {
+            return x.maxima(name, &axes, counts);
+        }
+        // The gradient of a gather of the maxima scatters only those, and not every window.
+        let positions = Self::iota(sizes.into(), self.device()).to_f32().windows_side_by_side(counts);
+        let chosen = x.detach().to_f32().at_maxima(&positions.expanded(x.shape()), name, &axes, counts);
+        let [planes, chosen] = [self, &chosen.to_dtype(DType::I32)].map(|x| x.flatten(outer.len(), -1));
+        planes.gathered(outer.len(), &chosen).reshaped(&[outer, counts].concat())
+    }
+
+    /// The last axes, each as so many adaptive windows of equal length.
+    #[track_caller]
+    fn windows_side_by_side(&self, counts: &[usize]) -> Self {
+        let mut x = self.alias();
+        for (axis, &count) in (self.rank() - counts.len()..).zip(counts) {
             let size = self.shape()[axis];
             if !size.is_multiple_of(count) {
                 x = x.index_select(axis, &adaptive_windows(size, count, self.device()).0.flat());
             }
-            let kernel = x.shape()[axis] / count.max(1);
-            axes.push(WindowAxis { kernel, stride: kernel, ..WindowAxis::UNIT });
         }
-        if counts.contains(&0) {
-            x.reshaped(&[&self.shape()[..first], counts].concat())
-        } else {
-            x.maxima(name, &axes, counts)
-        }
+        x
     }
 
     /// Adaptive pooling of the last axes.
@@ -233,20 +278,23 @@ impl Tensor {
         let (first, mut x) = (self.rank() - counts.len(), self.to_f32());
         // One division, after the sum, leaves the mean of equal whole numbers exact.
         let mut divisor = self.zeros_of(&[]).to_f32() + constant(1);
-        // Each pooled axis becomes two: the window, and the position in it.
-        for (axis, &count) in (first..self.rank()).zip(counts).rev() {
+        // Uneven axes are summed one by one, outermost first, since a gather of whole rows is the cheaper.
+        let mut windows = Vec::new();
+        for (axis, &count) in (first..).zip(counts) {
             let size = self.shape()[axis];
             if size.is_multiple_of(count) {
-                x = x.unflatten(axis, [count, size / count]);
                 divisor *= constant(size / count);
+                windows.extend([count, size / count]);
                 continue;
             }
             let (index, inside) = adaptive_windows(size, count, self.device());
             let taps = x.index_select(axis, &index.flat()).unflatten(axis, index.shape());
             let trailing = vec![1; taps.rank() - axis - 2];
             divisor *= inside.sum(1).along(axis, self.rank());
-            x = inside.reshaped(&[index.shape(), &trailing].concat()).where_cond(taps, constant(0));
+            x = inside.reshaped(&[index.shape(), &trailing].concat()).where_cond(taps, constant(0)).sum(axis + 1);
+            windows.extend([count, 1]);
         }
-        (x.sum((0..counts.len()).map(|at| first + 2 * at + 1).collect::<Vec<_>>()) / divisor).to_dtype(self.dtype())
+        let within = Vec::from_iter((0..counts.len()).map(|at| first + 2 * at + 1));
+        (x.reshaped(&[&self.shape()[..first], &windows].concat()).sum(within) / divisor).to_dtype(self.dtype())
     }
 }
