@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tefra_decisions::{Decision, Explanation, PlanDecision, StepInfo, Topic};
-use tefra_plan::{Capabilities, KernelKind, Plan, Step, Strides};
+use tefra_plan::{Access, Capabilities, KernelKind, Kind, Plan, Step, Strides};
 
 use crate::kernel::{KernelIr, PendingKernel};
 use crate::layout::{Reorder, contiguous};
@@ -47,9 +47,16 @@ fn step(kernel: &mut PendingKernel) -> Step {
             store.to.axes[1] = contiguous(axes[1].div_ceil(rows.chunk));
         }
         let nearness = |strides: &Strides| strides.dims().last().map_or(0, |dim| dim.stride.unsigned_abs());
-        let per_element =
-            kernel.expr.accesses().chain(kernel.stores.iter().filter(|store| !store.per_row).map(|store| &store.to));
-        let strides = per_element.map(|access| [nearness(&access.axes[0]), nearness(&access.axes[1])]);
+        let of_access = |access: &Access| [nearness(&access.axes[0]), nearness(&access.axes[1])];
+        let loads = kernel.expr.instrs.iter().filter_map(|instr| match &instr.kind {
+            // Along an axis where nothing else moves, the index does.
+            Kind::Gather { from, stride, .. } => {
+                Some(of_access(from).map(|near| if near == 0 { stride.unsigned_abs() } else { near }))
+            }
+            kind => kind.access().map(of_access),
+        });
+        let strides =
+            loads.chain(kernel.stores.iter().filter(|store| !store.per_row).map(|store| of_access(&store.to)));
         let votes =
             strides.filter(|strides| !strides.contains(&0)).map(|[row, along]| if row < along { 1 } else { -1 });
         rows.across = !sums_columns && votes.sum::<i32>() > 0;

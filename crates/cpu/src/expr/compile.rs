@@ -90,6 +90,8 @@ impl<'a> Compiler<'a> {
                 .kind
                 .axis_strides()
                 .map_or(Variation::UNIFORM, |axis_strides| Variation(layout(axis_strides).varies()));
+            // In a block of one row, what varies along it is whole already.
+            let own = if has_one_row && own.0[1] && per_row == Variation::FULL { Variation::FULL } else { own };
             variations.push(match instr.kind {
                 Kind::KernelOutput => Variation::FULL,
                 Kind::Reduce(..) => per_row,
@@ -168,7 +170,9 @@ impl<'a> Compiler<'a> {
                 && !stores[0].per_row
                 && matches!(
                     op.opcode,
-                    Opcode::Instr(Kind::Unary(..) | Kind::Binary(..) | Kind::Select(..)) | Opcode::CompareSelect(_)
+                    Opcode::Instr(Kind::Unary(..) | Kind::Binary(..) | Kind::Select(..))
+                        | Opcode::CompareSelect(_)
+                        | Opcode::Gather { .. }
                 );
         }
         for (store, value) in stores.iter().zip(values) {

@@ -12,6 +12,9 @@ use crate::tile::Tile;
 use crate::transfer::{RawMatrix, Transfer};
 use crate::view::{MatrixStrides, View};
 
+/// A shorter row is gathered faster element by element.
+const MIN_COPIED: usize = 16;
+
 /// # Safety
 /// `out` must have room for the tile in `i32`, with neighbouring columns.
 pub unsafe fn positions(
@@ -87,7 +90,7 @@ pub unsafe fn gather(
             // SAFETY: the patch is within the tile.
             let index = |column| unsafe { *indices.at::<i32>(row, column) };
             // Whole rows are selected.
-            if (indices.strides[1], patch.strides[1]) == (0, 1) && index(0) >= 0 {
+            if (indices.strides[1], patch.strides[1]) == (0, 1) && patch.size[1] >= MIN_COPIED && index(0) >= 0 {
                 let (at, count) = ((first + index(0) as isize * stride) as usize, patch.size[1]);
                 assert!(at < available && count <= available - at, "a gather leaves its buffer; this is a bug in Tefra");
                 // SAFETY: the elements have just been checked to be within their binding.

@@ -127,8 +127,9 @@ impl Tensor {
         };
         let result: Shape = resolve_shape("fold", &[batch, &[channels], &image].concat().list());
         let planes = [self.numel() / (taps * patches), down.kernel, across.kernel, rows, columns];
-        let patches = self.to_dtype(self.accumulator()).reshaped(&planes).movedim(2, 4);
-        let lines = across.fold(&patches, 3, image[1]).movedim(1, 3);
-        down.fold(&lines, 1, image[0]).reshaped(&result).to_dtype(self.dtype())
+        let patches = self.to_dtype(self.accumulator()).reshaped(&planes).movedim(1, 4);
+        // The first sum reads the most, and along the height it takes whole lines.
+        let lines = down.fold(&patches, 2, image[0]).movedim(1, 3);
+        across.fold(&lines, 2, image[1]).reshaped(&result).to_dtype(self.dtype())
     }
 }

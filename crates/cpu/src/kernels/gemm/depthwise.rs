@@ -16,6 +16,7 @@ use crate::view::{MatrixStrides, View};
 
 /// The most groups in a tile.
 const GROUPS: usize = 128;
+const VECTOR: usize = 16;
 
 pub struct DepthwiseKernel {
     /// What the kernel slides over.
@@ -97,6 +98,16 @@ impl DepthwiseKernel {
 
 #[inline(always)]
 fn multiply_add<T: Element<Wide = f32>>(sums: &mut [f32], values: &[T], factors: &[f32]) {
+    // Left to itself, the compiler makes a loop of several vectors at a time, which few channels never enter.
+    let ((vectors, sums), (whole_values, values)) = (sums.as_chunks_mut::<VECTOR>(), values.as_chunks::<VECTOR>());
+    let (whole_factors, factors) = factors.as_chunks::<VECTOR>();
+    for ((sums, values), factors) in vectors.iter_mut().zip(whole_values).zip(whole_factors) {
+        let mut vector = *sums;
+        for lane in 0..VECTOR {
+            vector[lane] = values[lane].widen().mul_add(factors[lane], vector[lane]);
+        }
+        *sums = vector;
+    }
     for ((sum, value), &factor) in sums.iter_mut().zip(values).zip(factors) {
         *sum = value.widen().mul_add(factor, *sum);
     }
