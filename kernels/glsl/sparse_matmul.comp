@@ -1,16 +1,16 @@
 // A sparse matrix times a dense one of DENSE_ROWS by COLUMNS.
 //
 // Tiling: a thread takes one element of the result, and IN_FLIGHT entries of its row at a time.
-// Contract: a row's entries lie between two offsets, or else are TAPS each. They are added in their order, but for
-// those whose index is out of range.
+// Contract: a row's entries lie between two offsets, or else are a column of TAPS by ROWS. They are added in their
+// order, but for those whose index is out of range.
 
-uint row_start(uint row) {
 #if HAS_OFFSETS
-    return uint(clamp(offsets(row), 0, int(ENTRIES)));
+uint row_start(uint row) { return uint(clamp(offsets(row), 0, int(ENTRIES))); }
+uint entry_at(uint row, uint number) { return number; }
 #else
-    return row * TAPS;
+uint row_start(uint row) { return row * TAPS; }
+uint entry_at(uint row, uint number) { return (number - row * TAPS) * ROWS + row; }
 #endif
-}
 
 void main() {
     uint item = workgroup() * INVOCATIONS + invocation(), row = item / COLUMNS, column = item % COLUMNS;
@@ -18,7 +18,7 @@ void main() {
     precise float sum = hidden_zero();
     for (uint first = row_start(row), end = row_start(row + 1u); first < end; first += IN_FLIGHT) {
         UNROLLED(i, IN_FLIGHT) {
-            uint entry = min(first + i, end - 1u), index = uint(indices(entry));
+            uint entry = entry_at(row, min(first + i, end - 1u)), index = uint(indices(entry));
             float term = dense(min(index, DENSE_ROWS - 1u) * COLUMNS + column);
             sum = choose(first + i < end && index < DENSE_ROWS, fma(factors(entry), term, sum), sum);
         }

@@ -144,13 +144,13 @@ impl NodeCheck<'_> {
 
     pub fn sparse_matmul(&self, [dense, index, factors]: [&Node; 3], offsets: &[&Node]) -> Checked {
         let fits = match (&dense.shape[..], &index.shape[..], offsets, &self.shape[..]) {
-            ([_, k], [m, _], [], [rows, width]) => k == width && m == rows,
+            ([_, k], [_, m], [], [rows, width]) => k == width && m == rows,
             ([_, k], [_], [offsets], [rows, width]) => k == width && offsets.shape[..] == [rows + 1],
             _ => false,
         };
         require(
             fits && factors.shape == index.shape,
-            "[n, k], and entries [rows, taps] or [m] with offsets [rows + 1]",
+            "[n, k], and entries [taps, rows] or [m] with offsets [rows + 1]",
         )?;
         let are_i32 = offsets.iter().chain([&index]).all(|x| x.dtype == DType::I32);
         require(are_i32 && self.dtype == DType::F32, "i32 positions, and f32")?;

@@ -236,7 +236,7 @@ primitives! { |node|
         let fits = matches!(b.shape[..], [batch, n, _] if a.shape[..] == [batch, n, n]);
         node.all_f32().and(node.shape_of(b)).and(require(fits, "[batch, n, n] and [batch, n, k]"))
     };
-    /// `(dense [n, k], index [rows, taps], factors [rows, taps])`, giving `[rows, k]` in `f32`: each row adds up the
+    /// `(dense [n, k], index [taps, rows], factors [taps, rows])`, giving `[rows, k]` in `f32`: each row adds up the
     /// rows of `dense` that its `i32` indices name, times their factors. An index out of range is left out.
     ///
     /// Or `(dense, index [m], factors [m], offsets [rows + 1])`, where row `i` has the entries from `offsets[i]` to

@@ -37,7 +37,7 @@ impl Lowering<'_> {
             }
             (Op::SparseMatmul, &[rows, width]) => {
                 let (dense_rows, index) = (operand(0).shape[0], operand(1));
-                let taps = index.shape.get(1).copied();
+                let taps = (index.shape.len() == 2).then(|| index.shape[0]);
                 RoutineKind::SparseMatmul { rows, dense_rows, width, entries: index.count(), taps }
             }
             _ => unreachable!("{} is no routine", node.op.name()),

@@ -35,10 +35,7 @@ impl Tensor {
             index.extend((first..first + taps).map(|at| weight(at).map_or(-1, |_| at as i32)));
             factors.extend((first..first + taps).map(|at| weight(at).map_or(0.0, |weight| (weight / total) as f32)));
         }
-        let (lines, device) = (self.movedim(axis, 0), &self.device());
-        let matrix = Sparsity { index: Self::from_slice(&index, [count, taps], device), offsets: None };
-        let resampled = matrix
-            .matmul(&Self::from_slice(&factors, [count, taps], device), &lines.reshaped(&[size, self.numel() / size]));
-        resampled.reshaped(&lines.shape_with(0, count)).movedim(0, axis)
+        let matrix = Sparsity { index: Self::from_slice(&index, [count, taps], &self.device()).t(), offsets: None };
+        matrix.resample(&Self::from_slice(&factors, [count, taps], &self.device()).t(), self, axis)
     }
 }

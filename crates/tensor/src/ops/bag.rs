@@ -72,15 +72,15 @@ impl Tensor {
             index = index.eq(padding.rem_euclid(count)).where_cond(constant(-1), &index);
         }
         let bags = match (self.rank(), offsets) {
-            (2, None) => Sparsity { index, offsets: None },
+            (2, None) => Sparsity { index: index.t(), offsets: None },
             (1, Some(offsets)) => Sparsity { index, offsets: Some(bounds(offsets, self.numel(), include_last_offset)) },
             _ => panic!("{NAME}: expected a matrix, or a vector with offsets, but got {self:?} and {offsets:?}"),
         };
-        let ones = table.zeros_of(self.shape()).ones_like();
+        let ones = table.zeros_of(bags.index.shape()).ones_like();
         let result = match (mode, per_sample_weights) {
             (BagMode::Sum, Some(factors)) => {
                 factors.expect_shape(NAME, "per_sample_weights", self.shape());
-                bags.matmul(&factors.to_f32(), &table)
+                bags.matmul(&factors.to_f32().transpose(0, -1), &table)
             }
             (_, Some(_)) => panic!("{NAME}: per_sample_weights need BagMode::Sum, but the mode is {mode:?}"),
             (BagMode::Sum, None) => bags.matmul(&ones, &table),

@@ -77,17 +77,17 @@ impl Tensor {
         // The taps of the axes multiply. Each tensor is `[taps, points]`.
         let coordinates = grid.to_f32().reshaped(&[count, rank - 2]).t();
         let mut index = grid.arange_along(0).expanded(&grid.shape_with(rank - 1, 1)).reshaped(&[1, count]);
-        let (mut is_inside, mut factors) = (index.ge(constant(0)), coordinates.zeros_of(&[1, count]).ones_like());
+        let mut factors = coordinates.zeros_of(&[1, count]).ones_like();
         for (coordinate, &size) in coordinates.split(1, 0).iter().rev().zip(&shape[2..]) {
             let (pixel, weight) = options.taps(coordinate, size);
             let is_within = pixel.ge(constant(0)).logical_and(pixel.lt(constant(size)));
-            let pixel = pixel.to_dtype(DType::I32);
-            index = (index.unsqueeze(1) * constant(size) + pixel).flatten(0, 1);
-            is_inside = is_inside.unsqueeze(1).logical_and(is_within).flatten(0, 1);
+            let is_inside = index.unsqueeze(1).ge(constant(0)).logical_and(is_within);
+            let place = index.unsqueeze(1) * constant(size) + pixel.to_dtype(DType::I32);
+            index = is_inside.where_cond(place, constant(-1)).flatten(0, 1);
             factors = (factors.unsqueeze(1) * weight).flatten(0, 1);
         }
-        let taps = Sparsity { index: is_inside.where_cond(index, constant(-1)).t(), offsets: None };
-        let sampled = taps.matmul(&factors.t(), &self.to_f32().movedim(1, -1).reshaped(&[pixels, shape[1]]));
+        let taps = Sparsity { index, offsets: None };
+        let sampled = taps.matmul(&factors, &self.to_f32().movedim(1, -1).reshaped(&[pixels, shape[1]]));
         sampled.reshaped(&grid.shape_with(rank - 1, shape[1])).movedim(-1, 1).to_dtype(self.dtype())
     }
 

@@ -5,6 +5,7 @@ use tefra_graph::{Conv, ConvPass, DType, Op};
 use super::check::per_axis;
 use super::convolution::{WindowAxis, as_images};
 use super::options::{AvgPool, MaxPool, PadMode, Rounding};
+use super::sparse::Sparsity;
 use crate::args::constant;
 use crate::context::SiteGuard;
 use crate::primitives::SliceSpec;
@@ -278,7 +279,7 @@ impl Tensor {
         let (first, mut x) = (self.rank() - counts.len(), self.to_f32());
         // One division, after the sum, leaves the mean of equal whole numbers exact.
         let mut divisor = self.zeros_of(&[]).to_f32() + constant(1);
-        // Uneven axes are summed one by one, outermost first, since a gather of whole rows is the cheaper.
+        // Uneven axes are summed one by one, and the others together at the end.
         let mut windows = Vec::new();
         for (axis, &count) in (first..).zip(counts) {
             let size = self.shape()[axis];
@@ -288,10 +289,9 @@ impl Tensor {
                 continue;
             }
             let (index, inside) = adaptive_windows(size, count, self.device());
-            let taps = x.index_select(axis, &index.flat()).unflatten(axis, index.shape());
-            let trailing = vec![1; taps.rank() - axis - 2];
+            let taps = Sparsity { index: inside.where_cond(index, constant(-1)).t(), offsets: None };
             divisor *= inside.sum(1).along(axis, self.rank());
-            x = inside.reshaped(&[index.shape(), &trailing].concat()).where_cond(taps, constant(0)).sum(axis + 1);
+            x = taps.resample(&x.zeros_of(taps.index.shape()).ones_like(), &x, axis);
             windows.extend([count, 1]);
         }
         let within = Vec::from_iter((0..counts.len()).map(|at| first + 2 * at + 1));

@@ -10,7 +10,7 @@ use crate::primitives::SliceSpec;
 /// Where the entries of a sparse matrix are.
 #[derive(Clone)]
 pub(super) struct Sparsity {
-    /// The column of each entry as `i32`, or -1 to leave it out: `[rows, taps]`, or `[entries]` with offsets.
+    /// The column of each entry as `i32`, or -1 to leave it out: `[taps, rows]`, or `[entries]` with offsets.
     pub index: Tensor,
     /// `[rows + 1]` in ascending `i32` from 0: where each row's entries start, and where the last one's end.
     pub offsets: Option<Tensor>,
@@ -18,14 +18,14 @@ pub(super) struct Sparsity {
 
 impl Sparsity {
     pub fn rows(&self) -> usize {
-        self.offsets.as_ref().map_or(self.index.shape()[0], |offsets| offsets.numel() - 1)
+        self.offsets.as_ref().map_or_else(|| self.index.shape()[1], |offsets| offsets.numel() - 1)
     }
 
     /// The row of each entry, as a vector. One after the last row's end has the number of rows.
     #[track_caller]
     pub fn entry_rows(&self) -> Tensor {
         let Some(offsets) = &self.offsets else {
-            return self.index.arange_along(0).expanded(self.index.shape()).flat();
+            return self.index.arange_along(1).expanded(self.index.shape()).flat();
         };
         let (ends, entries) = (offsets.sliced(SliceSpec::fixed(0, 1), self.rows()), self.index.numel());
         ends.occurrences(entries + 1).scanned(Reduction::Sum).leading(0, entries)
@@ -44,7 +44,7 @@ impl Sparsity {
             // Each use spreads the gradient over the entries anew, so that it is never stored.
             let spread = || match sparsity.offsets {
                 Some(_) => ctx.grad_output.opaque().pad([0, 0, 0, 1]).index_select(0, &sparsity.entry_rows()),
-                None => ctx.grad_output.unsqueeze(1),
+                None => ctx.grad_output.unsqueeze(0),
             };
             ctx.grad_inputs(|operand| {
                 if operand == 0 {
@@ -57,5 +57,13 @@ impl Sparsity {
                 index.ge(constant(0)).where_cond(products.sum(-1), constant(0))
             })
         })
+    }
+
+    /// The product along one axis of a tensor, which then has as many elements as the matrix has rows.
+    #[track_caller]
+    pub fn resample(&self, factors: &Tensor, x: &Tensor, axis: usize) -> Tensor {
+        let (lines, size) = (x.movedim(axis, 0), x.shape()[axis]);
+        let resampled = self.matmul(factors, &lines.reshaped(&[size, x.numel() / size]));
+        resampled.reshaped(&lines.shape_with(0, self.rows())).movedim(0, axis)
     }
 }

@@ -1,14 +1,16 @@
 //! Depthwise convolutions, which have one channel in each group. As GEMMs they would have a single column, so here
 //! vectors run along the groups instead. Each element is still one chain in ascending depth.
 
+use std::ops::Range;
+
 use tefra_graph::ConvPass;
 use tefra_plan::{Depthwise, Step, Strides};
 
-use super::geometry::{Axis, pixel_spans};
+use super::geometry::{Axis, PixelSpan, pixel_spans};
 use crate::context::LaunchContext;
 use crate::element::{Element, with_float};
 use crate::expr::CompiledExpr;
-use crate::isa::vectorized;
+use crate::isa::{inlined, vectorized};
 use crate::kernel::{Kernel, Requirements, TASK, Worker, epilogue};
 use crate::tile::{Tile, TileGrid};
 use crate::transfer::RawMatrix;
@@ -16,7 +18,6 @@ use crate::view::{MatrixStrides, View};
 
 /// The most groups in a tile.
 const GROUPS: usize = 128;
-const VECTOR: usize = 16;
 
 pub struct DepthwiseKernel {
     /// What the kernel slides over.
@@ -65,8 +66,9 @@ impl DepthwiseKernel {
         // SAFETY: the context has checked both operands' bounds, and the scratch holds a tile, then the factors.
         unsafe {
             let (sums, packed) = (scratch, scratch.add(tile.count()));
-            sums.write_bytes(0, tile.count());
-            if !self.is_weight_gradient {
+            if self.is_weight_gradient {
+                sums.write_bytes(0, tile.count());
+            } else {
                 factors.read(split, RawMatrix::rows(packed, columns));
             }
             for pixels in pixel_spans(self.axes, pixel_range.start[0], pixel_range.size[0]) {
@@ -76,41 +78,80 @@ impl DepthwiseKernel {
                         RawMatrix::rows(packed, columns),
                     );
                 }
-                for tap in 0..taps.size[0] {
-                    let (tap_y, tap_x) = ((taps.start[0] + tap) / width.kernel, (taps.start[0] + tap) % width.kernel);
-                    let Some(y) = height.input_at(pixels.y, tap_y) else { continue };
-                    let line = image.add((pixels.image * height.image + y) * width.image * groups + tile.start[1]);
-                    for pixel in 0..pixels.count {
-                        let Some(x) = width.input_at(pixels.x + pixel, tap_x) else { continue };
-                        let (sum, factor) =
-                            if self.is_weight_gradient { (tap, pixel) } else { (pixels.done + pixel, tap) };
-                        multiply_add(
-                            std::slice::from_raw_parts_mut(sums.add(sum * columns), columns),
-                            std::slice::from_raw_parts(line.add(x * groups), columns),
-                            std::slice::from_raw_parts(packed.add(factor * columns), columns),
-                        );
-                    }
+                let mut column = 0;
+                macro_rules! in_pieces {
+                    ($($piece:literal)*) => {$(
+                        while columns - column >= $piece {
+                            let image = image.add(pixels.image * height.image * width.image * groups + tile.start[1] + column);
+                            let piece = Piece { image, sums: sums.add(column), factors: packed.add(column), columns };
+                            self.sum_span::<T, $piece>(piece, &pixels, taps.start[0]..taps.end(0));
+                            column += $piece;
+                        }
+                    )*};
                 }
+                in_pieces!(64 32 16 8 4 1);
+            }
+        }
+    }
+
+    /// Adds the terms of some pixels and taps to `N` columns, each sum staying in registers meanwhile.
+    #[inline(always)]
+    unsafe fn sum_span<T: Element<Wide = f32>, const N: usize>(
+        &self,
+        piece: Piece<T>,
+        pixels: &PixelSpan,
+        taps: Range<usize>,
+    ) {
+        let ([height, width], groups) = (self.axes, self.tiling.whole[1]);
+        let Piece { image, sums, factors, columns } = piece;
+        let first_tap = [taps.start / width.kernel, taps.start % width.kernel];
+        // SAFETY: `input_at` keeps within the image, and the caller guarantees the rest.
+        unsafe {
+            let add = inlined!(|sum: &mut [f32; N], y: usize, x: usize, factor: usize| {
+                let (values, factors) = (image.add((y * width.image + x) * groups), factors.add(factor * columns));
+                for (lane, sum) in sum.iter_mut().enumerate() {
+                    *sum = (*values.add(lane)).widen().mul_add(*factors.add(lane), *sum);
+                }
+            });
+            let sum_at = |row: usize| sums.add(row * columns).cast::<[f32; N]>();
+            if self.is_weight_gradient {
+                for (row, tap) in taps.enumerate() {
+                    let Some(y) = height.input_at(pixels.y, tap / width.kernel) else { continue };
+                    let (mut sum, tap_x) = (*sum_at(row), tap % width.kernel);
+                    for pixel in 0..pixels.count {
+                        if let Some(x) = width.input_at(pixels.x + pixel, tap_x) {
+                            add(&mut sum, y, x, pixel);
+                        }
+                    }
+                    *sum_at(row) = sum;
+                }
+                return;
+            }
+            for pixel in 0..pixels.count {
+                let (mut sum, [mut tap_y, mut first_x], mut done) = ([0.0; N], first_tap, 0);
+                while done < taps.len() {
+                    let count = (width.kernel - first_x).min(taps.len() - done);
+                    if let Some(y) = height.input_at(pixels.y, tap_y) {
+                        for tap in 0..count {
+                            if let Some(x) = width.input_at(pixels.x + pixel, first_x + tap) {
+                                add(&mut sum, y, x, done + tap);
+                            }
+                        }
+                    }
+                    (tap_y, first_x, done) = (tap_y + 1, 0, done + count);
+                }
+                *sum_at(pixels.done + pixel) = sum;
             }
         }
     }
 }
 
-#[inline(always)]
-fn multiply_add<T: Element<Wide = f32>>(sums: &mut [f32], values: &[T], factors: &[f32]) {
-    // Left to itself, the compiler makes a loop of several vectors at a time, which few channels never enter.
-    let ((vectors, sums), (whole_values, values)) = (sums.as_chunks_mut::<VECTOR>(), values.as_chunks::<VECTOR>());
-    let (whole_factors, factors) = factors.as_chunks::<VECTOR>();
-    for ((sums, values), factors) in vectors.iter_mut().zip(whole_values).zip(whole_factors) {
-        let mut vector = *sums;
-        for lane in 0..VECTOR {
-            vector[lane] = values[lane].widen().mul_add(factors[lane], vector[lane]);
-        }
-        *sums = vector;
-    }
-    for ((sum, value), &factor) in sums.iter_mut().zip(values).zip(factors) {
-        *sum = value.widen().mul_add(factor, *sum);
-    }
+/// Where some columns start: in one image, and in the sums and the packed factors, whose rows have `columns`.
+struct Piece<T> {
+    image: *const T,
+    sums: *mut f32,
+    factors: *const f32,
+    columns: usize,
 }
 
 impl Kernel for DepthwiseKernel {

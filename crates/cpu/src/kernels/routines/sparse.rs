@@ -32,13 +32,16 @@ impl SparseMatmul {
     #[inline(always)]
     fn multiply<const N: usize>(&self, operands: Operands<'_>, first: usize, column: usize, result: &mut [f32]) {
         let Operands { dense, indices, factors, offsets } = operands;
-        let start = |row: usize| self.taps.map_or_else(|| self.entries.min(offsets[row].max(0) as usize), |n| row * n);
+        let start = |row: usize| self.entries.min(offsets[row].max(0) as usize);
+        let (step, lookahead) = self.taps.map_or((1, LOOKAHEAD), |taps| (self.rows, LOOKAHEAD.div_ceil(taps.max(1))));
         // A negative index lands far beyond the last row.
         let place = |index: i32| index as u32 as usize * self.width + column;
         for (row, result) in (first..).zip(result.chunks_exact_mut(self.width)) {
             let mut sums = [0.0; N];
-            for entry in start(row)..start(row + 1) {
-                if let (LANES.., Some(&ahead)) = (N, indices.get(entry + LOOKAHEAD)) {
+            let (first, count) =
+                self.taps.map_or_else(|| (start(row), start(row + 1).saturating_sub(start(row))), |taps| (row, taps));
+            for entry in (0..count).map(|number| first + number * step) {
+                if let (LANES.., Some(&ahead)) = (N, indices.get(entry + lookahead)) {
                     (0..N / LANES).for_each(|line| prefetch(dense.as_ptr().wrapping_add(place(ahead) + line * LANES)));
                 }
                 let (at, factor) = (place(indices[entry]), factors[entry]);
