@@ -9,6 +9,9 @@ use crate::memory::LINE;
 use crate::transfer::width;
 use crate::view::{MatrixStrides, View};
 
+/// With fewer positions, the caches hold a step's tensors, and prefetching costs more than it gains.
+const MIN_PREFETCHED: usize = 3 << 20;
+
 /// Lays a step's axes out as a matrix.
 pub type Layout<'a> = &'a dyn Fn(&[Strides]) -> MatrixStrides;
 
@@ -41,7 +44,8 @@ impl CompiledExpr {
         let mut passes = if streams { compiler.emit_reducing_passes(setup) } else { Vec::new() };
         passes.push(compiler.emit_stores(streams));
         compiler.ops.shrink_to_fit();
-        let mut compiled = Self { ops: compiler.ops, setup, passes, reducing, block, bytes: 0 };
+        let prefetches = step.axes.iter().product::<usize>() >= MIN_PREFETCHED;
+        let mut compiled = Self { ops: compiler.ops, setup, passes, reducing, block, prefetches, bytes: 0 };
         compiled.assign_registers(streams);
         compiled
     }

@@ -10,6 +10,8 @@ use super::reduce::ReduceBlock;
 use super::{CompiledExpr, Op, Opcode, indexing};
 use crate::context::LaunchContext;
 use crate::element::{Number, with_number};
+use crate::isa::prefetch;
+use crate::memory::LINE;
 use crate::tile::Tile;
 use crate::transfer::{RawMatrix, Transfer, width};
 
@@ -58,8 +60,20 @@ impl<'a> Interpreter<'a> {
 
     unsafe fn run_ops(&mut self, ops: Range<usize>, block: Tile) {
         for index in ops {
+            if self.compiled.prefetches {
+                self.prefetch_after(&self.compiled.ops[index], block);
+            }
             // SAFETY: the caller guarantees the block, and the operands have been run on it.
             self.values[index] = unsafe { self.run_op(&self.compiled.ops[index], block) };
+        }
+    }
+
+    /// Starts fetching the memory that follows a dense load or store. The operations between them leave the bus idle.
+    fn prefetch_after(&self, op: &Op, block: Tile) {
+        let (Opcode::Load { from: view, .. } | Opcode::Store { to: view, .. }) = &op.opcode else { return };
+        if let Some(place) = view.bind(self.context).in_place(block).filter(|place| place.is_dense(block.size)) {
+            let bytes = block.count() * width(op.ty);
+            (bytes..2 * bytes).step_by(LINE).for_each(|offset| prefetch(place.start.wrapping_add(offset)));
         }
     }
 

@@ -113,6 +113,8 @@ pub struct CompiledExpr {
     reducing: Option<ReduceSpec>,
     /// The largest block.
     block: [usize; 2],
+    /// Whether its tensors are too large for the caches.
+    prefetches: bool,
     /// The memory that an interpreter needs.
     pub bytes: usize,
 }

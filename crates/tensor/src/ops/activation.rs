@@ -8,6 +8,7 @@ use super::options::{Approximate, Softplus};
 use super::promotion::floating;
 use crate::args::constant;
 use crate::autograd::ToSave;
+use crate::context::SiteGuard;
 use crate::{Axis, Operand, Tensor};
 
 /// `sqrt(2 / pi)`.
@@ -206,9 +207,16 @@ impl Tensor {
     #[track_caller]
     pub fn hardtanh(&self, min_val: f64, max_val: f64) -> Self {
         assert!(min_val <= max_val, "hardtanh: the lower bound {min_val} is above the upper bound {max_val}");
-        let (min, max) = (min_val.arg(), max_val.arg());
-        let (min, max) = (min.to_tensor(self.dtype(), self.device()), max.to_tensor(self.dtype(), self.device()));
-        self.le(&*min).where_cond(&*min, self.ge(&*max).where_cond(&*max, self))
+        let bounds =
+            move |x: &Self| [min_val, max_val].map(|bound| bound.arg().to_tensor(x.dtype(), x.device()).into_owned());
+        let _site = SiteGuard::here();
+        let [min, max] = bounds(self);
+        let result = no_grad!(self.le(&min).where_cond(&min, self.ge(&max).where_cond(&max, self)));
+        result.with_unary_grad_fn(self, ToSave::OUTPUT, move |ctx| {
+            let y = ctx.output();
+            let [min, max] = bounds(&y);
+            y.le(min).where_cond(constant(0), y.ge(max).where_cond(constant(0), ctx.grad_output))
+        })
     }
 
     /// The first half of an axis times the sigmoid of the second.

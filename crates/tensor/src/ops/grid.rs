@@ -6,6 +6,7 @@ use super::interpolate::cubic_weight;
 use super::options::{GridPadding, GridSample, Interpolation};
 use super::sparse::Sparsity;
 use crate::args::{constant, resolve_shape};
+use crate::context::SiteGuard;
 use crate::{Sizes, Tensor};
 
 impl GridSample {
@@ -24,28 +25,23 @@ impl GridSample {
         }
     }
 
-    /// For a row of coordinates from -1 to 1, the pixels that are read and their weights, each `[taps, points]`.
+    /// For a vector of coordinates from -1 to 1, the pixel and the weight of each tap.
     #[track_caller]
-    fn taps(&self, coordinate: &Tensor, size: usize) -> (Tensor, Tensor) {
+    fn taps(&self, coordinate: &Tensor, size: usize) -> Vec<(Tensor, Tensor)> {
         let middle = (size - 1) as f64 / 2.0;
         let position = coordinate * if self.align_corners { middle } else { size as f64 / 2.0 } + middle;
         let position = if self.mode == Interpolation::Cubic { position } else { self.padded(&position, size) };
         let below = position.detach().floor();
-        let (fraction, device) = (&position - &below, position.device());
+        let fraction = &position - &below;
         match self.mode {
             Interpolation::Nearest => {
-                (position.detach().round(), position.ones_like().with_zero_gradient(&[&position]))
+                vec![(position.detach().round(), position.ones_like().with_zero_gradient(&[&position]))]
             }
-            Interpolation::Linear => {
-                let offset = Tensor::iota([2, 1][..].into(), device);
-                (below + &offset, offset.eq(constant(0)).where_cond(-&fraction + constant(1), &fraction))
-            }
-            Interpolation::Cubic => {
-                let offset = Tensor::iota([4, 1][..].into(), device) - constant(1);
-                let (distance, is_near) = ((fraction - &offset).abs(), (&offset - constant(0.5)).abs().lt(constant(1)));
-                let weights = is_near.where_cond(cubic_weight(&distance, true), cubic_weight(&distance, false));
-                (self.padded(&(below + offset), size), weights)
-            }
+            Interpolation::Linear => vec![(below.alias(), -&fraction + constant(1)), (below + constant(1), fraction)],
+            Interpolation::Cubic => Vec::from([-1, 0, 1, 2].map(|offset| {
+                let distance = if offset < 1 { &fraction - constant(offset) } else { -&fraction + constant(offset) };
+                (self.padded(&(&below + constant(offset)), size), cubic_weight(&distance, matches!(offset, 0 | 1)))
+            })),
             mode => panic!("grid_sample: expected the nearest, linear or cubic mode, but got {mode:?}"),
         }
     }
@@ -74,20 +70,24 @@ impl Tensor {
         let (pixels, count) = (shape[0] * shape[2..].iter().product::<usize>(), grid.numel() / (rank - 2));
         assert!(i32::try_from(pixels).is_ok(), "grid_sample: shape {shape:?} is over the limit of 2^31 - 1 pixels");
 
-        // The taps of the axes multiply. Each tensor is `[taps, points]`.
-        let coordinates = grid.to_f32().reshaped(&[count, rank - 2]).t();
-        let mut index = grid.arange_along(0).expanded(&grid.shape_with(rank - 1, 1)).reshaped(&[1, count]);
-        let mut factors = coordinates.zeros_of(&[1, count]).ones_like();
-        for (coordinate, &size) in coordinates.split(1, 0).iter().rev().zip(&shape[2..]) {
-            let (pixel, weight) = options.taps(coordinate, size);
-            let is_within = pixel.ge(constant(0)).logical_and(pixel.lt(constant(size)));
-            let is_inside = index.unsqueeze(1).ge(constant(0)).logical_and(is_within);
-            let place = index.unsqueeze(1) * constant(size) + pixel.to_dtype(DType::I32);
-            index = is_inside.where_cond(place, constant(-1)).flatten(0, 1);
-            factors = (factors.unsqueeze(1) * weight).flatten(0, 1);
+        // The taps of the axes multiply. Each is a vector of its own, so that one kernel computes them all.
+        let _site = SiteGuard::here();
+        let coordinates = grid.to_f32().reshaped(&[count, rank - 2]).unbind(1);
+        let image = grid.arange_along(0).expanded(&grid.shape_with(rank - 1, 1)).flat();
+        let mut taps = vec![(image, coordinates[0].ones_like())];
+        for (coordinate, &size) in coordinates.iter().rev().zip(&shape[2..]) {
+            let along = options.taps(coordinate, size);
+            let pairs = taps.iter().flat_map(|outer| along.iter().map(move |inner| (outer, inner)));
+            taps = Vec::from_iter(pairs.map(|((index, factor), (pixel, weight))| {
+                let is_within = pixel.ge(constant(0)).logical_and(pixel.lt(constant(size)));
+                let place = index * constant(size) + pixel.to_dtype(DType::I32);
+                (index.ge(constant(0)).logical_and(is_within).where_cond(place, constant(-1)), factor * weight)
+            }));
         }
-        let taps = Sparsity { index, offsets: None };
-        let sampled = taps.matmul(&factors, &self.to_f32().movedim(1, -1).reshaped(&[pixels, shape[1]]));
+        let (index, factors): (Vec<_>, Vec<_>) = taps.into_iter().unzip();
+        let matrix = Sparsity { index: Self::stack(index, 0), offsets: None };
+        let sampled =
+            matrix.matmul(&Self::stack(factors, 0), &self.to_f32().movedim(1, -1).reshaped(&[pixels, shape[1]]));
         sampled.reshaped(&grid.shape_with(rank - 1, shape[1])).movedim(-1, 1).to_dtype(self.dtype())
     }
 

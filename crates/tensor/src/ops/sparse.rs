@@ -7,6 +7,9 @@ use crate::args::constant;
 use crate::autograd::ToSave;
 use crate::primitives::SliceSpec;
 
+/// A sum over so few columns, such as the colours of a pixel, is faster element-wise than as a reduction.
+const MAX_UNROLLED_COLUMNS: usize = 4;
+
 /// Where the entries of a sparse matrix are.
 #[derive(Clone)]
 pub(super) struct Sparsity {
@@ -53,8 +56,14 @@ impl Sparsity {
                     let sums = terms.scattered(Reduction::Sum, &(index.flat() + constant(1)), count + 1);
                     return sums.sliced(SliceSpec::fixed(0, 1), count);
                 }
-                let products = index.maximum(constant(0)).embedding(&ctx.input(0)) * spread();
-                index.ge(constant(0)).where_cond(products.sum(-1), constant(0))
+                let (rows, dense) = (index.maximum(constant(0)), ctx.input(0));
+                let products: Tensor = if (1..=MAX_UNROLLED_COLUMNS).contains(&width) {
+                    let columns = dense.unbind(1).into_iter().zip(spread().unbind(-1));
+                    columns.map(|(column, g)| column.gathered(0, &rows.flat()).reshaped(rows.shape()) * g).sum()
+                } else {
+                    (rows.embedding(&dense) * spread()).sum(-1)
+                };
+                index.ge(constant(0)).where_cond(products, constant(0))
             })
         })
     }

@@ -33,7 +33,8 @@ impl SparseMatmul {
     fn multiply<const N: usize>(&self, operands: Operands<'_>, first: usize, column: usize, result: &mut [f32]) {
         let Operands { dense, indices, factors, offsets } = operands;
         let start = |row: usize| self.entries.min(offsets[row].max(0) as usize);
-        let (step, lookahead) = self.taps.map_or((1, LOOKAHEAD), |taps| (self.rows, LOOKAHEAD.div_ceil(taps.max(1))));
+        let (step, lookahead) =
+            self.taps.map_or((1, LOOKAHEAD), |taps| (self.rows, LOOKAHEAD.div_ceil(taps.max(1)) * LANES.div_ceil(N)));
         // A negative index lands far beyond the last row.
         let place = |index: i32| index as u32 as usize * self.width + column;
         for (row, result) in (first..).zip(result.chunks_exact_mut(self.width)) {
@@ -41,8 +42,9 @@ impl SparseMatmul {
             let (first, count) =
                 self.taps.map_or_else(|| (start(row), start(row + 1).saturating_sub(start(row))), |taps| (row, taps));
             for entry in (0..count).map(|number| first + number * step) {
-                if let (LANES.., Some(&ahead)) = (N, indices.get(entry + lookahead)) {
-                    (0..N / LANES).for_each(|line| prefetch(dense.as_ptr().wrapping_add(place(ahead) + line * LANES)));
+                if let Some(&ahead) = indices.get(entry + lookahead) {
+                    (0..N.div_ceil(LANES))
+                        .for_each(|line| prefetch(dense.as_ptr().wrapping_add(place(ahead) + line * LANES)));
                 }
                 let (at, factor) = (place(indices[entry]), factors[entry]);
                 let Some(terms) = dense.get(at..at + N) else { continue };
