@@ -103,6 +103,39 @@ fn a_scalar_operand_works_on_either_side() {
 }
 
 #[test]
+fn a_choice_by_a_comparison_with_each_rows_number_is_false_for_nan_and_may_overwrite_its_operand() {
+    let period = [f32::NAN, -1.0, -0.0, 0.0, 0.5, f32::INFINITY];
+    type Holds = fn(&f32, &f32) -> bool;
+    let relations: [(_, Holds); 4] =
+        [(Compare::Eq, f32::eq), (Compare::Ne, f32::ne), (Compare::Lt, f32::lt), (Compare::Le, f32::le)];
+    for ((relation, holds), columns) in relations.into_iter().flat_map(|relation| [(relation, 12), (relation, 1500)]) {
+        for is_swapped in [false, true] {
+            let x = period.repeat(columns);
+            let mut case = Case::new(&[x.len()]);
+            let loaded = case.load(DType::F32, &x, dense(&[x.len()]));
+            let bound = case.load(DType::F32, &period, [strides_of(&[(period.len(), 1), (columns, 0)])].into());
+            let (a, b) = if is_swapped { (bound, loaded) } else { (loaded, bound) };
+            let condition = case.push(Ty::Bool, Kind::Compare(relation, a, b));
+            let chosen = case.push(Ty::F32, Kind::Select(condition, loaded, bound));
+            let to = case.step.expr[loaded.index()].kind.access().unwrap().clone();
+            case.step.stores.push(tefra_plan::Store { value: chosen, to: to.clone(), per_row: false });
+            let expected = x.iter().enumerate().map(|(at, x)| {
+                let bound = &period[at / columns];
+                if if is_swapped { holds(bound, x) } else { holds(x, bound) } { *x } else { *bound }
+            });
+            assert_same(&case.run().get(&to), &Vec::from_iter(expected), (relation, columns, is_swapped));
+        }
+    }
+}
+
+#[test]
+fn a_float_becomes_an_integer_as_in_rust() {
+    for x in (0..=u32::MAX).step_by(1 << 14).flat_map(|bits| [bits, bits.wrapping_sub(1)]).map(f32::from_bits) {
+        assert_eq!(crate::math::to_i32(x), x as i32, "{x}");
+    }
+}
+
+#[test]
 fn random_bits_are_those_of_the_graph() {
     let mut case = Case::new(&[5001]);
     let (position, key) = (case.push(Ty::I32, Kind::Position(Offset::default(), dense(&[5001]))), case.slot(99 << 30));

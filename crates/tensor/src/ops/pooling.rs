@@ -243,6 +243,7 @@ impl Tensor {
     /// Uneven windows are laid side by side first.
     #[track_caller]
     fn adaptive_maxima(&self, name: &str, counts: &[usize]) -> Self {
+        let _site = SiteGuard::here();
         let (outer, sizes) = self.shape().split_at(self.rank() - counts.len());
         let (x, pixels) = (self.windows_side_by_side(counts), sizes.iter().product::<usize>());
         if counts.contains(&0) {
