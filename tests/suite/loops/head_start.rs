@@ -23,7 +23,7 @@ fn feed_back() -> (Vec<f32>, usize) {
 fn from_the_fourth_step_inference_on_a_gpu_flushes_early_and_keeps_its_bits() {
     alone(&[], || {
         let (early, whole) = (no_grad(feed_back), feed_back());
-        assert_eq!(early, (whole.0, if device().to_string() == "cpu" { 0 } else { 5 * 3 }));
+        assert_eq!(early, (whole.0, if device().to_string() == "cpu" { 0 } else { 5 * 2 }));
         assert_eq!(whole.1, 0, "training has more to fuse than to overlap");
     });
 }

@@ -72,6 +72,9 @@ const TILES: [Tile; 13] = [
 const TUNED_TILES: [Tile; 4] =
     [tile(128, 128, 8, [8, 8]), tile(128, 64, 16, [8, 8]), tile(128, 64, 16, [8, 4]), tile(64, 64, 16, [4, 4])];
 
+/// Keeps a sliced GEMM's bits on a declared machine with little shared memory.
+const SMALLEST_SLICED: Tile = Tile::simt([8, 8, 16], [4, 4], 4);
+
 /// The cycles that a GEMM of sizes `[batch, m, n, k]` is expected to take among other kernels, with the one that adds up
 /// its split-K partitions.
 pub fn cycles(units: usize, sizes @ [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) -> f64 {
@@ -144,7 +147,9 @@ pub fn depthwise_chunk(gpu: &GpuLimits, shape: &ConvShape) -> Option<usize> {
 
 /// Every tile that fits, and sums in this way.
 pub fn all_tiles(gpu: &GpuLimits, mma: MmaKind) -> Vec<Tile> {
-    TILES.into_iter().chain(TUNED_TILES).filter(|tile| tile.mma == mma && tile.fits(gpu)).collect()
+    let serves = |tile: &Tile| tile.mma == mma && tile.fits(gpu);
+    let tiles = Vec::from_iter(TILES.into_iter().chain(TUNED_TILES).filter(serves));
+    if tiles.is_empty() { Vec::from_iter(Some(SMALLEST_SLICED).filter(serves)) } else { tiles }
 }
 
 #[cfg(test)]
@@ -169,6 +174,13 @@ mod tests {
     fn a_small_gemm_is_sliced_and_a_large_one_is_not() {
         assert_eq!(gemm(&LARGE, [1, 768, 128, 512]), (Tile::simt([32, 32, 32], [4, 4], 4), 512));
         assert_eq!(gemm(&LARGE, [1, 8192, 2048, 512]).0.slices(), 1);
+    }
+
+    #[test]
+    fn every_tile_has_one_with_its_bits_that_fits_4_kib_of_shared_memory() {
+        for tile in TILES {
+            assert_ne!(all_tiles(&GpuLimits { shared_bytes: 4096, ..LARGE }, tile.mma), [], "{tile}");
+        }
     }
 
     #[test]

@@ -66,7 +66,7 @@ fn a_gemm_has_the_same_bits_under_every_tile_and_layout() {
 #[test]
 fn a_sliced_gemm_has_the_same_bits_under_every_tile_and_layout() {
     same_bits(2, [([32, 32, 8], [8, 4]), ([32, 16, 16], [4, 4]), ([16, 16, 32], [2, 4]), ([16, 32, 16], [4, 8])]);
-    same_bits(4, [([32, 32, 16], [8, 4]), ([32, 16, 16], [4, 4]), ([16, 16, 32], [4, 4]), ([16, 32, 16], [8, 8])]);
+    same_bits(4, [([32, 32, 16], [8, 4]), ([8, 8, 16], [4, 4]), ([16, 16, 32], [4, 4]), ([16, 32, 16], [8, 8])]);
 }
 
 fn same_bits(slices: usize, tiles: [([usize; 3], [usize; 2]); 4]) {
