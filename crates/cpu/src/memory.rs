@@ -151,8 +151,10 @@ impl MemoryPool {
     fn take(&self, bytes: usize) -> Option<Block> {
         let capacity = size_class(bytes)?;
         let mut free_lists = self.free_lists.lock();
-        let block = if let Some((_, block)) = free_lists.idle.get_mut(&capacity).and_then(Vec::pop) {
-            free_lists.idle_bytes -= capacity;
+        // Where sizes vary, a somewhat larger block that is idle costs less than fresh pages.
+        let large_enough = capacity..=capacity.saturating_add(capacity / 2);
+        let block = if let Some((_, block)) = free_lists.idle.range_mut(large_enough).find_map(|(_, list)| list.pop()) {
+            free_lists.idle_bytes -= block.capacity();
             block
         } else {
             let available = self.limit.checked_sub(free_lists.live_bytes)?.checked_sub(capacity)?;
@@ -163,7 +165,7 @@ impl MemoryPool {
                 Block::new(capacity, self.node)
             })?
         };
-        free_lists.live_bytes += capacity;
+        free_lists.live_bytes += block.capacity();
         free_lists.peak_bytes = free_lists.peak_bytes.max(free_lists.live_bytes);
         Some(block)
     }
@@ -231,6 +233,14 @@ mod tests {
             assert_eq!(start.addr() % LINE, 0);
             assert_eq!(pool.allocate(bytes).unwrap().start(), start);
         }
+    }
+
+    #[test]
+    fn an_idle_block_serves_a_somewhat_smaller_size_but_not_a_far_smaller_one() {
+        let pool = MemoryPool::new(usize::MAX);
+        let start = pool.allocate(140_000).unwrap().start();
+        assert_eq!(pool.allocate(100_000).unwrap().start(), start);
+        assert_ne!(pool.allocate(50_000).unwrap().start(), start);
     }
 
     #[test]

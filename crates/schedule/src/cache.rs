@@ -1,5 +1,7 @@
 //! The plan cache. A hash finds the candidates and a full comparison confirms one, so a collision is harmless.
 
+use std::collections::VecDeque;
+
 use rustc_hash::FxHashMap;
 use slotmap::{DefaultKey, SlotMap};
 use tefra_decisions::CacheMiss;
@@ -11,6 +13,8 @@ use crate::{InputLayout, Request};
 const MIN_PLANS: usize = 8;
 /// A miss is explained against this many of the most recently used plans.
 const COMPARED: usize = 16;
+/// The hashes of so many evicted plans are remembered.
+const GHOSTS: usize = 1024;
 
 struct Entry<T> {
     hash: u64,
@@ -19,6 +23,8 @@ struct Entry<T> {
     inputs: Vec<InputLayout>,
     outputs: Vec<NodeId>,
     used: u64,
+    /// Whether it has been asked for more than once.
+    recurs: bool,
     bytes: usize,
     value: T,
 }
@@ -84,13 +90,14 @@ impl<T> Entry<T> {
 pub struct PlanCache<T> {
     entries: SlotMap<DefaultKey, Entry<T>>,
     by_hash: FxHashMap<u64, Vec<DefaultKey>>,
+    ghosts: VecDeque<u64>,
     bytes: usize,
     clock: u64,
 }
 
 impl<T> Default for PlanCache<T> {
     fn default() -> Self {
-        Self { entries: SlotMap::new(), by_hash: FxHashMap::default(), bytes: 0, clock: 0 }
+        Self { entries: SlotMap::new(), by_hash: FxHashMap::default(), ghosts: VecDeque::new(), bytes: 0, clock: 0 }
     }
 }
 
@@ -100,8 +107,9 @@ impl<T> PlanCache<T> {
         self.clock += 1;
         let mut candidates = self.by_hash.get(&request.graph.structure_hash())?.iter();
         let &key = candidates.find(|&&key| self.entries[key].serves(request))?;
-        self.entries[key].used = self.clock;
-        Some(&self.entries[key].value)
+        let entry = &mut self.entries[key];
+        (entry.used, entry.recurs) = (self.clock, true);
+        Some(&entry.value)
     }
 
     /// How a request differs from the most similar recent one.
@@ -126,20 +134,28 @@ impl<T> PlanCache<T> {
         self.bytes
     }
 
-    /// Inserts a value of so many bytes, and evicts the least recently used entries beyond the budget.
+    /// Inserts a value of so many bytes, and evicts entries beyond the budget. A request that has come before displaces
+    /// the least recently used. Any other displaces the latest like itself, whose memory is still in the processor's
+    /// caches; so a stream of new shapes also leaves the plans that recur in place.
     pub fn insert(&mut self, request: Request<'_>, value: T, bytes: usize, budget: usize) {
         let (graph, hash) = (request.graph, request.graph.structure_hash());
         let bytes = bytes + size_of::<Entry<T>>() + size_of_val(graph.nodes()) + size_of_val(request.inputs);
         self.bytes += bytes;
+        let recurs = self.ghosts.contains(&hash);
         while self.entries.len() >= MIN_PLANS && self.bytes > budget {
-            let Some((oldest, entry)) = self.entries.iter().min_by_key(|(_, entry)| entry.used) else { break };
+            let seen_once = self.entries.iter().filter(|(_, entry)| !recurs && !entry.recurs);
+            let latest = seen_once.max_by_key(|(_, entry)| entry.used);
+            let oldest = || self.entries.iter().min_by_key(|(_, entry)| entry.used);
+            let Some((victim, entry)) = latest.or_else(oldest) else { break };
             self.bytes -= entry.bytes;
+            self.ghosts.truncate(GHOSTS - 1);
+            self.ghosts.push_front(entry.hash);
             let keys = self.by_hash.entry(entry.hash).or_default();
-            keys.retain(|&key| key != oldest);
+            keys.retain(|&key| key != victim);
             if keys.is_empty() {
                 self.by_hash.remove(&entry.hash);
             }
-            self.entries.remove(oldest);
+            self.entries.remove(victim);
         }
         self.clock += 1;
         let key = self.entries.insert(Entry {
@@ -149,6 +165,7 @@ impl<T> PlanCache<T> {
             inputs: request.inputs.to_vec(),
             outputs: request.outputs.to_vec(),
             used: self.clock,
+            recurs,
             bytes,
             value,
         });

@@ -313,6 +313,20 @@ fn the_cache_ignores_scalars_and_says_what_else_differed() {
     for size in 10..1000 {
         cache.insert(scaled(size, 0.0).0.request(&outputs), "other", 1000, 50_000);
     }
+    assert!(cache.find(first.request(&outputs)).is_some(), "a stream of new shapes leaves a plan that recurs");
+    // The cache has room for about thirty.
+    let mut misses = |sizes: std::ops::Range<usize>| {
+        let is_missing = |&size: &usize| {
+            let script = scaled(size, 0.0).0;
+            let is_missing = cache.find(script.request(&outputs)).is_none();
+            is_missing.then(|| cache.insert(script.request(&outputs), "later", 1000, 50_000)).is_some()
+        };
+        sizes.filter(is_missing).count()
+    };
+    assert_eq!([(); 3].map(|()| misses(2000..2020)), [20, 19, 0], "a new loop gets in on its second round");
+    for _ in 0..2 {
+        misses(3000..3100);
+    }
     assert!(cache.find(first.request(&outputs)).is_none(), "the least recently used plan is dropped");
     assert!((48_000..=50_000).contains(&cache.bytes()), "{}", cache.bytes());
 }
