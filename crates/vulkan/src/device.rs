@@ -141,7 +141,7 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        let _lifecycle = LIFECYCLE.lock();
+        let _lifecycle = LIFECYCLE.write();
         // SAFETY: each of the device's objects holds it, so all are gone, and the queues waited for their work.
         unsafe { self.raw.destroy_device(None) }
     }
@@ -244,7 +244,7 @@ fn create(
         extensions.push(khr::performance_query::NAME);
     }
     let extensions: Vec<_> = extensions.iter().map(|name| name.as_ptr()).collect();
-    let _lifecycle = LIFECYCLE.lock();
+    let _lifecycle = LIFECYCLE.write();
     // SAFETY: the device offered each of these queues, features and extensions.
     unsafe { instance.raw.create_device(physical.handle, &info.enabled_extension_names(&extensions), None) }
 }

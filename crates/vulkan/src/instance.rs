@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use ash::{Entry, ext, khr, vk};
-use parking_lot::Mutex;
+use parking_lot::RwLock;
 use tefra_plan::{DeviceReport, Unavailable};
 
 use crate::options::Options;
@@ -11,7 +11,10 @@ use crate::physical::Physical;
 use crate::{exit, validation};
 
 /// Held while an instance or a device is made or destroyed: drivers have crashed when two threads did so at once.
-pub static LIFECYCLE: Mutex<()> = Mutex::new(());
+///
+/// Calls for PTX hold it for reading. Making a device takes a lock of NVIDIA's Vulkan driver and then one of CUDA's, and
+/// loading a module takes the two in the other order.
+pub static LIFECYCLE: RwLock<()> = RwLock::new(());
 
 /// Loads the system's loader, or the library at a path.
 pub fn load(path: Option<&Path>) -> Result<Entry, Unavailable> {
@@ -38,7 +41,7 @@ pub struct Instance {
 impl Instance {
     pub fn new(entry: Entry, options: &Options) -> Result<Self, Unavailable> {
         let _driver = exit::hold();
-        let _lifecycle = LIFECYCLE.lock();
+        let _lifecycle = LIFECYCLE.write();
         let failed = |error: vk::Result| Unavailable::NoInstance(format!("{error:?}"));
         let layer = if options.validate { validation_layer(&entry).map_err(failed)? } else { None };
         let validated = layer.is_some();

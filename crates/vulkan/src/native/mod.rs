@@ -12,6 +12,7 @@ use tefra_plan::{BackendError, Counters, DiskCache};
 
 use self::compiler::PtxCompiler;
 use crate::device::Device;
+use crate::instance::LIFECYCLE;
 use crate::pipeline::Recipe;
 use crate::{Result, explained};
 
@@ -56,6 +57,7 @@ impl Device {
             .block_dim_z(1)
             .shared_mem_bytes(grid.shared_bytes)
             .params(&parameters);
+        let _lifecycle = LIFECYCLE.read();
         // SAFETY: the caller guarantees a valid launch, and the driver copies the parameter block before it returns.
         unsafe { (self.binary_import().cmd_cu_launch_kernel_nvx)(commands, &info) }
     }
@@ -82,6 +84,7 @@ impl Function {
             Self { raw: vk::CuFunctionNVX::null(), module: vk::CuModuleNVX::null(), device: device.clone() };
         // SAFETY: the extension is enabled, and the cubin is from this driver, with a verified checksum.
         let built = unsafe {
+            let _lifecycle = LIFECYCLE.read();
             let info = vk::CuModuleCreateInfoNVX::default().data(&cubin);
             let loaded = (calls.create_cu_module_nvx)(handle, &info, null(), &mut function.module).result();
             let info = vk::CuFunctionCreateInfoNVX::default().module(function.module).name(c"main");
@@ -94,6 +97,7 @@ impl Function {
 impl Drop for Function {
     fn drop(&mut self) {
         let (calls, handle) = (self.device.binary_import(), self.device.raw.handle());
+        let _lifecycle = LIFECYCLE.read();
         // SAFETY: a frame in flight keeps its program, and the program its functions.
         unsafe {
             if self.raw != vk::CuFunctionNVX::null() {

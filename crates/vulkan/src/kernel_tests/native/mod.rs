@@ -78,6 +78,18 @@ impl Case {
 }
 
 #[test]
+fn devices_open_and_close_while_another_loads_ptx() {
+    let Some(device) = hopper() else { return };
+    let (instance, index) = (crate::INSTANCE.as_ref().unwrap(), device.report().index.unwrap());
+    let open = || Vulkan::open(instance, index, &Default::default(), Default::default(), Default::default()).unwrap();
+    let loading = open();
+    std::thread::scope(|scope| {
+        scope.spawn(|| (0..4).for_each(|_| drop(open())));
+        check_all(&gemm::cases(), |case| Job::new(&loading, vec![case.step.clone()], case.sizes).map(drop));
+    });
+}
+
+#[test]
 fn the_check_before_first_use_passes_every_kernel_and_sees_a_wrong_one() {
     let Some(device) = hopper() else { return };
     let cases: Vec<_> = gemm::cases().into_iter().chain(attention::cases()).collect();
