@@ -3,8 +3,8 @@
     cargo build --release -p tefra-tests --example operator_times
     python tests/peers/operator_times.py target/release/examples/operator_times [WORD...]
 
-Each figure is the least of at least six runs, without gradients and then with them. The words choose cases by name.
-It needs PyTorch and safetensors.
+The two take turns three times, and each figure is the least of all its runs, without gradients and then with them.
+The words choose cases by name. It needs PyTorch and safetensors.
 """
 
 import argparse
@@ -22,6 +22,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import rand, randint, randn
 
+ROUNDS = 3
 LEAST_RUNS = 6
 LEAST_SECONDS = 0.1
 GROWTH = 4
@@ -255,7 +256,9 @@ def time_tefra(binary: str, op: str, arguments: Arguments, leaves: list[str]) ->
 def compare(binary: str, op: str, arguments: Arguments) -> str:
     floats = [name for name, value in arguments.items() if torch.is_tensor(value) and value.is_floating_point()]
     leaves = [name for name in floats if name in DIFFERENTIATED and op not in WITHOUT_GRADIENT]
-    pairs = zip(time_tefra(binary, op, arguments, leaves), time_pytorch(op, arguments, leaves), strict=True)
+    rounds = [(time_tefra(binary, op, arguments, leaves), time_pytorch(op, arguments, leaves)) for _ in range(ROUNDS)]
+    least = [[min(times) for times in zip(*side, strict=True)] for side in zip(*rounds, strict=True)]
+    pairs = zip(*least, strict=True)
     return "".join(f"{ours * 1e3:9.2f} {ours / theirs:5.2f}x" for ours, theirs in pairs).ljust(32)
 
 

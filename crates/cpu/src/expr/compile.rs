@@ -9,8 +9,8 @@ use crate::memory::LINE;
 use crate::transfer::width;
 use crate::view::{MatrixStrides, View};
 
-/// With fewer positions, the caches hold a step's tensors, and prefetching costs more than it gains.
-const MIN_PREFETCHED: usize = 3 << 20;
+/// With fewer elements loaded and stored, the caches hold a step's tensors, and prefetching costs more than it gains.
+const MIN_PREFETCHED: usize = 6 << 20;
 
 /// Lays a step's axes out as a matrix.
 pub type Layout<'a> = &'a dyn Fn(&[Strides]) -> MatrixStrides;
@@ -44,7 +44,11 @@ impl CompiledExpr {
         let mut passes = if streams { compiler.emit_reducing_passes(setup) } else { Vec::new() };
         passes.push(compiler.emit_stores(streams));
         compiler.ops.shrink_to_fit();
-        let prefetches = step.axes.iter().product::<usize>() >= MIN_PREFETCHED;
+        let moves_memory = |op: &&Op| {
+            op.variation == Variation::FULL && matches!(op.opcode, Opcode::Load { .. } | Opcode::Store { .. })
+        };
+        let prefetches =
+            step.axes.iter().product::<usize>() * compiler.ops.iter().filter(moves_memory).count() >= MIN_PREFETCHED;
         let mut compiled = Self { ops: compiler.ops, setup, passes, reducing, block, prefetches, bytes: 0 };
         compiled.assign_registers(streams);
         compiled
