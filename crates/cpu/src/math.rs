@@ -174,6 +174,15 @@ pub fn normal_cdf(x: f32) -> f32 {
     0.5 * (1.0 + erf(x * FRAC_1_SQRT_2))
 }
 
+/// `x as i32`, in a form that vectorizes.
+#[inline(always)]
+pub fn to_i32(x: f32) -> i32 {
+    const LIMIT: f32 = 2_147_483_648.0;
+    // SAFETY: the number is finite and within the type's range.
+    let whole = unsafe { if x.abs() < LIMIT { x } else { 0.0 }.to_int_unchecked::<i32>() };
+    whole | if x >= LIMIT { i32::MAX } else { 0 } | if x <= -LIMIT { i32::MIN } else { 0 }
+}
+
 #[cfg(test)]
 mod tests {
     fn assert_within_two_ulp(function: fn(f32) -> f32, exact: fn(f64) -> f64) {
@@ -216,13 +225,4 @@ mod tests {
             assert!(got.to_bits() == libm::fmodf(a, b).to_bits() || got.is_nan() && !is_moderate, "{a} % {b}");
         }
     }
-}
-
-/// `x as i32`, in a form that vectorizes.
-#[inline(always)]
-pub fn to_i32(x: f32) -> i32 {
-    const LIMIT: f32 = 2_147_483_648.0;
-    // SAFETY: the number is finite and within the type's range.
-    let whole = unsafe { if x.abs() < LIMIT { x } else { 0.0 }.to_int_unchecked::<i32>() };
-    whole | if x >= LIMIT { i32::MAX } else { 0 } | if x <= -LIMIT { i32::MIN } else { 0 }
 }

@@ -245,6 +245,7 @@ impl<M: Module> Training<M> {
     }
 
     /// The items in a step.
+    #[expect(clippy::misnamed_getters, reason = "the field of that name is the size of a micro-batch")]
     pub fn batch_size(&self) -> usize {
         self.cut.step_size
     }
