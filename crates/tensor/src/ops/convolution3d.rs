@@ -72,18 +72,19 @@ impl Conv3d {
         let convolve = |a: &Tensor, b: &Tensor, shape: [usize; 4]| {
             Tensor::primitive(op.clone(), &[a, b], DType::F32, shape[..].into())
         };
-        let images = |x: &Tensor| {
-            let of_taps = self.depth.unfold(&x.movedim(1, 4), 1, slices).unbind(-1);
-            of_taps.into_iter().map(|volumes| volumes.flatten(0, 1).movedim(3, 1))
-        };
         match pass {
             ConvPass::Forward => {
-                let terms = images(first).zip(second.unbind(2)).map(|(x, w)| convolve(&x, &w, [n * slices, c, oh, ow]));
-                terms.sum::<Tensor>().reshaped(&[n, slices, c, oh, ow]).transpose(1, 2)
+                // With the depth outermost, each tap's images are a view of one padded copy.
+                let of_taps = self.depth.unfold(&first.permuted(&[2, 0, 3, 4, 1]), 0, slices).unbind(-1);
+                let images = of_taps.iter().map(|volumes| volumes.flatten(0, 1).movedim(3, 1));
+                let terms = images.zip(second.unbind(2)).map(|(x, w)| convolve(&x, &w, [slices * n, c, oh, ow]));
+                terms.sum::<Tensor>().reshaped(&[slices, n, c, oh, ow]).movedim(0, 2)
             }
             ConvPass::WeightGrad => {
                 let y = self.outputs(first);
-                Tensor::stack(images(&second.computed_after(first)).map(|x| convolve(&y, &x, [c, 1, rows, columns])), 2)
+                let of_taps = self.depth.unfold(&second.computed_after(first).movedim(1, 4), 1, slices).unbind(-1);
+                let images = of_taps.iter().map(|volumes| volumes.flatten(0, 1).movedim(3, 1));
+                Tensor::stack(images.map(|x| convolve(&y, &x, [c, 1, rows, columns])), 2)
             }
             ConvPass::InputGrad => {
                 let y = self.outputs(first);
