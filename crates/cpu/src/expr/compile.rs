@@ -10,7 +10,7 @@ use crate::transfer::width;
 use crate::view::{MatrixStrides, View};
 
 /// With fewer elements loaded and stored, the caches hold a step's tensors, and prefetching costs more than it gains.
-const MIN_PREFETCHED: usize = 6 << 20;
+const MIN_PREFETCHED: usize = 4 << 20;
 
 /// Lays a step's axes out as a matrix.
 pub type Layout<'a> = &'a dyn Fn(&[Strides]) -> MatrixStrides;

@@ -7,7 +7,7 @@ use crate::args::constant;
 use crate::autograd::ToSave;
 use crate::primitives::SliceSpec;
 
-/// A sum over so few columns, such as the colours of a pixel, is faster element-wise than as a reduction.
+/// So few columns, such as the colours of a pixel, are faster one by one than as an axis.
 const MAX_UNROLLED_COLUMNS: usize = 4;
 
 /// Where the entries of a sparse matrix are.
@@ -49,15 +49,24 @@ impl Sparsity {
                 Some(_) => ctx.grad_output.opaque().pad([0, 0, 0, 1]).index_select(0, &sparsity.entry_rows()),
                 None => ctx.grad_output.unsqueeze(0),
             };
+            let is_narrow = (1..=MAX_UNROLLED_COLUMNS).contains(&width);
             ctx.grad_inputs(|operand| {
                 if operand == 0 {
                     // The entries that are left out go to a row before the first.
-                    let terms = (spread() * ctx.input(1).unsqueeze(-1)).reshaped(&[index.numel(), width]);
-                    let sums = terms.scattered(Reduction::Sum, &(index.flat() + constant(1)), count + 1);
+                    let places = index.flat() + constant(1);
+                    let scatter = |terms: Tensor, width| {
+                        terms.reshaped(&[index.numel(), width]).scattered(Reduction::Sum, &places, count + 1)
+                    };
+                    // A GPU would sort the places for each column.
+                    let sums = if is_narrow && !index.device().0.is_vulkan() {
+                        Tensor::cat(spread().unbind(-1).into_iter().map(|g| scatter(g * ctx.input(1), 1)), 1)
+                    } else {
+                        scatter(spread() * ctx.input(1).unsqueeze(-1), width)
+                    };
                     return sums.sliced(SliceSpec::fixed(0, 1), count);
                 }
                 let (rows, dense) = (index.maximum(constant(0)), ctx.input(0));
-                let products: Tensor = if (1..=MAX_UNROLLED_COLUMNS).contains(&width) {
+                let products: Tensor = if is_narrow {
                     let columns = dense.unbind(1).into_iter().zip(spread().unbind(-1));
                     columns.map(|(column, g)| column.gathered(0, &rows.flat()).reshaped(rows.shape()) * g).sum()
                 } else {
