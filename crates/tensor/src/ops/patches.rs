@@ -17,7 +17,7 @@ impl WindowAxis {
     /// The first `count` windows along an axis, padded with zeros. Their taps are a new last axis.
     #[track_caller]
     pub(super) fn unfold(self, x: &Tensor, axis: usize, count: usize) -> Tensor {
-        let (size, reach) = (x.shape()[axis], (count - 1) * self.stride + self.extent());
+        let (size, reach) = (x.shape()[axis], self.reach(count));
         let added = [self.padding, reach.saturating_sub(size + self.padding)];
         let padded = x.detach().extended(axis, added, PadMode::Constant(0.into())).leading(axis, reach);
         let spaced = SliceSpec { step: self.dilation as isize, ..SliceSpec::fixed(x.rank(), 0) };
