@@ -112,3 +112,16 @@ fn allclose_and_pad_sequence_follow_pytorch() -> tefra::Result<()> {
     assert_close(&Tensor::pad_sequence(&rows, false, -1.0), &[1.0, 2.0, -1.0, 3.0]);
     Ok(())
 }
+
+#[test]
+fn adaptive_averages_hold_where_the_length_times_the_windows_is_beyond_i32() {
+    let (length, count) = (70_001_usize, 40_000_usize);
+    let values = Vec::from_iter((0..length).map(|at| (at % 7) as f32));
+    let x = tefra::Tensor::from_slice(&values, [1, length], &tefra_tests::device());
+    let means = x.adaptive_avg_pool1d(count).to_vec::<f32>().unwrap();
+    assert_eq!(means.len(), count);
+    for (at, mean) in means.into_iter().enumerate() {
+        let window = &values[at * length / count..((at + 1) * length).div_ceil(count)];
+        approx::assert_abs_diff_eq!(mean, window.iter().sum::<f32>() / window.len() as f32, epsilon = 1e-6);
+    }
+}

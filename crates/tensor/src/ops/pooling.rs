@@ -290,7 +290,8 @@ impl Tensor {
                 continue;
             }
             let (index, inside) = adaptive_windows(size, count, self.device());
-            let taps = Sparsity { index: inside.where_cond(index, constant(-1)).t(), offsets: None };
+            let taps =
+                Sparsity { index: inside.where_cond(index, constant(-1)).to_dtype(DType::I32).t(), offsets: None };
             divisor *= inside.sum(1).along(axis, self.rank());
             x = taps.resample(&x.zeros_of(taps.index.shape()).ones_like(), &x, axis);
             windows.extend([count, 1]);
