@@ -54,7 +54,7 @@ pub mod internal {
     #[cfg(feature = "download")]
     pub use crate::http::client_for;
     pub use crate::images::Png;
-    pub use crate::loader::{Cut, MicroBatch, SourceFacts};
+    pub use crate::loader::{Cut, MicroBatch, Place, SourceFacts};
     pub use crate::messages::invalid;
 }
 

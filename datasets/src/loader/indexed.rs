@@ -10,8 +10,8 @@ use tefra::{Device, RandomState};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::sampling::{POOL_BATCHES, Weights, group_by_length, sort_by_length};
-use super::settings::{Settings, Start, settings};
-use super::{BatchSource, Cut, Epoch, SourceFacts};
+use super::settings::{Settings, StepItems, settings};
+use super::{BatchSource, Cut, Epoch, Place, SourceFacts};
 use crate::Dataset;
 use crate::shuffle::{shuffle, split_mix};
 
@@ -166,18 +166,19 @@ impl<D: Dataset> BatchSource for Loader<D> {
         self.settings.facts(Some(self.dataset.len()), weights.chain(lengths).collect())
     }
 
-    fn steps_from(&self, epoch: usize, first: usize, cut: Cut) -> Epoch<D::Batch> {
+    fn steps_from(&self, start: Place, cut: Cut) -> Epoch<D::Batch> {
         let (dataset, sampler, facts) = (self.dataset.clone(), self.sampler.clone(), self.facts());
         let (items, count) = (dataset.len(), facts.steps(cut.step_size).expect("a dataset has a length"));
         let steps = move |seed| {
-            let order = sampler.order(items, cut.step_size, seed, epoch);
-            (first..count).map(move |step| {
+            let order = sampler.order(items, cut.step_size, seed, start.epoch);
+            (start.step..count).map(move |step| {
                 let places = (step * cut.step_size..items).take(cut.step_size);
-                Ok(places.map(|place| order.as_ref().map_or(place, |order| order[place])).collect())
+                let items = places.map(|place| order.as_ref().map_or(place, |order| order[place])).collect();
+                Ok(StepItems { items, checksum: None })
             })
         };
         let upload = move |indices: Vec<usize>, device: &Device| dataset.batch(&indices, device);
-        self.settings.start(&facts, Start { epoch, step: first, cut }, steps, upload)
+        self.settings.start(&facts, start, cut, steps, upload)
     }
 }
 

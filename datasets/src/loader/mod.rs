@@ -13,5 +13,5 @@ mod stream;
 
 pub use epoch::Epoch;
 pub use indexed::Loader;
-pub use source::{BatchSource, Cut, MicroBatch, SourceFacts};
+pub use source::{BatchSource, Cut, MicroBatch, Place, SourceFacts};
 pub use stream::{IterableDataset, StreamLoader};

@@ -8,7 +8,7 @@ use tefra::ranks::World;
 use tefra::{Device, RandomState, Result};
 
 use super::prefetch::Prefetch;
-use super::{Cut, Epoch, MicroBatch, SourceFacts};
+use super::{Cut, Epoch, MicroBatch, Place, SourceFacts};
 use crate::shuffle::split_mix;
 
 pub struct Settings {
@@ -77,18 +77,16 @@ macro_rules! settings {
         /// As [`Self::epoch`], without making the batches before `first_batch`: for a run that resumes.
         #[track_caller]
         pub fn epoch_from(&self, epoch: usize, first_batch: usize) -> Epoch<D::Batch> {
-            self.steps_from(epoch, first_batch, Cut::whole(self.batch_size()))
+            self.steps_from(Place { epoch, step: first_batch, after: None }, Cut::whole(self.batch_size()))
         }
     };
 }
 pub(super) use settings;
 
-/// Where an epoch starts, and how it is divided.
-#[derive(Clone, Copy)]
-pub struct Start {
-    pub epoch: usize,
-    pub step: usize,
-    pub cut: Cut,
+/// The items of a step, on all ranks together.
+pub struct StepItems<T> {
+    pub items: Vec<T>,
+    pub checksum: Option<u64>,
 }
 
 impl Settings {
@@ -110,15 +108,16 @@ impl Settings {
     pub fn start<T: Send + 'static, B: Send + 'static, I>(
         &self,
         facts: &SourceFacts,
-        start: Start,
+        start: Place,
+        cut: Cut,
         steps: impl FnOnce(Option<u64>) -> I + Send + 'static,
         upload: impl Fn(Vec<T>, &Device) -> Result<B> + Send + 'static,
     ) -> Epoch<B>
     where
-        I: Iterator<Item = Result<Vec<T>>> + Send + 'static,
+        I: Iterator<Item = Result<StepItems<T>>> + Send + 'static,
     {
         let agreed = match self.device.map_or_else(Device::best, Ok) {
-            Ok(device) => common_seed(facts, start).map(|seed| (device, seed)),
+            Ok(device) => common_seed(facts, start, cut).map(|seed| (device, seed)),
             Err(error) => Err(error),
         };
         let (site, rank, share_of) = (current_site(), self.world.rank() as u64, self.world.sharing());
@@ -127,14 +126,14 @@ impl Settings {
             let shares = once_with(move || steps(seed)).flatten().zip(start.step..).flat_map(move |(items, step)| {
                 let seed = split_mix(split_mix(of_epoch, step as u64), rank);
                 match items {
-                    Ok(items) => Vec::from_iter(divide(items, start.cut.batch_size, &share_of, seed).map(Ok)),
+                    Ok(items) => Vec::from_iter(divide(items, cut.batch_size, &share_of, seed).map(Ok)),
                     Err(error) => vec![Err(error)],
                 }
             });
             let make = move |share: Result<Share<T>>| {
-                let (_site, Share { items, random, ends_step }) = (SiteGuard::at(site), share?);
+                let (_site, Share { items, random, ends_step, checksum }) = (SiteGuard::at(site), share?);
                 let count = items.len();
-                Ok(MicroBatch { batch: random.apply(|| upload(items, &device))?, items: count, ends_step })
+                Ok(MicroBatch { batch: random.apply(|| upload(items, &device))?, items: count, ends_step, checksum })
             };
             Prefetch::start(shares.map(make), device)
         });
@@ -148,11 +147,12 @@ struct Share<T> {
     /// What making their batch draws from.
     random: RandomState,
     ends_step: bool,
+    checksum: Option<u64>,
 }
 
 /// Cuts a step into micro-batches, and keeps this rank's share of each.
 fn divide<T>(
-    items: Vec<T>,
+    StepItems { items, checksum }: StepItems<T>,
     batch_size: usize,
     share_of: impl Fn(usize) -> Range<usize>,
     seed: u64,
@@ -162,13 +162,18 @@ fn divide<T>(
         let mut items = Vec::from_iter(rest.by_ref().take(batch_size));
         let share = share_of(items.len());
         let seed = if index == 0 { seed } else { split_mix(seed, index as u64) };
-        Share { items: items.drain(share).collect(), random: RandomState::new(seed, 0), ends_step: index + 1 == count }
+        Share {
+            items: items.drain(share).collect(),
+            random: RandomState::new(seed, 0),
+            ends_step: index + 1 == count,
+            checksum,
+        }
     })
 }
 
 /// Rank 0's seed, if all ranks are about to cut the same batches.
 #[track_caller]
-fn common_seed(facts: &SourceFacts, Start { epoch, step, cut }: Start) -> Result<Option<u64>> {
+fn common_seed(facts: &SourceFacts, Place { epoch, step, .. }: Place, cut: Cut) -> Result<Option<u64>> {
     let Cut { step_size, batch_size } = cut;
     let length = match facts.items.zip(facts.steps(step_size)) {
         Some((items, steps)) => format!("{items} items\n{steps} batches of {step_size}"),

@@ -18,10 +18,10 @@ pub trait BatchSource: Debug + Send + 'static {
     #[doc(hidden)]
     fn facts(&self) -> SourceFacts;
 
-    /// The micro-batches of an epoch, from its step `first` on.
+    /// The micro-batches of the rest of an epoch.
     #[doc(hidden)]
     #[track_caller]
-    fn steps_from(&self, epoch: usize, first: usize, cut: Cut) -> Epoch<Self::Batch>;
+    fn steps_from(&self, place: Place, cut: Cut) -> Epoch<Self::Batch>;
 }
 
 /// What decides a loader's batches.
@@ -46,6 +46,17 @@ impl SourceFacts {
     pub fn steps(&self, step_size: usize) -> Option<usize> {
         self.items.map(|items| if self.drop_last { items / step_size } else { items.div_ceil(step_size) })
     }
+}
+
+/// Where a step's items are in the data.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    /// The pass over the data.
+    pub epoch: usize,
+    /// The step within it.
+    pub step: usize,
+    /// In a stream, the [checksum](MicroBatch::checksum) that the step before must have.
+    pub after: Option<u64>,
 }
 
 /// How an epoch is divided. A step has the items that a batch of its size would, so accumulating changes no order.
@@ -73,4 +84,6 @@ pub struct MicroBatch<B> {
     pub items: usize,
     /// Whether it is the last of its step.
     pub ends_step: bool,
+    /// In a stream, that of the keys of its whole step.
+    pub checksum: Option<u64>,
 }

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use tefra::ranks::World;
 use tefra::{Device, RandomState, Result};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::sampling::{POOL_BATCHES, group_by_length, sort_by_length};
-use super::settings::{Settings, Start, settings};
-use super::{BatchSource, Cut, Epoch, SourceFacts};
+use super::settings::{Settings, StepItems, settings};
+use super::{BatchSource, Cut, Epoch, Place, SourceFacts};
 use crate::messages::invalid;
 use crate::shuffle::{shuffle, split_mix};
 
@@ -26,6 +27,10 @@ use crate::shuffle::{shuffle, split_mix};
 ///
 ///     fn items(&self, _epoch: usize) -> tefra::Result<impl Iterator<Item = tefra::Result<i64>> + Send + 'static> {
 ///         Ok((0..).map(|number| Ok(number * number)))
+///     }
+///
+///     fn key(item: &i64) -> impl AsRef<[u8]> {
+///         item.to_le_bytes()
 ///     }
 ///
 ///     fn batch(&self, items: Vec<i64>, device: &Device) -> tefra::Result<Tensor> {
@@ -48,6 +53,10 @@ pub trait IterableDataset: Send + Sync + 'static {
     /// A run that resumes passes over the earlier ones with [`Iterator::nth`], so one that can seek need not read them.
     /// Each rank reads all items, and makes a batch only of its own: leave costly decoding to [`IterableDataset::batch`].
     fn items(&self, epoch: usize) -> Result<impl Iterator<Item = Result<Self::Item>> + Send + 'static>;
+
+    /// What tells an item from the others, such as its text, its path or its bytes. A checkpoint has a checksum of the keys
+    /// of its last step, and a run does not resume in a stream that has other items there.
+    fn key(item: &Self::Item) -> impl AsRef<[u8]>;
 
     /// Uploads some items, as [`Dataset::batch`](crate::Dataset::batch) does.
     fn batch(&self, items: Vec<Self::Item>, device: &Device) -> Result<Self::Batch>;
@@ -116,6 +125,7 @@ struct Buffers<T> {
     /// The epoch's.
     seed: Option<u64>,
     length: Option<Length<T>>,
+    checksum: fn(&[T]) -> u64,
 }
 
 impl<T> Buffers<T> {
@@ -135,33 +145,49 @@ impl<T> Buffers<T> {
         steps.map(|step| step.iter().filter_map(|&place| items[place].take()).collect()).collect()
     }
 
-    fn steps_from(self, items: impl Iterator<Item = Result<T>>, first: usize) -> impl Iterator<Item = Result<Vec<T>>> {
-        // The step before the first is cut too, to tell data that ends there from data that has become shorter.
-        let mut index = first.saturating_sub(1) / self.steps_per_buffer;
-        let mut to_skip = first - index * self.steps_per_buffer;
+    /// The steps from this one on. An error is the last.
+    fn steps_from(
+        self,
+        items: impl Iterator<Item = Result<T>>,
+        first: usize,
+    ) -> impl Iterator<Item = Result<StepItems<T>>> {
         let size = self.steps_per_buffer.saturating_mul(self.step_size);
+        let (mut index, mut to_skip) = (first / self.steps_per_buffer, first % self.steps_per_buffer);
         let (mut items, mut ready) = (Some(items.skip(index.saturating_mul(size))), Vec::new().into_iter());
         std::iter::from_fn(move || {
             while ready.len() == 0 {
-                let Some(mut rest) = items.take() else {
-                    let short =
-                        || Err(invalid(format!("the stream ends before batch {first}; its items have changed")));
-                    return (std::mem::take(&mut to_skip) > 0).then(short);
-                };
+                let mut rest = items.take()?;
                 let buffer: Vec<T> = match rest.by_ref().take(size).collect() {
                     Ok(buffer) => buffer,
-                    Err(error) => {
-                        to_skip = 0;
-                        return Some(Err(error));
-                    }
+                    Err(error) => return Some(Err(error)),
                 };
                 items = (buffer.len() == size).then_some(rest);
                 ready = self.arrange(buffer, index).into_iter();
                 to_skip -= ready.by_ref().take(to_skip).count();
                 index += 1;
             }
-            ready.next().map(Ok)
+            ready.next().map(|items| Ok(StepItems { checksum: Some((self.checksum)(&items)), items }))
         })
+    }
+
+    /// As [`Self::steps_from`], if the step before is still what it was.
+    fn resume(
+        self,
+        items: impl Iterator<Item = Result<T>>,
+        Place { epoch, step, after }: Place,
+    ) -> Result<impl Iterator<Item = Result<StepItems<T>>>> {
+        let mut steps = self.steps_from(items, step.saturating_sub(1));
+        if step == 0 {
+            return Ok(steps);
+        }
+        let change = match steps.next().transpose()? {
+            None => "ends",
+            Some(last) if after.is_some() && after != last.checksum => "has other items",
+            Some(_) => return Ok(steps),
+        };
+        Err(invalid(format!(
+            "the stream {change} before batch {step} of epoch {epoch}, so it has changed; restore its items, or start a new run"
+        )))
     }
 }
 
@@ -174,21 +200,23 @@ impl<D: IterableDataset> BatchSource for StreamLoader<D> {
         self.settings.facts(None, buffer.into_iter().chain(grouping).collect())
     }
 
-    fn steps_from(&self, epoch: usize, first: usize, cut: Cut) -> Epoch<D::Batch> {
+    fn steps_from(&self, start: Place, cut: Cut) -> Epoch<D::Batch> {
         let (step_size, drop_last, length) = (cut.step_size, self.settings.drop_last, self.length.clone());
         let unshuffled = if length.is_some() { POOL_BATCHES } else { 1 };
         let steps_per_buffer = self.buffer.map_or(unshuffled, |items| items.div_ceil(step_size));
         let (reader, uploader) = (self.dataset.clone(), self.dataset.clone());
-        let steps = move |seed: Option<u64>| -> Box<dyn Iterator<Item = Result<Vec<D::Item>>> + Send> {
-            let seed = seed.map(|seed| split_mix(seed, epoch as u64));
-            let buffers = Buffers { step_size, steps_per_buffer, drop_last, seed, length };
-            match reader.items(epoch) {
-                Ok(items) => Box::new(buffers.steps_from(items, first)),
+        let steps = move |seed: Option<u64>| -> Box<dyn Iterator<Item = Result<StepItems<D::Item>>> + Send> {
+            let seed = seed.map(|seed| split_mix(seed, start.epoch as u64));
+            let checksum =
+                |items: &[_]| items.iter().fold(0, |sum, item| xxh3_64_with_seed(D::key(item).as_ref(), sum));
+            let buffers = Buffers { step_size, steps_per_buffer, drop_last, seed, length, checksum };
+            match reader.items(start.epoch).and_then(|items| buffers.resume(items, start)) {
+                Ok(steps) => Box::new(steps),
                 Err(error) => Box::new(std::iter::once(Err(error))),
             }
         };
         let upload = move |items, device: &Device| uploader.batch(items, device);
-        self.settings.start(&self.facts(), Start { epoch, step: first, cut }, steps, upload)
+        self.settings.start(&self.facts(), start, cut, steps, upload)
     }
 }
 

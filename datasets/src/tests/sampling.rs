@@ -24,6 +24,10 @@ impl IterableDataset for Counting {
         Ok((0..self.end).map(|item| if item == 1000 { Err(Error::new(ErrorKind::Io, "line 1000")) } else { Ok(item) }))
     }
 
+    fn key(item: &usize) -> impl AsRef<[u8]> {
+        item.to_le_bytes()
+    }
+
     fn batch(&self, items: Vec<usize>, _: &Device) -> Result<Vec<usize>> {
         self.uploads.fetch_add(1, Ordering::Relaxed);
         Ok(items)

@@ -1,7 +1,7 @@
 //! A loader and a loss as one thing, which gives the losses of a step's micro-batches and hides the type of a batch.
 
 use tefra::{DType, Result, Tensor, autocast};
-use tefra_datasets::internal::{Cut, MicroBatch};
+use tefra_datasets::internal::{Cut, MicroBatch, Place};
 use tefra_datasets::{BatchSource, Epoch};
 
 use crate::error::invalid;
@@ -36,13 +36,6 @@ pub struct MicroLoss {
     pub ends_step: bool,
 }
 
-/// Where a step's items are in the data.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Place {
-    pub epoch: usize,
-    pub step: usize,
-}
-
 pub trait Feed<M>: Send {
     /// Goes to the start of a step. That is free if the step follows the last one, and that was taken whole.
     fn seek(&mut self, place: Place, cut: Cut);
@@ -75,14 +68,14 @@ impl<S: BatchSource, F> LoaderFeed<S, F> {
     /// The next micro-batch of this epoch, or the first of the next.
     fn next_batch(&mut self) -> Result<MicroBatch<S::Batch>> {
         loop {
-            let Place { epoch, step } = self.place;
-            let mut ahead = self.ahead.take().unwrap_or_else(|| self.loader.steps_from(epoch, step, self.cut));
+            let Place { epoch, step, .. } = self.place;
+            let mut ahead = self.ahead.take().unwrap_or_else(|| self.loader.steps_from(self.place, self.cut));
             match ahead.next_micro_batch().transpose()? {
                 Some(micro_batch) => {
                     self.ahead = Some(ahead);
                     return Ok(micro_batch);
                 }
-                None if step > 0 => self.place = Place { epoch: epoch + 1, step: 0 },
+                None if step > 0 => self.place = Place { epoch: epoch + 1, ..Place::default() },
                 None => return Err(invalid(format!("epoch {epoch} has no batch: {:?}", self.loader))),
             }
         }
@@ -97,8 +90,10 @@ impl<M, S: BatchSource, L: Into<MeanLoss>, F: FnMut(&M, S::Batch) -> L + Send> F
     }
 
     fn next_loss(&mut self, model: &M, precision: DType) -> Result<MicroLoss> {
-        let MicroBatch { batch, items, ends_step } = self.next_batch()?;
-        self.place.step += usize::from(ends_step);
+        let MicroBatch { batch, items, ends_step, checksum } = self.next_batch()?;
+        if ends_step {
+            (self.place.step, self.place.after) = (self.place.step + 1, checksum);
+        }
         self.is_within_step = !ends_step;
         let MeanLoss { mean, count } = autocast(precision, || (self.loss)(model, batch)).into();
         Ok(MicroLoss { mean, count: count.unwrap_or(items), ends_step })

@@ -3,9 +3,9 @@
 use tefra::nn::StateDict;
 use tefra::prelude::*;
 use tefra::{RandomState, Result};
+use tefra_datasets::internal::Place;
 
 use super::Training;
-use super::feed::Place;
 use crate::error::invalid;
 
 /// The version of the state's layout, which is apart from that of the file that holds it.
@@ -26,6 +26,9 @@ impl<M: Module> Training<M> {
         if self.epoch_steps().is_none() {
             state.set_metadata("stream.epoch", self.stream_place.epoch.to_string());
             state.set_metadata("stream.step", self.stream_place.step.to_string());
+        }
+        if let Some(checksum) = self.stream_place.after {
+            state.set_metadata("stream.checksum", checksum.to_string());
         }
         Ok(state)
     }
@@ -49,7 +52,11 @@ impl<M: Module> Training<M> {
         }
         let place = match self.epoch_steps() {
             Some(_) => Place::default(),
-            None => Place { epoch: number("stream.epoch")? as usize, step: number("stream.step")? as usize },
+            None => Place {
+                epoch: number("stream.epoch")? as usize,
+                step: number("stream.step")? as usize,
+                after: state.metadata("stream.checksum").map(|_| number("stream.checksum")).transpose()?,
+            },
         };
         if place.epoch.saturating_add(place.step) as u64 > step {
             return Err(invalid(format!("the checkpoint's place in the stream is beyond its {step} steps")));

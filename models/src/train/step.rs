@@ -3,9 +3,10 @@
 use tefra::prelude::*;
 use tefra::ranks::Replica;
 use tefra::{RandomState, Result};
+use tefra_datasets::internal::Place;
 
 use super::Training;
-use super::feed::{MicroLoss, Place};
+use super::feed::MicroLoss;
 
 impl<M: Module> Training<M> {
     /// Starts the next step and returns its loss, without waiting for the device; `None` once all have run. One of
@@ -39,7 +40,7 @@ impl<M: Module> Training<M> {
     }
 
     fn next_place(&self) -> Place {
-        let of_length = |steps| Place { epoch: self.steps_done / steps, step: self.steps_done % steps };
+        let of_length = |steps| Place { epoch: self.steps_done / steps, step: self.steps_done % steps, after: None };
         self.epoch_steps().map_or(self.stream_place, of_length)
     }
 

@@ -9,10 +9,10 @@ use tefra::prelude::*;
 use tefra::ranks::{Replica, World};
 use tefra::{RandomState, Result};
 use tefra_datasets::BatchSource;
-use tefra_datasets::internal::{Cut, SourceFacts};
+use tefra_datasets::internal::{Cut, Place, SourceFacts};
 
 use super::Recipe;
-use super::feed::{Feed, LoaderFeed, MeanLoss, Place};
+use super::feed::{Feed, LoaderFeed, MeanLoss};
 use super::validation::Validations;
 use crate::error::invalid;
 
