@@ -6,12 +6,12 @@ mod scratch;
 use std::collections::BTreeMap;
 
 use tefra_decisions::{Decision, MemoryRole, PeakBuffer, Topic};
-use tefra_plan::{ALIGNMENT, BufferId, Capabilities, Implementation, Place};
+use tefra_plan::{ALIGNMENT, BufferId, Capabilities, GpuLimits, Implementation, KernelKind, Place};
 
 use self::in_place::{donate, reuse_operands};
 use self::scratch::{Lifetime, Packing};
 use crate::Request;
-use crate::kernel::KernelIr;
+use crate::kernel::{KernelIr, PendingKernel};
 
 pub struct MemoryPlan {
     pub places: Vec<Place>,
@@ -37,12 +37,20 @@ fn lifetimes(ir: &KernelIr, owners: &BTreeMap<BufferId, BufferId>) -> BTreeMap<B
     lifetimes
 }
 
+/// The order within a level. A GEMM's workgroups spread evenly only over idle multiprocessors, and the level waits for
+/// the busiest; a PTX kernel's need whole ones. So small kernels come after them, and fill the gaps.
+fn launch_rank(kernel: &PendingKernel, gpu: &GpuLimits) -> u8 {
+    match kernel.kind {
+        _ if kernel.kind.implementation(Some(gpu)) == Implementation::Hopper => 0,
+        KernelKind::Gemm(_) => 1,
+        _ => 2,
+    }
+}
+
 /// Plans memory, and leaves the kernels in the order of their levels, which count up from zero without a gap.
 pub fn plan(ir: &mut KernelIr, request: Request<'_>, capabilities: &Capabilities) -> MemoryPlan {
     let donors = donate(ir, request);
-    // A PTX kernel's blocks need whole multiprocessors, and all wait for the last: so small kernels come after.
-    let gpu = capabilities.gpu.as_ref();
-    ir.kernels.sort_by_key(|kernel| (kernel.level, kernel.kind.implementation(gpu) != Implementation::Hopper));
+    ir.kernels.sort_by_key(|kernel| (kernel.level, capabilities.gpu.as_ref().map(|gpu| launch_rank(kernel, gpu))));
     for (level, kernels) in ir.kernels.chunk_by_mut(|a, b| a.level == b.level).enumerate() {
         kernels.iter_mut().for_each(|kernel| kernel.level = level as u32);
     }

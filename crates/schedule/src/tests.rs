@@ -180,6 +180,14 @@ fn independent_work_shares_a_level() {
 }
 
 #[test]
+fn a_gemm_is_launched_before_the_small_kernels_of_its_level() {
+    let mut script = Script::default();
+    let x = script.input(&[8, 8], false);
+    let outputs = [script.like(EXP, &[x]), script.like(Op::Matmul, &[x, x])];
+    assert_eq!(script.schedule(&outputs).plan.labels, ["matmul 8x8x8".into(), "exp 64".into()]);
+}
+
+#[test]
 fn a_chain_needs_scratch_memory_for_two_links() {
     let (script, last) = chain(20, 64);
     assert_eq!(script.schedule(&[last]).allocations, [64 * 64 * 4, 2 * 64 * 64 * 4]);

@@ -52,9 +52,13 @@ const fn tile(m: usize, n: usize, k: usize, subtile: [usize; 2]) -> Tile {
 }
 
 /// Each is the fastest, or nearly, for some kind of GEMM.
-const TILES: [Tile; 13] = [
+const TILES: [Tile; 17] = [
     tile(128, 64, 8, [8, 8]),
     tile(64, 64, 16, [8, 4]),
+    tile(128, 32, 8, [8, 4]),
+    Tile::simt([64, 64, 32], [8, 4], 2),
+    Tile::simt([64, 32, 32], [8, 4], 2),
+    Tile::simt([32, 64, 32], [8, 4], 4),
     tile(64, 64, 32, [4, 4]),
     tile(128, 32, 32, [4, 4]),
     tile(64, 32, 16, [4, 4]),
@@ -71,9 +75,6 @@ const TILES: [Tile; 13] = [
 /// These are used only where the autotuner finds them faster.
 const TUNED_TILES: [Tile; 4] =
     [tile(128, 128, 8, [8, 8]), tile(128, 64, 16, [8, 8]), tile(128, 64, 16, [8, 4]), tile(64, 64, 16, [4, 4])];
-
-/// Keeps a sliced GEMM's bits on a declared machine with little shared memory.
-const SMALLEST_SLICED: Tile = Tile::simt([8, 8, 16], [4, 4], 4);
 
 /// The cycles that a GEMM of sizes `[batch, m, n, k]` is expected to take among other kernels, with the one that adds up
 /// its split-K partitions.
@@ -149,7 +150,9 @@ pub fn depthwise_chunk(gpu: &GpuLimits, shape: &ConvShape) -> Option<usize> {
 pub fn all_tiles(gpu: &GpuLimits, mma: MmaKind) -> Vec<Tile> {
     let serves = |tile: &Tile| tile.mma == mma && tile.fits(gpu);
     let tiles = Vec::from_iter(TILES.into_iter().chain(TUNED_TILES).filter(serves));
-    if tiles.is_empty() { Vec::from_iter(Some(SMALLEST_SLICED).filter(serves)) } else { tiles }
+    // This keeps a sliced GEMM's bits on a declared machine with little shared memory.
+    let smallest = Tile { m: 8, n: 8, k: 16, subtile: [4, 4], mma };
+    if tiles.is_empty() { Vec::from_iter(Some(smallest).filter(serves)) } else { tiles }
 }
 
 #[cfg(test)]
