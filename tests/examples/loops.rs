@@ -28,8 +28,9 @@ const CASES: [(&str, &str, Case); 7] = [
             lap,
         )
     }),
-    ("lengths", "100 lengths, four steps each, over one", |is_twin, device, lap| {
-        transformer((0..400).map(|step| [8, if is_twin { 70 } else { 20 + step / 4 * 37 % 100 }]), device, lap)
+    // Ten passes, so that both sides have built all that they will in the background.
+    ("lengths", "100 lengths, four steps at a time, over one", |is_twin, device, lap| {
+        transformer((0..4000).map(|step| [8, if is_twin { 70 } else { 20 + step / 4 * 37 % 100 }]), device, lap)
     }),
     ("no-grad", "100 batches read at the end, over flushing each", joined_batches),
     ("micro-batches", "64 in a step, over flushing each", micro_batches),

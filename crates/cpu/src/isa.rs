@@ -2,6 +2,9 @@
 
 use std::mem::discriminant;
 
+/// The floats in the widest vector.
+pub const VECTOR: usize = 16;
+
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug)]
 pub enum Isa {

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 use tefra_graph::{Compare, Cost};
-use tefra_plan::{Kind, Reg, Step, Store, Strides, Ty};
+use tefra_plan::{Instr, Kind, Reg, Step, Store, Strides, Ty};
 
 use super::{CompiledExpr, Op, Opcode, Pass, ReduceSpec, Variation};
 use crate::memory::LINE;
@@ -10,7 +10,7 @@ use crate::transfer::width;
 use crate::view::{MatrixStrides, View};
 
 /// With fewer elements loaded and stored, the caches hold a step's tensors, and prefetching costs more than it gains.
-const MIN_PREFETCHED: usize = 4 << 20;
+const MIN_PREFETCHED: usize = 6 << 20;
 
 /// Lays a step's axes out as a matrix.
 pub type Layout<'a> = &'a dyn Fn(&[Strides]) -> MatrixStrides;
@@ -206,6 +206,12 @@ impl<'a> Compiler<'a> {
         (is_full && self.step.expr[a.index()].ty == Ty::F32).then_some((relation, [a, b]))
     }
 
+    /// A select's condition and what that compares, if the select makes the comparison in its own loop.
+    fn fused_comparison(&self, index: usize) -> Option<(Reg, (Compare, [Reg; 2]))> {
+        let Instr { kind: Kind::Select(condition, ..), ty: Ty::F32 } = self.step.expr[index] else { return None };
+        Some((condition, self.deferred_comparison(condition.index())?))
+    }
+
     /// Whether an instruction's value is one number in a block, where its user has many.
     fn is_scalar(&self, reg: Reg, user: usize) -> bool {
         let own @ Variation([rows, columns]) = self.variations[reg.index()];
@@ -218,7 +224,7 @@ impl<'a> Compiler<'a> {
         let takes_scalar = match kind {
             Kind::Binary(op, ..) if op.cost() == Cost::Scalar => false,
             Kind::Binary(..) | Kind::Compare(..) => self.step.expr[reg.index()].ty == Ty::F32,
-            Kind::Select(..) => place == 0,
+            Kind::Select(..) => place == 0 || self.fused_comparison(index).is_some(),
             _ => false,
         };
         let variation = match kind {
@@ -244,9 +250,7 @@ impl<'a> Compiler<'a> {
             other => Opcode::Instr(other.clone()),
         };
         let (mut opcode, mut operands, mut skipped) = (opcode, SmallVec::<[usize; 4]>::new(), 0);
-        if let (&Kind::Select(condition, ..), Ty::F32) = (&instr.kind, instr.ty)
-            && let Some((relation, compared)) = self.deferred_comparison(condition.index())
-        {
+        if let Some((condition, (relation, compared))) = self.fused_comparison(index) {
             (opcode, skipped) = (Opcode::CompareSelect(relation), 1);
             operands.extend([0, 1].map(|place| self.operand(condition.index(), place, compared[place])));
         }

@@ -47,7 +47,8 @@ pub unsafe fn check(context: &LaunchContext<'_>, tile: Tile, indices: Operand, s
     let out = unsafe { std::slice::from_raw_parts_mut(out, tile.count()) };
     let bad = with_type!(Ty, indices.ty, [I32: i32, I64: i64], T => {
         // SAFETY: the caller guarantees the indices.
-        keep_valid(unsafe { std::slice::from_raw_parts(indices.start.cast::<T>(), tile.count()) }, size, out)
+        let indices = unsafe { std::slice::from_raw_parts(indices.start.cast::<T>(), tile.count()) };
+        vectorized!(context.isa, keep_valid(indices, size, out))
     });
     if let Some((at, index)) = bad {
         context.raise([tile.start[0] + at / tile.size[1], tile.start[1] + at % tile.size[1]], tag, index, size);
@@ -55,6 +56,7 @@ pub unsafe fn check(context: &LaunchContext<'_>, tile: Tile, indices: Operand, s
 }
 
 /// Returns the first index that is not valid, with its place.
+#[inline(always)]
 fn keep_valid<T: Copy + Into<i64>>(indices: &[T], size: usize, out: &mut [i32]) -> Option<(usize, i64)> {
     let mut all = 0;
     for (out, &index) in out.iter_mut().zip(indices) {
@@ -100,6 +102,18 @@ pub unsafe fn gather(
                 }
                 continue;
             }
+            // Each element has an index of its own, into one row.
+            if (indices.strides[1], patch.strides[1]) == (1, 0) && stride > 0 {
+                // SAFETY: the patch is within the tile, and the row within the binding.
+                unsafe {
+                    let start = available.min(first as usize);
+                    let row_elements = std::slice::from_raw_parts(elements.add(start), available - start);
+                    let indices = std::slice::from_raw_parts(indices.at::<i32>(row, 0), patch.size[1]);
+                    let out = std::slice::from_raw_parts_mut(out, patch.size[1]);
+                    vectorized!(context.isa, look_up(row_elements, stride as usize, indices, out));
+                }
+                continue;
+            }
             for column in 0..patch.size[1] {
                 // SAFETY: the patch is within the tile, and the element is checked to be within its binding.
                 unsafe {
@@ -115,4 +129,18 @@ pub unsafe fn gather(
             }
         }
     }))
+}
+
+/// The bounds are checked first, which leaves a loop that vectorizes.
+#[inline(always)]
+fn look_up<T: Element>(elements: &[T], stride: usize, indices: &[i32], out: &mut [T::Wide]) {
+    let Ok(largest) = usize::try_from(indices.iter().copied().fold(-1, i32::max)) else {
+        return out.fill(T::Wide::default());
+    };
+    assert!(largest * stride < elements.len(), "a gather leaves its buffer; this is a bug in Tefra");
+    for (out, &index) in out.iter_mut().zip(indices) {
+        // SAFETY: no index is above the largest.
+        let element = unsafe { *elements.get_unchecked(index.max(0) as usize * stride) };
+        *out = if index < 0 { T::Wide::default() } else { element.widen() };
+    }
 }

@@ -58,23 +58,29 @@ impl<'a> Interpreter<'a> {
         }
     }
 
+    /// Each operation prefetches its share of the next block. All at once would stall, and then leave the bus idle.
     unsafe fn run_ops(&mut self, ops: Range<usize>, block: Tile) {
-        for index in ops {
-            if self.compiled.prefetches {
-                self.prefetch_after(&self.compiled.ops[index], block);
+        let mut ahead = SmallVec::<[_; 8]>::new();
+        if self.compiled.prefetches {
+            ahead.extend(self.compiled.ops[ops.clone()].iter().filter_map(|op| self.lines_after(op, block)));
+        }
+        for (done, index) in ops.clone().enumerate() {
+            for &(start, lines) in &ahead {
+                let share = lines.div_ceil(ops.len());
+                (done * share..lines.min((done + 1) * share))
+                    .for_each(|line| prefetch(start.wrapping_add(line * LINE)));
             }
             // SAFETY: the caller guarantees the block, and the operands have been run on it.
             self.values[index] = unsafe { self.run_op(&self.compiled.ops[index], block) };
         }
     }
 
-    /// Starts fetching the memory that follows a dense load or store. The operations between them leave the bus idle.
-    fn prefetch_after(&self, op: &Op, block: Tile) {
-        let (Opcode::Load { from: view, .. } | Opcode::Store { to: view, .. }) = &op.opcode else { return };
-        if let Some(place) = view.bind(self.context).in_place(block).filter(|place| place.is_dense(block.size)) {
-            let bytes = block.count() * width(op.ty);
-            (bytes..2 * bytes).step_by(LINE).for_each(|offset| prefetch(place.start.wrapping_add(offset)));
-        }
+    /// Where a dense load or store ends, and how many cache lines it has.
+    fn lines_after(&self, op: &Op, block: Tile) -> Option<(*mut u8, usize)> {
+        let (Opcode::Load { from: view, .. } | Opcode::Store { to: view, .. }) = &op.opcode else { return None };
+        let place = view.bind(self.context).in_place(block).filter(|place| place.is_dense(block.size))?;
+        let bytes = block.count() * width(op.ty);
+        Some((place.start.wrapping_add(bytes), bytes / LINE))
     }
 
     fn operand(&self, op: &Op, place: usize) -> Operand {

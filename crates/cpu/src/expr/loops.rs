@@ -29,6 +29,22 @@ pub struct Loop {
     pub count: usize,
 }
 
+/// Binds each operand's name to a function from an index to its float. The body is compiled for a scalar and for a block.
+macro_rules! with_floats {
+    ([] => $body:expr) => { $body };
+    ([$operand:ident $(, $others:ident)*] => $body:expr) => {{
+        let start = $operand.start.cast::<f32>();
+        if $operand.is_scalar {
+            let value = *start;
+            let $operand = inlined!(move |_: usize| value);
+            with_floats!([$($others),*] => $body)
+        } else {
+            let $operand = inlined!(move |index: usize| *start.add(index));
+            with_floats!([$($others),*] => $body)
+        }
+    }};
+}
+
 /// Slices as parameters tell the compiler that the output overlaps nothing.
 #[inline(always)]
 fn fill<R>(out: &mut [R], value: impl Fn(usize) -> R) {
@@ -63,16 +79,7 @@ impl Loop {
     #[inline(always)]
     unsafe fn zip_floats<R>(self, a: Operand, b: Operand, function: impl Fn(f32, f32) -> R) {
         // SAFETY: see the module.
-        unsafe {
-            let (first, second) = (*a.start.cast::<f32>(), *b.start.cast::<f32>());
-            if a.is_scalar {
-                self.map(b, inlined!(move |b| function(first, b)))
-            } else if b.is_scalar {
-                self.map(a, inlined!(move |a| function(a, second)))
-            } else {
-                self.zip(a, b, function)
-            }
-        }
+        unsafe { with_floats!([a, b] => self.each(inlined!(move |index| function(a(index), b(index))))) }
     }
 
     /// For functions that do not vectorize, one loop serves all.
@@ -221,7 +228,7 @@ impl Loop {
         }
     }
 
-    /// Chooses between floats by a comparison of floats, of which either may be a scalar.
+    /// Chooses between floats by a comparison of floats. Any of the four may be a scalar.
     pub unsafe fn compare_select(self, relation: Compare, compared: [Operand; 2], yes: Operand, no: Operand) {
         // SAFETY: see the module.
         unsafe {
@@ -238,19 +245,10 @@ impl Loop {
     unsafe fn select_by(self, [a, b]: [Operand; 2], yes: Operand, no: Operand, holds: impl Fn(f32, f32) -> bool) {
         // SAFETY: see the module.
         unsafe {
-            let at = inlined!(|operand: Operand, index: usize| *operand.start.cast::<f32>().add(index));
-            let choose = inlined!(move |index, a, b| {
-                let mask = u32::from(holds(a, b)).wrapping_neg();
-                at(yes, index).to_bits() & mask | at(no, index).to_bits() & !mask
-            });
-            let (first, second) = (at(a, 0), at(b, 0));
-            if a.is_scalar {
-                self.each(inlined!(move |index| choose(index, first, at(b, index))))
-            } else if b.is_scalar {
-                self.each(inlined!(move |index| choose(index, at(a, index), second)))
-            } else {
-                self.each(inlined!(move |index| choose(index, at(a, index), at(b, index))))
-            }
+            with_floats!([a, b, yes, no] => self.each(inlined!(move |index| {
+                let mask = u32::from(holds(a(index), b(index))).wrapping_neg();
+                yes(index).to_bits() & mask | no(index).to_bits() & !mask
+            })))
         }
     }
 

@@ -6,10 +6,7 @@ use tefra_plan::Ty;
 use super::ReduceSpec;
 use super::loops::Operand;
 use crate::element::{Number, with_number, with_reduction};
-use crate::isa::{Isa, vectorized};
-
-/// The number of partial sums that are kept in the processor's registers.
-const VECTOR: usize = 16;
+use crate::isa::{Isa, VECTOR, vectorized};
 
 /// One block of the chunks being reduced.
 #[derive(Clone, Copy)]

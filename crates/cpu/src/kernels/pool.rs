@@ -7,14 +7,11 @@ use tefra_plan::{Pooling, Step};
 
 use crate::element::{Element, with_float};
 use crate::expr::CompiledExpr;
-use crate::isa::{prefetch, vectorized};
+use crate::isa::{VECTOR, prefetch, vectorized};
 use crate::kernel::{Kernel, Requirements, TASK, Worker, epilogue};
 use crate::tile::Tile;
 use crate::transfer::RawMatrix;
 use crate::view::View;
-
-/// The channels that are taken at once.
-const VECTOR: usize = 16;
 
 /// The geometry along the height or the width.
 #[derive(Clone, Copy)]

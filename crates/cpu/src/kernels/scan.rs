@@ -5,13 +5,11 @@ use tefra_plan::{Access, Step, Ty};
 
 use crate::element::{Number, with_number, with_reduction};
 use crate::expr::{BLOCK, CompiledExpr};
-use crate::isa::vectorized;
+use crate::isa::{VECTOR, vectorized};
 use crate::kernel::{Kernel, Requirements, Worker, epilogue};
 use crate::tile::{Tile, TileGrid};
 use crate::transfer::RawMatrix;
 use crate::view::View;
-
-const VECTOR: usize = 16;
 
 pub struct Scan {
     op: Reduction,

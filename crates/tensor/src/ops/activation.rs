@@ -185,7 +185,7 @@ impl Tensor {
     pub fn hardsigmoid(&self) -> Self {
         self.expect_float("hardsigmoid");
         self.with_derivative(
-            |x| (x + constant(3)).clamp(constant(0), constant(6)) * constant(1.0 / 6.0),
+            |x| (x + constant(3)).relu6() * constant(1.0 / 6.0),
             |x| x.abs().lt(constant(3)).where_cond(constant(1.0 / 6.0), constant(0.0)),
         )
     }

@@ -13,6 +13,7 @@ use tefra_plan::{Access, Attention, AttentionPass, AttentionSizes, ScalarOperand
 use super::gemm::{Microkernel, Panels, RegisterTile};
 use crate::context::LaunchContext;
 use crate::expr::CompiledExpr;
+use crate::isa::VECTOR;
 use crate::kernel::{Kernel, Requirements, Worker};
 use crate::tile::Tile;
 use crate::transfer::RawMatrix;
@@ -22,8 +23,6 @@ use crate::view::{View, origin};
 const KEYS: usize = 96;
 /// The most queries of a block.
 const QUERIES: usize = 64;
-/// The floats in the widest vector. Rows in scratch memory are padded to a multiple.
-const VECTOR: usize = 16;
 
 pub struct AttentionKernel {
     attention: Attention,

@@ -1,6 +1,6 @@
 //! Right-looking LU factorization, with vectors along the rows. A task is one panel.
 
-use super::{Body, Call, LANES};
+use super::{Body, Call, VECTOR};
 use crate::isa::vectorized;
 use crate::kernel::Requirements;
 
@@ -14,9 +14,9 @@ pub struct Lu {
 /// `row -= multiplier * pivot_row`, both in whole vectors.
 #[inline(always)]
 fn eliminate(row: &mut [f32], pivot_row: &[f32], multiplier: f32) {
-    for (row, &above) in row.as_chunks_mut::<LANES>().0.iter_mut().zip(pivot_row.as_chunks::<LANES>().0) {
+    for (row, &above) in row.as_chunks_mut::<VECTOR>().0.iter_mut().zip(pivot_row.as_chunks::<VECTOR>().0) {
         let mut rest = *row;
-        for lane in 0..LANES {
+        for lane in 0..VECTOR {
             rest[lane] = above[lane].mul_add(-multiplier, rest[lane]);
         }
         *row = rest;
@@ -25,7 +25,7 @@ fn eliminate(row: &mut [f32], pivot_row: &[f32], multiplier: f32) {
 
 impl Lu {
     fn pitch(&self) -> usize {
-        self.columns.next_multiple_of(LANES)
+        self.columns.next_multiple_of(VECTOR)
     }
 
     /// Factors a panel whose rows are padded to whole vectors, and notes the swaps in the last two columns of `result`.
@@ -46,7 +46,7 @@ impl Lu {
                 result[origin(step) + 1] = -1.0;
             }
             let (done, below) = panel.split_at_mut((step + 1) * pitch);
-            let (pivot, first) = (done[step * pitch + step], step / LANES * LANES);
+            let (pivot, first) = (done[step * pitch + step], step / VECTOR * VECTOR);
             if pivot == 0.0 {
                 continue;
             }
@@ -65,7 +65,7 @@ impl Lu {
 
 impl Body for Lu {
     fn requirements(&self) -> Requirements {
-        let cycles = self.batch * self.rows * self.columns * (4 + self.pitch() / LANES);
+        let cycles = self.batch * self.rows * self.columns * (4 + self.pitch() / VECTOR);
         Requirements { tasks: self.batch, cycles, scratch: (self.rows + 1) * self.pitch() * size_of::<f32>() }
     }
 

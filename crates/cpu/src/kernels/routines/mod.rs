@@ -13,12 +13,9 @@ use tefra_plan::{Access, Routine, RoutineKind, Step};
 
 use crate::context::LaunchContext;
 use crate::expr::CompiledExpr;
-use crate::isa::Isa;
+use crate::isa::{Isa, VECTOR};
 use crate::kernel::{Kernel, Requirements, Worker};
 use crate::view::origin;
-
-/// The floats that are taken at once: the widest vector.
-const LANES: usize = 16;
 
 /// What differs from routine to routine.
 trait Body: Send + Sync {

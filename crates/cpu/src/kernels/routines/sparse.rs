@@ -1,6 +1,6 @@
 //! A sparse matrix times a dense one, with vectors along the dense rows. A task is a few rows of the result.
 
-use super::{Body, Call, LANES};
+use super::{Body, Call, VECTOR};
 use crate::isa::{prefetch, vectorized};
 use crate::kernel::{Requirements, TASK};
 
@@ -34,7 +34,7 @@ impl SparseMatmul {
         let Operands { dense, indices, factors, offsets } = operands;
         let start = |row: usize| self.entries.min(offsets[row].max(0) as usize);
         let (step, lookahead) =
-            self.taps.map_or((1, LOOKAHEAD), |taps| (self.rows, LOOKAHEAD.div_ceil(taps.max(1)) * LANES.div_ceil(N)));
+            self.taps.map_or((1, LOOKAHEAD), |taps| (self.rows, LOOKAHEAD.div_ceil(taps.max(1)) * VECTOR.div_ceil(N)));
         // A negative index lands far beyond the last row.
         let place = |index: i32| index as u32 as usize * self.width + column;
         for (row, result) in (first..).zip(result.chunks_exact_mut(self.width)) {
@@ -43,8 +43,8 @@ impl SparseMatmul {
                 self.taps.map_or_else(|| (start(row), start(row + 1).saturating_sub(start(row))), |taps| (row, taps));
             for entry in (0..count).map(|number| first + number * step) {
                 if let Some(&ahead) = indices.get(entry + lookahead) {
-                    (0..N.div_ceil(LANES))
-                        .for_each(|line| prefetch(dense.as_ptr().wrapping_add(place(ahead) + line * LANES)));
+                    (0..N.div_ceil(VECTOR))
+                        .for_each(|line| prefetch(dense.as_ptr().wrapping_add(place(ahead) + line * VECTOR)));
                 }
                 let (at, factor) = (place(indices[entry]), factors[entry]);
                 let Some(terms) = dense.get(at..at + N) else { continue };

@@ -1,11 +1,11 @@
 //! Forward and back substitution, with vectors along the right-hand sides. A task is one strip of their columns.
 
-use super::{Body, Call, LANES};
+use super::{Body, Call, VECTOR};
 use crate::isa::vectorized;
 use crate::kernel::Requirements;
 
 /// The columns of a strip: enough vectors that their multiply-adds do not wait for each other.
-const STRIP: usize = 4 * LANES;
+const STRIP: usize = 4 * VECTOR;
 
 pub struct Substitution {
     pub batch: usize,
@@ -69,7 +69,7 @@ impl Body for Substitution {
         // SAFETY: the caller guarantees the call, and the strips partition the result.
         unsafe {
             match STRIP.min(self.columns - first) {
-                width @ ..=LANES => self.run_strip::<LANES>(call, matrix, first, width),
+                width @ ..=VECTOR => self.run_strip::<VECTOR>(call, matrix, first, width),
                 width => self.run_strip::<STRIP>(call, matrix, first, width),
             }
         }

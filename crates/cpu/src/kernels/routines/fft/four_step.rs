@@ -3,7 +3,7 @@
 
 use super::complex::Complex;
 use super::stockham::Stockham;
-use super::{Buffers, LANES, Transform, transpose_out};
+use super::{Buffers, Transform, VECTOR, transpose_out};
 use crate::isa::{Isa, vectorized};
 
 pub struct FourStep {
@@ -14,12 +14,12 @@ pub struct FourStep {
     /// A twiddle factor is the product of two: that of its strip's first column, `[strips, rows]`,
     strip_twiddles: Vec<Complex<1>>,
     /// and that of its lane, `[rows]`.
-    lane_twiddles: Vec<Complex<LANES>>,
+    lane_twiddles: Vec<Complex<VECTOR>>,
 }
 
 /// Loads `width` columns from `first` on, of a matrix whose rows are `pitch` long.
 #[inline(always)]
-fn load_strip(matrix: &[Complex<1>], pitch: usize, first: usize, width: usize, strip: &mut [Complex<LANES>]) {
+fn load_strip(matrix: &[Complex<1>], pitch: usize, first: usize, width: usize, strip: &mut [Complex<VECTOR>]) {
     for (row, to) in matrix.chunks_exact(pitch).zip(strip) {
         let mut lanes = Complex::ZERO;
         for (lane, z) in row[first..][..width].iter().enumerate() {
@@ -30,7 +30,7 @@ fn load_strip(matrix: &[Complex<1>], pitch: usize, first: usize, width: usize, s
 }
 
 #[inline(always)]
-fn store_strip(matrix: &mut [Complex<1>], pitch: usize, first: usize, width: usize, strip: &[Complex<LANES>]) {
+fn store_strip(matrix: &mut [Complex<1>], pitch: usize, first: usize, width: usize, strip: &[Complex<VECTOR>]) {
     for (row, &lanes) in matrix.chunks_exact_mut(pitch).zip(strip) {
         for (lane, z) in row[first..][..width].iter_mut().enumerate() {
             *z = Complex { re: [lanes.re[lane]], im: [lanes.im[lane]] };
@@ -43,7 +43,7 @@ macro_rules! on_strip {
     ($isa:expr, $function:ident($matrix:expr, $pitch:expr, $first:expr, $strip:expr)) => {{
         let (matrix, strip) = ($matrix, $strip);
         match $pitch - $first {
-            LANES.. => vectorized!($isa, $function(matrix, $pitch, $first, LANES, strip)),
+            VECTOR.. => vectorized!($isa, $function(matrix, $pitch, $first, VECTOR, strip)),
             width => $function(matrix, $pitch, $first, width, strip),
         }
     }};
@@ -53,15 +53,15 @@ impl Transform<1> for FourStep {
     fn new(length: usize) -> Self {
         let rows = (1..=length.isqrt()).rfind(|&rows| length.is_multiple_of(rows)).expect("1 divides every length");
         let sizes = [rows, length / rows];
-        let of_strip = |at: usize| Complex::root(at / rows * LANES * (at % rows), length);
+        let of_strip = |at: usize| Complex::root(at / rows * VECTOR * (at % rows), length);
         let of_lanes = |row: usize| {
-            let roots: [_; LANES] = std::array::from_fn(|lane| Complex::root(row * lane, length));
+            let roots: [_; VECTOR] = std::array::from_fn(|lane| Complex::root(row * lane, length));
             Complex { re: roots.map(|z| z.re[0]), im: roots.map(|z| z.im[0]) }
         };
         Self {
             sizes,
             transforms: sizes.map(Stockham::new),
-            strip_twiddles: (0..sizes[1].div_ceil(LANES) * rows).map(of_strip).collect(),
+            strip_twiddles: (0..sizes[1].div_ceil(VECTOR) * rows).map(of_strip).collect(),
             lane_twiddles: (0..rows).map(of_lanes).collect(),
         }
     }
@@ -74,7 +74,7 @@ impl Transform<1> for FourStep {
         let [rows, columns] = self.sizes;
         let (matrix, transposed) = (&mut buffers.data[..rows * columns], &mut buffers.spare[..rows * columns]);
         let (mut strip, mut spare) = buffers.tiles.split_at_mut(columns);
-        for (first, twiddles) in (0..columns).step_by(LANES).zip(self.strip_twiddles.chunks(rows)) {
+        for (first, twiddles) in (0..columns).step_by(VECTOR).zip(self.strip_twiddles.chunks(rows)) {
             on_strip!(isa, load_strip(&*matrix, columns, first, &mut *strip));
             self.transforms[0].run_passes(isa, &mut strip, &mut spare);
             let values = strip.iter_mut().zip(twiddles.iter().zip(&self.lane_twiddles));
@@ -83,10 +83,10 @@ impl Transform<1> for FourStep {
                     *value = *value * (of_lanes * of_strip.splat());
                 }
             });
-            let lines = &mut transposed[first * rows..columns.min(first + LANES) * rows];
+            let lines = &mut transposed[first * rows..columns.min(first + VECTOR) * rows];
             transpose_out(isa, strip, bytemuck::cast_slice_mut(lines), 2 * rows);
         }
-        for first in (0..rows).step_by(LANES) {
+        for first in (0..rows).step_by(VECTOR) {
             on_strip!(isa, load_strip(&*transposed, rows, first, &mut *strip));
             self.transforms[1].run_passes(isa, &mut strip, &mut spare);
             on_strip!(isa, store_strip(&mut *transposed, rows, first, &*strip));

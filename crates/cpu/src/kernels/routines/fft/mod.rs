@@ -12,7 +12,7 @@ use self::bluestein::AnyLength;
 use self::complex::Complex;
 use self::four_step::FourStep;
 use self::stockham::Stockham;
-use super::{Body, Call, LANES};
+use super::{Body, Call, VECTOR};
 use crate::isa::{Isa, vectorized};
 use crate::kernel::Requirements;
 use crate::transfer::{RawMatrix, Transfer};
@@ -22,7 +22,7 @@ struct Buffers<'a, const L: usize> {
     /// What is transformed, and afterwards the result.
     data: &'a mut [Complex<L>],
     spare: &'a mut [Complex<L>],
-    tiles: &'a mut [Complex<LANES>],
+    tiles: &'a mut [Complex<VECTOR>],
 }
 
 /// The forward complex FFT of `L` rows, at a length with no prime factor above 7.
@@ -65,8 +65,8 @@ struct RealFft<T, const L: usize> {
 
 pub fn body(sizes: Fft, isa: Isa) -> Box<dyn Body> {
     // Beyond the first length, empty lanes cost too much. Beyond the second, a vector of rows overflows the cache.
-    if sizes.length <= if sizes.rows < LANES / 2 { 512 } else { 4096 } {
-        Box::new(RealFft::<Stockham, LANES>::new(sizes, isa))
+    if sizes.length <= if sizes.rows < VECTOR / 2 { 512 } else { 4096 } {
+        Box::new(RealFft::<Stockham, VECTOR>::new(sizes, isa))
     } else {
         Box::new(RealFft::<FourStep, 1>::new(sizes, isa))
     }
@@ -143,7 +143,7 @@ impl<T: Transform<L>, const L: usize> RealFft<T, L> {
 impl<T: Transform<L>, const L: usize> Body for RealFft<T, L> {
     fn requirements(&self) -> Requirements {
         let (tasks, padded) = (self.sizes.rows.div_ceil(L), self.complex.padded);
-        let scratch = self.complex.transform.tile_length() * size_of::<Complex<LANES>>()
+        let scratch = self.complex.transform.tile_length() * size_of::<Complex<VECTOR>>()
             + 2 * self.buffer_length() * size_of::<Complex<L>>();
         Requirements { tasks, cycles: tasks * L * padded * (4 + padded.ilog2() as usize / 2), scratch }
     }

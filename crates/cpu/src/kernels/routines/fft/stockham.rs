@@ -4,10 +4,10 @@
 use tefra_plan::Fft;
 
 use super::complex::Complex;
-use super::{Buffers, LANES, Transform};
+use super::{Buffers, Transform, VECTOR};
 use crate::isa::{Isa, vectorized};
 
-type Lanes = Complex<LANES>;
+type Lanes = Complex<VECTOR>;
 
 /// Joins `radix` transforms of the length `done`.
 struct Pass {
@@ -96,7 +96,7 @@ impl Stockham {
     }
 }
 
-impl Transform<LANES> for Stockham {
+impl Transform<VECTOR> for Stockham {
     fn new(length: usize) -> Self {
         let passes = Fft::radices(length, &[4, 2, 3, 5, 7]).scan(1, |length, radix| {
             let done = std::mem::replace(length, *length * radix);
@@ -110,7 +110,7 @@ impl Transform<LANES> for Stockham {
         0
     }
 
-    fn run(&self, isa: Isa, buffers: &mut Buffers<'_, LANES>) {
+    fn run(&self, isa: Isa, buffers: &mut Buffers<'_, VECTOR>) {
         self.run_passes(isa, &mut buffers.data, &mut buffers.spare);
     }
 }
