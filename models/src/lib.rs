@@ -14,7 +14,7 @@
 //!
 //! | To | See |
 //! |---|---|
-//! | Build a network | [`Mlp`], [`Cnn`], [`ResNet`], [`Gpt`], [`Llama`] |
+//! | Build a network | [`Mlp`], [`Cnn`], [`ResNet`], [`Gpt`], [`Llama`], [`Mistral`], [`Qwen2`], [`Qwen3`], [`Gemma3`] |
 //! | Open, use, adapt, quantize and save a checkpoint | [`Pretrained`] |
 //! | Train as `tefra train` does, or with your own model and loss | [`Recipe`] or [`Training`], and then [`Trainer`] |
 //! | Log a loop of your own, for TensorBoard too | [`Logger`] |
@@ -37,7 +37,8 @@ mod train;
 pub use bench::{Bench, Measurement, Scale, Workload};
 pub use checkpoint::{Checkpoint, Config, Hub, OutputFolder, WeightLayout};
 pub use families::{
-    Cnn, Family, Gpt, GptConfig, Inputs, Llama, LlamaConfig, Mlp, Model, Network, ResNet, ResNetConfig, Stem,
+    Cnn, Decoder, DecoderConfig, Family, Gemma3, Gemma3Config, Gpt, GptConfig, Inputs, Llama, LlamaConfig, Mistral,
+    MistralConfig, Mlp, Model, Network, Qwen2, Qwen2Config, Qwen3, Qwen3Config, ResNet, ResNetConfig, Stem,
 };
 pub use pretrained::Pretrained;
 pub use quantize::{QuantizeOptions, QuantizeReport, QuantizedLayer};

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use tefra::Result;
 
 use crate::checkpoint::{Checkpoint, Config};
-use crate::families::{Cnn, Family, Gpt, Llama, Mlp, Network, ResNet};
+use crate::families::{Cnn, Family, Gemma3, Gpt, Llama, Mistral, Mlp, Network, Qwen2, Qwen3, ResNet};
 use crate::tasks::causal_lm::{self, CausalLm};
 use crate::tasks::image_classes::{self, ImageClasses};
 use crate::tasks::{ModelTask, table};
@@ -22,6 +22,10 @@ static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(|| {
         families: vec![
             FamilyRow::of::<Gpt>(),
             FamilyRow::of::<Llama>(),
+            FamilyRow::of::<Mistral>(),
+            FamilyRow::of::<Qwen2>(),
+            FamilyRow::of::<Qwen3>(),
+            FamilyRow::of::<Gemma3>(),
             FamilyRow::of::<ResNet>(),
             FamilyRow::of::<Mlp>(),
             FamilyRow::of::<Cnn>(),

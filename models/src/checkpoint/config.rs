@@ -82,6 +82,11 @@ impl Config {
         self.within(key, default, 1..=MAX_SIZE)
     }
 
+    /// As [`Config::size`], for a key whose `null` means none, and not the default.
+    pub fn size_or_null(&self, key: &str, default: usize) -> Result<Option<usize>> {
+        (self.values.get(key) != Some(&Value::Null)).then(|| self.size(key, default)).transpose()
+    }
+
     /// Fails unless this size, which follows from the key, is one that an axis can have.
     pub fn check_size(&self, key: &str, size: usize) -> Result<()> {
         self.check(key, &size, &(1..=MAX_SIZE))

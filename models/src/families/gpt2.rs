@@ -329,7 +329,7 @@ impl SelfAttention {
     fn forward(&self, x: &Tensor, sequence: &mut Sequence<'_>, layer: usize) -> Tensor {
         let parts = self.c_attn.forward(x).chunk(3, -1);
         let qkv = [0, 1, 2].map(|part| split_heads(&parts[part], self.heads));
-        let mixed = sequence.attend(layer, qkv, &self.attn_dropout);
+        let mixed = sequence.attend(layer, qkv, Attention::new().dropout_p(self.attn_dropout.active_probability()));
         self.resid_dropout.forward(&self.c_proj.forward(&mixed))
     }
 }

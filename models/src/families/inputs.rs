@@ -37,6 +37,12 @@ impl<'a> Inputs<'a> {
         self.with("positions", positions)
     }
 
+    /// Adds `segments`, integers `[batch, time]`, for rows into which several examples are packed: a token sees only those
+    /// with its own number. Give [`Inputs::positions`] too, starting anew with each example.
+    pub fn segments(self, segments: &'a Tensor) -> Self {
+        self.with("segments", segments)
+    }
+
     /// Continues the sequence in a key-value cache, and appends to it. It starts as an empty vector.
     pub fn cache(self, cache: &'a mut Vec<KvCache>) -> Self {
         Self { cache: Some(cache), ..self }
@@ -57,12 +63,14 @@ impl<'a> Inputs<'a> {
         self.cache.take()
     }
 
-    /// Checks the mask and the positions against a main input of ids, `[batch, time]`.
+    /// Checks the mask, the positions and the segments against a main input of ids, `[batch, time]`.
     #[track_caller]
     pub(super) fn check_shapes(&self) {
         let &[batch, time] = self.main.shape() else { return };
         let cached = self.cache.as_ref().and_then(|cache| cache.first()).map_or(0, KvCache::len);
-        for (name, shape) in [("mask", [batch, cached + time]), ("positions", [batch, time])] {
+        for (name, shape) in
+            [("mask", [batch, cached + time]), ("positions", [batch, time]), ("segments", [batch, time])]
+        {
             if let Some(input) = self.named.get(name).filter(|input| input.shape() != shape || input.dtype().is_float())
             {
                 panic!("expected `{name}` of shape {shape:?}, and not of floats, but got {input:?}");

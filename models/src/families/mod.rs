@@ -4,17 +4,26 @@
 
 mod cnn;
 mod decoder;
+mod gemma3;
 mod gpt2;
 mod inputs;
 mod llama;
+mod mistral;
 mod mlp;
 mod model;
+mod qwen2;
+mod qwen3;
 mod resnet;
 
 pub use cnn::Cnn;
+pub use decoder::{Decoder, DecoderConfig};
+pub use gemma3::{Gemma3, Gemma3Config};
 pub use gpt2::{Gpt, GptConfig};
 pub use inputs::Inputs;
 pub use llama::{Llama, LlamaConfig};
+pub use mistral::{Mistral, MistralConfig};
 pub use mlp::Mlp;
 pub use model::{Family, Model, Network};
+pub use qwen2::{Qwen2, Qwen2Config};
+pub use qwen3::{Qwen3, Qwen3Config};
 pub use resnet::{ResNet, ResNetConfig, Stem};

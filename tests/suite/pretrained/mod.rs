@@ -1,6 +1,7 @@
 //! Models' folders: opening, using, changing and saving them. `peers/tiny_checkpoints.py` made the small ones.
 
 mod checkpoints;
+mod decoders;
 mod hub;
 mod inputs;
 mod language;

@@ -8,6 +8,10 @@ use crate::Tensor;
 use crate::autocast::AutocastGuard;
 
 const NAME: &str = "scaled_dot_product_attention";
+/// Under a sliding window, queries are taken in blocks that are a multiple of this, so that each fills a GPU's tiles.
+const MIN_BLOCK: usize = 256;
+/// Their slices of keys are a multiple of this, so that the rows of a mask are aligned.
+const KEY_ALIGNMENT: usize = 64;
 
 impl Tensor {
     /// `softmax(self @ key^T / sqrt(width)) @ value`, for queries `[.., queries, width]`, keys `[.., keys, width]` and
@@ -43,7 +47,8 @@ impl Tensor {
             [q, k, v].iter().all(|shape| shape.len() >= 2) && q.last() == k.last() && key.size(-2) == value.size(-2);
         assert!(fits, "{NAME}: expected shapes [.., l, e], [.., s, e] and [.., s, v], but got {q:?}, {k:?} and {v:?}");
         self.expect_float(NAME);
-        let Attention { attn_mask, dropout_p, is_causal, valid_keys, scale, enable_gqa } = options;
+        let Attention { attn_mask, dropout_p, is_causal, valid_keys, sliding_window, scale, enable_gqa } =
+            options.clone();
         assert!((0.0..=1.0).contains(&dropout_p), "{NAME}: dropout_p must be from 0 to 1, but is {dropout_p}");
         let operands = self.with_common_batch([key, value], enable_gqa);
         let scores = operands[0].shape_with(operands[0].rank() - 1, key.size(-2));
@@ -51,16 +56,60 @@ impl Tensor {
             mask.expect_broadcasts_to(NAME, "a mask", &scores);
             assert!(!mask.dtype().is_integer(), "{NAME}: the mask must be bools or floats, but it is {mask:?}");
         }
+        if let Some(valid) = valid_keys {
+            assert!(valid <= key.size(-2), "{NAME}: valid_keys is {valid}, but the keys have shape {k:?}");
+        }
+        if let Some(window) = sliding_window {
+            let fits = is_causal && window > 0 && self.size(-2) <= valid_keys.unwrap_or(key.size(-2));
+            assert!(fits, "{NAME}: a sliding window needs is_causal, a size above 0, and a key for each query");
+            if window < key.size(-2) && self.size(-2) > 0 {
+                return self.attend_in_window(key, value, window, options);
+            }
+        }
         let scale = scale.unwrap_or(1.0 / (self.size(-1).max(1) as f64).sqrt());
         let mut attention = FlashAttention::new(operands, scale, is_causal, attn_mask);
         if let Some(valid) = valid_keys {
-            assert!(valid <= key.size(-2), "{NAME}: valid_keys is {valid}, but the keys have shape {k:?}");
             attention.set_valid_keys(valid);
         }
         if dropout_p > 0.0 {
             attention.set_dropout(dropout_p);
         }
         attention.output()
+    }
+
+    /// Each block of queries attends to the slice of keys that its windows cover. A slice's length does not depend on the
+    /// count of valid keys, so the steps of decoding share a plan.
+    #[track_caller]
+    fn attend_in_window(&self, key: &Self, value: &Self, window: usize, options: Attention) -> Self {
+        let (queries, keys) = (self.size(-2), key.size(-2));
+        let (offset, block) =
+            (options.valid_keys.map_or(0, |valid| valid - queries), window.next_multiple_of(MIN_BLOCK));
+        let mask = options.attn_mask.as_ref().map(|mask| mask.in_matrices_of([queries, keys]));
+        let mut outputs = Vec::new();
+        for first in (0..queries).step_by(block) {
+            let count = block.min(queries - first);
+            let (end, length) =
+                (offset + first + count, keys.min((window + count - 1).next_multiple_of(KEY_ALIGNMENT)));
+            let start = end.saturating_sub(length);
+            let own_keys = Self::arange(count, &self.device()).unsqueeze(1) + (offset + first - start);
+            let near = (Self::arange(length, &self.device()) + window).gt(own_keys);
+            let visible = match mask.as_ref().map(|mask| mask.narrow(-2, first, count).narrow(-1, start, length)) {
+                Some(mask) if mask.dtype().is_float() => near.where_cond(mask, f32::NEG_INFINITY),
+                Some(mask) => near & mask,
+                None => near,
+            };
+            let options =
+                Attention { sliding_window: None, ..options.clone() }.attn_mask(&visible).valid_keys(end - start);
+            let (key, value) = (key.narrow(-2, start, length), value.narrow(-2, start, length));
+            outputs.push(self.narrow(-2, first, count).attend(&key, &value, options));
+        }
+        Self::cat(outputs, -2)
+    }
+
+    /// This mask with whole matrices of these sizes.
+    #[track_caller]
+    fn in_matrices_of(&self, sizes: [usize; 2]) -> Self {
+        self.expanded(&[&self.shape()[..self.rank().saturating_sub(2)], &sizes].concat())
     }
 
     /// These queries, the keys and the values, broadcast along all their leading axes but for heads that are shared.

@@ -158,6 +158,9 @@ builders! {
         /// How many of the keys count, as in a cache with room to spare. The rest are never read, and a new count needs no
         /// new plan. Under `is_causal`, the queries are then those of the last valid keys, not of the first.
         valid_keys(usize): Option<usize> = None, Some;
+        /// Under `is_causal`, the most keys that a query sees: its own, and those just before it. Blocks of keys that lie
+        /// outside the window are skipped, so the time is linear in the length.
+        sliding_window(usize): Option<usize> = None, Some;
         /// The factor on the scores; `1 / sqrt(width)` by default.
         scale(f64): Option<f64> = None, Some;
         /// Whether keys and values may have fewer heads (axis -3), each serving consecutive heads of the queries.

@@ -71,7 +71,7 @@ pub use pooling::{
 };
 pub use recurrent::{Gru, Lstm};
 pub use resampling::Upsample;
-pub use rotary::{Rotary, Rotation};
+pub use rotary::{Rotary, RotaryScaling, Rotation};
 pub use sequential::Sequential;
 pub use transformer::TransformerBlock;
 pub use weight_norm::{SpectralNorm, WeightNorm, Weighted};

@@ -86,13 +86,27 @@ pub struct RmsNorm {
     shape: Vec<isize>,
     #[module(skip)]
     eps: f64,
+    #[module(skip)]
+    is_zero_centered: bool,
 }
 
 impl RmsNorm {
     /// Over last axes of these sizes; usually one number, the width.
     #[track_caller]
     pub fn new(shape: impl Sizes, device: &Device) -> Self {
-        Self { weight: weight(&shape, device), shape: shape.list().to_vec(), eps: f32::EPSILON.into() }
+        Self {
+            weight: weight(&shape, device),
+            shape: shape.list().to_vec(),
+            eps: f32::EPSILON.into(),
+            is_zero_centered: false,
+        }
+    }
+
+    /// Scales by one plus the weight, which starts as zeros, as Gemma does.
+    #[must_use]
+    pub fn zero_centered(self) -> Self {
+        self.weight.iter().for_each(|weight| weight.reset(Init::zeros()));
+        Self { is_zero_centered: true, ..self }
     }
 
     normalizing!(weight);
@@ -102,7 +116,11 @@ impl Forward for RmsNorm {
     #[track_caller]
     fn forward(&self, input: &Tensor) -> Tensor {
         let _scope = enter(self);
-        input.rms_norm(&self.shape, value_of(&self.weight).as_ref(), self.eps)
+        let scale = match value_of(&self.weight) {
+            Some(weight) if self.is_zero_centered => Some(weight.to_dtype(DType::F32) + 1),
+            weight => weight,
+        };
+        input.rms_norm(&self.shape, scale.as_ref(), self.eps)
     }
 }
 
