@@ -79,7 +79,8 @@ const TUNED_TILES: [Tile; 4] =
 /// The cycles that a GEMM of sizes `[batch, m, n, k]` is expected to take among other kernels, with the one that adds up
 /// its split-K partitions.
 pub fn cycles(units: usize, sizes @ [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) -> f64 {
-    const SECOND_KERNEL: f64 = 6000.0;
+    // With the host's time to record it, by which the smallest steps are bound.
+    const SECOND_KERNEL: f64 = 8500.0;
     const PER_PARTIAL_SUM: f64 = 0.25;
     // The first K step misses the instruction cache.
     const COLD_SLOWDOWN: f64 = 6.0;
