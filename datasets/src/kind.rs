@@ -15,16 +15,20 @@ pub enum DataKind {
     Text,
     /// For [`Table::open`](crate::Table::open).
     Table,
+    /// For [`ChatReader::open`](crate::ChatReader::open).
+    Records,
 }
 
 /// Spreadsheets count as tables, so that the reader of tables can say how to export them.
-const TABLE_ENDINGS: [&str; 6] = ["csv", "tsv", "xlsx", "xls", "ods", "parquet"];
+const TABLE_ENDINGS: [&str; 5] = ["csv", "tsv", "xlsx", "xls", "ods"];
+pub const RECORD_ENDINGS: [&str; 4] = ["json", "jsonl", "ndjson", "parquet"];
 
 impl DataKind {
     /// The kind of what `--data` names, without reading it.
     ///
     /// `fashion-mini`, `fashion-mnist` and any folder are images; a file that ends in `.csv` or `.tsv` is a table;
-    /// `shakespeare` and any other file are text. A path that is also one of those names is written `./shakespeare`.
+    /// one in `.jsonl`, `.json` or `.parquet` holds records; `shakespeare` and any other file are text.
+    /// A path that is also one of those names is written `./shakespeare`.
     pub fn of(source: impl AsRef<Path>) -> Result<Self> {
         let source = source.as_ref();
         match source.to_str() {
@@ -35,6 +39,7 @@ impl DataKind {
         match source.metadata() {
             Ok(found) if found.is_dir() => Ok(Self::Images),
             Ok(_) if has_ending(source, &TABLE_ENDINGS) => Ok(Self::Table),
+            Ok(_) if has_ending(source, &RECORD_ENDINGS) => Ok(Self::Records),
             Ok(_) => Ok(Self::Text),
             Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Err(Error::io(
                 source,
@@ -51,6 +56,7 @@ impl fmt::Display for DataKind {
             Self::Images => "images",
             Self::Text => "text",
             Self::Table => "a table",
+            Self::Records => "records",
         })
     }
 }

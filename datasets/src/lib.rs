@@ -14,16 +14,18 @@
 //! # Ok::<(), tefra::Error>(())
 //! ```
 //!
-//! [`Images`], [`Text`] and [`Table`] read one's own data, and [`Dataset`] and [`IterableDataset`] are for the rest.
+//! [`Images`], [`Text`], [`Table`] and [`ChatReader`] read one's own data, and [`Dataset`] and [`IterableDataset`] are for the rest.
 //! The heavy parts are Cargo features; without one, the call that needs it returns an error that names it.
 //!
 //! | Feature | What it adds |
 //! |---|---|
 //! | `codecs` | PNG, JPEG, WebP, BMP and GIF files |
 //! | `tokenizers` | The `tokenizer.json` of a published model |
+//! | `parquet` | Records in Parquet files |
 //! | `download` | Fetching `fashion-mnist` and `shakespeare` when they are not on the machine |
 
 mod charset;
+mod chat;
 mod dataset;
 #[cfg(feature = "download")]
 mod download;
@@ -39,6 +41,7 @@ mod messages;
 mod parallel;
 mod published;
 mod reading;
+mod records;
 mod shuffle;
 mod split;
 mod spool;
@@ -59,6 +62,7 @@ pub mod internal {
 }
 
 pub use charset::TextEncoding;
+pub use chat::{ChatReader, ChatTemplate, Message, PackedBatch, PackedRows};
 pub use dataset::{Dataset, Splits};
 pub use fashion::FashionMnist;
 pub use images::{

@@ -35,7 +35,7 @@ mod tasks;
 mod train;
 
 pub use bench::{Bench, Measurement, Scale, Workload};
-pub use checkpoint::{Checkpoint, Config, Hub, OutputFolder, WeightLayout};
+pub use checkpoint::{Checkpoint, Config, Hub, OutputFolder, WeightFormat, WeightLayout};
 pub use families::{
     Cnn, Decoder, DecoderConfig, Family, Gemma3, Gemma3Config, Gpt, GptConfig, Inputs, Llama, LlamaConfig, Mistral,
     MistralConfig, Mlp, Model, Network, Qwen2, Qwen2Config, Qwen3, Qwen3Config, ResNet, ResNetConfig, Stem,
@@ -46,8 +46,8 @@ pub use registry::{register_family, register_recipe, register_task};
 /// Its `Value` is how a family and a task write their config.
 pub use serde_json;
 pub use tasks::{
-    Baseline, CausalLm, ClassScore, Evaluation, Generation, Guess, ImageClasses, ModelTask, Part, Prediction, Sampling,
-    Score, TableColumn, Token,
+    Baseline, CausalLm, ClassScore, Evaluation, Generation, Guess, ImageClasses, ModelTask, Part, Prediction, Prompt,
+    Sampling, Score, TableColumn, Token,
 };
 pub use tefra::nn::Lora;
 #[cfg(feature = "clap")]

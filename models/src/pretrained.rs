@@ -46,6 +46,9 @@ pub struct Pretrained {
     /// The `config.json` that `transformers` wrote, so that saving gives back the keys that mean nothing here.
     #[module(skip)]
     pub(crate) kept_config: Map<String, Value>,
+    /// The folder or the hub's model that it was opened from.
+    #[module(skip)]
+    pub(crate) origin: Option<String>,
 }
 
 impl Pretrained {
@@ -64,7 +67,16 @@ impl Pretrained {
 
     pub(crate) fn from_parts(network: Network, task: Arc<dyn ModelTask>, task_name: &'static str) -> Self {
         let layout = network.layout();
-        Self { network, task, task_name, lora: None, is_quantized: false, layout, kept_config: Map::new() }
+        Self {
+            network,
+            task,
+            task_name,
+            lora: None,
+            is_quantized: false,
+            layout,
+            kept_config: Map::new(),
+            origin: None,
+        }
     }
 
     /// The layers.

@@ -226,6 +226,9 @@ impl Pretrained {
             (_, Some(_)) => {
                 Err(invalid("the model has adapters; save it and open it to merge them, and then quantize"))
             }
+            _ if self.named_parameters().iter().any(|(_, param)| !param.dtype().is_float()) => {
+                Err(invalid("the model's weights are packed; open it in f32 to quantize it"))
+            }
             _ => Ok(()),
         }
     }

@@ -9,7 +9,7 @@ use crate::families::{Cnn, Family, Gemma3, Gpt, Llama, Mistral, Mlp, Network, Qw
 use crate::tasks::causal_lm::{self, CausalLm};
 use crate::tasks::image_classes::{self, ImageClasses};
 use crate::tasks::{ModelTask, table};
-use crate::train::Preset;
+use crate::train::{FINE_TUNE, Preset};
 
 struct Registry {
     families: Vec<FamilyRow>,
@@ -18,6 +18,8 @@ struct Registry {
 }
 
 static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(|| {
+    let [.., resnet] = image_classes::RECIPES;
+    let fine_tuning = [resnet, table::RECIPE].map(|preset| Preset { name: FINE_TUNE, ..preset });
     Mutex::new(Registry {
         families: vec![
             FamilyRow::of::<Gpt>(),
@@ -31,7 +33,7 @@ static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(|| {
             FamilyRow::of::<Cnn>(),
         ],
         tasks: vec![TaskRow::of::<CausalLm>(), TaskRow::of::<ImageClasses>(), TaskRow::of::<table::TableColumn>()],
-        recipes: [&image_classes::RECIPES[..], &[table::RECIPE], &causal_lm::RECIPES].concat(),
+        recipes: [&image_classes::RECIPES[..], &[table::RECIPE], &causal_lm::RECIPES, &fine_tuning].concat(),
     })
 });
 

@@ -6,7 +6,7 @@ use clap::Args;
 use serde_json::json;
 use tefra_models::{Part, Score};
 
-use crate::options::{ModelOptions, ReadingOptions};
+use crate::options::{AdapterOptions, ModelOptions, ReadingOptions};
 use crate::output::{Outcome, Report, counted, labelled, note};
 
 /// Measure a model's accuracy or perplexity
@@ -17,7 +17,7 @@ pub struct Arguments {
     #[command(flatten)]
     model: ModelOptions,
 
-    /// A built-in name, a folder of images, a text file or a CSV file
+    /// A built-in name, a folder of images, a text file, a CSV file, or chats in JSON Lines or Parquet
     #[arg(long, value_name = "D")]
     data: PathBuf,
 
@@ -26,11 +26,14 @@ pub struct Arguments {
     held_out: bool,
 
     #[command(flatten)]
+    adapter: AdapterOptions,
+
+    #[command(flatten)]
     reading: ReadingOptions,
 }
 
 pub fn run(arguments: Arguments) -> Outcome {
-    let model = arguments.model.open()?;
+    let model = arguments.adapter.open(&arguments.model)?;
     let part = if arguments.held_out { Part::HeldOut } else { Part::All };
     let evaluation = model.evaluate_with(&arguments.data, part, arguments.reading.options())?;
     evaluation.notes.iter().for_each(|line| note(labelled("note", line)));

@@ -8,8 +8,8 @@ use tefra::nn::Module;
 use tefra::{Device, ErrorKind};
 use tefra_datasets::{Decimal, ReadOptions, TextEncoding};
 use tefra_files::OutputKind;
-use tefra_models::Pretrained;
 use tefra_models::flags::{decimal, positive};
+use tefra_models::{Pretrained, WeightFormat};
 
 use crate::output::{Failure, counted, labelled, note};
 
@@ -51,9 +51,33 @@ pub struct ModelOptions {
 impl ModelOptions {
     /// Opens the device and the model, and says what they are.
     pub fn open(&self) -> Result<Pretrained, Failure> {
-        let model = Pretrained::open(&self.model, &self.device.open()?)?;
+        self.open_as(WeightFormat::F32)
+    }
+
+    fn open_as(&self, format: WeightFormat) -> Result<Pretrained, Failure> {
+        let model = Pretrained::open_as(&self.model, format, &self.device.open()?)?;
         let parameters = counted(model.parameter_count(), "parameter");
         note(labelled("model", format_args!("{}, {parameters}", self.model.display())));
+        Ok(model)
+    }
+}
+
+/// `--base` and `--adapter`, for the commands that apply a language model.
+#[derive(Args)]
+pub struct AdapterOptions {
+    /// Add the LoRA adapters in this folder of PEFT's, or hf:owner/name
+    #[arg(long, value_name = "DIR")]
+    adapter: Option<PathBuf>,
+
+    /// How the weights are held; all but f32 compute in bf16
+    #[arg(long, value_name = "B", default_value = "f32")]
+    base: WeightFormat,
+}
+
+impl AdapterOptions {
+    pub fn open(&self, options: &ModelOptions) -> Result<Pretrained, Failure> {
+        let mut model = options.open_as(self.base)?;
+        self.adapter.iter().try_for_each(|adapter| model.load_adapter(adapter))?;
         Ok(model)
     }
 }

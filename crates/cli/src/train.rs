@@ -25,6 +25,7 @@ const EXAMPLES: &str = "Examples:
   tefra train resnet18 --from hf:timm/resnet18.a1_in1k --data photos --out runs/photos
   tefra train mlp --data houses.csv --target price --out runs/houses
   tefra train gpt-tiny --data poems.txt --out runs/poems
+  tefra train --from hf:HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora 8 --out tuned
   tefra train --resume runs/poems
   mpirun -n 4 tefra train resnet18 --data fashion-mnist";
 
@@ -32,8 +33,8 @@ const EXAMPLES: &str = "Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES, group = ArgGroup::new("folder").args(["out", "resume"]).multiple(true))]
 pub struct Arguments {
-    /// The model, with the settings that train it
-    #[arg(value_parser = recipe_parser(), required_unless_present = "resume")]
+    /// The model, with the settings that train it [default with --from: fine-tune]
+    #[arg(value_parser = recipe_parser(), required_unless_present_any = ["resume", "from"])]
     recipe: Option<Recipe>,
 
     #[command(flatten)]
@@ -76,7 +77,7 @@ impl Arguments {
     /// The recipe before the flags change it, and the device: those of the saved run, if one is resumed.
     fn origin(&self, world: &World) -> Result<(Recipe, Device), Failure> {
         let Some(folder) = &self.resume else {
-            return Ok((self.recipe.clone().expect("only --resume can stand for the recipe"), self.device.open()?));
+            return Ok((self.recipe.clone().unwrap_or_else(|| Recipe::new("fine-tune")), self.device.open()?));
         };
         let (saved, shown) = (SavedRun::open(folder)?, folder.display());
         let unknown = || Failure::Failed(format!("a script started the run in {shown}, and only it can resume it"));
@@ -141,7 +142,11 @@ fn report(summary: &Summary, training: &Training<Pretrained>, folder: Option<&Pa
     let &Summary { steps, interrupted, stopped_early, skipped_steps, loss, metric, best, time, unit, speed, .. } =
         summary;
     let name = training.metric().map(Metric::name).expect("every recipe validates");
-    let weights = folder.map(|folder| folder.join("model.safetensors").display().to_string());
+    let written = |name| {
+        folder.map(|folder| folder.join(name)).filter(|path| path.exists()).map(|path| path.display().to_string())
+    };
+    let (weights, adapter) =
+        (written("model.safetensors"), written("adapter/adapter_config.json").and(written("adapter")));
     let mut json = json!({
         "steps": steps,
         "interrupted": interrupted,
@@ -155,6 +160,7 @@ fn report(summary: &Summary, training: &Training<Pretrained>, folder: Option<&Pa
         format!("{unit}_per_s"): speed,
         "weights": weights,
     });
+    adapter.iter().for_each(|path| json["adapter"] = json!(path));
     let speed = speed.map_or_else(String::new, |speed| format!(", at {} {unit}/s", HumanCount(speed.round() as u64)));
     let mut lines = vec![
         labelled("time", format_args!("{:.1} s{speed}", time.as_secs_f64())),
@@ -187,6 +193,7 @@ fn report(summary: &Summary, training: &Training<Pretrained>, folder: Option<&Pa
         lines.push(labelled("best", format_args!("{value:.4} at step {step}{place}")));
     }
     lines.extend(weights.iter().map(|path| labelled("weights", path)));
+    lines.extend(adapter.iter().map(|path| labelled("adapter", path)));
     let Some(folder) = folder.filter(|_| interrupted) else { return Report::new(lines.join("\n"), json) };
     let how = format!("continue with: tefra train --resume {}", folder.display());
     lines.push(labelled("stopped", format_args!("after step {steps} of {}; {how}", training.steps())));

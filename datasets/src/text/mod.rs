@@ -30,7 +30,7 @@ pub use tokenizer::{TextStream, Tokenizer};
 pub use windows::Windows;
 
 use crate::charset::{TextEncoding, TextFile, newlines};
-use crate::kind::has_ending;
+use crate::kind::{RECORD_ENDINGS, has_ending};
 use crate::messages::invalid;
 use crate::published::{Published, Sources, cache_folder, download};
 use crate::spool::Store;
@@ -43,8 +43,6 @@ const SHAKESPEARE: Published = Published {
     sha256: "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
 };
 const SHAKESPEARE_URL: &str = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare";
-
-const RECORD_ENDINGS: [&str; 3] = ["json", "jsonl", "ndjson"];
 
 /// Calls its argument with each piece of a text.
 type Pieces<'a> = &'a dyn Fn(&mut dyn FnMut(&str) -> Result<()>) -> Result<()>;

@@ -5,7 +5,10 @@ use tefra::prelude::*;
 
 use super::networks::{Bert, ConvNext, LstmModel};
 use super::{Scale, Step, Workload};
-use crate::families::{Cnn, Gpt, GptConfig, Inputs, Llama, LlamaConfig, Mlp, Model, ResNet, ResNetConfig, Stem};
+use crate::checkpoint::WeightFormat;
+use crate::families::{
+    Cnn, Gpt, GptConfig, Inputs, Llama, LlamaConfig, Mlp, Model, Network, ResNet, ResNetConfig, Stem,
+};
 use crate::train::step::gradients;
 
 /// Random batches that stay on the device, and are used in turn.
@@ -85,6 +88,12 @@ pub fn step(workload: Workload, precision: DType, device: &Device) -> Result<(St
             training(LstmModel::new(vocabulary, width, device), adamw(), precision, texts(shape, vocabulary, device))
         }
         Workload::Decode(scale) => decoding(scale, precision, *device)?,
+        Workload::Lora3b(scale) | Workload::Qlora3b(scale) => {
+            let config = scale.pick(LlamaConfig::llama3_2_3b(), LlamaConfig::smollm2_135m());
+            let format = if workload == Workload::Lora3b(scale) { WeightFormat::F32 } else { WeightFormat::Nf4 };
+            adapting(&config, format, scale.pick([2, 4096], [2, 256]), precision, device)?
+        }
+        Workload::Qlora8b => adapting(&LlamaConfig::llama3_1_8b(), WeightFormat::Nf4, [2, 2048], precision, device)?,
         _ => unreachable!("{} is no model", workload.name()),
     })
 }
@@ -104,6 +113,32 @@ fn training(
         Ok(loss)
     };
     (Box::new(step), parameters)
+}
+
+/// The frozen weights are in the step's precision, and are packed if the format says so.
+fn adapting(
+    config: &LlamaConfig,
+    format: WeightFormat,
+    shape: [usize; 2],
+    precision: DType,
+    device: &Device,
+) -> Result<(Step, usize)> {
+    let mut model = Network::from(Llama::new(config, device));
+    model.cast_to(precision)?;
+    for (_, param) in model.named_parameters() {
+        format.pack(&mut *model, param)?;
+    }
+    nn::Lora::new(8).except("lm_head").apply(&mut model)?;
+    let (batches, parameters) = (texts(shape, config.sizes.vocab_size, device), model.parameter_count());
+    let mut optimizer = optim::AdamW::new(3e-4).weight_decay(0.1);
+    let step = move |number: usize| {
+        let (ids, targets) = &batches[number % batches.len()];
+        let loss = autocast(precision, || model.cross_entropy(&model.hidden_states(Inputs::new(ids)), targets));
+        let gradients = gradients(&optimizer, &loss, precision);
+        optimizer.step(&mut model, gradients)?;
+        Ok(loss)
+    };
+    Ok((Box::new(step), parameters))
 }
 
 /// Each step uploads a token, and reads back the likeliest next one. Each run starts again from the prompt's cache.

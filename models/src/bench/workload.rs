@@ -54,6 +54,13 @@ pub enum Workload {
     Lstm(Scale),
     /// No training: one greedy token of that [`Llama`], read back, in a run of 128 after a prompt of 128.
     Decode(Scale),
+    /// Adapters of rank 8 on every linear layer but the head of Llama 3.2 3B in `bf16`, on 2 sequences of 4,096 tokens. The
+    /// small scale is SmolLM2-135M in `f32`, on 2 of 256.
+    Lora3b(Scale),
+    /// The same over NF4.
+    Qlora3b(Scale),
+    /// The same for Llama 3.1 8B, on 2 sequences of 2,048 tokens.
+    Qlora8b,
     /// The matmul of two square matrices with this many rows.
     Matmul(usize),
     /// Reading one such matrix and writing it negated: as fast as memory goes.
@@ -69,15 +76,24 @@ pub enum Workload {
 }
 
 impl Workload {
-    const PUBLISHED: [fn(Scale) -> Self; 7] =
-        [Self::Bert, Self::BertRagged, Self::Llama, Self::ResNet50, Self::ConvNext, Self::Lstm, Self::Decode];
+    const PUBLISHED: [fn(Scale) -> Self; 9] = [
+        Self::Bert,
+        Self::BertRagged,
+        Self::Llama,
+        Self::ResNet50,
+        Self::ConvNext,
+        Self::Lstm,
+        Self::Decode,
+        Self::Lora3b,
+        Self::Qlora3b,
+    ];
 
     /// Every workload, at its full scale, and with matrices of this many rows.
     pub fn all(size: usize) -> Vec<Self> {
         let models = [Self::Mlp, Self::Cnn, Self::GptTiny, Self::ResNet18, Self::GptChar, Self::Gpt2];
         let on_matrices = [Self::Matmul, Self::Copy, Self::Chain, Self::LayerNorm, Self::Softmax, Self::AdamW];
         let published = Self::PUBLISHED.map(|workload| workload(Scale::Full));
-        [&models[..], &published, &on_matrices.map(|workload| workload(size))].concat()
+        [&models[..], &published, &[Self::Qlora8b], &on_matrices.map(|workload| workload(size))].concat()
     }
 
     /// The same at its small scale, if it has one.
@@ -110,6 +126,9 @@ impl Workload {
             Self::ConvNext(_) => "convnext",
             Self::Lstm(_) => "lstm",
             Self::Decode(_) => "decode",
+            Self::Lora3b(_) => "lora-3b",
+            Self::Qlora3b(_) => "qlora-3b",
+            Self::Qlora8b => "qlora-8b",
             Self::Matmul(_) => "matmul",
             Self::Copy(_) => "copy",
             Self::Chain(_) => "chain",
@@ -123,10 +142,9 @@ impl Workload {
     pub fn precision(&self) -> DType {
         use Workload::*;
         match *self {
-            ResNet18 | GptChar | Gpt2 => DType::BF16,
-            Bert(scale) | BertRagged(scale) | Llama(scale) | ResNet50(scale) | ConvNext(scale) | Decode(scale) => {
-                scale.pick(DType::BF16, DType::F32)
-            }
+            ResNet18 | GptChar | Gpt2 | Qlora8b => DType::BF16,
+            Bert(scale) | BertRagged(scale) | Llama(scale) | ResNet50(scale) | ConvNext(scale) | Decode(scale)
+            | Lora3b(scale) | Qlora3b(scale) => scale.pick(DType::BF16, DType::F32),
             _ => DType::F32,
         }
     }

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use tefra::nn::StateDict;
 use tefra::{Device, Error, ErrorKind, Result};
 
 use super::Config;
 use super::hub::{Hub, Repository, is_plain_name};
+use super::weights::Weights;
 
 pub const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -50,6 +50,14 @@ impl Files {
         Error::new(ErrorKind::Io, format_args!("{} has no {what}", self.describe()))
     }
 
+    /// What Hugging Face's libraries would open it by.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Folder(folder) => folder.display().to_string(),
+            Self::Hub(repository) => repository.name().into(),
+        }
+    }
+
     pub fn describe(&self) -> String {
         match self {
             Self::Folder(folder) => folder.display().to_string(),
@@ -57,10 +65,10 @@ impl Files {
         }
     }
 
-    /// Every tensor, from one file or from the shards that an index lists.
-    pub fn tensors(&self, device: &Device) -> Result<StateDict> {
+    /// Opens the one file of weights, or the shards that an index lists.
+    pub fn weights(&self, device: &Device) -> Result<Weights> {
         if let Some(path) = self.find(WEIGHTS)? {
-            return StateDict::load(path, device);
+            return Weights::open(&[path], device);
         }
         let Some(index) = self.find(INDEX)? else {
             return Err(self.lacks(&format!("{WEIGHTS} and no {INDEX}; weights in other formats must be converted")));
@@ -71,15 +79,6 @@ impl Files {
         if let Some(shard) = shards.iter().find(|shard| !is_plain_name(shard)) {
             return Err(index.wrong("weight_map", format_args!("names {shard:?}; expected a file in the same folder")));
         }
-        let mut tensors = StateDict::new();
-        for shard in shards {
-            let path = self.require(shard)?;
-            for (name, tensor) in StateDict::load(&path, device)? {
-                if tensors.insert(&name, tensor).is_some() {
-                    return Err(Error::invalid_file(path, format_args!("the tensor {name:?} is in another shard too")));
-                }
-            }
-        }
-        Ok(tensors)
+        Weights::open(&shards.into_iter().map(|shard| self.require(shard)).collect::<Result<Vec<_>>>()?, device)
     }
 }

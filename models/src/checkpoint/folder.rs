@@ -1,14 +1,16 @@
 //! Opening and saving a model's folder.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde_json::Value;
-use tefra::nn::Module;
+use tefra::nn::{Duplicate, LayerMut, Module};
 use tefra::{DType, Device, Error, Result};
 use tefra_datasets::internal::replace_file;
 
 use super::files::{Files, WEIGHTS};
-use super::{Checkpoint, Config, FORMAT_VERSION, Hub, quantized};
+use super::weights::{Weights, placeholder};
+use super::{Checkpoint, Config, FORMAT_VERSION, Hub, WeightFormat, quantized};
 use crate::error::invalid;
 use crate::pretrained::Pretrained;
 use crate::registry;
@@ -23,24 +25,30 @@ impl Pretrained {
     /// A setting that Tefra does not implement is refused by name. If the tensors do not match the settings, the error
     /// lists every one that is missing, extra or misshapen.
     pub fn open(source: impl AsRef<Path>, device: &Device) -> Result<Self> {
-        Self::from_files(&Files::of(source.as_ref(), Hub::from_env)?, device)
+        Self::open_as(source, WeightFormat::F32, device)
+    }
+
+    /// As [`Pretrained::open`], with the weights in this format. Each is converted as it is read, so opening takes little more
+    /// memory than the result.
+    pub fn open_as(source: impl AsRef<Path>, format: WeightFormat, device: &Device) -> Result<Self> {
+        Self::from_files(&Files::of(source.as_ref(), Hub::from_env)?, format, device)
     }
 
     /// As [`Pretrained::open`], with this hub.
     pub fn open_with(source: impl AsRef<Path>, hub: &Hub, device: &Device) -> Result<Self> {
-        Self::from_files(&Files::of(source.as_ref(), || Ok(hub.clone()))?, device)
+        Self::from_files(&Files::of(source.as_ref(), || Ok(hub.clone()))?, WeightFormat::F32, device)
     }
 
-    fn from_files(files: &Files, device: &Device) -> Result<Self> {
-        match Self::read(files, device) {
+    fn from_files(files: &Files, format: WeightFormat, device: &Device) -> Result<Self> {
+        match Self::read(files, format, device) {
             Err(error) if error.kind() == tefra::ErrorKind::Invalid && files.discard_damaged() => {
-                Self::read(files, device)
+                Self::read(files, format, device)
             }
             opened => opened,
         }
     }
 
-    fn read(files: &Files, device: &Device) -> Result<Self> {
+    fn read(files: &Files, format: WeightFormat, device: &Device) -> Result<Self> {
         let config = &Config::read(&files.require(CONFIG)?)?;
         config.only(quantized::CONFIG_KEY, quantized::config())?;
         config.only("auto_map", Value::Null)?;
@@ -58,7 +66,7 @@ impl Pretrained {
             tokenizer_class: family.tokenizer_class,
             input_shape: None,
             outputs: None,
-            tensors: None,
+            weights: None,
         };
         let task_row = registry::task(config, TASK_KEY, (family.default_task)(config))?;
         let task = (task_row.open)(&checkpoint)?;
@@ -69,11 +77,19 @@ impl Pretrained {
             model.kept_config = config.values.clone();
         }
 
-        let tensors = std::mem::take(checkpoint.tensors()?);
-        let loaded = match tensors.metadata(quantized::NOTE_KEY) {
-            Some(note) => model.load_quantized(note, &tensors),
-            None => model.layout.load(&model, model.network.token_embedding().map(|tokens| tokens.weight()), tensors),
+        model.origin = Some(files.name());
+
+        let weights = checkpoint.weights()?;
+        let loaded = match weights.metadata(quantized::NOTE_KEY).map(String::from) {
+            Some(_) if format != WeightFormat::F32 => {
+                Err(invalid(format!("it is quantized already, and cannot be {format}")))
+            }
+            Some(note) => weights.all().and_then(|tensors| model.load_quantized(&note, tensors)),
+            None => model.network.cast_to(format.dtype()).and_then(|()| {
+                model.layout.load(&mut *model.network, weights, |network, weight| format.pack(network, weight))
+            }),
         };
+        checkpoint.weights.map_or(Ok(()), Weights::finish)?;
         loaded.map_err(|error| Error::new(error.kind(), format_args!("{}: {error}", files.describe())))?;
         model.eval();
         Ok(model)
@@ -93,14 +109,36 @@ impl Pretrained {
                 "the model's adapters cannot be saved, because `Pretrained::add_lora` did not add them",
             ));
         }
-        let state = match &self.lora {
-            _ if self.is_quantized => self.quantized_state()?,
-            Some(lora) => self.layout.publish(lora.merged_state_dict(self)?),
-            None => self.layout.publish(self.state_dict()),
-        };
-        state.save(folder.join(WEIGHTS))?;
+        match self.is_quantized {
+            true => self.quantized_state()?.save(folder.join(WEIGHTS))?,
+            false => self.save_merged(&folder.join(WEIGHTS))?,
+        }
         self.task.files().into_iter().try_for_each(|(name, contents)| replace_file(&folder.join(name), contents))?;
         replace_file(&folder.join(CONFIG), format!("{:#}\n", self.saved_config()).as_bytes())
+    }
+
+    /// Each layer is unpacked and merged with its adapter only as it is written.
+    fn save_merged(&self, path: &Path) -> Result<()> {
+        let (mut network, mut merged) = (self.network.duplicate(), BTreeMap::new());
+        let mut state = network.state_dict();
+        let layers = network.named_layers_mut();
+        for (owner, layer) in &layers {
+            let LayerMut::Linear(layer) = layer else { continue };
+            let Some(weight) = layer.merged_weight() else { continue };
+            let path = format!("{owner}.weight");
+            if layers.iter().filter(|(_, other)| other.weight().is_tied_to(layer.weight())).count() > 1 {
+                return Err(invalid(format!("an adapter cannot be merged into `{path}`, which is tied")));
+            }
+            for (part, _) in layer.state_dict().iter().filter(|(part, _)| *part != "bias") {
+                state.remove(&format!("{owner}.{part}"));
+            }
+            state.insert(&path, placeholder(weight.dtype(), weight.shape(), &weight.device()));
+            merged.insert(self.layout.published_name(&path), (layer, self.layout.transposes(&path, 2)));
+        }
+        self.layout.publish(state).save_with(path, |name| {
+            let (layer, is_transposed) = merged.get(name)?;
+            layer.merged_weight().map(|weight| if *is_transposed { weight.t() } else { weight })
+        })
     }
 
     /// The files that [`Pretrained::save`] writes.

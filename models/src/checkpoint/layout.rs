@@ -3,7 +3,11 @@
 use std::collections::BTreeMap;
 
 use tefra::Result;
-use tefra::nn::{Init, Module, Param, StateDict};
+use tefra::nn::{Init, Mismatch, Module, Param, StateDict};
+
+use super::weights::Weights;
+use crate::error::invalid;
+use crate::families::Model;
 
 pub const HEAD: &str = "lm_head.weight";
 /// Masks and frequencies that older versions of `transformers` saved. They follow from the settings.
@@ -38,7 +42,7 @@ impl WeightLayout {
         Self { is_transformers: true, prefix, ..Self::default() }
     }
 
-    fn transposes(self, path: &str, rank: usize) -> bool {
+    pub(super) fn transposes(self, path: &str, rank: usize) -> bool {
         rank == 2 && (self.is_transposed)(path)
     }
 
@@ -52,41 +56,82 @@ impl WeightLayout {
         published.collect()
     }
 
-    /// Takes a checkpoint's tensors. Unless they match exactly, the error lists every difference by the checkpoint's names.
-    pub(super) fn load(self, model: &dyn Module, tokens: Option<&Param>, checkpoint: StateDict) -> Result<()> {
+    /// What a checkpoint calls the tensor at a path.
+    pub(super) fn published_name(self, path: &str) -> String {
+        (self.rename)(path, self.prefix)
+    }
+
+    /// Takes a checkpoint's tensors one at a time, and calls `loaded` with each parameter once it has its value. Unless they
+    /// match exactly, the error lists every difference by the checkpoint's names.
+    pub(super) fn load(
+        self,
+        model: &mut dyn Model,
+        weights: &mut Weights,
+        mut loaded: impl FnMut(&mut dyn Model, Param) -> Result<()>,
+    ) -> Result<()> {
         let is_derived = |name: &str| DERIVED.iter().any(|ending| name.ends_with(ending));
-        let checkpoint: StateDict = checkpoint.into_iter().filter(|(name, _)| !is_derived(name)).collect();
-        let has_prefix = checkpoint.iter().any(|(name, _)| name.starts_with(self.prefix));
+        let listing: StateDict = weights.listing().into_iter().filter(|(name, _)| !is_derived(name)).collect();
+        let has_prefix = listing.iter().any(|(name, _)| name.starts_with(self.prefix));
         let prefix = if has_prefix { self.prefix } else { "" };
 
-        // The model's own cells under the checkpoint's names, with placeholders for those that it holds transposed.
-        let mut published = BTreeMap::<String, Box<dyn Module>>::new();
-        let mut transposed = Vec::new();
-        for (name, param) in model.named_parameters() {
-            // A tied head may be left out. If it is there, it must equal the embedding; an untied one replaces this.
-            if tokens.is_some_and(|tokens| tokens.is_tied_to(&param)) && checkpoint.get(HEAD).is_some() {
-                published.entry(HEAD.into()).or_insert_with(|| Box::new(param.tied()));
-            }
-            let cell = if self.transposes(&name, param.rank()) {
-                let placeholder = Param::new([param.shape()[1], param.shape()[0]], Init::zeros(), &param.device());
-                transposed.push((param, placeholder.tied()));
-                placeholder
-            } else {
-                param
-            };
-            published.insert((self.rename)(&name, prefix), Box::new(cell));
+        let mut targets = Vec::new();
+        for (path, param) in model.named_parameters() {
+            let mut names = vec![(self.rename)(&path, prefix)];
+            // A tied head may be left out. If it is there, it must equal the embedding.
+            let is_tokens = model.token_embedding().is_some_and(|tokens| tokens.weight().is_tied_to(&param));
+            let is_head = model.head().is_some_and(|head| head.weight().is_tied_to(&param));
+            names.extend((is_tokens && is_head && listing.get(HEAD).is_some()).then(|| HEAD.into()));
+            let transposed = self
+                .transposes(&path, param.rank())
+                .then(|| Param::new([param.shape()[1], param.shape()[0]], Init::zeros(), &param.device()));
+            targets.push(Target { names, param, transposed });
         }
-        for (name, buffer) in model.named_buffers() {
-            let name = (self.rename)(&name, prefix);
-            // Older checkpoints lack the count, on which nothing depends.
-            if checkpoint.get(&name).is_some() || !name.ends_with(".num_batches_tracked") {
-                published.insert(name, Box::new(buffer));
-            }
+        // Older checkpoints lack the count, on which nothing depends.
+        let buffers = model.named_buffers().into_iter().map(|(path, buffer)| ((self.rename)(&path, prefix), buffer));
+        let buffers = BTreeMap::from_iter(
+            buffers.filter(|(name, _)| listing.get(name).is_some() || !name.ends_with(".num_batches_tracked")),
+        );
+
+        let mut whole = BTreeMap::<String, Box<dyn Module>>::new();
+        whole.extend(targets.iter().flat_map(Target::cells).map(|(name, cell)| (name, Box::new(cell) as _)));
+        whole.extend(buffers.iter().map(|(name, buffer)| (name.clone(), Box::new(buffer.tied()) as _)));
+        let mismatch = Mismatch::between(&whole, &listing);
+        drop((whole, listing));
+        if !mismatch.is_empty() {
+            return Err(invalid(mismatch));
         }
-        published.load_state_dict(&checkpoint)?;
-        transposed.iter().try_for_each(|(param, placeholder)| param.assign(&placeholder.value().detach().t()))?;
+        load_named(&buffers, weights)?;
+        for target in targets {
+            load_named(&target.cells(), weights)?;
+            if let Some(transposed) = target.transposed {
+                target.param.load_state_dict(&StateDict::from_iter([("", transposed.value().t())]))?;
+            }
+            loaded(model, target.param)?;
+        }
         model.register_paths();
         // Converting the weights must not become part of the first step's plan.
         tefra::flush()
     }
+}
+
+/// A parameter, and what a checkpoint calls it.
+struct Target {
+    names: Vec<String>,
+    param: Param,
+    /// Takes the checkpoint's matrix first, if that is transposed.
+    transposed: Option<Param>,
+}
+
+impl Target {
+    fn cells(&self) -> BTreeMap<String, Param> {
+        self.names.iter().map(|name| (name.clone(), self.transposed.as_ref().unwrap_or(&self.param).tied())).collect()
+    }
+}
+
+fn load_named(cells: &BTreeMap<String, impl Module>, weights: &mut Weights) -> Result<()> {
+    let mut state = StateDict::new();
+    for name in cells.keys() {
+        state.extend(weights.take(name)?.map(|tensor| (name, tensor)));
+    }
+    cells.load_state_dict(&state)
 }

@@ -8,6 +8,7 @@ use tefra::{Device, Error, Result};
 
 use super::files::Files;
 use super::layout::HEAD;
+use super::weights::Weights;
 use super::{Config, WeightLayout, read_bounded};
 
 /// A model's folder while it is being opened. The task reads it first, and then the family.
@@ -22,7 +23,7 @@ pub struct Checkpoint<'a> {
     pub(super) tokenizer_class: &'static str,
     pub(super) input_shape: Option<[usize; 3]>,
     pub(super) outputs: Option<usize>,
-    pub(super) tensors: Option<StateDict>,
+    pub(super) weights: Option<Weights>,
 }
 
 impl Checkpoint<'_> {
@@ -56,19 +57,25 @@ impl Checkpoint<'_> {
         self.outputs.ok_or_else(|| self.config.wrong("model_type", "needs a task that gives its number of outputs"))
     }
 
-    /// The tensors that will be loaded, under the folder's names. They are read at the first call.
+    /// The tensors that will be loaded, under the folder's names. The first call reads them all at once, where otherwise
+    /// each is converted before the next is read.
     pub fn tensors(&mut self) -> Result<&mut StateDict> {
-        let tensors = self.tensors.take().map_or_else(|| self.files.tensors(&self.device), Ok)?;
-        Ok(self.tensors.insert(tensors))
+        self.weights()?.all()
+    }
+
+    pub(super) fn weights(&mut self) -> Result<&mut Weights> {
+        let weights = self.weights.take().map_or_else(|| self.files.weights(&self.device), Ok)?;
+        Ok(self.weights.insert(weights))
     }
 
     /// Whether `lm_head.weight` differs from the embedding whose name ends so. As in `transformers`, that overrules
     /// `tie_word_embeddings`.
     pub fn has_untied_head(&mut self, embedding: &str) -> Result<bool> {
-        let tensors = self.tensors()?;
-        let embedding = tensors.iter().find(|(name, _)| name.ends_with(embedding)).map(|(_, weight)| weight);
-        match tensors.get(HEAD).zip(embedding).filter(|(head, embedding)| head.shape() == embedding.shape()) {
-            Some((head, embedding)) => head.ne(embedding).any(..).item(),
+        let weights = self.weights()?;
+        let name = weights.names().find(|name| name.ends_with(embedding)).map(String::from);
+        let Some((head, name)) = weights.peek(HEAD)?.zip(name) else { return Ok(false) };
+        match weights.peek(&name)?.filter(|embedding| head.shape() == embedding.shape()) {
+            Some(embedding) => head.ne(embedding).any(..).item(),
             None => Ok(false),
         }
     }

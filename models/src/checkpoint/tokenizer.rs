@@ -1,13 +1,13 @@
 //! A folder's tokenizer: `tokenizer.json`, as the settings beside it change it in `transformers`.
 //!
-//! The keys that are not read here concern padding, truncation, chat templates or the tidying of decoded text. Beside a
+//! The keys that are not read here concern padding, truncation or the tidying of decoded text. Beside a
 //! `tokenizer.json`, `transformers` ignores `add_bos_token` and `add_eos_token` too.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
 use tefra::{Error, Result};
-use tefra_datasets::Tokenizer;
+use tefra_datasets::{ChatTemplate, Tokenizer};
 
 use super::{Checkpoint, Config};
 
@@ -15,6 +15,7 @@ pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
 pub const ADDED_TOKENS: &str = "added_tokens.json";
+pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
 const NAMED_TOKENS: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 const TOKEN_LISTS: [&str; 2] = ["additional_special_tokens", "extra_special_tokens"];
@@ -59,6 +60,29 @@ impl Checkpoint<'_> {
         }
         let blame = |error: Error| Error::invalid_file(path.with_file_name(TOKENIZER_CONFIG), error);
         Tokenizer::from_json(&file.to_string()).map_err(blame)
+    }
+
+    /// The folder's chat template: its own file, or else a key of `tokenizer_config.json`.
+    pub fn chat_template(&self) -> Result<Option<ChatTemplate>> {
+        let (config, older) = (self.json(TOKENIZER_CONFIG)?, self.json(SPECIAL_TOKENS_MAP)?);
+        let (name, source) =
+            match (self.bytes(CHAT_TEMPLATE)?, config.as_ref().and_then(|config| config.get("chat_template"))) {
+                (Some(bytes), _) => (CHAT_TEMPLATE, String::from_utf8(bytes).ok()),
+                (None, Some(Value::Array(named))) => {
+                    let default = named.iter().find(|entry| entry["name"] == "default");
+                    (TOKENIZER_CONFIG, default.and_then(|entry| entry["template"].as_str()).map(String::from))
+                }
+                (None, Some(source)) => (TOKENIZER_CONFIG, source.as_str().map(String::from)),
+                (None, None) => return Ok(None),
+            };
+        let path = self.require(name)?;
+        let source = source
+            .ok_or_else(|| Error::invalid_file(&path, "expected a chat template in UTF-8, or one named `default`"))?;
+        let tokens = NAMED_TOKENS.into_iter().filter_map(|key| {
+            let token = config.iter().chain(&older).find_map(|settings| settings.get(key))?;
+            Some((key, token.as_str().or(token["content"].as_str())?))
+        });
+        ChatTemplate::new(&source, tokens).map(Some).map_err(|error| Error::invalid_file(&path, error))
     }
 }
 

@@ -28,6 +28,7 @@ impl<'a> Inputs<'a> {
     }
 
     /// Adds `mask`, `[batch, cached + time]`, which is false or 0 at padding: `attention_mask` in `transformers`.
+    /// With a cache it may be longer, so that it keeps its shape from token to token.
     pub fn mask(self, mask: &'a Tensor) -> Self {
         self.with("mask", mask)
     }
@@ -68,9 +69,13 @@ impl<'a> Inputs<'a> {
     pub(super) fn check_shapes(&self) {
         let &[batch, time] = self.main.shape() else { return };
         let cached = self.cache.as_ref().and_then(|cache| cache.first()).map_or(0, KvCache::len);
-        for (name, shape) in
-            [("mask", [batch, cached + time]), ("positions", [batch, time]), ("segments", [batch, time])]
-        {
+        let spare =
+            self.named.get("mask").filter(|_| self.cache.is_some()).and_then(|mask| mask.shape().last().copied());
+        for (name, shape) in [
+            ("mask", [batch, spare.unwrap_or(0).max(cached + time)]),
+            ("positions", [batch, time]),
+            ("segments", [batch, time]),
+        ] {
             if let Some(input) = self.named.get(name).filter(|input| input.shape() != shape || input.dtype().is_float())
             {
                 panic!("expected `{name}` of shape {shape:?}, and not of floats, but got {input:?}");

@@ -9,7 +9,7 @@ mod supervised;
 pub(crate) mod table;
 mod task;
 
-pub use causal_lm::{CausalLm, Generation, Sampling, Token};
+pub use causal_lm::{CausalLm, Generation, Prompt, Sampling, Token};
 pub use image_classes::ImageClasses;
 pub use results::{Baseline, ClassScore, Evaluation, Guess, Part, Prediction, Score};
 pub use table::TableColumn;

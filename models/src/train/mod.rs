@@ -31,6 +31,7 @@ pub use fit::{LargestBatch, RecipeFit};
 pub use logger::{LogValue, Logger};
 pub(crate) use preset::split_sizes;
 pub use preset::{Preset, RecipeRun, RecipeSetup};
+pub(crate) use recipe::FINE_TUNE;
 pub use recipe::{Recipe, RecipeOptions};
 pub use run_folder::SavedRun;
 pub use summary::Summary;

@@ -120,7 +120,7 @@ pub struct Length {
     pub steps: Option<usize>,
 }
 
-/// A learning rate. It is saved as text, since readers of JSON may round the last bit of a number.
+/// A learning rate, or another factor. It is saved as text, since readers of JSON may round the last bit of a number.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Rate(pub f64);

@@ -13,9 +13,12 @@ use tefra_datasets::{Decimal, Task, TextEncoding};
 #[cfg(feature = "clap")]
 use super::flags::{at_least_one, decimal, dtype, one_of, positive};
 use super::options::{Length, OptionField, Precision, Rate, Stage, options};
+use crate::checkpoint::WeightFormat;
 use crate::error::invalid;
 use crate::registry;
 
+/// The recipe in which the model and the data choose the task.
+pub(crate) const FINE_TUNE: &str = "fine-tune";
 const BUILT_IN_DATA: [&str; 3] = ["fashion-mini", "fashion-mnist", "shakespeare"];
 
 /// The name of a [`Preset`](crate::Preset), which pairs a family with a task, and options: what `tefra train` is told.
@@ -38,16 +41,21 @@ fn absent_means_yes() -> bool {
 }
 
 options! {
-    /// fashion-mini (built in), fashion-mnist, shakespeare, a folder of images, a text file or a CSV file
-    /// (default: fashion-mini, or shakespeare for text)
+    /// fashion-mini (built in), fashion-mnist, shakespeare, a folder of images, a text file, a CSV file, or
+    /// chats in JSON Lines or Parquet (default: fashion-mini, or shakespeare for text)
     #[arg(value_name = "D")]
     data: Option<PathBuf> = data(source: impl Into<PathBuf>) => Some(source.into());
+
+    /// Validate on these examples, and train on all of --data
+    #[arg(value_name = "D")]
+    #[only(Any, "chats and other records")]
+    test_data: Option<PathBuf> = test_data(source: impl Into<PathBuf>) => Some(source.into());
 
     /// Fine-tune this model, with its own preprocessing, tokenizer or encoding: a folder, or hf:owner/name
     #[arg(value_name = "MODEL")]
     from: Option<PathBuf> = fine_tune(model: impl Into<PathBuf>) => Some(model.into());
 
-    /// Images, rows or windows of text in a batch (default: the recipe's)
+    /// Images, rows, or windows or packed rows of text in a batch (default: the recipe's)
     #[arg(value_name = "N", value_parser = at_least_one)]
     batch_size: Option<usize> = batch_size(items: usize) => Some(items);
 
@@ -129,7 +137,7 @@ options! {
     #[only(FromScratch, "a new model of text")]
     tokenizer: Option<PathBuf> = tokenizer(path: impl Into<PathBuf>) => Some(path.into());
 
-    /// Tokens in a window, and so the context of a new model (default: the recipe's)
+    /// Tokens in a window or a packed row, and so the context of a new model (default: the recipe's)
     #[arg(value_name = "N", value_parser = at_least_one, help_heading = "Text")]
     #[only(Any, "text")]
     context: Option<usize> = context(tokens: usize) => Some(tokens);
@@ -138,6 +146,26 @@ options! {
     #[arg(value_name = "RANK", value_parser = at_least_one, help_heading = "Text")]
     #[only(FineTuning, "a model of text that --from names")]
     lora: Option<usize> = lora(rank: usize) => Some(rank);
+
+    /// Scale the adapters by this over their rank (default: twice the rank)
+    #[arg(value_name = "X", value_parser = positive.map(Rate), help_heading = "Text")]
+    #[only(FineTuning, "a model of text that --from names")]
+    lora_alpha: Option<Rate> = lora_alpha(alpha: f64) => Some(Rate(alpha));
+
+    /// Adapt only the layers with these names, such as q_proj,v_proj (default: every linear layer but the head)
+    #[arg(value_name = "A,B", value_delimiter = ',', help_heading = "Text")]
+    #[only(FineTuning, "a model of text that --from names")]
+    lora_targets: Vec<String> = lora_targets(names: impl IntoIterator<Item: Into<String>>) => strings(names);
+
+    /// How the frozen weights under the adapters are held; all but f32 compute in bf16 (default: f32)
+    #[arg(value_name = "B", help_heading = "Text")]
+    #[only(FineTuning, "a model of text that --from names")]
+    base: Option<WeightFormat> = base(format: WeightFormat) => Some(format);
+
+    /// Save only the adapters, and no model with them merged in
+    #[arg(help_heading = "Text")]
+    #[only(FineTuning, "a model of text that --from names")]
+    adapter_only: bool = adapter_only() => true;
 }
 
 fn strings(names: impl IntoIterator<Item: Into<String>>) -> Vec<String> {
@@ -152,7 +180,8 @@ impl RecipeOptions {
 }
 
 impl Recipe {
-    /// One of the [`Recipe::names`], such as `mlp`, `resnet18` or `gpt-tiny`. Any other is an error in [`Recipe::start`].
+    /// One of the [`Recipe::names`], such as `mlp`, `resnet18` or `gpt-tiny`; or `fine-tune`, in which the model and the
+    /// data choose the task. Any other is an error in [`Recipe::start`].
     pub fn new(name: &str) -> Self {
         Self { name: name.into(), options: RecipeOptions::default(), data_format_1: false }.seed(0)
     }
@@ -189,15 +218,15 @@ impl Recipe {
 
     /// The files that it reads, and the folder of its model. A folder of images may have a run beside them.
     pub(super) fn inputs(&self) -> impl Iterator<Item = &PathBuf> {
-        let RecipeOptions { data, from, tokenizer, .. } = &self.options;
-        data.iter().filter(|data| !data.is_dir()).chain(from).chain(tokenizer)
+        let RecipeOptions { data, test_data, from, tokenizer, .. } = &self.options;
+        data.iter().filter(|data| !data.is_dir()).chain(test_data).chain(from).chain(tokenizer)
     }
 
     /// The same, with paths that mean the same from any folder.
     pub(super) fn anchored(&self) -> Self {
         let mut recipe = self.clone();
-        let RecipeOptions { data, from, tokenizer, .. } = &mut recipe.options;
-        for (path, names) in [(data, &BUILT_IN_DATA[..]), (from, &[]), (tokenizer, &[])] {
+        let RecipeOptions { data, test_data, from, tokenizer, .. } = &mut recipe.options;
+        for (path, names) in [(data, &BUILT_IN_DATA[..]), (test_data, &[]), (from, &[]), (tokenizer, &[])] {
             let is_name =
                 |path: &Path| path.to_str().is_some_and(|text| names.contains(&text) || text.starts_with("hf:"));
             path.update(path.as_deref().filter(|path| !is_name(path)).and_then(|path| std::path::absolute(path).ok()));

@@ -9,7 +9,8 @@ use tefra_datasets::DataKind;
 
 use super::options::Rate;
 use super::training::check_precision;
-use super::{Preset, Recipe, RecipeRun, RecipeSetup, Training};
+use super::{FINE_TUNE, Preset, Recipe, RecipeOptions, RecipeRun, RecipeSetup, Training};
+use crate::checkpoint::{ADAPTER_FILES, WeightFormat};
 use crate::error::invalid;
 use crate::pretrained::Pretrained;
 use crate::registry;
@@ -29,7 +30,12 @@ impl Recipe {
         let (preset, source) = self.preset()?;
         self.check(&preset)?;
         self.admit(world.ranks(), device)?;
-        let base = self.options.from.as_ref().map(|model| Pretrained::open(model, device)).transpose()?;
+        let base = self
+            .options
+            .from
+            .as_ref()
+            .map(|model| Pretrained::open_as(model, self.options.base.unwrap_or_default(), device))
+            .transpose()?;
         tefra::seed(self.chosen_seed());
         let (options, data_format_1) = (&self.options, self.data_format_1);
         let run =
@@ -50,12 +56,16 @@ impl Recipe {
         // A saved run may name a recipe that this program has not registered.
         self.name().parse::<Self>().map(drop)?;
         let presets = Vec::from_iter(registry::recipes().into_iter().filter(|preset| preset.name == self.name()));
+        if self.name() == FINE_TUNE && (self.options.from.is_none() || self.options.data.is_none()) {
+            return Err(invalid("fine-tuning needs a model and data; name them with --from and --data"));
+        }
         let takes_text = presets.iter().any(|preset| preset.data == DataKind::Text);
+        let takes_tables = presets.iter().any(|preset| preset.data == DataKind::Table);
         let default = Path::new(if takes_text { "shakespeare" } else { "fashion-mini" });
         let source = self.options.data.as_deref().unwrap_or(default);
         let kind = match DataKind::of(source)? {
             // Only the ending of its name says that such a file is text.
-            DataKind::Text if self.options.target.is_some() && !takes_text => DataKind::Table,
+            DataKind::Text | DataKind::Records if self.options.target.is_some() && takes_tables => DataKind::Table,
             kind => kind,
         };
         let preset = presets.iter().rfind(|preset| preset.data == kind).ok_or_else(|| {
@@ -74,6 +84,7 @@ impl Recipe {
         if options.length.and_then(|length| length.steps.or(length.epochs)) == Some(0) {
             return Err(invalid("the length of the run is 0; expected at least 1"));
         }
+        options.check_adapters()?;
         options.precision.map_or(Ok(()), |precision| check_precision(precision.0))?;
         if let Some(dtype) = options.reduce_as.filter(|dtype| !matches!(dtype.0, DType::F32 | DType::BF16)) {
             return Err(invalid(format!("gradients are to be sent as {}; expected f32 or bf16", dtype.0)));
@@ -88,11 +99,17 @@ impl Recipe {
 
     fn complete(&self, source: &Path, run: RecipeRun) -> Training<Pretrained> {
         let RecipeRun { training, rate, unit, data, notes, checksum } = run;
-        let precision = self.options.precision.map_or(DType::F32, |precision| precision.0);
+        let precision =
+            self.options.precision.map_or(self.options.base.unwrap_or_default().dtype(), |precision| precision.0);
         let training = self.options.reduce_as.iter().fold(training, |training, dtype| training.reduce_as(dtype.0));
         let training = self.options.accumulate.into_iter().fold(training, Training::split_batches);
         let training = self.options.patience.into_iter().fold(training, Training::stop_early);
-        let mut training = training.in_precision(precision).saved_by(|model, folder| model.save(folder));
+        let (has_adapters, adapter_only) =
+            (self.options.lora.is_some() && training.model().is_causal(), self.options.adapter_only);
+        let mut training = training.in_precision(precision).saved_by(move |model, folder| {
+            has_adapters.then(|| model.save_adapter(folder.join("adapter"))).transpose()?;
+            if adapter_only { Ok(()) } else { model.save(folder) }
+        });
         let facts = [
             ("recipe", json!(self.name())),
             ("seed", json!(self.chosen_seed())),
@@ -100,6 +117,10 @@ impl Recipe {
             ("fine_tuning", json!(self.options.from.is_some())),
             ("no_augment", json!(self.options.no_augment)),
             ("lora", json!(self.options.lora)),
+            ("lora_alpha", json!(self.options.lora_alpha)),
+            ("lora_targets", json!(self.options.lora_targets)),
+            ("base", json!(self.options.base.unwrap_or_default())),
+            ("adapter_only", json!(adapter_only)),
             ("step_size", json!(unit.1)),
             ("data_checksum", json!(format!("{checksum:08x}"))),
         ];
@@ -107,8 +128,31 @@ impl Recipe {
         training.validations.interval = self.options.validate_every.or(training.validations.interval);
         training.unit = unit;
         training.model_files = training.model().reserved_files();
+        training.model_files.extend(ADAPTER_FILES.into_iter().filter(|_| training.model.is_causal()));
         training.recipe = Some(self.anchored());
         training.notes = [format!("{}: {data}", source.display())].into_iter().chain(notes).collect();
         training
+    }
+}
+
+impl RecipeOptions {
+    /// Refuses what means nothing without adapters, or beside a base that is not in `f32`.
+    fn check_adapters(&self) -> Result<()> {
+        let is_narrow = self.base.is_some_and(|base| base != WeightFormat::F32);
+        let needs_lora = [
+            ("--lora-alpha", self.lora_alpha.is_some()),
+            ("--lora-targets", !self.lora_targets.is_empty()),
+            ("--adapter-only", self.adapter_only),
+            ("a --base other than f32", is_narrow),
+        ];
+        if let Some((option, _)) = needs_lora.iter().find(|(_, is_set)| *is_set && self.lora.is_none()) {
+            return Err(invalid(format!("{option} is for training adapters; add --lora with their rank, such as 8")));
+        }
+        match self.precision.filter(|precision| is_narrow && precision.0 != DType::BF16) {
+            Some(precision) => {
+                Err(invalid(format!("a --base other than f32 computes in bf16, and not in {}", precision.0)))
+            }
+            None => Ok(()),
+        }
     }
 }

@@ -298,9 +298,12 @@ fn a_checkpoint_around_attention_gives_the_same_bits() {
 fn a_sliding_window_gives_what_its_mask_does_with_gradients() {
     tefra::seed(0);
     // Queries, keys, valid keys, and the window: in several blocks, after a cache, and for one token.
-    for (queries, keys, valid, window) in [(600, 600, 600, 70), (300, 768, 610, 260), (1, 256, 200, 9), (5, 256, 5, 3)] {
-        let [q, k, v] = [(4, queries), (2, keys), (2, keys)].map(|(heads, time)| Tensor::randn([1, heads, time, 8], &device()).with_grad());
-        let distance = Tensor::arange(queries, &device()).unsqueeze(1) + (valid - queries) - Tensor::arange(keys, &device());
+    for (queries, keys, valid, window) in [(600, 600, 600, 70), (300, 768, 610, 260), (1, 256, 200, 9), (5, 256, 5, 3)]
+    {
+        let [q, k, v] = [(4, queries), (2, keys), (2, keys)]
+            .map(|(heads, time)| Tensor::randn([1, heads, time, 8], &device()).with_grad());
+        let distance =
+            Tensor::arange(queries, &device()).unsqueeze(1) + (valid - queries) - Tensor::arange(keys, &device());
         let bias = Tensor::randn(keys, &device());
         let plain = Attention::new().is_causal(true).enable_gqa(true);
         let plain = if valid < keys { plain.valid_keys(valid) } else { plain };
@@ -309,8 +312,12 @@ fn a_sliding_window_gives_what_its_mask_does_with_gradients() {
             let gradients = Grad::of(&output.square().sum(..)).wrt([&q, &k, &v]);
             Tensor::cat(gradients.iter().chain([&output]).map(|x| x.flatten(0, -1)), 0)
         };
-        for (own, joined) in [(bias.gt(-1), bias.gt(-1) & distance.lt(window)), (bias.clone(), distance.lt(window).where_cond(&bias, f32::NEG_INFINITY))] {
-            let difference = results(plain.clone().sliding_window(window).attn_mask(&own)) - results(plain.clone().attn_mask(&joined));
+        for (own, joined) in [
+            (bias.gt(-1), bias.gt(-1) & distance.lt(window)),
+            (bias.clone(), distance.lt(window).where_cond(&bias, f32::NEG_INFINITY)),
+        ] {
+            let difference = results(plain.clone().sliding_window(window).attn_mask(&own))
+                - results(plain.clone().attn_mask(&joined));
             assert!(floats(&difference).iter().all(|x| x.abs() < 1e-4), "{queries} queries, window {window}");
         }
     }
@@ -320,7 +327,9 @@ fn a_sliding_window_gives_what_its_mask_does_with_gradients() {
 fn a_sliding_window_takes_work_that_is_linear_in_the_length() {
     let flops = |length: usize| {
         let x = Tensor::zeros([1, 1, length, 8], &tefra_tests::cpu());
-        let attend = || floats(&x.scaled_dot_product_attention_with(&x, &x, Attention::new().is_causal(true).sliding_window(100)));
+        let attend = || {
+            floats(&x.scaled_dot_product_attention_with(&x, &x, Attention::new().is_causal(true).sliding_window(100)))
+        };
         let (_, report) = tefra::profile::run(&x.device(), attend).unwrap();
         report.by_kernel.iter().map(|row| row.flops).sum::<u64>()
     };

@@ -72,7 +72,8 @@ impl Content {
 pub struct Cell {
     /// The key of its gradient and of its optimizer state.
     pub id: u64,
-    is_parameter: bool,
+    /// False for a buffer, and for a quantized weight.
+    pub is_parameter: bool,
     frozen: AtomicBool,
     pub casts: CastTracker,
     /// A parameter's tensor is a leaf under `id`, frozen or not.

@@ -6,14 +6,15 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read, Seek, Write};
-use std::path::Path;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde_json::{Value, json};
 use tefra_files::Replacement;
-use tefra_tensor::internal::SiteGuard;
+use tefra_tensor::internal::{MAX_RANK, SiteGuard};
 use tefra_tensor::{DType, Device, Error, Result, Tensor};
 
 use super::cell::TensorSpec;
@@ -27,64 +28,132 @@ const METADATA_NAME: &str = "__metadata__";
 /// The format's own bound.
 const LARGEST_HEADER: u64 = 100_000_000;
 
-impl StateDict {
-    /// Reads a safetensors file, whoever wrote it, onto a device. The file is closed before this returns.
-    #[track_caller]
-    pub fn load(path: impl AsRef<Path>, device: &Device) -> Result<Self> {
-        let (_site, path) = (SiteGuard::here(), path.as_ref());
+/// An open safetensors file, whoever wrote it. Its tensors are read one at a time, so that each can be converted or
+/// quantized before the next takes memory.
+#[derive(Debug)]
+pub struct TensorFile {
+    path: PathBuf,
+    file: File,
+    entries: BTreeMap<String, Entry>,
+    metadata: BTreeMap<String, String>,
+    stated_checksum: Option<String>,
+}
+
+#[derive(Debug)]
+struct Entry {
+    dtype: DType,
+    /// Whether it is stored as `f64`, and narrowed as it is read.
+    is_wide: bool,
+    shape: Vec<usize>,
+    bytes: Range<u64>,
+    /// Once it has been read.
+    crc: Option<u32>,
+}
+
+impl TensorFile {
+    /// Reads the header.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
         let mut file = File::open(path).map_err(|cause| Error::io(path, cause))?;
         let header = read_header(path, &mut file)?;
+        let start = file.stream_position().map_err(|cause| Error::io(path, cause))?;
         let mut metadata: BTreeMap<_, _> = header.metadata().clone().into_iter().flatten().collect();
         if let Some(version) = metadata.remove(VERSION_KEY).filter(|version| version != VERSION) {
             let message = format!("its format version is {version:?}, and this Tefra reads {VERSION}; use a newer one");
             return Err(Error::invalid_file(path, message));
         }
-
-        let mut entries: Vec<_> = header.tensors().into_iter().collect();
-        entries.sort_by_key(|(_, entry)| entry.data_offsets);
-        let (mut tensors, mut checksum, mut bytes) = (BTreeMap::new(), Checksum::default(), Vec::new());
-        for (name, entry) in entries {
+        let mut entries = BTreeMap::new();
+        for (name, entry) in BTreeMap::from_iter(header.tensors()) {
             let refused = |cause: String| Error::invalid_file(path, format_args!("the tensor {name:?} {cause}"));
-            let stored = if entry.dtype == Dtype::F64 { Dtype::F32 } else { entry.dtype };
+            let is_wide = entry.dtype == Dtype::F64;
             // The format's names for Tefra's dtypes are Tefra's own, in capitals.
-            let stored = format!("{stored:?}").to_lowercase();
+            let stored = format!("{:?}", if is_wide { Dtype::F32 } else { entry.dtype }).to_lowercase();
             let Some(&dtype) = DType::ALL.iter().find(|dtype| dtype.name() == stored) else {
                 return Err(refused(format!("is {:?}, which Tefra does not have; convert it first", entry.dtype)));
             };
-            if entry.shape.len() > tefra_tensor::internal::MAX_RANK
-                || tefra_graph::element_count(&entry.shape).is_none()
-            {
+            if entry.shape.len() > MAX_RANK || tefra_graph::element_count(&entry.shape).is_none() {
                 return Err(refused(format!("has the shape {:?}, which is too large", entry.shape)));
             }
-            let size = entry.data_offsets.1 - entry.data_offsets.0;
-            bytes.clear();
-            let read = (&mut file).take(size as u64).read_to_end(&mut bytes).map_err(|cause| Error::io(path, cause))?;
-            if read != size {
-                return Err(refused("was cut short while it was being read".into()));
-            }
-            checksum.add(&bytes);
-            if entry.dtype == Dtype::F64 {
-                let narrowed = |&wide: &[u8; 8]| (f64::from_le_bytes(wide) as f32).to_le_bytes();
-                bytes = bytes.as_chunks().0.iter().flat_map(narrowed).collect();
-            }
-            let tensor = Tensor::from_bytes(&bytes, dtype, &entry.shape, device);
-            tensors.insert(name, TensorSpec::of(&tensor).convert(&tensor).map_err(|error| naming(path, &error))?);
+            let bytes = start + entry.data_offsets.0 as u64..start + entry.data_offsets.1 as u64;
+            entries.insert(name, Entry { dtype, is_wide, shape: entry.shape.clone(), bytes, crc: None });
         }
-        if let Some(stated) = metadata.remove(CHECKSUM_KEY).filter(|stated| *stated != checksum.text()) {
-            let message = format!(
-                "it is damaged: the checksum of its tensors is {}, but it was written with {stated:?}; \
-                 a tool that changes tensors on purpose must drop `{CHECKSUM_KEY}` from the metadata",
-                checksum.text()
-            );
-            return Err(Error::invalid_file(path, message));
+        Ok(Self { path: path.into(), file, entries, stated_checksum: metadata.remove(CHECKSUM_KEY), metadata })
+    }
+
+    /// Each tensor's name, dtype and shape, in the order of the names.
+    pub fn listing(&self) -> impl Iterator<Item = (&str, DType, &[usize])> {
+        self.entries.iter().map(|(name, entry)| (&name[..], entry.dtype, &entry.shape[..]))
+    }
+
+    /// Reads a tensor onto a device, if the file has one of that name.
+    #[track_caller]
+    pub fn read(&mut self, name: &str, device: &Device) -> Result<Option<Tensor>> {
+        let _site = SiteGuard::here();
+        let Some(mut bytes) = self.read_bytes(name)? else { return Ok(None) };
+        let entry = &self.entries[name];
+        if entry.is_wide {
+            let narrowed = |&wide: &[u8; 8]| (f64::from_le_bytes(wide) as f32).to_le_bytes();
+            bytes = bytes.as_chunks().0.iter().flat_map(narrowed).collect();
         }
-        Ok(Self { tensors, metadata })
+        let tensor = Tensor::from_bytes(&bytes, entry.dtype, &entry.shape, device);
+        TensorSpec::of(&tensor).convert(&tensor).map(Some).map_err(|error| naming(&self.path, &error))
+    }
+
+    fn read_bytes(&mut self, name: &str) -> Result<Option<Vec<u8>>> {
+        let Some(entry) = self.entries.get_mut(name) else { return Ok(None) };
+        let mut bytes = vec![0; (entry.bytes.end - entry.bytes.start) as usize];
+        let read = self.file.seek(SeekFrom::Start(entry.bytes.start)).and_then(|_| self.file.read_exact(&mut bytes));
+        read.map_err(|cause| Error::io(&self.path, format_args!("the tensor {name:?} cannot be read: {cause}")))?;
+        entry.crc = Some(crc32fast::hash(&bytes));
+        Ok(Some(bytes))
+    }
+
+    /// The note under a key.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        self.metadata.get(key).map(String::as_str)
+    }
+
+    /// Closes the file. If it has a checksum, this fails unless its tensors, read or not, still give that.
+    pub fn finish(mut self) -> Result<()> {
+        let Some(stated) = self.stated_checksum.take() else { return Ok(()) };
+        let unread =
+            Vec::from_iter(self.entries.iter().filter(|(_, entry)| entry.crc.is_none()).map(|(name, _)| name.clone()));
+        unread.iter().try_for_each(|name| self.read_bytes(name).map(drop))?;
+        let found = Checksum(self.entries.values().filter_map(|entry| entry.crc).fold(0, u32::wrapping_add)).text();
+        let message = format!(
+            "it is damaged: the checksum of its tensors is {found}, but it was written with {stated:?}; \
+             a tool that changes tensors on purpose must drop `{CHECKSUM_KEY}` from the metadata"
+        );
+        if found == stated { Ok(()) } else { Err(Error::invalid_file(&self.path, message)) }
+    }
+}
+
+impl StateDict {
+    /// Reads a safetensors file, whoever wrote it, onto a device. The file is closed before this returns.
+    #[track_caller]
+    pub fn load(path: impl AsRef<Path>, device: &Device) -> Result<Self> {
+        let (_site, mut file, mut tensors) = (SiteGuard::here(), TensorFile::open(path)?, BTreeMap::new());
+        for name in Vec::from_iter(file.entries.keys().cloned()) {
+            tensors.extend(file.read(&name, device)?.map(|tensor| (name, tensor)));
+        }
+        let metadata = std::mem::take(&mut file.metadata);
+        file.finish().map(|()| Self { tensors, metadata })
     }
 
     /// Writes a safetensors file. An older file stays whole until the new one is, and the same content gives the same
     /// bytes.
     #[track_caller]
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.save_with(path, |_| None)
+    }
+
+    /// As [`StateDict::save`], for tensors that would not all fit in memory. `make` is asked for each name as its turn comes,
+    /// and what it gives is written in the place of this one's tensor, which can be an expanded scalar.
+    ///
+    /// # Panics
+    /// If the two differ in shape or dtype.
+    #[track_caller]
+    pub fn save_with(&self, path: impl AsRef<Path>, mut make: impl FnMut(&str) -> Option<Tensor>) -> Result<()> {
         let (_site, path) = (SiteGuard::here(), path.as_ref());
         if self.get(METADATA_NAME).is_some() {
             return Err(Error::invalid_file(path, format_args!("no tensor may be named `{METADATA_NAME}`")));
@@ -97,7 +166,10 @@ impl StateDict {
         let file = Replacement::of(path).map_err(failed)?;
         let mut checksum = Checksum::default();
         file.file().write_all(&header(&tensors, &self.metadata, &checksum)).map_err(failed)?;
-        for (_, tensor) in &tensors {
+        for &(name, listed) in &tensors {
+            let tensor = make(name).unwrap_or_else(|| listed.clone());
+            let fits = (tensor.shape(), tensor.dtype()) == (listed.shape(), listed.dtype());
+            assert!(fits, "save_with: `{name}` is listed as {listed:?}, but was made as {tensor:?}");
             let bytes = tensor.to_bytes().map_err(|error| naming(path, &error))?;
             checksum.add(&bytes);
             file.file().write_all(&bytes).map_err(failed)?;

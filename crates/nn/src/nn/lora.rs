@@ -1,7 +1,7 @@
 //! Low-rank adaptation (Hu et al., 2021): a frozen weight `W` acts as `W + (alpha / rank) B A`.
 
 use tefra_tensor::internal::SiteGuard;
-use tefra_tensor::{Error, ErrorKind, Result, Tensor};
+use tefra_tensor::{DType, Error, ErrorKind, Result, Tensor, autocast, autocast_dtype};
 
 use super::{Forward, ForwardHook, Init, LayerMut, Linear, Module, StateDict, state};
 
@@ -64,7 +64,7 @@ impl Lora {
         if let Some(name) = self.targets.iter().find(|name| !layers.iter().any(|(path, _)| ends_in(path, name))) {
             return refuse(format!("LoRA's target `{name}` matches no linear layer that can be adapted"));
         }
-        let Some(largest) = layers.iter().flat_map(|(_, layer)| layer.weight().shape()).min() else {
+        let Some(largest) = layers.iter().flat_map(|(_, layer)| layer.weight().logical_sizes()).min() else {
             return refuse("the model has no linear layer for LoRA to adapt".into());
         };
         if !((1..=largest).contains(&rank) && alpha.is_finite() && alpha > 0.0) {
@@ -74,7 +74,7 @@ impl Lora {
         }
         model.freeze();
         for (_, layer) in self.select(model) {
-            let (shape, device) = (layer.weight().shape(), layer.weight().device());
+            let (shape, device) = (layer.weight().logical_sizes(), layer.weight().device());
             let a = Linear::new(shape[1], rank, &device).without_bias();
             let b = Linear::new(rank, shape[0], &device).without_bias();
             b.weight().reset(Init::zeros());
@@ -96,7 +96,7 @@ impl Lora {
             }
             let [weight, b, a] = ["weight", "lora.b.weight", "lora.a.weight"]
                 .map(|name| merged.remove(&format!("{layer}{name}")).expect("an adapted layer has all three"));
-            merged.insert(path, weight + b.matmul(&a) * (self.alpha / self.rank as f64));
+            merged.insert(path, merge(&weight, &b, &a, self.alpha / self.rank as f64));
         }
         Ok(merged)
     }
@@ -109,6 +109,23 @@ impl Lora {
         });
         chosen.collect()
     }
+}
+
+impl Linear {
+    /// The weight with which a plain layer computes what this one does: [unpacked](Linear::pack), and with its adapter folded
+    /// in. It is `None` if the layer is neither packed nor adapted, or is [quantized](super::Quantize).
+    #[track_caller]
+    pub fn merged_weight(&self) -> Option<Tensor> {
+        let (_site, unpacked) = (SiteGuard::here(), self.unpacked_weight());
+        let Some(Adapter { a, b, scale }) = self.hooks.get() else { return unpacked };
+        let weight = unpacked.or_else(|| self.weight.dtype().is_float().then(|| self.weight.value().detach()))?;
+        Some(merge(&weight, &b.weight.value().detach(), &a.weight.value().detach(), *scale))
+    }
+}
+
+#[track_caller]
+fn merge(weight: &Tensor, b: &Tensor, a: &Tensor, scale: f64) -> Tensor {
+    (weight + b.matmul(a) * scale).to_dtype(weight.dtype())
 }
 
 fn ends_in(path: &str, name: &str) -> bool {
@@ -131,6 +148,9 @@ struct Adapter {
 
 impl ForwardHook<Linear> for Adapter {
     fn forward(&self, _: &Linear, input: &Tensor, inner: &dyn Fn(&Tensor) -> Tensor) -> Tensor {
-        inner(input) + self.b.forward(&(self.a.forward(input) * self.scale))
+        let change = || self.b.forward(&(self.a.forward(input) * self.scale));
+        // Over a base in a half type, the adapter's own weights stay in `f32`.
+        let is_half = matches!(input.dtype(), DType::F16 | DType::BF16) && autocast_dtype() == DType::F32;
+        inner(input) + if is_half { autocast(input.dtype(), change) } else { change() }
     }
 }

@@ -40,13 +40,14 @@ mod summary;
 pub(crate) mod visitor;
 
 pub use duplicate::{Copies, Duplicate};
+pub use file::TensorFile;
 pub use hooks::ForwardHook;
 pub use init::Init;
 pub use layers::*;
 pub use lora::Lora;
 pub use module::{Forward, Module};
 pub use param::{Buffer, Mode, Param};
-pub use quantization::{Activations, Quantization, Quantize};
+pub use quantization::{Activations, BlockFormat, Quantization, Quantize};
 pub use state::{Mismatch, StateDict};
 pub use tefra_derive::Module;
 pub use visitor::Visitor;

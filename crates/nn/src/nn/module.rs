@@ -41,7 +41,7 @@ pub trait Module {
 
     /// The number of elements in all parameters, frozen ones too.
     fn parameter_count(&self) -> usize {
-        self.named_parameters().iter().map(|(_, param)| param.numel()).sum()
+        self.named_parameters().iter().map(|(_, param)| param.logical_sizes().iter().product::<usize>()).sum()
     }
 
     /// A table of the parameters and buffers, with totals, to print. It runs no initializer.

@@ -148,6 +148,15 @@ impl Param {
         self.cell.is_trainable()
     }
 
+    /// The sizes of the weight that it stands for: twice as wide as it is, if its bytes are pairs of 4-bit codes.
+    pub(crate) fn logical_sizes(&self) -> Shape {
+        let TensorSpec { mut shape, dtype, .. } = self.cell.spec();
+        if dtype == DType::U8 && !self.cell.is_parameter {
+            shape[1] *= 2;
+        }
+        shape
+    }
+
     /// Opens the scope of the layer that has this as a field.
     pub(crate) fn enter_owner(&self, kind: &'static str) -> ScopeGuard {
         enter_module(kind, self.scope_id, 1)

@@ -154,6 +154,22 @@ impl Mismatch {
         self.missing.is_empty() && self.extra.is_empty() && self.misshapen.is_empty()
     }
 
+    /// What [`Module::load_state_dict`] would find. Only the tensors' names, shapes and dtypes are looked at.
+    #[track_caller]
+    pub fn between(module: &(impl Module + ?Sized), state: &StateDict) -> Self {
+        let mut mismatch = Self::against(state);
+        cells(module).iter().for_each(|named| drop(mismatch.claim_all(state, named)));
+        mismatch
+    }
+
+    /// The tensors that fit a cell, under any of its paths.
+    fn claim_all<'a>(&mut self, state: &'a StateDict, named: &'a NamedCell) -> Vec<(&'a str, &'a Tensor)> {
+        let (spec, is_missing) = (named.cell.spec(), named.paths.iter().all(|path| state.get(path).is_none()));
+        let paths =
+            named.paths.iter().enumerate().filter(|(at, path)| state.get(path).is_some() || is_missing && *at == 0);
+        paths.filter_map(|(_, path)| Some((&path[..], self.claim(state, path, &spec)?))).collect()
+    }
+
     /// Starts a comparison, with every name extra until it is claimed.
     pub(crate) fn against(state: &StateDict) -> Self {
         Self { extra: state.tensors.keys().cloned().collect(), ..Self::default() }
@@ -236,21 +252,17 @@ pub(crate) fn naming(path: &Path, error: &Error) -> Error {
 #[track_caller]
 pub(super) fn load(module: &(impl Module + ?Sized), state: &StateDict, strict: bool) -> Result<Mismatch> {
     module.register_paths();
-    let (mut mismatch, mut matches) = (Mismatch::against(state), Vec::new());
-    for NamedCell { paths, cell } in cells(module) {
-        let spec = cell.spec();
-        let mut present = paths.iter().filter(|path| state.get(path).is_some());
-        let first = present.next().unwrap_or(&paths[0]);
-        let tensor = mismatch.claim(state, first, &spec);
-        for other in present {
-            if let (Some(tensor), Some(twin)) = (tensor, mismatch.claim(state, other, &spec))
-                && tensor.to_bytes()? != twin.to_bytes()?
-            {
+    let (mut mismatch, mut matches, cells) = (Mismatch::against(state), Vec::new(), cells(module));
+    for named in &cells {
+        let claimed = mismatch.claim_all(state, named);
+        let Some((&(first, tensor), twins)) = claimed.split_first() else { continue };
+        for (other, twin) in twins {
+            if tensor.to_bytes()? != twin.to_bytes()? {
                 let message = format!("`{first}` and `{other}` differ, but the model ties them");
                 return Err(Error::new(ErrorKind::Invalid, message));
             }
         }
-        matches.extend(tensor.map(|tensor| (cell, tensor)));
+        matches.push((&named.cell, tensor));
     }
     if strict && !mismatch.is_empty() {
         return Err(Error::new(ErrorKind::Invalid, mismatch));

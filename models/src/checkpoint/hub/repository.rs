@@ -84,6 +84,10 @@ impl Repository {
     }
 
     /// What to call it in a message about a file that it lacks.
+    pub fn name(&self) -> &str {
+        self.name.trim_start_matches("hf:").split('@').next().unwrap_or_default()
+    }
+
     pub fn describe(&self) -> String {
         #[cfg(feature = "hub")]
         if self.remote.is_some() {

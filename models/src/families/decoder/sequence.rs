@@ -13,7 +13,7 @@ pub struct Sequence<'a> {
     pub start: usize,
     /// `[batch, time]`, if they do not count on from `start`.
     pub positions: Option<&'a Tensor>,
-    /// `[batch, start + time]`, and 0 at padding.
+    /// `[batch, start + time]` or longer, and 0 at padding.
     mask: Option<&'a Tensor>,
     /// `[batch, time]`: the example that each token belongs to.
     segments: Option<&'a Tensor>,
@@ -51,8 +51,10 @@ impl<'a> Sequence<'a> {
             options = options.valid_keys(cache.len());
         }
         // A cache pads its keys to whole blocks.
-        let real =
-            self.mask.map(|mask| mask.to_dtype(DType::I32).pad([0, k.size(2) - mask.size(1)]).ne(0).unsqueeze(1));
+        let (keys, columns) = (k.size(2), |mask: &Tensor| mask.size(1).min(k.size(2)));
+        let real = self.mask.map(|mask| {
+            mask.i((.., ..columns(mask))).to_dtype(DType::I32).pad([0, keys - columns(mask)]).ne(0).unsqueeze(1)
+        });
         let own = self.segments.map(|segments| segments.unsqueeze(2).eq(segments.unsqueeze(1)));
         if let Some(visible) = real.into_iter().chain(own).reduce(|real, own| real & own) {
             options = options.attn_mask(&visible.unsqueeze(1));

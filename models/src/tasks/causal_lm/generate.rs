@@ -1,47 +1,62 @@
-//! Continuing a text, one token at a time.
+//! Continuing texts, one token at a time.
 
+use std::collections::VecDeque;
 use std::fmt;
 
 use tefra::Result;
-use tefra::nn::KvCache;
-use tefra::prelude::*;
-use tefra_datasets::TextStream;
+use tefra_datasets::{Message, TextStream};
 
-use super::generation_config::GenerationConfig;
-use super::{LanguageModel, Sampling};
+use super::decode::Decoding;
+use super::stop::StopFilter;
+use super::{CausalLm, Sampling};
 use crate::error::invalid;
-use crate::families::Inputs;
 use crate::pretrained::Pretrained;
+
+/// What a model is to continue.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Prompt {
+    /// A text, as it is.
+    Text(String),
+    /// A chat, which the model's template makes a text of, up to the start of the next reply.
+    Chat(Vec<Message>),
+}
 
 /// A token that a model has chosen.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Token {
+    /// The index of its prompt.
+    pub prompt: usize,
     /// Its number in the vocabulary.
     pub id: u32,
-    /// The characters that it completes. It is empty if the token holds only a part of one, or ends the text.
+    /// The characters that it completes. It is empty if the token holds only a part of one, or of what may
+    /// be a stop string, or ends the text.
     pub text: String,
 }
 
-/// The tokens that follow a prompt, each computed when it is asked for. Nothing follows an error.
+/// The tokens that follow some prompts, each computed when it is asked for. Prompts take turns until they end, and nothing
+/// follows an error.
 ///
-/// Once the model's context is full, the earlier half of it is forgotten.
+/// Once the longest fills the model's context, only the latest half of a context is remembered of each.
 #[must_use = "nothing is computed until it is iterated"]
 pub struct Generation<'a> {
-    decoder: LanguageModel<'a>,
-    sampling: Sampling,
-    config: &'a GenerationConfig,
-    /// The tokens that the tokenizer has. A model may have been padded with more.
-    known: usize,
+    decoding: Decoding<'a>,
     eos: &'a [u32],
+    stops: Vec<String>,
+    prompts: Vec<Vec<u32>>,
+    /// Those that have not ended.
+    rows: Vec<Row>,
+    ready: VecDeque<Token>,
+    remaining: usize,
+}
+
+struct Row {
+    prompt: usize,
     /// The prompt, and all that has been chosen.
     ids: Vec<u32>,
-    prompt_length: usize,
-    /// How many of the last ids the caches have yet to see.
-    unseen: usize,
-    caches: Vec<KvCache>,
     stream: TextStream,
-    remaining: usize,
+    filter: StopFilter,
 }
 
 impl Pretrained {
@@ -51,8 +66,8 @@ impl Pretrained {
     }
 
     /// Continues a prompt for this many tokens, or up to the model's token for the end of a text. Random choices follow
-    /// [`tefra::seed`]. No chat template is applied. The model's own `repetition_penalty` and `suppress_tokens` are, and
-    /// a setting of its that Tefra lacks is refused by name.
+    /// [`tefra::seed`]. No chat template is applied. The model's own `repetition_penalty`, `suppress_tokens` and `stop_strings`
+    /// are, and a setting of its that Tefra lacks is refused by name.
     ///
     /// ```no_run
     /// # use tefra::prelude::*;
@@ -64,35 +79,62 @@ impl Pretrained {
     /// # Ok::<(), tefra::Error>(())
     /// ```
     pub fn generate(&self, prompt: &str, tokens: usize, sampling: &Sampling) -> Result<Generation<'_>> {
-        let (decoder, task) = self.language_model("generating")?;
-        let tokenizer = &task.tokenizer;
+        self.generate_batch(&[Prompt::Text(prompt.into())], tokens, sampling)
+    }
+
+    /// As [`Pretrained::generate`], for the model's reply in a chat. It fails if the model has no chat template.
+    pub fn chat(&self, messages: &[Message], tokens: usize, sampling: &Sampling) -> Result<Generation<'_>> {
+        self.generate_batch(&[Prompt::Chat(messages.into())], tokens, sampling)
+    }
+
+    /// As [`Pretrained::generate`], for several prompts in one batch. [`Token::prompt`] says whose each token is.
+    pub fn generate_batch(&self, prompts: &[Prompt], tokens: usize, sampling: &Sampling) -> Result<Generation<'_>> {
+        let (model, task) = self.language_model("generating")?;
         sampling.check()?;
         let config = task.generation.as_ref().map_err(Clone::clone)?;
-        let mut ids = tokenizer.encode_prompt(prompt)?;
-        if ids.is_empty() {
-            let message = "the prompt is empty, and this model has no token that starts a text; give it a character";
-            ids.push(task.bos.ok_or_else(|| invalid(message))?);
-        }
-        let (length, context) = (ids.len(), decoder.context);
-        if length > context {
-            let message = format!("the prompt has {length} tokens, but the model's context is {context}; shorten it");
-            return Err(invalid(message));
-        }
-        // Some tokenizers decode a token differently at the start of a text.
-        let stream = tokenizer.stream_after(&ids)?;
+        let prompts = prompts.iter().map(|prompt| task.encode(prompt, model.context)).collect::<Result<Vec<_>>>()?;
+        let row = |(prompt, ids): (usize, &Vec<u32>)| {
+            // Some tokenizers decode a token differently at the start of a text.
+            Ok(Row {
+                prompt,
+                ids: ids.clone(),
+                stream: task.tokenizer.stream_after(ids)?,
+                filter: StopFilter::default(),
+            })
+        };
+        let known = task.tokenizer.len().min(model.vocabulary);
         Ok(Generation {
-            decoder,
-            sampling: sampling.clone(),
-            config,
-            known: tokenizer.len().min(decoder.vocabulary),
+            decoding: Decoding::new(model, known, config, sampling, &Vec::from_iter(prompts.iter().map(Vec::as_slice))),
             eos: &task.eos,
-            ids,
-            prompt_length: length,
-            unseen: length,
-            caches: Vec::new(),
-            stream,
+            stops: sampling.stops.iter().chain(&config.stops).filter(|stop| !stop.is_empty()).cloned().collect(),
+            rows: prompts.iter().enumerate().map(row).collect::<Result<_>>()?,
+            prompts,
+            ready: VecDeque::new(),
             remaining: tokens,
         })
+    }
+}
+
+impl CausalLm {
+    fn encode(&self, prompt: &Prompt, context: usize) -> Result<Vec<u32>> {
+        let mut ids = match prompt {
+            Prompt::Text(text) => self.tokenizer.encode_prompt(text)?,
+            Prompt::Chat(messages) => {
+                let no_template =
+                    || invalid("the model has no chat template; give it a plain text, or take its instruct version");
+                self.tokenizer.encode(&self.chat_template()?.ok_or_else(no_template)?.prompt(messages)?)?
+            }
+        };
+        if ids.is_empty() {
+            let message = "the prompt is empty, and this model has no token that starts a text; give it a character";
+            ids.push(self.bos.ok_or_else(|| invalid(message))?);
+        }
+        match ids.len() {
+            length if length > context => Err(invalid(format!(
+                "the prompt has {length} tokens, but the model's context is {context}; shorten it"
+            ))),
+            _ => Ok(ids),
+        }
     }
 }
 
@@ -102,37 +144,49 @@ impl Generation<'_> {
         Self { eos: &[], ..self }
     }
 
-    /// The tokens of the prompt.
+    /// The tokens of the first prompt.
     pub fn prompt_ids(&self) -> &[u32] {
-        &self.ids[..self.prompt_length]
+        self.prompts.first().map_or(&[], Vec::as_slice)
     }
 
-    fn advance(&mut self) -> Result<Token> {
-        let context = self.decoder.context;
-        if self.caches.first().map_or(0, KvCache::len) + self.unseen > context {
-            self.caches.clear();
-            self.unseen = context.div_ceil(2);
-        }
-        let network = self.decoder.network;
-        let unseen = self.decoder.upload(&self.ids[self.ids.len() - self.unseen..], 1)?;
-        let logits = network.infer(|| {
-            let last = network.hidden_states(Inputs::new(&unseen).cache(&mut self.caches)).select(1, -1);
-            network.logits(&last).to_dtype(DType::F32)
-        });
-        let draw = Tensor::rand((), &network.device());
-        let mut logits = logits.to_vec()?;
-        self.config.penalize(&mut logits, &self.ids);
-        let id = self.sampling.choose(&logits[..self.known], draw.item()?)?;
-        self.ids.push(id);
-        self.unseen = 1;
+    /// The tokens of each prompt.
+    pub fn prompts(&self) -> &[Vec<u32>] {
+        &self.prompts
+    }
 
-        let is_end = self.eos.contains(&id);
-        self.remaining = if is_end { 0 } else { self.remaining - 1 };
-        let mut text = if is_end { String::new() } else { self.stream.push(id)? };
-        if self.remaining == 0 {
-            text += &self.stream.clone().finish()?;
+    /// Runs to the end, and gives the text that follows each prompt.
+    pub fn texts(self) -> Result<Vec<String>> {
+        let mut texts = vec![String::new(); self.prompts.len()];
+        self.into_iter().try_for_each(|token| token.map(|token| texts[token.prompt] += &token.text)).map(|()| texts)
+    }
+
+    /// Chooses a token for each row.
+    fn advance(&mut self) -> Result<()> {
+        let ids = self.decoding.next_tokens(&Vec::from_iter(self.rows.iter().map(|row| &row.ids[..])))?;
+        self.remaining -= 1;
+        let (count, mut kept) = (ids.len(), Vec::new());
+        for (place, (mut row, id)) in std::mem::take(&mut self.rows).into_iter().zip(ids).enumerate() {
+            row.ids.push(id);
+            let is_end = self.eos.contains(&id);
+            let is_last = is_end || self.remaining == 0;
+            let mut piece = if is_end { String::new() } else { row.stream.push(id)? };
+            if is_last {
+                piece += &row.stream.clone().finish()?;
+            }
+            let (mut text, has_stopped) = row.filter.push(&piece, &self.stops);
+            if is_last {
+                text += &row.filter.finish();
+            }
+            self.ready.push_back(Token { prompt: row.prompt, id, text });
+            if !(is_last || has_stopped) {
+                kept.push(place);
+                self.rows.push(row);
+            }
         }
-        Ok(Token { id, text })
+        if (1..count).contains(&kept.len()) {
+            self.decoding.keep(&kept);
+        }
+        Ok(())
     }
 }
 
@@ -140,12 +194,23 @@ impl Iterator for Generation<'_> {
     type Item = Result<Token>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        (self.remaining > 0).then(|| self.advance().inspect_err(|_| self.remaining = 0))
+        if self.ready.is_empty()
+            && self.remaining > 0
+            && !self.rows.is_empty()
+            && let Err(error) = self.advance()
+        {
+            (self.remaining, self.ready) = (0, VecDeque::new());
+            return Some(Err(error));
+        }
+        self.ready.pop_front().map(Ok)
     }
 }
 
 impl fmt::Debug for Generation<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Generation").field("ids", &self.ids).field("remaining", &self.remaining).finish_non_exhaustive()
+        f.debug_struct("Generation")
+            .field("prompts", &self.prompts)
+            .field("remaining", &self.remaining)
+            .finish_non_exhaustive()
     }
 }

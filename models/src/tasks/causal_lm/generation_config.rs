@@ -12,7 +12,7 @@ use crate::checkpoint::Config;
 const DEFAULT_TEMPERATURE: f64 = 0.8;
 
 /// Settings that Tefra lacks, with the value at which each does nothing.
-fn unimplemented() -> [(&'static str, Value); 26] {
+fn unimplemented() -> [(&'static str, Value); 25] {
     [
         ("num_beams", json!(1)),
         ("num_beam_groups", json!(1)),
@@ -31,7 +31,6 @@ fn unimplemented() -> [(&'static str, Value); 26] {
         ("token_healing", json!(false)),
         ("begin_suppress_tokens", json!([])),
         ("bad_words_ids", json!([])),
-        ("stop_strings", json!([])),
         ("top_h", Value::Null),
         ("dola_layers", Value::Null),
         ("sequence_bias", Value::Null),
@@ -45,20 +44,27 @@ fn unimplemented() -> [(&'static str, Value); 26] {
 
 /// Whether a key is one of those read here. A folder without the file has them in `config.json`.
 pub fn is_key(key: &str) -> bool {
-    ["do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "suppress_tokens"].contains(&key)
+    ["do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "suppress_tokens", "stop_strings"]
+        .contains(&key)
         || unimplemented().iter().any(|(other, _)| *other == key)
 }
 
 #[derive(Clone, Debug)]
 pub struct GenerationConfig {
     pub sampling: Sampling,
-    repetition_penalty: f32,
-    suppressed: Vec<u32>,
+    pub repetition_penalty: f64,
+    pub suppressed: Vec<u32>,
+    pub stops: Vec<String>,
 }
 
 impl Default for GenerationConfig {
     fn default() -> Self {
-        Self { sampling: Sampling::new(DEFAULT_TEMPERATURE), repetition_penalty: 1.0, suppressed: Vec::new() }
+        Self {
+            sampling: Sampling::new(DEFAULT_TEMPERATURE),
+            repetition_penalty: 1.0,
+            suppressed: Vec::new(),
+            stops: Vec::new(),
+        }
     }
 }
 
@@ -74,21 +80,10 @@ impl GenerationConfig {
             sampling: Sampling::new(temperature).top_k(top_k).top_p(settings.within("top_p", 1.0, 1e-9..=1.0)?),
             repetition_penalty: settings.within("repetition_penalty", 1.0, 1e-6..=1e6)?,
             suppressed: settings.or("suppress_tokens", Vec::new())?,
+            stops: match settings.get("stop_strings") {
+                Some(Value::String(stop)) => vec![stop.clone()],
+                _ => settings.or("stop_strings", Vec::new())?,
+            },
         })
-    }
-
-    /// Changes the logits that follow these tokens.
-    pub fn penalize(&self, logits: &mut [f32], earlier: &[u32]) {
-        if self.repetition_penalty != 1.0 {
-            for id in std::collections::BTreeSet::from_iter(earlier) {
-                if let Some(logit) = logits.get_mut(*id as usize) {
-                    *logit =
-                        if *logit < 0.0 { *logit * self.repetition_penalty } else { *logit / self.repetition_penalty };
-                }
-            }
-        }
-        for &id in &self.suppressed {
-            logits.get_mut(id as usize).into_iter().for_each(|logit| *logit = f32::MIN);
-        }
     }
 }

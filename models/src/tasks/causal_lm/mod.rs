@@ -1,10 +1,14 @@
 //! Predicting each next token of a text, in the folders that `transformers` reads and writes.
 
+mod chats;
+mod decode;
 mod generate;
 mod generation_config;
+mod loss;
 mod perplexity;
 mod recipes;
 mod sampling;
+mod stop;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -13,25 +17,25 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tefra::prelude::*;
 use tefra::{Error, RandomState, Result};
-use tefra_datasets::{ReadOptions, Text, Tokenizer};
+use tefra_datasets::{ChatTemplate, DataKind, ReadOptions, Text, Tokenizer};
 
-pub use self::generate::{Generation, Token};
+pub use self::generate::{Generation, Prompt, Token};
 use self::generation_config::GenerationConfig;
 pub use self::recipes::RECIPES;
 pub use self::sampling::Sampling;
 use super::task::unsuited;
 use super::{Evaluation, ModelTask, Part, Score};
 use crate::checkpoint::Checkpoint;
-use crate::checkpoint::tokenizer::{ADDED_TOKENS, SPECIAL_TOKENS_MAP, TOKENIZER, TOKENIZER_CONFIG};
+use crate::checkpoint::tokenizer::{ADDED_TOKENS, CHAT_TEMPLATE, SPECIAL_TOKENS_MAP, TOKENIZER, TOKENIZER_CONFIG};
 use crate::error::invalid;
 use crate::families::{Model, Network};
 use crate::pretrained::Pretrained;
 
 const HELD_OUT_KEY: &str = "tefra_held_out";
+const ROW_TOKENS_KEY: &str = "tefra_row_tokens";
 const GENERATION_CONFIG: &str = "generation_config.json";
 /// Files that `transformers` needs beside a model, and that are saved as they came.
-const COMPANIONS: [&str; 5] =
-    [TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS, "chat_template.jinja"];
+const COMPANIONS: [&str; 5] = [TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS, CHAT_TEMPLATE];
 
 /// What tokenizers call the token that ends a text.
 const END_TOKENS: [&str; 6] = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|im_end|>"];
@@ -47,9 +51,13 @@ pub struct CausalLm {
     eos: Vec<u32>,
     /// A setting that Tefra lacks is an error only for whoever generates.
     generation: Result<GenerationConfig>,
+    /// Likewise, a template that does not compile is one only for whoever chats.
+    template: Result<Option<ChatTemplate>>,
     companions: BTreeMap<&'static str, Vec<u8>>,
     /// The checksum of the tokens that a recipe held out, if one trained the model.
     held_out: Option<u32>,
+    /// The length of the rows that they were packed into, if they were records.
+    row_tokens: Option<usize>,
 }
 
 impl Pretrained {
@@ -75,9 +83,16 @@ impl Pretrained {
             generation: Ok(GenerationConfig::default()),
             companions: [(TOKENIZER_CONFIG, format!("{config:#}\n").into())].into(),
             tokenizer,
+            template: Ok(None),
             held_out: None,
+            row_tokens: None,
         };
         Self::new(network, task.with_generation_file(&Map::new()))
+    }
+
+    /// The template that the model's chats are written in, if its folder has one.
+    pub fn chat_template(&self) -> Result<Option<&ChatTemplate>> {
+        self.language_model("chatting")?.1.chat_template()
     }
 
     /// The parts of a language model, or the error for an action that needs one.
@@ -103,13 +118,17 @@ impl<'a> LanguageModel<'a> {
         }
     }
 
-    /// Ids from a tokenizer, as `[rows, time]`. It fails if the model lacks one of them.
-    fn upload(self, ids: &[u32], rows: usize) -> Result<Tensor> {
+    /// Fails if the model lacks the largest of some ids from a tokenizer.
+    fn check_ids(self, largest: Option<u32>) -> Result<()> {
         let known = self.vocabulary;
-        if let Some(id) = ids.iter().find(|&&id| id as usize >= known) {
-            let message = format!("the text has token {id}, but the model has only {known}; is this its tokenizer?");
-            return Err(invalid(message));
-        }
+        largest.filter(|&id| id as usize >= known).map_or(Ok(()), |id| {
+            Err(invalid(format!("the text has token {id}, but the model has only {known}; is this its tokenizer?")))
+        })
+    }
+
+    /// Such ids, as `[rows, time]`.
+    fn upload(self, ids: &[u32], rows: usize) -> Result<Tensor> {
+        self.check_ids(ids.iter().copied().max())?;
         let ids: Vec<_> = ids.iter().copied().map(i64::from).collect();
         Ok(Tensor::from_slice(&ids, [rows, ids.len() / rows], &self.network.device()))
     }
@@ -120,6 +139,10 @@ fn checksum_of(text: &Text) -> u32 {
 }
 
 impl CausalLm {
+    fn chat_template(&self) -> Result<Option<&ChatTemplate>> {
+        self.template.as_ref().map(Option::as_ref).map_err(Clone::clone)
+    }
+
     /// They are written even where there are none, since the defaults of `transformers` are ids in other vocabularies.
     fn write_special_ids(&self, config: &mut Value) {
         config["bos_token_id"] = self.bos.into();
@@ -166,7 +189,9 @@ impl ModelTask for CausalLm {
             eos: ids("eos_token_id")?,
             generation: GenerationConfig::read(generation.as_ref().unwrap_or(config)),
             companions: BTreeMap::new(),
+            template: checkpoint.chat_template(),
             held_out: config.optional(HELD_OUT_KEY)?,
+            row_tokens: config.optional(ROW_TOKENS_KEY)?,
         };
         for name in COMPANIONS {
             task.companions.extend(checkpoint.bytes(name)?.map(|contents| (name, contents)));
@@ -177,6 +202,7 @@ impl ModelTask for CausalLm {
     fn write_config(&self, _: &dyn Model, config: &mut Value) {
         self.write_special_ids(config);
         self.held_out.into_iter().for_each(|checksum| config[HELD_OUT_KEY] = checksum.into());
+        self.row_tokens.into_iter().for_each(|tokens| config[ROW_TOKENS_KEY] = tokens.into());
     }
 
     fn subject(&self) -> &'static str {
@@ -201,6 +227,9 @@ impl ModelTask for CausalLm {
     }
 
     fn evaluate(&self, network: &dyn Model, source: &Path, part: Part, reading: ReadOptions) -> Result<Evaluation> {
+        if DataKind::of(source)? == DataKind::Records {
+            return self.evaluate_records(LanguageModel::of(network)?, source, part, reading.encoding);
+        }
         let (text, notes) = match part {
             Part::All => Text::whole_as(source, &self.tokenizer, reading.encoding)?,
             Part::HeldOut => {
@@ -213,7 +242,7 @@ impl ModelTask for CausalLm {
             return Err(Error::invalid_file(source, cause));
         }
         let score = Score { name: "perplexity", value: LanguageModel::of(network)?.perplexity(text.ids())? };
-        let baseline = Some(perplexity::unigram_baseline(text.ids()));
+        let baseline = Some(perplexity::unigram_baseline(&text.ids()[1..]));
         Ok(Evaluation { score, items: text.len() - 1, unit: "token", baseline, notes })
     }
 

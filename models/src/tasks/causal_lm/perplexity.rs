@@ -1,12 +1,11 @@
 //! Measuring a language model on a text.
 
 use tefra::Result;
-use tefra::options::{CrossEntropy, Reduction};
-use tefra::prelude::*;
 use tefra::ranks::World;
 
 use super::LanguageModel;
 use crate::error::{invalid, read_finite};
+use crate::families::Inputs;
 use crate::pretrained::Pretrained;
 use crate::tasks::Baseline;
 use crate::train::ValidationPass;
@@ -56,9 +55,8 @@ impl LanguageModel<'_> {
             if turn == Some(world.rank()) {
                 let inputs = self.upload(&ids[start..end], rows)?;
                 let targets = self.upload(&ids[start + 1..=end], rows)?.flatten(0, 1);
-                let summed = CrossEntropy::new().reduction(Reduction::Sum);
-                let loss =
-                    network.infer(|| network.forward(&inputs).flatten(0, 1).cross_entropy_with(&targets, summed));
+                let loss = network
+                    .infer(|| network.summed_cross_entropy(&network.hidden_states(Inputs::new(&inputs)), &targets));
                 total += read_finite(&loss)?;
             }
             start = end + gap;
@@ -67,9 +65,8 @@ impl LanguageModel<'_> {
     }
 }
 
-/// The perplexity of every token but the first, by their frequencies.
-pub fn unigram_baseline(ids: &[u32]) -> Baseline {
-    let predicted = ids.get(1..).unwrap_or_default();
+/// The perplexity of the tokens to be predicted, by their frequencies.
+pub fn unigram_baseline(predicted: &[u32]) -> Baseline {
     let mut counts = vec![0_usize; predicted.iter().max().map_or(0, |&largest| largest as usize + 1)];
     predicted.iter().for_each(|&id| counts[id as usize] += 1);
     let shares = counts.into_iter().filter(|&count| count > 0).map(|count| count as f64 / predicted.len() as f64);
@@ -79,7 +76,7 @@ pub fn unigram_baseline(ids: &[u32]) -> Baseline {
 
 #[cfg(test)]
 mod tests {
-    use tefra::RandomState;
+    use tefra::{Device, RandomState};
     use tefra_datasets::Tokenizer;
 
     use super::*;

@@ -10,9 +10,9 @@ use tefra_datasets::{DataKind, Loader, Splits, Text, Tokenizer};
 use super::perplexity::unigram_baseline;
 use super::{CausalLm, LanguageModel, checksum_of};
 use crate::error::invalid;
-use crate::families::{Gpt, GptConfig, Llama, LlamaConfig, Network};
+use crate::families::{Gpt, GptConfig, Inputs, Llama, LlamaConfig, Network};
 use crate::pretrained::Pretrained;
-use crate::train::{Metric, Preset, RecipeRun, RecipeSetup, Training, split_sizes};
+use crate::train::{FINE_TUNE, Metric, Preset, RecipeOptions, RecipeRun, RecipeSetup, Training, split_sizes};
 
 /// The steps over which the rate rises, unless that is more than a tenth of the run.
 const WARM_UP: usize = 100;
@@ -30,19 +30,31 @@ const TINY: Defaults = Defaults { context: 64, batch_size: 12, steps: 2000, rate
 const CHAR: Defaults = Defaults { context: 256, batch_size: 64, steps: 5000, rate: 1e-3 };
 const LARGE: Defaults = Defaults { context: 256, batch_size: 4, steps: 5000, rate: 6e-4 };
 
-pub const RECIPES: [Preset; 4] = [
+pub const RECIPES: [Preset; 8] = [
     preset("gpt-tiny", |setup| gpt(setup, TINY, GptConfig::tiny)),
     preset("gpt-char", |setup| gpt(setup, CHAR, GptConfig::char)),
     preset("gpt2", |setup| gpt(setup, LARGE, |vocabulary| GptConfig::gpt2().vocabulary(vocabulary))),
-    preset("llama", |setup| {
-        start(setup, LARGE, |vocabulary, context, device| {
-            Llama::new(&LlamaConfig::smollm2_135m().vocabulary(vocabulary).context(context), device).into()
-        })
-    }),
+    preset("llama", llama),
+    preset(FINE_TUNE, llama),
+    on_records("gpt2"),
+    on_records("llama"),
+    on_records(FINE_TUNE),
 ];
 
 const fn preset(name: &'static str, start: fn(RecipeSetup<'_>) -> Result<RecipeRun>) -> Preset {
-    Preset { name, data: DataKind::Text, options: &["encoding", "context", "tokenizer", "lora"], start }
+    let options = &["encoding", "context", "tokenizer", "lora", "lora_alpha", "lora_targets", "base", "adapter_only"];
+    Preset { name, data: DataKind::Text, options, start }
+}
+
+const fn on_records(name: &'static str) -> Preset {
+    let options = &["encoding", "context", "test_data", "lora", "lora_alpha", "lora_targets", "base", "adapter_only"];
+    Preset { name, data: DataKind::Records, options, start: super::chats::start }
+}
+
+fn llama(setup: RecipeSetup<'_>) -> Result<RecipeRun> {
+    start(setup, LARGE, |vocabulary, context, device| {
+        Llama::new(&LlamaConfig::smollm2_135m().vocabulary(vocabulary).context(context), device).into()
+    })
 }
 
 fn gpt(setup: RecipeSetup<'_>, defaults: Defaults, config: fn(usize) -> GptConfig) -> Result<RecipeRun> {
@@ -87,10 +99,7 @@ fn start(
     let mut model =
         setup.base.unwrap_or_else(|| Pretrained::for_text(build(tokenizer.len(), context, device), tokenizer.clone()));
     let task = model.task_as::<CausalLm>().expect("the base model's task was checked").clone();
-    model.task = Arc::new(CausalLm { held_out: (!data_format_1).then(|| checksum_of(&test)), ..task });
-    if let Some(rank) = options.lora {
-        model.add_lora(&Lora::new(rank))?;
-    }
+    adapt(&mut model, CausalLm { held_out: (!data_format_1).then(|| checksum_of(&test)), ..task }, options)?;
     let data = format!("{}, of {} kinds", split_sizes(train.len(), test.len(), "tokens"), tokenizer.len());
     let of_train = RecipeRun::checksum(&tokenizer.json(), bytemuck::cast_slice(train.ids()));
     let checksum =
@@ -99,18 +108,26 @@ fn start(
     let loader = Loader::new(windows, batch_size).shared_among(world).on(device);
     let world = world.clone();
     let training = Training::new(model, optimizer(rate, steps), loader, steps, |model, (ids, next)| {
-        model.forward(&ids).flatten(0, 1).cross_entropy(&next.flatten(0, 1))
+        model.cross_entropy(&model.hidden_states(Inputs::new(&ids)), &next)
     })
     .validated_in_passes(Metric::lower("val_loss"), move |model, pass| {
-        pass.baseline = pass.is_whole.then(|| unigram_baseline(test.ids()));
+        pass.baseline = pass.is_whole.then(|| unigram_baseline(&test.ids()[1..]));
         Ok(LanguageModel::of(model.network())?.perplexity_among(test.ids(), &world, pass)?.map(f64::ln))
     })
     .validate_every(VALIDATE_EVERY);
     Ok(RecipeRun { training, rate, unit: ("tokens", batch_size * context), data, notes, checksum })
 }
 
+/// Gives a model the task that it will be saved with, and the adapters that the options ask for.
+pub(super) fn adapt(model: &mut Pretrained, task: CausalLm, options: &RecipeOptions) -> Result<()> {
+    model.task = Arc::new(task);
+    let Some(rank) = options.lora else { return Ok(()) };
+    let lora = options.lora_alpha.iter().fold(Lora::new(rank), |lora, alpha| lora.alpha(alpha.0));
+    model.add_lora(&lora.targets(&options.lora_targets))
+}
+
 /// A linear rise, and a cosine to a tenth of the peak.
-fn optimizer(rate: f64, steps: usize) -> optim::AdamW {
+pub(super) fn optimizer(rate: f64, steps: usize) -> optim::AdamW {
     let rising = WARM_UP.min(steps / 10);
     let schedule =
         optim::Warmup::new(rising as u64, optim::Cosine::new(rate, (steps - rising) as u64).floor(rate / 10.0));

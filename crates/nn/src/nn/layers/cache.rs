@@ -1,6 +1,7 @@
 //! The key-value cache of one attention layer.
 
 use tefra_tensor::Tensor;
+use tefra_tensor::internal::SiteGuard;
 
 /// The keys and values that one attention layer has seen, for generating token by token.
 ///
@@ -46,6 +47,30 @@ impl KvCache {
     /// Forgets everything.
     pub fn clear(&mut self) {
         *self = Self::with_block(self.block);
+    }
+
+    /// Keeps only the first positions, as when a draft of several tokens is rejected.
+    ///
+    /// # Panics
+    /// If it has fewer.
+    #[track_caller]
+    pub fn truncate(&mut self, length: usize) {
+        assert!(length <= self.length, "truncate: the cache has {} positions, fewer than {length}", self.length);
+        let (_site, capacity) = (SiteGuard::here(), length.next_multiple_of(self.block));
+        let is_cut = |stored: &Tensor| Tensor::arange(capacity, &stored.device()).ge(length).unsqueeze(1);
+        self.change(|stored| stored.narrow(2, 0, capacity).masked_fill(&is_cut(stored), 0));
+        self.length = length;
+    }
+
+    /// Replaces the batch by these of its rows, which may repeat: to follow beams, or to drop sequences that have ended.
+    #[track_caller]
+    pub fn reorder(&mut self, rows: &Tensor) {
+        let _site = SiteGuard::here();
+        self.change(|stored| stored.index_select(0, rows));
+    }
+
+    fn change(&mut self, change: impl Fn(&Tensor) -> Tensor) {
+        self.stored = self.stored.take().map(|(keys, values)| (change(&keys), change(&values)));
     }
 
     /// Adds keys and values `[batch, heads, time, width]`, and returns all so far. Those are padded with zeros to whole

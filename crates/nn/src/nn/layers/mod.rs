@@ -89,6 +89,15 @@ pub enum LayerMut<'a> {
 }
 
 impl<'a> LayerMut<'a> {
+    /// The layer's weight.
+    pub fn weight(&self) -> &super::Param {
+        match self {
+            Self::Linear(layer) => layer.weight(),
+            Self::Conv2d(layer) => layer.weight(),
+            Self::Embedding(layer) => layer.weight(),
+        }
+    }
+
     /// The layers of a field, with its name before their paths.
     pub fn under(name: impl ToString, field: &'a mut (impl Module + ?Sized)) -> Vec<(String, Self)> {
         Self::prefixed(&name.to_string(), field.named_layers_mut())

@@ -1,5 +1,6 @@
-//! Layers whose weights are 8-bit integers.
+//! Layers whose weights are integers of 8 or 4 bits.
 
+mod blockwise;
 mod hook;
 mod layers;
 mod observer;
@@ -10,6 +11,7 @@ use std::fmt;
 use tefra_graph::GROUP_UNIT;
 use tefra_tensor::{Error, ErrorKind, Result};
 
+pub use self::blockwise::BlockFormat;
 use super::Module;
 
 /// What a quantized layer does with its input.

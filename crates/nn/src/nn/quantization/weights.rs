@@ -39,7 +39,7 @@ pub struct Scales {
 }
 
 /// A parameter that never has a gradient, with the scope id of the one that it replaces.
-fn frozen(content: Content, scope_id: u64) -> Param {
+pub fn frozen(content: Content, scope_id: u64) -> Param {
     Param { cell: Cell::new(false, content), scope_id }
 }
 

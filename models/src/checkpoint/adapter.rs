@@ -1,0 +1,137 @@
+//! LoRA adapters in the folders that PEFT reads and writes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tefra::nn::{Duplicate, LayerMut, Lora, Module, StateDict};
+use tefra::{Error, Result};
+use tefra_datasets::internal::replace_file;
+
+use super::files::Files;
+use super::{Config, Hub};
+use crate::error::invalid;
+use crate::pretrained::Pretrained;
+
+const CONFIG: &str = "adapter_config.json";
+const WEIGHTS: &str = "adapter_model.safetensors";
+/// What a training run writes, from its folder.
+pub const ADAPTER_FILES: [&str; 2] = ["adapter/adapter_config.json", "adapter/adapter_model.safetensors"];
+/// How each of an adapter's matrices ends its path, here and in PEFT.
+const MATRICES: [(&str, &str); 2] = [("lora.a.weight", "lora_A.weight"), ("lora.b.weight", "lora_B.weight")];
+
+/// Settings that Tefra lacks, with the value at which each does nothing.
+fn unimplemented() -> [(&'static str, Value); 12] {
+    [
+        ("peft_type", json!("LORA")),
+        ("bias", json!("none")),
+        ("lora_bias", json!(false)),
+        ("use_dora", json!(false)),
+        ("use_qalora", json!(false)),
+        ("rank_pattern", json!({})),
+        ("alpha_pattern", json!({})),
+        ("modules_to_save", json!([])),
+        ("target_parameters", json!([])),
+        ("layer_replication", Value::Null),
+        ("trainable_token_indices", Value::Null),
+        ("alora_invocation_tokens", Value::Null),
+    ]
+}
+
+impl Pretrained {
+    /// Writes the adapters of [`Pretrained::add_lora`] alone, as a folder that PEFT's `PeftModel.from_pretrained` opens.
+    pub fn save_adapter(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let (rank, alpha) =
+            self.lora.as_ref().ok_or_else(|| invalid("the model has no adapters to save"))?.rank_and_alpha();
+        if !self.is_causal() {
+            return Err(invalid(
+                "only a language model's adapters are saved alone, since any other's head is trained too",
+            ));
+        }
+        let (state, layers) = (self.state_dict(), self.linear_layers());
+        let (adapted, plain): (Vec<_>, Vec<_>) =
+            layers.iter().partition(|(path, _)| state.get(&format!("{path}.{}", MATRICES[0].0)).is_some());
+        let names = adapted.iter().flat_map(|(path, module)| matrix_names(path, module));
+        let tensors: StateDict = names.filter_map(|(own, theirs)| Some((theirs, state.get(&own)?.clone()))).collect();
+
+        // A layer goes by its last name, unless another of that name has no adapter.
+        let last_name = |module: &str| module.rsplit('.').next().unwrap_or_default().to_owned();
+        let ambiguous = BTreeSet::from_iter(plain.iter().map(|(_, module)| last_name(module)));
+        let target = |module: &String| {
+            Some(last_name(module)).filter(|name| !ambiguous.contains(name)).unwrap_or(module.clone())
+        };
+        let config = json!({
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": self.origin,
+            "r": rank,
+            "lora_alpha": if alpha.fract() == 0.0 { json!(alpha as u64) } else { json!(alpha) },
+            "lora_dropout": 0.0,
+            "bias": "none",
+            "target_modules": BTreeSet::from_iter(adapted.iter().map(|(_, module)| target(module))),
+            "fan_in_fan_out": adapted.iter().any(|(path, _)| self.layout.transposes(&format!("{path}.weight"), 2)),
+            "inference_mode": true,
+        });
+        tensors.save(folder.as_ref().join(WEIGHTS))?;
+        replace_file(&folder.as_ref().join(CONFIG), format!("{config:#}\n").as_bytes())
+    }
+
+    /// Adds the LoRA adapters in a folder of PEFT's, or in `hf:owner/name`, and freezes the rest. They can be trained on, with
+    /// no dropout. A setting that Tefra lacks is refused by name, and on an error nothing changes.
+    pub fn load_adapter(&mut self, source: impl AsRef<Path>) -> Result<()> {
+        let files = Files::of(source.as_ref(), Hub::from_env)?;
+        let lora = read_config(&Config::read(&files.require(CONFIG)?)?)?;
+        let path = files.require(WEIGHTS)?;
+        let (mut theirs, mut own, mut targets) =
+            (StateDict::load(&path, &self.device())?, StateDict::new(), BTreeSet::new());
+        for (layer, module) in self.linear_layers() {
+            for (name, tensor) in
+                matrix_names(&layer, &module).filter_map(|(own, name)| Some((own, theirs.remove(&name)?)))
+            {
+                own.insert(name, tensor);
+                targets.insert(layer.clone());
+            }
+        }
+        let unfit = |cause: &dyn std::fmt::Display| {
+            Error::invalid_file(&path, format_args!("it does not fit this model: {cause}"))
+        };
+        if let Some((name, _)) = theirs.iter().next() {
+            return Err(unfit(&format_args!("{name:?} belongs to none of its linear layers")));
+        }
+        if targets.is_empty() {
+            return Err(unfit(&"it has no tensors"));
+        }
+        let mut adapted = self.duplicate();
+        adapted.add_lora(&lora.targets(targets)).map_err(|error| unfit(&error))?;
+        let matrices = adapted.named_parameters().into_iter().filter(|(_, param)| param.is_trainable());
+        BTreeMap::from_iter(matrices).load_state_dict(&own).map_err(|error| unfit(&error))?;
+        adapted.register_paths();
+        *self = adapted;
+        Ok(())
+    }
+
+    /// Each one's path, and its name in `transformers`.
+    fn linear_layers(&self) -> Vec<(String, String)> {
+        let module =
+            |path: &str| self.layout.published_name(&format!("{path}.weight")).trim_end_matches(".weight").to_owned();
+        let mut network = self.network.duplicate();
+        let layers = network.named_layers_mut().into_iter().filter(|(_, layer)| matches!(layer, LayerMut::Linear(_)));
+        layers.map(|(path, _)| (path.clone(), module(&path))).collect()
+    }
+}
+
+/// What a layer's two matrices are called here and in PEFT.
+fn matrix_names(path: &str, module: &str) -> impl Iterator<Item = (String, String)> + use<> {
+    MATRICES.map(|(own, theirs)| (format!("{path}.{own}"), format!("base_model.model.{module}.{theirs}"))).into_iter()
+}
+
+/// The rank and the scale. The layers follow from the tensors.
+fn read_config(config: &Config) -> Result<Lora> {
+    unimplemented().into_iter().try_for_each(|(key, idle)| config.only(key, idle))?;
+    let start = config.get("init_lora_weights");
+    if start.and_then(Value::as_str).is_some_and(|method| !["gaussian", "eva", "orthogonal"].contains(&method)) {
+        return Err(config.unsupported("init_lora_weights", "that method changes the base model's weights"));
+    }
+    let (rank, alpha) = (config.size("r", 8)?, config.within("lora_alpha", 8.0, 1e-9..=1e9)?);
+    Ok(Lora::new(rank).alpha(if config.or("use_rslora", false)? { alpha * (rank as f64).sqrt() } else { alpha }))
+}
