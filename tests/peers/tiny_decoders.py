@@ -69,7 +69,10 @@ def expected(model: Any) -> dict[str, object]:
         logits = model(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits
         torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), targets.flatten()).backward()
     greedy = {"max_new_tokens": 16, "do_sample": False}
-    penalized = [model.generate(torch.tensor([row]), repetition_penalty=1.5, **greedy)[0, len(row) :] for row in rows]
+    penalized = [
+        model.generate(row, attention_mask=torch.ones_like(row), repetition_penalty=1.5, **greedy)[0, row.shape[1] :]
+        for row in (torch.tensor([row]) for row in rows)
+    ]
     return {
         "logits": [round(float(x), 6) for x in logits[mask == 1][:, :3].flatten()],
         "gradients": {name.removeprefix("model."): sketch(param.grad) for name, param in model.named_parameters()},

@@ -10,7 +10,9 @@ use tefra::nn::StateDict;
 use tefra::prelude::*;
 use tefra::trace::Trace;
 use tefra::{RandomState, Result};
-use tefra_datasets::{Images, Preprocessing, ResizeMode, Table, TableOptions, Text, Tokenizer};
+use tefra_datasets::{
+    ChatReader, ChatTemplate, Dataset, Images, Preprocessing, ResizeMode, Table, TableOptions, Text, Tokenizer,
+};
 use tefra_models::{Gpt, GptConfig, Mlp, Pretrained, QuantizeOptions, Sampling, SavedRun};
 
 /// A reader, with the first use of what it has read.
@@ -34,7 +36,16 @@ macro_rules! checkpoint {
     ($($path:literal),*) => { [$(($path, include_bytes!(concat!("../peers/checkpoints/", $path)).as_slice())),*] };
 }
 
-static CHECKPOINTS: [(&str, &[u8]); 11] = checkpoint![
+static CHECKPOINTS: [(&str, &[u8]); 20] = checkpoint![
+    "chats.parquet",
+    "gemma3/config.json",
+    "gemma3/model.safetensors",
+    "gemma3/tokenizer.json",
+    "qwen2/config.json",
+    "qwen2/model.safetensors",
+    "qwen2/tokenizer.json",
+    "llama-adapter/adapter_config.json",
+    "llama-adapter/adapter_model.safetensors",
     "gpt2/config.json",
     "gpt2/model.safetensors",
     "gpt2/tokenizer.json",
@@ -49,6 +60,9 @@ static CHECKPOINTS: [(&str, &[u8]); 11] = checkpoint![
 ];
 
 const TABLE: &str = "Sales;;\nsize;town;kind\n1.000,5;\"Ulm\";b\n;Bonn;a\n12 $;Ulm;b\n(3);Bonn;a\nTotal;;4\n";
+const RECORDS: &str = r#"{"messages":[{"role":"user","content":"a"},{"role":"assistant","content":"b","weight":1}]}
+{"instruction":"a","input":"b","output":"\u00e9"}"#;
+const TEMPLATE: &str = "{% for m in messages[:9] %}{{ m.role[0] ~ m.content.strip() * 2 }};{% endfor %}{% if add_generation_prompt %}a{% endif %}";
 const RUN: &str = r#"{"version":1,"recipe":{"name":"mlp","length":{"steps":3},"learning_rate":"1e-3","seed":0},
     "device":"cpu","save_every":2,"facts":{"steps":3}}"#;
 
@@ -79,6 +93,28 @@ pub static READERS: &[Reader] = &[
         name: "llama-config",
         samples: || files("llama/config.json"),
         read: |b, at| model("llama/config.json", b, at),
+    },
+    Reader {
+        name: "gemma3-config",
+        samples: || files("gemma3/config.json"),
+        read: |b, at| model("gemma3/config.json", b, at),
+    },
+    Reader {
+        name: "qwen2-config",
+        samples: || files("qwen2/config.json"),
+        read: |b, at| model("qwen2/config.json", b, at),
+    },
+    Reader { name: "adapter-config", samples: || files("llama-adapter/adapter_config.json"), read: read_adapter },
+    Reader { name: "chat-template", samples: || vec![TEMPLATE.into()], read: read_template },
+    Reader {
+        name: "jsonl",
+        samples: || vec![RECORDS.into()],
+        read: |b, at| read_records(&write(at, "a.jsonl", b), TEMPLATE),
+    },
+    Reader {
+        name: "parquet",
+        samples: || files("chats.parquet"),
+        read: |b, at| read_records(&write(at, "a.parquet", b), TEMPLATE),
     },
     Reader {
         name: "resnet-config",
@@ -198,6 +234,23 @@ fn read_image(bytes: &[u8], folder: &Path) -> Result<()> {
 fn read_tokenizer(bytes: &[u8], folder: &Path) -> Result<()> {
     let tokenizer = Tokenizer::load(write(folder, "tokenizer.json", bytes))?;
     tokenizer.decode(&tokenizer.encode_prompt("ab \u{e9}")?).map(drop)
+}
+
+fn read_records(path: &Path, template: &str) -> Result<()> {
+    let tokenizer = Tokenizer::from_json(&String::from_utf8_lossy(&files("gpt2/tokenizer.json")[0]))?;
+    let template = ChatTemplate::new(template, [("eos_token", ";")])?;
+    ChatReader::new(&tokenizer, 64).template(&template).whole(path)?.0.batch(&[0], &cpu()).map(drop)
+}
+
+fn read_template(bytes: &[u8], folder: &Path) -> Result<()> {
+    read_records(&write(folder, "a.jsonl", RECORDS.as_bytes()), &String::from_utf8_lossy(bytes))
+}
+
+fn read_adapter(bytes: &[u8], folder: &Path) -> Result<()> {
+    model("llama/", &[], folder)?;
+    write(folder, "adapter_config.json", bytes);
+    write(folder, "adapter_model.safetensors", &files("llama-adapter/adapter_model.safetensors")[0]);
+    Pretrained::open(folder, &cpu())?.load_adapter(folder)
 }
 
 /// Opens and uses one of the small checkpoints, with other bytes for one of its files.

@@ -11,7 +11,7 @@ use tefra_models::{Bench, Llama, LlamaConfig, Recipe, Scale, Workload};
 use tefra_tests::{alone, device, floats};
 
 /// A GPU with these fields in its main and its shared memory. `Far` can be reached, but not left.
-fn card(main: &str, shared: &str) -> Machine {
+pub fn card(main: &str, shared: &str) -> Machine {
     let text = format!(
         "Memory Main {{ {main} bandwidth: 100 GB/s }}
          Memory Shared {{ within: Memory::Main, scope: sm, replicas: 2, {shared} }}
@@ -298,13 +298,18 @@ fn a_step_of_seven_billion_parameters_is_traced_without_memory() {
             assert_says(loss.item::<f32>().unwrap_err(), &["computes nothing"]);
         }
         recording.finish().unwrap();
+        let flushes = || dry.counters().plan_hits + dry.counters().plans_built;
+        let (before, loss) = (flushes(), model.forward(&ids).flatten(0, 1).cross_entropy(&ids.flatten(0, 1)));
+        optimizer.step(&mut model, loss.backward()).unwrap();
+        assert_eq!(flushes(), before + 1, "weights and their state do not cut a step into several plans");
 
         let trace = Trace::open(&path).unwrap();
         let [small, large] = ["h100", "mi300x"].map(|name| trace.fit(&Machine::load(name).unwrap()).unwrap());
         // The weights and the optimizer's two moments alone take 12 bytes a parameter.
         assert!(!small.fits && small.peak_bytes > 12 * parameters && large.fits, "{small}\n{large}");
-        // A weight is in three GEMMs, each of which moves its 4 bytes and does two operations for each token.
-        let arithmetic = 3.0 * parameters as f64 * (2.0 * 512.0 / 66.9e9 + 4.0 / 3.35e9);
+        // A weight is in three GEMMs, each of which moves its 4 bytes and does two operations for each token. The last has
+        // the update fused into it, and so moves 24 bytes in their place.
+        let arithmetic = parameters as f64 * (3.0 * 2.0 * 512.0 / 66.9e9 + (4.0 + 4.0 + 24.0) / 3.35e9);
         assert!((small.ms_bound_by(Bound::Arithmetic) / arithmetic - 1.0).abs() < 0.05, "{small}");
     });
 }

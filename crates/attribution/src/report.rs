@@ -187,6 +187,16 @@ impl Report {
                     .into(),
             );
         }
+        let recomputed = self.by_kernel.iter().filter(|row| row.name.ends_with(tefra_decisions::RECOMPUTED));
+        if let Some(ms) = recomputed.map(|row| row.ms).reduce(|sum, ms| sum + ms) {
+            let busy = self.gpu_busy_ms.filter(|&busy| busy > 0.0);
+            let cost =
+                busy.map_or(String::new(), |busy| format!(" That took {:.0}% of the busy time.", 100.0 * ms / busy));
+            notices.push(format!(
+                "Memory was short, so the kernels marked {} ran a second time, in the backward pass.{cost}",
+                tefra_decisions::RECOMPUTED
+            ));
+        }
         if self.isolated && self.detail.is_gpu {
             notices.push(
                 "Isolated: dispatches ran one at a time, so each figure is exact and the whole is slower.".into(),

@@ -47,6 +47,10 @@ pub struct Arguments {
     #[arg(long, value_name = "P", value_parser = dtype([DType::F32, DType::BF16, DType::F16]))]
     precision: Option<DType>,
 
+    /// The most memory in tensors, such as 8GiB. A step that needs more recomputes activations [default: TEFRA_MEMORY_LIMIT]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    memory_limit: Option<usize>,
+
     #[command(flatten)]
     device: DeviceOption,
 
@@ -55,6 +59,10 @@ pub struct Arguments {
 
     #[command(flatten)]
     profile: ProfileOptions,
+}
+
+fn size(text: &str) -> Result<usize, &'static str> {
+    tefra::internal::parse_size(text).ok_or("expected bytes, or a size such as 256MiB")
 }
 
 impl Arguments {
@@ -73,7 +81,11 @@ pub fn run(arguments: Arguments) -> Outcome {
     let workload = arguments.workload()?;
     let device = arguments.device.open()?;
     let precision = arguments.precision.unwrap_or(workload.precision());
-    let predicted = arguments.machine.declare(&device)?.map(|machine| workload.fit(precision, &machine)).transpose()?;
+    let predicted = arguments
+        .machine
+        .declare(&device)?
+        .map(|machine| workload.fit_within(precision, &machine, arguments.memory_limit))
+        .transpose()?;
     if device.report().device_type == DeviceType::Dry {
         let fit =
             predicted.ok_or(Failure::Usage("the dry device can only predict; name a machine with --machine".into()))?;
@@ -81,6 +93,7 @@ pub fn run(arguments: Arguments) -> Outcome {
             json!({ "workload": workload.name(), "device": "dry", "precision": precision.name(), "predicted": fit });
         return Ok(Report::new(fit.to_string(), object).succeeds_if(fit.fits));
     }
+    arguments.memory_limit.into_iter().for_each(|bytes| device.set_memory_limit(Some(bytes)));
     let started = Instant::now();
     let mut bench = Bench::in_precision(workload, precision, &device)?.window(arguments.window);
     let extent = match (workload, workload.size()) {

@@ -9,3 +9,6 @@ pub use explanation::{
     CacheMiss, Explanation, FlushRecord, Forecast, MemoryRole, PeakBuffer, PlanDecision, Predicted, StepInfo,
 };
 pub use log::{DecisionLog, LogEntry};
+
+/// How the label of a step ends, if it repeats work of the forward pass to save memory.
+pub const RECOMPUTED: &str = "(recomputed)";

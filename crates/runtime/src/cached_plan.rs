@@ -17,4 +17,8 @@ pub(crate) struct CachedPlan {
     pub summary: Arc<GraphSummary>,
     /// The sites of its last logged run, which the next run shares if they are the same.
     pub sites: Mutex<Arc<[Site]>>,
+    /// The bytes that a launch allocates.
+    pub bytes: usize,
+    /// A slower plan for when those are not left, and the room that it was made for.
+    pub frugal: Mutex<Option<(Arc<CachedPlan>, usize)>>,
 }

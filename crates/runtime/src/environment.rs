@@ -32,7 +32,7 @@ pub(crate) fn memory_limit() -> Result<usize> {
 }
 
 /// Reads a size such as `268435456`, `256MiB` or `1.5 GB`.
-fn parse_size(text: &str) -> Option<usize> {
+pub fn parse_size(text: &str) -> Option<usize> {
     let (number, unit) = text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
     let prefixes = ["k", "m", "g", "t"].into_iter().zip(1..);
     let mut units = prefixes

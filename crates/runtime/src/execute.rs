@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tefra_decisions::{CacheMiss, Explanation, FlushRecord, LogEntry};
 use tefra_graph::{DispatchIds, Site};
-use tefra_plan::{Launch, Memory};
+use tefra_plan::{Capabilities, Launch, Memory};
 use tefra_profiler::HostActivity;
 use tefra_schedule::{Pricing, Request, Schedule, ScheduleError};
 
@@ -19,6 +19,8 @@ use crate::{Device, Error, ErrorKind, Faults, Flush, LaunchResult, Result, Value
 /// The least and the most of the host's memory that cached plans may take.
 const MIN_PLAN_BYTES: usize = 16 << 20;
 const MAX_PLAN_BYTES: usize = 512 << 20;
+/// A plan that recomputes leaves one part in so many of the free memory unused.
+const ROOM_MARGIN: usize = 128;
 
 impl Flush<'_> {
     /// Adds the pending operations to an error.
@@ -65,6 +67,7 @@ impl Device {
         let request = Request { graph: flush.graph, inputs: &layouts, outputs: flush.outputs };
         let explains = explain || self.decisions().capacity() > 0;
         let (cached, miss) = self.plan_for(flush, request, explains)?;
+        let cached = self.within_memory(cached, flush, request)?;
         let mut kernels = cached.kernels.lock();
         let (has_changed, compiled, runs) = (self.advance(&mut kernels, flush)?, kernels.current.clone(), kernels.runs);
         drop(kernels);
@@ -101,7 +104,19 @@ impl Device {
     }
 
     fn schedule(self, request: Request<'_>, site: Site, explains: bool) -> Result<(Schedule, Option<Arc<Pricing>>)> {
-        let passes = if explains { tefra_schedule::schedule } else { tefra_schedule::schedule_unexplained };
+        self.schedule_by(
+            request,
+            site,
+            if explains { tefra_schedule::schedule } else { tefra_schedule::schedule_unexplained },
+        )
+    }
+
+    fn schedule_by(
+        self,
+        request: Request<'_>,
+        site: Site,
+        passes: impl Fn(Request<'_>, &Capabilities) -> Result<Schedule, ScheduleError>,
+    ) -> Result<(Schedule, Option<Arc<Pricing>>)> {
         let make = || passes(request, &self.planning_capabilities());
         let schedule = self.profiler().host(HostActivity::Schedule, site, make).map_err(|error| match error {
             ScheduleError::TooLarge { node, .. } => {
@@ -151,17 +166,47 @@ impl Device {
         }
         let (schedule, pricing) = self.schedule(request, flush.site, explains || self.declared_machine().is_some())?;
         let bytes = schedule.host_bytes();
-        let kernels =
-            self.profiler().host(HostActivity::Compile, flush.site, || self.start_specialization(schedule, flush))?;
-        let cached = Arc::new(CachedPlan {
-            kernels: kernels.into(),
-            pricing,
-            summary: GraphSummary::of(flush.graph).into(),
-            sites: Mutex::default(),
-        });
-        self.0.counters.plans_built.add(1);
+        let cached = self.build(schedule, pricing, flush)?;
         self.0.plans.lock().insert(request, cached.clone(), bytes, self.plan_budget());
         Ok((cached, miss))
+    }
+
+    fn build(self, schedule: Schedule, pricing: Option<Arc<Pricing>>, flush: Flush<'_>) -> Result<Arc<CachedPlan>> {
+        let bytes = schedule.allocated_bytes();
+        let kernels =
+            self.profiler().host(HostActivity::Compile, flush.site, || self.start_specialization(schedule, flush))?;
+        self.0.counters.plans_built.add(1);
+        let summary = GraphSummary::of(flush.graph).into();
+        Ok(Arc::new(CachedPlan {
+            kernels: kernels.into(),
+            pricing,
+            summary,
+            sites: Mutex::default(),
+            bytes,
+            frugal: Mutex::default(),
+        }))
+    }
+
+    /// The plan, or if that would not fit in the memory that is left, one that recomputes as much as it must.
+    fn within_memory(self, plan: Arc<CachedPlan>, flush: Flush<'_>, request: Request<'_>) -> Result<Arc<CachedPlan>> {
+        let room = self.memory_left();
+        if plan.bytes <= room {
+            return Ok(plan);
+        }
+        let mut frugal = plan.frugal.lock();
+        if let Some((frugal, _)) =
+            frugal.as_ref().filter(|(frugal, made_for)| frugal.bytes <= room || *made_for <= room)
+        {
+            return Ok(frugal.clone());
+        }
+        // A loader's batches come and go, and must not each bring a new plan.
+        let budget = room - room / ROOM_MARGIN;
+        let passes =
+            |request: Request<'_>, capabilities: &_| tefra_schedule::schedule_within(request, capabilities, budget);
+        let (schedule, pricing) = self.schedule_by(request, flush.site, passes)?;
+        let built = self.build(schedule, pricing, flush)?;
+        *frugal = Some((built.clone(), room));
+        Ok(built)
     }
 
     /// On the CPU, plans take the tensors' memory, and making one again costs less than on a GPU.

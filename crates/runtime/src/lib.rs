@@ -25,7 +25,7 @@ mod weak_id;
 
 pub use backends::{all_reports, vulkan_reports, vulkan_unavailable};
 pub use device::Device;
-pub use environment::read_metrics_variable;
+pub use environment::{parse_size, read_metrics_variable};
 pub use error::{Error, ErrorKind, Result};
 pub use faults::{Faults, Receipt};
 pub use flush::Flush;

@@ -135,10 +135,15 @@ impl Value {
         Ok(())
     }
 
+    /// Whether dropping it would free its memory.
+    pub fn is_last_reference(&self) -> bool {
+        Arc::strong_count(&self.storage) == 1
+    }
+
     /// Whether a flush may overwrite it, because nothing else can see its memory, and it is in the main space.
     pub fn is_donated(&self) -> bool {
         let whole = self.offset == 0 && self.storage.bytes == self.dense_bytes();
-        whole && Arc::strong_count(&self.storage) == 1 && self.space().is_none()
+        whole && self.is_last_reference() && self.space().is_none()
     }
 
     /// Whether a value other than its own clones lies in the same memory, as a view does.

@@ -1,5 +1,7 @@
-//! From a graph to a plan, by pure passes: simplify, lower to kernels, fuse, order, plan memory, batch, check. The plan cache
-//! wraps them. This crate knows no back end and no profiler, and never looks at a scalar's value.
+//! From a graph to a plan, by pure passes: simplify, lower to kernels, fuse, order, plan memory, batch, check. Under a memory
+//! budget, recomputation comes first. The plan cache wraps them.
+//!
+//! This crate knows no back end and no profiler, and never looks at a scalar's value.
 
 mod cache;
 mod check;
@@ -14,6 +16,7 @@ mod machine_limits;
 mod memory;
 mod order;
 mod pricing;
+mod recompute;
 mod request;
 mod retile;
 mod schedule;
@@ -24,13 +27,17 @@ mod tests;
 mod tiling;
 
 pub use cache::PlanCache;
+use kernel::KernelIr;
 pub use lower::DIVISOR_CHECK_SIZE;
 pub use machine_limits::{Refusal, narrowed};
+use order::Lookahead;
 pub use pricing::Pricing;
+pub use recompute::schedule_within;
 pub use request::{InputLayout, InputStart, Request};
 pub use retile::TunedTile;
 pub use schedule::{Output, Schedule, ScheduleError};
 pub use shape_history::ShapeHistory;
+use simplify::Simplified;
 use tefra_plan::Capabilities;
 pub use tiling::tile_candidates;
 
@@ -46,11 +53,28 @@ pub fn schedule_unexplained(request: Request<'_>, capabilities: &Capabilities) -
 
 fn run_passes(request: Request<'_>, capabilities: &Capabilities, explains: bool) -> Result<Schedule, ScheduleError> {
     request.graph.validate().map_err(ScheduleError::Invalid)?;
-    let simplified = simplify::simplify(request);
-    let mut ir = lower::lower(request, &simplified, capabilities)?;
+    let ir = lower_and_fuse(request, &simplify::simplify(request), capabilities, explains)?;
+    finish(ir, request, capabilities, if capabilities.gpu.is_some() { Lookahead::Wide } else { Lookahead::None })
+}
+
+fn lower_and_fuse(
+    request: Request<'_>,
+    simplified: &Simplified,
+    capabilities: &Capabilities,
+    explains: bool,
+) -> Result<KernelIr, ScheduleError> {
+    let mut ir = lower::lower(request, simplified, capabilities)?;
     ir.explains = explains;
-    fuse::fuse(&mut ir, request.graph, capabilities.gpu.as_ref())?;
-    order::order(&mut ir, capabilities.gpu.is_some());
+    fuse::fuse(&mut ir, request.graph, capabilities.gpu.as_ref()).map(|()| ir)
+}
+
+fn finish(
+    mut ir: KernelIr,
+    request: Request<'_>,
+    capabilities: &Capabilities,
+    lookahead: Lookahead,
+) -> Result<Schedule, ScheduleError> {
+    order::order(&mut ir, lookahead);
     let memory = memory::plan(&mut ir, request, capabilities);
     let mut schedule = emit::emit(ir, memory, request, capabilities);
     schedule.bounds = check::check(&schedule, request.inputs.len()).map_err(ScheduleError::Unsound)?;

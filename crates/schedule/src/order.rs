@@ -112,12 +112,23 @@ impl<'a> Chains<'a> {
     }
 }
 
+/// How far kernels may run ahead of the serial order.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lookahead {
+    None,
+    /// Only small ones do, since memory is short.
+    Least,
+    Wide,
+}
+
 /// Sets the kernels' levels. Each kernel's `after` must list all that it depends on.
-pub fn order(ir: &mut KernelIr, is_gpu: bool) {
+pub fn order(ir: &mut KernelIr, lookahead: Lookahead) {
     let chains = Chains::new(ir);
     let mut order = chains.order(|_, _| false);
-    if is_gpu {
-        let (widest, allowance) = (chains.order(|_, _| true).peak(), MIN_ALLOWANCE.max(order.peak() / 2));
+    if lookahead != Lookahead::None {
+        let allowance =
+            if lookahead == Lookahead::Wide { MIN_ALLOWANCE.max(order.peak() / 2) } else { order.peak() / 128 };
+        let widest = chains.order(|_, _| true).peak();
         if widest <= order.peak() + allowance {
             return;
         }

@@ -90,6 +90,11 @@ impl Schedule {
         graph.scalars().iter().copied().chain(extras).collect()
     }
 
+    /// The bytes that a launch allocates.
+    pub fn allocated_bytes(&self) -> usize {
+        self.allocations.iter().copied().fold(0, usize::saturating_add)
+    }
+
     /// About how much of the host's memory it takes, with the program that a back end makes of it.
     pub fn host_bytes(&self) -> usize {
         let of_step = |step: &Step| {

@@ -37,6 +37,7 @@ pub use tefra_tensor::{
 pub mod internal {
     pub use tefra_nn::internal::enter;
     pub use tefra_ranks::{RankInfo, Transport};
+    pub use tefra_runtime::parse_size;
     pub use tefra_tensor::internal::{FlushReason, SiteGuard, current_site, flush_because};
     pub use tefra_trace::{forbid_data, ignore_environment, parse_steps};
 }

@@ -20,7 +20,7 @@ use crate::head_start::HeadStart;
 
 /// A training step of a large transformer records a few thousand nodes.
 const NODE_BUDGET: usize = 1 << 16;
-/// Pending operations keep their inputs alive. Those of a GPT-2 step are 1.5 GB.
+/// The most memory that only pending operations keep alive, such as batches that the script has dropped.
 const BYTE_BUDGET: usize = 8 << 30;
 /// An early flush writes what the script holds at that moment, which might otherwise have stayed in registers.
 const HEAD_START_BYTES: usize = 4 << 20;
@@ -104,6 +104,7 @@ struct PendingGraph {
     epoch: u64,
     graph: Graph,
     inputs: Vec<Value>,
+    /// At least what a flush would free of those.
     input_bytes: usize,
     /// The result of each pending operation. Those with another handle at the flush are its outputs.
     handles: Vec<(NodeId, Arc<TensorData>)>,
@@ -203,7 +204,24 @@ impl PendingGraph {
             self.head_start.give_up();
         }
         let over_nodes = (self.graph.nodes().len() >= NODE_BUDGET).then_some(FlushReason::NodeBudget);
+        if self.input_bytes >= BYTE_BUDGET {
+            self.input_bytes = self.bytes_held_alone();
+        }
         over_nodes.or((self.input_bytes >= BYTE_BUDGET).then_some(FlushReason::ByteBudget))
+    }
+
+    /// Weights and optimizer state do not count: their cells hold them, or will hold what is committed in their place.
+    #[cold]
+    fn bytes_held_alone(&self) -> usize {
+        let mut bytes = Vec::from_iter(
+            self.inputs.iter().map(|value| if value.is_last_reference() { value.held_bytes() } else { 0 }),
+        );
+        for commit in self.graph.nodes().iter().filter(|node| node.op == Op::Commit) {
+            if let Op::Input(number) = self.graph[commit.inputs[1]].op {
+                bytes[number as usize] = 0;
+            }
+        }
+        bytes.iter().sum()
     }
 
     #[cold]

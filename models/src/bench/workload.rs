@@ -151,7 +151,13 @@ impl Workload {
 
     /// What a machine file predicts for it, in a precision. Nothing is computed.
     pub fn fit(self, precision: DType, machine: &Machine) -> Result<Fit> {
+        self.fit_within(precision, machine, None)
+    }
+
+    /// As [`Workload::fit`], under a [memory limit](Device::set_memory_limit).
+    pub fn fit_within(self, precision: DType, machine: &Machine, limit: Option<usize>) -> Result<Fit> {
         machine::rehearse(machine, |device| {
+            device.set_memory_limit(limit);
             Bench::in_precision(self, precision, device)?.run(self.period().max(REHEARSED_STEPS - 1)).map(drop)
         })
     }

@@ -4,6 +4,7 @@ mod early_flush;
 mod head_start;
 mod kernels;
 mod memory;
+mod recomputation;
 mod recurrences;
 mod slices;
 mod specializing;

@@ -1,7 +1,10 @@
 //! Models' folders: opening, using, changing and saving them. `peers/tiny_checkpoints.py` made the small ones.
 
+mod adapters;
+mod chats;
 mod checkpoints;
 mod decoders;
+mod generation;
 mod hub;
 mod inputs;
 mod language;

@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use tefra::ErrorKind;
+use tefra_datasets::Dataset;
 use tefra_tests::shared_data;
 
 use super::*;
@@ -78,4 +79,31 @@ fn fine_tuning_gpt2_gives_pytorchs_losses() {
         loss.item().unwrap()
     });
     assert_within(0.02, &losses, &list(&case["losses"]));
+}
+
+#[test]
+fn twenty_lora_steps_on_packed_chats_follow_pefts_losses_on_padded_ones() {
+    let case = read_json("peers/lora_losses.json");
+    let Some(data) = shared_data("data/instructions.jsonl").filter(|_| tefra_tests::device() == device()) else {
+        return;
+    };
+    let Some(mut model) = model_of(&case) else { return };
+    model.add_lora(&tefra_models::Lora::new(8)).unwrap();
+    for (_, param) in model.named_parameters().iter().filter(|(path, _)| path.ends_with("lora.a.weight")) {
+        let sines = Tensor::arange(param.numel(), &device()).to_dtype(DType::F32).sin() * 0.05;
+        param.assign(&sines.reshape(param.shape())).unwrap();
+    }
+    let (text, file) = (fs::read_to_string(data).unwrap(), tempfile::NamedTempFile::new().unwrap());
+    let lines = Vec::from_iter(
+        text.lines().filter(|line| line.chars().count() as u64 <= case["max_characters"].as_u64().unwrap()),
+    );
+    let mut optimizer = optim::AdamW::new(1e-3).weight_decay(0.0);
+    for (chats, want) in lines.chunks(2).zip(list::<f32>(&case["losses"])) {
+        fs::write(&file, chats.join("\n")).unwrap();
+        let (rows, _) = model.chat_reader(256).unwrap().whole(&file).unwrap();
+        let (loss, _) = model.packed_loss(&rows.batch(&Vec::from_iter(0..rows.len()), &device()).unwrap());
+        optimizer.step(&mut model, loss.backward()).unwrap();
+        let got = loss.item::<f32>().unwrap();
+        assert!((got / want - 1.0).abs() < 1e-3, "{got}, where PEFT has {want}");
+    }
 }

@@ -1,6 +1,7 @@
 //! The `tefra` command, run as users run it. `TEFRA_BIN` names another binary to test.
 
 mod bench;
+mod chats;
 mod devices;
 mod encodings;
 mod faults;

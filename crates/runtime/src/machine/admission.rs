@@ -87,6 +87,22 @@ impl Device {
         bytes.clamp(0, u64::MAX.into()) as u64
     }
 
+    /// The bytes that a launch can still allocate: within the limit, the declared machine, and the device itself. A driver
+    /// and a display take some of that, which the device does not report.
+    pub(crate) fn memory_left(self) -> usize {
+        const KEPT_FOR_OTHERS: u64 = 16;
+        let (live, capacity) = (self.0.counters.live_bytes.get(), |machine: &Machine| {
+            machine.main().capacity.map_or(u64::MAX, |size| size.0)
+        });
+        let own = capacity(self.derived_machine());
+        let mut left =
+            (own - own / KEPT_FOR_OTHERS).min(self.0.memory_limit.load(Ordering::Relaxed) as u64).saturating_sub(live);
+        if self.0.machine.in_use.load(Ordering::Relaxed) {
+            left = left.min(capacity(&self.machine()).saturating_sub(self.main_space_bytes()));
+        }
+        left as usize
+    }
+
     /// Refuses what is not admitted, and warns once of what only `overcommit` lets in.
     fn enforce(self, machine: &Machine, admission: &Admission, detail: impl FnOnce() -> String) -> Result<()> {
         if !admission.admitted {

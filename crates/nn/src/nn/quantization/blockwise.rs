@@ -57,7 +57,7 @@ struct Blocks {
 
 impl Linear {
     /// Replaces the weight by codes of 8 or 4 bits, and freezes it for good. Gradients still pass to the input, so the layer
-    /// can have an [adapter](crate::nn::Lora). It fails, and changes nothing, unless the weight is finite floats in whole blocks.
+    /// can have an [adapter](crate::nn::Lora). It fails, and changes nothing, unless the weight is floats in whole blocks.
     ///
     /// ```
     /// # use tefra::prelude::*;
@@ -78,9 +78,6 @@ impl Linear {
         }
         let blocks = self.weight.value().detach().reshape([-1, BlockFormat::BLOCK as isize]);
         let absmax = Buffer::from_tensor(&blocks.abs().amax(keepdim(-1)));
-        if !absmax.value().amax(..).to_dtype(DType::F32).item::<f32>()?.is_finite() {
-            return refuse("its weight holds a NaN or an infinity");
-        }
         let codes = {
             let normalized = blocks.to_dtype(DType::F32) / absmax.value().to_dtype(DType::F32).clamp_min(TINY);
             match format {
