@@ -14,6 +14,10 @@ const MAX_PARTIALS: usize = 1024;
 /// The longest sum that is left in one piece. A bound on the length is also one on the rounding error.
 const MAX_CHUNK: usize = 65_536;
 
+/// A GEMM that needs shorter split-K partitions to fill the device is so small that the host bounds its step. A second
+/// dispatch and its memory then gain nothing.
+const MIN_PARTITION: usize = 96;
+
 /// The length of the chunks of a scan.
 pub const SCAN_CHUNK: usize = 1024;
 
@@ -79,8 +83,7 @@ const TUNED_TILES: [Tile; 4] =
 /// The cycles that a GEMM of sizes `[batch, m, n, k]` is expected to take among other kernels, with the one that adds up
 /// its split-K partitions.
 pub fn cycles(units: usize, sizes @ [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usize) -> f64 {
-    // With the host's time to record it, by which the smallest steps are bound.
-    const SECOND_KERNEL: f64 = 8500.0;
+    const SECOND_KERNEL: f64 = 6000.0;
     const PER_PARTIAL_SUM: f64 = 0.25;
     // The first K step misses the instruction cache.
     const COLD_SLOWDOWN: f64 = 6.0;
@@ -123,7 +126,10 @@ fn warm_cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: us
 /// The cheapest tile and split-K partition size.
 pub fn gemm(gpu: &GpuLimits, sizes: [usize; 4]) -> (Tile, usize) {
     let fitting = TILES.into_iter().filter(|tile| tile.fits(gpu));
-    cheapest(gpu, (sizes, None), fitting, &[0, 1, 2, 4], cycles).expect("the smallest tile fits every device")
+    let cost = |units, sizes: [usize; 4], tile, chunk| {
+        if chunk < sizes[3].min(MIN_PARTITION) { f64::INFINITY } else { cycles(units, sizes, tile, chunk) }
+    };
+    cheapest(gpu, (sizes, None), fitting, &[0, 1, 2, 4], cost).expect("the smallest tile fits every device")
 }
 
 /// The same in a loop whose next kernel adds up the partitions, of which there may be so many. They then cost less than
@@ -178,6 +184,11 @@ mod tests {
     fn a_small_gemm_is_sliced_and_a_large_one_is_not() {
         assert_eq!(gemm(&LARGE, [1, 768, 128, 512]), (Tile::simt([32, 32, 32], [4, 4], 4), 512));
         assert_eq!(gemm(&LARGE, [1, 8192, 2048, 512]).0.slices(), 1);
+    }
+
+    #[test]
+    fn a_tiny_gemm_is_not_split() {
+        assert_eq!(gemm(&LARGE, [1, 64, 128, 784]).1, 784);
     }
 
     #[test]
