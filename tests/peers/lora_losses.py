@@ -6,7 +6,6 @@ python3 lora_losses.py instructions.jsonl > lora_losses.json
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
 import peft
 import torch
@@ -17,7 +16,7 @@ STEPS, RANK, RATE = 20, 8, 1e-3
 MAX_CHARACTERS = 400
 
 
-def example(tokenizer: Any, messages: list[dict[str, str]]) -> tuple[torch.Tensor, torch.Tensor]:
+def example(tokenizer: hf.PreTrainedTokenizerBase, messages: list[dict[str, str]]) -> tuple[torch.Tensor, torch.Tensor]:
     """The ids and the labels. Neither the prompt nor the newline after the reply is learned."""
     ids = torch.tensor(tokenizer.apply_chat_template(messages)["input_ids"])
     prompt = len(tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"])
@@ -36,7 +35,8 @@ def main() -> None:
     optimizer = torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], RATE, weight_decay=0)
     losses = []
     for step in range(STEPS):
-        ids, labels = zip(*(example(tokenizer, json.loads(line)["messages"]) for line in lines[2 * step :][:2]), strict=True)
+        examples = [example(tokenizer, json.loads(line)["messages"]) for line in lines[2 * step :][:2]]
+        ids, labels = zip(*examples, strict=True)
         pad = torch.nn.utils.rnn.pad_sequence
         loss = model(pad(list(ids), True), labels=pad(list(labels), True, -100)).loss
         loss.backward()

@@ -1,4 +1,4 @@
-"""Write what `transformers`, PEFT and Arrow make of small chats: ids through some templates, an adapter, a Parquet file.
+"""Write what `transformers`, PEFT and Arrow make of small chats: ids through templates, an adapter, a Parquet file.
 
 python3 tiny_chats.py checkpoints
 """

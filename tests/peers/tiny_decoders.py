@@ -59,7 +59,7 @@ def sketch(tensor: torch.Tensor) -> list[float]:
     return [round(float(x), 6) for x in (flat.norm(), flat @ torch.arange(len(flat)).double().sin())]
 
 
-def expected(model: Any) -> dict[str, object]:
+def expected(model: hf.PreTrainedModel) -> dict[str, object]:
     """For the prompts as one batch, padded on the left."""
     rows = [byte_tokenizer().encode(prompt).ids for prompt in PROMPTS]
     ids = torch.tensor([[0] * (len(rows[0]) - len(row)) + row for row in rows])

@@ -59,7 +59,7 @@ fn folds(strides: &Strides, start: usize, length: usize) -> impl Iterator<Item =
 
 /// As [`folds`]. But where the two innermost dims are both short, as in a batch of tiny matrices, the patches run along
 /// a longer dim and interleave.
-fn long_folds(strides: &Strides, start: usize, length: usize, mut visit: impl FnMut(Patch)) {
+fn interleaved_patches(strides: &Strides, start: usize, length: usize, mut visit: impl FnMut(Patch)) {
     let (dims, mut done) = (strides.dims(), 0);
     // Each dim but the innermost, with the positions in one step of it.
     let steps = dims.windows(2).rev().scan(1, |group, pair| {
@@ -171,7 +171,7 @@ impl MatrixStrides {
         }
         for rows in folds(&self.axis_strides[0], tile.start[0], tile.size[0]) {
             let ([lines, height], row_stride) = (rows.size, rows.strides[1]);
-            long_folds(&self.axis_strides[1], tile.start[1], tile.size[1], |columns| {
+            interleaved_patches(&self.axis_strides[1], tile.start[1], tile.size[1], |columns| {
                 for line in 0..lines {
                     let element_offset = rows.element_offset + line as isize * rows.strides[0] + columns.element_offset;
                     let at = [rows.at[1] + line * height, columns.at[1]];

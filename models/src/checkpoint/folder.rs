@@ -90,7 +90,16 @@ impl Pretrained {
             }),
         };
         checkpoint.weights.map_or(Ok(()), Weights::finish)?;
-        loaded.map_err(|error| Error::new(error.kind(), format_args!("{}: {error}", files.describe())))?;
+        loaded.map_err(|error| {
+            let can_shrink =
+                error.kind() == tefra::ErrorKind::OutOfMemory && model.is_causal() && format != WeightFormat::Nf4;
+            let advice = if can_shrink {
+                "\nThe weights take less memory with --base bf16, int8 or nf4, or `open_as`."
+            } else {
+                ""
+            };
+            Error::new(error.kind(), format_args!("{}: {error}{advice}", files.describe()))
+        })?;
         model.eval();
         Ok(model)
     }

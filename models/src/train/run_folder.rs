@@ -6,7 +6,6 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tefra::nn::StateDict;
 use tefra::prelude::*;
 use tefra::ranks::World;
 use tefra::{Error, Result};
@@ -150,7 +149,7 @@ impl RunFolder {
         if !path.try_exists().map_err(|cause| Error::io(&path, cause))? {
             return Ok(History::default());
         }
-        let state = StateDict::load(&path, &device_of(training.model())?)?;
+        let state = training.read_checkpoint(&path, &device_of(training.model())?)?;
         let loaded = training
             .load_state_dict(&state)
             .and_then(|()| History::from_tensor(state.get(HISTORY), training.metrics().count()));

@@ -1,5 +1,7 @@
 //! A [`Training`] as a checkpoint.
 
+use std::path::Path;
+
 use tefra::nn::StateDict;
 use tefra::prelude::*;
 use tefra::{RandomState, Result};
@@ -11,6 +13,7 @@ use crate::error::invalid;
 /// The version of the state's layout, which is apart from that of the file that holds it.
 const VERSION: &str = "1";
 const VERSION_KEY: &str = "checkpoint";
+const MODEL: &str = "model.";
 
 impl<M: Module> Training<M> {
     /// All that later steps depend on: the model, the optimizer with its place in the schedule, the place in the data,
@@ -18,7 +21,7 @@ impl<M: Module> Training<M> {
     pub fn state_dict(&self) -> Result<StateDict> {
         let mut state = StateDict::new();
         state.insert_section("optimizer.", self.optimizer.state_dict(&self.model)?);
-        state.insert_section("model.", self.model.state_dict());
+        state.insert_section(MODEL, self.model.state_dict());
         state.set_metadata(VERSION_KEY, VERSION);
         state.set_metadata("step", self.steps_done.to_string());
         state.set_metadata("random.seed", self.random.seed().to_string());
@@ -31,6 +34,22 @@ impl<M: Module> Training<M> {
             state.set_metadata("stream.checksum", checksum.to_string());
         }
         Ok(state)
+    }
+
+    /// Reads a saved state. A frozen tensor that the model already has is shared with it, since a base that fills most of the
+    /// device would not fit twice.
+    pub(super) fn read_checkpoint(&self, path: &Path, device: &Device) -> Result<StateDict> {
+        let mut frozen = self.model.state_dict();
+        for (name, _) in self.model.named_parameters().iter().filter(|(_, param)| param.is_trainable()) {
+            frozen.remove(name);
+        }
+        StateDict::load_with(path, device, |name, saved| {
+            let is_alike = |own: &&Tensor| (own.dtype(), own.shape()) == (saved.dtype(), saved.shape());
+            match name.strip_prefix(MODEL).and_then(|name| frozen.get(name)).filter(is_alike) {
+                Some(own) if own.to_bytes()? == saved.to_bytes()? => Ok(own.clone()),
+                _ => Ok(saved),
+            }
+        })
     }
 
     /// Continues from a [`Training::state_dict`] of a run that was built in the same way. An error changes nothing.
@@ -63,7 +82,7 @@ impl<M: Module> Training<M> {
         }
         let before = self.optimizer.state_dict(&self.model)?;
         self.optimizer.load_state_dict(&self.model, &state.section("optimizer."))?;
-        if let Err(error) = self.model.load_state_dict(&state.section("model.")) {
+        if let Err(error) = self.model.load_state_dict(&state.section(MODEL)) {
             return self.optimizer.load_state_dict(&self.model, &before).and(Err(error));
         }
         (self.steps_done, self.random, self.stream_place) = (step as usize, random, place);

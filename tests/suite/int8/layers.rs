@@ -171,3 +171,34 @@ fn settings_that_cannot_be_met_are_refused_and_change_nothing() {
     conv.quantize(&plain).unwrap();
     assert!(conv.quantize(&plain).unwrap_err().to_string().contains("already"));
 }
+
+#[test]
+fn a_layer_keeps_its_weight_when_memory_runs_out_as_it_is_replaced() {
+    tefra_tests::alone(&[], || {
+        let device = tefra_tests::device();
+        type Layers = (nn::Linear, nn::Conv2d, nn::BatchNorm);
+        let changes: [fn(&mut Layers) -> tefra::Result<()>; 3] = [
+            |(linear, ..)| linear.quantize(&Quantization::new()),
+            |(linear, ..)| linear.pack(nn::BlockFormat::Nf4),
+            |(_, conv, norm)| conv.fold_batch_norm(norm),
+        ];
+        let read =
+            |layers: &Layers| layers.state_dict().iter().for_each(|(_, tensor)| drop(tensor.to_bytes().unwrap()));
+        for change in changes {
+            let succeeds_within = |spare: &usize| {
+                let mut layers = (
+                    nn::Linear::new(128, 128, &device),
+                    nn::Conv2d::new(128, 128, 1, &device),
+                    nn::BatchNorm::new(128, &device),
+                );
+                read(&layers);
+                device.set_memory_limit(Some(device.counters().live_bytes as usize + spare));
+                let changed = change(&mut layers);
+                device.set_memory_limit(None);
+                read(&layers);
+                changed.is_ok()
+            };
+            assert!((0..64).map(|step| step << 13).find(succeeds_within) > Some(0));
+        }
+    });
+}

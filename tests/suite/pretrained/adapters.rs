@@ -4,7 +4,7 @@ use serde_json::json;
 use tefra::nn::StateDict;
 use tefra::{Grad, RandomState};
 use tefra_datasets::Tokenizer;
-use tefra_models::{Inputs, Llama, LlamaConfig, Lora, Model, WeightFormat};
+use tefra_models::{Inputs, Llama, LlamaConfig, Lora, Model, Recipe, Trainer, WeightFormat};
 use tefra_tests::alone;
 
 use super::*;
@@ -129,6 +129,55 @@ fn opening_and_saving_never_hold_a_second_copy_of_the_weights() {
             assert!((share..share + 0.06).contains(&peak), "{format}: {peak}");
         }
     });
+}
+
+#[test]
+fn a_model_that_does_not_fit_fails_as_it_opens() {
+    alone(&[], || {
+        let (folder, device) = (wide(4), tefra_tests::device());
+        for format in [WeightFormat::F32, WeightFormat::Bf16, WeightFormat::Int8, WeightFormat::Nf4] {
+            let opens_within = |limit: &usize| {
+                device.set_memory_limit(Some(*limit));
+                let opened = Pretrained::open_as(&folder, format, &device);
+                device.set_memory_limit(None);
+                opened
+                    .map(|model| model.state_dict().iter().for_each(|(_, tensor)| drop(tensor.to_bytes().unwrap())))
+                    .is_ok()
+            };
+            let least = (1..64).map(|step| step << 16).find(opens_within);
+            assert!(least > Some(1 << 17), "{format}: {least:?}");
+        }
+        device.set_memory_limit(Some(1 << 17));
+        assert_says(Pretrained::open(&folder, &device), &["out of memory", "--base"]);
+    });
+}
+
+#[test]
+fn resuming_and_loading_an_adapter_never_hold_a_second_copy_of_the_base() {
+    alone(&[], || {
+        let (base, run, device) = (wide(24), tempfile::tempdir().unwrap(), tefra_tests::device());
+        let in_f32 = fs::metadata(base.path().join("model.safetensors")).unwrap().len() as f64;
+        let data = base.path().join("texts.jsonl");
+        fs::write(&data, ["abc", "bcd", "cde"].map(|text| json!({ "text": text }).to_string()).join("\n")).unwrap();
+        let recipe = Recipe::new("fine-tune").fine_tune(base.path()).data(&data).lora(1).steps(1);
+        let trainer = || Trainer::new(recipe.start(&device).unwrap()).quiet();
+        trainer().out(&run).unwrap().run().unwrap();
+
+        device.reset_peak_bytes();
+        drop(trainer().resume(&run).unwrap());
+        Pretrained::open(&base, &device).unwrap().load_adapter(run.path().join("adapter")).unwrap();
+        let peak = device.counters().peak_bytes as f64 / in_f32;
+        assert!((1.0..1.2).contains(&peak), "{peak}");
+    });
+}
+
+#[test]
+fn a_saved_model_keeps_the_files_that_other_programs_need() {
+    let (base, saved) = (wide(1), tempfile::tempdir().unwrap());
+    let files = [("tokenizer.model", &b"\n\xff"[..]), ("chat_template.jinja", b"{{ messages[0].content }}")];
+    files.iter().for_each(|(name, contents)| fs::write(base.path().join(name), contents).unwrap());
+    Pretrained::open(&base, &device()).unwrap().save(&saved).unwrap();
+    files.iter().for_each(|(name, contents)| assert_eq!(fs::read(saved.path().join(name)).unwrap(), *contents));
 }
 
 #[test]

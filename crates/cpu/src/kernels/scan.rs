@@ -32,7 +32,12 @@ fn in_f64(next: impl Fn(f64, f64, f64) -> f64) -> impl Fn(&mut f64, &mut [f32], 
 
 /// A scan in the elements' own type. New extremes are rare, so a vector all of which the total `exceeds` is just filled.
 #[inline(always)]
-fn in_own_type<T: Copy>(total: &mut T, line: &mut [T], combine: impl Fn(T, T) -> T, exceeds: impl Fn(T, T) -> bool) {
+fn scan_without_widening<T: Copy>(
+    total: &mut T,
+    line: &mut [T],
+    combine: impl Fn(T, T) -> T,
+    exceeds: impl Fn(T, T) -> bool,
+) {
     for vector in line.chunks_mut(VECTOR) {
         let before = *total;
         match <&mut [T; VECTOR]>::try_from(&mut *vector) {
@@ -124,9 +129,9 @@ impl Kernel for Scan {
                         let (isa, start) = (worker.context.isa, T::decode(op.identity(self.source.dtype)));
                         self.scan(worker, tile, start, |total: &mut T, line, _| {
                             vectorized!(isa, match op {
-                                Reduction::Max => in_own_type(total, line, combine, |total, x| total > x),
-                                Reduction::Min => in_own_type(total, line, combine, |total, x| total < x),
-                                _ => in_own_type(total, line, combine, |_, _| false),
+                                Reduction::Max => scan_without_widening(total, line, combine, |total, x| total > x),
+                                Reduction::Min => scan_without_widening(total, line, combine, |total, x| total < x),
+                                _ => scan_without_widening(total, line, combine, |_, _| false),
                             })
                         })
                     })),

@@ -132,9 +132,21 @@ impl StateDict {
     /// Reads a safetensors file, whoever wrote it, onto a device. The file is closed before this returns.
     #[track_caller]
     pub fn load(path: impl AsRef<Path>, device: &Device) -> Result<Self> {
+        Self::load_with(path, device, |_, tensor| Ok(tensor))
+    }
+
+    /// As [`StateDict::load`], for tensors that would not all fit in memory. `map` gets each as it is read, and what it gives
+    /// is kept in its place.
+    #[track_caller]
+    pub fn load_with(
+        path: impl AsRef<Path>,
+        device: &Device,
+        mut map: impl FnMut(&str, Tensor) -> Result<Tensor>,
+    ) -> Result<Self> {
         let (_site, mut file, mut tensors) = (SiteGuard::here(), TensorFile::open(path)?, BTreeMap::new());
         for name in Vec::from_iter(file.entries.keys().cloned()) {
-            tensors.extend(file.read(&name, device)?.map(|tensor| (name, tensor)));
+            let tensor = file.read(&name, device)?.map(|tensor| map(&name, tensor)).transpose()?;
+            tensors.extend(tensor.map(|tensor| (name, tensor)));
         }
         let metadata = std::mem::take(&mut file.metadata);
         file.finish().map(|()| Self { tensors, metadata })

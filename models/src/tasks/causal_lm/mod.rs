@@ -34,8 +34,11 @@ use crate::pretrained::Pretrained;
 const HELD_OUT_KEY: &str = "tefra_held_out";
 const ROW_TOKENS_KEY: &str = "tefra_row_tokens";
 const GENERATION_CONFIG: &str = "generation_config.json";
-/// Files that `transformers` needs beside a model, and that are saved as they came.
-const COMPANIONS: [&str; 5] = [TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS, CHAT_TEMPLATE];
+/// Tefra never reads it, but llama.cpp converts Gemma and Mistral by it.
+const SENTENCEPIECE_MODEL: &str = "tokenizer.model";
+/// Files that other programs need beside a model, and that are saved as they came.
+const COMPANIONS: [&str; 6] =
+    [TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS, CHAT_TEMPLATE, SENTENCEPIECE_MODEL];
 
 /// What tokenizers call the token that ends a text.
 const END_TOKENS: [&str; 6] = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|im_end|>"];

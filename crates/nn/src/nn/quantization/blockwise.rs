@@ -5,7 +5,7 @@ use tefra_tensor::internal::SiteGuard;
 use tefra_tensor::{DType, Result, Tensor, custom_gradient, keepdim};
 
 use super::refuse;
-use super::weights::{TINY, frozen};
+use super::weights::{TINY, check_computed, frozen};
 use crate::nn::cell::Content;
 use crate::nn::layers::value_of;
 use crate::nn::{Buffer, ForwardHook, Linear, Module};
@@ -87,9 +87,10 @@ impl Linear {
         };
         let codes = frozen(Content::holding(&codes.reshape([shape[0] as isize, -1])), self.weight.scope_id);
         let levels = (format == BlockFormat::Nf4).then(|| Buffer::from_tensor(&Tensor::new(NF4, &codes.device())));
-        codes.device().synchronize()?;
+        let blocks = Blocks { absmax, levels };
+        check_computed(&[&codes, &blocks])?;
         self.weight = codes;
-        self.hooks.push_innermost(Blocks { absmax, levels });
+        self.hooks.push_innermost(blocks);
         Ok(())
     }
 

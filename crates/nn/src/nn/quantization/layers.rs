@@ -6,7 +6,7 @@ use tefra_tensor::{DType, Error, ErrorKind, Result, Tensor, autocast, no_grad};
 
 use super::hook::Int8;
 use super::observer::Observer;
-use super::weights::{Scales, TINY};
+use super::weights::{Scales, TINY, check_computed};
 use super::{Activations, Quantization, Quantize, refuse};
 use crate::nn::cell::TensorSpec;
 use crate::nn::{BatchNorm, Conv2d, Embedding, Init, Linear, Param};
@@ -167,7 +167,7 @@ impl Conv2d {
             (self.weight.value() * gain.reshape([-1, 1, 1, 1]), bias)
         });
         let [weight, bias] = [weight, bias].map(|value| Param::from_tensor(&value.to_dtype(dtype)));
-        self.weight.device().synchronize()?;
+        check_computed(&[&weight, &bias])?;
         [&weight, &bias].iter().for_each(|param| param.cell.set_frozen(!self.weight.is_trainable()));
         (self.weight, self.bias) = (weight, Some(bias));
         Ok(())

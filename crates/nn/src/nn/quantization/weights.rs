@@ -43,6 +43,13 @@ pub fn frozen(content: Content, scope_id: u64) -> Param {
     Param { cell: Cell::new(false, content), scope_id }
 }
 
+/// Fails unless all of these new parts of a layer were computed. One that was not holds its error, and must replace nothing.
+#[track_caller]
+pub fn check_computed(parts: &[&dyn Module]) -> Result<()> {
+    let mut tensors = parts.iter().flat_map(|part| part.state_dict());
+    tensors.try_for_each(|(_, tensor)| tensor.into_result()?.device().synchronize())
+}
+
 impl Scales {
     /// Quantizes a weight, `[outputs, ..]`, whose last axes are its inputs.
     #[track_caller]
@@ -87,7 +94,7 @@ impl Scales {
             settings,
         };
         let integers = frozen(Content::holding(&integers), scope_id);
-        weight.device().synchronize().map(|()| (integers, scales))
+        check_computed(&[&integers, &scales]).map(|()| (integers, scales))
     }
 
     /// Zeros in the place of what [`Self::of`] gives for a weight of this spec.
