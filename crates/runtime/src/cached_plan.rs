@@ -20,5 +20,5 @@ pub(crate) struct CachedPlan {
     /// The bytes that a launch allocates.
     pub bytes: usize,
     /// A slower plan for when those are not left, and the room that it was made for.
-    pub frugal: Mutex<Option<(Arc<CachedPlan>, usize)>>,
+    pub recomputing: Mutex<Option<(Arc<CachedPlan>, usize)>>,
 }

@@ -20,7 +20,7 @@ use crate::{Device, Error, ErrorKind, Faults, Flush, LaunchResult, Result, Value
 const MIN_PLAN_BYTES: usize = 16 << 20;
 const MAX_PLAN_BYTES: usize = 512 << 20;
 /// A plan that recomputes leaves one part in so many of the free memory unused.
-const ROOM_MARGIN: usize = 128;
+const HEADROOM: usize = 128;
 
 impl Flush<'_> {
     /// Adds the pending operations to an error.
@@ -183,7 +183,7 @@ impl Device {
             summary,
             sites: Mutex::default(),
             bytes,
-            frugal: Mutex::default(),
+            recomputing: Mutex::default(),
         }))
     }
 
@@ -193,19 +193,19 @@ impl Device {
         if plan.bytes <= room {
             return Ok(plan);
         }
-        let mut frugal = plan.frugal.lock();
-        if let Some((frugal, _)) =
-            frugal.as_ref().filter(|(frugal, made_for)| frugal.bytes <= room || *made_for <= room)
+        let mut recomputing = plan.recomputing.lock();
+        if let Some((recomputing, _)) =
+            recomputing.as_ref().filter(|(recomputing, made_for)| recomputing.bytes <= room || *made_for <= room)
         {
-            return Ok(frugal.clone());
+            return Ok(recomputing.clone());
         }
         // A loader's batches come and go, and must not each bring a new plan.
-        let budget = room - room / ROOM_MARGIN;
+        let budget = room - room / HEADROOM;
         let passes =
             |request: Request<'_>, capabilities: &_| tefra_schedule::schedule_within(request, capabilities, budget);
         let (schedule, pricing) = self.schedule_by(request, flush.site, passes)?;
         let built = self.build(schedule, pricing, flush)?;
-        *frugal = Some((built.clone(), room));
+        *recomputing = Some((built.clone(), room));
         Ok(built)
     }
 

@@ -54,7 +54,7 @@ pub fn schedule_unexplained(request: Request<'_>, capabilities: &Capabilities) -
 fn run_passes(request: Request<'_>, capabilities: &Capabilities, explains: bool) -> Result<Schedule, ScheduleError> {
     request.graph.validate().map_err(ScheduleError::Invalid)?;
     let ir = lower_and_fuse(request, &simplify::simplify(request), capabilities, explains)?;
-    finish(ir, request, capabilities, if capabilities.gpu.is_some() { Lookahead::Wide } else { Lookahead::None })
+    finish(ir, request, capabilities, Lookahead::Wide)
 }
 
 fn lower_and_fuse(
@@ -74,7 +74,7 @@ fn finish(
     capabilities: &Capabilities,
     lookahead: Lookahead,
 ) -> Result<Schedule, ScheduleError> {
-    order::order(&mut ir, lookahead);
+    order::order(&mut ir, capabilities.gpu.is_some().then_some(lookahead));
     let memory = memory::plan(&mut ir, request, capabilities);
     let mut schedule = emit::emit(ir, memory, request, capabilities);
     schedule.bounds = check::check(&schedule, request.inputs.len()).map_err(ScheduleError::Unsound)?;

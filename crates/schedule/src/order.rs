@@ -112,20 +112,19 @@ impl<'a> Chains<'a> {
     }
 }
 
-/// How far kernels may run ahead of the serial order.
+/// How far a GPU's kernels may run ahead of the serial order.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Lookahead {
-    None,
     /// Only small ones do, since memory is short.
     Least,
     Wide,
 }
 
 /// Sets the kernels' levels. Each kernel's `after` must list all that it depends on.
-pub fn order(ir: &mut KernelIr, lookahead: Lookahead) {
+pub fn order(ir: &mut KernelIr, lookahead: Option<Lookahead>) {
     let chains = Chains::new(ir);
     let mut order = chains.order(|_, _| false);
-    if lookahead != Lookahead::None {
+    if let Some(lookahead) = lookahead {
         let allowance =
             if lookahead == Lookahead::Wide { MIN_ALLOWANCE.max(order.peak() / 2) } else { order.peak() / 128 };
         let widest = chains.order(|_, _| true).peak();

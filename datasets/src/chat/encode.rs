@@ -5,8 +5,7 @@ use std::ops::Range;
 use tefra::Result;
 
 use super::example::Example;
-use super::{ChatTemplate, Message};
-use crate::Tokenizer;
+use super::{ChatReader, ChatTemplate, Message};
 use crate::messages::invalid;
 
 /// An example's tokens.
@@ -28,20 +27,12 @@ impl Tokens {
     }
 }
 
-/// What a model makes of examples.
-pub struct Encoder<'a> {
-    pub tokenizer: &'a Tokenizer,
-    pub template: Option<ChatTemplate>,
-    /// What ends a text that no template has ended.
-    pub end: Option<u32>,
-}
-
 fn common_prefix(a: &[u32], b: &[u32]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
-impl Encoder<'_> {
-    pub fn encode(&self, example: &Example) -> Result<Tokens> {
+impl ChatReader {
+    pub(super) fn encode(&self, example: &Example) -> Result<Tokens> {
         match (example, &self.template) {
             (Example::Text(text), _) => self.plain("", text),
             (Example::Chat(turns), Some(template)) => self.chat(template, turns),

@@ -7,7 +7,7 @@ mod template;
 
 use std::path::Path;
 
-use encode::{Encoder, Tokens};
+use encode::Tokens;
 use example::Example;
 pub use packed::{PackedBatch, PackedRows};
 use tefra::{Error, Result};
@@ -95,9 +95,8 @@ impl ChatReader {
             notes.push(format!("left out for having only blank text to learn: {}, the first at {first}", blank.len()));
         }
 
-        let encoder = Encoder { tokenizer: &self.tokenizer, template: self.template.clone(), end: self.end };
         let encoded = try_map(&examples, |(location, example)| {
-            encoder.encode(example).map_err(|error| Error::invalid_file(path, format_args!("{location}: {error}")))
+            self.encode(example).map_err(|error| Error::invalid_file(path, format_args!("{location}: {error}")))
         })?;
         let (mut kept, mut digests, mut cut, mut lost_tokens, mut emptied) = (Vec::new(), Vec::new(), Vec::new(), 0, 0);
         for ((location, example), mut tokens) in examples.iter().zip(encoded) {

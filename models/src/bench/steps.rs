@@ -46,7 +46,7 @@ fn llama(scale: Scale) -> (LlamaConfig, usize) {
 
 /// A model's step, and its number of parameters. Nothing is computed yet, but for a prompt.
 pub fn step(workload: Workload, precision: DType, device: &Device) -> Result<(Step, usize)> {
-    let (sgd, adamw) = (optim::Sgd::new(0.01).momentum(0.9), || optim::AdamW::new(3e-4).weight_decay(0.1));
+    let sgd = optim::Sgd::new(0.01).momentum(0.9);
     let gpt = |config: GptConfig, rows| {
         let (model, optimizer) = (Gpt::new(&config, device), adamw().clip_norm(1.0));
         training(model, optimizer, precision, texts([rows, config.n_positions], config.vocab_size, device))
@@ -98,16 +98,31 @@ pub fn step(workload: Workload, precision: DType, device: &Device) -> Result<(St
     })
 }
 
+fn adamw() -> optim::AdamW {
+    optim::AdamW::new(3e-4).weight_decay(0.1)
+}
+
 fn training(
-    mut model: impl Module + Forward + Send + 'static,
-    mut optimizer: impl Optimizer + 'static,
+    model: impl Module + Forward + Send + 'static,
+    optimizer: impl Optimizer + 'static,
     precision: DType,
     batches: Vec<Batch>,
 ) -> (Step, usize) {
+    minimizing(model, optimizer, precision, batches, |model, (inputs, labels)| {
+        model.forward(inputs).flatten(0, -2).cross_entropy(labels)
+    })
+}
+
+fn minimizing<M: Module + Send + 'static>(
+    mut model: M,
+    mut optimizer: impl Optimizer + 'static,
+    precision: DType,
+    batches: Vec<Batch>,
+    loss: fn(&M, &Batch) -> Tensor,
+) -> (Step, usize) {
     let parameters = model.parameter_count();
     let step = move |number: usize| {
-        let (inputs, labels) = &batches[number % batches.len()];
-        let loss = autocast(precision, || model.forward(inputs).flatten(0, -2).cross_entropy(labels));
+        let loss = autocast(precision, || loss(&model, &batches[number % batches.len()]));
         let gradients = gradients(&optimizer, &loss, precision);
         optimizer.step(&mut model, gradients)?;
         Ok(loss)
@@ -129,16 +144,9 @@ fn adapting(
         format.pack(&mut *model, param)?;
     }
     nn::Lora::new(8).except("lm_head").apply(&mut model)?;
-    let (batches, parameters) = (texts(shape, config.sizes.vocab_size, device), model.parameter_count());
-    let mut optimizer = optim::AdamW::new(3e-4).weight_decay(0.1);
-    let step = move |number: usize| {
-        let (ids, targets) = &batches[number % batches.len()];
-        let loss = autocast(precision, || model.cross_entropy(&model.hidden_states(Inputs::new(ids)), targets));
-        let gradients = gradients(&optimizer, &loss, precision);
-        optimizer.step(&mut model, gradients)?;
-        Ok(loss)
-    };
-    Ok((Box::new(step), parameters))
+    Ok(minimizing(model, adamw(), precision, texts(shape, config.sizes.vocab_size, device), |model, (ids, targets)| {
+        model.cross_entropy(&model.hidden_states(Inputs::new(ids)), targets)
+    }))
 }
 
 /// Each step uploads a token, and reads back the likeliest next one. Each run starts again from the prompt's cache.

@@ -97,8 +97,8 @@ impl Device {
         let own = capacity(self.derived_machine());
         let mut left =
             (own - own / KEPT_FOR_OTHERS).min(self.0.memory_limit.load(Ordering::Relaxed) as u64).saturating_sub(live);
-        if self.0.machine.in_use.load(Ordering::Relaxed) {
-            left = left.min(capacity(&self.machine()).saturating_sub(self.main_space_bytes()));
+        if let Some(declared) = self.declared_machine() {
+            left = left.min(capacity(&declared).saturating_sub(self.main_space_bytes()));
         }
         left as usize
     }

@@ -46,12 +46,12 @@ impl Activations {
     /// The most bytes that are held at once.
     pub fn peak(&self) -> usize {
         let spans = self.saved.values().map(|value| (value.span.clone(), value.bytes));
-        profile(self.is_stored.len(), spans).into_iter().max().unwrap_or(0)
+        live_bytes(self.is_stored.len(), spans).into_iter().max().unwrap_or(0)
     }
 }
 
 /// For each of so many nodes, the bytes of the spans that cover it.
-pub fn profile(nodes: usize, spans: impl Iterator<Item = (Range<usize>, usize)>) -> Vec<usize> {
+pub fn live_bytes(nodes: usize, spans: impl Iterator<Item = (Range<usize>, usize)>) -> Vec<usize> {
     let mut changes = vec![0_isize; nodes + 1];
     for (span, bytes) in spans.filter(|(span, _)| !span.is_empty()) {
         changes[span.start] += bytes as isize;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use tefra_graph::Op;
 
-use super::activations::{Activations, Saved, profile};
+use super::activations::{Activations, Saved, live_bytes};
 use super::rewrite::{Region, Rewritten};
 
 /// The most operations that stand between a cheap value and saved ones.
@@ -82,7 +82,7 @@ impl<'a> Cuts<'a> {
             node.inputs.iter().for_each(|input| last_read[rewritten.base(input.index())] = at);
         }
         let computed = (0..nodes.len()).filter(|&at| rewritten.may_repeat(at));
-        let crossing = profile(nodes.len(), computed.map(|at| (at..last_read[at], rewritten.bytes(at))));
+        let crossing = live_bytes(nodes.len(), computed.map(|at| (at..last_read[at], rewritten.bytes(at))));
         Self { rewritten, last_read, crossing }
     }
 
@@ -95,13 +95,13 @@ impl<'a> Cuts<'a> {
     fn segments(&self, saved: &BTreeMap<usize, Saved>, most: usize) -> Option<Vec<Region>> {
         let (mut held, mut regions, mut start) = (saved.clone(), Vec::new(), 0);
         loop {
-            let totals = profile(self.crossing.len(), held.values().map(|value| (value.span.clone(), value.bytes)));
+            let totals = live_bytes(self.crossing.len(), held.values().map(|value| (value.span.clone(), value.bytes)));
             let Some(full) = totals.iter().position(|&total| total > most) else { return Some(regions) };
             let excess = totals.iter().max()? - most;
             let can_go = |at: usize, value: &Saved| value.first_use > full && self.rewritten.may_repeat(at);
             let freeing = held.range(start..).filter(|(at, value)| can_go(**at, value));
             let from = |at: usize| at.max(self.last_read[self.rewritten.base(at)]).min(full + 1);
-            let freed = profile(full + 1, freeing.map(|(&at, value)| (from(at)..full + 1, value.bytes)));
+            let freed = live_bytes(full + 1, freeing.map(|(&at, value)| (from(at)..full + 1, value.bytes)));
             let worth = |cut: &usize| freed[*cut] as f64 / (self.crossing[*cut] + 1) as f64;
             let best = (start..=full).filter(|&cut| freed[cut] > 0).max_by(|a, b| worth(a).total_cmp(&worth(b)))?;
             let suffices =

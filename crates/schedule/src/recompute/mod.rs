@@ -40,12 +40,7 @@ impl Trial {
         rewritten.checkpoints.iter().for_each(|node| simplified.usage[node.index()].kept = true);
         let ir = lower_and_fuse(request, &simplified, capabilities, true)?;
         let activations = Activations::of(&ir, &rewritten);
-        let schedule = finish(
-            ir,
-            request,
-            capabilities,
-            if capabilities.gpu.is_some() { Lookahead::Least } else { Lookahead::None },
-        )?;
+        let schedule = finish(ir, request, capabilities, Lookahead::Least)?;
         Ok(Self { rewritten, schedule, activations })
     }
 

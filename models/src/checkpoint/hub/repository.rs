@@ -83,11 +83,12 @@ impl Repository {
         })
     }
 
-    /// What to call it in a message about a file that it lacks.
+    /// `owner/name`.
     pub fn name(&self) -> &str {
         self.name.trim_start_matches("hf:").split('@').next().unwrap_or_default()
     }
 
+    /// What to call it in a message about a file that it lacks.
     pub fn describe(&self) -> String {
         #[cfg(feature = "hub")]
         if self.remote.is_some() {

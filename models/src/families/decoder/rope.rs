@@ -50,10 +50,10 @@ impl Rope {
             }
             "yarn" => {
                 let factor = number("factor", context as f64 / original as f64)?;
-                let gain = number("attention_factor", 1.0 + 0.1 * factor.max(1.0).ln())?;
+                let attention_factor = number("attention_factor", 1.0 + 0.1 * factor.max(1.0).ln())?;
                 let (low, high) = (number("beta_slow", 1.0)?, number("beta_fast", 32.0)?);
                 let keys = &["factor", "attention_factor", "beta_slow", "beta_fast", ORIGINAL];
-                (Some(RotaryScaling::Yarn { factor, original, low, high, gain }), keys)
+                (Some(RotaryScaling::Yarn { factor, original, low, high, attention_factor }), keys)
             }
             _ => return Err(config.unsupported(key, KNOWN)),
         };
@@ -77,9 +77,9 @@ impl Rope {
             Some(RotaryScaling::Llama3 { factor, original, low, high }) => json!({
                 "rope_type": "llama3", "factor": factor, ORIGINAL: original, "low_freq_factor": low, "high_freq_factor": high,
             }),
-            Some(RotaryScaling::Yarn { factor, original, low, high, gain }) => json!({
+            Some(RotaryScaling::Yarn { factor, original, low, high, attention_factor }) => json!({
                 "rope_type": "yarn", "factor": factor, ORIGINAL: original, "beta_slow": low, "beta_fast": high,
-                "attention_factor": gain,
+                "attention_factor": attention_factor,
             }),
         };
     }

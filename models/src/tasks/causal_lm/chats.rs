@@ -10,7 +10,7 @@ use tefra_datasets::{ChatReader, Dataset, Loader, PackedBatch, PackedRows, Split
 
 use super::perplexity::unigram_baseline;
 use super::recipes::{adapt, optimizer};
-use super::{CausalLm, LanguageModel};
+use super::{CausalLm, LanguageModel, check_context};
 use crate::error::{invalid, read_finite};
 use crate::families::{Inputs, Model};
 use crate::pretrained::Pretrained;
@@ -45,12 +45,7 @@ fn summed_loss(network: &dyn Model, batch: &PackedBatch) -> Tensor {
 
 impl CausalLm {
     fn chat_reader(&self, model: LanguageModel<'_>, length: usize) -> Result<ChatReader> {
-        if length > model.context {
-            return Err(invalid(format!(
-                "the context is {length}, but the model sees at most {} tokens",
-                model.context
-            )));
-        }
+        check_context(length, model.context)?;
         let reader = self
             .eos
             .first()

@@ -70,10 +70,9 @@ impl<'a> Decoding<'a> {
         };
         let ids = self.model.upload(&Vec::from_iter(sequences.iter().flat_map(last)), sequences.len())?;
         let logits = network.infer(|| {
-            let placement = self.placement(unseen);
+            let padded = self.mask_and_positions(unseen);
             let inputs = Inputs::new(&ids).cache(&mut self.caches);
-            let inputs =
-                placement.iter().fold(inputs, |inputs, [mask, positions]| inputs.mask(mask).positions(positions));
+            let inputs = padded.iter().fold(inputs, |inputs, [mask, positions]| inputs.mask(mask).positions(positions));
             network.logits(&network.hidden_states(inputs).select(1, -1)).narrow(1, 0, self.known).to_dtype(DType::F32)
         });
         let chosen = self.choose(logits).to_vec::<i64>()?;
@@ -89,7 +88,7 @@ impl<'a> Decoding<'a> {
     }
 
     /// The mask and the positions of so many new tokens, if any row is padded.
-    fn placement(&self, unseen: usize) -> Option<[Tensor; 2]> {
+    fn mask_and_positions(&self, unseen: usize) -> Option<[Tensor; 2]> {
         self.padding.iter().any(|&padding| padding > 0).then(|| {
             let (device, cached) = (self.model.network.device(), self.caches.first().map_or(0, KvCache::len));
             let padding = Tensor::from_slice(&self.padding, [self.padding.len(), 1], &device);

@@ -137,6 +137,13 @@ impl<'a> LanguageModel<'a> {
     }
 }
 
+fn check_context(context: usize, longest: usize) -> Result<()> {
+    if context > longest {
+        return Err(invalid(format!("the context is {context}, but the model sees at most {longest} tokens")));
+    }
+    Ok(())
+}
+
 fn checksum_of(text: &Text) -> u32 {
     crc32fast::hash(bytemuck::cast_slice(text.ids()))
 }

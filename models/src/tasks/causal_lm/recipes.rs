@@ -8,7 +8,7 @@ use tefra::prelude::*;
 use tefra_datasets::{DataKind, Loader, Splits, Text, Tokenizer};
 
 use super::perplexity::unigram_baseline;
-use super::{CausalLm, LanguageModel, checksum_of};
+use super::{CausalLm, LanguageModel, check_context, checksum_of};
 use crate::error::invalid;
 use crate::families::{Gpt, GptConfig, Inputs, Llama, LlamaConfig, Network};
 use crate::pretrained::Pretrained;
@@ -79,9 +79,7 @@ fn start(
     let Splits { train, test, notes, .. } = open(source, tokenizer.as_ref(), options.encoding.unwrap_or_default())?;
     let longest = setup.base.as_ref().and_then(|base| base.context()).unwrap_or(usize::MAX);
     let context = options.context.unwrap_or(defaults.context.min(longest));
-    if context > longest {
-        return Err(invalid(format!("the context is {context}, but the model sees at most {longest} tokens")));
-    }
+    check_context(context, longest)?;
     // Windows are drawn with replacement, so a step may have any number.
     let batch_size = setup.batch_size_or(defaults.batch_size, usize::MAX, "windows")?;
     let rate = setup.rate_or(defaults.rate);

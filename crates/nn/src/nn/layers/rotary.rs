@@ -21,8 +21,8 @@ pub enum RotaryScaling {
     /// Llama 3's. Pairs that make under `low` turns in the original context are slowed, and those that make over `high` are
     /// not. Between those, the two are blended by the number of turns.
     Llama3 { factor: f64, original: usize, low: f64, high: f64 },
-    /// YaRN (Peng et al., 2023). The same, but blended by the pair's index, and with queries and keys multiplied by `gain`.
-    Yarn { factor: f64, original: usize, low: f64, high: f64, gain: f64 },
+    /// YaRN (Peng et al., 2023). The same, but blended by the pair's index, and with queries and keys multiplied by `attention_factor`.
+    Yarn { factor: f64, original: usize, low: f64, high: f64, attention_factor: f64 },
 }
 
 impl RotaryScaling {
@@ -100,7 +100,9 @@ impl Rotary {
         let axis = if self.interleaved { -1 } else { -2 };
         let angles = (positions.to_dtype(DType::F32).unsqueeze(-1) * frequencies).unsqueeze(axis);
         let (cos, sin) = match self.scaling {
-            Some(RotaryScaling::Yarn { gain, .. }) => (angles.cos() * gain, angles.sin() * gain),
+            Some(RotaryScaling::Yarn { attention_factor, .. }) => {
+                (angles.cos() * attention_factor, angles.sin() * attention_factor)
+            }
             _ => (angles.cos(), angles.sin()),
         };
         Rotation { cos: Tensor::cat([&cos, &cos], axis), sin: Tensor::cat([-&sin, sin], axis), axis }

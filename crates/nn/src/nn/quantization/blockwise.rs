@@ -5,7 +5,7 @@ use tefra_tensor::internal::SiteGuard;
 use tefra_tensor::{DType, Result, Tensor, custom_gradient, keepdim};
 
 use super::refuse;
-use super::weights::{TINY, check_computed, frozen};
+use super::weights::{LARGEST, TINY, check_computed, frozen};
 use crate::nn::cell::Content;
 use crate::nn::layers::value_of;
 use crate::nn::{Buffer, ForwardHook, Linear, Module};
@@ -29,7 +29,6 @@ const NF4: [f32; 16] = [
     0.72295684,
     1.0,
 ];
-const INT8_LEVELS: f32 = 127.0;
 
 /// How [`Linear::pack`] stores a weight. Each block of inputs shares a scale, which is its largest magnitude.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,7 +80,7 @@ impl Linear {
         let codes = {
             let normalized = blocks.to_dtype(DType::F32) / absmax.value().to_dtype(DType::F32).clamp_min(TINY);
             match format {
-                BlockFormat::Int8 => (normalized * INT8_LEVELS).round().to_dtype(DType::I8),
+                BlockFormat::Int8 => (normalized * LARGEST).round().to_dtype(DType::I8),
                 BlockFormat::Nf4 => nf4_bytes(normalized),
             }
         };
@@ -135,7 +134,7 @@ impl PackedWeight {
         let (blocks, scales) = (absmax.size(0) as isize, absmax.to_dtype(DType::F32).unsqueeze(2));
         let bytes = codes.reshape([blocks, 1, -1]).to_dtype(DType::F32);
         let weights = match &self.levels {
-            None => bytes * (scales / INT8_LEVELS),
+            None => bytes * (scales / LARGEST),
             Some(levels) => {
                 let (high, is_first) = ((&bytes / 16).floor(), Tensor::arange(2, &bytes.device()).eq(0).unsqueeze(1));
                 let codes = is_first.where_cond(bytes - &high * 16, high).to_dtype(DType::I32);

@@ -9,7 +9,7 @@ use crate::nn::cell::{Cell, Content, TensorSpec};
 use crate::nn::{Buffer, Module, Param};
 
 /// The largest integer that is used. Leaving out -128 keeps the range symmetric.
-const LARGEST: f32 = 127.0;
+pub const LARGEST: f32 = 127.0;
 /// The least magnitude that a scale is made for, so that zeros do not divide by zero.
 pub const TINY: f32 = 1e-30;
 
