@@ -3,11 +3,11 @@
 use tefra_graph::DType;
 use tefra_plan::{
     Access, Attention, AttentionKernel, AttentionPass, AttentionSizes, BackendError, MatrixShape, ScalarOperand,
-    ScoreTile, Sizes, SoftmaxLayout, Store,
+    ScoreTile, SizeMode, SoftmaxLayout, Store,
 };
 
 use crate::access::{VECTOR, fill_typed};
-use crate::source::{Dispatch, ShaderBuilder};
+use crate::source::{LaunchConfig, ShaderBuilder};
 use crate::template::{fill, glsl};
 use crate::{MATRIX_ELEMENTS, Parameter};
 
@@ -45,7 +45,7 @@ fn unsupported(attention: &Attention) -> BackendError {
     BackendError::Unsupported(format!("this device cannot run {} as {:?}", attention.name(), attention.kernel))
 }
 
-pub(crate) fn attention(source: &mut ShaderBuilder<'_>, attention: &Attention) -> Result<Dispatch, BackendError> {
+pub(crate) fn attention(source: &mut ShaderBuilder<'_>, attention: &Attention) -> Result<LaunchConfig, BackendError> {
     let (pairs, limits) = (pairs(attention)?, source.limits);
     define_sizes(source, attention);
     operands(source, attention);
@@ -86,7 +86,7 @@ fn define_sizes(source: &mut ShaderBuilder<'_>, attention: &Attention) {
     source.constants([("BOOLEAN", 1), ("ADDITIVE", 2), ("MASK", mask), ("DROPOUT", dropout)]);
     source.define("CAUSAL", attention.causal);
     // A kernel for all sizes is needed at once, so its loops stay loops wherever they can.
-    let hints = if source.sizes == Sizes::Specialized { ["[[unroll]]", ""] } else { ["[[dont_unroll]]"; 2] };
+    let hints = if source.sizes == SizeMode::Specialized { ["[[unroll]]", ""] } else { ["[[dont_unroll]]"; 2] };
     for (name, hint) in ["LOOP(counter, count)", "K_LOOP(counter, count)"].into_iter().zip(hints) {
         source.define(name, format!("{hint} for (uint counter = 0u; counter < (count); ++counter)"));
     }
@@ -214,7 +214,7 @@ fn mainloop(
     heads * rows.div_ceil(tile.m)
 }
 
-fn simt(source: &mut ShaderBuilder<'_>, attention: &Attention, tile: ScoreTile, pairs: &[OperandPair]) -> Dispatch {
+fn simt(source: &mut ShaderBuilder<'_>, attention: &Attention, tile: ScoreTile, pairs: &[OperandPair]) -> LaunchConfig {
     let stored = pairs.iter().filter(|pair| pair.result.is_some());
     let slices = stored.map(|pair| pair.head_dim.div_ceil(ScoreTile::MAX_SLICE)).max().unwrap_or(1);
     source.size("SLICES", slices);
@@ -224,7 +224,7 @@ fn simt(source: &mut ShaderBuilder<'_>, attention: &Attention, tile: ScoreTile, 
     let chunks = |head_dim: usize| ("chunks", head_dim.min(ScoreTile::MAX_SLICE).div_ceil(ScoreTile::DEPTH));
     let blocks = mainloop(source, attention, tile, files, pairs, chunks);
     source.push(glsl!("attention/simt.comp"));
-    Dispatch { workgroups: blocks * slices, threads: ScoreTile::THREADS, subgroup: None }
+    LaunchConfig { workgroups: blocks * slices, threads: ScoreTile::THREADS, subgroup: None }
 }
 
 fn cooperative(
@@ -233,7 +233,7 @@ fn cooperative(
     tile: ScoreTile,
     (shape, scores): (MatrixShape, SoftmaxLayout),
     pairs: &[OperandPair],
-) -> Dispatch {
+) -> LaunchConfig {
     let subgroup = source.limits.subgroup_width.expect("the tile fits");
     let fraction = if shape.operands == DType::F16 { 10 } else { 7 };
     source.constants([("ROW_THREADS", ScoreTile::row_threads(subgroup, shape)), ("MANTISSA_BITS", fraction)]);
@@ -249,15 +249,15 @@ fn cooperative(
         }
     };
     source.push(&fill(glsl!("attention/cooperative.comp"), &[("scores", scores)]));
-    Dispatch { workgroups, threads: tile.m / shape.m * subgroup, subgroup: Some(subgroup) }
+    LaunchConfig { workgroups, threads: tile.m / shape.m * subgroup, subgroup: Some(subgroup) }
 }
 
-fn decode(source: &mut ShaderBuilder<'_>, attention: &Attention, threads: usize, chunk: usize) -> Dispatch {
+fn decode(source: &mut ShaderBuilder<'_>, attention: &Attention, threads: usize, chunk: usize) -> LaunchConfig {
     let row_threads = if attention.sizes.value_dim <= 16 * VECTOR { 16 } else { 32 };
     let slices = attention.sizes.value_dim.div_ceil(row_threads * VECTOR);
     source.define("ROW_THREADS", row_threads);
     source.size("SLICES", slices);
     source.size("CHUNK", chunk);
     source.push(glsl!("attention/decode.comp"));
-    Dispatch { workgroups: source.step.axes[0] * slices, threads, subgroup: None }
+    LaunchConfig { workgroups: source.step.axes[0] * slices, threads, subgroup: None }
 }

@@ -1,11 +1,11 @@
 //! Kernels that users wrote.
 
 use tefra_graph::{CustomKernel, DType, KernelSource, Shape, Slot};
-use tefra_plan::{Access, BackendError, Sizes};
+use tefra_plan::{Access, BackendError, SizeMode};
 
 use crate::Parameter;
 use crate::access::fill_typed;
-use crate::source::{Dispatch, ShaderBuilder};
+use crate::source::{LaunchConfig, ShaderBuilder};
 use crate::template::glsl;
 
 /// Stands before a user's text, with the name of its file. The compiler's messages have that text as string 1.
@@ -59,7 +59,7 @@ pub(crate) fn custom(
     inputs: &[Option<Access>],
     tensors: &[(DType, Shape)],
     tag: Slot,
-) -> Result<Dispatch, BackendError> {
+) -> Result<LaunchConfig, BackendError> {
     let (invocations, most) = (kernel.invocations as usize, source.limits.workgroup_invocations);
     if invocations > most {
         return Err(BackendError::Unsupported(format!(
@@ -68,7 +68,7 @@ pub(crate) fn custom(
         )));
     }
     // A compiler that knew the sizes might round the user's code in another way, once the plan had recurred.
-    source.sizes = Sizes::RunTime;
+    source.sizes = SizeMode::RunTime;
     let mut declarations = String::new();
     for ((name, access), facts) in kernel.inputs.iter().zip(inputs).zip(tensors) {
         let memory = match access {
@@ -91,5 +91,5 @@ pub(crate) fn custom(
         ("written", &numbered(&kernel.source)),
     ];
     source.push(&fill_typed(glsl!("custom.comp"), to.dtype, &hooks));
-    Ok(Dispatch::covering(kernel.workgroups as usize, 1, invocations))
+    Ok(LaunchConfig::covering(kernel.workgroups as usize, 1, invocations))
 }

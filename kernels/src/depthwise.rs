@@ -4,13 +4,13 @@ use tefra_graph::{ConvPass, SlidingWindow};
 use tefra_plan::{Depthwise, Ty};
 
 use crate::access::VECTOR;
-use crate::source::{Dispatch, ShaderBuilder};
+use crate::source::{LaunchConfig, ShaderBuilder};
 use crate::template::glsl;
 
 /// The most pixels of which a thread holds vectors.
 const MAX_VECTORS: usize = 20;
 
-pub(crate) fn depthwise(source: &mut ShaderBuilder<'_>, conv: &Depthwise) -> Dispatch {
+pub(crate) fn depthwise(source: &mut ShaderBuilder<'_>, conv: &Depthwise) -> LaunchConfig {
     let (shape, threads) = (conv.shape, source.default_threads().min(128));
     let (SlidingWindow { kernel, stride, padding, dilation }, pass) = (shape.conv.sliding, shape.conv.pass);
     let is_input_grad = pass == ConvPass::InputGrad;
@@ -37,7 +37,7 @@ pub(crate) fn depthwise(source: &mut ShaderBuilder<'_>, conv: &Depthwise) -> Dis
     source.size("CHANNELS", channels);
     source.loader("load_image", &conv.image, width);
     source.loader("load_factors", &conv.factors, width);
-    source.fused_expr(width, Some(Ty::F32));
+    source.emit_epilogue(width, Some(Ty::F32));
     source.push(glsl!("include/depthwise_window.glsl"));
     let items = if pass == ConvPass::WeightGrad {
         source.size("CHUNK", conv.chunk);
@@ -47,5 +47,5 @@ pub(crate) fn depthwise(source: &mut ShaderBuilder<'_>, conv: &Depthwise) -> Dis
         source.push(glsl!("depthwise.comp"));
         shape.images * rows * columns.div_ceil(pixels)
     };
-    Dispatch::covering(items * (channels / width), threads, threads)
+    LaunchConfig::covering(items * (channels / width), threads, threads)
 }

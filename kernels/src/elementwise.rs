@@ -1,9 +1,9 @@
 //! The element-wise kernel.
 
-use tefra_plan::{Access, Sizes, Step};
+use tefra_plan::{Access, SizeMode, Step};
 
 use crate::expr;
-use crate::source::{Dispatch, ShaderBuilder};
+use crate::source::{LaunchConfig, ShaderBuilder};
 use crate::template::glsl;
 
 /// The bytes of its widest operand that a thread needs in flight for memory to run at full speed.
@@ -12,23 +12,23 @@ const BYTES_IN_FLIGHT: usize = 16;
 /// The threads that one multiprocessor keeps resident, at most.
 const RESIDENT: usize = 2048;
 
-pub(crate) fn map(source: &mut ShaderBuilder<'_>) -> Dispatch {
+pub(crate) fn map(source: &mut ShaderBuilder<'_>) -> LaunchConfig {
     let step = source.step;
     let (count, threads) = (step.axes[0], source.default_threads());
     let width = if source.is_small() { 1 } else { expr::width(step) };
     let fills_device = count / width >= 2 * RESIDENT * source.limits.compute_units;
     let (batch, spacing) = match source.sizes {
-        Sizes::Specialized if fills_device => batch(step, width, threads * width),
+        SizeMode::Specialized if fills_device => batch(step, width, threads * width),
         _ => (1, 1),
     };
     source.size("COUNT", count);
     source.constants([("IN_FLIGHT", batch), ("SPACING", spacing)]);
     source.period = (batch > 1).then_some(spacing * threads * width);
     source.push("uvec3 in_period;");
-    source.fused_expr(width, None);
+    source.emit_epilogue(width, None);
     source.push(glsl!("elementwise.comp"));
     let workgroups = count.div_ceil(batch * spacing * threads * width) * spacing;
-    Dispatch { workgroups, threads, subgroup: None }
+    LaunchConfig { workgroups, threads, subgroup: None }
 }
 
 /// The groups of positions that a thread takes, and their spacing in workgroup spans. That is a multiple of the period

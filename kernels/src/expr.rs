@@ -65,7 +65,7 @@ pub(crate) struct Section<'a> {
 
 impl ShaderBuilder<'_> {
     /// Declares `fetch` and `evaluate` for the whole expression. The latter takes the kernel's outputs, if it has any.
-    pub fn fused_expr(&mut self, width: usize, output: Option<Ty>) {
+    pub fn emit_epilogue(&mut self, width: usize, output: Option<Ty>) {
         self.set_width(width);
         let registers = &(0..self.step.expr.len()).collect::<Vec<_>>();
         let output = output.map_or(String::new(), |ty| format!(", {} outputs[WIDTH]", type_name(ty)));

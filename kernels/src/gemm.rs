@@ -1,11 +1,11 @@
 //! GEMMs and implicit-GEMM convolutions: one kernel, whose operands are read through hooks.
 
 use tefra_graph::ConvPass;
-use tefra_plan::{Access, BackendError, ConvShape, Gemm, Offset, Sizes, Tile, Ty};
+use tefra_plan::{Access, BackendError, ConvShape, Gemm, Offset, SizeMode, Tile, Ty};
 
 use crate::access::{VECTOR, fill_typed};
 use crate::expr;
-use crate::source::{Dispatch, ShaderBuilder};
+use crate::source::{LaunchConfig, ShaderBuilder};
 use crate::template::{fill, glsl};
 
 /// The most accumulators that leave a thread enough registers to hold the epilogue's loads during the main loop.
@@ -57,7 +57,12 @@ pub(crate) fn declare(source: &mut ShaderBuilder<'_>, gemm: &Gemm) -> Result<(Ti
     Ok((tile, operands))
 }
 
-pub(crate) fn simt(source: &mut ShaderBuilder<'_>, gemm: &Gemm, tile: Tile, [a, b]: [OperandLoader; 2]) -> Dispatch {
+pub(crate) fn simt(
+    source: &mut ShaderBuilder<'_>,
+    gemm: &Gemm,
+    tile: Tile,
+    [a, b]: [OperandLoader; 2],
+) -> LaunchConfig {
     let (step, chunk) = (source.step, gemm.chunk.min(gemm.k));
     let [thread_m, thread_n] = tile.subtile;
     let slices = tile.slices();
@@ -65,7 +70,7 @@ pub(crate) fn simt(source: &mut ShaderBuilder<'_>, gemm: &Gemm, tile: Tile, [a, 
     source.constants([("TILE_M", tile.m), ("TILE_N", tile.n), ("TILE_K", tile.k)]);
     source.constants([("THREAD_M", thread_m), ("THREAD_N", thread_n), ("SLICES", slices), ("IN_FLIGHT", batch)]);
     // A kernel for all sizes is needed at once, so the driver unrolls it only as far as it likes.
-    source.define("UNROLL_K", if source.sizes == Sizes::Specialized { "[[unroll]]" } else { "" });
+    source.define("UNROLL_K", if source.sizes == SizeMode::Specialized { "[[unroll]]" } else { "" });
     source.define("FETCHES_EARLY", batch == rows && rows * thread_n <= MAX_SUMS_BESIDE_LOADS);
     source.define("ONE_K_STEP", chunk <= tile.k && source.knows(gemm.k));
     let even_k = chunk.is_multiple_of(tile.k) && gemm.k.is_multiple_of(tile.k);
@@ -94,10 +99,10 @@ pub(crate) fn simt(source: &mut ShaderBuilder<'_>, gemm: &Gemm, tile: Tile, [a, 
         ];
         source.push(&fill_typed(glsl!("include/gemm_operand.glsl"), access.dtype, &hooks));
     }
-    source.fused_expr(if thread_n >= VECTOR { expr::width(step) } else { 1 }, Some(Ty::F32));
+    source.emit_epilogue(if thread_n >= VECTOR { expr::width(step) } else { 1 }, Some(Ty::F32));
     source.push(glsl!("gemm.comp"));
     let workgroups = step.axes[0] * step.axes[1].div_ceil(tile.m) * step.axes[2].div_ceil(tile.n);
-    Dispatch { workgroups, threads: tile.threads(), subgroup: None }
+    LaunchConfig { workgroups, threads: tile.threads(), subgroup: None }
 }
 
 /// Of a thread's `rows` of `columns` results, those whose epilogues are unrolled together. More hide the latency of the
@@ -109,8 +114,8 @@ pub(crate) fn groups_in_flight(source: &ShaderBuilder<'_>, columns: usize, rows:
     let loads = expr.iter().filter(|instr| instr.kind.access().is_some()).count().max(1);
     let most = (LOADED / loads).min(INSTRUCTIONS / expr.len()) / columns;
     match source.sizes {
-        Sizes::RunTime => 1,
-        Sizes::Specialized => 1 << most.clamp(1, rows).ilog2(),
+        SizeMode::RunTime => 1,
+        SizeMode::Specialized => 1 << most.clamp(1, rows).ilog2(),
     }
 }
 

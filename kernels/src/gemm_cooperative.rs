@@ -4,7 +4,7 @@ use tefra_plan::{BackendError, Gemm, MatrixTile, Tile, Ty};
 
 use crate::expr;
 use crate::gemm::{OperandLoader, groups_in_flight};
-use crate::source::{Dispatch, ShaderBuilder};
+use crate::source::{LaunchConfig, ShaderBuilder};
 use crate::template::{fill, glsl};
 
 /// Continues from [`crate::gemm::declare`].
@@ -13,7 +13,7 @@ pub(crate) fn gemm(
     gemm: &Gemm,
     (tile, matrix): (Tile, MatrixTile),
     [mut a, mut b]: [OperandLoader; 2],
-) -> Result<Dispatch, BackendError> {
+) -> Result<LaunchConfig, BackendError> {
     let (step, shape) = (source.step, matrix.shape);
     if [gemm.a.dtype, gemm.b.dtype] != [shape.operands; 2] {
         return Err(BackendError::Unsupported(format!(
@@ -77,8 +77,8 @@ pub(crate) fn gemm(
         ];
         source.push(&fill(glsl!("include/cooperative_operand.glsl"), &hooks));
     }
-    source.fused_expr(width, Some(Ty::F32));
+    source.emit_epilogue(width, Some(Ty::F32));
     source.push(glsl!("gemm_cooperative.comp"));
     let workgroups = step.axes[0] * phases * mn_size.div_ceil(tile.m) * step.axes[2].div_ceil(tile.n);
-    Ok(Dispatch { workgroups, threads: tile.threads(), subgroup: Some(matrix.subgroup) })
+    Ok(LaunchConfig { workgroups, threads: tile.threads(), subgroup: Some(matrix.subgroup) })
 }

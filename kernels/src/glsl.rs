@@ -1,11 +1,11 @@
 //! Dispatches each kind of kernel to its GLSL generator, and generates scans, sorts, scatters and pooling.
 
 use tefra_graph::Reduction;
-use tefra_plan::{Access, BackendError, GpuLimits, KernelKind, MmaKind, Pooling, SCATTER_FAN_IN, Sizes, Step, Ty};
+use tefra_plan::{Access, BackendError, GpuLimits, KernelKind, MmaKind, Pooling, SCATTER_FAN_IN, SizeMode, Step, Ty};
 
 use crate::access::{VECTOR, moves_as_vector, type_name};
 use crate::expr::monoid;
-use crate::source::{Dispatch, ShaderBuilder};
+use crate::source::{LaunchConfig, ShaderBuilder};
 use crate::template::{fill, glsl};
 use crate::{attention, custom, depthwise, elementwise, gemm, gemm_cooperative, int8, reduce, routine};
 
@@ -19,8 +19,8 @@ const SCATTER_IN_FLIGHT: usize = 16;
 pub(crate) fn print<'a>(
     step: &'a Step,
     limits: &'a GpuLimits,
-    sizes: Sizes,
-) -> Result<(ShaderBuilder<'a>, Dispatch), BackendError> {
+    sizes: SizeMode,
+) -> Result<(ShaderBuilder<'a>, LaunchConfig), BackendError> {
     let mut source = ShaderBuilder::new(step, limits, sizes);
     let dispatch = match &step.kind {
         KernelKind::Elementwise => elementwise::map(&mut source),
@@ -66,7 +66,7 @@ fn scan(
     summed: &Access,
     [factors, carry]: [Option<&Access>; 2],
     chunk: usize,
-) -> Dispatch {
+) -> LaunchConfig {
     let (rows, columns) = (source.step.axes[0], source.step.axes[1]);
     let (chunk, ty, threads) = (chunk.min(columns), Ty::from(summed.dtype), source.default_threads());
     let chunks = columns.div_ceil(chunk);
@@ -85,14 +85,14 @@ fn scan(
     if let Some(carry) = carry {
         source.loader("load_carry", carry, 1);
     }
-    source.fused_expr(1, Some(ty));
+    source.emit_epilogue(1, Some(ty));
     source.define("LINEAR", u8::from(factors.is_some()));
     if let Some(factors) = factors {
         source.loader("load_factors", factors, 1);
     }
     let (combine, identity) = monoid(op, ty);
     source.push(&fill(glsl!("scan.comp"), &[("type", type_name(ty)), ("combine", &combine), ("identity", &identity)]));
-    Dispatch::covering(rows * chunks, threads / row_threads, threads)
+    LaunchConfig::covering(rows * chunks, threads / row_threads, threads)
 }
 
 fn sort(
@@ -101,7 +101,7 @@ fn sort(
     descending: bool,
     run: usize,
     halves: Option<&Access>,
-) -> Result<Dispatch, BackendError> {
+) -> Result<LaunchConfig, BackendError> {
     source.needs_i64 = true;
     source.define("DESCENDING", descending);
     source.loader("load_keys", keys, 1);
@@ -124,9 +124,9 @@ fn sort(
         source.size(name, size);
     }
     source.define("CAPACITY", capacity);
-    source.fused_expr(1, Some(Ty::I32));
+    source.emit_epilogue(1, Some(Ty::I32));
     source.push(glsl!("sort.comp"));
-    Ok(Dispatch::covering(rows * columns.div_ceil(run), capacity / run, source.default_threads()))
+    Ok(LaunchConfig::covering(rows * columns.div_ceil(run), capacity / run, source.default_threads()))
 }
 
 fn scatter(
@@ -135,7 +135,7 @@ fn scatter(
     [index, order, rows]: [&Access; 3],
     levels: &[Access],
     makes_level: bool,
-) -> Dispatch {
+) -> LaunchConfig {
     let width = if moves_as_vector(rows, 1) { VECTOR } else { 1 };
     let ty = Ty::from(rows.dtype);
     let (combine, identity) = monoid(op, ty);
@@ -167,26 +167,26 @@ fn pooling(source: &mut ShaderBuilder<'_>, pool: &Pooling) -> usize {
     width
 }
 
-fn max_pool_grad(source: &mut ShaderBuilder<'_>, pool: &Pooling) -> Dispatch {
+fn max_pool_grad(source: &mut ShaderBuilder<'_>, pool: &Pooling) -> LaunchConfig {
     let (width, threads, axes) = (pooling(source, pool), source.default_threads(), &source.step.axes);
     // Neighbouring inputs share their windows, so a block searches them once for all.
     let (block, images) = (if source.is_small() { 1 } else { 2 }, axes[0] / (pool.input[0] * pool.input[1]));
     source.define("BLOCK", format!("{block}u"));
     source.size("IMAGES", images);
     source.size("COLUMNS", axes[1]);
-    source.fused_expr(width, Some(Ty::F32));
+    source.emit_epilogue(width, Some(Ty::F32));
     source.push(glsl!("max_pool_grad.comp"));
     let [rows, columns] =
         [0, 1].map(|axis| (pool.input[axis] + pool.sliding.padding[axis] as usize % block).div_ceil(block));
-    Dispatch::covering(images * rows * columns * axes[1], threads * width, threads)
+    LaunchConfig::covering(images * rows * columns * axes[1], threads * width, threads)
 }
 
 /// Ends a kernel that has declared a `compute_output` of `width` values for each position of two axes.
-fn each_position(source: &mut ShaderBuilder<'_>, width: usize, output: Ty) -> Dispatch {
+fn each_position(source: &mut ShaderBuilder<'_>, width: usize, output: Ty) -> LaunchConfig {
     let (axes, threads) = (&source.step.axes, source.default_threads());
     source.size("ROWS", axes[0]);
     source.size("COLUMNS", axes[1]);
-    source.fused_expr(width, Some(output));
+    source.emit_epilogue(width, Some(output));
     source.push(glsl!("include/each_position.glsl"));
-    Dispatch::covering(axes[0] * axes[1], threads * width, threads)
+    LaunchConfig::covering(axes[0] * axes[1], threads * width, threads)
 }

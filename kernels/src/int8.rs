@@ -3,10 +3,10 @@
 use tefra_graph::DType;
 use tefra_plan::{Access, BackendError, Int8Gemm, Int8Path, Offset, Ty};
 
-use crate::source::{Dispatch, ShaderBuilder};
+use crate::source::{LaunchConfig, ShaderBuilder};
 use crate::template::{fill, glsl};
 
-pub(crate) fn gemm(source: &mut ShaderBuilder<'_>, gemm: &Int8Gemm) -> Result<Dispatch, BackendError> {
+pub(crate) fn gemm(source: &mut ShaderBuilder<'_>, gemm: &Int8Gemm) -> Result<LaunchConfig, BackendError> {
     let sizes @ [batch, m, n] = [0, 1, 2].map(|axis| source.step.axes[axis]);
     for (name, size) in [("BATCH_COUNT", batch), ("M", m), ("N", n), ("K", gemm.k)] {
         source.size(name, size);
@@ -22,7 +22,7 @@ pub(crate) fn gemm(source: &mut ShaderBuilder<'_>, gemm: &Int8Gemm) -> Result<Di
     let scales = |at: usize| gemm.scales.as_ref().map(|scales| &scales[at]);
     operand(source, ["a", "M"], &gemm.a, scales(0), [1, 2]);
     operand(source, ["b", "N"], &gemm.b, scales(1), [2, 1]);
-    source.fused_expr(1, Some(if gemm.scales.is_some() { Ty::F32 } else { Ty::I32 }));
+    source.emit_epilogue(1, Some(if gemm.scales.is_some() { Ty::F32 } else { Ty::I32 }));
 
     if gemm.path == Int8Path::Matrices {
         let lacking = || BackendError::Unsupported(format!("there are no cooperative matrices of {}", gemm.b.dtype));
@@ -32,7 +32,7 @@ pub(crate) fn gemm(source: &mut ShaderBuilder<'_>, gemm: &Int8Gemm) -> Result<Di
         source.matrices(shape);
         source.push(glsl!("int8_cooperative.comp"));
         let subgroup = source.limits.subgroup_width;
-        return Ok(Dispatch { workgroups: tile.count(sizes), threads: tile.threads, subgroup });
+        return Ok(LaunchConfig { workgroups: tile.count(sizes), threads: tile.threads, subgroup });
     }
     source.define("DOT_INSTRUCTION", u8::from(gemm.path == Int8Path::Dot));
     if gemm.path == Int8Path::Dot {
@@ -49,7 +49,7 @@ pub(crate) fn gemm(source: &mut ShaderBuilder<'_>, gemm: &Int8Gemm) -> Result<Di
     let [thread_m, thread_n] = tile.subtile;
     source.constants([("TILE_M", tile.m), ("TILE_N", tile.n), ("THREAD_M", thread_m), ("THREAD_N", thread_n)]);
     source.push(glsl!("int8_gemm.comp"));
-    Ok(Dispatch { workgroups: tile.count(sizes), threads: tile.threads, subgroup: None })
+    Ok(LaunchConfig { workgroups: tile.count(sizes), threads: tile.threads, subgroup: None })
 }
 
 /// Declares an operand's functions, given which of its axes are M or N, and K.
@@ -81,10 +81,10 @@ fn operand(
     source.push(&fill(glsl!("include/int8_operand.glsl"), &hooks));
 }
 
-fn gemv(source: &mut ShaderBuilder<'_>, gemm: &Int8Gemm, sizes: [usize; 3]) -> Dispatch {
+fn gemv(source: &mut ShaderBuilder<'_>, gemm: &Int8Gemm, sizes: [usize; 3]) -> LaunchConfig {
     let slice = gemm.group().unwrap_or(if gemm.k <= 256 { 16 } else { 64 });
     let (row_threads, threads) = (if gemm.k <= 4 * slice { 1 } else { 16 }, source.default_threads());
     source.constants([("SLICE", slice), ("ROW_THREADS", row_threads)]);
     source.push(glsl!("int8_gemv.comp"));
-    Dispatch::covering(sizes.iter().product(), threads / row_threads, threads)
+    LaunchConfig::covering(sizes.iter().product(), threads / row_threads, threads)
 }

@@ -24,7 +24,7 @@ mod template;
 mod tests;
 mod timers;
 
-use tefra_plan::{BackendError, GpuLimits, Implementation, Sizes, Step};
+use tefra_plan::{BackendError, GpuLimits, Implementation, SizeMode, Step};
 
 pub use custom::Origin;
 pub use ptx::{MapBuilder, Ptx, TensorMap};
@@ -32,7 +32,7 @@ pub use shader::{FAULT_CELL_BYTES, Kernel, Parameter, Shader};
 pub use timers::{Clocks, Records, clock_shader, timed_shader};
 
 /// The kernel of each step, or of each step in its body if it is a loop, on a device with these limits.
-pub fn kernels(steps: &[Step], limits: &GpuLimits, sizes: Sizes) -> Result<Vec<Kernel>, BackendError> {
+pub fn kernels(steps: &[Step], limits: &GpuLimits, sizes: SizeMode) -> Result<Vec<Kernel>, BackendError> {
     let kernel = |step: &Step| match step.kind.implementation(Some(limits)) {
         Implementation::Hopper => ptx::print(step, limits, sizes).map(Kernel::Ptx),
         _ => shader(step, limits, sizes).map(Kernel::Shader),
@@ -41,7 +41,7 @@ pub fn kernels(steps: &[Step], limits: &GpuLimits, sizes: Sizes) -> Result<Vec<K
 }
 
 /// The shader of a step that is not in PTX.
-pub fn shader(step: &Step, limits: &GpuLimits, sizes: Sizes) -> Result<Shader, BackendError> {
+pub fn shader(step: &Step, limits: &GpuLimits, sizes: SizeMode) -> Result<Shader, BackendError> {
     let (source, dispatch) = glsl::print(step, limits, sizes)?;
     source.finish(dispatch)
 }

@@ -1,10 +1,10 @@
 //! Reductions along rows: how partial sums map to threads, and how a fused expression is cut into passes.
 
-use tefra_plan::{Kind, ROW_GROUP, Reg, RowReduction, Sizes, Step, Ty};
+use tefra_plan::{Kind, ROW_GROUP, Reg, RowReduction, SizeMode, Step, Ty};
 
 use crate::access::{VECTOR, type_name};
 use crate::expr::{self, Section, dtype_of, monoid};
-use crate::source::{Dispatch, ShaderBuilder};
+use crate::source::{LaunchConfig, ShaderBuilder};
 use crate::template::{fill, glsl};
 
 /// The most vectors of partial sums that a thread holds by choice: the expression is unrolled for each.
@@ -36,16 +36,18 @@ impl ThreadLayout {
         let across = rows.across && step.axes[0] > 1;
         let mut threads = source.default_threads();
         // Short rows gain too little from vectors to be worth a second kernel for all sizes.
-        let fewest = if source.sizes == Sizes::RunTime { 8 * VECTOR } else { VECTOR };
+        let fewest = if source.sizes == SizeMode::RunTime { 8 * VECTOR } else { VECTOR };
         let are_few = across
-            && source.sizes == Sizes::Specialized
+            && source.sizes == SizeMode::Specialized
             && source.knows(step.axes[0])
             && step.axes[1] <= chunk
             && step.axes[0] <= source.limits.compute_units * ROWS_ACROSS;
         let width = match across {
             _ if source.is_small() || are_few => 1,
             // A row that needs many threads leaves no room in its workgroup for vectors across rows.
-            true if source.sizes == Sizes::Specialized && partials <= MAX_PARTIALS_ACROSS => expr::width_along(step, 0),
+            true if source.sizes == SizeMode::Specialized && partials <= MAX_PARTIALS_ACROSS => {
+                expr::width_along(step, 0)
+            }
             false if partials >= fewest && chunk.is_multiple_of(VECTOR) => expr::width(step),
             _ => 1,
         };
@@ -115,7 +117,7 @@ impl<'a> Passes<'a> {
     }
 }
 
-pub(crate) fn rows(source: &mut ShaderBuilder<'_>, rows: &RowReduction) -> Dispatch {
+pub(crate) fn rows(source: &mut ShaderBuilder<'_>, rows: &RowReduction) -> LaunchConfig {
     let step = source.step;
     let (count, columns) = (step.axes[0], step.axes[1]);
     let chunk = rows.chunk.min(columns);
@@ -160,7 +162,7 @@ pub(crate) fn rows(source: &mut ShaderBuilder<'_>, rows: &RowReduction) -> Dispa
     source.push(&fill(tail, &[("calls", &calls.join("\n")), ("stores", &stores.join("\n"))]));
 
     let subgroup = source.limits.subgroup_width.filter(|&width| width > 1 && layout.row_threads > 1);
-    Dispatch { subgroup, ..Dispatch::covering(items, layout.threads / layout.row_threads, layout.threads) }
+    LaunchConfig { subgroup, ..LaunchConfig::covering(items, layout.threads / layout.row_threads, layout.threads) }
 }
 
 fn column_sums(source: &mut ShaderBuilder<'_>) {
@@ -183,14 +185,16 @@ fn steps_in_flight(source: &ShaderBuilder<'_>, layout: &ThreadLayout, steps: usi
     let loads = source.step.reads().filter(|access| !access.axes[1].is_constant()).count().max(1);
     let per_step = loads * layout.width * layout.vectors;
     match source.sizes {
-        Sizes::RunTime => 1,
-        Sizes::Specialized if !source.knows(source.step.axes[1]) => {
+        SizeMode::RunTime => 1,
+        SizeMode::Specialized if !source.knows(source.step.axes[1]) => {
             (REGISTERS / per_step).min(4 / layout.vectors).max(1)
         }
-        Sizes::Specialized if layout.vectors * steps <= MAX_VECTORS && per_step * steps <= REGISTERS_FOR_A_ROW => steps,
+        SizeMode::Specialized if layout.vectors * steps <= MAX_VECTORS && per_step * steps <= REGISTERS_FOR_A_ROW => {
+            steps
+        }
         // A long row that is passed over again has much to compute, and gains more from other rows beside it.
-        Sizes::Specialized if steps > 2 * MAX_VECTORS && passes > 1 => (2 / layout.vectors).max(1),
-        Sizes::Specialized => (REGISTERS / per_step).min(MAX_VECTORS / layout.vectors).clamp(1, steps),
+        SizeMode::Specialized if steps > 2 * MAX_VECTORS && passes > 1 => (2 / layout.vectors).max(1),
+        SizeMode::Specialized => (REGISTERS / per_step).min(MAX_VECTORS / layout.vectors).clamp(1, steps),
     }
 }
 

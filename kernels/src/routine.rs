@@ -1,33 +1,33 @@
 //! Routines: the constants and grids of FFTs, CTC's lattice, eliminations and sparse matmuls.
 
-use tefra_plan::{Fft, FftStage, ROUTINE_THREADS, Routine, RoutineKind, SPARSE_UNROLL, Sizes};
+use tefra_plan::{Fft, FftStage, ROUTINE_THREADS, Routine, RoutineKind, SPARSE_UNROLL, SizeMode};
 
-use crate::source::{Dispatch, ShaderBuilder};
+use crate::source::{LaunchConfig, ShaderBuilder};
 use crate::template::{fill, glsl};
 
-pub(crate) fn routine(source: &mut ShaderBuilder<'_>, routine: &Routine) -> Dispatch {
+pub(crate) fn routine(source: &mut ShaderBuilder<'_>, routine: &Routine) -> LaunchConfig {
     // A compiler that knew the sizes would work out twiddle factors itself, with other roundings than the device's.
-    source.sizes = Sizes::RunTime;
+    source.sizes = SizeMode::RunTime;
     let (count, threads) = (source.step.axes[0], source.default_threads());
     let (kernel, operands, dispatch): (_, &[&str], _) = match routine.kind {
         RoutineKind::FftStage(fft, stage) => {
             let values = fft_stage(source, fft, stage, count);
-            (glsl!("fft.comp"), &["operand"], Dispatch::covering(values, threads, threads))
+            (glsl!("fft.comp"), &["operand"], LaunchConfig::covering(values, threads, threads))
         }
         RoutineKind::CtcLattice { times, batch, states } => {
             sizes(source, [("TIMES", times), ("BATCH", batch), ("STATES", states)]);
             let operands = &["emissions", "skips", "initial"];
-            (glsl!("ctc_lattice.comp"), operands, Dispatch::covering(batch, 1, ROUTINE_THREADS))
+            (glsl!("ctc_lattice.comp"), operands, LaunchConfig::covering(batch, 1, ROUTINE_THREADS))
         }
         RoutineKind::Lu { batch, rows, columns, pivots } => {
             sizes(source, [("ROWS", rows), ("COLUMNS", columns)]);
             source.define("PIVOTS", u8::from(pivots));
-            (glsl!("lu.comp"), &["matrix"], Dispatch::covering(batch, 1, ROUTINE_THREADS))
+            (glsl!("lu.comp"), &["matrix"], LaunchConfig::covering(batch, 1, ROUTINE_THREADS))
         }
         RoutineKind::SolveTriangular { batch, size, columns, upper, unit } => {
             sizes(source, [("BATCH", batch), ("SIZE", size), ("COLUMNS", columns)]);
             sizes(source, [("UPPER", upper.into()), ("UNIT", unit.into())]);
-            let dispatch = Dispatch::covering(batch * columns, ROUTINE_THREADS, ROUTINE_THREADS);
+            let dispatch = LaunchConfig::covering(batch * columns, ROUTINE_THREADS, ROUTINE_THREADS);
             (glsl!("solve_triangular.comp"), &["matrix", "sides"], dispatch)
         }
         RoutineKind::SparseMatmul { rows, dense_rows, width, entries, taps } => {
@@ -35,7 +35,7 @@ pub(crate) fn routine(source: &mut ShaderBuilder<'_>, routine: &Routine) -> Disp
             source.size("TAPS", taps.unwrap_or(0));
             source.constants([("HAS_OFFSETS", taps.is_none().into()), ("IN_FLIGHT", SPARSE_UNROLL)]);
             let operands = &["dense", "indices", "factors", "offsets"];
-            (glsl!("sparse_matmul.comp"), operands, Dispatch::covering(count, threads, threads))
+            (glsl!("sparse_matmul.comp"), operands, LaunchConfig::covering(count, threads, threads))
         }
         RoutineKind::Fft(_) | RoutineKind::Scatter { .. } => unreachable!("only the CPU runs {:?}", routine.kind),
     };

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use tefra_graph::{Cost, DType, SlidingWindow};
 use tefra_plan::{
-    AxisStrides, BackendError, BufferId, GpuLimits, KernelKind, Kind, MatrixShape, Offset, Sizes, Step, Ty,
+    AxisStrides, BackendError, BufferId, GpuLimits, KernelKind, Kind, MatrixShape, Offset, SizeMode, Step, Ty,
 };
 
 use crate::shader::intern;
@@ -12,14 +12,14 @@ use crate::template::{fill, glsl};
 use crate::{Parameter, Shader};
 
 /// How a kernel is dispatched.
-pub(crate) struct Dispatch {
+pub(crate) struct LaunchConfig {
     pub workgroups: usize,
     pub threads: usize,
     /// The width of the subgroups that it shuffles within, if it does.
     pub subgroup: Option<usize>,
 }
 
-impl Dispatch {
+impl LaunchConfig {
     /// Enough workgroups for `items`, at `per_workgroup` each.
     pub fn covering(items: usize, per_workgroup: usize, threads: usize) -> Self {
         Self { workgroups: items.div_ceil(per_workgroup), threads, subgroup: None }
@@ -30,7 +30,7 @@ impl Dispatch {
 pub(crate) struct ShaderBuilder<'a> {
     pub step: &'a Step,
     pub limits: &'a GpuLimits,
-    pub sizes: Sizes,
+    pub sizes: SizeMode,
     /// The maps from positions to indices that have a function already; each is named after its index here.
     pub indexers: Vec<(Offset, AxisStrides)>,
     /// The axis along which the fused expression takes neighbouring positions, if it is not the last.
@@ -46,7 +46,7 @@ pub(crate) struct ShaderBuilder<'a> {
 }
 
 impl<'a> ShaderBuilder<'a> {
-    pub fn new(step: &'a Step, limits: &'a GpuLimits, sizes: Sizes) -> Self {
+    pub fn new(step: &'a Step, limits: &'a GpuLimits, sizes: SizeMode) -> Self {
         let (indexers, parameters, constants) = Default::default();
         Self {
             step,
@@ -64,12 +64,12 @@ impl<'a> ShaderBuilder<'a> {
 
     /// Defines `EACH_STEP`, a GEMM's loop within a K step. It is rolled in a kernel for all sizes, to compile fast.
     pub fn define_each_step(&mut self) {
-        self.define("EACH_STEP", if self.sizes == Sizes::Specialized { "UNROLLED" } else { "ROLLED" });
+        self.define("EACH_STEP", if self.sizes == SizeMode::Specialized { "UNROLLED" } else { "ROLLED" });
     }
 
     /// Whether a size is compiled in, so that the kernel may be shaped by it.
     pub fn knows(&self, size: usize) -> bool {
-        self.sizes == Sizes::Specialized && self.step.is_stable(size)
+        self.sizes == SizeMode::Specialized && self.step.is_stable(size)
     }
 
     /// The size of a workgroup whose threads need not be many.
@@ -178,7 +178,7 @@ impl<'a> ShaderBuilder<'a> {
     }
 
     /// The complete shader.
-    pub fn finish(mut self, dispatch: Dispatch) -> Result<Shader, BackendError> {
+    pub fn finish(mut self, dispatch: LaunchConfig) -> Result<Shader, BackendError> {
         let grid = fold(dispatch.workgroups, self.limits.workgroup_count)?;
         self.size("WORKGROUPS", dispatch.workgroups);
         self.define("INVOCATIONS", dispatch.threads);

@@ -6,7 +6,7 @@ use glslang::{Compiler, CompilerOptions, ShaderInput, ShaderSource, ShaderStage,
 use spirv::{Decoration, Op};
 use tefra_graph::{Binary, Compare, Conv, ConvPass, DType, Reduction, SlidingWindow, Slot, Unary};
 use tefra_plan::{
-    Access, ConvShape, Gemm, GpuLimits, Instr, KernelKind, Kind, Offset, Pooling, Reg, RowReduction, Sizes, Step,
+    Access, ConvShape, Gemm, GpuLimits, Instr, KernelKind, Kind, Offset, Pooling, Reg, RowReduction, SizeMode, Step,
     Store, Strides, Tile, Ty,
 };
 
@@ -170,7 +170,7 @@ fn loose_operations(spirv: &[u32]) -> usize {
 fn every_kernel_compiles_and_leaves_no_float_operation_open_to_contraction() {
     let kinds = DType::ALL.iter().map(|&dtype| every_other_kind(dtype));
     for step in every_kernel().into_iter().chain(kinds).chain([every_float_function()]) {
-        for (limits, sizes) in [(GpuLimits::MINIMUM, Sizes::RunTime), (GENEROUS, Sizes::Specialized)] {
+        for (limits, sizes) in [(GpuLimits::MINIMUM, SizeMode::RunTime), (GENEROUS, SizeMode::Specialized)] {
             let spirv = compile(&shader(&step, &limits, sizes).unwrap().source);
             assert_eq!(loose_operations(&spirv), 0, "{step:?}");
         }
@@ -182,9 +182,9 @@ fn marks_compile_to_nothing_until_timers_are_on() {
     let is_mark = |line: &&str| line.trim_start().starts_with("TIMER_ST");
     let mut marked = 0;
     for step in every_kernel() {
-        let plain = shader(&step, &GENEROUS, Sizes::RunTime).unwrap();
+        let plain = shader(&step, &GENEROUS, SizeMode::RunTime).unwrap();
         let clocks = crate::Clocks { subgroup: marked % 2 == 0, device: marked % 4 != 0 };
-        let (timed, records) = crate::timed_shader(&step, &GENEROUS, Sizes::RunTime, clocks).unwrap();
+        let (timed, records) = crate::timed_shader(&step, &GENEROUS, SizeMode::RunTime, clocks).unwrap();
         if records.regions.is_empty() {
             assert_eq!(timed, plain);
             continue;
@@ -203,9 +203,9 @@ fn marks_compile_to_nothing_until_timers_are_on() {
 #[test]
 fn steps_that_differ_only_in_size_share_a_source_until_they_are_specialized() {
     let source = |axes, sizes| shader(&centered(DType::F32, axes, 32, false), &GENEROUS, sizes).unwrap().source;
-    assert_eq!(source([3, 100], Sizes::RunTime), source([100, 100], Sizes::RunTime));
-    assert_eq!(source([3, 100], Sizes::RunTime), source([70_000, 512], Sizes::RunTime));
-    assert_ne!(source([3, 100], Sizes::Specialized), source([3, 104], Sizes::Specialized));
+    assert_eq!(source([3, 100], SizeMode::RunTime), source([100, 100], SizeMode::RunTime));
+    assert_eq!(source([3, 100], SizeMode::RunTime), source([70_000, 512], SizeMode::RunTime));
+    assert_ne!(source([3, 100], SizeMode::Specialized), source([3, 104], SizeMode::Specialized));
 }
 
 #[test]
@@ -216,16 +216,16 @@ fn parameters_move_to_a_table_when_push_constants_run_out() {
         expr.push((Ty::F32, Kind::Binary(Binary::Add, Reg(2 * buffer - 2), Reg(2 * buffer - 1))));
     }
     let sum = step(KernelKind::Elementwise, &[8], expr, DType::F32);
-    let tabled = shader(&sum, &GpuLimits::MINIMUM, Sizes::RunTime).unwrap();
+    let tabled = shader(&sum, &GpuLimits::MINIMUM, SizeMode::RunTime).unwrap();
     assert!(tabled.in_table);
     compile(&tabled.source);
-    assert!(!shader(&sum, &GENEROUS, Sizes::RunTime).unwrap().in_table);
+    assert!(!shader(&sum, &GENEROUS, SizeMode::RunTime).unwrap().in_table);
 }
 
 #[test]
 fn a_tile_beyond_the_limits_is_refused() {
     let (a, tile) = (dense(1, DType::F32, &[1, 8, 8]), Some(Tile::simt([128, 128, 8], [8, 8], 1)));
     let gemm = Gemm { a: a.clone(), b: a, batch: 1, k: 8, chunk: 8, tile, conv: None };
-    let error = shader(&bare(KernelKind::Gemm(gemm), &[1, 8, 8], DType::F32), &GpuLimits::MINIMUM, Sizes::RunTime);
+    let error = shader(&bare(KernelKind::Gemm(gemm), &[1, 8, 8], DType::F32), &GpuLimits::MINIMUM, SizeMode::RunTime);
     assert!(error.unwrap_err().to_string().contains("128 threads"));
 }

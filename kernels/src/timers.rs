@@ -1,6 +1,6 @@
 //! Enables a kernel's timer marks. `glsl/lib/timers.glsl` describes the records that it then writes.
 
-use tefra_plan::{BackendError, GpuLimits, Sizes, Step};
+use tefra_plan::{BackendError, GpuLimits, SizeMode, Step};
 
 use crate::template::{fill, glsl};
 use crate::{Parameter, Shader};
@@ -61,7 +61,7 @@ fn regions(text: &str) -> Vec<String> {
 pub fn timed_shader(
     step: &Step,
     limits: &GpuLimits,
-    sizes: Sizes,
+    sizes: SizeMode,
     clocks: Clocks,
 ) -> Result<(Shader, Records), BackendError> {
     const MAIN: &str = "void main()";

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use parking_lot::Mutex;
 use tefra_plan::{
     Backend, BackendError, Buffer, Capabilities, Counters, DeviceReport, FaultCell, Launch, Memory, Plan, Program,
-    Sizes,
+    SizeMode,
 };
 use tefra_profiler::{Profile, Profiler, Timing, now};
 
@@ -200,7 +200,7 @@ impl Backend for Cpu {
         Ok(Box::new(FirstFault::default()))
     }
 
-    fn prepare(&self, plan: &Plan, _: Sizes) -> Result<Program, BackendError> {
+    fn prepare(&self, plan: &Plan, _: SizeMode) -> Result<Program, BackendError> {
         for step in &plan.steps {
             if let tefra_plan::KernelKind::Custom { kernel, .. } = &step.kind {
                 return Err(BackendError::Unsupported(format!(

@@ -43,7 +43,7 @@ pub trait FaultCell: Any + Send + Sync {
 
 /// Whether kernels take their sizes at run time. Both kinds give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sizes {
+pub enum SizeMode {
     /// Few pipelines serve every shape.
     RunTime,
     /// The sizes are compiled in, for a plan that keeps recurring: all, or its steps' [`Step::stable_sizes`].
@@ -113,10 +113,10 @@ pub trait Backend: Any + Send + Sync {
     fn fault_cell(&self) -> Result<Box<dyn FaultCell>>;
 
     /// Builds what the plan needs, so that launching it compiles nothing.
-    fn prepare(&self, plan: &Plan, sizes: Sizes) -> Result<Program>;
+    fn prepare(&self, plan: &Plan, sizes: SizeMode) -> Result<Program>;
 
     /// As [`Self::prepare`], if that would have to compile nothing.
-    fn prepare_if_built(&self, _: &Plan, _: Sizes) -> Result<Option<Program>> {
+    fn prepare_if_built(&self, _: &Plan, _: SizeMode) -> Result<Option<Program>> {
         Ok(None)
     }
 
@@ -134,7 +134,7 @@ pub trait Backend: Any + Send + Sync {
     fn launch_instrumented(
         &self,
         launch: &Launch<'_>,
-        _: Sizes,
+        _: SizeMode,
         _sites: &[Site],
         _: &ProbeRequest,
     ) -> Result<Vec<Sample>> {

@@ -27,7 +27,7 @@ pub use attention::{
     Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, ScalarOperand,
     ScoreTile, SoftmaxLayout,
 };
-pub use backend::{BACKGROUND_THREAD, Backend, Buffer, Fault, FaultCell, Launch, Memory, Program, Sizes};
+pub use backend::{BACKGROUND_THREAD, Backend, Buffer, Fault, FaultCell, Launch, Memory, Program, SizeMode};
 pub use capabilities::{Capabilities, GpuLimits, Native};
 pub use counters::{Counter, Counters, Tally};
 pub use disk_cache::DiskCache;

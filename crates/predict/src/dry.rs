@@ -7,7 +7,7 @@ use tefra_graph::DType;
 use tefra_machine::Machine;
 use tefra_plan::{
     ALIGNMENT, Backend, BackendError, Buffer, Capabilities, DeviceReport, Fault, FaultCell, GpuLimits, IntegerUnits,
-    Launch, MatrixShape, MatrixShapes, Memory, Native, Plan, Program, Sizes, Step,
+    Launch, MatrixShape, MatrixShapes, Memory, Native, Plan, Program, SizeMode, Step,
 };
 use tefra_runtime::machine::{Simulator, Usage};
 use tefra_runtime::{Device, Result};
@@ -101,7 +101,7 @@ impl Backend for Dry {
         Ok(Box::new(Nothing))
     }
 
-    fn prepare(&self, _: &Plan, _: Sizes) -> Result<Program, BackendError> {
+    fn prepare(&self, _: &Plan, _: SizeMode) -> Result<Program, BackendError> {
         Ok(Box::new(Nothing))
     }
 

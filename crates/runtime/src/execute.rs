@@ -43,15 +43,16 @@ impl Device {
             self.try_execute(flush, faults, false).map(|(outputs, _)| outputs)
         } else {
             let cell = faults.weak_id();
-            let launched =
-                observer::launch_through(&observers, self, &flush, &cell, &mut || self.explain(flush, faults));
+            let launched = observer::launch_through(&observers, self, &flush, &cell, &mut || {
+                self.execute_with_record(flush, faults)
+            });
             launched.map(|(outputs, _)| outputs)
         };
         outputs.map_err(|error| self.with_loss_context(flush.add_context(error)))
     }
 
     /// As [`Self::execute`], with the record of how the graph ran, and unseen by observers.
-    pub fn explain(self, flush: Flush<'_>, faults: &mut Faults) -> LaunchResult {
+    pub fn execute_with_record(self, flush: Flush<'_>, faults: &mut Faults) -> LaunchResult {
         let (outputs, record) = self.try_execute(flush, faults, true)?;
         Ok((outputs, record.expect("a record was asked for")))
     }
@@ -69,7 +70,8 @@ impl Device {
         let (cached, miss) = self.plan_for(flush, request, explains)?;
         let cached = self.within_memory(cached, flush, request)?;
         let mut kernels = cached.kernels.lock();
-        let (has_changed, compiled, runs) = (self.advance(&mut kernels, flush)?, kernels.current.clone(), kernels.runs);
+        let (has_changed, compiled, runs) =
+            (self.poll_specialization(&mut kernels, flush)?, kernels.current.clone(), kernels.runs);
         drop(kernels);
         let explanation = explains.then(|| self.explanation(&compiled, request, flush.site)).transpose()?;
         let ids = DispatchIds::reserve(compiled.schedule.plan.steps.len());
@@ -166,15 +168,20 @@ impl Device {
         }
         let (schedule, pricing) = self.schedule(request, flush.site, explains || self.declared_machine().is_some())?;
         let bytes = schedule.host_bytes();
-        let cached = self.build(schedule, pricing, flush)?;
+        let cached = self.compile_plan(schedule, pricing, flush)?;
         self.0.plans.lock().insert(request, cached.clone(), bytes, self.plan_budget());
         Ok((cached, miss))
     }
 
-    fn build(self, schedule: Schedule, pricing: Option<Arc<Pricing>>, flush: Flush<'_>) -> Result<Arc<CachedPlan>> {
+    fn compile_plan(
+        self,
+        schedule: Schedule,
+        pricing: Option<Arc<Pricing>>,
+        flush: Flush<'_>,
+    ) -> Result<Arc<CachedPlan>> {
         let bytes = schedule.allocated_bytes();
         let kernels =
-            self.profiler().host(HostActivity::Compile, flush.site, || self.start_specialization(schedule, flush))?;
+            self.profiler().host(HostActivity::Compile, flush.site, || self.compile_first_kernels(schedule, flush))?;
         self.0.counters.plans_built.add(1);
         let summary = GraphSummary::of(flush.graph).into();
         Ok(Arc::new(CachedPlan {
@@ -204,7 +211,7 @@ impl Device {
         let passes =
             |request: Request<'_>, capabilities: &_| tefra_schedule::schedule_within(request, capabilities, budget);
         let (schedule, pricing) = self.schedule_by(request, flush.site, passes)?;
-        let built = self.build(schedule, pricing, flush)?;
+        let built = self.compile_plan(schedule, pricing, flush)?;
         *recomputing = Some((built.clone(), room));
         Ok(built)
     }

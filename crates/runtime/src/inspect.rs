@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 use slotmap::{DefaultKey, SlotMap};
 use tefra_graph::Site;
-use tefra_plan::{Launch, Sizes};
+use tefra_plan::{Launch, SizeMode};
 use tefra_profiler::metrics::Metric;
 use tefra_profiler::{Probe, ProbeRequest, Sample};
 
@@ -116,7 +116,7 @@ impl Device {
     }
 
     /// Launches a plan with the instrumentation that the subscribers want. `sites` gives the site of each step's main operation.
-    pub(crate) fn inspect(self, launch: &Launch<'_>, sizes: Sizes, sites: impl Iterator<Item = Site>) -> Result<()> {
+    pub(crate) fn inspect(self, launch: &Launch<'_>, sizes: SizeMode, sites: impl Iterator<Item = Site>) -> Result<()> {
         let subscribers = self.0.inspection.update(|subscribers| subscribers.clone());
         let sites: Vec<_> = sites.filter(|_| subscribers.markers > 0).collect();
         for (site, kernel) in sites.iter().zip(&launch.plan.labels) {

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHasher};
 use tefra_decisions::Explanation;
 use tefra_graph::{Graph, Site};
-use tefra_plan::{BACKGROUND_THREAD, Program, Sizes};
+use tefra_plan::{BACKGROUND_THREAD, Program, SizeMode};
 use tefra_profiler::{HostActivity, now};
 use tefra_schedule::{Schedule, ShapeHistory};
 
@@ -38,7 +38,7 @@ const TRIALS_AT_ONCE: usize = 4;
 pub(crate) struct Compiled {
     pub schedule: Arc<Schedule>,
     pub program: Program,
-    pub sizes: Sizes,
+    pub sizes: SizeMode,
     /// Made when it is first wanted, if the schedule is not explained.
     pub explanation: OnceLock<Arc<Explanation>>,
 }
@@ -125,13 +125,13 @@ impl Device {
         WaitForKernels(&self.0.specializer.waiters)
     }
 
-    fn compile(self, schedule: Arc<Schedule>, sizes: Sizes) -> Result<Compiled> {
+    fn compile(self, schedule: Arc<Schedule>, sizes: SizeMode) -> Result<Compiled> {
         let program = self.retry_on_oom(|| Ok(self.0.backend.prepare(&schedule.plan, sizes)?))?;
         Ok(Compiled { schedule, program, sizes, explanation: OnceLock::new() })
     }
 
     /// Gives a new plan its first kernels.
-    pub(crate) fn start_specialization(self, mut schedule: Schedule, flush: Flush<'_>) -> Result<Specialization> {
+    pub(crate) fn compile_first_kernels(self, mut schedule: Schedule, flush: Flush<'_>) -> Result<Specialization> {
         let family = (self.is_vulkan() && !self.is_dry()).then(|| self.0.specializer.family_of(flush.graph));
         let mut shared = None;
         if let Some(mut family) = family.as_ref().map(|family| family.lock()) {
@@ -142,18 +142,21 @@ impl Device {
             if family.has_shared_kernels {
                 family
                     .history
-                    .share_kernels(&mut schedule, &self.tile_limits(), Sizes::Specialized)
+                    .share_kernels(&mut schedule, &self.tile_limits(), SizeMode::Specialized)
                     .map_err(internal)?;
-                shared = self.0.backend.prepare_if_built(&schedule.plan, Sizes::Specialized)?;
+                shared = self.0.backend.prepare_if_built(&schedule.plan, SizeMode::Specialized)?;
             }
             if shared.is_none() {
-                family.history.share_kernels(&mut schedule, &self.tile_limits(), Sizes::RunTime).map_err(internal)?;
+                family
+                    .history
+                    .share_kernels(&mut schedule, &self.tile_limits(), SizeMode::RunTime)
+                    .map_err(internal)?;
             }
         }
         let (schedule, is_shared, started) = (Arc::new(schedule), shared.is_some(), Instant::now());
         let current = match shared {
-            Some(program) => Compiled { schedule, program, sizes: Sizes::Specialized, explanation: OnceLock::new() },
-            None => self.compile(schedule, Sizes::RunTime)?,
+            Some(program) => Compiled { schedule, program, sizes: SizeMode::Specialized, explanation: OnceLock::new() },
+            None => self.compile(schedule, SizeMode::RunTime)?,
         };
         if let Some(mut family) = family.as_ref().map(|family| family.lock()) {
             family.compile_time = family.compile_time.max(started.elapsed());
@@ -171,7 +174,7 @@ impl Device {
 
     /// Counts a run that is about to start, starts what it has earned, and takes what is ready. Says whether that
     /// gave it other kernels.
-    pub(crate) fn advance(self, plan: &mut Specialization, flush: Flush<'_>) -> Result<bool> {
+    pub(crate) fn poll_specialization(self, plan: &mut Specialization, flush: Flush<'_>) -> Result<bool> {
         let specializer = &self.0.specializer;
         let (clock, waits) =
             (now().as_nanos() as u64, specializer.waiters.load(Ordering::Relaxed) > 0 || self.0.inspection.is_on());
@@ -223,11 +226,13 @@ impl Device {
             && (waits || family.building.strong_count() == 0)
         {
             let (mut schedule, building) = (Schedule::clone(&plan.current.schedule), Arc::new(()));
-            let shared =
-                family.history.share_kernels(&mut schedule, &self.tile_limits(), Sizes::Specialized).map_err(internal);
+            let shared = family
+                .history
+                .share_kernels(&mut schedule, &self.tile_limits(), SizeMode::Specialized)
+                .map_err(internal);
             (family.building, family.has_shared_kernels, plan.is_shared) = (Arc::downgrade(&building), true, true);
             Box::new(move |_| {
-                shared.and_then(|()| self.compile(schedule.into(), Sizes::Specialized)).inspect(|_| drop(building))
+                shared.and_then(|()| self.compile(schedule.into(), SizeMode::Specialized)).inspect(|_| drop(building))
             })
         } else {
             return;
@@ -254,7 +259,7 @@ impl Device {
         if !waits && groups.iter().any(|group| is_untried(&group)) {
             // Tuning takes far longer than this, and gains less.
             sender
-                .send(Message::Ready(self.compile(schedule.clone().into(), Sizes::Specialized)))
+                .send(Message::Ready(self.compile(schedule.clone().into(), SizeMode::Specialized)))
                 .map_err(|_| abandoned())?;
         }
         let mut winners = Vec::new();
@@ -274,6 +279,6 @@ impl Device {
             }
         }
         schedule.retile(&self.tile_limits(), &winners).map_err(internal)?;
-        self.compile(schedule.into(), Sizes::Specialized)
+        self.compile(schedule.into(), SizeMode::Specialized)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use tefra_graph::{NodeId, SlidingWindow};
-use tefra_plan::{Capabilities, ConvShape, KernelKind, Sizes, Step, Tile};
+use tefra_plan::{Capabilities, ConvShape, KernelKind, SizeMode, Step, Tile};
 
 use crate::{Schedule, ScheduleError, TunedTile, tiling};
 
@@ -75,9 +75,9 @@ impl ShapeHistory {
         &mut self,
         schedule: &mut Schedule,
         capabilities: &Capabilities,
-        sizes: Sizes,
+        sizes: SizeMode,
     ) -> Result<(), ScheduleError> {
-        let (mut shared, kind) = (Vec::new(), usize::from(sizes == Sizes::Specialized));
+        let (mut shared, kind) = (Vec::new(), usize::from(sizes == SizeMode::Specialized));
         for (number, (step, info)) in schedule.plan.steps.iter_mut().zip(&schedule.explanation.steps).enumerate() {
             step.set_stable_sizes(self.sizes.get(&info.main));
             let costs = capabilities.gpu.as_ref().map_or(Vec::new(), |gpu| tiling::alternatives(gpu, step));

@@ -59,7 +59,7 @@ pub fn evaluate_eagerly(device: &Device, make: impl FnOnce() -> Tensor) -> Tenso
         let made = make();
         let tensor = if let DataSource::Filled { .. } = made.data.source { made.opaque() } else { made.detach() };
         drop(made);
-        drop(tensor.value(FlushReason::Initializer, site));
+        drop(tensor.materialize(FlushReason::Initializer, site));
         tensor
     })
 }

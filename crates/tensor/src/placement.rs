@@ -49,7 +49,7 @@ impl Tensor {
         let site = current_site();
         let stored =
             if let DataSource::Filled { .. } = self.data.source { self.detach().opaque() } else { self.detach() };
-        let value = stored.value(FlushReason::Read, site)?.expect("it is no mere number").place(space, site)?;
+        let value = stored.materialize(FlushReason::Read, site)?.expect("it is no mere number").place(space, site)?;
         let placed: Self =
             Arc::new(TensorData::materialized(self.data.shape.clone(), self.dtype(), self.device(), Ok(value))).into();
         Ok(placed.with_grad_fn(&[self], ToSave::NOTHING, |ctx| ctx.grad_inputs(|_| ctx.grad_output.clone())))

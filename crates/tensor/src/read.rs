@@ -17,7 +17,7 @@ pub fn export(tensor: &Tensor, bytes: &mut [u8]) -> Result<()> {
     if let DataSource::Filled { bits, .. } = tensor.data.source {
         element::fill(bytes, tensor.dtype(), bits);
     }
-    tensor.value(FlushReason::Read, current_site())?.map_or(Ok(()), |value| value.export(bytes))
+    tensor.materialize(FlushReason::Read, current_site())?.map_or(Ok(()), |value| value.export(bytes))
 }
 
 impl Tensor {
@@ -47,7 +47,7 @@ impl Tensor {
     }
 
     /// The tensor's device memory, after a flush if it is pending; `None` for a filled tensor, which has none.
-    pub(crate) fn value(&self, reason: FlushReason, site: Site) -> Result<Option<&Value>> {
+    pub(crate) fn materialize(&self, reason: FlushReason, site: Site) -> Result<Option<&Value>> {
         if let (DataSource::Recorded(stream), None) = (&self.data.source, self.data.result.get()) {
             // The tensor carries any error that concerns it.
             drop(stream.flush(reason, site));
@@ -72,7 +72,7 @@ impl Tensor {
         if let DataSource::Filled { bits, .. } = self.data.source {
             element::fill(bytes, self.dtype(), bits);
         }
-        let read = self.value(FlushReason::Read, site)?.map_or(Ok(()), |value| value.read(bytes, site));
+        let read = self.materialize(FlushReason::Read, site)?.map_or(Ok(()), |value| value.read(bytes, site));
         // A read that fails through a fault has thereby reported it.
         let fault = Stream::current(self.device()).report_fault(site);
         read.and(fault)
@@ -89,7 +89,8 @@ impl Tensor {
             have == want,
             "the tensor is {have}, but is read as {want}; read it as {have}, or call to_dtype(DType::{want:?}) first"
         );
-        let mut raw = self.host_memory(self.numel())?;
+        self.materialize(FlushReason::Read, current_site())?;
+        let mut raw = self.alloc_host_buffer(self.numel())?;
         self.read_into(bytemuck::cast_slice_mut(&mut raw))?;
         Ok(T::from_raw(raw))
     }
@@ -97,7 +98,8 @@ impl Tensor {
     /// The elements as little-endian bytes, in row-major order.
     #[track_caller]
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        let mut bytes = self.host_memory(self.numel() * self.dtype().size())?;
+        self.materialize(FlushReason::Read, current_site())?;
+        let mut bytes = self.alloc_host_buffer(self.numel() * self.dtype().size())?;
         self.read_into(&mut bytes).map(|()| bytes)
     }
 
@@ -114,7 +116,7 @@ impl Tensor {
     /// Starts what is pending, and says whether a read would return without waiting for the device.
     #[track_caller]
     pub fn is_ready(&self) -> Result<bool> {
-        self.value(FlushReason::Read, current_site())?.map_or(Ok(true), Value::is_ready)
+        self.materialize(FlushReason::Read, current_site())?.map_or(Ok(true), Value::is_ready)
     }
 
     /// As [`Tensor::item`], but `None` rather than a wait: for a progress bar that must not stall the device.
@@ -124,9 +126,7 @@ impl Tensor {
     }
 
     /// A zeroed host buffer for the tensor's elements, or an error where `vec!` would abort.
-    #[track_caller]
-    fn host_memory<T: bytemuck::Pod>(&self, count: usize) -> Result<Vec<T>> {
-        self.value(FlushReason::Read, current_site())?;
+    fn alloc_host_buffer<T: bytemuck::Pod>(&self, count: usize) -> Result<Vec<T>> {
         bytemuck::try_zeroed_vec(count).map_err(|()| {
             let message = format!("out of memory on the host: reading {self:?} takes {} bytes", count * size_of::<T>());
             Error::new(ErrorKind::OutOfMemory, message)

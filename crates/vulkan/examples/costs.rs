@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tefra_graph::{Binary, DType, DispatchIds, Slot};
 use tefra_plan::{
     Access, Backend, BackendError, Buffer, BufferId, FaultCell, Instr, KernelKind, Kind, Launch, Offset, Place, Plan,
-    Program, Reg, Sizes, Step, Store, Strides, Ty,
+    Program, Reg, SizeMode, Step, Store, Strides, Ty,
 };
 use tefra_profiler::{Profiler, Timing};
 
@@ -46,7 +46,7 @@ impl<'a> Job<'a> {
         let buffers = [backend.upload(&ones)?, backend.upload(&ones)?];
         Ok(Self {
             backend,
-            program: backend.prepare(&plan, Sizes::RunTime)?,
+            program: backend.prepare(&plan, SizeMode::RunTime)?,
             plan,
             buffers,
             faults: backend.fault_cell()?,

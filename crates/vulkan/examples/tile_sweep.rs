@@ -20,7 +20,7 @@ use rayon::prelude::*;
 use tefra_graph::{Conv, ConvPass, DType, DispatchIds, Reduction, SlidingWindow, random};
 use tefra_plan::{
     Access, Backend, Buffer, BufferId, ConvShape, Gemm, GpuLimits, Instr, KernelKind, Kind, Launch, MatrixTile,
-    MmaKind, Offset, Place, Plan, Reg, RowReduction, Sizes, Step, Store, Strides, Tile, Ty, hopper,
+    MmaKind, Offset, Place, Plan, Reg, RowReduction, SizeMode, Step, Store, Strides, Tile, Ty, hopper,
 };
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -269,7 +269,7 @@ fn sweep(backend: &dyn Backend, limits: &GpuLimits, case: &Case) -> Result<()> {
     let repeats =
         ((1.5e8 * limits.compute_units as f64 / case.flops()) as usize).clamp(1, limits.compute_units.min(64));
     let plans: Vec<_> = candidates.iter().map(|&(tile, chunk)| case.plan(tile, chunk, repeats)).collect();
-    let programs = plans.par_iter().map(|plan| backend.prepare(plan, Sizes::Specialized));
+    let programs = plans.par_iter().map(|plan| backend.prepare(plan, SizeMode::Specialized));
     let programs: Vec<_> = programs.collect::<std::result::Result<_, _>>()?;
 
     for statistics in backend.pipeline_statistics().iter().filter(|statistics| statistics.kernel.starts_with(name)) {

@@ -10,7 +10,7 @@ use tefra_graph::Site;
 use tefra_kernels::Kernel;
 use tefra_plan::{
     Backend, BackendError, Buffer, Capabilities, Counters, DeviceReport, DiskCache, FaultCell, Launch, Memory,
-    PipelineStatistics, Plan, Sizes, Step, Tile,
+    PipelineStatistics, Plan, SizeMode, Step, Tile,
 };
 use tefra_profiler::metrics::{Metric, Source};
 use tefra_profiler::{ProbeRequest, Profiler, Sample, ShaderClock, Timing};
@@ -130,7 +130,7 @@ impl Vulkan {
     }
 
     /// As [`Backend::prepare`], with no check.
-    pub fn prepare_unchecked(&self, plan: &Plan, sizes: Sizes) -> Result<tefra_plan::Program> {
+    pub fn prepare_unchecked(&self, plan: &Plan, sizes: SizeMode) -> Result<tefra_plan::Program> {
         let width = *self.subgroup_width.lock();
         self.link(plan, generate_kernels(plan, &self.device.physical.limits(width), sizes)?, width)
     }
@@ -263,11 +263,11 @@ impl Backend for Vulkan {
         Ok(Box::new(self.call(|| VulkanFaultCell::new(self))?))
     }
 
-    fn prepare(&self, plan: &Plan, sizes: Sizes) -> Result<tefra_plan::Program> {
+    fn prepare(&self, plan: &Plan, sizes: SizeMode) -> Result<tefra_plan::Program> {
         self.checked(plan, || self.prepare_unchecked(plan, sizes))
     }
 
-    fn prepare_if_built(&self, plan: &Plan, sizes: Sizes) -> Result<Option<tefra_plan::Program>> {
+    fn prepare_if_built(&self, plan: &Plan, sizes: SizeMode) -> Result<Option<tefra_plan::Program>> {
         let width = *self.subgroup_width.lock();
         let kernels = generate_kernels(plan, &self.device.physical.limits(width), sizes)?;
         let is_built = self.pipelines.has_built(&recipes(&self.device, plan, &kernels, width)?);
@@ -288,7 +288,7 @@ impl Backend for Vulkan {
     fn launch_instrumented(
         &self,
         launch: &Launch<'_>,
-        sizes: Sizes,
+        sizes: SizeMode,
         sites: &[Site],
         wanted: &ProbeRequest,
     ) -> Result<Vec<Sample>> {

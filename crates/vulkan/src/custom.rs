@@ -3,7 +3,7 @@
 
 use rustc_hash::FxHashMap;
 use spirv::{Capability, Decoration, ExecutionMode, Op, Scope, StorageClass};
-use tefra_plan::{GpuLimits, KernelKind, Sizes, Step};
+use tefra_plan::{GpuLimits, KernelKind, SizeMode, Step};
 
 use crate::Result;
 use crate::device::Device;
@@ -12,7 +12,7 @@ use crate::spirv::{instructions, translate};
 /// The shared memory that a user's code in this step declares, which only compiling it can tell. It needs no device.
 pub fn custom_shared_bytes(step: &Step, limits: &GpuLimits) -> Result<u64> {
     let KernelKind::Custom { kernel, .. } = &step.kind else { return Ok(0) };
-    let shader = tefra_kernels::shader(step, limits, Sizes::RunTime)?;
+    let shader = tefra_kernels::shader(step, limits, SizeMode::RunTime)?;
     Ok(shared_bytes(&translate(&kernel.name, &shader.source)?))
 }
 

@@ -9,7 +9,7 @@ use ash::vk;
 use rayon::prelude::*;
 use smallvec::SmallVec;
 use tefra_kernels::{Kernel, MapBuilder, Parameter, Ptx, Shader, TensorMap};
-use tefra_plan::{BackendError, BufferId, GpuLimits, Launch, LongestSum, Plan, Sizes, Step};
+use tefra_plan::{BackendError, BufferId, GpuLimits, Launch, LongestSum, Plan, SizeMode, Step};
 use tefra_profiler::Timing;
 
 use crate::Result;
@@ -151,7 +151,7 @@ fn admit_sum(kernel: &str, step: &Step) -> Result<()> {
 }
 
 /// The source of each kernel of a plan. For a large model's new shape, printing takes longer than all else.
-pub fn generate_kernels(plan: &Plan, limits: &GpuLimits, sizes: Sizes) -> Result<Vec<Kernel>> {
+pub fn generate_kernels(plan: &Plan, limits: &GpuLimits, sizes: SizeMode) -> Result<Vec<Kernel>> {
     const STEPS_PER_TASK: usize = 8;
     let print = |steps| tefra_kernels::kernels(steps, limits, sizes);
     if plan.steps.len() <= STEPS_PER_TASK {

@@ -2,7 +2,7 @@
 
 use minijinja::{Value, context};
 use tefra_graph::{Binary, DType, Unary};
-use tefra_plan::{Instr, Kind, ROW_GROUP, Reg, Sizes, Step, Tile, Ty};
+use tefra_plan::{Instr, Kind, ROW_GROUP, Reg, SizeMode, Step, Tile, Ty};
 
 use super::Hooks;
 use super::hooks::words;
@@ -187,7 +187,7 @@ pub(super) fn epilogue(hooks: &mut Hooks, step: &Step, staging: Staging, tile: T
         per_row,
         stores,
         column_sums,
-        patches_n => Hooks::new(Sizes::Specialized).divisor(tile.subtile[1] / width),
+        patches_n => Hooks::new(SizeMode::Specialized).divisor(tile.subtile[1] / width),
         bias,
         pitch => staging.pitch(tile),
         bytes => staging.bytes(tile),

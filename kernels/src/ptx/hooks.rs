@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use minijinja::{Value, context};
-use tefra_plan::{Access, Offset, Sizes, Strides};
+use tefra_plan::{Access, Offset, SizeMode, Strides};
 
 use super::TensorMap;
 use crate::Parameter;
@@ -11,7 +11,7 @@ use crate::shader::intern;
 
 /// What one kernel takes at its launch.
 pub(super) struct Hooks {
-    sizes: Sizes,
+    sizes: SizeMode,
     /// See [`tefra_plan::Step::stable_sizes`].
     pub stable_sizes: Option<Arc<[usize]>>,
     parameters: Vec<Parameter>,
@@ -19,7 +19,7 @@ pub(super) struct Hooks {
 }
 
 impl Hooks {
-    pub fn new(sizes: Sizes) -> Self {
+    pub fn new(sizes: SizeMode) -> Self {
         Self { sizes, stable_sizes: None, parameters: vec![Parameter::TensorMaps], maps: Vec::new() }
     }
 
@@ -35,7 +35,7 @@ impl Hooks {
 
     /// Whether a size is compiled in.
     pub fn knows(&self, size: usize) -> bool {
-        self.sizes == Sizes::Specialized && self.stable_sizes.as_ref().is_none_or(|stable| stable.contains(&size))
+        self.sizes == SizeMode::Specialized && self.stable_sizes.as_ref().is_none_or(|stable| stable.contains(&size))
     }
 
     fn number(&mut self, value: u32, is_known: bool) -> Value {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use minijinja::context;
-use tefra_plan::Sizes;
+use tefra_plan::SizeMode;
 
 use super::{Hooks, KernelSpec, finish};
 
@@ -22,7 +22,7 @@ impl MapBuilder {
     /// The kernel's PTX.
     pub fn source() -> &'static str {
         static SOURCE: LazyLock<Arc<str>> = LazyLock::new(|| {
-            let (mut hooks, threads) = (Hooks::new(Sizes::RunTime), MapBuilder::THREADS as usize);
+            let (mut hooks, threads) = (Hooks::new(SizeMode::RunTime), MapBuilder::THREADS as usize);
             let own = context! { threads, count => hooks.size(0) };
             let spec = KernelSpec { file: "tensor_maps.ptx", hooks: own, blocks: 0, threads, shared_bytes: 0 };
             finish(hooks, spec).source

@@ -18,7 +18,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, UndefinedBehavior, Value, context};
-use tefra_plan::{BackendError, GpuLimits, KernelKind, Sizes, Step};
+use tefra_plan::{BackendError, GpuLimits, KernelKind, SizeMode, Step};
 
 use self::hooks::Hooks;
 pub use self::map_builder::MapBuilder;
@@ -93,7 +93,7 @@ static TEMPLATES: LazyLock<Environment<'static>> = LazyLock::new(|| {
 });
 
 /// The PTX of a step.
-pub(crate) fn print(step: &Step, limits: &GpuLimits, sizes: Sizes) -> Result<Ptx, BackendError> {
+pub(crate) fn print(step: &Step, limits: &GpuLimits, sizes: SizeMode) -> Result<Ptx, BackendError> {
     let mut hooks = Hooks::new(sizes);
     hooks.stable_sizes = step.stable_sizes.clone();
     let spec = match &step.kind {

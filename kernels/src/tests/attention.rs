@@ -3,7 +3,8 @@
 use tefra_graph::{DType, Slot};
 use tefra_plan::{
     Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, GpuLimits, Instr,
-    KernelKind, Kind, MatrixShape, MatrixShapes, Reg, ScalarOperand, ScoreTile, Sizes, SoftmaxLayout, Step, Store, Ty,
+    KernelKind, Kind, MatrixShape, MatrixShapes, Reg, ScalarOperand, ScoreTile, SizeMode, SoftmaxLayout, Step, Store,
+    Ty,
 };
 
 use super::validity::valid_code;
@@ -68,8 +69,8 @@ fn attention_compiles_to_valid_code_for_the_matrices_of_each_vendor() {
         let kernel =
             AttentionKernel::Matrices(ScoreTile { m: 4 * shape.m, n: 64 }, shape, SoftmaxLayout::best(&limits, shape));
         for pass in PASSES {
-            valid_code(&step(pass, kernel, dtype, [1024, 64]), &limits, Sizes::Specialized);
-            let error = shader(&step(pass, kernel, dtype, [1024, 64]), &GENEROUS, Sizes::RunTime).unwrap_err();
+            valid_code(&step(pass, kernel, dtype, [1024, 64]), &limits, SizeMode::Specialized);
+            let error = shader(&step(pass, kernel, dtype, [1024, 64]), &GENEROUS, SizeMode::RunTime).unwrap_err();
             assert!(error.to_string().contains("cannot run attention"), "{error}");
         }
     }
@@ -81,7 +82,9 @@ fn plain_attention_leaves_nothing_open_to_contraction_and_has_one_source_for_all
     let decode = (AttentionPass::Forward, AttentionKernel::Decode { threads: 128, chunk: 128 });
     for (pass, kernel) in tiles.into_iter().chain([decode]) {
         let source = |length| {
-            shader(&step(pass, kernel, DType::F32, [length, 64]), &GpuLimits::MINIMUM, Sizes::RunTime).unwrap().source
+            shader(&step(pass, kernel, DType::F32, [length, 64]), &GpuLimits::MINIMUM, SizeMode::RunTime)
+                .unwrap()
+                .source
         };
         assert_eq!(source(7), source(4096));
         assert_eq!(loose_operations(&compile(&source(7))), 0, "{pass:?} as {kernel:?}");

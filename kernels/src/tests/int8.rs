@@ -23,7 +23,7 @@ fn int8_kernels_compile_to_valid_code_for_large_matrices_and_leave_no_scale_open
             let (a, tile) = (dense(1, DType::I8, &[1, m, 512]), (m > 1).then_some(tile));
             let kind = KernelKind::Int8Gemm(Int8Gemm { a, b, k: 512, scales, path, tile });
             let step = bare(kind, &[1, m, 256], if is_scaled { DType::F32 } else { DType::I32 });
-            let spirv = valid_code(&step, &limits, Sizes::Specialized);
+            let spirv = valid_code(&step, &limits, SizeMode::Specialized);
             assert_eq!(loose_operations(&spirv), 0, "{step:?}");
         }
     }

@@ -2,8 +2,8 @@
 
 use tefra_graph::{Conv, ConvPass, DType, SlidingWindow, Slot};
 use tefra_plan::{
-    Access, ConvShape, Gemm, GpuLimits, KernelKind, Kind, MatrixShape, MatrixShapes, MatrixTile, MmaKind, Reg, Sizes,
-    Step, Tile, Ty,
+    Access, ConvShape, Gemm, GpuLimits, KernelKind, Kind, MatrixShape, MatrixShapes, MatrixTile, MmaKind, Reg,
+    SizeMode, Step, Tile, Ty,
 };
 
 use super::validity::valid_code;
@@ -44,11 +44,11 @@ fn gemms(dtype: DType, tile: Tile) -> Vec<Step> {
 #[test]
 fn gemms_compile_to_valid_code_for_the_matrices_of_each_vendor() {
     for (dtype, matrix, subgroup, stages, sizes) in [
-        (DType::BF16, [16, 16, 16], 32, 1, Sizes::Specialized),
-        (DType::BF16, [16, 16, 16], 32, 2, Sizes::RunTime),
-        (DType::F16, [16, 16, 16], 32, 1, Sizes::RunTime),
-        (DType::F16, [16, 16, 16], 64, 2, Sizes::Specialized),
-        (DType::F16, [8, 16, 16], 16, 1, Sizes::Specialized),
+        (DType::BF16, [16, 16, 16], 32, 1, SizeMode::Specialized),
+        (DType::BF16, [16, 16, 16], 32, 2, SizeMode::RunTime),
+        (DType::F16, [16, 16, 16], 32, 1, SizeMode::RunTime),
+        (DType::F16, [16, 16, 16], 64, 2, SizeMode::Specialized),
+        (DType::F16, [8, 16, 16], 16, 1, SizeMode::Specialized),
     ] {
         let shape = MatrixShape::new(dtype, matrix);
         let limits = GpuLimits { matrices: MatrixShapes::NONE.with(shape), subgroup_width: Some(subgroup), ..GENEROUS };
@@ -64,7 +64,7 @@ fn a_tile_is_refused_without_its_matrices_and_on_other_operands() {
     let shape = MatrixShape::new(DType::F16, [16; 3]);
     let mma = MmaKind::Matrices(MatrixTile { shape, subgroup: 32, stages: 1 });
     let tile = Tile { m: 64, n: 64, k: 32, subtile: [32, 32], mma };
-    let refusal = |dtype, limits| shader(&gemms(dtype, tile)[0], &limits, Sizes::RunTime).unwrap_err().to_string();
+    let refusal = |dtype, limits| shader(&gemms(dtype, tile)[0], &limits, SizeMode::RunTime).unwrap_err().to_string();
     assert!(refusal(DType::F16, GENEROUS).contains("the device's matrices"));
     let limits = GpuLimits { matrices: MatrixShapes::NONE.with(shape), ..GENEROUS };
     assert!(refusal(DType::F32, limits).contains("f32 and f32 cannot run on matrices of f16"));

@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use spirv::{Capability, Op};
 use tefra_graph::DType;
-use tefra_plan::{GpuLimits, Sizes, Step, settings};
+use tefra_plan::{GpuLimits, SizeMode, Step, settings};
 
 use super::{compile, instructions};
 use crate::{Clocks, shader, timed_shader};
@@ -47,7 +47,7 @@ fn validate(program: &str, spirv: &[u32]) {
 
 /// A step's SPIR-V. With timers and without, it must need only what the device enables, and pass the program that
 /// `TEFRA_SPIRV_VAL` names.
-pub fn valid_code(step: &Step, limits: &GpuLimits, sizes: Sizes) -> Vec<u32> {
+pub fn valid_code(step: &Step, limits: &GpuLimits, sizes: SizeMode) -> Vec<u32> {
     let (timed, _) = timed_shader(step, limits, sizes, Clocks { subgroup: true, device: true }).unwrap();
     let [plain, _] = [shader(step, limits, sizes).unwrap(), timed].map(|shader| {
         let spirv = compile(&shader.source);

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use tefra::ErrorKind;
 use tefra::prelude::*;
 use tefra_plan::{
-    Backend, BackendError, Buffer, Capabilities, DeviceReport, FaultCell, Launch, Memory, Plan, Program, Sizes,
+    Backend, BackendError, Buffer, Capabilities, DeviceReport, FaultCell, Launch, Memory, Plan, Program, SizeMode,
 };
 
 /// When the back end fails, and how.
@@ -76,7 +76,7 @@ impl Backend for Flaky {
         self.call("fault_cell")?.fault_cell()
     }
 
-    fn prepare(&self, plan: &Plan, sizes: Sizes) -> Result<Program, BackendError> {
+    fn prepare(&self, plan: &Plan, sizes: SizeMode) -> Result<Program, BackendError> {
         self.call("prepare")?.prepare(plan, sizes)
     }
 

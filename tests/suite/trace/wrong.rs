@@ -4,7 +4,7 @@ use tefra::Device;
 use tefra_graph::{Binary, Slot};
 use tefra_plan::{
     Backend, BackendError, Buffer, Capabilities, DeviceReport, FaultCell, Instr, KernelKind, Kind, Launch, Memory,
-    Plan, Program, Reg, ScalarOperand, Sizes, Step, Ty,
+    Plan, Program, Reg, ScalarOperand, SizeMode, Step, Ty,
 };
 
 /// Says which instruction of a step goes wrong.
@@ -49,11 +49,11 @@ impl Backend for Wrong {
             }
         }
         let scalars = [launch.scalars, &[self.factor.to_bits().into()]].concat();
-        let program = self.inner.prepare(&plan, Sizes::RunTime)?;
+        let program = self.inner.prepare(&plan, SizeMode::RunTime)?;
         self.inner.launch(&Launch { plan: &plan, program: &program, scalars: &scalars, ..*launch })
     }
 
-    fn prepare(&self, _: &Plan, _: Sizes) -> Result<Program, BackendError> {
+    fn prepare(&self, _: &Plan, _: SizeMode) -> Result<Program, BackendError> {
         Ok(Box::new(()))
     }
 

@@ -15,7 +15,7 @@ use proptest::test_runner::RngSeed;
 use tefra_graph::{DType, DispatchIds, Slot, random};
 use tefra_plan::{
     Access, AxisStrides, Backend, BackendError, BufferId, Dim, Fault, Instr, KernelKind, Kind, Launch, Offset, Plan,
-    Reg, Sizes, Step, Store, Strides, Ty,
+    Reg, SizeMode, Step, Store, Strides, Ty,
 };
 
 use crate::backend::Cpu;
@@ -153,7 +153,7 @@ impl Case {
     fn launch(&self, cpu: &Cpu, plan: &Plan) -> Result<Outcome, BackendError> {
         let buffers = self.memory.iter().map(|bytes| cpu.upload(bytes)).collect::<Result<Vec<_>, _>>()?;
         let bindings: Vec<_> = buffers.iter().map(|buffer| &**buffer).collect();
-        let (program, faults) = (&cpu.prepare(plan, Sizes::RunTime)?, &*cpu.fault_cell()?);
+        let (program, faults) = (&cpu.prepare(plan, SizeMode::RunTime)?, &*cpu.fault_cell()?);
         let ids = DispatchIds::reserve(plan.steps.len());
         cpu.launch(&Launch { plan, program, bindings: &bindings, scalars: &self.scalars, faults, serial: 5, ids })?;
         let mut memory = self.memory.clone();

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use tefra_graph::Site;
-use tefra_plan::{Capabilities, DeviceType, MmaKind, Plan, Program, Sizes, Tile, settings};
+use tefra_plan::{Capabilities, DeviceType, MmaKind, Plan, Program, SizeMode, Tile, settings};
 use tefra_profiler::HostActivity;
 use tefra_schedule::{Schedule, TunedTile};
 
@@ -156,7 +156,7 @@ impl Device {
     pub(crate) fn build_candidates<'a>(self, groups: impl Iterator<Item = &'a Group>) -> Option<Program> {
         let (started, steps) = (Instant::now(), Vec::from_iter(groups.flat_map(|group| group.problem.plan().steps)));
         let plan = Plan::sequential(steps, 0, |step| format!("tuning {}", step.kernel_name()));
-        let program = self.0.backend.prepare(&plan, Sizes::Specialized).ok();
+        let program = self.0.backend.prepare(&plan, SizeMode::Specialized).ok();
         self.0.tuner.lock().spent += started.elapsed();
         program
     }

@@ -7,7 +7,7 @@ use tefra_decisions::{Decision, LogEntry, Topic};
 use tefra_graph::{Binary, DType, DispatchIds, Reduction, Site, Slot};
 use tefra_plan::{
     Access, BufferId, Gemm, GpuLimits, KernelKind, Kind, Launch, MmaKind, Offset, Place, Plan, Reg, RowReduction,
-    Sizes, Step, Tile, Ty,
+    SizeMode, Step, Tile, Ty,
 };
 use tefra_profiler::ProfilerEvent;
 
@@ -163,7 +163,7 @@ impl GemmProblem {
         let sizes = plan.steps[..3].iter().map(filled).chain([digests.len()]);
         let storages = sizes.map(allocate).collect::<Result<Vec<_>>>()?;
         let bindings: Vec<_> = storages.iter().map(|storage| &*storage.buffer).collect();
-        let (program, faults) = (&backend.prepare(plan, Sizes::Specialized)?, backend.fault_cell()?);
+        let (program, faults) = (&backend.prepare(plan, SizeMode::Specialized)?, backend.fault_cell()?);
 
         let (sender, profiles) = mpsc::channel();
         let _timing = device.profiler().subscribe(move |event| {

@@ -20,7 +20,7 @@ pub fn run_whole(
     let is_held = |(_, slot): &(&Value, &u32)| !flush.call.donated.contains(slot);
     let _held: Vec<_> = inputs.iter().zip(&flush.call.inputs).filter(is_held).map(|(value, _)| value.clone()).collect();
     let whole = Flush { outputs, reason: FlushReason::Replay, ..flush.on(&inputs) };
-    let (values, record) = device.explain(whole, &mut Faults::default())?;
+    let (values, record) = device.execute_with_record(whole, &mut Faults::default())?;
     Ok((HostTensor::read_all(&values)?, record))
 }
 

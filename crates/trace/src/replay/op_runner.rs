@@ -62,7 +62,7 @@ impl OpRunner {
         let result = graph.push(Node { op, inputs, dtype, shape: shape.clone() }, site);
         let inputs: Vec<_> = operands.iter().map(|(value, _)| value.clone()).collect();
         let flush = Flush { graph: &graph, inputs: &inputs, outputs: &[result], reason: FlushReason::Replay, site };
-        let (mut outputs, _) = self.device.explain(flush, &mut self.faults)?;
+        let (mut outputs, _) = self.device.execute_with_record(flush, &mut self.faults)?;
         Ok(outputs.swap_remove(0).ignoring_faults())
     }
 

@@ -10,7 +10,7 @@ use half::{bf16, f16};
 use tefra_graph::{DType, DispatchIds, random};
 use tefra_plan::{
     Access, AttentionKernel, Backend, BackendError, DiskCache, Gemm, GpuLimits, Implementation, KernelKind, Launch,
-    MatrixShape, MmaKind, Plan, Program, ScoreTile, Sizes, Step, Tile,
+    MatrixShape, MmaKind, Plan, Program, ScoreTile, SizeMode, Step, Tile,
 };
 
 use self::miniature::{SCALARS, miniature, plain_gemm, ragged_sizes};
@@ -145,7 +145,7 @@ impl Vulkan {
             }
         }
         if !tiles.is_empty() {
-            self.compare_with_simt(&tiles, |step| tefra_kernels::shader(step, limits, Sizes::RunTime), width)?;
+            self.compare_with_simt(&tiles, |step| tefra_kernels::shader(step, limits, SizeMode::RunTime), width)?;
             self.sound_tiles.lock().extend(tiles.iter().map(|(tile, _)| tile));
         }
         Ok(())
@@ -198,16 +198,16 @@ impl Vulkan {
     /// of the buffers that it stores to they first differ.
     pub fn run_and_compare(
         &self,
-        (step, sizes): (&Step, Sizes),
+        (step, sizes): (&Step, SizeMode),
         reference: Vec<Step>,
         contents: &[Vec<u8>],
         scalars: &[u64],
     ) -> Result<Option<String>> {
-        let run = |steps: Vec<Step>, sizes: Sizes| {
+        let run = |steps: Vec<Step>, sizes: SizeMode| {
             let plan = &plan_of(steps, contents.len());
             self.run_on((plan, &self.prepare_unchecked(plan, sizes)?), contents, scalars, std::slice::from_ref(step))
         };
-        let (got, wanted) = (run(vec![step.clone()], sizes)?, run(reference, Sizes::RunTime)?);
+        let (got, wanted) = (run(vec![step.clone()], sizes)?, run(reference, SizeMode::RunTime)?);
         Ok(step.stores.iter().enumerate().find_map(|(result, store)| {
             let (at, got, wanted) = first_mismatch(step, store.to.dtype, &got[result], &wanted[result])?;
             Some(format!("element {at} of result {result} is {got}, where SPIR-V gives {wanted}"))
@@ -238,12 +238,12 @@ impl Vulkan {
     pub fn check_kernels(&self, miniatures: &[Step]) -> Result<()> {
         // This builds all of them at once, and keeps them meanwhile.
         let pairs = miniatures.iter().flat_map(|small| [small.clone(), reference(small)]).collect();
-        let _built = self.prepare_unchecked(&plan_of(pairs, 0), Sizes::RunTime)?;
+        let _built = self.prepare_unchecked(&plan_of(pairs, 0), SizeMode::RunTime)?;
         for small in miniatures {
             let contents =
                 contents(std::slice::from_ref(small), &SCALARS, |buffer, _, noise| test_value(buffer, noise));
             if let Some(mismatch) =
-                self.run_and_compare((small, Sizes::RunTime), vec![reference(small)], &contents, &SCALARS)?
+                self.run_and_compare((small, SizeMode::RunTime), vec![reference(small)], &contents, &SCALARS)?
             {
                 return Err(BackendError::Driver(format!(
                     "the PTX kernel for {} failed its check on {}: {mismatch}\nthis is a bug in Tefra or in the driver; \

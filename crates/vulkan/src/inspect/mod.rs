@@ -11,7 +11,7 @@ pub use markers::Labels;
 
 use tefra_graph::Site;
 use tefra_kernels::Clocks;
-use tefra_plan::{Backend, Launch, Sizes};
+use tefra_plan::{Backend, Launch, SizeMode};
 use tefra_profiler::metrics::Metric;
 use tefra_profiler::{Probe, ProbeRequest, Sample};
 
@@ -55,7 +55,7 @@ impl Vulkan {
     pub fn submit_instrumented(
         &self,
         launch: &Launch<'_>,
-        sizes: Sizes,
+        sizes: SizeMode,
         sites: &[Site],
         wanted: &ProbeRequest,
     ) -> Result<Vec<Sample>> {

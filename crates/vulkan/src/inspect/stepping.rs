@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ash::vk;
 use tefra_kernels::{Clocks, Records};
-use tefra_plan::{BackendError, GpuLimits, Implementation, Launch, Plan, Sizes, Step};
+use tefra_plan::{BackendError, GpuLimits, Implementation, Launch, Plan, SizeMode, Step};
 use tefra_profiler::{KernelTimes, Probe, ProbeRequest, Sample, Timing};
 
 use super::counters::CounterSession;
@@ -52,7 +52,7 @@ fn updated_in_place(plan: &Plan, step: usize) -> Vec<usize> {
 }
 
 impl Vulkan {
-    pub(super) fn with_timers(&self, plan: &Plan, sizes: Sizes, clocks: Clocks) -> Result<TimedProgram> {
+    pub(super) fn with_timers(&self, plan: &Plan, sizes: SizeMode, clocks: Clocks) -> Result<TimedProgram> {
         let width = *self.subgroup_width.lock();
         let limits = self.device.physical.limits(width);
         let (mut kernels, mut layouts) = (Vec::new(), Vec::new());

@@ -1,7 +1,7 @@
 //! Single instructions, against the host's arithmetic.
 
 use tefra_graph::{Binary, Cost, DType, Reduction, Slot, Unary, random};
-use tefra_plan::{Backend, KernelKind, Kind, Reg, RowReduction, Sizes, Ty};
+use tefra_plan::{Backend, KernelKind, Kind, Reg, RowReduction, SizeMode, Ty};
 
 use super::{access, device, noise, run, step, to_bytes, to_floats};
 
@@ -15,7 +15,7 @@ fn apply(device: &dyn Backend, dtype: DType, operands: [Vec<u8>; 2], kinds: Vec<
     let stores = kinds.iter().zip(2..).map(|((dtype, _), number)| (number, whole(number, *dtype))).collect();
     let loads = (0..2).map(|buffer| (dtype, Kind::Load(whole(buffer, dtype))));
     let expr = loads.chain(kinds).map(|(dtype, kind)| (Ty::from(dtype), kind)).collect();
-    run(device, &step(KernelKind::Elementwise, &[count], expr, stores), Sizes::RunTime, &operands)
+    run(device, &step(KernelKind::Elementwise, &[count], expr, stores), SizeMode::RunTime, &operands)
 }
 
 fn special_floats() -> Vec<f32> {
@@ -192,7 +192,7 @@ fn gathered_values_can_be_raised_to_odd_powers_and_summed() {
     ];
     let kind = KernelKind::Reduce(RowReduction { partials: 32, chunk: count, across: false });
     let step = step(kind, &[1, count], expr, vec![(4, row(2, 1)), (5, row(3, 1))]);
-    let got = run(device, &step, Sizes::RunTime, &[to_bytes(&indices), to_bytes(&table)]);
+    let got = run(device, &step, SizeMode::RunTime, &[to_bytes(&indices), to_bytes(&table)]);
     let powers: Vec<_> = indices.iter().map(|&index| table[index as usize].powi(index as i32)).collect();
     assert_eq!(to_floats(&got[0]), powers);
     assert_eq!(to_floats(&got[1]), vec![powers.iter().sum::<f32>(); count]);

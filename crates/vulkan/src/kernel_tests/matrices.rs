@@ -3,7 +3,8 @@
 use half::{bf16, f16};
 use tefra_graph::{Binary, Conv, ConvPass, DType, SlidingWindow};
 use tefra_plan::{
-    Backend, ConvShape, Gemm, KernelKind, Kind, MatrixShape, MatrixTile, MmaKind, Reg, Sizes, Step, Tile, Ty, settings,
+    Backend, ConvShape, Gemm, KernelKind, Kind, MatrixShape, MatrixTile, MmaKind, Reg, SizeMode, Step, Tile, Ty,
+    settings,
 };
 
 use super::order::terms;
@@ -48,10 +49,10 @@ fn rough(seed: u64, count: usize) -> Vec<f32> {
 fn a_split_batch_with_a_bias_has_the_same_bits_under_every_tile_and_layout() {
     for (device, shape) in shapes() {
         let tiles = [
-            ([4, 4, 2], [2, 2], 1, [false, true], Sizes::RunTime),
-            ([2, 4, 2], [1, 2], 2, [true, false], Sizes::Specialized),
-            ([2, 2, 4], [1, 1], 1, [false, false], Sizes::RunTime),
-            ([1, 1, 2], [1, 1], 2, [true, true], Sizes::RunTime),
+            ([4, 4, 2], [2, 2], 1, [false, true], SizeMode::RunTime),
+            ([2, 4, 2], [1, 2], 2, [true, false], SizeMode::Specialized),
+            ([2, 2, 4], [1, 1], 1, [false, false], SizeMode::RunTime),
+            ([1, 1, 2], [1, 1], 2, [true, true], SizeMode::RunTime),
         ];
         // Loads of eight, four and one element. A software driver takes a second for each kernel, so there are few.
         let cases = [([72, 40, 96], 64, [0, 1]), ([76, 36, 52], 32, [2, 3]), ([19, 35, 77], 48, [2, 3])];
@@ -93,12 +94,12 @@ fn each_pass_of_a_convolution_sums_its_terms_with_and_without_phases() {
     let all = [ConvPass::Forward, ConvPass::InputGrad, ConvPass::WeightGrad];
     let sliding = |kernel, stride, padding, dilation| SlidingWindow { kernel, stride, padding, dilation };
     let cases = [
-        (sliding([3, 2], [2, 1], [1, 2], [1, 2]), [6, 5, 6], [3, 7, 10], &all[1..], 1, Sizes::RunTime),
-        (sliding([3, 3], [2, 2], [1, 1], [1, 1]), [8, 8, 16], [4, 4, 64], &all[..], 1, Sizes::Specialized),
+        (sliding([3, 2], [2, 1], [1, 2], [1, 2]), [6, 5, 6], [3, 7, 10], &all[1..], 1, SizeMode::RunTime),
+        (sliding([3, 3], [2, 2], [1, 1], [1, 1]), [8, 8, 16], [4, 4, 64], &all[..], 1, SizeMode::Specialized),
         // Cells overhang the image, and split-K partitions run past a phase's K.
-        (sliding([5, 3], [3, 2], [2, 0], [1, 1]), [7, 9, 8], [3, 4, 24], &all[1..2], 3, Sizes::RunTime),
+        (sliding([5, 3], [3, 2], [2, 0], [1, 1]), [7, 9, 8], [3, 4, 24], &all[1..2], 3, SizeMode::RunTime),
         // Three of four phases meet no tap.
-        (sliding([1, 1], [2, 2], [0, 0], [1, 1]), [5, 6, 6], [3, 3, 64], &all[1..2], 1, Sizes::Specialized),
+        (sliding([1, 1], [2, 2], [0, 0], [1, 1]), [5, 6, 6], [3, 3, 64], &all[1..2], 1, SizeMode::Specialized),
     ];
     for (device, matrices) in shapes() {
         for (sliding, input, output, passes, splits, sizes) in cases {
@@ -147,7 +148,7 @@ fn the_check_refuses_matrices_that_are_loaded_the_wrong_way_round() {
             Vulkan::open(instance, index, &Default::default(), Default::default(), Default::default()).unwrap();
         let limits = vulkan.capabilities().gpu.unwrap();
         let wrong = |step: &Step| {
-            let mut shader = tefra_kernels::shader(step, &limits, Sizes::RunTime)?;
+            let mut shader = tefra_kernels::shader(step, &limits, SizeMode::RunTime)?;
             shader.source = shader.source.replace("a_layout = K_MAJOR ==", "a_layout = K_MAJOR !=");
             Ok(shader)
         };

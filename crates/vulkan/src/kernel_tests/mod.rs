@@ -10,7 +10,7 @@ use std::sync::{Arc, LazyLock};
 
 use tefra_graph::{DType, DispatchIds, random};
 use tefra_plan::{
-    Access, Backend, BufferId, Instr, KernelKind, Kind, Launch, Offset, Plan, Reg, Sizes, Step, Store, Strides, Ty,
+    Access, Backend, BufferId, Instr, KernelKind, Kind, Launch, Offset, Plan, Reg, SizeMode, Step, Store, Strides, Ty,
     settings,
 };
 
@@ -43,7 +43,7 @@ fn step(kind: KernelKind, axes: &[usize], expr: Vec<(Ty, Kind)>, stores: Vec<(us
 }
 
 /// Runs a step whose first buffers are the inputs, and whose stores each fill one of the next. Returns those.
-fn run(device: &dyn Backend, step: &Step, sizes: Sizes, inputs: &[Vec<u8>]) -> Vec<Vec<u8>> {
+fn run(device: &dyn Backend, step: &Step, sizes: SizeMode, inputs: &[Vec<u8>]) -> Vec<Vec<u8>> {
     let bytes = |store: &Store| store.to.axes.iter().map(Strides::count).product::<usize>() * store.to.dtype.size();
     let mut outputs: Vec<_> = step.stores.iter().map(|store| vec![0xa5; bytes(store)]).collect();
     let buffers: Vec<_> = inputs.iter().chain(&outputs).map(|bytes| device.upload(bytes).unwrap()).collect();

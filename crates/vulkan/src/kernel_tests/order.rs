@@ -1,7 +1,7 @@
 //! Sums, whose bits may depend on sizes but not on how the work is laid out.
 
 use tefra_graph::{Binary, Conv, ConvPass, DType, Reduction, SlidingWindow};
-use tefra_plan::{ConvShape, Gemm, KernelKind, Kind, Reg, RowReduction, Sizes, Tile, Ty};
+use tefra_plan::{ConvShape, Gemm, KernelKind, Kind, Reg, RowReduction, SizeMode, Tile, Ty};
 
 use super::{access, device, noise, run, step, to_bytes, to_floats};
 
@@ -24,13 +24,13 @@ fn transposed(values: &[f32], rows: usize) -> Vec<f32> {
 fn dependent_reductions_follow_the_canonical_order_in_every_layout() {
     let Some(device) = device() else { return };
     for (rows, length, partials, sizes) in [
-        (70, 7, 4, Sizes::Specialized),
-        (9, 100, 32, Sizes::RunTime),
-        (32, 64, 32, Sizes::Specialized),
-        (260, 250, 32, Sizes::Specialized),
-        (8, 300, 128, Sizes::Specialized),
-        (5, 701, 128, Sizes::Specialized),
-        (3, 2500, 1024, Sizes::RunTime),
+        (70, 7, 4, SizeMode::Specialized),
+        (9, 100, 32, SizeMode::RunTime),
+        (32, 64, 32, SizeMode::Specialized),
+        (260, 250, 32, SizeMode::Specialized),
+        (8, 300, 128, SizeMode::Specialized),
+        (5, 701, 128, SizeMode::Specialized),
+        (3, 2500, 1024, SizeMode::RunTime),
     ] {
         let values = noise(1, rows * length);
         let expected = |row: &[f32]| {
@@ -74,10 +74,10 @@ fn same_bits(slices: usize, tiles: [([usize; 3], [usize; 2]); 4]) {
     let (m, n, k, chunk) = (36, 44, 52, 28);
     let (a, b) = (noise(2, m * k), noise(3, k * n));
     let results = [
-        (tiles[0], [false, true], Sizes::RunTime),
-        (tiles[1], [true, false], Sizes::Specialized),
-        (tiles[2], [false, false], Sizes::RunTime),
-        (tiles[3], [true, true], Sizes::Specialized),
+        (tiles[0], [false, true], SizeMode::RunTime),
+        (tiles[1], [true, false], SizeMode::Specialized),
+        (tiles[2], [false, false], SizeMode::RunTime),
+        (tiles[3], [true, true], SizeMode::Specialized),
     ]
     .map(|((tile, subtile), flips, sizes)| {
         let operand = |buffer: usize, values: &[f32], rows, columns| {
@@ -124,7 +124,7 @@ pub fn terms(shape: &ConvShape) -> Vec<[usize; 3]> {
 fn each_pass_of_a_grouped_strided_dilated_convolution_sums_its_terms() {
     let Some(device) = device() else { return };
     let sliding = SlidingWindow { kernel: [3, 2], stride: [2, 1], padding: [1, 2], dilation: [1, 2] };
-    for (c, o, sizes) in [(6, 10, Sizes::RunTime), (8, 16, Sizes::Specialized)] {
+    for (c, o, sizes) in [(6, 10, SizeMode::RunTime), (8, 16, SizeMode::Specialized)] {
         for pass in [ConvPass::Forward, ConvPass::InputGrad, ConvPass::WeightGrad] {
             let shape =
                 ConvShape { conv: Conv { pass, sliding, groups: 2 }, images: 2, input: [6, 5, c], output: [3, 7, o] };

@@ -1,7 +1,7 @@
 //! Hardware counters, compiler statistics and markers, against a layer that logs each call.
 
 use tefra_graph::{DType, DispatchIds, Phase, Scope, ScopeName, Site, SiteInfo};
-use tefra_plan::{Access, Backend, Buffer, BufferId, Instr, Kind, Launch, Offset, Reg, Sizes, Store, Strides, Ty};
+use tefra_plan::{Access, Backend, Buffer, BufferId, Instr, Kind, Launch, Offset, Reg, SizeMode, Store, Strides, Ty};
 use tefra_profiler::metrics::{self, CollectionGuard, Source};
 use tefra_profiler::{Probe, ProbeRequest, Sample};
 
@@ -52,7 +52,7 @@ fn launch(
 ) -> Result<Vec<Sample>> {
     let (plan, program, faults, ids) = (&job.plan, &job.program, &*job.faults, DispatchIds::reserve(2));
     let launch = Launch { plan, program, bindings: &[&**a, &**b], scalars: &[1], faults, serial: 1, ids };
-    vulkan.launch_instrumented(&launch, Sizes::RunTime, sites, &wanted)
+    vulkan.launch_instrumented(&launch, SizeMode::RunTime, sites, &wanted)
 }
 
 #[test]

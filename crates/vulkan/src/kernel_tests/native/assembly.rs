@@ -40,7 +40,7 @@ fn every_kernel_assembles_with_no_spill_and_no_serialized_wgmma() {
     let shrunk = |case: &Case| Case {
         name: format!("the miniature of {}", case.name),
         step: miniature(&case.step),
-        sizes: tefra_plan::Sizes::RunTime,
+        sizes: tefra_plan::SizeMode::RunTime,
         scalars: Vec::new(),
     };
     cases.extend(cases.iter().step_by(9).map(shrunk).collect::<Vec<_>>());

@@ -4,7 +4,7 @@ use tefra_graph::{AttentionResult, DType, Slot};
 use tefra_plan::hopper::FlashTile;
 use tefra_plan::{
     Access, Attention, AttentionBackward, AttentionDropout, AttentionKernel, AttentionPass, AttentionSizes, Dim,
-    KernelKind, Kind, ScalarOperand, Sizes, Ty,
+    KernelKind, Kind, ScalarOperand, SizeMode, Ty,
 };
 
 use super::{Case, check_all, hopper, reference};
@@ -44,7 +44,7 @@ impl Problem {
         access
     }
 
-    fn case(&self, pass: AttentionPass, sizes: Sizes) -> Case {
+    fn case(&self, pass: AttentionPass, sizes: SizeMode) -> Case {
         let AttentionSizes { heads, queries, keys, head_dim, value_dim, .. } = self.sizes;
         let shared = self.sizes.kv_heads();
         let each_query = |buffer| access(buffer, DType::F32, &[(heads * queries, 1)]);
@@ -141,8 +141,9 @@ fn problems() -> [Problem; 16] {
 
 fn with_problems() -> Vec<(Problem, Case)> {
     let passes = [AttentionPass::Forward, AttentionPass::QueryGrad, AttentionPass::KeyValueGrad];
-    let all =
-        problems().into_iter().flat_map(|problem| [Sizes::RunTime, Sizes::Specialized].map(|sizes| (problem, sizes)));
+    let all = problems()
+        .into_iter()
+        .flat_map(|problem| [SizeMode::RunTime, SizeMode::Specialized].map(|sizes| (problem, sizes)));
     all.flat_map(|(problem, sizes)| passes.map(|pass| (problem, problem.case(pass, sizes)))).collect()
 }
 

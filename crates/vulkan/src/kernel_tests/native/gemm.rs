@@ -2,8 +2,8 @@
 
 use tefra_graph::{Binary, Compare, Conv, ConvPass, DType, Reduction, SlidingWindow, Slot, Unary};
 use tefra_plan::{
-    Access, ConvShape, Dim, Gemm, KernelKind, Kind, Offset, ROW_GROUP, Reg, RowReduction, Sizes, Step, Strides, Tile,
-    Ty, hopper,
+    Access, ConvShape, Dim, Gemm, KernelKind, Kind, Offset, ROW_GROUP, Reg, RowReduction, SizeMode, Step, Strides,
+    Tile, Ty, hopper,
 };
 
 use super::{Case, check_all, hopper, reference, test_value};
@@ -90,7 +90,7 @@ impl Epilogue {
 
 fn case(name: String, number: usize, gemm: Gemm, [m, n]: [usize; 2], epilogue: Epilogue) -> Case {
     let batch_splits = gemm.batch * gemm.k.div_ceil(gemm.chunk);
-    let sizes = if number % 3 == 1 { Sizes::RunTime } else { Sizes::Specialized };
+    let sizes = if number % 3 == 1 { SizeMode::RunTime } else { SizeMode::Specialized };
     let name = format!("{name} in {}, {}, {epilogue:?}, {sizes:?}", gemm.a.dtype, gemm.tile.unwrap());
     Case { name, step: epilogue.after(gemm, [batch_splits, m, n]), sizes, scalars: SCALARS.into() }
 }

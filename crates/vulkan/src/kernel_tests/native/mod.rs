@@ -9,7 +9,7 @@ use std::any::Any;
 
 use rayon::prelude::*;
 use tefra_graph::DispatchIds;
-use tefra_plan::{Backend, Buffer, Launch, Native, Plan, Program, Sizes, Step, settings};
+use tefra_plan::{Backend, Buffer, Launch, Native, Plan, Program, SizeMode, Step, settings};
 
 use crate::backend::Vulkan;
 use crate::check::miniature::{SCALARS, miniature};
@@ -19,7 +19,7 @@ use crate::check::{contents, plan_of, reference, test_value};
 struct Case {
     name: String,
     step: Step,
-    sizes: Sizes,
+    sizes: SizeMode,
     scalars: Vec<u64>,
 }
 
@@ -46,7 +46,7 @@ struct Job {
 }
 
 impl Job {
-    fn new(device: &Vulkan, steps: Vec<Step>, sizes: Sizes) -> Result<Self, String> {
+    fn new(device: &Vulkan, steps: Vec<Step>, sizes: SizeMode) -> Result<Self, String> {
         let plan = plan_of(steps, 16);
         Ok(Self { program: device.prepare_unchecked(&plan, sizes).map_err(|error| error.to_string())?, plan })
     }
@@ -106,7 +106,7 @@ fn the_check_before_first_use_passes_every_kernel_and_sees_a_wrong_one() {
             tefra_plan::KernelKind::Attention(attention) => attention.causal ^= true,
             _ => unreachable!(),
         }
-        let wrong = Case { name: case.name.clone(), step: small, sizes: Sizes::RunTime, scalars: SCALARS.into() };
+        let wrong = Case { name: case.name.clone(), step: small, sizes: SizeMode::RunTime, scalars: SCALARS.into() };
         let failure = wrong
             .compare_with_reference(device, vec![other], |buffer, _, noise| test_value(buffer, noise))
             .unwrap_err();

@@ -1,7 +1,9 @@
 //! Every operation that an epilogue may have, on every bit pattern, against its GLSL.
 
 use tefra_graph::{Binary, Compare, DType, Reduction, Slot, Unary};
-use tefra_plan::{Access, Backend, Gemm, Instr, KernelKind, Kind, Offset, Reg, RowReduction, Sizes, Step, Ty, hopper};
+use tefra_plan::{
+    Access, Backend, Gemm, Instr, KernelKind, Kind, Offset, Reg, RowReduction, SizeMode, Step, Ty, hopper,
+};
 
 use super::{Case, Job, hopper};
 use crate::kernel_tests::{access, step};
@@ -93,7 +95,7 @@ impl Operation {
 pub(super) fn cases() -> Vec<Case> {
     let case = |operation: Operation| {
         let name = format!("{:?} from {} to {}", operation.1, operation.0, operation.2);
-        Case { name, step: operation.in_ptx(), sizes: Sizes::Specialized, scalars: Vec::new() }
+        Case { name, step: operation.in_ptx(), sizes: SizeMode::Specialized, scalars: Vec::new() }
     };
     operations().into_iter().map(case).collect()
 }
@@ -140,7 +142,7 @@ fn every_fused_operation_has_the_bits_of_its_glsl_on_all_inputs() {
     for (operation, case) in operations().into_iter().zip(cases()) {
         assert!(case.step.expr.iter().all(|instr| hopper::can_fuse(&case.step.expr, instr)), "{}", case.name);
         let steps = vec![fill(), case.step, operation.in_glsl(), find_differences()];
-        let job = Job::new(device, steps, Sizes::Specialized).unwrap();
+        let job = Job::new(device, steps, SizeMode::Specialized).unwrap();
         let word = |buffer: &tefra_plan::Buffer, at: usize| {
             let mut bytes = [0; 4];
             device.download(&**buffer, 4 * at, &mut bytes).unwrap();
