@@ -15,3 +15,12 @@ pub fn read_up_to(source: impl Read, limit: usize) -> io::Result<Vec<u8>> {
 pub fn replace_file(path: &Path, contents: &[u8]) -> Result<()> {
     tefra_files::replace(path, contents).map_err(|cause| Error::io(path, format_args!("cannot be written: {cause}")))
 }
+
+/// A number that files with equal contents share.
+pub fn file_digest(path: &Path) -> io::Result<u64> {
+    const MAX_BYTES: usize = 256 << 20;
+    if !path.metadata()?.is_file() {
+        return Err(io::Error::other("expected a file, but this is a folder, a pipe or a device"));
+    }
+    Ok(xxhash_rust::xxh3::xxh3_64(&read_up_to(std::fs::File::open(path)?, MAX_BYTES)?))
+}

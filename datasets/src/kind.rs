@@ -20,7 +20,7 @@ pub enum DataKind {
 }
 
 /// Spreadsheets count as tables, so that the reader of tables can say how to export them.
-const TABLE_ENDINGS: [&str; 5] = ["csv", "tsv", "xlsx", "xls", "ods"];
+pub const TABLE_ENDINGS: [&str; 5] = ["csv", "tsv", "xlsx", "xls", "ods"];
 pub const RECORD_ENDINGS: [&str; 4] = ["json", "jsonl", "ndjson", "parquet"];
 
 impl DataKind {

@@ -14,16 +14,19 @@
 //! # Ok::<(), tefra::Error>(())
 //! ```
 //!
-//! [`Images`], [`Text`], [`Table`] and [`ChatReader`] read one's own data, and [`Dataset`] and [`IterableDataset`] are for the rest.
+//! [`Images`], [`Text`], [`Table`], [`TextTable`], [`ChatReader`] and [`Audio`] read one's own data, and [`Dataset`] and
+//! [`IterableDataset`] are for the rest.
 //! The heavy parts are Cargo features; without one, the call that needs it returns an error that names it.
 //!
 //! | Feature | What it adds |
 //! |---|---|
+//! | `audio` | WAV, FLAC, MP3 and Ogg files |
 //! | `codecs` | PNG, JPEG, WebP, BMP and GIF files |
 //! | `tokenizers` | The `tokenizer.json` of a published model |
 //! | `parquet` | Records in Parquet files |
 //! | `download` | Fetching `fashion-mnist` and `shakespeare` when they are not on the machine |
 
+mod audio;
 mod charset;
 mod chat;
 mod dataset;
@@ -53,14 +56,16 @@ mod text;
 /// What Tefra's sibling crates need. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::files::{read_up_to, replace_file};
+    pub use crate::files::{file_digest, read_up_to, replace_file};
     #[cfg(feature = "download")]
     pub use crate::http::client_for;
     pub use crate::images::Png;
     pub use crate::loader::{Cut, MicroBatch, Place, SourceFacts};
-    pub use crate::messages::invalid;
+    pub use crate::messages::{invalid, listed};
+    pub use crate::parallel::try_map;
 }
 
+pub use audio::{Audio, LogMel};
 pub use charset::TextEncoding;
 pub use chat::{ChatReader, ChatTemplate, Message, PackedBatch, PackedRows};
 pub use dataset::{Dataset, Splits};
@@ -72,5 +77,5 @@ pub use images::{
 pub use kind::DataKind;
 pub use loader::{BatchSource, Epoch, IterableDataset, Loader, StreamLoader};
 pub use reading::ReadOptions;
-pub use table::{Decimal, Table, TableEncoding, TableOptions, Task};
-pub use text::{Text, TextStream, Tokenizer, Windows};
+pub use table::{Decimal, Table, TableEncoding, TableOptions, Targets, Task, TextTable};
+pub use text::{EncodedTexts, Text, TextEncoder, TextInput, TextStream, TokenBatch, Tokenizer, Windows};

@@ -22,7 +22,7 @@
 //! | Time a step | [`Bench`] |
 //!
 //! The Cargo feature `hub` fetches `hf:owner/name`, and `clap` makes flags of [`RecipeOptions`]. A published tokenizer
-//! needs the feature `tokenizers` of `tefra-datasets`, and image files its `codecs`.
+//! needs the feature `tokenizers` of `tefra-datasets`, image files its `codecs`, and recordings its `audio`.
 
 mod bench;
 mod checkpoint;
@@ -37,8 +37,9 @@ mod train;
 pub use bench::{Bench, Measurement, Scale, Workload};
 pub use checkpoint::{Checkpoint, Config, Hub, OutputFolder, WeightFormat, WeightLayout};
 pub use families::{
-    Cnn, Decoder, DecoderConfig, Family, Gemma3, Gemma3Config, Gpt, GptConfig, Inputs, Llama, LlamaConfig, Mistral,
-    MistralConfig, Mlp, Model, Network, Qwen2, Qwen2Config, Qwen3, Qwen3Config, ResNet, ResNetConfig, Stem,
+    Bert, Cnn, Decoder, DecoderConfig, Dinov2, DistilBert, Encoder, Family, Gemma3, Gemma3Config, Gpt, GptConfig,
+    Inputs, Llama, LlamaConfig, Mistral, MistralConfig, Mlp, Model, Network, Qwen2, Qwen2Config, Qwen3, Qwen3Config,
+    ResNet, ResNetConfig, Roberta, Stem, VisionEncoder, Vit, Whisper, XlmRoberta,
 };
 pub use pretrained::Pretrained;
 pub use quantize::{QuantizeOptions, QuantizeReport, QuantizedLayer};
@@ -46,8 +47,9 @@ pub use registry::{register_family, register_recipe, register_task};
 /// Its `Value` is how a family and a task write their config.
 pub use serde_json;
 pub use tasks::{
-    Baseline, CausalLm, ClassScore, Evaluation, Generation, Guess, ImageClasses, ModelTask, Part, Prediction, Prompt,
-    Sampling, Score, TableColumn, Token,
+    Baseline, CausalLm, ClassScore, Embedding, Evaluation, Generation, Guess, ImageClasses, ImageEmbeddings, ModelTask,
+    Part, Prediction, Prompt, Sampling, Score, Segment, Speech, TableColumn, TextClasses, TextEmbeddings, Token,
+    Transcript,
 };
 pub use tefra::nn::Lora;
 #[cfg(feature = "clap")]

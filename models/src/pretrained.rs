@@ -1,6 +1,5 @@
 //! A network with its task: what a model's folder holds.
 
-use std::any::Any;
 use std::ops::Deref;
 use std::path::Path;
 use std::sync::Arc;
@@ -14,7 +13,7 @@ use tefra_datasets::{ReadOptions, Tokenizer};
 use crate::checkpoint::WeightLayout;
 use crate::error::invalid;
 use crate::families::{Model, Network};
-use crate::tasks::{Evaluation, ModelTask, Part, Prediction};
+use crate::tasks::{Evaluation, ImageClasses, ModelTask, Part, Prediction, Speech, TextClasses};
 
 /// A [`Network`] with its [`ModelTask`], which has its labels, vocabulary and preprocessing. It is a module, with the
 /// network's parameters under the same paths, so an optimizer trains it as it is. It has the methods of
@@ -91,7 +90,7 @@ impl Pretrained {
 
     /// The task, if it has this type.
     pub fn task_as<T: ModelTask>(&self) -> Option<&T> {
-        (self.task() as &dyn Any).downcast_ref()
+        self.task().downcast_ref()
     }
 
     /// The name of each class; none unless it is a classifier.
@@ -105,7 +104,7 @@ impl Pretrained {
     }
 
     /// Freezes the model, and gives each of the targets an adapter to train: by default, every linear layer but the head.
-    /// The outputs stay the same until the adapters are trained. The head of a model that is not causal is still trained.
+    /// The outputs stay the same until the adapters are trained. A classifier's head is still trained, with its pooler.
     pub fn add_lora(&mut self, lora: &Lora) -> Result<()> {
         if self.lora.is_some() {
             let advice = match self.is_quantized {
@@ -116,31 +115,66 @@ impl Pretrained {
         }
         let layers = self.network.named_layers_mut();
         let linear_layers = layers.iter().filter(|(_, layer)| matches!(layer, nn::LayerMut::Linear(_))).count();
-        let head = self.network.head_mut().map(|(path, _)| path);
-        if linear_layers == head.iter().len() {
+        let head = self.network.head_paths();
+        if linear_layers == head.len() {
             return Err(invalid("LoRA needs a model of text, or another that has linear layers before its head"));
         }
         head.into_iter().fold(lora.clone(), Lora::except).apply(&mut self.network)?;
-        if !self.network.is_causal() {
-            self.network.head().iter().for_each(Module::unfreeze);
+        if !self.trained_head().is_empty() {
+            self.network.head().into_iter().chain(self.network.pooler()).for_each(Module::unfreeze);
         }
         self.lora = Some(lora.clone());
         Ok(())
     }
 
-    /// Measures the model on a built-in dataset, a folder of images, a text file or a CSV file, each read with the
+    /// The paths of the layers that are trained whole beside adapters. A head that gives tokens is not.
+    pub(crate) fn trained_head(&self) -> Vec<String> {
+        let is_classifier = self.head().is_some() && !self.is_causal() && self.task_as::<Speech>().is_none();
+        if is_classifier { self.network.duplicate().head_paths() } else { Vec::new() }
+    }
+
+    /// Makes a model of images or an encoder of texts tell these classes apart. Unless they are its own, in the same order, it
+    /// gets a new head with random weights.
+    pub fn set_classes(&mut self, labels: Vec<String>) -> Result<()> {
+        if labels.is_empty() {
+            return Err(invalid("a classifier needs at least one class"));
+        }
+        if labels == self.class_names() {
+            return Ok(());
+        }
+        match ImageClasses::with_labels(self.task(), labels.clone()) {
+            Some(task) => self.replace_head(task),
+            None => self.replace_head(TextClasses::with_labels(self.task(), labels)?),
+        }
+    }
+
+    /// Takes on a task that needs other outputs.
+    pub(crate) fn replace_head<T: ModelTask>(&mut self, task: T) -> Result<()> {
+        let outputs = task.outputs().expect("the task needs a head");
+        if self.network.new_head(outputs) {
+            self.layout = self.network.layout();
+        } else {
+            let (_, head) = self.network.head_mut().ok_or_else(|| invalid("the model has no head to replace"))?;
+            *head = nn::Linear::new(head.weight().shape()[1], outputs, &head.weight().device());
+        }
+        self.network.register_paths();
+        (self.task, self.task_name) = (Arc::new(task), T::name());
+        Ok(())
+    }
+
+    /// Measures the model on a built-in dataset, a folder of images, a text file or a table, each read with the
     /// model's own preprocessing, tokenizer or encoding. Classes are matched by name.
     pub fn evaluate(&self, source: impl AsRef<Path>, part: Part) -> Result<Evaluation> {
         self.evaluate_with(source, part, ReadOptions::new())
     }
 
-    /// As [`Pretrained::evaluate`], for a text or a table in another encoding or with a chosen decimal mark.
+    /// As [`Pretrained::evaluate`], with a chosen encoding, decimal mark or columns.
     pub fn evaluate_with(&self, source: impl AsRef<Path>, part: Part, reading: ReadOptions) -> Result<Evaluation> {
         self.task.evaluate(self.network(), source.as_ref(), part, reading)
     }
 
-    /// Classifies image files after the model's own preprocessing, or for a model of a table predicts each row of these
-    /// CSV files. Each prediction has at most `top` classes.
+    /// Classifies image files after the model's own preprocessing, or for a model of a table or of texts predicts each
+    /// row of these files. Each prediction has at most `top` classes.
     pub fn predict(&self, inputs: &[impl AsRef<Path>], top: usize) -> Result<Vec<Prediction>> {
         let mut predictions = Vec::new();
         let keep = |prediction| {
@@ -150,7 +184,7 @@ impl Pretrained {
         self.predict_each(inputs, top, ReadOptions::new(), keep).map(|()| predictions)
     }
 
-    /// As [`Pretrained::predict`], for tables in any encoding, and handing over each prediction as it is made.
+    /// As [`Pretrained::predict`], with a chosen encoding or columns, and handing over each prediction as it is made.
     pub fn predict_each(
         &self,
         inputs: &[impl AsRef<Path>],

@@ -183,7 +183,7 @@ impl Pretrained {
         if kept >= count {
             return Err(invalid(format!("keeping {kept} layers in floating point leaves none of the {count}")));
         }
-        let batches = self.task.calibration_inputs(self.network(), options.data.as_deref(), options.reading)?;
+        let batches = self.task.calibration_inputs(self.network(), options.data.as_deref(), options.reading.clone())?;
         for batch in &batches {
             drop(no_grad(|| network.forward(batch)));
             tefra::flush()?;

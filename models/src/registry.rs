@@ -5,11 +5,14 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use tefra::Result;
 
 use crate::checkpoint::{Checkpoint, Config};
-use crate::families::{Cnn, Family, Gemma3, Gpt, Llama, Mistral, Mlp, Network, Qwen2, Qwen3, ResNet};
+use crate::families::{
+    Bert, Cnn, Dinov2, DistilBert, Family, Gemma3, Gpt, Llama, Mistral, Mlp, Network, Qwen2, Qwen3, ResNet, Roberta,
+    Vit, Whisper, XlmRoberta,
+};
 use crate::tasks::causal_lm::{self, CausalLm};
 use crate::tasks::image_classes::{self, ImageClasses};
-use crate::tasks::{ModelTask, table};
-use crate::train::{FINE_TUNE, Preset};
+use crate::tasks::{ImageEmbeddings, ModelTask, Speech, TextClasses, TextEmbeddings, table};
+use crate::train::{FINE_TUNE, Preset, RecipeOptions};
 
 struct Registry {
     families: Vec<FamilyRow>,
@@ -18,8 +21,7 @@ struct Registry {
 }
 
 static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(|| {
-    let [.., resnet] = image_classes::RECIPES;
-    let fine_tuning = [resnet, table::RECIPE].map(|preset| Preset { name: FINE_TUNE, ..preset });
+    let fine_tuning = [image_classes::FINE_TUNING, Preset { name: FINE_TUNE, ..table::RECIPE }];
     Mutex::new(Registry {
         families: vec![
             FamilyRow::of::<Gpt>(),
@@ -28,11 +30,26 @@ static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(|| {
             FamilyRow::of::<Qwen2>(),
             FamilyRow::of::<Qwen3>(),
             FamilyRow::of::<Gemma3>(),
+            FamilyRow::of::<Bert>(),
+            FamilyRow::of::<DistilBert>(),
+            FamilyRow::of::<Roberta>(),
+            FamilyRow::of::<XlmRoberta>(),
+            FamilyRow::of::<Vit>(),
+            FamilyRow::of::<Dinov2>(),
+            FamilyRow::of::<Whisper>(),
             FamilyRow::of::<ResNet>(),
             FamilyRow::of::<Mlp>(),
             FamilyRow::of::<Cnn>(),
         ],
-        tasks: vec![TaskRow::of::<CausalLm>(), TaskRow::of::<ImageClasses>(), TaskRow::of::<table::TableColumn>()],
+        tasks: vec![
+            TaskRow::of::<CausalLm>(),
+            TaskRow::of::<ImageClasses>(),
+            TaskRow::of::<table::TableColumn>(),
+            TaskRow::of::<TextClasses>(),
+            TaskRow::of::<TextEmbeddings>(),
+            TaskRow::of::<ImageEmbeddings>(),
+            TaskRow::of::<Speech>(),
+        ],
         recipes: [&image_classes::RECIPES[..], &[table::RECIPE], &causal_lm::RECIPES, &fine_tuning].concat(),
     })
 });
@@ -77,11 +94,12 @@ impl FamilyRow {
 pub(crate) struct TaskRow {
     pub name: &'static str,
     pub open: fn(&Checkpoint<'_>) -> Result<Arc<dyn ModelTask>>,
+    pub fine_tuning: fn(&RecipeOptions) -> Option<Preset>,
 }
 
 impl TaskRow {
     fn of<T: ModelTask>() -> Self {
-        Self { name: T::name(), open: |checkpoint| Ok(Arc::new(T::open(checkpoint)?)) }
+        Self { name: T::name(), open: |checkpoint| Ok(Arc::new(T::open(checkpoint)?)), fine_tuning: T::fine_tuning }
     }
 }
 

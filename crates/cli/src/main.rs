@@ -6,6 +6,7 @@ mod bench;
 mod completions;
 mod devices;
 mod doctor;
+mod embed;
 mod eval;
 mod generate;
 mod machine;
@@ -18,8 +19,10 @@ mod profile;
 mod quantize;
 mod ranks;
 mod record;
+mod results;
 mod trace;
 mod train;
+mod transcribe;
 
 use std::process::ExitCode;
 
@@ -44,6 +47,8 @@ enum Command {
     Train(Box<train::Arguments>),
     Eval(eval::Arguments),
     Predict(predict::Arguments),
+    Embed(embed::Arguments),
+    Transcribe(transcribe::Arguments),
     Generate(generate::Arguments),
     Quantize(quantize::Arguments),
     Bench(bench::Arguments),
@@ -64,6 +69,8 @@ fn main() -> ExitCode {
         Command::Train(arguments) => return ranks::run(as_json, |world| train::run(*arguments, world)),
         Command::Eval(arguments) => eval::run(arguments),
         Command::Predict(arguments) => predict::run(arguments, as_json),
+        Command::Embed(arguments) => embed::run(arguments, as_json),
+        Command::Transcribe(arguments) => transcribe::run(arguments),
         Command::Generate(arguments) => generate::run(arguments, as_json),
         Command::Quantize(arguments) => quantize::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),

@@ -82,7 +82,7 @@ impl AdapterOptions {
     }
 }
 
-/// `--encoding` and `--decimal`, for every command that reads a text or a table.
+/// `--encoding`, `--decimal` and `--text-column`, for every command that reads a text or a table.
 #[derive(Args)]
 pub struct ReadingOptions {
     /// The encoding of a text or a table with no byte order mark, such as windows-1252 [default: utf-8]
@@ -92,12 +92,16 @@ pub struct ReadingOptions {
     /// The decimal mark of a table [default: inferred]
     #[arg(long, value_name = "MARK", value_parser = decimal(), help_heading = "Reading data")]
     decimal: Option<Decimal>,
+
+    /// The column of texts or of files' paths, or the columns of a pair [default: as in training, or else found]
+    #[arg(long, value_name = "A,B", value_delimiter = ',', help_heading = "Reading data")]
+    text_column: Vec<String>,
 }
 
 impl ReadingOptions {
     pub fn options(&self) -> ReadOptions {
-        let options = ReadOptions::new().encoding(self.encoding.unwrap_or_default());
-        self.decimal.map_or(options, |decimal| options.decimal(decimal))
+        let options = ReadOptions::new().encoding(self.encoding.unwrap_or_default()).text_columns(&self.text_column);
+        self.decimal.into_iter().fold(options, ReadOptions::decimal)
     }
 }
 

@@ -74,7 +74,7 @@ pub fn plain(text: &str) -> String {
 }
 
 /// JSON in which nothing can steer a terminal.
-pub fn plain_json(value: &Value) -> String {
+pub fn plain_json(value: &impl Display) -> String {
     escaped(&value.to_string(), |control| format!("\\u{:04x}", control as u32))
 }
 

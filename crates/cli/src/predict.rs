@@ -1,29 +1,38 @@
 //! `tefra predict`.
 
-use std::io::{BufWriter, Seek, Write};
 use std::path::PathBuf;
 
 use clap::Args;
 use serde_json::{Value, json};
-use tefra::Error;
+use tefra_datasets::TextInput;
 use tefra_models::flags::at_least_one;
 use tefra_models::{Guess, Prediction};
 
 use crate::options::{ModelOptions, ReadingOptions};
-use crate::output::{Outcome, Report, labelled, note, plain, plain_json};
+use crate::output::{Failure, Outcome};
+use crate::results::{Results, place};
 
-/// Classify images, or predict the rows of a table
+/// Classify images or texts, or predict the rows of a table
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  tefra predict hf:timm/resnet18.a1_in1k cat.jpg\n  tefra predict runs/prices new.csv"
+    after_help = "Examples:\n  tefra predict hf:timm/resnet18.a1_in1k cat.jpg\n  tefra predict runs/prices new.csv\n  \
+                        tefra predict intents --text \"My card has not come\""
 )]
 pub struct Arguments {
     #[command(flatten)]
     model: ModelOptions,
 
-    /// Image files, or for a model of a table CSV files
-    #[arg(value_name = "INPUT", required = true)]
+    /// Image files or tables; for a model of texts also JSON Lines, Parquet, or a text on each line
+    #[arg(value_name = "INPUT", required_unless_present = "text", conflicts_with = "text")]
     inputs: Vec<PathBuf>,
+
+    /// A text to classify. Repeat it for more
+    #[arg(long, value_name = "T", allow_hyphen_values = true)]
+    text: Vec<String>,
+
+    /// The second text of a pair: one for each --text
+    #[arg(long, value_name = "T", allow_hyphen_values = true, requires = "text")]
+    pair: Vec<String>,
 
     /// How many of the likeliest classes to show
     #[arg(long, value_name = "N", default_value = "5", value_parser = at_least_one)]
@@ -33,25 +42,32 @@ pub struct Arguments {
     reading: ReadingOptions,
 }
 
-/// The result goes through a temporary file, so that it takes no memory, and nothing is printed of one that fails.
 pub fn run(arguments: Arguments, as_json: bool) -> Outcome {
-    let model = arguments.model.open()?;
-    let unwritable = |cause| Error::io(std::env::temp_dir(), format_args!("the result cannot be kept there: {cause}"));
-    let mut spool = BufWriter::new(tempfile::tempfile().map_err(unwritable)?);
-    let start = format!(r#"{{"device":{},"results":["#, json!(model.device().to_string()));
-    let (mut before, between, end) = if as_json { (&start[..], ",", "]}\n") } else { ("", "\n", "\n") };
-    model.predict_each(&arguments.inputs, arguments.top, arguments.reading.options(), |prediction| {
-        prediction.notes.iter().for_each(|line| note(labelled("note", line)));
-        let shown = if as_json { plain_json(&object(&prediction)) } else { plain(&text(&prediction)) };
-        write!(spool, "{}{shown}", std::mem::replace(&mut before, between)).map_err(unwritable)
-    })?;
-    spool.write_all(end.as_bytes()).and_then(|()| spool.rewind()).map_err(unwritable)?;
-    Ok(Report { spooled: Some(spool.into_parts().0), ..Report::new(String::new(), Value::Null) })
+    let Arguments { model, inputs, text: texts, pair: pairs, top, reading } = arguments;
+    if !pairs.is_empty() && pairs.len() != texts.len() {
+        return Err(Failure::Usage(format!(
+            "expected a --pair for each of {} --text, but got {}",
+            texts.len(),
+            pairs.len()
+        )));
+    }
+    let model = model.open()?;
+    let mut results = Results::new("results", &model, as_json)?;
+    let mut add = |prediction: Prediction, given: Option<&String>| {
+        let heading = || given.map_or_else(|| place(&prediction.input, prediction.line), |text| format!("{text:?}"));
+        results.add(&prediction.notes, || text(heading(), &prediction), || object(given, &prediction).to_string())
+    };
+    if texts.is_empty() {
+        model.predict_each(&inputs, top, reading.options(), |prediction| add(prediction, None))?;
+    } else {
+        let input = |(at, text): (usize, &String)| TextInput { text: text.clone(), pair: pairs.get(at).cloned() };
+        let predictions = model.predict_texts(texts.iter().enumerate().map(input), top)?;
+        predictions.into_iter().zip(&texts).try_for_each(|(prediction, text)| add(prediction, Some(text)))?;
+    }
+    results.finish()
 }
 
-fn text(prediction: &Prediction) -> String {
-    let mut text = prediction.input.display().to_string();
-    text.extend(prediction.line.map(|line| format!(", line {line}")));
+fn text(mut text: String, prediction: &Prediction) -> String {
     text.extend(prediction.value.map(|value| format!(": {}", value as f32)));
     for Guess { class, label, probability, .. } in &prediction.top {
         // A label comes from someone else's file, and must not steer the terminal.
@@ -61,10 +77,10 @@ fn text(prediction: &Prediction) -> String {
     text
 }
 
-fn object(prediction: &Prediction) -> Value {
+fn object(given: Option<&String>, prediction: &Prediction) -> Value {
     let guess = |guess: &Guess| json!({ "class": guess.class, "label": guess.label, "probability": guess.probability });
     let top: Vec<_> = prediction.top.iter().map(guess).collect();
-    let mut object = json!({ "input": prediction.input.to_string_lossy(), "top": top });
+    let mut object = json!({ "input": given.map_or(prediction.input.to_string_lossy(), Into::into), "top": top });
     if let Some(line) = prediction.line {
         object["line"] = line.into();
     }

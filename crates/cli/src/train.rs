@@ -26,6 +26,7 @@ const EXAMPLES: &str = "Examples:
   tefra train mlp --data houses.csv --target price --out runs/houses
   tefra train gpt-tiny --data poems.txt --out runs/poems
   tefra train --from hf:HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --lora 8 --out tuned
+  tefra train --from hf:sentence-transformers/all-MiniLM-L6-v2 --data queries.csv --target intent --out intents
   tefra train --resume runs/poems
   mpirun -n 4 tefra train resnet18 --data fashion-mnist";
 

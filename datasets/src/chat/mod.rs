@@ -19,6 +19,8 @@ use crate::split::Split;
 use crate::{Splits, TextEncoding, Tokenizer, records};
 
 const MAX_LENGTH: usize = 1 << 20;
+/// All of a file's examples are held in memory, so it may have only so much text.
+const MAX_BYTES: usize = 2 << 30;
 
 /// Reads examples from JSON Lines, a JSON array or Parquet, for one model.
 ///
@@ -85,7 +87,7 @@ impl ChatReader {
             return Err(invalid(format_args!("a row is to have {length} tokens; expected 2 to {MAX_LENGTH}")));
         }
         let mut examples = Vec::new();
-        records::for_each(path, self.encoding, &mut |location, record| {
+        records::for_each(path, self.encoding, MAX_BYTES, &mut |location, record| {
             let bad = |cause| Error::invalid_file(path, format_args!("{location}: {cause}"));
             Example::parse(&record).map(|example| examples.push((location, example))).map_err(bad)
         })?;

@@ -52,12 +52,12 @@ impl<'a> Row<'a> {
     }
 }
 
-/// The rows of a UTF-8 text that are not blank, each packed; or in place of one that is too long, the reason.
+/// The rows of a UTF-8 text but its empty lines, each packed; or in place of one that is too long, the reason.
 pub fn packed_rows(text: &[u8], separator: u8) -> impl Iterator<Item = Result<Vec<u8>, String>> {
     let mut reader =
         ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(text.take(0));
     let (mut counted, mut line, mut cells) = (0, 1, StringRecord::new());
-    let rows = std::iter::from_fn(move || {
+    std::iter::from_fn(move || {
         // The parser's position is before the empty lines that it skips.
         let before = reader.position().byte() as usize;
         let start = before + text[before..].iter().take_while(|&&byte| byte == b'\n').count();
@@ -69,11 +69,10 @@ pub fn packed_rows(text: &[u8], separator: u8) -> impl Iterator<Item = Result<Ve
             return Some(Err(format!("line {line}: expected a row of at most 16 MiB; is a quote left open?")));
         }
         outcome.expect("whole UTF-8 with any number of cells always parses").then(|| Ok(pack(line, &cells)))
-    });
-    rows.filter(|row| !row.as_ref().is_ok_and(|row| Row::at(row).width() == 0))
+    })
 }
 
-fn pack(line: usize, cells: &StringRecord) -> Vec<u8> {
+pub fn pack(line: usize, cells: &StringRecord) -> Vec<u8> {
     let mut packed = Vec::with_capacity(12 + 4 * cells.len() + cells.as_slice().len());
     packed.extend((line as u64).to_ne_bytes());
     packed.extend((cells.len() as u32).to_ne_bytes());

@@ -246,7 +246,7 @@ fn choose_inputs(sheet: &mut Sheet, target: usize, options: &TableOptions) -> Re
 }
 
 /// The target's classes, unless it is a quantity. Numbers are in their own order, and `1.0` is `1`.
-fn classes_of(
+pub fn classes_of(
     sheet: &Sheet,
     target: usize,
     numbers: Option<&[f64]>,

@@ -1,4 +1,4 @@
-//! Tables in CSV files, with a column to predict.
+//! Tables with a column to predict: [`Table`] of numbers and categories, and [`TextTable`] of texts.
 
 mod cells;
 mod date;
@@ -7,7 +7,10 @@ mod fit;
 mod held_out;
 mod number;
 mod options;
+mod record_sheet;
 mod sheet;
+mod text_columns;
+mod texts;
 mod uninformative;
 
 use std::fmt;
@@ -19,6 +22,7 @@ use encoding::ColumnKind;
 pub use encoding::TableEncoding;
 pub use options::{Decimal, TableOptions, Task};
 use tefra::{Device, Result, Tensor};
+pub use texts::{Targets, TextTable};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::messages::{invalid, quoted};
@@ -75,7 +79,7 @@ impl Table {
         let (whole, parts) = match &options.encoding {
             None => fit::fit(path.as_ref(), options)?,
             Some(encoding) => {
-                encoding.read_labelled(path.as_ref(), options.reading, options.memory, Some(options.split))?
+                encoding.read_labelled(path.as_ref(), options.reading.clone(), options.memory, Some(options.split))?
             }
         };
         let [train, test] = parts.map(|rows| Self {

@@ -1,4 +1,4 @@
-//! The cells of a CSV file: its separator and header are found, and what is no row of data is set aside.
+//! The cells of a table. In a CSV file the separator and the header are found, and what is no row of data is set aside.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
@@ -13,8 +13,8 @@ use crate::charset::{TextEncoding, TextFile};
 use crate::messages::{ShortList, canonical, listed, quoted};
 use crate::spool::{Spool, Store};
 
-const MAX_ROWS: usize = 1 << 30;
-const MAX_COLUMNS: usize = 1 << 16;
+pub const MAX_ROWS: usize = 1 << 30;
+pub const MAX_COLUMNS: usize = 1 << 16;
 const SEPARATORS: [u8; 4] = *b",;\t|";
 /// The header is among this many rows that are not blank.
 const TOP_ROWS: usize = 100;
@@ -26,10 +26,21 @@ const LONGEST_CLUSTER: usize = 32 << 20;
 const RESIDENT_ROWS: usize = 1 << 14;
 const TOTALS: [&str; 7] = ["total", "totals", "grand total", "subtotal", "sum", "summe", "gesamt"];
 
+/// What a table's inputs are.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cells {
+    /// Numbers, dates and categories.
+    Values,
+    /// Free text, which may be empty, or look like a comment or a remark.
+    Prose,
+}
+
 /// Work on it goes through the rows in order and takes all columns at once, so that it need not fit in memory.
 pub struct Sheet {
     path: PathBuf,
     pub separator: u8,
+    /// What rows are numbered by: `line` or `record`.
+    pub unit: &'static str,
     /// Each column's name, which may be empty.
     pub names: Vec<String>,
     packed: Store<u8>,
@@ -41,14 +52,36 @@ pub struct Sheet {
 }
 
 impl Sheet {
+    /// One of rows that are packed already.
+    pub fn new(path: &Path, names: Vec<String>, packed: Store<u8>, starts: Vec<usize>, memory: usize) -> Self {
+        Self { path: path.into(), separator: b',', unit: "line", names, packed, starts, notes: Vec::new(), memory }
+    }
+
     /// The header is the row that has a column named `known`.
     pub fn read(path: &Path, known: &str, encoding: TextEncoding, memory: usize) -> Result<Self> {
+        Self::read_as(path, Some(known), Cells::Values, encoding, memory)
+    }
+
+    /// If no column is known, the header is the first row.
+    pub fn read_as(
+        path: &Path,
+        known: Option<&str>,
+        cells: Cells,
+        encoding: TextEncoding,
+        memory: usize,
+    ) -> Result<Self> {
         let invalid = |cause: String| Error::invalid_file(path, cause);
         let file = TextFile::open(path, encoding)?;
         let text = canonical_text(&file, memory)?;
         let (separator, top) = find_header(&text, known).map_err(invalid)?;
-        let (mut packed, mut starts) = (Spool::new(memory), Vec::new());
+        let (mut packed, mut starts, mut keeps_blanks) = (Spool::new(memory), Vec::new(), false);
         for row in packed_rows(&text, separator) {
+            let row = row.map_err(invalid)?;
+            if Row::at(&row).width() == 0 && !keeps_blanks {
+                continue;
+            }
+            // Where texts are the only column, a blank cell is an empty text.
+            keeps_blanks |= starts.len() == top && cells == Cells::Prose && Row::at(&row).len() == 1;
             if starts.len() > MAX_ROWS {
                 return Err(invalid(format!("expected at most {MAX_ROWS} rows")));
             }
@@ -56,7 +89,7 @@ impl Sheet {
                 text.release_pages();
             }
             starts.push(packed.len());
-            packed.extend(&row.map_err(invalid)?)?;
+            packed.extend(&row)?;
         }
         let packed = packed.finish()?;
         let row = |start: usize| Row::at(&packed[start..]);
@@ -67,10 +100,10 @@ impl Sheet {
         let header = row(starts[0]);
         let (names, line) = (header.cells().map(Into::into).collect(), header.line);
         starts.remove(0);
-        let mut sheet = Self { path: path.into(), separator, names, packed, starts, notes: Vec::new(), memory };
+        let mut sheet = Self { separator, ..Self::new(path, names, packed, starts, memory) };
         sheet.note_lines("passed over, above the header", above);
         sheet.check_header(line)?;
-        sheet.set_aside();
+        sheet.set_aside(cells);
         sheet.check_rows(line)?;
         Ok(sheet)
     }
@@ -102,6 +135,10 @@ impl Sheet {
         self.rows().map(move |row| row.cell(column))
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn invalid(&self, cause: impl Display) -> Error {
         Error::invalid_file(&self.path, cause)
     }
@@ -109,13 +146,13 @@ impl Sheet {
     /// An error that quotes a cell, and goes on with `cause`.
     pub fn invalid_cell(&self, row: Row, column: usize, cause: impl Display) -> Error {
         let (name, cell) = (quoted(&self.names[column]), quoted(row.cell(column)));
-        self.invalid(format_args!("line {}, column {name}: {cell} {cause}", row.line))
+        self.invalid(format_args!("{} {}, column {name}: {cell} {cause}", self.unit, row.line))
     }
 
     /// Notes that something is so of some lines, if there are any.
     pub fn note_lines(&mut self, what: impl Display, lines: ShortList) {
         if lines.count > 0 {
-            self.notes.push(format!("{what}: line{} {lines}", if lines.count == 1 { "" } else { "s" }));
+            self.notes.push(format!("{what}: {}{} {lines}", self.unit, if lines.count == 1 { "" } else { "s" }));
         }
     }
 
@@ -145,13 +182,15 @@ impl Sheet {
         self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1)
     }
 
-    fn set_aside(&mut self) {
+    fn set_aside(&mut self, cells: Cells) {
         let (names, width) = (self.names.clone(), self.width());
         self.remove("passed over, as repeats of the header", |row| row.cells().eq(&names));
         if names.iter().filter(|name| !name.is_empty()).count() < 2 {
             return;
         }
-        let is_comment = |row: Row| row.cell(0).starts_with('#') && (row.filled() == 1 || row.len() < width);
+        let may_be_stray = |row: Row| cells == Cells::Values || row.len() < width;
+        let is_comment =
+            |row: Row| may_be_stray(row) && row.cell(0).starts_with('#') && (row.filled() == 1 || row.len() < width);
         let is_rule = |row: Row| {
             row.cells().all(|cell| cell.is_empty() || cell.len() > 2 && cell.trim_matches(['-', '=', ':']).is_empty())
         };
@@ -159,7 +198,8 @@ impl Sheet {
 
         let label = |row: Row| row.cells().find(|cell| !cell.is_empty()).unwrap_or_default().to_lowercase();
         let is_total = |row: Row| TOTALS.contains(&label(row).trim_end_matches(':'));
-        let is_remark = |row: Row| row.width() == 1 && row.cell(0).contains(' ') && !is_date(row.cell(0));
+        let is_remark =
+            |row: Row| may_be_stray(row) && row.width() == 1 && row.cell(0).contains(' ') && !is_date(row.cell(0));
         let end = self.rows().rposition(|row| !is_total(row) && !is_remark(row)).map_or(0, |last| last + 1);
         // Such a word further up is a category.
         let is_category = end < self.len() && self.rows().take(end).any(is_total);
@@ -221,13 +261,15 @@ fn canonical_text(file: &TextFile, memory: usize) -> Result<Store<u8>> {
 }
 
 /// The separator, and the number of rows above the header.
-fn find_header(text: &[u8], known: &str) -> Result<(u8, usize), String> {
-    let top = |separator| Vec::from_iter(packed_rows(text, separator).take(TOP_ROWS).map_while(Result::ok));
+fn find_header(text: &[u8], known: Option<&str>) -> Result<(u8, usize), String> {
+    let filled = |separator| packed_rows(text, separator).map_while(Result::ok).filter(|row| Row::at(row).width() > 0);
+    let top = |separator| Vec::from_iter(filled(separator).take(TOP_ROWS));
     let packed = SEPARATORS.map(top);
     let tops = packed
         .each_ref()
         .map(|top| Vec::from_iter(top.iter().map(|row| Row::at(row)).filter(|row| row.cell(0) != END)));
     let headers = SEPARATORS.iter().zip(&tops).filter_map(|(&separator, top)| {
+        let Some(known) = known else { return Some((top.first()?.filled(), separator, 0)) };
         let mut naming = top.iter().enumerate().filter(|(_, row)| row.cells().any(|cell| is_alike(cell, known)));
         // A title can name the column too, but it fills few cells.
         let (first, width) = (naming.clone().next()?, usual_width(top));
@@ -242,7 +284,9 @@ fn find_header(text: &[u8], known: &str) -> Result<(u8, usize), String> {
         top.iter().find(|row| row.filled() * 2 > width)
     });
     match likely_headers.min_by_key(|row| (Reverse(row.filled().min(2)), row.line, Reverse(row.filled()))) {
-        Some(row) => Err(format!("{} (if line {} is the header)", no_column(known, row.cells()), row.line)),
+        Some(row) => {
+            Err(format!("{} (if line {} is the header)", no_column(known.unwrap_or_default(), row.cells()), row.line))
+        }
         None => {
             let too_long = packed_rows(text, SEPARATORS[0]).next().and_then(Result::err);
             Err(too_long.unwrap_or_else(|| "expected a table, but the file is empty".into()))
@@ -258,7 +302,7 @@ fn usual_width(rows: &[Row]) -> usize {
     counts.into_iter().max_by_key(|&(_, count)| count).map_or(0, |(width, _)| width)
 }
 
-fn is_alike(cell: &str, name: &str) -> bool {
+pub fn is_alike(cell: &str, name: &str) -> bool {
     let plain = |text: &str| {
         Vec::from_iter(canonical(text).split([' ', '_', '\n']).filter(|word| !word.is_empty()).map(str::to_lowercase))
     };

@@ -1,6 +1,7 @@
 //! Text for language models.
 
 mod characters;
+mod encoder;
 mod held_out;
 pub(crate) mod ids;
 #[cfg(feature = "tokenizers")]
@@ -23,6 +24,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use encoder::{EncodedTexts, TextEncoder, TextInput, TokenBatch};
 use held_out::Side;
 use ids::{Encoder, LIMITS, Limits};
 use tefra::{Error, Result};

@@ -4,7 +4,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use tefra::Result;
+use tokenizers::{PostProcessor, TruncationParams, truncate_encodings};
 
+use super::encoder::{Sequence, TextInput};
 use super::tokenizer::{Vocabulary, unknown_id};
 use crate::messages::invalid;
 
@@ -47,6 +49,23 @@ impl Vocabulary for Subwords {
     fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         let encode = || Ok(self.tokenizer.encode_fast(text, add_special_tokens)?.get_ids().to_vec());
         guarded("the tokenizer cannot encode this text", encode)
+    }
+
+    fn encode_input(&self, input: &TextInput, max_length: usize) -> Result<Sequence> {
+        guarded("the tokenizer cannot encode this text", || {
+            let added = self.tokenizer.get_post_processor().map_or(0, |adder| adder.added_tokens(input.pair.is_some()));
+            let too_short = || format!("{max_length} tokens leave no room beside its {added} special ones");
+            let room = max_length.checked_sub(added).filter(|&room| room > 0).ok_or_else(too_short)?;
+            let encode = |text: &String| self.tokenizer.encode_fast(text.as_str(), false);
+            let (first, second) = (encode(&input.text)?, input.pair.as_ref().map(encode).transpose()?);
+            let is_cut = first.len() + second.as_ref().map_or(0, |second| second.len()) > room;
+            let limit = TruncationParams { max_length: room, ..TruncationParams::default() };
+            let (mut first, mut second) = truncate_encodings(first, second, &limit)?;
+            // What was cut off would be joined in every combination.
+            second.iter_mut().chain([&mut first]).for_each(|part| drop(part.take_overflowing()));
+            let joined = self.tokenizer.post_process(first, second, true)?;
+            Ok(Sequence { ids: joined.get_ids().into(), types: joined.get_type_ids().into(), is_cut })
+        })
     }
 
     fn decode(&self, ids: &[u32]) -> Result<String> {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use tefra::{Error, Result};
 
 use super::characters::Characters;
+use super::encoder::{Sequence, TextInput};
 use super::subwords;
 use crate::files::{read_up_to, replace_file};
 use crate::messages::invalid;
@@ -21,6 +22,17 @@ pub trait Vocabulary: Send + Sync {
     fn id(&self, token: &str) -> Option<u32>;
     fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>>;
     fn decode(&self, ids: &[u32]) -> Result<String>;
+
+    /// A text or a pair with its special tokens, in at most so many. By default there are no special tokens.
+    fn encode_input(&self, input: &TextInput, max_length: usize) -> Result<Sequence> {
+        if input.pair.is_some() {
+            return Err(invalid("this tokenizer has no way to join a pair of texts"));
+        }
+        let mut ids = self.encode(&input.text, true)?;
+        let is_cut = ids.len() > max_length;
+        ids.truncate(max_length);
+        Ok(Sequence { types: vec![0; ids.len()], ids, is_cut })
+    }
 
     /// Where the first character is that has no token.
     fn find_unknown(&self, _text: &str) -> Option<usize> {

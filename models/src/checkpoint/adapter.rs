@@ -21,7 +21,7 @@ pub const ADAPTER_FILES: [&str; 2] = ["adapter/adapter_config.json", "adapter/ad
 const MATRICES: [(&str, &str); 2] = [("lora.a.weight", "lora_A.weight"), ("lora.b.weight", "lora_B.weight")];
 
 /// Settings that Tefra lacks, with the value at which each does nothing.
-fn unimplemented() -> [(&'static str, Value); 12] {
+fn unimplemented() -> [(&'static str, Value); 11] {
     [
         ("peft_type", json!("LORA")),
         ("bias", json!("none")),
@@ -30,7 +30,6 @@ fn unimplemented() -> [(&'static str, Value); 12] {
         ("use_qalora", json!(false)),
         ("rank_pattern", json!({})),
         ("alpha_pattern", json!({})),
-        ("modules_to_save", json!([])),
         ("target_parameters", json!([])),
         ("layer_replication", Value::Null),
         ("trainable_token_indices", Value::Null),
@@ -40,19 +39,21 @@ fn unimplemented() -> [(&'static str, Value); 12] {
 
 impl Pretrained {
     /// Writes the adapters of [`Pretrained::add_lora`] alone, as a folder that PEFT's `PeftModel.from_pretrained` opens.
+    /// A classifier's head goes with them.
     pub fn save_adapter(&self, folder: impl AsRef<Path>) -> Result<()> {
         let (rank, alpha) =
             self.lora.as_ref().ok_or_else(|| invalid("the model has no adapters to save"))?.rank_and_alpha();
-        if !self.is_causal() {
-            return Err(invalid(
-                "only a language model's adapters are saved alone, since any other's head is trained too",
-            ));
+        if !self.layout.is_transformers {
+            return Err(invalid("only the adapters of a model that `transformers` opens are saved alone"));
         }
         let (state, layers) = (self.state_dict(), self.linear_layers());
         let (adapted, plain): (Vec<_>, Vec<_>) =
             layers.iter().partition(|(path, _)| state.get(&format!("{path}.{}", MATRICES[0].0)).is_some());
         let names = adapted.iter().flat_map(|(path, module)| matrix_names(path, module));
+        let names = names.chain(self.head_names());
         let tensors: StateDict = names.filter_map(|(own, theirs)| Some((theirs, state.get(&own)?.clone()))).collect();
+        let head = self.trained_head().into_iter().map(|path| path.split('.').next().unwrap_or_default().to_owned());
+        let head = Some(BTreeSet::from_iter(head)).filter(|modules| !modules.is_empty());
 
         // A layer goes by its last name, unless another of that name has no adapter.
         let last_name = |module: &str| module.rsplit('.').next().unwrap_or_default().to_owned();
@@ -62,7 +63,8 @@ impl Pretrained {
         };
         let config = json!({
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
+            "task_type": self.is_causal().then_some("CAUSAL_LM"),
+            "modules_to_save": head,
             "base_model_name_or_path": self.origin,
             "r": rank,
             "lora_alpha": if alpha.fract() == 0.0 { json!(alpha as u64) } else { json!(alpha) },
@@ -92,6 +94,7 @@ impl Pretrained {
                 targets.insert(layer.clone());
             }
         }
+        own.extend(self.head_names().into_iter().filter_map(|(own, name)| Some((own, theirs.remove(&name)?))));
         let unfit = |cause: &dyn std::fmt::Display| {
             Error::invalid_file(&path, format_args!("it does not fit this model: {cause}"))
         };
@@ -103,11 +106,20 @@ impl Pretrained {
         }
         let mut adapted = self.duplicate();
         adapted.add_lora(&lora.targets(targets)).map_err(|error| unfit(&error))?;
-        let matrices = adapted.named_parameters().into_iter().filter(|(_, param)| param.is_trainable());
+        // Of a head, PEFT may have saved only a part.
+        let is_loaded = |path: &str| path.contains(".lora.") || own.get(path).is_some();
+        let matrices = adapted.named_parameters().into_iter().filter(|(path, _)| is_loaded(path));
         BTreeMap::from_iter(matrices).load_state_dict(&own).map_err(|error| unfit(&error))?;
         adapted.register_paths();
         *self = adapted;
         Ok(())
+    }
+
+    /// What the tensors of a head that is trained beside adapters are called here and in PEFT.
+    fn head_names(&self) -> Vec<(String, String)> {
+        let paths =
+            self.trained_head().into_iter().flat_map(|layer| ["weight", "bias"].map(|part| format!("{layer}.{part}")));
+        paths.map(|path| (path.clone(), format!("base_model.model.{}", self.layout.published_name(&path)))).collect()
     }
 
     /// Each one's path, and its name in `transformers`.

@@ -47,6 +47,12 @@ impl Config {
         }
     }
 
+    /// Whether `architectures` names a class of `transformers` that ends so.
+    pub fn has_architecture(&self, ending: &str) -> bool {
+        let mut names = self.get("architectures").and_then(Value::as_array).into_iter().flatten();
+        names.any(|name| name.as_str().is_some_and(|name| name.ends_with(ending)))
+    }
+
     /// A key's value as it is.
     pub fn get(&self, key: &str) -> Option<&Value> {
         self.values.get(key).filter(|value| !value.is_null())

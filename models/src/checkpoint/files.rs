@@ -46,7 +46,7 @@ impl Files {
         matches!(self, Self::Hub(repository) if repository.discard_damaged())
     }
 
-    fn lacks(&self, what: &str) -> Error {
+    pub fn lacks(&self, what: &str) -> Error {
         Error::new(ErrorKind::Io, format_args!("{} has no {what}", self.describe()))
     }
 

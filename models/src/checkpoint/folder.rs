@@ -13,7 +13,7 @@ use super::weights::{Weights, placeholder};
 use super::{Checkpoint, Config, FORMAT_VERSION, Hub, WeightFormat, quantized};
 use crate::error::invalid;
 use crate::pretrained::Pretrained;
-use crate::registry;
+use crate::registry::{self, TaskRow};
 
 const CONFIG: &str = "config.json";
 /// The key that names a folder's task, where that is not the family's default.
@@ -37,6 +37,12 @@ impl Pretrained {
     /// As [`Pretrained::open`], with this hub.
     pub fn open_with(source: impl AsRef<Path>, hub: &Hub, device: &Device) -> Result<Self> {
         Self::from_files(&Files::of(source.as_ref(), || Ok(hub.clone()))?, WeightFormat::F32, device)
+    }
+
+    /// The task that a folder would open with, from its `config.json` alone.
+    pub(crate) fn task_in(source: &Path) -> Result<TaskRow> {
+        let config = Config::read(&Files::of(source, Hub::from_env)?.require(CONFIG)?)?;
+        registry::task(&config, TASK_KEY, (registry::family(&config)?.default_task)(&config))
     }
 
     fn from_files(files: &Files, format: WeightFormat, device: &Device) -> Result<Self> {
@@ -90,6 +96,8 @@ impl Pretrained {
             }),
         };
         checkpoint.weights.map_or(Ok(()), Weights::finish)?;
+        // `transformers` gives the prefix only to a model that has a head.
+        model.layout.prefix = if model.head().is_some() { model.layout.prefix } else { "" };
         loaded.map_err(|error| {
             let can_shrink =
                 error.kind() == tefra::ErrorKind::OutOfMemory && model.is_causal() && format != WeightFormat::Nf4;
@@ -106,7 +114,7 @@ impl Pretrained {
 
     /// Writes `model.safetensors`, `config.json` and the task's files, such as a tokenizer's, to a folder, which is made if need be.
     ///
-    /// `transformers` opens the folder of a language model, or of a ResNet that came from it, and `timm` that of any
+    /// `transformers` opens the folder of a language model, or of any model that came from it, and `timm` that of any
     /// other ResNet with the ImageNet stem. Adapters are merged into the weights that are written. Each file is
     /// replaced atomically, and the same model gives the same bytes.
     ///

@@ -9,9 +9,9 @@ use super::weights::Weights;
 use crate::error::invalid;
 use crate::families::Model;
 
-pub const HEAD: &str = "lm_head.weight";
-/// Masks and frequencies that older versions of `transformers` saved. They follow from the settings.
-const DERIVED: [&str; 3] = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"];
+const HEAD: &str = "lm_head.weight";
+/// Masks, frequencies and counts that older versions of `transformers` saved. They follow from the settings.
+const DERIVED: [&str; 4] = [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq", "embeddings.position_ids"];
 
 /// How a family's checkpoints differ from its modules. The default is not at all.
 #[derive(Clone, Copy, Debug)]
@@ -80,7 +80,9 @@ impl WeightLayout {
             // A tied head may be left out. If it is there, it must equal the embedding.
             let is_tokens = model.token_embedding().is_some_and(|tokens| tokens.weight().is_tied_to(&param));
             let is_head = model.head().is_some_and(|head| head.weight().is_tied_to(&param));
-            names.extend((is_tokens && is_head && listing.get(HEAD).is_some()).then(|| HEAD.into()));
+            names.extend(
+                Some((self.rename)(HEAD, prefix)).filter(|head| is_tokens && is_head && listing.get(head).is_some()),
+            );
             let transposed = self
                 .transposes(&path, param.rank())
                 .then(|| Param::new([param.shape()[1], param.shape()[0]], Init::zeros(), &param.device()));

@@ -11,6 +11,7 @@ pub(crate) mod output_folder;
 mod quantized;
 mod source;
 pub(crate) mod tokenizer;
+mod vocabulary;
 mod weights;
 
 pub(crate) use adapter::ADAPTER_FILES;
@@ -21,3 +22,4 @@ pub use hub::Hub;
 pub use layout::WeightLayout;
 pub use output_folder::OutputFolder;
 pub use source::Checkpoint;
+pub(crate) use source::Companions;

@@ -1,5 +1,6 @@
 //! A folder that is being opened, as its family and its task see it.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
@@ -7,9 +8,11 @@ use tefra::nn::StateDict;
 use tefra::{Device, Error, Result};
 
 use super::files::Files;
-use super::layout::HEAD;
 use super::weights::Weights;
 use super::{Config, WeightLayout, read_bounded};
+
+/// Files that are saved as they came, by name.
+pub(crate) type Companions = BTreeMap<&'static str, Vec<u8>>;
 
 /// A model's folder while it is being opened. The task reads it first, and then the family.
 pub struct Checkpoint<'a> {
@@ -47,6 +50,11 @@ impl Checkpoint<'_> {
         self.find(name)?.map(|path| read_bounded(&path).map_err(|cause| Error::io(&path, cause))).transpose()
     }
 
+    /// Those of these files that are there.
+    pub(crate) fn companions(&self, names: &[&'static str]) -> Result<Companions> {
+        names.iter().filter_map(|&name| self.bytes(name).map(|bytes| Some((name, bytes?))).transpose()).collect()
+    }
+
     /// For a family that is sized to its data: the task's [`input_shape`](crate::ModelTask::input_shape).
     pub fn input_shape(&self) -> Result<[usize; 3]> {
         self.input_shape.ok_or_else(|| self.config.wrong("model_type", "needs a task whose inputs have one shape"))
@@ -68,12 +76,27 @@ impl Checkpoint<'_> {
         Ok(self.weights.insert(weights))
     }
 
-    /// Whether `lm_head.weight` differs from the embedding whose name ends so. As in `transformers`, that overrules
+    /// Whether a tensor's name has this in it.
+    pub fn has_tensor(&mut self, part: &str) -> Result<bool> {
+        Ok(self.weights()?.names().any(|name| name.contains(part)))
+    }
+
+    /// Passes over tensors that the model has no use for, such as the head that it was pretrained with.
+    pub fn leave_out(&mut self, is_unused: impl Fn(&str) -> bool) -> Result<()> {
+        self.weights().map(|weights| weights.leave_out(is_unused))
+    }
+
+    /// Gives the tensors whose names have one ending another, for checkpoints that spell it in an older way.
+    pub fn rename_endings(&mut self, old: &str, new: &str) -> Result<()> {
+        self.weights().map(|weights| weights.rename_endings(old, new))
+    }
+
+    /// Whether the head's weight differs from the embedding whose name ends so. As in `transformers`, that overrules
     /// `tie_word_embeddings`.
-    pub fn has_untied_head(&mut self, embedding: &str) -> Result<bool> {
+    pub fn has_untied_head(&mut self, head: &str, embedding: &str) -> Result<bool> {
         let weights = self.weights()?;
         let name = weights.names().find(|name| name.ends_with(embedding)).map(String::from);
-        let Some((head, name)) = weights.peek(HEAD)?.zip(name) else { return Ok(false) };
+        let Some((head, name)) = weights.peek(head)?.zip(name) else { return Ok(false) };
         match weights.peek(&name)?.filter(|embedding| head.shape() == embedding.shape()) {
             Some(embedding) => head.ne(embedding).any(..).item(),
             None => Ok(false),

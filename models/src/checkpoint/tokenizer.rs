@@ -16,6 +16,8 @@ pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
 pub const ADDED_TOKENS: &str = "added_tokens.json";
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// The files beside `tokenizer.json` that change it.
+pub const TOKENIZER_SETTINGS: [&str; 3] = [TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS];
 const NAMED_TOKENS: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 const TOKEN_LISTS: [&str; 2] = ["additional_special_tokens", "extra_special_tokens"];
@@ -24,9 +26,15 @@ const SPACE: &str = "\u{2581}";
 impl Checkpoint<'_> {
     /// The folder's tokenizer.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        let path = self.require(TOKENIZER)?;
-        let tokenizer = Tokenizer::load(&path)?;
-        let Some(config) = self.json(TOKENIZER_CONFIG)? else { return Ok(tokenizer) };
+        let (config, default_class) = (self.json(TOKENIZER_CONFIG)?, self.tokenizer_class.to_owned());
+        let named = config.as_ref().map(|config| config.optional("tokenizer_class")).transpose()?.flatten();
+        let class: String = named.unwrap_or(default_class);
+        let class = class.trim_end_matches("Fast");
+        let (path, tokenizer) = match self.find(TOKENIZER)? {
+            Some(path) => Tokenizer::load(&path).map(|tokenizer| (path, tokenizer))?,
+            None => self.tokenizer_of_vocabulary(class)?,
+        };
+        let Some(config) = config else { return Ok(tokenizer) };
         config.only("auto_map", Value::Null)?;
         config.only("split_special_tokens", false)?;
         config.only("fix_mistral_regex", false)?;
@@ -34,7 +42,7 @@ impl Checkpoint<'_> {
         let original: Value =
             serde_json::from_str(tokenizer.json()).map_err(|cause| Error::invalid_file(&path, cause))?;
         let mut file = original.clone();
-        apply_spaces(&mut file, &config, &config.or("tokenizer_class", self.tokenizer_class.to_owned())?)?;
+        apply_class_settings(&mut file, &config, class)?;
         let listed: Option<BTreeMap<u32, Map<String, Value>>> = config.optional("added_tokens_decoder")?;
         let mut naming = vec![config];
         match listed {
@@ -88,7 +96,7 @@ impl Checkpoint<'_> {
 
 /// Makes a token one that text is cut at. It is a string, or an object with its `content` and flags. One that is there
 /// already takes those flags only if it `overrules`.
-fn add_token(file: &mut Value, token: &Value, is_special: bool, overrules: bool) {
+pub(super) fn add_token(file: &mut Value, token: &Value, is_special: bool, overrules: bool) {
     let Some(content) = token.as_str().or(token["content"].as_str()).filter(|content| !content.is_empty()) else {
         return;
     };
@@ -118,11 +126,16 @@ fn add_token(file: &mut Value, token: &Value, is_special: bool, overrules: bool)
     }
 }
 
-/// Applies `add_prefix_space` and `legacy`, which say where a space is put before text.
-fn apply_spaces(file: &mut Value, config: &Config, class: &str) -> Result<()> {
+/// Applies the settings that only some classes have: where a space is put before text, and how BERT normalizes it.
+fn apply_class_settings(file: &mut Value, config: &Config, class: &str) -> Result<()> {
     let (prefix, legacy) = (config.optional::<bool>("add_prefix_space")?, config.optional::<bool>("legacy")?);
-    match (class.trim_end_matches("Fast"), prefix) {
-        ("GPT2Tokenizer", Some(prefix)) => {
+    match (class, prefix) {
+        ("BertTokenizer" | "DistilBertTokenizer", _) if file["normalizer"]["type"] == "BertNormalizer" => {
+            file["normalizer"]["lowercase"] = config.or("do_lower_case", true)?.into();
+            file["normalizer"]["strip_accents"] = config.optional::<bool>("strip_accents")?.into();
+            file["normalizer"]["handle_chinese_chars"] = config.or("tokenize_chinese_chars", true)?.into();
+        }
+        ("GPT2Tokenizer" | "RobertaTokenizer", Some(prefix)) => {
             let steps = match file["pre_tokenizer"].get_mut("pretokenizers").and_then(Value::as_array_mut) {
                 Some(steps) => &mut steps[..],
                 None => std::slice::from_mut(&mut file["pre_tokenizer"]),

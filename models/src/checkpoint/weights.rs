@@ -1,6 +1,7 @@
 //! A checkpoint's tensors, which leave their files one at a time.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::path::PathBuf;
 
 use tefra::nn::{StateDict, TensorFile};
@@ -9,8 +10,8 @@ use tefra::{DType, Device, Error, Result, Tensor};
 /// The tensors that have not been taken yet.
 pub struct Weights {
     shards: Vec<TensorFile>,
-    /// The shard of each tensor that is only there.
-    unread: BTreeMap<String, usize>,
+    /// For each tensor that is only in a shard: that, and its name there.
+    unread: BTreeMap<String, (usize, String)>,
     read: StateDict,
     device: Device,
 }
@@ -26,7 +27,7 @@ impl Weights {
         let mut unread = BTreeMap::new();
         for (number, shard) in shards.iter().enumerate() {
             if let Some((name, ..)) =
-                shard.listing().find(|(name, ..)| unread.insert(name.to_string(), number).is_some())
+                shard.listing().find(|(name, ..)| unread.insert(name.to_string(), (number, name.to_string())).is_some())
             {
                 let cause = format_args!("the tensor {name:?} is in another shard too");
                 return Err(Error::invalid_file(&paths[number], cause));
@@ -41,11 +42,27 @@ impl Weights {
 
     /// All of them, with a [`placeholder`] for each that is unread.
     pub fn listing(&self) -> StateDict {
-        let unread =
-            self.shards.iter().flat_map(TensorFile::listing).filter(|(name, ..)| self.unread.contains_key(*name));
+        let names = BTreeMap::from_iter(self.unread.iter().map(|(name, (_, stored))| (&stored[..], name)));
+        let stored = self.shards.iter().flat_map(TensorFile::listing);
+        let unread = stored.filter_map(|(name, dtype, shape)| Some((*names.get(name)?, dtype, shape)));
         let mut listing = self.read.clone();
         listing.extend(unread.map(|(name, dtype, shape)| (name, placeholder(dtype, shape, &self.device))));
         listing
+    }
+
+    pub fn leave_out(&mut self, is_unused: impl Fn(&str) -> bool) {
+        self.unread.retain(|name, _| !is_unused(name));
+        self.read = self.read.clone().into_iter().filter(|(name, _)| !is_unused(name)).collect();
+    }
+
+    /// Renames the unread tensors whose names end so, but where the new name is taken.
+    pub fn rename_endings(&mut self, old: &str, new: &str) {
+        for (name, place) in Vec::from_iter(self.unread.clone().into_iter().filter(|(name, _)| name.ends_with(old))) {
+            if let Entry::Vacant(entry) = self.unread.entry(format!("{}{new}", &name[..name.len() - old.len()])) {
+                entry.insert(place);
+                self.unread.remove(&name);
+            }
+        }
     }
 
     pub fn metadata(&self, key: &str) -> Option<&str> {
@@ -55,7 +72,7 @@ impl Weights {
     /// A tensor, which is still there to be taken.
     pub fn peek(&mut self, name: &str) -> Result<Option<Tensor>> {
         match self.unread.get(name) {
-            Some(&shard) => self.shards[shard].read(name, &self.device),
+            Some((shard, stored)) => self.shards[*shard].read(stored, &self.device),
             None => Ok(self.read.get(name).cloned()),
         }
     }
@@ -69,8 +86,8 @@ impl Weights {
 
     /// Reads them all.
     pub fn all(&mut self) -> Result<&mut StateDict> {
-        while let Some((name, shard)) = self.unread.pop_first() {
-            self.read.extend(self.shards[shard].read(&name, &self.device)?.map(|tensor| (name, tensor)));
+        while let Some((name, (shard, stored))) = self.unread.pop_first() {
+            self.read.extend(self.shards[shard].read(&stored, &self.device)?.map(|tensor| (name, tensor)));
         }
         Ok(&mut self.read)
     }

@@ -218,7 +218,8 @@ impl Family for Gpt {
 
     fn open(checkpoint: &mut Checkpoint<'_>) -> Result<Self> {
         let mut config = read_config(checkpoint.config)?;
-        config.tie_word_embeddings = config.tie_word_embeddings && !checkpoint.has_untied_head("wte.weight")?;
+        config.tie_word_embeddings =
+            config.tie_word_embeddings && !checkpoint.has_untied_head("lm_head.weight", "wte.weight")?;
         // A model with no biases is saved with zeros in their place, which `transformers` may since have trained.
         if !checkpoint.config.or("bias", true)? {
             let tensors = checkpoint.tensors()?;

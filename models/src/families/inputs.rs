@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use tefra::Tensor;
 use tefra::nn::KvCache;
+use tefra_datasets::TokenBatch;
 
 /// What a [`Model`](crate::Model) is given: a main input, such as token ids or images, and others by name. The model
 /// takes those that it uses, and one that it leaves is a panic that names it.
@@ -19,6 +20,11 @@ impl<'a> Inputs<'a> {
     /// The main input alone.
     pub fn new(main: &'a Tensor) -> Self {
         Self { main, named: BTreeMap::new(), cache: None }
+    }
+
+    /// An encoder's inputs: the ids, the `mask` and the `token_types`.
+    pub fn tokens(batch: &'a TokenBatch) -> Self {
+        Self::new(&batch.ids).mask(&batch.mask).with("token_types", &batch.token_types)
     }
 
     /// Adds an input under a name that the model knows.
@@ -64,7 +70,7 @@ impl<'a> Inputs<'a> {
         self.cache.take()
     }
 
-    /// Checks the mask, the positions and the segments against a main input of ids, `[batch, time]`.
+    /// Checks the mask and the other inputs that follow the tokens against a main input of ids, `[batch, time]`.
     #[track_caller]
     pub(super) fn check_shapes(&self) {
         let &[batch, time] = self.main.shape() else { return };
@@ -75,6 +81,7 @@ impl<'a> Inputs<'a> {
             ("mask", [batch, spare.unwrap_or(0).max(cached + time)]),
             ("positions", [batch, time]),
             ("segments", [batch, time]),
+            ("token_types", [batch, time]),
         ] {
             if let Some(input) = self.named.get(name).filter(|input| input.shape() != shape || input.dtype().is_float())
             {

@@ -27,6 +27,16 @@ pub trait Model: Module + DuplicateModel + Any + fmt::Debug + Send + Sync {
         None
     }
 
+    /// A dense layer between an encoder's first token and its head, which LoRA does not adapt either.
+    fn pooler(&self) -> Option<&nn::Linear> {
+        None
+    }
+
+    /// For a family whose base checkpoints have no head: makes one with random weights, in place of any other, and says so.
+    fn new_head(&mut self, _outputs: usize) -> bool {
+        false
+    }
+
     /// The embedding of the tokens. It is the only embedding that is quantized.
     fn token_embedding(&self) -> Option<&nn::Embedding> {
         None
@@ -145,6 +155,14 @@ impl dyn Model {
         let result = no_grad(work);
         self.train();
         result
+    }
+
+    /// The paths of the pooler and the head.
+    pub(crate) fn head_paths(&mut self) -> Vec<String> {
+        let addresses = [self.pooler(), self.head()].map(|layer| layer.map(std::ptr::from_ref));
+        let is_head =
+            |layer: &LayerMut<'_>| matches!(layer, LayerMut::Linear(layer) if addresses.contains(&Some(*layer)));
+        self.named_layers_mut().into_iter().filter(|(_, layer)| is_head(layer)).map(|(path, _)| path).collect()
     }
 
     /// The head, with its path.

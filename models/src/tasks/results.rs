@@ -15,7 +15,7 @@ pub enum Part {
 /// How well a model did.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Score {
-    /// The measure, as a key of JSON: `accuracy`, `perplexity`, or `rmse` in the target's units.
+    /// The measure, as a key of JSON: `accuracy`, `perplexity`, `wer`, or `rmse` in the target's units.
     pub name: &'static str,
     /// Its value.
     pub value: f64,
@@ -29,7 +29,7 @@ pub struct Evaluation {
     pub score: Score,
     /// The number of items that were predicted.
     pub items: usize,
-    /// What one item is: `image`, `row` or `token`.
+    /// What one item is: `image`, `row`, `text`, `pair`, `recording` or `token`.
     pub unit: &'static str,
     /// What to compare the score with.
     pub baseline: Option<Baseline>,
@@ -69,11 +69,11 @@ pub struct ClassScore {
     pub recall: Option<f64>,
 }
 
-/// What a model says of one image or one row.
+/// What a model says of one image, row or text.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Prediction {
-    /// The file.
+    /// The file; empty for a text that was given as it is.
     pub input: PathBuf,
     /// For a table, the line of the file on which the row starts, from 1.
     pub line: Option<usize>,
@@ -93,7 +93,7 @@ pub struct Guess {
     pub class: usize,
     /// Its name.
     pub label: String,
-    /// The softmax of the logits.
+    /// The softmax of the logits; from a model that gives several labels at once, its own logit's sigmoid.
     pub probability: f32,
 }
 

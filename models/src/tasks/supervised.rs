@@ -3,11 +3,11 @@
 use tefra::Result;
 use tefra::prelude::*;
 use tefra::ranks::World;
-use tefra_datasets::{Dataset, Loader};
+use tefra_datasets::{Dataset, Loader, TokenBatch};
 
 use super::{Baseline, ClassScore, Evaluation, Guess, Score};
 use crate::error::{check_finite, invalid, read_finite};
-use crate::families::Model;
+use crate::families::{Inputs, Model};
 use crate::pretrained::Pretrained;
 use crate::train::ValidationPass;
 
@@ -19,9 +19,30 @@ const SAMPLED_ITEMS: usize = 1 << 14;
 const CALIBRATION_ITEMS: usize = 512;
 
 /// Inputs with their targets.
-pub trait Examples: Dataset<Batch = (Tensor, Tensor)> + Clone {}
+pub trait Examples: Dataset<Batch = (Self::Inputs, Tensor)> + Clone {
+    type Inputs: BatchInputs;
+}
 
-impl<D: Dataset<Batch = (Tensor, Tensor)> + Clone> Examples for D {}
+impl<I: BatchInputs, D: Dataset<Batch = (I, Tensor)> + Clone> Examples for D {
+    type Inputs = I;
+}
+
+/// What a batch gives a model.
+pub trait BatchInputs: Send + 'static {
+    fn inputs(&self) -> Inputs<'_>;
+}
+
+impl BatchInputs for Tensor {
+    fn inputs(&self) -> Inputs<'_> {
+        Inputs::new(self)
+    }
+}
+
+impl BatchInputs for TokenBatch {
+    fn inputs(&self) -> Inputs<'_> {
+        Inputs::tokens(self)
+    }
+}
 
 /// Held-out examples, and how to score a model on them.
 pub struct TestSet<D> {
@@ -30,7 +51,8 @@ pub struct TestSet<D> {
     pub input_size: usize,
     /// None if the targets are numbers.
     pub labels: Vec<String>,
-    /// For numbers, the size of a standardized unit.
+    /// For numbers, the targets' mean in training, and the size of their unit.
+    pub mean: f64,
     pub scale: f64,
 }
 
@@ -78,14 +100,14 @@ impl<D: Examples> TestSet<D> {
                 return Ok(None);
             }
             let (inputs, targets) = batch?;
-            if inputs.size(0) == 0 {
+            if targets.size(0) == 0 {
                 continue;
             }
-            let outputs = network.infer(|| network.forward(&inputs));
+            let outputs = network.infer(|| network.forward_with(inputs.inputs()).to_dtype(DType::F32));
             // A NaN among the logits would otherwise count as one more guess.
             let largest = outputs.abs().amax(..);
             if self.labels.is_empty() {
-                let errors = [&outputs - &targets, targets].map(|errors| errors.square().sum(..));
+                let errors = [&outputs - &targets, targets - self.mean].map(|errors| errors.square().sum(..));
                 read_finite(&largest)?;
                 sums[0] = [sums[0][0] + read_finite(&errors[0])?, sums[0][1] + read_finite(&errors[1])?];
             } else {
@@ -151,7 +173,7 @@ pub fn guesses(network: &dyn Model, labels: &[String], batch: &Tensor, top: usiz
 }
 
 /// Batches of inputs of `size` numbers each. They are small, because every layer keeps its first.
-pub fn calibration_batches(data: impl Examples, size: usize, device: &Device) -> Result<Vec<Tensor>> {
+pub fn calibration_batches(data: impl Examples<Inputs = Tensor>, size: usize, device: &Device) -> Result<Vec<Tensor>> {
     let at_once = ((1 << 15) / size).clamp(1, 64);
     let batches =
         Loader::new(data, at_once).shuffled_with(0).on(device).epoch(0).take((CALIBRATION_ITEMS / at_once).min(64));

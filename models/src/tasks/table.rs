@@ -99,7 +99,7 @@ impl ModelTask for TableColumn {
     ) -> Result<()> {
         let rows_at_once = (MAX_BATCH_ELEMENTS / self.0.features()).clamp(1, 4096);
         for &path in inputs {
-            let table = self.0.read_inputs_with(path, reading)?;
+            let table = self.0.read_inputs_with(path, reading.clone())?;
             let mut notes = table.notes().to_vec();
             for first in (0..table.len()).step_by(rows_at_once) {
                 let rows = table.inputs_in(first..table.len().min(first + rows_at_once), &network.device());
@@ -133,7 +133,7 @@ impl ModelTask for TableColumn {
 
 fn test_set(data: Table, encoding: &TableEncoding) -> TestSet<Table> {
     let labels = encoding.class_names().unwrap_or_default().to_vec();
-    TestSet { data, input_size: encoding.features(), labels, scale: encoding.scale() }
+    TestSet { data, input_size: encoding.features(), labels, mean: 0.0, scale: encoding.scale() }
 }
 
 fn start(setup: RecipeSetup<'_>) -> Result<RecipeRun> {
@@ -172,6 +172,9 @@ fn table_options(setup: &RecipeSetup<'_>) -> Result<TableOptions> {
     let options = match (setup.base_task::<TableColumn>()?, given.target.as_deref()) {
         (Some(TableColumn(encoding)), Some(target)) if target != encoding.target() => {
             return Err(invalid(format!("the model predicts {:?}, but --target is {target:?}", encoding.target())));
+        }
+        (Some(_), _) if given.task.is_some() => {
+            return Err(invalid("--task applies only to a new model of a table, or a classifier of texts"));
         }
         (Some(TableColumn(encoding)), _) => TableOptions::encoded_as(encoding),
         (None, Some(target)) => {

@@ -12,6 +12,7 @@ use super::{Evaluation, Part, Prediction, Score};
 use crate::checkpoint::Checkpoint;
 use crate::error::invalid;
 use crate::families::Model;
+use crate::train::{Preset, RecipeOptions};
 
 /// What a model's inputs are and what its outputs mean: all that a folder holds beside the network. Folders of a task
 /// open once it is [registered](crate::register_task). What a task does not implement is an error that says so.
@@ -25,6 +26,14 @@ pub trait ModelTask: Any + Debug + Send + Sync {
     fn open(checkpoint: &Checkpoint<'_>) -> Result<Self>
     where
         Self: Sized;
+
+    /// The preset that fine-tunes a model of this task on a file, if the kind of file does not choose it.
+    fn fine_tuning(_options: &RecipeOptions) -> Option<Preset>
+    where
+        Self: Sized,
+    {
+        None
+    }
 
     /// Adds its keys to the network's `config.json`.
     fn write_config(&self, network: &dyn Model, config: &mut Value);
@@ -81,7 +90,7 @@ pub trait ModelTask: Any + Debug + Send + Sync {
         _reading: ReadOptions,
         _take: &mut dyn FnMut(Prediction) -> Result<()>,
     ) -> Result<()> {
-        Err(unsuited("predicting", "images or of a table", self))
+        Err(unsuited("predicting", "images, of a table or of classes of texts", self))
     }
 
     /// The batches of inputs that quantization observes the network on: a sample of the data's training part.
@@ -92,6 +101,13 @@ pub trait ModelTask: Any + Debug + Send + Sync {
         _reading: ReadOptions,
     ) -> Result<Vec<Tensor>> {
         data.map_or(Ok(Vec::new()), |_| Err(unsuited("calibrating on data", "a task that samples it", self)))
+    }
+}
+
+impl dyn ModelTask {
+    /// The task, if it has this type.
+    pub fn downcast_ref<T: ModelTask>(&self) -> Option<&T> {
+        (self as &dyn Any).downcast_ref()
     }
 }
 

@@ -6,7 +6,7 @@ use indicatif::HumanCount;
 use serde::Serialize;
 use serde_json::json;
 use tefra::ranks::World;
-use tefra::{Device, Result};
+use tefra::{Device, Error, Result};
 use tefra_datasets::DataKind;
 
 use super::options::Length;
@@ -103,10 +103,12 @@ impl RecipeSetup<'_> {
 
     /// The task of the model to fine-tune, if there is one. It is an error if that is another task.
     pub fn base_task<T: ModelTask>(&self) -> Result<Option<&T>> {
-        let (Some(base), Some(path)) = (&self.base, &self.options.from) else { return Ok(None) };
-        let unsuited =
-            || invalid(format!("{} is not a model of {}, which is what the data is", path.display(), self.kind));
-        base.task_as().ok_or_else(unsuited).map(Some)
+        self.base.as_ref().map(|base| base.task_as().ok_or_else(|| self.unsuited_base())).transpose()
+    }
+
+    pub(crate) fn unsuited_base(&self) -> Error {
+        let path = self.options.from.as_deref().unwrap_or(Path::new("the model")).display();
+        invalid(format!("{path} is not a model of {}, which is what the data is", self.kind))
     }
 }
 

@@ -41,14 +41,14 @@ fn absent_means_yes() -> bool {
 }
 
 options! {
-    /// fashion-mini (built in), fashion-mnist, shakespeare, a folder of images, a text file, a CSV file, or
-    /// chats in JSON Lines or Parquet (default: fashion-mini, or shakespeare for text)
+    /// fashion-mini (built in), fashion-mnist, shakespeare, a folder of images, a text file, or a table
+    /// or chats in CSV, JSON Lines or Parquet (default: fashion-mini, or shakespeare for text)
     #[arg(value_name = "D")]
     data: Option<PathBuf> = data(source: impl Into<PathBuf>) => Some(source.into());
 
     /// Validate on these examples, and train on all of --data
     #[arg(value_name = "D")]
-    #[only(Any, "chats and other records")]
+    #[only(Any, "chats, and tables of texts or recordings")]
     test_data: Option<PathBuf> = test_data(source: impl Into<PathBuf>) => Some(source.into());
 
     /// Fine-tune this model, with its own preprocessing, tokenizer or encoding: a folder, or hf:owner/name
@@ -97,15 +97,25 @@ options! {
     #[only(Any, "resnet18")]
     no_augment: bool = no_augment() => true;
 
-    /// The column to predict
+    /// The column to predict: classes, numbers or transcripts
     #[arg(value_name = "COLUMN", help_heading = "Tables")]
     #[only(Any, "a table")]
     target: Option<String> = target(column: impl Into<String>) => Some(column.into());
 
     /// What the target is (default: inferred)
     #[arg(value_parser = one_of([("classes", Task::Classes), ("numbers", Task::Numbers)]), help_heading = "Tables")]
-    #[only(FromScratch, "a new model of a table")]
+    #[only(Any, "a new model of a table, or a classifier of texts")]
     task: Option<Task> = task(task: Task) => Some(task);
+
+    /// The column of texts or of files' paths, or the columns of a pair (default: found)
+    #[arg(value_name = "A,B", value_delimiter = ',', help_heading = "Tables")]
+    #[only(FineTuning, "a model of texts, embeddings or speech that --from names")]
+    text_column: Vec<String> = text_columns(columns: impl IntoIterator<Item: Into<String>>) => strings(columns);
+
+    /// The language of the recordings, such as de or german (default: found)
+    #[arg(value_name = "L", help_heading = "Tables")]
+    #[only(FineTuning, "a model of speech that --from names")]
+    language: Option<String> = language(language: impl Into<String>) => Some(language.into());
 
     /// Leave out these columns, besides any named before
     #[arg(value_name = "A,B", value_delimiter = ',', help_heading = "Tables")]
@@ -137,34 +147,34 @@ options! {
     #[only(FromScratch, "a new model of text")]
     tokenizer: Option<PathBuf> = tokenizer(path: impl Into<PathBuf>) => Some(path.into());
 
-    /// Tokens in a window or a packed row, and so the context of a new model (default: the recipe's)
+    /// Tokens in a window, a packed row or a text to classify, and so the context of a new model (default: the recipe's)
     #[arg(value_name = "N", value_parser = at_least_one, help_heading = "Text")]
     #[only(Any, "text")]
     context: Option<usize> = context(tokens: usize) => Some(tokens);
 
     /// Freeze the model that is fine-tuned, and train adapters of this rank
-    #[arg(value_name = "RANK", value_parser = at_least_one, help_heading = "Text")]
-    #[only(FineTuning, "a model of text that --from names")]
+    #[arg(value_name = "RANK", value_parser = at_least_one, help_heading = "Adapters")]
+    #[only(FineTuning, "a transformer that --from names")]
     lora: Option<usize> = lora(rank: usize) => Some(rank);
 
     /// Scale the adapters by this over their rank (default: twice the rank)
-    #[arg(value_name = "X", value_parser = positive.map(Rate), help_heading = "Text")]
-    #[only(FineTuning, "a model of text that --from names")]
+    #[arg(value_name = "X", value_parser = positive.map(Rate), help_heading = "Adapters")]
+    #[only(FineTuning, "a transformer that --from names")]
     lora_alpha: Option<Rate> = lora_alpha(alpha: f64) => Some(Rate(alpha));
 
     /// Adapt only the layers with these names, such as q_proj,v_proj (default: every linear layer but the head)
-    #[arg(value_name = "A,B", value_delimiter = ',', help_heading = "Text")]
-    #[only(FineTuning, "a model of text that --from names")]
+    #[arg(value_name = "A,B", value_delimiter = ',', help_heading = "Adapters")]
+    #[only(FineTuning, "a transformer that --from names")]
     lora_targets: Vec<String> = lora_targets(names: impl IntoIterator<Item: Into<String>>) => strings(names);
 
     /// How the frozen weights under the adapters are held; all but f32 compute in bf16 (default: f32)
-    #[arg(value_name = "B", help_heading = "Text")]
-    #[only(FineTuning, "a model of text that --from names")]
+    #[arg(value_name = "B", help_heading = "Adapters")]
+    #[only(FineTuning, "a language model that --from names")]
     base: Option<WeightFormat> = base(format: WeightFormat) => Some(format);
 
     /// Save only the adapters, and no model with them merged in
-    #[arg(help_heading = "Text")]
-    #[only(FineTuning, "a model of text that --from names")]
+    #[arg(help_heading = "Adapters")]
+    #[only(FineTuning, "a language model that --from names")]
     adapter_only: bool = adapter_only() => true;
 }
 

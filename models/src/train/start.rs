@@ -51,7 +51,7 @@ impl Recipe {
         world.agree(&format!("comparing their settings and data{facts}"), 0).map(|_| training)
     }
 
-    /// The preset of this name for the kind of data, and the data.
+    /// The preset of this name for the kind of data, or the one that the model's task asks for; and the data.
     fn preset(&self) -> Result<(Preset, &Path)> {
         // A saved run may name a recipe that this program has not registered.
         self.name().parse::<Self>().map(drop)?;
@@ -68,6 +68,11 @@ impl Recipe {
             DataKind::Text | DataKind::Records if self.options.target.is_some() && takes_tables => DataKind::Table,
             kind => kind,
         };
+        if let Some(model) = self.options.from.as_ref().filter(|_| self.name() == FINE_TUNE && kind != DataKind::Images)
+            && let Some(preset) = (Pretrained::task_in(model)?.fine_tuning)(&self.options)
+        {
+            return Ok((preset, source));
+        }
         let preset = presets.iter().rfind(|preset| preset.data == kind).ok_or_else(|| {
             let kinds = Vec::from_iter(presets.iter().map(|preset| preset.data.to_string())).join(" or ");
             invalid(format!(
@@ -105,7 +110,7 @@ impl Recipe {
         let training = self.options.accumulate.into_iter().fold(training, Training::split_batches);
         let training = self.options.patience.into_iter().fold(training, Training::stop_early);
         let (has_adapters, adapter_only) =
-            (self.options.lora.is_some() && training.model().is_causal(), self.options.adapter_only);
+            (self.options.lora.is_some() && training.model().layout.is_transformers, self.options.adapter_only);
         let mut training = training.in_precision(precision).saved_by(move |model, folder| {
             has_adapters.then(|| model.save_adapter(folder.join("adapter"))).transpose()?;
             if adapter_only { Ok(()) } else { model.save(folder) }
@@ -128,7 +133,7 @@ impl Recipe {
         training.validations.interval = self.options.validate_every.or(training.validations.interval);
         training.unit = unit;
         training.model_files = training.model().reserved_files();
-        training.model_files.extend(ADAPTER_FILES.into_iter().filter(|_| training.model.is_causal()));
+        training.model_files.extend(ADAPTER_FILES.into_iter().filter(|_| training.model.layout.is_transformers));
         training.recipe = Some(self.anchored());
         training.notes = [format!("{}: {data}", source.display())].into_iter().chain(notes).collect();
         training

@@ -112,7 +112,7 @@ impl Repository {
         false
     }
 
-    /// The path of a file with a plain name, which is fetched if need be; `None` if there is none.
+    /// The path of a file whose name has plain parts, which is fetched if need be; `None` if there is none.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         let path = self.folder.join("snapshots").join(&self.commit).join(name);
         #[cfg(feature = "hub")]
@@ -120,7 +120,7 @@ impl Repository {
             let absence = self.folder.join(".no_exist").join(&self.commit).join(name);
             if !absence.exists() {
                 match remote.fetch(name, &self.commit, &self.folder.join("blobs"))? {
-                    Some(blob) => link(&blob, &path).map_err(|cause| unwritable(&path, cause))?,
+                    Some(blob) => link(&blob, &path, name).map_err(|cause| unwritable(&path, cause))?,
                     // The mark only saves a request, so a cache that cannot be written is no reason to stop.
                     None => drop(tefra_datasets::internal::replace_file(&absence, b"")),
                 }
@@ -130,12 +130,12 @@ impl Repository {
     }
 }
 
-/// Makes a snapshot's file stand for the blob of this name.
+/// Makes a snapshot's file, which has this name within it, stand for a blob.
 #[cfg(feature = "hub")]
-fn link(blob: &str, path: &std::path::Path) -> std::io::Result<()> {
+fn link(blob: &str, path: &std::path::Path, name: &str) -> std::io::Result<()> {
     let snapshot = path.parent().expect("the file is in a snapshot");
     fs::create_dir_all(snapshot)?;
-    let target = PathBuf::from_iter(["..", "..", "blobs", blob]);
+    let target = PathBuf::from_iter(name.split('/').map(|_| "..").chain(["..", "blobs", blob]));
     #[cfg(unix)]
     let linked = std::os::unix::fs::symlink(target, path);
     #[cfg(not(unix))]

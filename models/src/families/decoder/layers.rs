@@ -106,7 +106,7 @@ impl<V: Variant> Family for Decoder<V> {
     fn open(checkpoint: &mut Checkpoint<'_>) -> Result<Self> {
         let mut config = DecoderConfig::read(checkpoint.config)?;
         let is_tied = &mut config.sizes.tie_word_embeddings;
-        *is_tied = *is_tied && !checkpoint.has_untied_head("embed_tokens.weight")?;
+        *is_tied = *is_tied && !checkpoint.has_untied_head("lm_head.weight", "embed_tokens.weight")?;
         Ok(Self::new(&config, &checkpoint.device))
     }
 }

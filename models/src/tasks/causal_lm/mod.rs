@@ -10,7 +10,6 @@ mod recipes;
 mod sampling;
 mod stop;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::Deserialize;
@@ -25,8 +24,8 @@ pub use self::recipes::RECIPES;
 pub use self::sampling::Sampling;
 use super::task::unsuited;
 use super::{Evaluation, ModelTask, Part, Score};
-use crate::checkpoint::Checkpoint;
 use crate::checkpoint::tokenizer::{ADDED_TOKENS, CHAT_TEMPLATE, SPECIAL_TOKENS_MAP, TOKENIZER, TOKENIZER_CONFIG};
+use crate::checkpoint::{Checkpoint, Companions};
 use crate::error::invalid;
 use crate::families::{Model, Network};
 use crate::pretrained::Pretrained;
@@ -56,7 +55,7 @@ pub struct CausalLm {
     generation: Result<GenerationConfig>,
     /// Likewise, a template that does not compile is one only for whoever chats.
     template: Result<Option<ChatTemplate>>,
-    companions: BTreeMap<&'static str, Vec<u8>>,
+    companions: Companions,
     /// The checksum of the tokens that a recipe held out, if one trained the model.
     held_out: Option<u32>,
     /// The length of the rows that they were packed into, if they were records.
@@ -193,19 +192,16 @@ impl ModelTask for CausalLm {
             // A negative id stands for none.
             Ok::<_, Error>(Vec::from_iter(ids.into_iter().filter_map(|id| u32::try_from(id).ok())))
         };
-        let mut task = Self {
+        let task = Self {
             tokenizer: checkpoint.tokenizer()?,
             bos: ids("bos_token_id")?.first().copied(),
             eos: ids("eos_token_id")?,
             generation: GenerationConfig::read(generation.as_ref().unwrap_or(config)),
-            companions: BTreeMap::new(),
+            companions: checkpoint.companions(&COMPANIONS)?,
             template: checkpoint.chat_template(),
             held_out: config.optional(HELD_OUT_KEY)?,
             row_tokens: config.optional(ROW_TOKENS_KEY)?,
         };
-        for name in COMPANIONS {
-            task.companions.extend(checkpoint.bytes(name)?.map(|contents| (name, contents)));
-        }
         Ok(task.with_generation_file(&config.values))
     }
 

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use tefra::Result;
-use tefra::nn::Lora;
 use tefra::prelude::*;
 use tefra_datasets::{DataKind, Loader, Splits, Text, Tokenizer};
 
@@ -12,6 +11,7 @@ use super::{CausalLm, LanguageModel, check_context, checksum_of};
 use crate::error::invalid;
 use crate::families::{Gpt, GptConfig, Inputs, Llama, LlamaConfig, Network};
 use crate::pretrained::Pretrained;
+use crate::tasks::fine_tuning::add_adapters;
 use crate::train::{FINE_TUNE, Metric, Preset, RecipeOptions, RecipeRun, RecipeSetup, Training, split_sizes};
 
 /// The steps over which the rate rises, unless that is more than a tenth of the run.
@@ -119,9 +119,7 @@ fn start(
 /// Gives a model the task that it will be saved with, and the adapters that the options ask for.
 pub(super) fn adapt(model: &mut Pretrained, task: CausalLm, options: &RecipeOptions) -> Result<()> {
     model.task = Arc::new(task);
-    let Some(rank) = options.lora else { return Ok(()) };
-    let lora = options.lora_alpha.iter().fold(Lora::new(rank), |lora, alpha| lora.alpha(alpha.0));
-    model.add_lora(&lora.targets(&options.lora_targets))
+    add_adapters(model, options)
 }
 
 /// A linear rise, and a cosine to a tenth of the peak.

@@ -4,25 +4,23 @@ mod formats;
 mod recipes;
 
 use std::path::Path;
-use std::sync::Arc;
 
 use serde_json::{Value, json};
 use tefra::Result;
 use tefra::prelude::*;
 use tefra_datasets::{ImageOptions, Images, Preprocessing, ReadOptions};
 
-use self::formats::PREPROCESSOR_CONFIG;
-pub use self::recipes::RECIPES;
+pub use self::recipes::{FINE_TUNING, RECIPES};
+use super::image_processor::{PREPROCESSOR_CONFIG, read_preprocessor};
+use super::labels::{read_labels, write_labels};
 use super::supervised::{TestSet, calibration_batches, guesses};
-use super::task::unsuited;
-use super::{Evaluation, ModelTask, Part, Prediction};
+use super::{Evaluation, ImageEmbeddings, ModelTask, Part, Prediction};
 use crate::checkpoint::Checkpoint;
-use crate::error::invalid;
 use crate::families::{Model, Network};
 use crate::pretrained::Pretrained;
 
 /// The images that are decoded and classified at once.
-const IMAGES_AT_ONCE: usize = 16;
+pub const IMAGES_AT_ONCE: usize = 16;
 /// A config that lacks this key is of format 1, or is not Tefra's.
 const HELD_OUT_BY: &str = "held_out_by";
 
@@ -54,33 +52,35 @@ impl Pretrained {
 
     /// For a model of images, what must be done to them.
     pub fn preprocessing(&self) -> Option<&Preprocessing> {
-        self.task_as::<ImageClasses>().map(|task| &task.preprocessing)
-    }
-
-    /// Makes a model of images tell these classes apart. Unless they are its own, in the same order, it gets a new head
-    /// with random weights.
-    pub fn set_classes(&mut self, labels: Vec<String>) -> Result<()> {
-        let task = self.task_as::<ImageClasses>().ok_or_else(|| unsuited("a new head", "images", self.task()))?.clone();
-        if labels.is_empty() {
-            return Err(invalid("a classifier needs at least one class"));
-        }
-        if task.labels != labels {
-            let (_, head) = self.network.head_mut().ok_or_else(|| invalid("the model has no head to replace"))?;
-            *head = nn::Linear::new(head.weight().shape()[1], labels.len(), &head.weight().device());
-            self.task = Arc::new(ImageClasses { labels, ..task });
-        }
-        Ok(())
+        preprocessing_of(self.task())
     }
 }
 
+/// That of either task on images.
+pub fn preprocessing_of(task: &dyn ModelTask) -> Option<&Preprocessing> {
+    let embedding = || task.downcast_ref::<ImageEmbeddings>().map(|task| &task.preprocessing);
+    task.downcast_ref::<ImageClasses>().map(|task| &task.preprocessing).or_else(embedding)
+}
+
 impl ImageClasses {
+    /// One that reads images as another task does, if that reads images.
+    pub(crate) fn with_labels(task: &dyn ModelTask, labels: Vec<String>) -> Option<Self> {
+        let file = task.files().into_iter().find(|(name, _)| *name == PREPROCESSOR_CONFIG);
+        Some(Self {
+            preprocessing: preprocessing_of(task)?.clone(),
+            labels,
+            holds_out_by_position: task.downcast_ref::<Self>().is_some_and(|task| task.holds_out_by_position),
+            preprocessor_file: file.map(|(_, contents)| contents.into()),
+        })
+    }
+
     fn options(&self) -> ImageOptions {
         ImageOptions::new().preprocessing(self.preprocessing.clone()).classes(&self.labels)
     }
 }
 
 fn test_set(data: Images, labels: &[String]) -> TestSet<Images> {
-    TestSet { input_size: data.shape().iter().product(), data, labels: labels.into(), scale: 1.0 }
+    TestSet { input_size: data.shape().iter().product(), data, labels: labels.into(), mean: 0.0, scale: 1.0 }
 }
 
 impl ModelTask for ImageClasses {
@@ -95,7 +95,8 @@ impl ModelTask for ImageClasses {
             name if name.starts_with("tefra-") || config.get("preprocessing").is_some() => formats::read_own(config)?,
             _ => {
                 preprocessor_file = checkpoint.bytes(PREPROCESSOR_CONFIG)?;
-                formats::read_transformers(checkpoint)?
+                config.only("problem_type", "single_label_classification")?;
+                (read_preprocessor(checkpoint)?, read_labels(config)?)
             }
         };
         let holds_out_by_position = config.choice(HELD_OUT_BY, &[("position", true), ("content", false)])?;
@@ -105,7 +106,17 @@ impl ModelTask for ImageClasses {
     fn write_config(&self, network: &dyn Model, config: &mut Value) {
         let Self { preprocessing, labels, .. } = self;
         let published = match self.preprocessor_file {
-            Some(_) => Some(formats::write_transformers(labels)),
+            Some(_) => {
+                let mut published = Value::Object(
+                    config
+                        .get("architectures")
+                        .map(|class| ("architectures".into(), class.clone()))
+                        .into_iter()
+                        .collect(),
+                );
+                write_labels(labels, &mut published);
+                Some(published)
+            }
             None => network.downcast_ref().and_then(|resnet| formats::write_timm(resnet, preprocessing, labels)),
         };
         match published {

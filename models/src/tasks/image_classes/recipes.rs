@@ -7,12 +7,13 @@ use tefra::options::CrossEntropy;
 use tefra::prelude::*;
 use tefra_datasets::{Augmentation, CropRounding, DataKind, ImageOptions, Images, Loader, Splits};
 
-use super::{ImageClasses, test_set};
+use super::{ImageClasses, preprocessing_of, test_set};
 use crate::error::invalid;
 use crate::families::{Cnn, Mlp, Network, ResNet, ResNetConfig, Stem};
 use crate::pretrained::Pretrained;
+use crate::tasks::fine_tuning::{add_adapters, new_head_note, transformer_rate};
 use crate::tasks::supervised::one_cycle_adamw;
-use crate::train::{Metric, Preset, RecipeRun, RecipeSetup, Training, split_sizes};
+use crate::train::{FINE_TUNE, Metric, Preset, RecipeRun, RecipeSetup, Training, split_sizes};
 
 /// Larger images get the stem that shrinks them fourfold.
 const LARGEST_SMALL_IMAGE: usize = 64;
@@ -31,6 +32,9 @@ pub const RECIPES: [Preset; 3] = [
         start: |setup| start(setup, resnet18, true),
     },
 ];
+
+pub const FINE_TUNING: Preset =
+    Preset { name: FINE_TUNE, options: &["no_augment", "lora", "lora_alpha", "lora_targets"], ..RECIPES[2] };
 
 /// Makes a network for images of a shape, in a number of classes.
 type Build = fn([usize; 3], usize, &Device) -> Result<Network>;
@@ -54,10 +58,11 @@ fn resnet18([channels, height, width]: [usize; 3], classes: usize, device: &Devi
 /// `is_resnet` chooses ResNet's way of training: augmentation, and from scratch SGD and label smoothing.
 fn start(setup: RecipeSetup<'_>, build: Build, is_resnet: bool) -> Result<RecipeRun> {
     let RecipeSetup { source, options, world, device, data_format_1, .. } = setup;
-    let Splits { train, test, notes, .. } = Images::open_with(source, &image_options(&setup)?)?;
+    let Splits { train, test, mut notes, .. } = Images::open_with(source, &image_options(&setup)?)?;
     let is_tuned = setup.base.is_some();
+    let transformer_rate = setup.base.as_ref().and_then(|base| transformer_rate(base, options));
     let (epochs, batch_size, rate) = match (is_tuned, is_resnet) {
-        (true, _) => (5, 32, 1e-3),
+        (true, _) => (5, 32, transformer_rate.unwrap_or(1e-3)),
         (false, true) => (40, 256, 0.2),
         (false, false) => (5, 64, 3e-3),
     };
@@ -73,7 +78,11 @@ fn start(setup: RecipeSetup<'_>, build: Build, is_resnet: bool) -> Result<Recipe
     };
     let names = class_list(&labels);
     let mut model = match setup.base {
-        Some(mut model) => model.set_classes(labels).map(|()| model)?,
+        Some(mut model) => {
+            notes.extend((model.class_names() != labels).then(|| new_head_note(&model, labels.len())));
+            model.set_classes(labels)?;
+            add_adapters(&mut model, options).map(|()| model)?
+        }
         None => Pretrained::for_images(build(train.shape(), labels.len(), device)?, preprocessing, labels),
     };
     let task = model.task_as::<ImageClasses>().expect("the model is of images");
@@ -123,11 +132,10 @@ fn start(setup: RecipeSetup<'_>, build: Build, is_resnet: bool) -> Result<Recipe
 
 fn image_options(setup: &RecipeSetup<'_>) -> Result<ImageOptions> {
     let options = ImageOptions::new().format_1(setup.data_format_1);
-    Ok(match (setup.base_task::<ImageClasses>()?, setup.options.image_size) {
-        (Some(task), _) if setup.data_format_1 => {
-            options.preprocessing(task.preprocessing.clone().with_crop_rounding(CropRounding::Even))
-        }
-        (Some(task), _) => options.preprocessing(task.preprocessing.clone()),
+    let own = setup.base.as_ref().map(|base| preprocessing_of(base.task()).ok_or_else(|| setup.unsuited_base()));
+    Ok(match (own.transpose()?.cloned(), setup.options.image_size) {
+        (Some(own), _) if setup.data_format_1 => options.preprocessing(own.with_crop_rounding(CropRounding::Even)),
+        (Some(own), _) => options.preprocessing(own),
         (None, Some(side)) => options.size(side, side),
         (None, None) => options,
     })
