@@ -11,7 +11,8 @@ use tefra::prelude::*;
 use tefra::trace::Trace;
 use tefra::{RandomState, Result};
 use tefra_datasets::{
-    ChatReader, ChatTemplate, Dataset, Images, Preprocessing, ResizeMode, Table, TableOptions, Text, Tokenizer,
+    Audio, ChatReader, ChatTemplate, Dataset, Images, Preprocessing, ReadOptions, ResizeMode, Table, TableOptions,
+    Text, TextTable, Tokenizer,
 };
 use tefra_models::{Gpt, GptConfig, Mlp, Pretrained, QuantizeOptions, Sampling, SavedRun};
 
@@ -36,7 +37,39 @@ macro_rules! checkpoint {
     ($($path:literal),*) => { [$(($path, include_bytes!(concat!("../peers/checkpoints/", $path)).as_slice())),*] };
 }
 
-static CHECKPOINTS: [(&str, &[u8]); 20] = checkpoint![
+/// The reader of one file of a small checkpoint.
+macro_rules! part_of_a_model {
+    ($name:literal, $path:literal) => {
+        Reader { name: $name, samples: || files($path), read: |bytes, folder| model($path, bytes, folder) }
+    };
+}
+
+static CHECKPOINTS: [(&str, &[u8]); 45] = checkpoint![
+    "bert/config.json",
+    "bert/model.safetensors",
+    "bert/tokenizer_config.json",
+    "bert/vocab.txt",
+    "roberta/config.json",
+    "roberta/model.safetensors",
+    "roberta/merges.txt",
+    "roberta/vocab.json",
+    "dinov2/config.json",
+    "dinov2/model.safetensors",
+    "dinov2/preprocessor_config.json",
+    "sentence-bert/config.json",
+    "sentence-bert/model.safetensors",
+    "sentence-bert/vocab.txt",
+    "sentence-bert/modules.json",
+    "sentence-bert/1_Pooling/config.json",
+    "whisper/config.json",
+    "whisper/generation_config.json",
+    "whisper/model.safetensors",
+    "whisper/preprocessor_config.json",
+    "whisper/tokenizer.json",
+    "recordings/tone.wav",
+    "recordings/tone.flac",
+    "recordings/tone.mp3",
+    "recordings/tone.ogg",
     "chats.parquet",
     "gemma3/config.json",
     "gemma3/model.safetensors",
@@ -62,6 +95,8 @@ static CHECKPOINTS: [(&str, &[u8]); 20] = checkpoint![
 const TABLE: &str = "Sales;;\nsize;town;kind\n1.000,5;\"Ulm\";b\n;Bonn;a\n12 $;Ulm;b\n(3);Bonn;a\nTotal;;4\n";
 const RECORDS: &str = r#"{"messages":[{"role":"user","content":"a"},{"role":"assistant","content":"b","weight":1}]}
 {"instruction":"a","input":"b","output":"\u00e9"}"#;
+const TEXTS: &str = r#"[{"town":"Ulm","kind":1.5},
+{"kind":2,"town":null,"more":[true]}]"#;
 const TEMPLATE: &str = "{% for m in messages[:9] %}{{ m.role[0] ~ m.content.strip() * 2 }};{% endfor %}{% if add_generation_prompt %}a{% endif %}";
 const RUN: &str = r#"{"version":1,"recipe":{"name":"mlp","length":{"steps":3},"learning_rate":"1e-3","seed":0},
     "device":"cpu","save_every":2,"facts":{"steps":3}}"#;
@@ -84,26 +119,10 @@ pub static READERS: &[Reader] = &[
     },
     Reader { name: "image", samples: images, read: read_image },
     Reader { name: "tokenizer", samples: || files("gpt2/tokenizer.json"), read: read_tokenizer },
-    Reader {
-        name: "gpt2-config",
-        samples: || files("gpt2/config.json"),
-        read: |b, at| model("gpt2/config.json", b, at),
-    },
-    Reader {
-        name: "llama-config",
-        samples: || files("llama/config.json"),
-        read: |b, at| model("llama/config.json", b, at),
-    },
-    Reader {
-        name: "gemma3-config",
-        samples: || files("gemma3/config.json"),
-        read: |b, at| model("gemma3/config.json", b, at),
-    },
-    Reader {
-        name: "qwen2-config",
-        samples: || files("qwen2/config.json"),
-        read: |b, at| model("qwen2/config.json", b, at),
-    },
+    part_of_a_model!("gpt2-config", "gpt2/config.json"),
+    part_of_a_model!("llama-config", "llama/config.json"),
+    part_of_a_model!("gemma3-config", "gemma3/config.json"),
+    part_of_a_model!("qwen2-config", "qwen2/config.json"),
     Reader { name: "adapter-config", samples: || files("llama-adapter/adapter_config.json"), read: read_adapter },
     Reader { name: "chat-template", samples: || vec![TEMPLATE.into()], read: read_template },
     Reader {
@@ -116,21 +135,23 @@ pub static READERS: &[Reader] = &[
         samples: || files("chats.parquet"),
         read: |b, at| read_records(&write(at, "a.parquet", b), TEMPLATE),
     },
-    Reader {
-        name: "resnet-config",
-        samples: || files("resnet/config.json"),
-        read: |b, at| model("resnet/config.json", b, at),
-    },
-    Reader {
-        name: "preprocessor-config",
-        samples: || files("resnet/preprocessor_config.json"),
-        read: |bytes, folder| model("resnet/preprocessor_config.json", bytes, folder),
-    },
-    Reader {
-        name: "index",
-        samples: || files("llama/model.safetensors.index.json"),
-        read: |bytes, folder| model("llama/model.safetensors.index.json", bytes, folder),
-    },
+    part_of_a_model!("resnet-config", "resnet/config.json"),
+    part_of_a_model!("preprocessor-config", "resnet/preprocessor_config.json"),
+    part_of_a_model!("index", "llama/model.safetensors.index.json"),
+    part_of_a_model!("bert-config", "bert/config.json"),
+    part_of_a_model!("vocabulary", "bert/vocab.txt"),
+    part_of_a_model!("roberta-config", "roberta/config.json"),
+    part_of_a_model!("merges", "roberta/merges.txt"),
+    part_of_a_model!("dinov2-config", "dinov2/config.json"),
+    part_of_a_model!("crop-config", "dinov2/preprocessor_config.json"),
+    part_of_a_model!("modules", "sentence-bert/modules.json"),
+    part_of_a_model!("pooling-config", "sentence-bert/1_Pooling/config.json"),
+    part_of_a_model!("whisper-config", "whisper/config.json"),
+    part_of_a_model!("whisper-tokens", "whisper/generation_config.json"),
+    part_of_a_model!("log-mel-config", "whisper/preprocessor_config.json"),
+    Reader { name: "audio", samples: recordings, read: |b, at| Audio::open(write(at, "a", b), 16_000).map(drop) },
+    Reader { name: "text-csv", samples: || vec![TABLE.into()], read: |b, at| read_texts(&write(at, "a.csv", b)) },
+    Reader { name: "text-json", samples: || vec![TEXTS.into()], read: |b, at| read_texts(&write(at, "a.json", b)) },
     Reader { name: "table-config", samples: || vec![TABLE_MODEL[0].clone()], read: read_table_model },
     Reader { name: "quantized", samples: || vec![QUANTIZED[2].clone()], read: read_quantized },
     Reader {
@@ -148,7 +169,10 @@ fn cpu() -> Device {
 
 fn write(folder: &Path, name: &str, bytes: &[u8]) -> PathBuf {
     let path = folder.join(name);
-    fs::write(&path, bytes).map(|()| path).expect("the scratch folder can be written")
+    fs::create_dir_all(path.parent().unwrap_or(folder))
+        .and_then(|()| fs::write(&path, bytes))
+        .map(|()| path)
+        .expect("the scratch folder can be written")
 }
 
 fn files(path: &str) -> Vec<Vec<u8>> {
@@ -212,6 +236,16 @@ fn read_csv(bytes: &[u8], folder: &Path) -> Result<()> {
     table.encoding().read_inputs(path).map(drop)
 }
 
+fn read_texts(path: &Path) -> Result<()> {
+    drop(TextTable::open(path, &ReadOptions::new()).map(|table| table.inputs().count()));
+    let mut table = TextTable::open(path, &ReadOptions::new().text_columns(["town"]).target("kind"))?;
+    table.targets(None).and_then(|_| table.split()).map(drop)
+}
+
+fn recordings() -> Vec<Vec<u8>> {
+    ["wav", "flac", "mp3", "ogg"].iter().flat_map(|ending| files(&format!("recordings/tone.{ending}"))).collect()
+}
+
 fn read_text(bytes: &[u8], folder: &Path) -> Result<()> {
     let text = Text::open(write(folder, "a.txt", bytes))?.train;
     text.tokenizer().decode(text.ids()).map(drop)
@@ -262,9 +296,12 @@ fn model(replaced: &str, bytes: &[u8], folder: &Path) -> Result<()> {
         }
     }
     let model = Pretrained::open(folder, &cpu())?;
-    match model.tokenizer() {
-        Some(_) => model.generate("ab", 2, &Sampling::new(0.0))?.try_for_each(|token| token.map(drop)),
-        None => model.predict(&[write(folder, "a.png", &images()[0])], 1).map(drop),
+    match model.task().subject() {
+        "text" => model.generate("ab", 2, &Sampling::new(0.0))?.try_for_each(|token| token.map(drop)),
+        "classes of texts" => model.predict_texts([("ab", "c")], 1).map(drop),
+        "embeddings of texts" => model.embed_texts(["ab"]).map(drop),
+        "speech" => model.transcribe_with(&Audio::new([0.1, -0.1].repeat(9000), 16_000), None, |_| {}).map(drop),
+        _ => model.predict(&[write(folder, "a.png", &images()[0])], 1).map(drop),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use tefra_models::Embedding;
+use tefra_models::EmbeddingVector;
 
 use crate::options::{ModelOptions, ReadingOptions};
 use crate::output::Outcome;
@@ -37,7 +37,7 @@ pub struct Arguments {
 pub fn run(arguments: Arguments, as_json: bool) -> Outcome {
     let model = arguments.model.open()?;
     let (mut results, mut first) = (Results::new("embeddings", &model, as_json)?, None);
-    let mut add = |embedding: Embedding, given: Option<&String>| {
+    let mut add = |embedding: EmbeddingVector, given: Option<&String>| {
         let heading = || given.map_or_else(|| place(&embedding.input, embedding.line), |text| format!("{text:?}"));
         let json = || serde_json::to_string(&embedding.values).expect("numbers are JSON");
         results.add(&embedding.notes, || text(&heading(), &embedding, first.as_ref()), json)?;
@@ -53,7 +53,7 @@ pub fn run(arguments: Arguments, as_json: bool) -> Outcome {
     results.finish()
 }
 
-fn text(heading: &str, embedding: &Embedding, first: Option<&Embedding>) -> String {
+fn text(heading: &str, embedding: &EmbeddingVector, first: Option<&EmbeddingVector>) -> String {
     let numbers: String = embedding.values.iter().take(SHOWN).map(|value| format!("{value:7.4} ")).collect();
     let remark = match first {
         Some(first) => format!("cosine {:.3} with the first", first.similarity(embedding)),

@@ -17,7 +17,7 @@ mod text_classes;
 mod text_inputs;
 
 pub use causal_lm::{CausalLm, Generation, Prompt, Sampling, Token};
-pub use embeddings::{Embedding, ImageEmbeddings, TextEmbeddings};
+pub use embeddings::{EmbeddingVector, ImageEmbeddings, TextEmbeddings};
 pub use image_classes::ImageClasses;
 pub use results::{Baseline, ClassScore, Evaluation, Guess, Part, Prediction, Score};
 pub use speech::{Segment, Speech, Transcript};

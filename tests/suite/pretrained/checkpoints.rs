@@ -35,7 +35,7 @@ fn a_resnet_of_transformers_comes_with_its_labels_and_preprocessing() {
 #[test]
 fn a_setting_that_is_not_implemented_or_makes_no_sense_is_refused_by_name() {
     let cases = [
-        ("gpt2", "model_type", json!("bert")),
+        ("gpt2", "model_type", json!("t5")),
         ("gpt2", "architectures", json!(["GPT2ForSequenceClassification"])),
         ("gpt2", "activation_function", json!("relu")),
         ("gpt2", "scale_attn_weights", json!(false)),
@@ -63,7 +63,7 @@ fn a_setting_that_is_not_implemented_or_makes_no_sense_is_refused_by_name() {
         let folder = edited(name, "config.json", key, value);
         assert_says(Pretrained::open(&folder, &device()), &["config.json", &format!("`{key}`")]);
     }
-    for (key, value) in [("resample", json!(1)), ("image_processor_type", json!("ViTImageProcessor"))] {
+    for (key, value) in [("resample", json!(1)), ("image_processor_type", json!("CLIPImageProcessor"))] {
         let folder = edited("resnet", "preprocessor_config.json", key, value);
         assert_says(Pretrained::open(&folder, &device()), &["preprocessor_config.json", key, "does not implement"]);
     }

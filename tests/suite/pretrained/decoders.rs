@@ -46,10 +46,7 @@ fn each_family_gives_the_logits_and_gradients_of_transformers_alone_padded_and_p
             let gradients = predicting.cross_entropy(&Tensor::cat(rows.iter().map(|row| row.i(1..)), 0)).backward();
             assert_eq!(model.named_parameters().len(), want["gradients"].as_object().unwrap().len());
             for (path, param) in model.named_parameters() {
-                let gradient = floats(gradients.get(&param.value()).unwrap());
-                let norm = gradient.iter().map(|x| x * x).sum::<f32>().sqrt();
-                let along_sine = gradient.iter().enumerate().map(|(at, x)| x * (at as f32).sin()).sum();
-                assert_within(1e-4 * f64::from(norm.max(1.0)), &[norm, along_sine], &list(&want["gradients"][&path]));
+                assert_sketch(gradients.get(&param.value()).unwrap(), &want["gradients"][&path]);
             }
         }
     }

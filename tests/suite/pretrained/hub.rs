@@ -62,7 +62,7 @@ fn answer(mut stream: &TcpStream, fault: Fault, requests: &Mutex<Vec<String>>) {
         BufReader::new(stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
     requests.lock().unwrap().push(lines.join("\n"));
     let path = lines[0].split(' ').nth(1).unwrap();
-    let parts: Vec<_> = path.split('/').collect();
+    let parts: Vec<_> = path.splitn(6, '/').collect();
     let (owner, name, file) = (parts[1], parts[2], parts[5]);
     let (mut head, mut body) = match fs::read(tiny_folder(name).join(file)) {
         _ if lines.iter().any(|line| line.ends_with("Bearer stale")) => ("401 Unauthorized".into(), Vec::new()),
@@ -324,4 +324,13 @@ fn a_public_model_opens_despite_a_stale_token_and_at_a_pull_request() {
     served.hub = served.hub.offline(true);
     served.open("hf:tiny/gpt2@refs/pr/1").unwrap();
     assert_says(served.open("hf:tiny/gpt2@refs/../x"), &["not a model's name"]);
+}
+
+#[test]
+fn a_file_in_a_subfolder_is_fetched_and_then_opens_offline() {
+    let mut served = Served::new(|_, _, _| {});
+    let want = tiny("sentence-bert").embed_texts(["ok"]).unwrap();
+    assert_eq!(served.open("hf:tiny/sentence-bert").unwrap().embed_texts(["ok"]).unwrap(), want);
+    served.hub = served.hub.offline(true);
+    assert_eq!(served.open("hf:tiny/sentence-bert").unwrap().embed_texts(["ok"]).unwrap(), want);
 }

@@ -1,9 +1,11 @@
-//! Models' folders: opening, using, changing and saving them. `peers/tiny_checkpoints.py` made the small ones.
+//! Models' folders: opening, using, changing and saving them. The scripts `peers/tiny_*.py` made the small ones.
 
 mod adapters;
 mod chats;
 mod checkpoints;
 mod decoders;
+mod embeddings;
+mod encoders;
 mod generation;
 mod hub;
 mod inputs;
@@ -11,13 +13,15 @@ mod language;
 mod published;
 mod saving;
 mod settings;
+mod speech;
+mod text_classes;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use tefra::prelude::*;
-use tefra_models::{Pretrained, Sampling};
+use tefra_models::{Pretrained, Recipe, Sampling};
 use tefra_tests::floats;
 use tempfile::TempDir;
 
@@ -54,10 +58,57 @@ fn list<T: serde::de::DeserializeOwned>(value: &Value) -> Vec<T> {
 
 fn copy_of(name: &str) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
-    for entry in fs::read_dir(tiny_folder(name)).unwrap().map(Result::unwrap) {
-        fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
-    }
+    copy_folder(&tiny_folder(name), folder.path());
     folder
+}
+
+fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        match entry.path().is_dir() {
+            true => copy_folder(&entry.path(), &to.join(entry.file_name())),
+            false => drop(fs::copy(entry.path(), to.join(entry.file_name())).unwrap()),
+        }
+    }
+}
+
+fn written(folder: &TempDir, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
+    fs::write(folder.path().join(name), contents).map(|()| folder.path().join(name)).unwrap()
+}
+
+/// Runs a recipe to its end, and gives its notes, its metric and its model.
+fn trained(recipe: Recipe) -> (String, f64, Pretrained) {
+    let mut training = recipe.start(&device()).unwrap();
+    while training.step().unwrap().is_some() {}
+    (training.notes().join("\n"), training.validate().unwrap().unwrap(), training.into_model())
+}
+
+fn reopened(model: &Pretrained) -> Pretrained {
+    let folder = tempfile::tempdir().unwrap();
+    model.save(&folder).and_then(|()| Pretrained::open(&folder, &model.device())).unwrap()
+}
+
+/// A tensor's norm and its dot product with a sine, against `sketch` of `peers/tiny_decoders.py`.
+#[track_caller]
+fn assert_sketch(tensor: &Tensor, want: &Value) {
+    let values = Vec::from_iter(floats(tensor).into_iter().map(f64::from));
+    let norm = values.iter().map(|x| x * x).sum::<f64>().sqrt();
+    let along_sine: f64 = values.iter().enumerate().map(|(at, x)| x * (at as f64).sin()).sum();
+    assert_within(1e-4 * norm.max(1.0), &[norm as f32, along_sine as f32], &list(want));
+}
+
+/// For a classifier or Whisper, against `outputs` of `peers/tiny_encoders.py`.
+#[track_caller]
+fn assert_logits_and_gradients(model: &Pretrained, logits: &Tensor, want: &Value) {
+    let logits = logits.narrow(-1, 0, logits.size(-1).min(3)).flatten(0, -1);
+    assert_within(1e-4, &floats(&logits), &list(&want["logits"]));
+    let gradients =
+        (Tensor::arange(logits.numel(), &model.device()).to_dtype(DType::F32).cos() * logits).sum(..).backward();
+    let trained = Vec::from_iter(model.named_parameters().into_iter().filter(|(_, param)| param.is_trainable()));
+    assert_eq!(trained.len(), want["gradients"].as_object().unwrap().len());
+    for (path, param) in trained {
+        assert_sketch(gradients.get(&param.value()).unwrap(), &want["gradients"][path.replace("lm_head", "proj_out")]);
+    }
 }
 
 /// A copy of a tiny checkpoint, with one key of one JSON file changed.

@@ -3,6 +3,7 @@
 mod bench;
 mod chats;
 mod devices;
+mod encoders;
 mod encodings;
 mod faults;
 mod harness;

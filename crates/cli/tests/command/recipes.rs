@@ -117,7 +117,7 @@ fn settings_that_do_not_suit_the_data_are_refused() {
         ("gpt-tiny --data .", "gpt-tiny does not train on images"),
         ("mlp --data houses.csv", "name the column to predict with --target"),
         ("mlp --data . --target price", "--target applies only to a table"),
-        ("gpt-tiny --data verse.txt --lora 4", "--lora applies only to a model of text that --from names"),
+        ("gpt-tiny --data verse.txt --lora 4", "--lora applies only to a transformer that --from names"),
         ("gpt-tiny --data verse.txt --from images", "images is not a model of text"),
         ("gpt-tiny --data verse.txt --context 1000", "a context of 1000 needs more"),
         ("resnet18 --data . --batch-size 1", "at least 2"),

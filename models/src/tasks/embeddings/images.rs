@@ -7,7 +7,7 @@ use tefra::Result;
 use tefra::prelude::*;
 use tefra_datasets::{Dataset, ImageOptions, Images, Preprocessing, ReadOptions, TextTable};
 
-use super::Embedding;
+use super::EmbeddingVector;
 use super::pairs::{self, Embedder};
 use crate::checkpoint::Checkpoint;
 use crate::error::{check_finite, invalid};
@@ -37,14 +37,14 @@ pub fn embed_files(
     network: &dyn Model,
     preprocessing: &Preprocessing,
     paths: &[&Path],
-    take: &mut dyn FnMut(Embedding) -> Result<()>,
+    take: &mut dyn FnMut(EmbeddingVector) -> Result<()>,
 ) -> Result<()> {
     for paths in paths.chunks(IMAGES_AT_ONCE) {
         let images = preprocessing.load(paths, &network.device())?;
         let values = network.infer(|| embed(network, &images)).to_vec()?;
         check_finite(&values)?;
         for (path, values) in paths.iter().zip(values.chunks(values.len() / paths.len())) {
-            take(Embedding { input: path.into(), values: values.into(), ..Embedding::default() })?;
+            take(EmbeddingVector { input: path.into(), values: values.into(), ..EmbeddingVector::default() })?;
         }
     }
     Ok(())

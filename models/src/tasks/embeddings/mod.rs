@@ -19,7 +19,7 @@ use crate::pretrained::Pretrained;
 /// The vector of one image, or of one row of a file.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
-pub struct Embedding {
+pub struct EmbeddingVector {
     /// The file; empty for a text that was given as it is.
     pub input: PathBuf,
     /// For a text from a file, the line on which it starts, from 1.
@@ -30,7 +30,7 @@ pub struct Embedding {
     pub notes: Vec<String>,
 }
 
-impl Embedding {
+impl EmbeddingVector {
     fn of(path: &Path, TextOutput { values, line, notes }: TextOutput) -> Self {
         Self { input: path.into(), line, values, notes }
     }
@@ -54,11 +54,11 @@ impl Pretrained {
     /// println!("{}", embeddings[0].similarity(&embeddings[1]));
     /// # Ok::<(), tefra::Error>(())
     /// ```
-    pub fn embed_texts(&self, texts: impl IntoIterator<Item: Into<String>>) -> Result<Vec<Embedding>> {
+    pub fn embed_texts(&self, texts: impl IntoIterator<Item: Into<String>>) -> Result<Vec<EmbeddingVector>> {
         let (task, mut embeddings) = (TextEmbeddings::of(self.task())?, Vec::new());
         let texts = texts.into_iter().map(|text| (text.into(), None));
         task.run(self.network(), texts, Vec::new(), &mut |output| {
-            embeddings.push(Embedding::of(Path::new(""), output));
+            embeddings.push(EmbeddingVector::of(Path::new(""), output));
             Ok(())
         })?;
         Ok(embeddings)
@@ -66,7 +66,7 @@ impl Pretrained {
 
     /// Embeds image files, as the class token of a transformer or the pooled features of a ResNet; or for a model of texts,
     /// each row of these tables, and each line of any other file.
-    pub fn embed(&self, inputs: &[impl AsRef<Path>]) -> Result<Vec<Embedding>> {
+    pub fn embed(&self, inputs: &[impl AsRef<Path>]) -> Result<Vec<EmbeddingVector>> {
         let mut embeddings = Vec::new();
         let keep = |embedding| {
             embeddings.push(embedding);
@@ -80,7 +80,7 @@ impl Pretrained {
         &self,
         inputs: &[impl AsRef<Path>],
         reading: ReadOptions,
-        mut take: impl FnMut(Embedding) -> Result<()>,
+        mut take: impl FnMut(EmbeddingVector) -> Result<()>,
     ) -> Result<()> {
         let paths = Vec::from_iter(inputs.iter().map(AsRef::as_ref));
         if let Some(preprocessing) = self.preprocessing() {
@@ -94,7 +94,7 @@ impl Pretrained {
                 return Err(invalid(format_args!("{} {advice}", path.display())));
             }
             let rows = table.texts(0).map(String::from).zip(table.lines().map(Some));
-            task.run(self.network(), rows, table.notes().into(), &mut |output| take(Embedding::of(path, output)))
+            task.run(self.network(), rows, table.notes().into(), &mut |output| take(EmbeddingVector::of(path, output)))
         })
     }
 }

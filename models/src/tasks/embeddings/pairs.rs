@@ -88,8 +88,8 @@ impl<E: Embedder> PairBatch<E> {
     }
 }
 
-/// The share of anchors whose nearest candidate is their positive, and that of a random choice. Each group has rows from all over
-/// the table, since neighbours are often alike. The ranks take the groups in turn.
+/// The share of anchors whose nearest candidate is their positive, and that of a random choice. The rows are grouped by their
+/// anchors' digests, since neighbours in a table are often alike. The ranks take the groups in turn.
 fn accuracy<E: Embedder>(
     task: &E,
     network: &dyn Model,
@@ -101,12 +101,14 @@ fn accuracy<E: Embedder>(
         return Err(invalid("there are under two pairs to measure on; add more, or name other data with --test-data"));
     }
     let (groups, mut sums) = (pairs.len().div_ceil(MEASURED_ROWS), [0.0; 2]);
+    let mut order = Vec::from_iter(0..pairs.len());
+    order.sort_by_key(|&pair| pairs.all.digests[0][pairs.items[pair]]);
     for group in 0..groups {
         if group % world.ranks() == 0 && pass.stops_at(group, groups)? {
             return Ok(None);
         }
         if group % world.ranks() == world.rank() {
-            let batch = pairs.batch(&Vec::from_iter((group..pairs.len()).step_by(groups)), &network.device())?;
+            let batch = pairs.batch(&Vec::from_iter(order.iter().copied().skip(group).step_by(groups)), &network.device())?;
             let (logits, places) = network.infer(|| batch.logits(task, network));
             let choices = batch.is_also_right.logical_not().to_dtype(DType::F32).sum(1);
             read_finite(&logits.amax(..))?;

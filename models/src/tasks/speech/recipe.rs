@@ -86,8 +86,10 @@ impl Listener<'_> {
 
         let (prompt, context) = (task.tokens.prompt(*language, false), self.network.context().unwrap_or(0));
         let tokens_of = |(row, text): (usize, &str)| {
-            // The model writes a space before every word, the first too.
-            let words = task.tokenizer.encode(&format!(" {text}"))?;
+            // The model writes a space before every word, the first too, but may not start with a token of a space alone.
+            let spaced = task.tokenizer.encode(&format!(" {text}"))?;
+            let is_allowed = spaced.first().is_some_and(|first| !task.tokens.suppressed_first.contains(first));
+            let words = if is_allowed { spaced } else { task.tokenizer.encode(text)? };
             if words.iter().any(|&token| token >= task.tokens.end) {
                 return Err(table.invalid_row(row, "the transcript holds one of the model's special tokens"));
             }
