@@ -132,13 +132,16 @@ impl PackedWeight {
         let [codes, absmax] = [&self.codes, &self.absmax]
             .map(|part| operand.map_or_else(|| part.clone(), |operand| part.computed_after(operand)));
         let (blocks, scales) = (absmax.size(0) as isize, absmax.to_dtype(DType::F32).unsqueeze(2));
-        let bytes = codes.reshape([blocks, 1, -1]).to_dtype(DType::F32);
+        let bytes = codes.reshape([blocks, 1, -1]);
         let weights = match &self.levels {
-            None => bytes * (scales / LARGEST),
+            None => bytes.to_dtype(DType::F32) * (scales / LARGEST),
             Some(levels) => {
-                let (high, is_first) = ((&bytes / 16).floor(), Tensor::arange(2, &bytes.device()).eq(0).unsqueeze(1));
+                // Every value has the result's shape, so all of this is one kernel that stores nothing else.
+                let bytes = bytes.expand([blocks, 2, -1]).to_dtype(DType::F32);
+                let (high, is_first) =
+                    ((&bytes * 0.0625).floor(), Tensor::arange(2, &bytes.device()).eq(0).unsqueeze(1));
                 let codes = is_first.where_cond(bytes - &high * 16, high).to_dtype(DType::I32);
-                levels.to_dtype(DType::F32).index_select(0, &codes.flatten(0, -1)).reshape(codes.shape()) * scales
+                levels.to_dtype(DType::F32).reshape([1, 1, 16]).expand([blocks, 2, 16]).gather(2, &codes) * scales
             }
         };
         weights.to_dtype(absmax.dtype()).reshape([self.codes.size(0) as isize, -1])
