@@ -68,7 +68,7 @@ impl Device {
         let request = Request { graph: flush.graph, inputs: &layouts, outputs: flush.outputs };
         let explains = explain || self.decisions().capacity() > 0;
         let (cached, miss) = self.plan_for(flush, request, explains)?;
-        let cached = self.within_memory(cached, flush, request)?;
+        let cached = self.replan_to_fit_memory(cached, flush, request)?;
         let mut kernels = cached.kernels.lock();
         let (has_changed, compiled, runs) =
             (self.poll_specialization(&mut kernels, flush)?, kernels.current.clone(), kernels.runs);
@@ -180,8 +180,9 @@ impl Device {
         flush: Flush<'_>,
     ) -> Result<Arc<CachedPlan>> {
         let bytes = schedule.allocated_bytes();
-        let kernels =
-            self.profiler().host(HostActivity::Compile, flush.site, || self.compile_first_kernels(schedule, flush))?;
+        let kernels = self
+            .profiler()
+            .host(HostActivity::Compile, flush.site, || self.compile_initial_program(schedule, flush))?;
         self.0.counters.plans_built.add(1);
         let summary = GraphSummary::of(flush.graph).into();
         Ok(Arc::new(CachedPlan {
@@ -195,7 +196,12 @@ impl Device {
     }
 
     /// The plan, or if that would not fit in the memory that is left, one that recomputes as much as it must.
-    fn within_memory(self, plan: Arc<CachedPlan>, flush: Flush<'_>, request: Request<'_>) -> Result<Arc<CachedPlan>> {
+    fn replan_to_fit_memory(
+        self,
+        plan: Arc<CachedPlan>,
+        flush: Flush<'_>,
+        request: Request<'_>,
+    ) -> Result<Arc<CachedPlan>> {
         let room = self.memory_left();
         if plan.bytes <= room {
             return Ok(plan);

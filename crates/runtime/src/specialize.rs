@@ -131,7 +131,7 @@ impl Device {
     }
 
     /// Gives a new plan its first kernels.
-    pub(crate) fn compile_first_kernels(self, mut schedule: Schedule, flush: Flush<'_>) -> Result<Specialization> {
+    pub(crate) fn compile_initial_program(self, mut schedule: Schedule, flush: Flush<'_>) -> Result<Specialization> {
         let family = (self.is_vulkan() && !self.is_dry()).then(|| self.0.specializer.family_of(flush.graph));
         let mut shared = None;
         if let Some(mut family) = family.as_ref().map(|family| family.lock()) {

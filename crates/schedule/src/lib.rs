@@ -54,7 +54,7 @@ pub fn schedule_unexplained(request: Request<'_>, capabilities: &Capabilities) -
 fn run_passes(request: Request<'_>, capabilities: &Capabilities, explains: bool) -> Result<Schedule, ScheduleError> {
     request.graph.validate().map_err(ScheduleError::Invalid)?;
     let ir = lower_and_fuse(request, &simplify::simplify(request), capabilities, explains)?;
-    finish(ir, request, capabilities, Lookahead::Wide)
+    plan_memory_and_emit(ir, request, capabilities, Lookahead::Wide)
 }
 
 fn lower_and_fuse(
@@ -68,7 +68,7 @@ fn lower_and_fuse(
     fuse::fuse(&mut ir, request.graph, capabilities.gpu.as_ref()).map(|()| ir)
 }
 
-fn finish(
+fn plan_memory_and_emit(
     mut ir: KernelIr,
     request: Request<'_>,
     capabilities: &Capabilities,

@@ -72,7 +72,7 @@ impl Pipeline {
         disk: &DiskCache,
         counters: &Counters,
     ) -> Result<Self> {
-        let code = spirv::obtain(recipe.kernel, recipe.source, disk, counters)?;
+        let code = spirv::get_or_compile(recipe.kernel, recipe.source, disk, counters)?;
         if let Some(origin) = tefra_kernels::Origin::of(recipe.source)
             && let Some(refusal) = crate::custom::refusal(&code, device)
         {

@@ -65,7 +65,7 @@ impl Slot {
         if let Built::Pipeline(pipeline) = self.built.get()? { Some(pipeline) } else { None }
     }
 
-    /// The pipeline in a slot that [`Pipelines::obtain`] has returned for GLSL.
+    /// The pipeline in a slot that [`Pipelines::get_or_compile`] has returned for GLSL.
     pub fn raw(&self) -> vk::Pipeline {
         self.pipeline().expect("the slot has been filled from GLSL").raw
     }
@@ -111,7 +111,7 @@ impl Pipelines {
     }
 
     /// A filled slot for each recipe. The caller must not hold an [`exit::hold`] guard.
-    pub fn obtain(&self, recipes: &[Recipe<'_>]) -> Result<Vec<Arc<Slot>>> {
+    pub fn get_or_compile(&self, recipes: &[Recipe<'_>]) -> Result<Vec<Arc<Slot>>> {
         let keys: Vec<_> = recipes.iter().map(|recipe| recipe.key(&self.device)).collect();
         let slots = self.slots(&keys);
         let mut seen = FxHashSet::default();
@@ -129,7 +129,7 @@ impl Pipelines {
         Ok(slots)
     }
 
-    /// Whether [`Self::obtain`] would build nothing.
+    /// Whether [`Self::get_or_compile`] would build nothing.
     pub fn has_built(&self, recipes: &[Recipe<'_>]) -> bool {
         let keys: Vec<_> = recipes.iter().map(|recipe| recipe.key(&self.device)).collect();
         let table = self.table.lock();

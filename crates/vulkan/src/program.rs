@@ -208,7 +208,7 @@ impl Program {
         kernels: Vec<Kernel>,
         pinned: Option<usize>,
     ) -> Result<Self> {
-        let slots = pipelines.obtain(&recipes(device, plan, &kernels, pinned)?)?;
+        let slots = pipelines.get_or_compile(&recipes(device, plan, &kernels, pinned)?)?;
         let (mut maps, mut table_bytes) = (Vec::new(), map_count(&kernels) * TensorMap::BYTES);
         let mut kernels = kernels.into_iter().zip(&slots);
         let mut dispatch = |turns: usize| {

@@ -16,7 +16,7 @@ pub const DECORATE: u32 = Op::Decorate as u32;
 const TOOLCHAIN: &str = concat!("SPIR-V 1.5 with precise fma from tefra ", env!("CARGO_PKG_VERSION"));
 
 /// The SPIR-V of a kernel, from the disk if it is there.
-pub fn obtain(kernel: &str, source: &str, disk: &DiskCache, counters: &Counters) -> Result<Vec<u32>> {
+pub fn get_or_compile(kernel: &str, source: &str, disk: &DiskCache, counters: &Counters) -> Result<Vec<u32>> {
     let key = xxh3_128([TOOLCHAIN, source].concat().as_bytes());
     if let Some(bytes) = disk.load(key) {
         return Ok(bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect());

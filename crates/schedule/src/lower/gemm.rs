@@ -24,7 +24,7 @@ impl Lowering<'_> {
         strides: Strides,
     ) -> Access {
         let [batch, m, n, k] = sizes;
-        let (tile, chunk) = tiling::gemm(self.capabilities, sizes, a.dtype, conv.as_ref());
+        let (tile, chunk) = tiling::select_gemm_kernel(self.capabilities, sizes, a.dtype, conv.as_ref());
         let kind = KernelKind::Gemm(Gemm { a, b, batch, k, chunk, tile, conv });
         self.add_kernel_with_split_k(id, kind, vec![batch, m, n], k.div_ceil(chunk), strides)
     }

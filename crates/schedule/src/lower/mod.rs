@@ -104,7 +104,7 @@ impl<'a> Lowering<'a> {
         if usage.readers > 1 && !usage.kept && self.widens_costly_term(node) {
             self.materialize(node.inputs[0], SHARED);
         }
-        self.terms[id.index()] = Some(self.term_for(id, node));
+        self.terms[id.index()] = Some(self.lower_op(id, node));
         if usage.kept {
             self.materialize(id, KEPT);
         } else if node.op == Op::Commit {

@@ -10,7 +10,7 @@ use crate::tiling;
 
 impl Lowering<'_> {
     /// Lowers one node, whose operands have been lowered.
-    pub(super) fn term_for(&mut self, id: NodeId, node: &Node) -> Term {
+    pub(super) fn lower_op(&mut self, id: NodeId, node: &Node) -> Term {
         if node.count() == 0 {
             return Term::load(self.allocate(id, node.dtype, contiguous(0)));
         }

@@ -21,7 +21,7 @@ use self::activations::Activations;
 use self::rewrite::Rewritten;
 use crate::order::Lookahead;
 use crate::schedule::ExtraScalar;
-use crate::{Request, Schedule, ScheduleError, finish, lower_and_fuse, simplify};
+use crate::{Request, Schedule, ScheduleError, lower_and_fuse, plan_memory_and_emit, simplify};
 
 /// Each is a whole run of the passes, since only they know what a graph needs.
 const MAX_SEGMENT_TRIALS: usize = 6;
@@ -40,7 +40,7 @@ impl Trial {
         rewritten.checkpoints.iter().for_each(|node| simplified.usage[node.index()].kept = true);
         let ir = lower_and_fuse(request, &simplified, capabilities, true)?;
         let activations = Activations::of(&ir, &rewritten);
-        let schedule = finish(ir, request, capabilities, Lookahead::Least)?;
+        let schedule = plan_memory_and_emit(ir, request, capabilities, Lookahead::Least)?;
         Ok(Self { rewritten, schedule, activations })
     }
 

@@ -54,7 +54,7 @@ pub fn is_gemv(capabilities: &Capabilities, [_, m, n, k]: [usize; 4]) -> bool {
 }
 
 /// The tile, and the split-K partition size, for sizes `[batch, m, n, k]` and operands of a dtype.
-pub fn gemm(
+pub fn select_gemm_kernel(
     capabilities: &Capabilities,
     sizes: [usize; 4],
     dtype: DType,

@@ -26,12 +26,12 @@ impl Tensor {
     /// The matrix product. Batch axes broadcast; a vector stands for a row on the left and a column on the right.
     #[track_caller]
     pub fn matmul(&self, other: &Self) -> Self {
-        self.autocasted().matmul_as_is(&other.autocasted())
+        self.autocasted().matmul_no_autocast(&other.autocasted())
     }
 
     /// The matmul in the dtype of its operands, whatever autocast says.
     #[track_caller]
-    fn matmul_as_is(&self, other: &Self) -> Self {
+    fn matmul_no_autocast(&self, other: &Self) -> Self {
         let (a, b) = (self.shape(), other.shape());
         assert!(
             !a.is_empty() && !b.is_empty(),
@@ -83,7 +83,7 @@ impl Tensor {
     pub fn addmm(&self, mat1: &Self, mat2: &Self) -> Self {
         let (addend, mat1, mat2) = self.addmm_operands(mat1, mat2);
         if !addend.dtype().is_float() || mat1.dtype() != mat2.dtype() || mat1.size(1) != mat2.size(0) {
-            return mat1.matmul_as_is(&mat2) + addend;
+            return mat1.matmul_no_autocast(&mat2) + addend;
         }
         Self::gemm_with_bias(Op::Matmul, [&mat1, &mat2], shape_of(&[mat1.size(0), mat2.size(1)]), &addend)
     }
@@ -99,7 +99,7 @@ impl Tensor {
         let (addend, mat1, mat2) =
             if dtype.is_float() { (addend.to_f32(), mat1.to_f32(), mat2.to_f32()) } else { (addend, mat1, mat2) };
         let addend = Self::full((), beta.to_f64() == 0.0, &self.device()).where_cond(constant(false), addend * beta);
-        (mat1.matmul_as_is(&mat2) * alpha + addend).to_dtype(dtype)
+        (mat1.matmul_no_autocast(&mat2) * alpha + addend).to_dtype(dtype)
     }
 
     /// All three in the dtype of the result.
@@ -159,7 +159,7 @@ impl Tensor {
         }
         let &[outputs, inputs] = w else { return self.matmul(weight).add_bias(bias) };
         if bias.is_none() && !Self::needs_grad(&[self, weight]) {
-            return self.autocasted().matmul_as_is(&weight.autocasted().transpose(0, 1));
+            return self.autocasted().matmul_no_autocast(&weight.autocasted().transpose(0, 1));
         }
         let count = x[..x.len() - 1].iter().product();
         let (rows, weight) = (self.autocasted().reshaped(&[count, inputs]), &*weight.autocasted());

@@ -38,7 +38,7 @@ impl Vulkan {
     fn try_clock(&self, device_wide: bool) -> Result<Option<ShaderClock>> {
         let (device, source) = (&self.device, tefra_kernels::clock_shader(device_wide));
         let recipe = Recipe { kernel: &"shader clock".into(), source: &source, language: Language::PLAIN_GLSL };
-        let pipeline = self.pipelines.obtain(&[recipe])?.remove(0);
+        let pipeline = self.pipelines.get_or_compile(&[recipe])?.remove(0);
         self.call(|| {
             let result = self.pool.take(MemoryKind::Host, 12, FirstWriter::Other)?;
             let record = |frame: &mut Frame| {

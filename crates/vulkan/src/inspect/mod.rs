@@ -28,7 +28,7 @@ impl Vulkan {
         }
         let source = "#version 460\nlayout(local_size_x = 1) in;\nshared uint word;\nvoid main() { word = 1u; }";
         let recipe = Recipe { kernel: &"statistics".into(), source, language: Language::PLAIN_GLSL };
-        let slots = self.pipelines.obtain(&[recipe])?;
+        let slots = self.pipelines.get_or_compile(&[recipe])?;
         self.call(|| Ok(slots[0].figures()))
     }
 
