@@ -47,9 +47,9 @@ pub use registry::{register_family, register_recipe, register_task};
 /// Its `Value` is how a family and a task write their config.
 pub use serde_json;
 pub use tasks::{
-    Baseline, CausalLm, ClassScore, EmbeddingVector, Evaluation, Generation, Guess, ImageClasses, ImageEmbeddings, ModelTask,
-    Part, Prediction, Prompt, Sampling, Score, Segment, Speech, TableColumn, TextClasses, TextEmbeddings, Token,
-    Transcript,
+    Baseline, CausalLm, ClassScore, EmbeddingVector, Evaluation, Generation, Guess, ImageClasses, ImageEmbeddings,
+    ModelTask, Part, Prediction, Prompt, Sampling, Score, Segment, Speech, TableColumn, TextClasses, TextEmbeddings,
+    Token, Transcript,
 };
 pub use tefra::nn::Lora;
 #[cfg(feature = "clap")]

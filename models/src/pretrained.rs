@@ -113,13 +113,13 @@ impl Pretrained {
             };
             return Err(invalid(format!("the model has adapters already; {advice}")));
         }
-        let layers = self.network.named_layers_mut();
-        let linear_layers = layers.iter().filter(|(_, layer)| matches!(layer, nn::LayerMut::Linear(_))).count();
-        let head = self.network.head_paths();
-        if linear_layers == head.len() {
+        let (layers, head) = (self.network.linear_paths(), self.network.head_paths());
+        let is_left_out = |path: &&String| head.contains(path) || self.layout.layer_names(path).1.is_none();
+        let left_out = Vec::from_iter(layers.iter().filter(is_left_out));
+        if left_out.len() == layers.len() {
             return Err(invalid("LoRA needs a model of text, or another that has linear layers before its head"));
         }
-        head.into_iter().fold(lora.clone(), Lora::except).apply(&mut self.network)?;
+        left_out.into_iter().fold(lora.clone(), Lora::except).apply(&mut self.network)?;
         if !self.trained_head().is_empty() {
             self.network.head().into_iter().chain(self.network.pooler()).for_each(Module::unfreeze);
         }

@@ -2,8 +2,8 @@
 
     python3 embedding_times.py test.csv
 
-Each time is the least of three, from the texts to their vectors. Tefra's is that of a whole process, less one with one text.
-The peers sort by length too, and get the best of several batch sizes.
+Each time is the least of three, from the texts to their vectors. Tefra's is that of a whole process, less that of
+one with a single text. The peers sort by length too, and get the best of several batch sizes.
 """
 
 import argparse
@@ -13,7 +13,6 @@ import subprocess
 import timeit
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -42,11 +41,13 @@ def main() -> None:
         command = [options.tefra, "embed", f"hf:{MODEL}", *inputs, "--device", "cpu", "--json"]
         return subprocess.run(command, capture_output=True, check=True).stdout
 
-    def onnx(batch_size: int) -> Any:
+    def onnx(batch_size: int) -> np.ndarray:
         order = np.argsort([len(ids) for ids in model.tokenizer(texts).input_ids])
         sums = []
         for at in range(0, len(order), batch_size):
-            batch = model.tokenizer([texts[row] for row in order[at : at + batch_size]], padding=True, return_tensors="np")
+            batch = model.tokenizer(
+                [texts[row] for row in order[at : at + batch_size]], padding=True, return_tensors="np"
+            )
             sums.append((session.run(None, dict(batch))[0] * batch["attention_mask"][..., None]).sum(1))
         vectors = np.concatenate(sums)[np.argsort(order)]
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)

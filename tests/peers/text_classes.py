@@ -61,7 +61,10 @@ def main() -> None:
 
     steps = options.epochs * -(-len(ids) // options.batch_size)
     groups = [
-        {"params": [param for param in model.parameters() if (param.ndim >= 2) == decays], "weight_decay": 0.01 * decays}
+        {
+            "params": [param for param in model.parameters() if (param.ndim >= 2) == decays],
+            "weight_decay": 0.01 * decays,
+        }
         for decays in (True, False)
     ]
     optimizer = torch.optim.AdamW(groups, lr=options.learning_rate, fused=True)
@@ -85,7 +88,9 @@ def main() -> None:
             guesses = logits([test_ids[row] for row in rows]).argmax(1).tolist()
             correct += sum(guess == classes[test_labels[row]] for guess, row in zip(guesses, rows, strict=True))
     versions = {"torch": torch.__version__, "transformers": hf.__version__}
-    print(json.dumps({"accuracy": correct / len(order), "loss": last_loss, "steps": steps, "train_s": train_s} | versions))
+    print(
+        json.dumps({"accuracy": correct / len(order), "loss": last_loss, "steps": steps, "train_s": train_s} | versions)
+    )
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ POOLINGS = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lastt
 RATE = 16_000
 
 
-def rounded(tensor: Any) -> list[float]:
+def rounded(tensor: torch.Tensor | np.ndarray) -> list[float]:
     return [round(float(x), 6) for x in tensor.flatten()]
 
 
@@ -82,7 +82,9 @@ def text_classifiers(root: Path) -> dict[str, object]:
     configs = {
         "bert": hf.BertConfig(**SIZES | shared),
         "distilbert": hf.DistilBertConfig(**distilled),
-        "roberta": hf.RobertaConfig(**SIZES | shared | {"vocab_size": 263, "type_vocab_size": 1, "hidden_act": "gelu_new"}),
+        "roberta": hf.RobertaConfig(
+            **SIZES | shared | {"vocab_size": 263, "type_vocab_size": 1, "hidden_act": "gelu_new"}
+        ),
         "xlm-roberta": hf.XLMRobertaConfig(**SIZES | shared | several, layer_norm_eps=1e-2),
     }
     results: dict[str, object] = {}
@@ -133,7 +135,7 @@ def image_classifiers(root: Path) -> dict[str, object]:
     return results
 
 
-def chirp(samples: int) -> Any:
+def chirp(samples: int) -> np.ndarray:
     time = np.arange(samples) / RATE
     return (np.sin(900 * time * time + 700 * time) * np.sin(3 * time) / 2).astype(np.float32)
 
@@ -186,7 +188,7 @@ def whisper(folder: Path) -> dict[str, object]:
 
 
 def recordings(folder: Path) -> None:
-    """Half a second of 440 Hz, whose channels have a mean amplitude of 0.3."""
+    """Half a second of 440 Hz, whose channels have a mean amplitude of 0.3; and an Ogg file of several pages."""
     folder.mkdir(exist_ok=True)
     for name, rate, amplitudes, subtype in [
         ("tone.wav", 8_000, [0.3], "PCM_24"),
@@ -197,6 +199,7 @@ def recordings(folder: Path) -> None:
     ]:
         tone = np.sin(2 * np.pi * 440 * np.arange(rate // 2) / rate)
         soundfile.write(folder / name, np.outer(tone, amplitudes), rate, subtype)
+    soundfile.write(folder / "pages.ogg", chirp(16 * RATE), RATE)
 
 
 def main() -> None:

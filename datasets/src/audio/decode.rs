@@ -1,20 +1,22 @@
 //! Audio files, which `symphonia` decodes a packet at a time.
 
 use std::fs::File;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Take};
 use std::ops::RangeInclusive;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use symphonia::core::codecs::audio::AudioDecoderOptions;
-use symphonia::core::codecs::audio::well_known::CODEC_ID_FLAC;
+use symphonia::core::codecs::audio::well_known::{CODEC_ID_FLAC, CODEC_ID_MP3, CODEC_ID_VORBIS};
 use symphonia::core::errors::Error as DecodeError;
 use symphonia::core::formats::probe::Hint;
 use symphonia::core::formats::{FormatReader, TrackType};
-use symphonia::core::io::MediaSourceStream;
+use symphonia::core::io::{MediaSourceStream, ReadOnlySource};
+use symphonia::core::units::Duration;
 use tefra::{Error, Result};
 
 use super::resample::Resampling;
+use crate::files::read_up_to;
 use crate::messages::invalid;
 use crate::spool::{Spool, Store};
 
@@ -24,6 +26,8 @@ const MAX_SECONDS: usize = 24 * 3600;
 const MEMORY: usize = 16 << 20;
 /// How much a file may fall short of its header. Encoders count their padding in different ways.
 const SLACK_SECONDS: f64 = 0.1;
+/// More than any packet's time can be off.
+const GAP_SECONDS: f64 = 0.06;
 /// A WAV file that was written to a pipe claims all the bytes that its header can count, which is at least so many.
 const UNKNOWN_LENGTH_BYTES: u64 = (1 << 31) - (1 << 16);
 const EXPECTED: &str = "expected WAV, FLAC, MP3 or Ogg Vorbis";
@@ -35,9 +39,10 @@ pub fn read(path: &Path, rate: usize) -> Result<Store<f32>> {
     if !path.metadata().map_err(|cause| Error::io(path, cause))?.is_file() {
         return Err(Error::io(path, "expected a file, but this is a folder, a pipe or a device"));
     }
-    let file = File::open(path).map_err(|cause| Error::io(path, cause))?;
+    let file = open_without_tag(path).map_err(|cause| Error::io(path, cause))?;
     let read = || {
-        let source = MediaSourceStream::new(Box::new(file), Default::default());
+        // In a file that it can seek in, the crate guesses the length of an MP3 that has no header, and stops there.
+        let source = MediaSourceStream::new(Box::new(ReadOnlySource::new(file)), Default::default());
         let format =
             symphonia::default::get_probe().probe(&Hint::new(), source, Default::default(), Default::default());
         let unknown = |cause| Error::invalid_file(path, format_args!("{EXPECTED}, but it cannot be read: {cause}"));
@@ -53,6 +58,19 @@ pub fn read(path: &Path, rate: usize) -> Result<Store<f32>> {
     // The crate panics over some files that contradict themselves.
     let contradictory = |_| Err(Error::invalid_file(path, "it is damaged: its parts do not agree"));
     catch_unwind(AssertUnwindSafe(read)).unwrap_or_else(contradictory)
+}
+
+/// All but an ID3v1 tag at the end, which would spoil FLAC's last frame.
+fn open_without_tag(path: &Path) -> io::Result<Take<File>> {
+    const TAG_BYTES: u64 = 128;
+    let mut file = File::open(path)?;
+    let mut length = file.metadata()?.len();
+    file.seek(SeekFrom::Start(length.saturating_sub(TAG_BYTES)))?;
+    if length > TAG_BYTES && read_up_to(&mut file, 3)? == b"TAG" {
+        length -= TAG_BYTES;
+    }
+    file.rewind()?;
+    Ok(file.take(length))
 }
 
 struct Decoding<'a> {
@@ -83,24 +101,41 @@ impl Decoding<'_> {
         }
 
         let (mut resampling, mut interleaved, mut frames) = (Resampling::new(rate, self.rate), Vec::<f32>::new(), 0);
+        let (is_mp3, mut unsent, mut next_time) = (codec.codec == CODEC_ID_MP3, Vec::new(), 0);
+        let mut end = track.num_frames.filter(|_| is_mp3);
         let has_more = loop {
-            let packet = match format.next_packet() {
+            let mut packet = match format.next_packet() {
                 Ok(Some(packet)) if packet.track_id != track.id => continue,
                 Ok(Some(packet)) => packet,
                 Ok(None) => break false,
-                Err(DecodeError::IoError(cause)) if cause.kind() == ErrorKind::UnexpectedEof => break false,
+                // Ogg marks its end. The other formats are held to their headers.
+                Err(DecodeError::IoError(cause)) if cause.kind() == ErrorKind::UnexpectedEof => match codec.codec {
+                    CODEC_ID_VORBIS => return Err(self.damaged("it is cut short")),
+                    _ => break false,
+                },
                 Err(DecodeError::ResetRequired) => break true,
                 Err(cause) => return Err(self.damaged(cause)),
             };
+            // The crate passes over a frame or a page that has the wrong checksum.
+            if packet.pts.get().saturating_sub(next_time) as f64 > GAP_SECONDS * rate as f64 {
+                return Err(self.damaged("a part is missing, or has the wrong checksum"));
+            }
+            if is_mp3 {
+                packet.trim_end = Duration::ZERO;
+            }
             let decoded = decoder.decode(&packet).map_err(|cause| self.damaged(cause))?;
             decoded.copy_to_vec_interleaved(&mut interleaved);
             if decoded.spec().rate() as usize != rate || interleaved.iter().any(|sample| !sample.is_finite()) {
                 return Err(self.damaged("its rate changes, or a sample is not a number"));
             }
             let channels = decoded.num_planes().max(1);
+            next_time = packet.pts.get().max(0) + decoded.frames() as i64;
             frames += decoded.frames();
-            let mono = interleaved.chunks(channels).map(|frame| frame.iter().sum::<f32>() / channels as f32);
-            self.samples.extend(&resampling.push(mono))?;
+            // What follows the end in an MP3's header is padding, unless there is so much that it is another file.
+            unsent.extend(interleaved.chunks(channels).map(|frame| frame.iter().sum::<f32>() / channels as f32));
+            end = end.filter(|&end| frames as f64 <= end as f64 + 2.0 * SLACK_SECONDS * rate as f64);
+            let beyond = end.map_or(0, |end| frames.saturating_sub(end as usize));
+            self.samples.extend(&resampling.push(unsent.drain(..unsent.len() - beyond)))?;
             if self.samples.len() > MAX_SECONDS * self.rate {
                 return Err(Error::invalid_file(path, "expected at most 24 hours of audio; cut it into parts"));
             }

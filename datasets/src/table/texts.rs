@@ -220,9 +220,15 @@ impl TextTable {
     pub fn targets_among(&mut self, classes: &[String]) -> Result<Targets> {
         let target = self.target_column()?;
         let place = |cell: &str| cell.parse().ok().filter(|&place: &usize| place < classes.len());
-        if !classes.iter().any(|class| is_number(class))
-            && let Some(places) = self.sheet.cells(target).map(place).collect()
-        {
+        if !classes.iter().any(|class| is_number(class)) && self.sheet.cells(target).all(is_number) {
+            let beyond = |row| {
+                self.sheet.invalid_cell(row, target, format!("numbers none of the model's {} classes", classes.len()))
+            };
+            let places = self
+                .sheet
+                .rows()
+                .map(|row| place(row.cell(target)).ok_or_else(|| beyond(row)))
+                .collect::<Result<_>>()?;
             self.sheet.notes.push(format!("the labels are taken to number the classes {} from 0", listed(classes)));
             return Ok(Targets::Classes(classes.into(), places));
         }

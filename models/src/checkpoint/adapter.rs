@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde_json::{Value, json};
-use tefra::nn::{Duplicate, LayerMut, Lora, Module, StateDict};
+use tefra::nn::{Duplicate, Lora, Module, StateDict};
 use tefra::{Error, Result};
 use tefra_datasets::internal::replace_file;
 
@@ -86,7 +86,10 @@ impl Pretrained {
         let path = files.require(WEIGHTS)?;
         let (mut theirs, mut own, mut targets) =
             (StateDict::load(&path, &self.device())?, StateDict::new(), BTreeSet::new());
-        for (layer, module) in self.linear_layers() {
+        // Older versions of `transformers` name a layer as its checkpoint does.
+        let both =
+            |(layer, module): (String, String)| [(layer.clone(), self.layout.layer_names(&layer).0), (layer, module)];
+        for (layer, module) in self.linear_layers().into_iter().flat_map(both) {
             for (name, tensor) in
                 matrix_names(&layer, &module).filter_map(|(own, name)| Some((own, theirs.remove(&name)?)))
             {
@@ -98,6 +101,14 @@ impl Pretrained {
         let unfit = |cause: &dyn std::fmt::Display| {
             Error::invalid_file(&path, format_args!("it does not fit this model: {cause}"))
         };
+        if self.head().is_none() && theirs.iter().any(|(name, _)| name.contains("classifier.")) {
+            let advice =
+                "an adapter has no names for its classes, so open the merged model, or call `set_classes` first";
+            return Err(Error::invalid_file(
+                &path,
+                format_args!("it has a classifier's head, and the model has none; {advice}"),
+            ));
+        }
         if let Some((name, _)) = theirs.iter().next() {
             return Err(unfit(&format_args!("{name:?} belongs to none of its linear layers")));
         }
@@ -124,11 +135,8 @@ impl Pretrained {
 
     /// Each one's path, and its name in `transformers`.
     fn linear_layers(&self) -> Vec<(String, String)> {
-        let module =
-            |path: &str| self.layout.published_name(&format!("{path}.weight")).trim_end_matches(".weight").to_owned();
-        let mut network = self.network.duplicate();
-        let layers = network.named_layers_mut().into_iter().filter(|(_, layer)| matches!(layer, LayerMut::Linear(_)));
-        layers.map(|(path, _)| (path.clone(), module(&path))).collect()
+        let paths = self.network.duplicate().linear_paths().into_iter();
+        paths.filter_map(|path| self.layout.layer_names(&path).1.map(|module| (path, module))).collect()
     }
 }
 

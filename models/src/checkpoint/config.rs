@@ -41,7 +41,10 @@ impl Config {
     /// The key that names the family. `timm` writes none, and its folders count as `timm_wrapper`.
     pub fn model_type(&self) -> Result<&str> {
         match (self.get("model_type"), self.get("architecture")) {
-            (Some(name), _) => name.as_str().ok_or_else(|| self.wrong("model_type", "is not a string")),
+            (Some(name), _) => name
+                .as_str()
+                .map(|name| name.trim_start_matches(super::quantized::TYPE_PREFIX))
+                .ok_or_else(|| self.wrong("model_type", "is not a string")),
             (None, Some(_)) => Ok("timm_wrapper"),
             (None, None) => Err(self.wrong("model_type", "is missing, and so is timm's `architecture`")),
         }

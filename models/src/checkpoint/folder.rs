@@ -186,6 +186,12 @@ impl Pretrained {
             config.values.extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.into())));
         }
         if self.is_quantized {
+            let marked = config
+                .model_type()
+                .ok()
+                .filter(|_| self.layout.is_transformers)
+                .map(|name| format!("{}{name}", quantized::TYPE_PREFIX));
+            config.values.extend(marked.map(|name| ("model_type".into(), name.into())));
             config.values.insert(quantized::CONFIG_KEY.into(), quantized::config());
         }
         config.values.sort_keys();

@@ -25,6 +25,8 @@ pub struct WeightLayout {
     pub rename: fn(&str, &str) -> String,
     /// Whether a checkpoint holds the matrix at this path as `[inputs, outputs]`.
     pub is_transposed: fn(&str) -> bool,
+    /// What `transformers`, and so PEFT, calls the linear layer that a checkpoint names so; `None` if it has no such layer.
+    pub module_name: fn(&str) -> Option<String>,
     /// Adds what the format requires and the model lacks, under the model's paths.
     pub before_saving: fn(&mut StateDict),
 }
@@ -32,7 +34,14 @@ pub struct WeightLayout {
 impl Default for WeightLayout {
     fn default() -> Self {
         let rename = |path: &str, prefix: &str| if path == HEAD { path.into() } else { format!("{prefix}{path}") };
-        Self { is_transformers: false, prefix: "", rename, is_transposed: |_| false, before_saving: |_| {} }
+        Self {
+            is_transformers: false,
+            prefix: "",
+            rename,
+            is_transposed: |_| false,
+            module_name: |name| Some(name.into()),
+            before_saving: |_| {},
+        }
     }
 }
 
@@ -59,6 +68,13 @@ impl WeightLayout {
     /// What a checkpoint calls the tensor at a path.
     pub(super) fn published_name(self, path: &str) -> String {
         (self.rename)(path, self.prefix)
+    }
+
+    /// What a checkpoint calls the layer at a path, and what `transformers` does.
+    pub(crate) fn layer_names(self, path: &str) -> (String, Option<String>) {
+        let stored = self.published_name(&format!("{path}.weight")).trim_end_matches(".weight").to_owned();
+        let module = (self.module_name)(&stored);
+        (stored, module)
     }
 
     /// Takes a checkpoint's tensors one at a time, and calls `loaded` with each parameter once it has its value. Unless they

@@ -12,7 +12,9 @@ use tefra::{Error, Result};
 use crate::error::invalid;
 use crate::pretrained::Pretrained;
 
-/// The key in `config.json`, which makes other libraries refuse the folder, and that of the note.
+/// Comes before the `model_type` of a folder that `transformers` would otherwise open, taking the integers for weights.
+pub const TYPE_PREFIX: &str = "tefra_int8_";
+/// The key in `config.json`, and that of the note.
 pub const CONFIG_KEY: &str = "quantization_config";
 pub const NOTE_KEY: &str = "quantization";
 const METHOD: &str = "tefra-int8";

@@ -35,4 +35,10 @@ impl Variant for Dinov2Variant {
         let (drop_path, branch_dropout) = (probability(config, "drop_path_rate", 0.0)?, [sizes.dropout, 0.0]);
         Ok((Sizes { mlp_width, is_gated, drop_path, branch_dropout, ..sizes }, names))
     }
+
+    /// `transformers` cuts SwiGLU's first layer in two.
+    fn module_name(stored: &str) -> Option<String> {
+        (!stored.ends_with("weights_in"))
+            .then(|| vit::attention_module_name(stored).replace("weights_out", "down_proj"))
+    }
 }

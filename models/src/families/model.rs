@@ -157,6 +157,11 @@ impl dyn Model {
         result
     }
 
+    pub(crate) fn linear_paths(&mut self) -> Vec<String> {
+        let layers = self.named_layers_mut().into_iter().filter(|(_, layer)| matches!(layer, LayerMut::Linear(_)));
+        layers.map(|(path, _)| path).collect()
+    }
+
     /// The paths of the pooler and the head.
     pub(crate) fn head_paths(&mut self) -> Vec<String> {
         let addresses = [self.pooler(), self.head()].map(|layer| layer.map(std::ptr::from_ref));

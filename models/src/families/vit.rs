@@ -34,4 +34,15 @@ impl Variant for VitVariant {
     fn read(config: &Config) -> Result<(Sizes, LayerNames)> {
         Ok((SizeKeys::bert(0.0).read(config, config.within("layer_norm_eps", 1e-12, 0.0..=1.0)?)?, NAMES))
     }
+
+    fn module_name(stored: &str) -> Option<String> {
+        let name = attention_module_name(stored).replace("encoder.layer.", "layers.");
+        Some(name.replace(NAMES.mlp[0], "mlp.fc1").replace(NAMES.mlp[1], "mlp.fc2"))
+    }
+}
+
+/// `transformers` renames these layers as it loads them.
+pub fn attention_module_name(stored: &str) -> String {
+    let renamed = NAMES.attention.into_iter().zip(["q_proj", "k_proj", "v_proj", "o_proj"]);
+    renamed.fold(stored.into(), |name, (old, new)| name.replace(old, &format!("attention.{new}")))
 }

@@ -81,7 +81,7 @@ pub struct Prediction {
     pub top: Vec<Guess>,
     /// From a model of numbers, its estimate in the target's units.
     pub value: Option<f64>,
-    /// What was skipped, filled or inferred in reading a table. Only its first row has them.
+    /// What was skipped, filled, inferred or cut in reading any of the inputs. Each note comes once.
     pub notes: Vec<String>,
 }
 

@@ -76,10 +76,19 @@ impl TextInputs {
         if let Some(longest) = network.context().filter(|&longest| tokens > longest) {
             return Err(invalid(format!("the context is {tokens}, but the model sees at most {longest} tokens")));
         }
-        let stored = self.companions.entry(TOKENIZER_CONFIG).or_default();
-        let mut settings: Value = serde_json::from_slice(stored).unwrap_or(json!({}));
+        let parse = |json: &[u8]| {
+            serde_json::from_slice::<Value>(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)).map_err(invalid)
+        };
+        let mut settings = match self.companions.get(TOKENIZER_CONFIG) {
+            Some(stored) => parse(stored)?,
+            // Once there is such a file, BERT's default is to lowercase.
+            None => {
+                json!({ "do_lower_case": parse(self.tokenizer.json().as_bytes())?["normalizer"]["lowercase"] == true })
+            }
+        };
         settings["model_max_length"] = tokens.into();
-        (*stored, self.encoder) = (format!("{settings:#}\n").into(), self.encoder.clone().max_length(tokens));
+        self.companions.insert(TOKENIZER_CONFIG, format!("{settings:#}\n").into());
+        self.encoder = self.encoder.clone().max_length(tokens);
         Ok(())
     }
 
@@ -115,7 +124,7 @@ pub struct TextOutput {
     pub values: Vec<f32>,
     /// The line of its row, if it is from a table.
     pub line: Option<usize>,
-    /// What was skipped, inferred or cut, of it or of the inputs after it.
+    /// What was skipped, inferred or cut, in reading any of the inputs.
     pub notes: Vec<String>,
 }
 
@@ -134,17 +143,20 @@ impl TextPipeline<'_> {
         mut notes: Vec<String>,
         take: &mut dyn FnMut(TextOutput) -> Result<()>,
     ) -> Result<()> {
-        let (mut inputs, mut before) = (inputs.peekable(), 0);
+        let (mut inputs, mut count, mut cut, mut first_cut) = (inputs.peekable(), 0, 0, None);
         while inputs.peek().is_some() {
             let (texts, lines): (Vec<_>, Vec<_>) = inputs.by_ref().take(TEXTS_AT_ONCE).unzip();
             let texts = encode(&self.encoder, self.network, texts)?;
-            if let Some(&first) = texts.truncated().first() {
-                let place =
-                    lines[first].map_or(format!("text {}", before + first + 1), |line| format!("on line {line}"));
-                let (cut, count) = (truncation_note(&self.encoder), texts.truncated().len());
-                notes.push(format!("{cut}: {count} of {} texts, of which the first is {place}", texts.len()));
+            let place =
+                |&at: &usize| lines[at].map_or(format!("text {}", count + at + 1), |line| format!("on line {line}"));
+            first_cut = first_cut.or(texts.truncated().first().map(place));
+            (count, cut) = (count + texts.len(), cut + texts.truncated().len());
+            if let Some(first) = first_cut.as_ref().filter(|_| inputs.peek().is_none()) {
+                notes.push(format!(
+                    "{}: {cut} of {count} texts, of which the first is {first}",
+                    truncation_note(&self.encoder)
+                ));
             }
-            before += texts.len();
             for (values, line) in self.outputs(&texts)?.into_iter().zip(lines) {
                 take(TextOutput { values, line, notes: std::mem::take(&mut notes) })?;
             }

@@ -149,7 +149,7 @@ options! {
 
     /// Tokens in a window, a packed row or a text to classify, and so the context of a new model (default: the recipe's)
     #[arg(value_name = "N", value_parser = at_least_one, help_heading = "Text")]
-    #[only(Any, "text")]
+    #[only(Any, "text that is generated or classified")]
     context: Option<usize> = context(tokens: usize) => Some(tokens);
 
     /// Freeze the model that is fine-tuned, and train adapters of this rank

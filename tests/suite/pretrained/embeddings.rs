@@ -57,7 +57,7 @@ fn training_on_pairs_brings_each_anchor_to_its_positive() {
     let rows = super::text_classes::words().map(|(text, class)| format!("{text},{}\n", ["two", "three", "one"][class]));
     let data = written(&folder, "pairs.csv", format!("anchor,positive\n{}", String::from_iter(rows)));
     let recipe =
-        Recipe::new("fine-tune").fine_tune(tiny_folder("sentence-bert")).data(&data).steps(60).learning_rate(0.01);
+        Recipe::new("fine-tune").fine_tune(tiny_folder("sentence-bert")).data(&data).steps(300).learning_rate(0.004);
     assert!(tiny("sentence-bert").evaluate(&data, Part::All).unwrap().score.value < 0.7);
     for recipe in [recipe.clone(), recipe.clone().lora(4)] {
         let (_, accuracy, model) = trained(recipe);

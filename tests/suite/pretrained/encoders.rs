@@ -110,6 +110,8 @@ fn each_encoder_trains_adapters_and_its_head_and_gets_both_back_from_the_adapter
         assert_ne!(after, before);
 
         model.save_adapter(&folder).unwrap();
+        let targets: Vec<String> = list(&read_json(folder.path().join("adapter_config.json"))["target_modules"]);
+        assert_eq!(targets.contains(&"o_proj".into()), VISION_ENCODERS.contains(&name), "{targets:?}");
         let mut adapted = tiny(name);
         adapted.load_adapter(&folder).unwrap();
         assert_eq!(floats(&logits(&adapted)), after, "{name}");
@@ -124,6 +126,9 @@ fn each_encoder_quantizes_and_opens_in_bf16() {
         model.quantize(&QuantizeOptions::new()).unwrap();
         assert_within(0.15, &floats(&logits(&model)), &want);
         assert_eq!(floats(&logits(&reopened(&model))), floats(&logits(&model)), "{name}");
+        let folder = tempfile::tempdir().unwrap();
+        model.save(&folder).unwrap();
+        assert_eq!(read_json(folder.path().join("config.json"))["model_type"], format!("tefra_int8_{name}"));
         let half = Pretrained::open_as(tiny_folder(name), WeightFormat::Bf16, &device()).unwrap();
         assert_within(0.15, &floats(&logits(&half).to_dtype(DType::F32)), &want);
     }

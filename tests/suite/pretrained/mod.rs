@@ -83,6 +83,19 @@ fn trained(recipe: Recipe) -> (String, f64, Pretrained) {
     (training.notes().join("\n"), training.validate().unwrap().unwrap(), training.into_model())
 }
 
+#[track_caller]
+fn assert_two_ranks_train_as_one(recipe: &Recipe) {
+    let run = |world: tefra::ranks::World| {
+        let mut training = recipe.start_among(&world, &device()).unwrap();
+        let mut figures =
+            Vec::from_iter(std::iter::from_fn(|| training.step().unwrap()).map(|loss| loss.item::<f32>().unwrap()));
+        figures.push(training.validate().unwrap().unwrap() as f32);
+        figures
+    };
+    let alone = Vec::from_iter(run(tefra::ranks::World::alone()).into_iter().map(f64::from));
+    crate::ranks::on_ranks(2, run).iter().for_each(|shared| assert_within(1e-3, shared, &alone));
+}
+
 fn reopened(model: &Pretrained) -> Pretrained {
     let folder = tempfile::tempdir().unwrap();
     model.save(&folder).and_then(|()| Pretrained::open(&folder, &model.device())).unwrap()

@@ -1,9 +1,9 @@
-//! Published checkpoints, against what PyTorch computes from them. They run on the CPU only, and download 900 MB once.
+//! Published checkpoints, against what PyTorch computes from them. They run on the CPU only, and download 1.8 GB once.
 
 use std::io::Write;
 
 use tefra::ErrorKind;
-use tefra_datasets::Dataset;
+use tefra_datasets::{Audio, Dataset};
 use tefra_tests::shared_data;
 
 use super::*;
@@ -106,4 +106,40 @@ fn twenty_lora_steps_on_packed_chats_follow_pefts_losses_on_padded_ones() {
         let got = loss.item::<f32>().unwrap();
         assert!((got / want - 1.0).abs() < 1e-3, "{got}, where PEFT has {want}");
     }
+}
+
+/// Against `peers/published_encoders.py`.
+#[test]
+fn encoders_give_the_outputs_of_transformers() {
+    let Some(image) = shared_data("data/chelsea.png").filter(|_| tefra_tests::device() == device()) else { return };
+    let reference = read_json("peers/published_encoders.json");
+    let texts: Vec<String> = list(&reference["texts"]);
+    let is_wanted = |case: &&Value| case["is_large"] == false || std::env::var_os("TEFRA_LONG").is_some();
+    for case in reference["encoders"].as_array().unwrap().iter().filter(is_wanted) {
+        let Some(model) = model_of(case) else { return };
+        let runs = match model.preprocessing() {
+            Some(_) => vec![model.embed(&[&image]).unwrap()],
+            None => {
+                let alone = texts.iter().flat_map(|text| model.embed_texts([text]).unwrap()).collect();
+                vec![alone, model.embed_texts(&texts).unwrap()]
+            }
+        };
+        for vectors in runs {
+            let firsts = Vec::from_iter(vectors.into_iter().flat_map(|vector| vector.values.into_iter().take(8)));
+            assert_within(1e-4, &firsts, &list(&case["first_eight"]));
+        }
+    }
+}
+
+#[test]
+fn whisper_gives_the_logits_of_transformers_and_its_text_of_a_speech_alone_and_repeated() {
+    let Some(speech) = shared_data("data/jfk.flac").filter(|_| tefra_tests::device() == device()) else { return };
+    let case = read_json("peers/published_encoders.json")["speech"].take();
+    let Some(model) = model_of(&case) else { return };
+    let sines = (Tensor::arange(80 * 3000, &device()).to_dtype(DType::F32) % 100).sin().reshape([1, 80, 3000]);
+    assert_within(1e-4, &floats(&no_grad(|| model.forward(&sines)))[..8], &list(&case["first_eight"]));
+
+    assert_eq!(model.transcribe(&speech).unwrap().text, case["alone"]);
+    let repeated = Audio::new(Audio::open(&speech, 16_000).unwrap().samples().repeat(4), 16_000);
+    assert_eq!(model.transcribe_with(&repeated, None, |_| {}).unwrap().text, case["four_times"]);
 }

@@ -49,8 +49,12 @@ fn what_the_lower_rate_cannot_hold_is_filtered_out() {
 fn a_damaged_recording_is_an_error_that_names_it() {
     let folder = tempfile::tempdir().unwrap();
     let original = |name: &str| fs::read(tiny_folder("recordings").join(name)).unwrap();
-    let mut flipped = original("tone.flac");
-    flipped[7000] ^= 1;
+    let flipped = |name: &str| {
+        let mut contents = original(name);
+        let late = contents.len() * 3 / 4;
+        contents[late] ^= 1;
+        contents
+    };
     for (name, contents, words) in [
         ("empty.wav", Vec::new(), "expected WAV, FLAC, MP3 or Ogg"),
         ("text.mp3", b"not audio".to_vec(), "expected WAV, FLAC, MP3 or Ogg"),
@@ -59,10 +63,30 @@ fn a_damaged_recording_is_an_error_that_names_it() {
         ("cut.wav", original("tone.wav")[..6000].to_vec(), "cut short"),
         ("cut.flac", original("tone.flac")[..6000].to_vec(), "cut short"),
         ("cut.mp3", original("tone.mp3")[..2500].to_vec(), "cut short"),
-        ("flipped.flac", flipped, "damaged"),
+        ("cut.ogg", original("pages.ogg")[..original("pages.ogg").len() - 9].to_vec(), "cut short"),
+        ("flipped.flac", flipped("tone.flac"), "damaged"),
+        ("flipped.ogg", flipped("pages.ogg"), "damaged"),
         ("opus.ogg", original("opus.ogg"), "Opus"),
     ] {
         assert_says(Audio::open(written(&folder, name, contents), RATE), &[name, words]);
+    }
+}
+
+#[test]
+fn joined_files_a_missing_header_and_a_tag_lose_no_samples() {
+    let (folder, original) =
+        (tempfile::tempdir().unwrap(), |name: &str| fs::read(tiny_folder("recordings").join(name)).unwrap());
+    let mp3 = original("tone.mp3");
+    let second_frame = 1 + mp3[1..].windows(2).position(|bytes| bytes == &mp3[..2]).unwrap();
+    for (name, contents, seconds) in [
+        ("two.mp3", mp3.repeat(2), 1.0),
+        ("bare.mp3", mp3[second_frame..].repeat(3), 1.5),
+        ("two.ogg", original("tone.ogg").repeat(2), 1.0),
+        ("tag.flac", [&original("tone.flac"), &b"TAG"[..], &[0; 125]].concat(), 0.5),
+    ] {
+        // Where no header counts an encoder's padding, it stays.
+        let found = Audio::open(written(&folder, name, contents), RATE).unwrap().seconds();
+        assert!((seconds..1.15 * seconds).contains(&found), "{name}: {found}");
     }
 }
 
@@ -142,4 +166,15 @@ fn whisper_learns_its_transcripts_whole_or_with_adapters_and_keeps_them_when_sav
         written(&folder, "table.csv", format!("file,text\nlow.wav,low\n{row}\n"));
         assert_says(recipe.start(&device()), &["table.csv", "line 3", words]);
     }
+}
+
+#[test]
+fn a_run_on_recordings_is_rehearsed_and_shared_with_a_rank_that_has_none() {
+    let folder = tempfile::tempdir().unwrap();
+    written(&folder, "low.wav", wav(&tone(200.0, 9000, RATE), 16_000));
+    let data = written(&folder, "table.csv", "file,text\nlow.wav,a\nlow.wav,b c\nlow.wav,d\n");
+    let recipe =
+        Recipe::new("fine-tune").fine_tune(tiny_folder("whisper")).data(&data).test_data(&data).batch_size(2).steps(2);
+    assert!(recipe.fit(&tefra::machine::Machine::load("h200").unwrap()).unwrap().fit.fits);
+    assert_two_ranks_train_as_one(&recipe);
 }

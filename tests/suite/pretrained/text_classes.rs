@@ -165,3 +165,15 @@ fn whole_numbers_that_count_up_are_classes_and_others_are_quantities() {
     );
     assert_says(targets(["1", "2", "x", "3"].map(String::from).into()), &["line 4", "is not a number"]);
 }
+
+#[test]
+fn a_run_on_texts_is_shared_with_a_rank_that_has_none() {
+    let folder = copy_of("bert");
+    let mut config = read_json(folder.path().join("config.json"));
+    ["hidden_dropout_prob", "attention_probs_dropout_prob"].into_iter().for_each(|key| config[key] = json!(0));
+    written(&folder, "config.json", config.to_string());
+    let data = written(&folder, "table.csv", "text,kind\na,ant\nb c,bee\nd,cat\n");
+    assert_two_ranks_train_as_one(
+        &recipe("bert", &data).fine_tune(folder.path()).test_data(&data).batch_size(2).steps(2),
+    );
+}

@@ -24,6 +24,9 @@ pub trait Variant: Debug + Send + Sync + 'static {
     const POOLS_PATCHES: bool;
 
     fn read(config: &Config) -> Result<(Sizes, LayerNames)>;
+
+    /// See [`WeightLayout::module_name`].
+    fn module_name(stored: &str) -> Option<String>;
 }
 
 /// A model of pre-norm layers over a class token and an image's patches. Each family has its name for it, such as
@@ -77,7 +80,7 @@ impl<V: Variant> Model for VisionEncoder<V> {
     }
 
     fn layout(&self) -> WeightLayout {
-        layout(V::PREFIX)
+        WeightLayout { module_name: V::module_name, ..layout(V::PREFIX) }
     }
 
     fn config(&self) -> Value {

@@ -11,7 +11,8 @@ use tefra::Result;
 use tefra_datasets::{ReadOptions, TextTable};
 
 pub use self::images::ImageEmbeddings;
-pub use self::texts::TextEmbeddings;
+pub use self::pairs::fine_tuning as pair_fine_tuning;
+pub use self::texts::{OPTIONAL_FILES, TextEmbeddings};
 use super::text_inputs::TextOutput;
 use crate::error::invalid;
 use crate::pretrained::Pretrained;
@@ -26,7 +27,7 @@ pub struct EmbeddingVector {
     pub line: Option<usize>,
     /// The vector.
     pub values: Vec<f32>,
-    /// What was skipped, inferred or cut, of this input or of those after it.
+    /// What was skipped, inferred or cut, in reading any of the inputs. Each note comes once.
     pub notes: Vec<String>,
 }
 

@@ -108,7 +108,8 @@ fn accuracy<E: Embedder>(
             return Ok(None);
         }
         if group % world.ranks() == world.rank() {
-            let batch = pairs.batch(&Vec::from_iter(order.iter().copied().skip(group).step_by(groups)), &network.device())?;
+            let batch =
+                pairs.batch(&Vec::from_iter(order.iter().copied().skip(group).step_by(groups)), &network.device())?;
             let (logits, places) = network.infer(|| batch.logits(task, network));
             let choices = batch.is_also_right.logical_not().to_dtype(DType::F32).sum(1);
             read_finite(&logits.amax(..))?;
@@ -144,8 +145,10 @@ pub fn fine_tuning<E: Embedder>() -> Preset {
 
 fn start<E: Embedder>(mut setup: RecipeSetup<'_>) -> Result<RecipeRun> {
     let RecipeSetup { options, world, device, .. } = setup;
-    let mut task = setup.base_task::<E>()?.expect("fine-tuning has a model").clone();
     let mut model = setup.base.take().expect("fine-tuning has a model");
+    let has_head =
+        || invalid("a classifier of images is trained on a folder of classes; pairs need a checkpoint without a head");
+    let mut task = model.task_as::<E>().ok_or_else(has_head)?.clone();
     if options.accumulate.is_some_and(|batches| batches > 1) {
         return Err(invalid("--accumulate does not apply to pairs, whose loss compares all the rows of a batch"));
     }

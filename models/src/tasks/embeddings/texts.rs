@@ -22,7 +22,8 @@ use crate::train::{Preset, RecipeOptions};
 const TRANSFORMER_CONFIG: &str = "sentence_bert_config.json";
 const MODEL_CONFIG: &str = "config_sentence_transformers.json";
 const COMPANIONS: [&str; 4] = [MODULES, POOLING_CONFIG, TRANSFORMER_CONFIG, MODEL_CONFIG];
-const OPTIONAL_FILES: [&str; 7] = {
+/// sentence-transformers would take these for a classifier's too.
+pub const OPTIONAL_FILES: [&str; 7] = {
     let [config, special, added] = TOKENIZER_SETTINGS;
     [MODULES, POOLING_CONFIG, TRANSFORMER_CONFIG, MODEL_CONFIG, config, special, added]
 };

@@ -8,7 +8,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tefra::Result;
 use tefra::prelude::*;
-use tefra_datasets::{ImageOptions, Images, Preprocessing, ReadOptions};
+use tefra_datasets::{DataKind, ImageOptions, Images, Preprocessing, ReadOptions};
 
 pub use self::recipes::{FINE_TUNING, RECIPES};
 use super::image_processor::{PREPROCESSOR_CONFIG, read_preprocessor};
@@ -18,6 +18,7 @@ use super::{Evaluation, ImageEmbeddings, ModelTask, Part, Prediction};
 use crate::checkpoint::Checkpoint;
 use crate::families::{Model, Network};
 use crate::pretrained::Pretrained;
+use crate::train::{Preset, RecipeOptions};
 
 /// The images that are decoded and classified at once.
 pub const IMAGES_AT_ONCE: usize = 16;
@@ -101,6 +102,13 @@ impl ModelTask for ImageClasses {
         };
         let holds_out_by_position = config.choice(HELD_OUT_BY, &[("position", true), ("content", false)])?;
         Ok(Self { preprocessing, labels, holds_out_by_position, preprocessor_file })
+    }
+
+    /// Columns of paths are for pairs, and that recipe says why it cannot be used.
+    fn fine_tuning(options: &RecipeOptions) -> Option<Preset> {
+        let is_table =
+            options.data.as_ref().is_some_and(|data| DataKind::of(data).is_ok_and(|kind| kind != DataKind::Text));
+        (is_table && options.target.is_none()).then(super::embeddings::pair_fine_tuning::<ImageEmbeddings>)
     }
 
     fn write_config(&self, network: &dyn Model, config: &mut Value) {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tefra::Result;
+use tefra::device::DeviceType;
 use tefra::prelude::*;
 use tefra::ranks::World;
 use tefra_datasets::internal::{listed, try_map};
@@ -106,6 +107,11 @@ impl Listener<'_> {
     }
 
     fn common_language(self, paths: &[PathBuf]) -> Result<u32> {
+        // A rehearsal computes nothing, and its steps are the same in any language.
+        let is_dry = self.network.device().report().device_type == DeviceType::Dry;
+        if let Some(&any) = self.task.tokens.languages.values().next().filter(|_| is_dry) {
+            return Ok(any);
+        }
         let language_of = |path: &PathBuf| {
             let spectrogram = self.short_spectrogram(&Audio::open(path, self.task.log_mel.rate)?);
             Ok(Window::new(self, &spectrogram)?.language().expect("the model has languages"))

@@ -69,9 +69,7 @@ impl Listener<'_> {
                 log_mel.rate
             )));
         }
-        if audio.samples().iter().any(|sample| !sample.is_finite()) {
-            return Err(invalid("a sample of the audio is not a number"));
-        }
+
         let (samples, hop) = (audio.samples(), log_mel.hop_length);
         let peak = (samples.len() > task.window_samples()).then(|| log_mel.peak(audio, &device)).transpose()?;
         let (has_timestamps, frames) = (peak.is_some() || task.tokens.always_has_timestamps, samples.len() / hop);
@@ -81,7 +79,7 @@ impl Listener<'_> {
         while start < frames {
             let length = (frames - start).min(task.window_frames);
             let mut advance = length;
-            if !is_silent(&samples[start * hop..][..length * hop]) {
+            if !is_silent(&samples[start * hop..][..length * hop])? {
                 let spectrogram = match peak {
                     Some(peak) => log_mel
                         .window(audio, start..start + length, peak, &device)
@@ -140,8 +138,11 @@ impl Listener<'_> {
     }
 }
 
-fn is_silent(samples: &[f32]) -> bool {
+fn is_silent(samples: &[f32]) -> Result<bool> {
+    if samples.iter().any(|sample| !sample.is_finite()) {
+        return Err(invalid("a sample of the audio is not a number"));
+    }
     let (least, most) =
         samples.iter().fold((f32::MAX, f32::MIN), |(least, most), &sample| (least.min(sample), most.max(sample)));
-    most - least < SILENCE
+    Ok(most - least < SILENCE)
 }

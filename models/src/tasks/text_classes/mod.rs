@@ -19,7 +19,6 @@ use super::task::unsuited;
 use super::text_inputs::{self, TextInputs, TextOutput, TextPipeline};
 use super::{Evaluation, Guess, ModelTask, Part, Prediction, Score};
 use crate::checkpoint::Checkpoint;
-use crate::checkpoint::tokenizer::TOKENIZER_SETTINGS;
 use crate::error::invalid;
 use crate::families::{Inputs, Model};
 use crate::pretrained::Pretrained;
@@ -180,7 +179,7 @@ impl ModelTask for TextClasses {
     }
 
     fn optional_files(&self) -> &'static [&'static str] {
-        &TOKENIZER_SETTINGS
+        &super::embeddings::OPTIONAL_FILES
     }
 
     fn outputs(&self) -> Option<usize> {
