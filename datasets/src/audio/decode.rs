@@ -39,7 +39,7 @@ pub fn read(path: &Path, rate: usize) -> Result<Store<f32>> {
     if !path.metadata().map_err(|cause| Error::io(path, cause))?.is_file() {
         return Err(Error::io(path, "expected a file, but this is a folder, a pipe or a device"));
     }
-    let file = open_without_tag(path).map_err(|cause| Error::io(path, cause))?;
+    let (file, last_granule) = open_and_read_end(path).map_err(|cause| Error::io(path, cause))?;
     let read = || {
         // In a file that it can seek in, the crate guesses the length of an MP3 that has no header, and stops there.
         let source = MediaSourceStream::new(Box::new(ReadOnlySource::new(file)), Default::default());
@@ -47,7 +47,7 @@ pub fn read(path: &Path, rate: usize) -> Result<Store<f32>> {
             symphonia::default::get_probe().probe(&Hint::new(), source, Default::default(), Default::default());
         let unknown = |cause| Error::invalid_file(path, format_args!("{EXPECTED}, but it cannot be read: {cause}"));
         let (mut format, mut decoding) =
-            (format.map_err(unknown)?, Decoding { path, rate, samples: Spool::new(MEMORY) });
+            (format.map_err(unknown)?, Decoding { path, rate, last_granule, samples: Spool::new(MEMORY) });
         // An Ogg file may be a chain of streams.
         while decoding.read_stream(&mut *format)? {}
         if decoding.samples.len() == 0 {
@@ -60,22 +60,25 @@ pub fn read(path: &Path, rate: usize) -> Result<Store<f32>> {
     catch_unwind(AssertUnwindSafe(read)).unwrap_or_else(contradictory)
 }
 
-/// All but an ID3v1 tag at the end, which would spoil FLAC's last frame.
-fn open_without_tag(path: &Path) -> io::Result<Take<File>> {
-    const TAG_BYTES: u64 = 128;
+/// All but an ID3v1 tag at the end, which would spoil FLAC's last frame; and the samples that a last page of Ogg counts.
+fn open_and_read_end(path: &Path) -> io::Result<(Take<File>, Option<u64>)> {
+    const TAG_BYTES: usize = 128;
+    const LARGEST_PAGE: usize = 1 << 16;
     let mut file = File::open(path)?;
-    let mut length = file.metadata()?.len();
-    file.seek(SeekFrom::Start(length.saturating_sub(TAG_BYTES)))?;
-    if length > TAG_BYTES && read_up_to(&mut file, 3)? == b"TAG" {
-        length -= TAG_BYTES;
-    }
+    let length = file.metadata()?.len();
+    file.seek(SeekFrom::Start(length.saturating_sub(LARGEST_PAGE as u64)))?;
+    let end = read_up_to(&mut file, LARGEST_PAGE)?;
+    let has_tag = end.last_chunk::<TAG_BYTES>().is_some_and(|tag| tag.starts_with(b"TAG"));
+    let last_page = end.windows(14).rfind(|header| header.starts_with(b"OggS\0"));
+    let granule = last_page.and_then(<[u8]>::last_chunk).map(|&bytes| u64::from_le_bytes(bytes));
     file.rewind()?;
-    Ok(file.take(length))
+    Ok((file.take(length.saturating_sub(if has_tag { TAG_BYTES as u64 } else { 0 })), granule))
 }
 
 struct Decoding<'a> {
     path: &'a Path,
     rate: usize,
+    last_granule: Option<u64>,
     samples: Spool<f32>,
 }
 
@@ -144,7 +147,9 @@ impl Decoding<'_> {
 
         let frame_bytes = codec.channels.as_ref().map_or(0, |all| all.count()) as u64
             * u64::from(codec.bits_per_sample.unwrap_or(0) / 8);
-        let claimed = track.num_frames.filter(|claimed| claimed.saturating_mul(frame_bytes) < UNKNOWN_LENGTH_BYTES);
+        let counted = self.last_granule.filter(|_| codec.codec == CODEC_ID_VORBIS && !has_more);
+        let claimed =
+            counted.or(track.num_frames).filter(|claimed| claimed.saturating_mul(frame_bytes) < UNKNOWN_LENGTH_BYTES);
         let [claimed, found] = [claimed.unwrap_or(0) as f64, frames as f64].map(|frames| frames / rate as f64);
         if found + SLACK_SECONDS < claimed {
             let cause =
