@@ -12,6 +12,7 @@ use tefra_datasets::{DataKind, Dataset, ReadOptions, Splits, TextTable};
 
 use super::Part;
 use crate::checkpoint::Config;
+use crate::families::Dinov2;
 use crate::pretrained::Pretrained;
 use crate::train::{RecipeOptions, RecipeSetup};
 
@@ -167,6 +168,8 @@ pub fn transformer_rate(model: &Pretrained, options: &RecipeOptions) -> Option<f
     let width = model.named_parameters().iter().find(|(path, _)| is_norm(path))?.1.numel();
     Some(match width {
         _ if options.lora.is_some() => 1e-3,
+        // At the others' rates it forgets its features within a few steps.
+        _ if model.downcast_ref::<Dinov2>().is_some() => 1e-5,
         ..=512 if model.tokenizer().is_some() => 2e-4,
         ..=768 => 5e-5,
         _ => 2e-5,
