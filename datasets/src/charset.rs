@@ -10,7 +10,7 @@ use encoding_rs::{DecoderResult, Encoding, UTF_8};
 use serde::{Deserialize, Serialize};
 use tefra::{Error, Result};
 
-use crate::files::read_up_to;
+use crate::files::{read_up_to, regular_file_length};
 use crate::messages::{invalid, quoted};
 
 const PIECE_BYTES: usize = 1 << 16;
@@ -77,15 +77,12 @@ pub struct TextFile {
 
 impl TextFile {
     pub fn open(path: &Path, encoding: TextEncoding) -> Result<Self> {
-        let metadata = path.metadata().map_err(|cause| Error::io(path, cause))?;
-        if !metadata.is_file() {
-            return Err(Error::io(path, "expected a file, but this is a folder, a pipe or a device"));
-        }
+        let bytes = regular_file_length(path).map_err(|cause| Error::io(path, cause))?;
         let start = File::open(path).and_then(|file| read_up_to(file, 64)).map_err(|cause| Error::io(path, cause))?;
         if let Some(advice) = other_format(&start) {
             return Err(Error::invalid_file(path, format_args!("expected text, but this is {advice}")));
         }
-        Ok(Self { path: path.into(), encoding, bytes: metadata.len(), has_returns: false.into() })
+        Ok(Self { path: path.into(), encoding, bytes, has_returns: false.into() })
     }
 
     /// Gives the whole text, in order.

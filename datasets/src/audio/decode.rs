@@ -16,7 +16,7 @@ use symphonia::core::units::Duration;
 use tefra::{Error, Result};
 
 use super::resample::Resampling;
-use crate::files::read_up_to;
+use crate::files::{read_up_to, regular_file_length};
 use crate::messages::invalid;
 use crate::spool::{Spool, Store};
 
@@ -35,9 +35,6 @@ const EXPECTED: &str = "expected WAV, FLAC, MP3 or Ogg Vorbis";
 pub fn read(path: &Path, rate: usize) -> Result<Store<f32>> {
     if !RATES.contains(&rate) {
         return Err(invalid(format_args!("the rate is to be {rate} Hz; expected {RATES:?}")));
-    }
-    if !path.metadata().map_err(|cause| Error::io(path, cause))?.is_file() {
-        return Err(Error::io(path, "expected a file, but this is a folder, a pipe or a device"));
     }
     let (file, last_granule) = open_and_read_end(path).map_err(|cause| Error::io(path, cause))?;
     let read = || {
@@ -64,8 +61,8 @@ pub fn read(path: &Path, rate: usize) -> Result<Store<f32>> {
 fn open_and_read_end(path: &Path) -> io::Result<(Take<File>, Option<u64>)> {
     const TAG_BYTES: usize = 128;
     const LARGEST_PAGE: usize = 1 << 16;
+    let length = regular_file_length(path)?;
     let mut file = File::open(path)?;
-    let length = file.metadata()?.len();
     file.seek(SeekFrom::Start(length.saturating_sub(LARGEST_PAGE as u64)))?;
     let end = read_up_to(&mut file, LARGEST_PAGE)?;
     let has_tag = end.last_chunk::<TAG_BYTES>().is_some_and(|tag| tag.starts_with(b"TAG"));

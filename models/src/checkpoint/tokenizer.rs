@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use tefra::{Error, Result};
 use tefra_datasets::{ChatTemplate, Tokenizer};
 
-use super::{Checkpoint, Config};
+use super::{Checkpoint, Companions, Config};
 
 pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
@@ -92,6 +92,12 @@ impl Checkpoint<'_> {
         });
         ChatTemplate::new(&source, tokens).map(Some).map_err(|error| Error::invalid_file(&path, error))
     }
+}
+
+/// What a task saves of a tokenizer and the files beside it.
+pub fn tokenizer_files<'a>(tokenizer: &'a Tokenizer, companions: &'a Companions) -> Vec<(&'static str, &'a [u8])> {
+    let companions = companions.iter().map(|(&name, contents)| (name, &contents[..]));
+    [(TOKENIZER, tokenizer.json().as_bytes())].into_iter().chain(companions).collect()
 }
 
 /// Makes a token one that text is cut at. It is a string, or an object with its `content` and flags. One that is there

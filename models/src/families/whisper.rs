@@ -261,8 +261,8 @@ impl DecoderLayer {
             causal = causal.valid_keys(cache.len());
         }
         let x = x + self.dropout.forward(&self.self_attn.attend(&normed, &seen, causal));
-        let heard = self.encoder_attn.attend(&self.encoder_attn_layer_norm.forward(&x), audio, Attention::new());
-        let x = x + self.dropout.forward(&heard);
+        let cross = self.encoder_attn.attend(&self.encoder_attn_layer_norm.forward(&x), audio, Attention::new());
+        let x = x + self.dropout.forward(&cross);
         &x + self.dropout.forward(&self.mlp.forward(&self.final_layer_norm.forward(&x)))
     }
 }

@@ -12,6 +12,7 @@ use tefra_datasets::{DataKind, Dataset, ReadOptions, Splits, TextTable};
 
 use super::Part;
 use crate::checkpoint::Config;
+use crate::error::other_held_out;
 use crate::families::Dinov2;
 use crate::pretrained::Pretrained;
 use crate::train::{RecipeOptions, RecipeSetup};
@@ -93,9 +94,7 @@ impl TrainedOn {
         }
         let [_, rows] = table.split()?;
         if this.is_some_and(|this| this.held_out != Some(checksum_of(table, &rows))) {
-            let cause = "its held-out tenth is not what this model was validated on, and may have been trained on; \
-                         give the file as it was then, or measure a new one whole, without --held-out";
-            return Err(Error::invalid_file(source, cause));
+            return Err(other_held_out(source));
         }
         Ok(rows)
     }

@@ -11,9 +11,9 @@ use tefra_datasets::{Dataset, EncodedTexts, ReadOptions, TextEncoder, TextInput,
 
 use super::task::unsuited;
 use super::{ModelTask, TextClasses, TextEmbeddings};
-use crate::checkpoint::tokenizer::{TOKENIZER, TOKENIZER_CONFIG, TOKENIZER_SETTINGS};
+use crate::checkpoint::tokenizer::{TOKENIZER_CONFIG, TOKENIZER_SETTINGS, tokenizer_files};
 use crate::checkpoint::{Checkpoint, Companions};
-use crate::error::{check_finite, invalid};
+use crate::error::{check_context, check_finite, check_ids, invalid};
 use crate::families::Model;
 use crate::pretrained::Pretrained;
 
@@ -66,16 +66,13 @@ impl TextInputs {
         inputs.ok_or_else(|| unsuited(action, "whole texts, such as a BERT", task))
     }
 
-    pub fn files(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
-        let companions = self.companions.iter().map(|(&name, contents)| (name, &contents[..]));
-        [(TOKENIZER, self.tokenizer.json().as_bytes())].into_iter().chain(companions)
+    pub fn files(&self) -> Vec<(&'static str, &[u8])> {
+        tokenizer_files(&self.tokenizer, &self.companions)
     }
 
     /// Truncates to this length from now on, in `transformers` too.
     pub fn set_max_length(&mut self, tokens: usize, network: &dyn Model) -> Result<()> {
-        if let Some(longest) = network.context().filter(|&longest| tokens > longest) {
-            return Err(invalid(format!("the context is {tokens}, but the model sees at most {longest} tokens")));
-        }
+        check_context(tokens, network.context().unwrap_or(usize::MAX))?;
         let parse = |json: &[u8]| {
             serde_json::from_slice::<Value>(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)).map_err(invalid)
         };
@@ -106,12 +103,7 @@ pub fn encode(
 ) -> Result<EncodedTexts> {
     let texts = encoder.encode(inputs)?;
     let known = network.token_embedding().map_or(usize::MAX, |tokens| tokens.weight().shape()[0]);
-    match texts.largest_id().filter(|&id| id as usize >= known) {
-        Some(id) => {
-            Err(invalid(format!("a text has token {id}, but the model has only {known}; is this its tokenizer?")))
-        }
-        None => Ok(texts),
-    }
+    check_ids(texts.largest_id(), known).map(|()| texts)
 }
 
 /// The start of a note about inputs that were too long.

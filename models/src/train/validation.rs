@@ -3,6 +3,7 @@
 use tefra::Result;
 use tefra::optim::Goal;
 use tefra::prelude::*;
+use tefra::ranks::World;
 
 use super::Training;
 use crate::error::invalid;
@@ -59,6 +60,28 @@ impl ValidationPass<'_> {
     /// Every how many of `count` things to take, for a sample of at most about `most`.
     pub fn stride(&self, count: usize, most: usize) -> usize {
         if self.is_whole { 1 } else { count.div_ceil(most).max(1) }
+    }
+
+    /// The sums of two figures over every `stride`-th of `count` items, which the ranks take in turn; `None` if the pass was stopped.
+    pub fn sum_among(
+        &mut self,
+        world: &World,
+        count: usize,
+        stride: usize,
+        figures_of: impl Fn(usize) -> Result<[f64; 2]>,
+    ) -> Result<Option<[f64; 2]>> {
+        let mut sums = [0.0; 2];
+        for (turn, item) in (0..count).step_by(stride).enumerate() {
+            if turn % world.ranks() == 0 && self.stops_at(item, count)? {
+                return Ok(None);
+            }
+            if turn % world.ranks() == world.rank() {
+                let [first, second] = figures_of(item)?;
+                sums = [sums[0] + first, sums[1] + second];
+            }
+        }
+        world.sum_each(&mut sums)?;
+        Ok(Some(sums))
     }
 
     pub fn stops_at(&mut self, done: usize, count: usize) -> Result<bool> {

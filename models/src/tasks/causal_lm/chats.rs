@@ -10,8 +10,8 @@ use tefra_datasets::{ChatReader, Dataset, Loader, PackedBatch, PackedRows, Split
 
 use super::perplexity::unigram_baseline;
 use super::recipes::{adapt, optimizer};
-use super::{CausalLm, LanguageModel, check_context};
-use crate::error::{invalid, read_finite};
+use super::{CausalLm, LanguageModel};
+use crate::error::{check_context, invalid, other_held_out, read_finite};
 use crate::families::{Inputs, Model};
 use crate::pretrained::Pretrained;
 use crate::tasks::{Baseline, Evaluation, Part, Score};
@@ -69,9 +69,7 @@ impl CausalLm {
             Part::HeldOut => reader.open(source).map(|data| (data.test, data.notes))?,
         };
         if part == Part::HeldOut && self.held_out.is_some_and(|checksum| checksum != rows.checksum() as u32) {
-            let cause = "its held-out tenth is not what this model was validated on, and may have been trained on; \
-                         give the file as it was then, or measure a new one whole, without --held-out";
-            return Err(Error::invalid_file(source, cause));
+            return Err(other_held_out(source));
         }
         model.check_ids(rows.largest_id())?;
         let loss = mean_loss(model.network, &rows, &World::alone(), &mut ValidationPass::whole())?;
@@ -84,26 +82,17 @@ fn baseline(rows: &PackedRows) -> Baseline {
     unigram_baseline(&Vec::from_iter(rows.targets()))
 }
 
-/// The ranks take the rows in turn.
 fn mean_loss(network: &dyn Model, rows: &PackedRows, world: &World, pass: &mut ValidationPass) -> Result<Option<f64>> {
     if rows.is_empty() {
         return Err(invalid(
             "nothing is held out, since all the examples have one prompt; name other data with --test-data",
         ));
     }
-    let mut sums = [0.0; 2];
-    for (turn, row) in (0..rows.len()).step_by(pass.stride(rows.tokens(), SAMPLED_TOKENS)).enumerate() {
-        if turn % world.ranks() == 0 && pass.stops_at(row, rows.len())? {
-            return Ok(None);
-        }
-        if turn % world.ranks() == world.rank() {
-            let batch = rows.batch(&[row], &network.device())?;
-            sums =
-                [sums[0] + read_finite(&network.infer(|| summed_loss(network, &batch)))?, sums[1] + batch.count as f64];
-        }
-    }
-    world.sum_each(&mut sums)?;
-    Ok(Some(sums[0] / sums[1]))
+    let sums = pass.sum_among(world, rows.len(), pass.stride(rows.tokens(), SAMPLED_TOKENS), |row| {
+        let batch = rows.batch(&[row], &network.device())?;
+        Ok([read_finite(&network.infer(|| summed_loss(network, &batch)))?, batch.count as f64])
+    })?;
+    Ok(sums.map(|[loss, tokens]| loss / tokens))
 }
 
 pub fn start(mut setup: RecipeSetup<'_>) -> Result<RecipeRun> {

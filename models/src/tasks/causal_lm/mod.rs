@@ -24,9 +24,11 @@ pub use self::recipes::RECIPES;
 pub use self::sampling::Sampling;
 use super::task::unsuited;
 use super::{Evaluation, ModelTask, Part, Score};
-use crate::checkpoint::tokenizer::{ADDED_TOKENS, CHAT_TEMPLATE, SPECIAL_TOKENS_MAP, TOKENIZER, TOKENIZER_CONFIG};
+use crate::checkpoint::tokenizer::{
+    ADDED_TOKENS, CHAT_TEMPLATE, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, tokenizer_files,
+};
 use crate::checkpoint::{Checkpoint, Companions};
-use crate::error::invalid;
+use crate::error::{check_ids, invalid};
 use crate::families::{Model, Network};
 use crate::pretrained::Pretrained;
 
@@ -122,10 +124,7 @@ impl<'a> LanguageModel<'a> {
 
     /// Fails if the model lacks the largest of some ids from a tokenizer.
     fn check_ids(self, largest: Option<u32>) -> Result<()> {
-        let known = self.vocabulary;
-        largest.filter(|&id| id as usize >= known).map_or(Ok(()), |id| {
-            Err(invalid(format!("the text has token {id}, but the model has only {known}; is this its tokenizer?")))
-        })
+        check_ids(largest, self.vocabulary)
     }
 
     /// Such ids, as `[rows, time]`.
@@ -134,13 +133,6 @@ impl<'a> LanguageModel<'a> {
         let ids: Vec<_> = ids.iter().copied().map(i64::from).collect();
         Ok(Tensor::from_slice(&ids, [rows, ids.len() / rows], &self.network.device()))
     }
-}
-
-fn check_context(context: usize, longest: usize) -> Result<()> {
-    if context > longest {
-        return Err(invalid(format!("the context is {context}, but the model sees at most {longest} tokens")));
-    }
-    Ok(())
 }
 
 fn checksum_of(text: &Text) -> u32 {
@@ -216,8 +208,7 @@ impl ModelTask for CausalLm {
     }
 
     fn files(&self) -> Vec<(&'static str, &[u8])> {
-        let companions = self.companions.iter().map(|(&name, contents)| (name, &contents[..]));
-        [(TOKENIZER, self.tokenizer.json().as_bytes())].into_iter().chain(companions).collect()
+        tokenizer_files(&self.tokenizer, &self.companions)
     }
 
     fn optional_files(&self) -> &'static [&'static str] {

@@ -7,8 +7,8 @@ use tefra::prelude::*;
 use tefra_datasets::{DataKind, Loader, Splits, Text, Tokenizer};
 
 use super::perplexity::unigram_baseline;
-use super::{CausalLm, LanguageModel, check_context, checksum_of};
-use crate::error::invalid;
+use super::{CausalLm, LanguageModel, checksum_of};
+use crate::error::{check_context, invalid};
 use crate::families::{Gpt, GptConfig, Inputs, Llama, LlamaConfig, Network};
 use crate::pretrained::Pretrained;
 use crate::tasks::fine_tuning::add_adapters;

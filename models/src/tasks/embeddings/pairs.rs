@@ -89,7 +89,7 @@ impl<E: Embedder> PairBatch<E> {
 }
 
 /// The share of anchors whose nearest candidate is their positive, and that of a random choice. The rows are grouped by their
-/// anchors' digests, since neighbours in a table are often alike. The ranks take the groups in turn.
+/// anchors' digests, since neighbours in a table are often alike.
 fn accuracy<E: Embedder>(
     task: &E,
     network: &dyn Model,
@@ -100,24 +100,18 @@ fn accuracy<E: Embedder>(
     if pairs.len() < 2 {
         return Err(invalid("there are under two pairs to measure on; add more, or name other data with --test-data"));
     }
-    let (groups, mut sums) = (pairs.len().div_ceil(MEASURED_ROWS), [0.0; 2]);
+    let groups = pairs.len().div_ceil(MEASURED_ROWS);
     let mut order = Vec::from_iter(0..pairs.len());
     order.sort_by_key(|&pair| pairs.all.digests[0][pairs.items[pair]]);
-    for group in 0..groups {
-        if group % world.ranks() == 0 && pass.stops_at(group, groups)? {
-            return Ok(None);
-        }
-        if group % world.ranks() == world.rank() {
-            let batch =
-                pairs.batch(&Vec::from_iter(order.iter().copied().skip(group).step_by(groups)), &network.device())?;
-            let (logits, places) = network.infer(|| batch.logits(task, network));
-            let choices = batch.is_also_right.logical_not().to_dtype(DType::F32).sum(1);
-            read_finite(&logits.amax(..))?;
-            sums[0] += read_finite(&logits.argmax(1).eq(places).sum(..))?;
-            sums[1] += read_finite(&choices.reciprocal().sum(..))?;
-        }
-    }
-    world.sum_each(&mut sums)?;
+    let sums = pass.sum_among(world, groups, 1, |group| {
+        let batch =
+            pairs.batch(&Vec::from_iter(order.iter().copied().skip(group).step_by(groups)), &network.device())?;
+        let (logits, places) = network.infer(|| batch.logits(task, network));
+        let choices = batch.is_also_right.logical_not().to_dtype(DType::F32).sum(1);
+        read_finite(&logits.amax(..))?;
+        Ok([read_finite(&logits.argmax(1).eq(places).sum(..))?, read_finite(&choices.reciprocal().sum(..))?])
+    })?;
+    let Some(sums) = sums else { return Ok(None) };
     let [found, guessing] = sums.map(|sum| sum / pairs.len() as f64);
     Ok(Some((found, Baseline { guessing, method: "choosing among the candidates at random", classes: Vec::new() })))
 }

@@ -151,7 +151,11 @@ impl ModelTask for TextEmbeddings {
     }
 
     fn files(&self) -> Vec<(&'static str, &[u8])> {
-        self.inputs.files().chain(self.companions.iter().map(|(&name, contents)| (name, &contents[..]))).collect()
+        self.inputs
+            .files()
+            .into_iter()
+            .chain(self.companions.iter().map(|(&name, contents)| (name, &contents[..])))
+            .collect()
     }
 
     fn optional_files(&self) -> &'static [&'static str] {

@@ -3,7 +3,7 @@
 use tefra::Result;
 use tefra::prelude::*;
 
-use super::Listener;
+use super::Transcriber;
 use super::tokens::SpecialTokens;
 use crate::error::{check_finite, invalid};
 use crate::families::whisper::DecoderCache;
@@ -14,14 +14,14 @@ const UNSURE_LOG_PROBABILITY: f32 = -1.0;
 
 /// An encoded window, with the logits that follow the start token alone.
 pub struct Window<'a> {
-    listener: Listener<'a>,
+    transcriber: Transcriber<'a>,
     cache: DecoderCache,
     first_logits: Vec<f32>,
 }
 
 /// What the model heard in a window.
 #[derive(Default)]
-pub struct Heard {
+pub struct DecodedWindow {
     /// Without the prompt and the end; none if there is no speech.
     pub tokens: Vec<u32>,
     /// Whether the context was full before the end.
@@ -29,15 +29,15 @@ pub struct Heard {
 }
 
 impl<'a> Window<'a> {
-    pub fn new(listener: Listener<'a>, spectrogram: &Tensor) -> Result<Self> {
-        let cache = listener.network.infer(|| listener.whisper.cache_for(spectrogram));
-        let mut window = Self { listener, cache, first_logits: Vec::new() };
-        window.first_logits = window.logits_after(&[listener.task.tokens.start])?;
+    pub fn new(transcriber: Transcriber<'a>, spectrogram: &Tensor) -> Result<Self> {
+        let cache = transcriber.network.infer(|| transcriber.whisper.cache_for(spectrogram));
+        let mut window = Self { transcriber, cache, first_logits: Vec::new() };
+        window.first_logits = window.logits_after(&[transcriber.task.tokens.start])?;
         Ok(window)
     }
 
     fn logits_after(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
-        let Listener { whisper, network, .. } = self.listener;
+        let Transcriber { whisper, network, .. } = self.transcriber;
         let ids = Vec::from_iter(tokens.iter().copied().map(i64::from));
         let ids = Tensor::from_slice(&ids, [1, ids.len()], &network.device());
         let logits = network.infer(|| whisper.next_logits(&ids, &mut self.cache).to_dtype(DType::F32)).to_vec()?;
@@ -47,34 +47,34 @@ impl<'a> Window<'a> {
     /// The likeliest language's token, if the model has any.
     pub fn language(&self) -> Option<u32> {
         let logit = |id: &u32| self.first_logits[*id as usize];
-        self.listener.task.tokens.languages.values().copied().max_by(|a, b| logit(a).total_cmp(&logit(b)))
+        self.transcriber.task.tokens.languages.values().copied().max_by(|a, b| logit(a).total_cmp(&logit(b)))
     }
 
-    pub fn decode(mut self, language: Option<u32>, has_timestamps: bool) -> Result<Heard> {
-        let special = &self.listener.task.tokens;
+    pub fn decode(mut self, language: Option<u32>, has_timestamps: bool) -> Result<DecodedWindow> {
+        let special = &self.transcriber.task.tokens;
         let mut unseen = special.prompt(language, has_timestamps).split_off(1);
-        let room = self.listener.network.context().and_then(|context| context.checked_sub(unseen.len() + 1));
+        let room = self.transcriber.network.context().and_then(|context| context.checked_sub(unseen.len() + 1));
         let room = room.ok_or_else(|| invalid("the model's context is shorter than its prompt"))?;
-        let (mut heard, mut log_probability) = (Heard { tokens: Vec::new(), is_cut: true }, 0.0);
-        while heard.tokens.len() < room {
+        let (mut decoded, mut log_probability) = (DecodedWindow { tokens: Vec::new(), is_cut: true }, 0.0);
+        while decoded.tokens.len() < room {
             let mut logits = if unseen.is_empty() { self.first_logits.clone() } else { self.logits_after(&unseen)? };
-            special.suppress(&heard.tokens, &mut logits);
+            special.suppress(&decoded.tokens, &mut logits);
             if has_timestamps {
-                special.apply_timestamp_rules(&heard.tokens, &mut logits);
+                special.apply_timestamp_rules(&decoded.tokens, &mut logits);
             }
             let best = (1..logits.len()).fold(0, |best, at| if logits[at] > logits[best] { at } else { best });
             log_probability += logits[best] - log_sum_exp(&logits);
             if best as u32 == special.end {
-                heard.is_cut = false;
+                decoded.is_cut = false;
                 break;
             }
-            heard.tokens.push(best as u32);
+            decoded.tokens.push(best as u32);
             unseen = vec![best as u32];
         }
         let no_speech = |id: u32| (self.first_logits[id as usize] - log_sum_exp(&self.first_logits)).exp();
-        let is_unsure = log_probability / ((heard.tokens.len() + 1) as f32) < UNSURE_LOG_PROBABILITY;
+        let is_unsure = log_probability / ((decoded.tokens.len() + 1) as f32) < UNSURE_LOG_PROBABILITY;
         let is_noise = is_unsure && special.no_speech.is_some_and(|id| no_speech(id) > NO_SPEECH_PROBABILITY);
-        Ok(if is_noise { Heard::default() } else { heard })
+        Ok(if is_noise { DecodedWindow::default() } else { decoded })
     }
 }
 

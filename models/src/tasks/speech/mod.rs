@@ -18,7 +18,7 @@ use super::fine_tuning::TrainedOn;
 use super::image_processor::PREPROCESSOR_CONFIG;
 use super::task::unsuited;
 use super::{Evaluation, ModelTask, Part, Score};
-use crate::checkpoint::tokenizer::{TOKENIZER, TOKENIZER_SETTINGS};
+use crate::checkpoint::tokenizer::{TOKENIZER_SETTINGS, tokenizer_files};
 use crate::checkpoint::{Checkpoint, Companions, Config};
 use crate::error::invalid;
 use crate::families::{Model, Whisper};
@@ -46,7 +46,7 @@ pub struct Speech {
 
 /// The task with its network, whose sizes have been checked against it.
 #[derive(Clone, Copy)]
-struct Listener<'a> {
+struct Transcriber<'a> {
     task: &'a Speech,
     whisper: &'a Whisper,
     network: &'a dyn Model,
@@ -74,7 +74,7 @@ impl Pretrained {
         language: Option<&str>,
         mut progress: impl FnMut(f64),
     ) -> Result<Transcript> {
-        self.speech("transcribing")?.listener(self.network())?.transcribe(audio, language, &mut progress)
+        self.speech("transcribing")?.transcriber(self.network())?.transcribe(audio, language, &mut progress)
     }
 
     /// For a model of speech, what makes its input from samples.
@@ -88,7 +88,7 @@ impl Pretrained {
 }
 
 impl Speech {
-    fn listener<'a>(&'a self, network: &'a dyn Model) -> Result<Listener<'a>> {
+    fn transcriber<'a>(&'a self, network: &'a dyn Model) -> Result<Transcriber<'a>> {
         let whisper: &Whisper = network.downcast_ref().ok_or_else(|| invalid("a model of speech needs a Whisper"))?;
         let (needed, given) = (whisper.window_shape(), [self.log_mel.bins, self.window_frames]);
         if needed != given {
@@ -96,7 +96,7 @@ impl Speech {
                 "the model takes spectrograms of {needed:?}, but its preprocessor makes {given:?}"
             )));
         }
-        Ok(Listener { task: self, whisper, network })
+        Ok(Transcriber { task: self, whisper, network })
     }
 
     fn window_samples(&self) -> usize {
@@ -155,8 +155,7 @@ impl ModelTask for Speech {
     }
 
     fn files(&self) -> Vec<(&'static str, &[u8])> {
-        let companions = self.companions.iter().map(|(&name, contents)| (name, &contents[..]));
-        [(TOKENIZER, self.tokenizer.json().as_bytes())].into_iter().chain(companions).collect()
+        tokenizer_files(&self.tokenizer, &self.companions)
     }
 
     fn optional_files(&self) -> &'static [&'static str] {
@@ -171,13 +170,13 @@ impl ModelTask for Speech {
     fn evaluate(&self, network: &dyn Model, source: &Path, part: Part, reading: ReadOptions) -> Result<Evaluation> {
         let trained_on = self.trained_on.as_ref();
         let table = TextTable::open_transcripts(source, &TrainedOn::reading(trained_on, source, reading))?;
-        let (listener, rows) = (self.listener(network)?, TrainedOn::rows(trained_on, source, &table, part)?);
+        let (transcriber, rows) = (self.transcriber(network)?, TrainedOn::rows(trained_on, source, &table, part)?);
         let (mut errors, mut words) = (0, 0);
         for (row, (path, truth)) in table.files(0).zip(table.target_texts()).enumerate() {
             if rows.binary_search(&row).is_ok() {
-                let heard = listener.transcribe(&self.recording(&table, row, &path)?, None, &mut |_| {})?.text;
-                let [truth, heard] = [truth, &heard].map(word_errors::words);
-                (errors, words) = (errors + word_errors::edit_distance(&truth, &heard), words + truth.len());
+                let hypothesis = transcriber.transcribe(&self.recording(&table, row, &path)?, None, &mut |_| {})?.text;
+                let [truth, hypothesis] = [truth, &hypothesis].map(word_errors::words);
+                (errors, words) = (errors + word_errors::edit_distance(&truth, &hypothesis), words + truth.len());
             }
         }
         if words == 0 {

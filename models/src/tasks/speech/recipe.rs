@@ -12,7 +12,7 @@ use tefra_datasets::internal::{listed, try_map};
 use tefra_datasets::{Audio, DataKind, Dataset, Loader, ReadOptions, Splits, TextTable};
 
 use super::decode::Window;
-use super::{Listener, Speech};
+use super::{Speech, Transcriber};
 use crate::error::{invalid, read_finite};
 use crate::families::{Inputs, Model};
 use crate::tasks::fine_tuning::{Subset, add_adapters, default_steps, divide, linear_adamw};
@@ -54,7 +54,7 @@ struct SpeechBatch {
     count: usize,
 }
 
-impl Listener<'_> {
+impl Transcriber<'_> {
     /// Reads every recording once, so that a bad one is found before the first step. The language is found unless it is known.
     fn recordings(
         self,
@@ -163,36 +163,27 @@ impl Speech {
     }
 }
 
-/// The ranks take the recordings in turn.
 fn mean_loss(
     network: &dyn Model,
     data: &Subset<Recordings>,
     world: &World,
     pass: &mut ValidationPass,
 ) -> Result<Option<f64>> {
-    let mut sums = [0.0; 2];
-    for (turn, row) in (0..data.len()).step_by(pass.stride(data.len(), SAMPLED_RECORDINGS)).enumerate() {
-        if turn % world.ranks() == 0 && pass.stops_at(row, data.len())? {
-            return Ok(None);
-        }
-        if turn % world.ranks() == world.rank() {
-            let batch = data.batch(&[row], &network.device())?;
-            sums[0] += read_finite(&network.infer(|| data.all.task.summed_loss(network, &batch)))?;
-            sums[1] += batch.count as f64;
-        }
-    }
-    world.sum_each(&mut sums)?;
-    Ok(Some(sums[0] / sums[1]))
+    let sums = pass.sum_among(world, data.len(), pass.stride(data.len(), SAMPLED_RECORDINGS), |row| {
+        let batch = data.batch(&[row], &network.device())?;
+        Ok([read_finite(&network.infer(|| data.all.task.summed_loss(network, &batch)))?, batch.count as f64])
+    })?;
+    Ok(sums.map(|[loss, tokens]| loss / tokens))
 }
 
 fn start(mut setup: RecipeSetup<'_>) -> Result<RecipeRun> {
     let RecipeSetup { options, world, device, .. } = setup;
     let mut model = setup.base.take().expect("fine-tuning has a model");
     let task = model.speech("training on recordings")?.clone();
-    let (listener, mut language) =
-        (task.listener(model.network())?, task.tokens.language(options.language.as_deref())?);
+    let (transcriber, mut language) =
+        (task.transcriber(model.network())?, task.tokens.language(options.language.as_deref())?);
     let (Splits { train, test, notes, .. }, trained_on) =
-        divide(&setup, options.target.as_ref(), |path, reading| listener.recordings(path, reading, &mut language))?;
+        divide(&setup, options.target.as_ref(), |path, reading| transcriber.recordings(path, reading, &mut language))?;
 
     let batch_size = setup.batch_size_or(BATCH_SIZE, train.len(), "recordings")?;
     let steps_per_epoch = train.len().div_ceil(batch_size);

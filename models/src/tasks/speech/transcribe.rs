@@ -4,7 +4,7 @@ use tefra::Result;
 use tefra::prelude::*;
 use tefra_datasets::Audio;
 
-use super::Listener;
+use super::Transcriber;
 use super::decode::Window;
 use crate::error::invalid;
 
@@ -46,7 +46,7 @@ struct Span<'a> {
     tokens: &'a [u32],
 }
 
-impl Listener<'_> {
+impl Transcriber<'_> {
     /// A recording that fits one window, which silence fills.
     pub(super) fn short_spectrogram(self, audio: &Audio) -> Tensor {
         let mut samples = audio.samples().to_vec();
@@ -88,11 +88,11 @@ impl Listener<'_> {
                 };
                 let window = Window::new(self, &spectrogram)?;
                 let supposed = language.or(window.language());
-                let heard = window.decode(supposed, has_timestamps)?;
+                let decoded = window.decode(supposed, has_timestamps)?;
                 // Music or noise before the speech says nothing of its language.
-                language = if heard.tokens.is_empty() { language } else { supposed };
-                let (spans, ended) = self.spans(&heard.tokens, length, peak.is_some());
-                if heard.is_cut && ended == length {
+                language = if decoded.tokens.is_empty() { language } else { supposed };
+                let (spans, ended) = self.spans(&decoded.tokens, length, peak.is_some());
+                if decoded.is_cut && ended == length {
                     let at = seconds(start);
                     transcript.notes.push(format!(
                         "the text from {at:.0} s on filled the model's context, and may repeat itself or end early"

@@ -175,7 +175,7 @@ impl ModelTask for TextClasses {
     }
 
     fn files(&self) -> Vec<(&'static str, &[u8])> {
-        self.inputs.files().collect()
+        self.inputs.files()
     }
 
     fn optional_files(&self) -> &'static [&'static str] {
