@@ -109,6 +109,8 @@ void main() {
     to_shared(stage);
     TIMER_STOP(load);
     float a[THREAD_M] = a_at(stage, 0u), b[THREAD_N] = b_at(stage, 0u);
+    // RADV peels off every turn whose exit it can work out, whatever the hint, and takes minutes over a long K.
+    uint hidden_end = end + floatBitsToUint(hidden_zero());
     [[dont_unroll]] do {
         // The last K step prefetches too, needlessly: a branch would keep the compiler from spreading the loads.
         next += TILE_K;
@@ -130,7 +132,7 @@ void main() {
         TIMER_START(multiply);
         advance(a, b, a_at(stage, 0u), b_at(stage, 0u));
         TIMER_STOP(multiply);
-    } while (!ONE_K_STEP && next < end);
+    } while (!ONE_K_STEP && next < hidden_end);
 
     // The epilogue is printed for IN_FLIGHT rows only. The accumulators shift up, as registers cannot be indexed.
     TIMER_START(epilogue);

@@ -85,8 +85,10 @@ fn define_sizes(source: &mut ShaderBuilder<'_>, attention: &Attention) {
     let dropout = attention.dropout.is_some().into();
     source.constants([("BOOLEAN", 1), ("ADDITIVE", 2), ("MASK", mask), ("DROPOUT", dropout)]);
     source.define("CAUSAL", attention.causal);
-    // A kernel for all sizes is needed at once, so its loops stay loops wherever they can.
-    let hints = if source.sizes == SizeMode::Specialized { ["[[unroll]]", ""] } else { ["[[dont_unroll]]"; 2] };
+    // A kernel for all sizes is needed at once, so its loops stay loops wherever they can. Unrolled ones take
+    // more registers too.
+    let unrolls = source.sizes == SizeMode::Specialized && !source.limits.is_short_of_registers();
+    let hints = if unrolls { ["[[unroll]]", ""] } else { ["[[dont_unroll]]"; 2] };
     for (name, hint) in ["LOOP(counter, count)", "K_LOOP(counter, count)"].into_iter().zip(hints) {
         source.define(name, format!("{hint} for (uint counter = 0u; counter < (count); ++counter)"));
     }

@@ -8,7 +8,7 @@ use crate::source::{LaunchConfig, ShaderBuilder};
 use crate::template::glsl;
 
 /// The most pixels of which a thread holds vectors.
-const MAX_VECTORS: usize = 20;
+const MAX_VECTORS: [usize; 2] = [20, 10];
 
 pub(crate) fn depthwise(source: &mut ShaderBuilder<'_>, conv: &Depthwise) -> LaunchConfig {
     let (shape, threads) = (conv.shape, source.default_threads().min(128));
@@ -18,10 +18,11 @@ pub(crate) fn depthwise(source: &mut ShaderBuilder<'_>, conv: &Depthwise) -> Lau
         if is_input_grad { (shape.output, shape.input) } else { (shape.input, shape.output) };
     let step = if is_input_grad { 1 } else { stride[1] as usize };
     let span = |pixels: usize| (pixels - 1) * step + ((kernel[1] - 1) * dilation[1]) as usize + 1;
+    let max_vectors = source.by_registers(MAX_VECTORS);
     let is_apt =
-        |&pixels: &usize| source.knows(columns) && columns.is_multiple_of(pixels) && span(pixels) <= MAX_VECTORS;
+        |&pixels: &usize| source.knows(columns) && columns.is_multiple_of(pixels) && span(pixels) <= max_vectors;
     let pixels = [8, 7].into_iter().find(is_apt).unwrap_or(4);
-    let width = if channels.is_multiple_of(VECTOR) && span(pixels) <= MAX_VECTORS { VECTOR } else { 1 };
+    let width = if channels.is_multiple_of(VECTOR) && span(pixels) <= max_vectors { VECTOR } else { 1 };
 
     // The geometry sizes arrays, so it is always compiled in.
     for (name, [height, width]) in

@@ -9,7 +9,7 @@ use crate::source::{LaunchConfig, ShaderBuilder};
 use crate::template::{fill, glsl};
 
 /// The most accumulators that leave a thread enough registers to hold the epilogue's loads during the main loop.
-const MAX_SUMS_BESIDE_LOADS: usize = 16;
+const MAX_SUMS_BESIDE_LOADS: [usize; 2] = [16, 4];
 
 /// How an operand is read. See `include/gemm_operand.glsl`.
 pub(crate) struct OperandLoader {
@@ -71,8 +71,9 @@ pub(crate) fn simt(
     source.constants([("THREAD_M", thread_m), ("THREAD_N", thread_n), ("SLICES", slices), ("IN_FLIGHT", batch)]);
     // A kernel for all sizes is needed at once, so the driver unrolls it only as far as it likes.
     source.define("UNROLL_K", if source.sizes == SizeMode::Specialized { "[[unroll]]" } else { "" });
-    source.define("FETCHES_EARLY", batch == rows && rows * thread_n <= MAX_SUMS_BESIDE_LOADS);
-    source.define("ONE_K_STEP", chunk <= tile.k && source.knows(gemm.k));
+    source.define("FETCHES_EARLY", batch == rows && rows * thread_n <= source.by_registers(MAX_SUMS_BESIDE_LOADS));
+    // With no loop around them, a compiler hoists all the reads of shared memory, which takes many registers.
+    source.define("ONE_K_STEP", chunk <= tile.k && source.knows(gemm.k) && !source.limits.is_short_of_registers());
     let even_k = chunk.is_multiple_of(tile.k) && gemm.k.is_multiple_of(tile.k);
     source.define("EVEN_K", even_k && source.knows(gemm.k));
 
@@ -108,11 +109,10 @@ pub(crate) fn simt(
 /// Of a thread's `rows` of `columns` results, those whose epilogues are unrolled together. More hide the latency of the
 /// epilogue's loads; fewer need fewer registers and compile sooner.
 pub(crate) fn groups_in_flight(source: &ShaderBuilder<'_>, columns: usize, rows: usize) -> usize {
-    const LOADED: usize = 48;
     const INSTRUCTIONS: usize = 640;
     let expr = &source.step.expr;
     let loads = expr.iter().filter(|instr| instr.kind.access().is_some()).count().max(1);
-    let most = (LOADED / loads).min(INSTRUCTIONS / expr.len()) / columns;
+    let most = (source.by_registers([48, 8]) / loads).min(INSTRUCTIONS / expr.len()) / columns;
     match source.sizes {
         SizeMode::RunTime => 1,
         SizeMode::Specialized => 1 << most.clamp(1, rows).ilog2(),

@@ -8,7 +8,7 @@ use crate::source::{LaunchConfig, ShaderBuilder};
 use crate::template::{fill, glsl};
 
 /// The most vectors of partial sums that a thread holds by choice: the expression is unrolled for each.
-const MAX_VECTORS: usize = 8;
+const MAX_VECTORS: [usize; 2] = [8, 4];
 
 /// The rows that a workgroup takes side by side when they are adjacent in memory: one cache line of `f32`.
 const ROWS_ACROSS: usize = 32;
@@ -34,7 +34,7 @@ impl ThreadLayout {
     fn new(source: &ShaderBuilder<'_>, rows: &RowReduction, chunk: usize) -> Self {
         let (step, partials) = (source.step, rows.partials);
         let across = rows.across && step.axes[0] > 1;
-        let mut threads = source.default_threads();
+        let (mut threads, max_vectors) = (source.default_threads(), source.by_registers(MAX_VECTORS));
         // Short rows gain too little from vectors to be worth a second kernel for all sizes.
         let fewest = if source.sizes == SizeMode::RunTime { 8 * VECTOR } else { VECTOR };
         let are_few = across
@@ -59,7 +59,7 @@ impl ThreadLayout {
         }
         // Each thread may share 16 bytes a row.
         let most = source.limits.workgroup_invocations.min(source.limits.shared_bytes / 16).min(1024) / thread_rows;
-        if are_few && partials <= MAX_VECTORS * most / FEW_ROWS_ACROSS {
+        if are_few && partials <= max_vectors * most / FEW_ROWS_ACROSS {
             row_threads = partials.min(1 << (most / FEW_ROWS_ACROSS).ilog2());
             threads = row_threads * FEW_ROWS_ACROSS.max(64 / row_threads);
         } else if across {
@@ -72,7 +72,7 @@ impl ThreadLayout {
                 true => (source.limits.compute_units * threads * thread_rows).div_ceil(items).next_power_of_two(),
                 false => threads,
             };
-            row_threads = row_threads.min(useful.min(threads / side_by_side).max(partials / MAX_VECTORS));
+            row_threads = row_threads.min(useful.min(threads / side_by_side).max(partials / max_vectors));
             // A wider workgroup wins back the rows that this takes.
             threads = (row_threads * side_by_side).min(1 << most.ilog2()).max(threads);
         }
@@ -179,22 +179,22 @@ fn column_sums(source: &mut ShaderBuilder<'_>) {
 /// How many elements of each partial sum are loaded before the first is used. A kernel that must serve every size takes
 /// one, as it is then compiled sooner.
 fn steps_in_flight(source: &ShaderBuilder<'_>, layout: &ThreadLayout, steps: usize, passes: usize) -> usize {
-    const REGISTERS: usize = 32;
+    let (max_vectors, registers) = (source.by_registers(MAX_VECTORS), source.by_registers([32, 16]));
     // A whole row is worth more registers, since it is then loaded only once.
-    const REGISTERS_FOR_A_ROW: usize = 96;
+    let registers_for_a_row = source.by_registers([96, 32]);
     let loads = source.step.reads().filter(|access| !access.axes[1].is_constant()).count().max(1);
     let per_step = loads * layout.width * layout.vectors;
     match source.sizes {
         SizeMode::RunTime => 1,
         SizeMode::Specialized if !source.knows(source.step.axes[1]) => {
-            (REGISTERS / per_step).min(4 / layout.vectors).max(1)
+            (registers / per_step).min(4 / layout.vectors).max(1)
         }
-        SizeMode::Specialized if layout.vectors * steps <= MAX_VECTORS && per_step * steps <= REGISTERS_FOR_A_ROW => {
+        SizeMode::Specialized if layout.vectors * steps <= max_vectors && per_step * steps <= registers_for_a_row => {
             steps
         }
         // A long row that is passed over again has much to compute, and gains more from other rows beside it.
-        SizeMode::Specialized if steps > 2 * MAX_VECTORS && passes > 1 => (2 / layout.vectors).max(1),
-        SizeMode::Specialized => (REGISTERS / per_step).min(MAX_VECTORS / layout.vectors).clamp(1, steps),
+        SizeMode::Specialized if steps > 2 * max_vectors && passes > 1 => (2 / layout.vectors).max(1),
+        SizeMode::Specialized => (registers / per_step).min(max_vectors / layout.vectors).clamp(1, steps),
     }
 }
 

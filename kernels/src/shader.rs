@@ -72,6 +72,8 @@ pub struct Shader {
     pub in_table: bool,
     /// Workgroups along each axis, within the device's limits.
     pub grid: [u32; 3],
+    /// Whether the grid is dispatched in slices. The push constants then end with the number of a slice's first workgroup.
+    pub is_sliced: bool,
     /// Whether the kernel relies on full subgroups of [`tefra_plan::GpuLimits::subgroup_width`].
     pub full_subgroups: bool,
 }

@@ -72,6 +72,11 @@ impl<'a> ShaderBuilder<'a> {
         self.sizes == SizeMode::Specialized && self.step.is_stable(size)
     }
 
+    /// The first of two budgets, or the second where a thread is short of registers.
+    pub fn by_registers(&self, [ample, short]: [usize; 2]) -> usize {
+        if self.limits.is_short_of_registers() { short } else { ample }
+    }
+
     /// The size of a workgroup whose threads need not be many.
     pub fn default_threads(&self) -> usize {
         if self.limits.workgroup_invocations >= 256 { 256 } else { 128 }
@@ -188,7 +193,8 @@ impl<'a> ShaderBuilder<'a> {
         let mut fields: Vec<_> = std::mem::take(&mut self.parameters).into_iter().enumerate().collect();
         fields.sort_by_key(|(_, parameter)| !is_pair(parameter));
         let bytes: usize = fields.iter().map(|(_, parameter)| parameter.bytes()).sum();
-        let in_table = bytes > self.limits.push_constant_bytes;
+        let is_sliced = self.step.parts > 1;
+        let in_table = bytes + 4 * usize::from(is_sliced) > self.limits.push_constant_bytes;
         let declare = |(number, parameter): &(usize, Parameter)| {
             format!("{} {};", if is_pair(parameter) { "uvec2" } else { "uint" }, field_name(*number, parameter))
         };
@@ -197,6 +203,7 @@ impl<'a> ShaderBuilder<'a> {
         let stores = |size| self.step.stores.iter().any(|store| store.to.dtype.size() == size);
         for (name, on) in [
             ("IN_TABLE", in_table),
+            ("SLICED", is_sliced),
             ("PRESERVES_SPECIAL_FLOATS", self.limits.preserves_special_floats),
             ("STORAGE8", self.limits.storage8 && stores(1)),
             ("STORAGE16", self.limits.storage16 && stores(2)),
@@ -211,6 +218,7 @@ impl<'a> ShaderBuilder<'a> {
             parameters: fields.into_iter().map(|(_, parameter)| parameter).collect(),
             in_table,
             grid,
+            is_sliced,
             full_subgroups: dispatch.subgroup.is_some(),
         })
     }

@@ -36,7 +36,7 @@ fn dense(buffer: u32, dtype: DType, axes: &[usize]) -> Access {
 fn step(kind: KernelKind, axes: &[usize], expr: Vec<(Ty, Kind)>, result: DType) -> Step {
     let stores = vec![Store { value: Reg(expr.len() as u32 - 1), to: dense(0, result, axes), per_row: false }];
     let expr = expr.into_iter().map(|(ty, kind)| Instr { ty, kind }).collect();
-    Step { kind, axes: axes.to_vec(), expr, stores, level: 0, stable_sizes: None }
+    Step { kind, axes: axes.to_vec(), expr, stores, level: 0, stable_sizes: None, parts: 1 }
 }
 
 fn bare(kind: KernelKind, axes: &[usize], result: DType) -> Step {

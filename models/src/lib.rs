@@ -56,6 +56,6 @@ pub use tefra::nn::Lora;
 #[doc(hidden)]
 pub use train::flags;
 pub use train::{
-    LargestBatch, LogValue, Logger, MeanLoss, Metric, Preset, Recipe, RecipeFit, RecipeOptions, RecipeRun, RecipeSetup,
-    SavedRun, Summary, Trainer, Training,
+    LargestBatch, LogValue, Logger, MeanLoss, Metric, Precision, Preset, Recipe, RecipeFit, RecipeOptions, RecipeRun,
+    RecipeSetup, SavedRun, Summary, Trainer, Training,
 };

@@ -30,3 +30,4 @@ mod tensor_cores;
 mod tensors;
 mod trace;
 mod training;
+mod watchdog;

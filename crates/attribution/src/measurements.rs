@@ -104,8 +104,8 @@ impl MetricsPass {
         let complete = CompleteWindow::of(&self.window);
         let mut catalog = Catalog::new(&complete.entries);
         let events = Timeline::new(&self.window, &complete, &mut catalog).events;
-        let times: FxHashMap<_, _> =
-            events.iter().map(|event| ((event.work, event.flush), event.nanoseconds)).collect();
+        let mut times = FxHashMap::<_, f64>::default();
+        events.iter().for_each(|event| *times.entry((event.work, event.flush)).or_default() += event.nanoseconds);
         let samples: FxHashMap<DispatchId, _> = self.samples.iter().map(|sample| (sample.dispatch, sample)).collect();
         let mut dispatches = Vec::new();
         for (flush, record) in complete.records.iter().enumerate() {

@@ -47,10 +47,12 @@ pub fn gaps(timeline: &Timeline, works: &[DeviceWork]) -> Vec<Gap> {
                 predicted_ms: 0.0,
                 bound: predicted.bound,
             });
-        gap.count += 1;
         gap.measured_ms += event.nanoseconds / 1e6;
         gap.shared |= event.shared;
-        gap.predicted_ms += predicted.picoseconds as f64 / 1e9;
+        if !event.continues {
+            gap.count += 1;
+            gap.predicted_ms += predicted.picoseconds as f64 / 1e9;
+        }
     }
     let mut gaps: Vec<_> = gaps.into_values().collect();
     let size = |gap: &Gap| (gap.measured_ms - gap.predicted_ms).abs();

@@ -102,7 +102,7 @@ impl Report {
         let decisions: Vec<_> = decisions.into_iter().map(Arc::new).collect();
 
         let count = |wanted: fn(&WorkOrigin) -> bool| {
-            timeline.events.iter().filter(|event| wanted(&works[event.work].origin)).count() as u64
+            timeline.events.iter().filter(|event| !event.continues && wanted(&works[event.work].origin)).count() as u64
         };
         let timed = window.timing != Timing::Off && window.device.clock_advances;
         let (busy, occupied) = (timeline.busy().length(), timeline.occupied().length());

@@ -79,7 +79,7 @@ impl<'a> RowBuilder<'a> {
         for event in &timeline.events {
             let total = &mut totals[event.work];
             total.nanoseconds += event.nanoseconds;
-            total.count += 1;
+            total.count += u64::from(!event.continues);
             total.shared |= event.shared;
         }
         Self { works, decisions, totals }

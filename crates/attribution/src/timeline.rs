@@ -23,6 +23,8 @@ pub struct DeviceEvent {
     pub nanoseconds: f64,
     /// Whether other dispatches have the same interval, so that its part is an estimate.
     pub shared: bool,
+    /// Whether it is a later part of a dispatch that was spread over several submissions.
+    pub continues: bool,
 }
 
 #[derive(Debug)]
@@ -116,21 +118,23 @@ impl Timeline {
                 source: catalog.locations.of(span.site).source.clone(),
             });
         }
-        let mut add = |(work, flush), range| {
-            timeline.events.push(DeviceEvent { work, flush, range, nanoseconds: 0.0, shared: false });
+        let mut add = |(work, flush), range, continues| {
+            timeline.events.push(DeviceEvent { work, flush, range, nanoseconds: 0.0, shared: false, continues });
         };
         if window.timing == Timing::Off {
             for record in &complete.records {
                 for (step, id) in record.explanation.steps.iter().zip(record.ids.iter()) {
-                    add(catalog.join(&step.label, Some(id)), 0..0);
+                    add(catalog.join(&step.label, Some(id)), 0..0, false);
                 }
             }
             return timeline;
         }
+        let mut last_dispatch = None;
         for profile in &complete.profiles {
             for part in profile.parts() {
                 let range = complete.range(profile.started().saturating_add(part.start), part.duration);
-                add(catalog.join(&part.label, part.dispatch), range);
+                let continues = part.dispatch.is_some_and(|id| last_dispatch.replace(id) == Some(id));
+                add(catalog.join(&part.label, part.dispatch), range, continues);
             }
             let range = complete.range(profile.started(), profile.whole().duration);
             timeline.submissions.push(SubmissionEvent { range, computes: computes(profile) });

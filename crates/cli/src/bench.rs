@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 use serde_json::{Value, json};
+use tefra::Device;
 use tefra::device::DeviceType;
-use tefra::{DType, Device};
-use tefra_models::flags::{at_least_one, dtype};
-use tefra_models::{Bench, Measurement, Workload};
+use tefra_models::flags::{at_least_one, precision};
+use tefra_models::{Bench, Measurement, Precision, Workload};
 
 use crate::machine_options::{MachineOptions, caveats};
-use crate::options::{DeviceOption, seconds};
+use crate::options::{DeviceOption, note_missing_tensor_cores, seconds};
 use crate::output::{Failure, Outcome, Report, counted, labelled, note};
 use crate::profile::ProfileOptions;
 
@@ -44,8 +44,8 @@ pub struct Arguments {
     window: Duration,
 
     /// The dtype of matmuls and convolutions [default: bf16 for the large models but lstm, or else f32]
-    #[arg(long, value_name = "P", value_parser = dtype([DType::F32, DType::BF16, DType::F16]))]
-    precision: Option<DType>,
+    #[arg(long, value_name = "P", value_parser = precision())]
+    precision: Option<Precision>,
 
     /// The most memory in tensors, such as 8GiB. A step that needs more recomputes activations [default: TEFRA_MEMORY_LIMIT]
     #[arg(long, value_name = "SIZE", value_parser = size)]
@@ -80,12 +80,11 @@ impl Arguments {
 pub fn run(arguments: Arguments) -> Outcome {
     let workload = arguments.workload()?;
     let device = arguments.device.open()?;
-    let precision = arguments.precision.unwrap_or(workload.precision());
-    let predicted = arguments
-        .machine
-        .declare(&device)?
-        .map(|machine| workload.fit_within(precision, &machine, arguments.memory_limit))
-        .transpose()?;
+    let machine = arguments.machine.declare(&device)?;
+    let precision = arguments.precision.map_or(workload.precision(), |precision| precision.on(&device));
+    note_missing_tensor_cores(&device, precision);
+    let predicted =
+        machine.map(|machine| workload.fit_within(precision, &machine, arguments.memory_limit)).transpose()?;
     if device.report().device_type == DeviceType::Dry {
         let fit =
             predicted.ok_or(Failure::Usage("the dry device can only predict; name a machine with --machine".into()))?;
@@ -115,6 +114,7 @@ pub fn run(arguments: Arguments) -> Outcome {
     };
     let profile = session.map(|session| session.finish()).transpose()?;
     report.json["parameters"] = bench.parameter_count().into();
+    report.json["reserved_mib"] = (device.counters().peak_reserved_bytes as f64 / f64::from(1 << 20)).into();
     report.json["shaders_compiled"] = device.counters().shaders_compiled.into();
     report.json["precision"] = precision.name().into();
     if let Some(fit) = predicted {

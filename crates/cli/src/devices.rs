@@ -59,7 +59,9 @@ pub fn describe(report: &DeviceReport) -> String {
         |heap: &Heap| format!("{}{}", BinaryBytes(heap.bytes), if heap.device_local { "" } else { " of the host's" });
     let units = if report.index.is_some() { "multiprocessors" } else { "threads" };
     let counts = |counts: [usize; 3]| counts.map(|count| HumanCount(count as u64).to_string()).join(" x ");
-    let facts: [(&str, Vec<String>); 16] = [
+    let unused = report.unused_matrices.map(|why| format!("listed, but not used: {why}"));
+    let submission = report.submission_flops.map(|flops| format!("up to {} GFLOP", flops as f64 / 1e9));
+    let facts: [(&str, Vec<String>); 18] = [
         ("unusable", report.unusable.iter().map(ToString::to_string).collect()),
         ("driver", vec![report.driver.clone()]),
         (units, report.compute_units.iter().map(ToString::to_string).collect()),
@@ -69,9 +71,11 @@ pub fn describe(report: &DeviceReport) -> String {
         ("workgroups", report.max_workgroup_count.iter().map(|&most| format!("up to {}", counts(most))).collect()),
         ("shared memory", report.max_shared_bytes.into_iter().map(bytes).collect()),
         ("push constants", report.max_push_constant_bytes.into_iter().map(bytes).collect()),
-        ("tensor cores", report.matrices.iter().map(ToString::to_string).collect()),
+        ("tensor cores", report.matrices.iter().map(ToString::to_string).chain(unused).collect()),
+        ("failed checks", report.failed_checks.clone()),
         ("native kernels", report.native.iter().map(native).collect()),
         ("integer dot", report.integer_dot_product.map(accelerated).unwrap_or_default()),
+        ("one submission", submission.into_iter().collect()),
         ("timestamps", vec![if report.timestamps { "yes" } else { "no" }.into()]),
         ("has (required)", features(|required, present| required && present)),
         ("has (optional)", features(|required, present| !required && present)),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::Args;
 use tefra::nn::Module;
-use tefra::{Device, ErrorKind};
+use tefra::{DType, Device, ErrorKind};
 use tefra_datasets::{Decimal, ReadOptions, TextEncoding};
 use tefra_files::OutputKind;
 use tefra_models::flags::{decimal, positive};
@@ -36,6 +36,22 @@ impl DeviceOption {
         note(labelled("because", device.reason()));
         Ok(device)
     }
+}
+
+/// Says so if a GPU is to multiply in a half type that it has no tensor cores for.
+pub fn note_missing_tensor_cores(device: &Device, dtype: DType) {
+    let report = device.report();
+    let has = |dtype| report.matrices.iter().any(|shape| shape.operands == dtype);
+    if report.index.is_none() || dtype == DType::F32 || has(dtype) {
+        return;
+    }
+    let other = [DType::BF16, DType::F16].into_iter().find(|&other| has(other));
+    let advice =
+        other.map_or(String::new(), |other| format!("; it has them for {other}, which --precision half takes"));
+    note(labelled(
+        "note",
+        format_args!("{device} has no tensor cores for {dtype}, which so saves memory but little time{advice}"),
+    ));
 }
 
 /// MODEL and `--device`, for every command that applies a model.

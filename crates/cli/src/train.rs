@@ -12,7 +12,7 @@ use tefra_models::flags::at_least_one;
 use tefra_models::{Metric, Pretrained, Recipe, RecipeOptions, SavedRun, Score, Summary, Trainer, Training};
 
 use crate::machine_options::MachineOptions;
-use crate::options::DeviceOption;
+use crate::options::{DeviceOption, note_missing_tensor_cores};
 use crate::output::{Failure, Outcome, Report, counted, labelled, note};
 use crate::profile::ProfileOptions;
 use crate::record::RecordOptions;
@@ -109,6 +109,7 @@ pub fn run(arguments: Arguments, world: &World) -> Outcome {
     let recipe = recipe.with_options(arguments.options);
     let training = recipe.start_among(world, &device)?;
     note_run(&recipe, &training);
+    note_missing_tensor_cores(&device, training.precision());
 
     let trainer = Trainer::new(training).save_on_interrupt();
     let trainer = arguments.save_every.into_iter().fold(trainer, Trainer::save_every);

@@ -77,7 +77,8 @@ pub trait Backend: Any + Send + Sync {
     /// What the device is.
     fn report(&self) -> DeviceReport;
 
-    /// What plans may assume. It changes only through [`Self::set_subgroup_width`].
+    /// What plans may assume. It changes only through [`Self::set_subgroup_width`], or when
+    /// [`crate::Counters::failed_checks`] rises.
     fn capabilities(&self) -> Capabilities;
 
     /// Memory with unspecified contents, for a launch to write. `bytes` may be 0.
@@ -88,7 +89,7 @@ pub trait Backend: Any + Send + Sync {
         self.allocate(bytes)
     }
 
-    /// Memory with these contents. It does not wait for the launches in flight.
+    /// Memory with these contents. It waits for the launches in flight only if it needs their memory.
     fn upload(&self, bytes: &[u8]) -> Result<Buffer>;
 
     /// As [`Self::upload`], bound to a NUMA node or to none, whatever the home node is.
@@ -112,7 +113,8 @@ pub trait Backend: Any + Send + Sync {
     /// A clear fault cell.
     fn fault_cell(&self) -> Result<Box<dyn FaultCell>>;
 
-    /// Builds what the plan needs, so that launching it compiles nothing.
+    /// Builds what the plan needs, so that launching it compiles nothing. If one of its kernels fails a check, that is an
+    /// error, and the capabilities lose what the kernel needs, so that the next plan does without.
     fn prepare(&self, plan: &Plan, sizes: SizeMode) -> Result<Program>;
 
     /// As [`Self::prepare`], if that would have to compile nothing.
@@ -176,6 +178,11 @@ pub trait Backend: Any + Send + Sync {
     /// The compiler's figures for each pipeline, where the driver gives them.
     fn pipeline_statistics(&self) -> Vec<PipelineStatistics> {
         Vec::new()
+    }
+
+    /// The [`PipelineStatistics::spills`] of a program's step, or 0 if they are not known.
+    fn spills(&self, _: &Program, _step: usize) -> u64 {
+        0
     }
 
     /// Pins the width of subgroups in programs prepared from now on; `None` undoes it.

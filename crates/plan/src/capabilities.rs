@@ -36,6 +36,8 @@ pub struct GpuLimits {
     pub compute_units: usize,
     /// The width of subgroups, if they can shuffle and every pipeline gets full subgroups of exactly this width.
     pub subgroup_width: Option<usize>,
+    /// The 32-bit registers that a thread can have before it spills.
+    pub registers: usize,
     /// `shaderInt64`.
     pub int64: bool,
     /// `storageBuffer8BitAccess`.
@@ -54,7 +56,7 @@ pub struct GpuLimits {
 }
 
 impl GpuLimits {
-    /// The least that the Vulkan specification allows.
+    /// The least that the Vulkan specification allows. It says nothing of registers.
     pub const MINIMUM: Self = Self {
         workgroup_invocations: 128,
         workgroup_count: [65_535; 3],
@@ -62,6 +64,7 @@ impl GpuLimits {
         push_constant_bytes: 128,
         compute_units: 1,
         subgroup_width: None,
+        registers: 256,
         int64: false,
         storage8: false,
         storage16: false,
@@ -70,6 +73,11 @@ impl GpuLimits {
         matrix_elements: false,
         native: Native::OtherGpu,
     };
+
+    /// Whether a thread has fewer registers than on NVIDIA's and AMD's GPUs, for which the largest tiles are made.
+    pub fn is_short_of_registers(&self) -> bool {
+        self.registers < 256
+    }
 
     /// The longest run that one workgroup sorts without merging.
     pub fn sort_run(&self) -> usize {
@@ -94,6 +102,8 @@ pub enum Native {
     NoCompiler,
     /// The driver lists the extension, but does not open the device with it.
     Refused,
+    /// One of them has failed its check against the SPIR-V kernel.
+    FailedCheck,
 }
 
 impl fmt::Display for Native {
@@ -108,6 +118,7 @@ impl fmt::Display for Native {
                  one is missing"
             }
             Self::Refused => "VK_NVX_binary_import is listed, but the driver does not open the device with it",
+            Self::FailedCheck => "a PTX kernel failed its check",
         })
     }
 }

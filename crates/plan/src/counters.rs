@@ -60,6 +60,10 @@ counters! {
     live_bytes,
     /// The most that `live_bytes` has been.
     peak_bytes,
+    /// Bytes that a Vulkan driver has allocated: those that are live, and the pool's spare ones.
+    reserved_bytes,
+    /// The most that `reserved_bytes` has been.
+    peak_reserved_bytes,
     /// Kernels run.
     dispatches,
     /// Batches of kernels handed to the device. Copies are not among them.
@@ -84,4 +88,6 @@ counters! {
     pipelines_built,
     /// Shaders compiled from GLSL, because the disk cache did not have them.
     shaders_compiled,
+    /// Kernels on tensor cores that failed their check, and were replaced.
+    failed_checks,
 }

@@ -42,4 +42,4 @@ pub use matrices::{MatrixShape, MatrixShapes};
 pub use plan::{ALIGNMENT, Place, Plan};
 pub use report::{DeviceReport, DeviceType, Feature, Heap, PipelineStatistics, Subgroups, Unavailable};
 pub use routine::{Fft, FftStage, ROUTINE_THREADS, Routine, RoutineKind, SPARSE_UNROLL};
-pub use step::Step;
+pub use step::{Piece, Step};

@@ -24,7 +24,7 @@ pub struct Plan {
     pub steps: Vec<Step>,
     /// For each step, the label of its intervals.
     pub labels: Vec<Arc<str>>,
-    /// The steps of each submission; in order, they cover all steps.
+    /// The steps that are submitted together; in order, they cover all steps. See [`Self::submissions`].
     pub batches: Vec<Range<usize>>,
     /// Indexed by [`BufferId`].
     pub buffers: Vec<Place>,
@@ -39,6 +39,18 @@ impl Plan {
             buffers: (0..bindings).map(|binding| Place { binding, offset: 0 }).collect(),
             steps: steps.into_iter().zip(0..).map(|(step, level)| Step { level, ..step }).collect(),
         }
+    }
+
+    /// The steps of each submission, and which of their [`Step::parts`]. A step of several is alone in its submissions.
+    pub fn submissions(&self) -> impl Iterator<Item = (Range<usize>, usize)> {
+        let runs =
+            self.batches.iter().flat_map(|batch| self.steps[batch.clone()].chunk_by(|a, b| a.parts * b.parts == 1));
+        let mut end = 0;
+        runs.flat_map(move |run| {
+            let steps = end..end + run.len();
+            end = steps.end;
+            (0..run[0].parts).map(move |part| (steps.clone(), part))
+        })
     }
 
     /// The number of kernels that one launch runs.

@@ -121,6 +121,14 @@ pub struct DeviceReport {
     pub compute_units: Option<usize>,
     /// What its tensor cores multiply, one shape for each dtype that Tefra uses them for.
     pub matrices: Vec<MatrixShape>,
+    /// Why the matrices that its driver lists are not used, if they are not.
+    pub unused_matrices: Option<&'static str>,
+    /// How each kernel on tensor cores that has failed its check on the open device did so.
+    pub failed_checks: Vec<String>,
+    /// Whether it is an integrated GPU so small that the CPU back end is chosen before it.
+    pub slower_than_cpu: bool,
+    /// The most floating-point operations in one submission to a Vulkan device.
+    pub submission_flops: Option<u64>,
     /// Whether a Vulkan device runs PTX kernels, or why not.
     pub native: Option<crate::Native>,
     /// Which integer dot products it accelerates, if it has `shaderIntegerDotProduct`.
@@ -186,6 +194,14 @@ pub enum Unavailable {
         /// The first that is missing of `bufferDeviceAddress`, `scalarBlockLayout` and `timelineSemaphore`.
         feature: String,
     },
+    /// A variable that hands out GPUs does not name a device.
+    #[error("{device} is hidden by {setting}; change or unset that variable if the GPU is yours to use")]
+    Hidden {
+        /// The device's name.
+        device: String,
+        /// The variable and its value, such as `CUDA_VISIBLE_DEVICES=1`.
+        setting: String,
+    },
 }
 
 /// What the driver's compiler says about one pipeline.
@@ -202,5 +218,12 @@ impl PipelineStatistics {
     #[doc(hidden)]
     pub fn new(kernel: String, figures: Vec<(String, f64)>) -> Self {
         Self { kernel, figures }
+    }
+
+    /// The spills that Mesa's compilers count: vector registers on AMD, and store instructions on Intel. `None` from a
+    /// driver that counts none.
+    pub fn spills(&self) -> Option<u64> {
+        let counts_spills = |name: &str| ["Spilled VGPRs", "Spills", "Spill Count"].contains(&name);
+        self.figures.iter().find(|(name, _)| counts_spills(name)).map(|&(_, count)| count as u64)
     }
 }

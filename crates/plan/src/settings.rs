@@ -24,3 +24,12 @@ pub fn cache_dir() -> Option<PathBuf> {
     let chosen = std::env::var_os("TEFRA_CACHE_DIR").filter(|path| !path.is_empty());
     chosen.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("tefra")))
 }
+
+/// A number that is not negative, unless the variable is unset. `expected` says what it counts.
+pub fn number(name: &str, expected: &str) -> Result<Option<f64>, BackendError> {
+    let parse = |text: String| {
+        let number = text.parse().ok().filter(|number| (0.0..1e12).contains(number));
+        number.ok_or_else(|| BackendError::Unsupported(format!("{name} is `{text}`; expected {expected}")))
+    };
+    text(name).map(parse).transpose()
+}

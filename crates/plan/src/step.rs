@@ -1,5 +1,6 @@
 //! One dispatch: a kernel that computes a value at each position, a fused expression on that value, and its stores.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::{Access, Instr, KernelKind, Kind, Loop, Reg, Store, Ty};
@@ -20,6 +21,27 @@ pub struct Step {
     /// Set if the step recurs with other shapes: those of its sizes and strides that stay the same. A specialized kernel
     /// has only these compiled in, so that it serves all those shapes.
     pub stable_sizes: Option<Arc<[usize]>>,
+    /// The submissions that it is spread over, so that none outlasts a watchdog. Each runs some of its workgroups, or some
+    /// of a loop's turns, so the bits do not depend on this.
+    pub parts: usize,
+}
+
+/// Some of the workgroups of one of a step's kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Piece {
+    /// The turn of a loop, or 0.
+    pub turn: usize,
+    /// An index into [`Step::body`].
+    pub kernel: usize,
+    slice: usize,
+    slices: usize,
+}
+
+impl Piece {
+    /// Its share of a grid of so many workgroups, which may be empty.
+    pub fn workgroups(&self, all: usize) -> Range<usize> {
+        self.slice * all / self.slices..(self.slice + 1) * all / self.slices
+    }
 }
 
 impl Step {
@@ -28,7 +50,7 @@ impl Step {
         let expr: Vec<_> = expr.into_iter().map(|(ty, kind)| Instr { ty, kind }).collect();
         let stores =
             vec![Store { value: Reg(expr.len() as u32 - 1), to, per_row: matches!(kind, KernelKind::Reduce(_)) }];
-        Self { kind, axes: axes.into(), expr, stores, level: 0, stable_sizes: None }
+        Self { kind, axes: axes.into(), expr, stores, level: 0, stable_sizes: None, parts: 1 }
     }
 
     /// For each instruction, the number of passes over a row that must end before it can be computed.
@@ -83,6 +105,30 @@ impl Step {
     /// The number of times that its [`Self::body`] runs.
     pub fn turns(&self) -> usize {
         self.as_loop().map_or(1, |repeated| repeated.count)
+    }
+
+    /// Spreads it over at least so many submissions. A loop's kernels are split only if its turns are too few.
+    pub fn split(&mut self, parts: usize) {
+        self.parts = parts;
+        if let KernelKind::Loop(repeated) = &mut self.kind
+            && parts > repeated.count
+        {
+            let each = parts.div_ceil(repeated.count);
+            repeated.body.iter_mut().for_each(|step| step.parts = each);
+            self.parts = repeated.count * repeated.body.len() * each;
+        }
+    }
+
+    /// What one of its [`Self::parts`] runs, in order.
+    pub fn pieces(&self, part: usize) -> impl Iterator<Item = Piece> + use<> {
+        let (kernels, slices) = (self.body().len(), self.body()[0].parts);
+        let [first, end] = [part, part + 1].map(|part| part * self.turns() * kernels * slices / self.parts);
+        (first..end).map(move |number| Piece {
+            turn: number / slices / kernels,
+            kernel: number / slices % kernels,
+            slice: number % slices,
+            slices,
+        })
     }
 
     /// Sets [`Self::stable_sizes`], in a loop's body too.

@@ -50,7 +50,7 @@ impl UsageLog {
                 explanation: schedule.explanation.clone(),
                 pricing: pricing.clone(),
                 operations: flush.graph.nodes().len(),
-                submissions: schedule.plan.batches.len(),
+                submissions: schedule.plan.submissions().count(),
                 backward: BackwardStats::of(flush, &schedule.explanation, pricing),
                 transfers: self.transfers.drain(..).chain(routes).collect(),
             }),

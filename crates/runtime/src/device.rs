@@ -2,10 +2,11 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 use tefra_decisions::DecisionLog;
+use tefra_graph::DType;
 use tefra_plan::{Backend, BackendError, Capabilities, Counters, DeviceReport, Int8Path, Tally};
 use tefra_profiler::Profiler;
 use tefra_schedule::PlanCache;
@@ -35,6 +36,8 @@ pub(crate) struct DeviceState {
     pub machine: MachineState,
     pub inspection: Inspection,
     pub peaks: Peaks,
+    /// How many of the back end's failed checks have been logged.
+    pub announced_checks: AtomicU64,
     forced_int8_path: Mutex<Option<Int8Path>>,
 }
 
@@ -70,6 +73,7 @@ impl Device {
             recent: Mutex::default(),
             memory_limit: limit.into(),
             inspection,
+            announced_checks: AtomicU64::new(0),
             forced_int8_path: Mutex::default(),
         }))))
     }
@@ -103,6 +107,7 @@ impl Device {
     /// Resets the peak to the bytes that are live now.
     pub fn reset_peak(self) {
         self.0.counters.peak_bytes.set(self.0.counters.live_bytes.get());
+        self.0.counters.peak_reserved_bytes.set(self.0.counters.reserved_bytes.get());
     }
 
     /// Bounds the bytes that may be live.
@@ -138,6 +143,12 @@ impl Device {
         let mut capabilities = self.0.backend.capabilities();
         capabilities.integers.forced = *self.0.forced_int8_path.lock();
         capabilities
+    }
+
+    /// `bf16`, unless it has tensor cores only for `f16`.
+    pub fn half_dtype(self) -> DType {
+        let has = |dtype| self.0.backend.capabilities().gpu.is_some_and(|gpu| gpu.matrices.get(dtype).is_some());
+        if has(DType::F16) && !has(DType::BF16) { DType::F16 } else { DType::BF16 }
     }
 
     /// The ways in which it can multiply 8-bit integers.

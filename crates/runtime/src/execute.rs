@@ -40,7 +40,7 @@ impl Device {
     pub fn execute(self, flush: Flush<'_>, faults: &mut Faults) -> Result<Vec<Value>> {
         let observers = observer::current();
         let outputs = if observers.is_empty() || self.0.machine.meter().is_some() {
-            self.try_execute(flush, faults, false).map(|(outputs, _)| outputs)
+            self.with_fallback(flush.site, || self.try_execute(flush, faults, false)).map(|(outputs, _)| outputs)
         } else {
             let cell = faults.weak_id();
             let launched = observer::launch_through(&observers, self, &flush, &cell, &mut || {
@@ -53,7 +53,7 @@ impl Device {
 
     /// As [`Self::execute`], with the record of how the graph ran, and unseen by observers.
     pub fn execute_with_record(self, flush: Flush<'_>, faults: &mut Faults) -> LaunchResult {
-        let (outputs, record) = self.try_execute(flush, faults, true)?;
+        let (outputs, record) = self.with_fallback(flush.site, || self.try_execute(flush, faults, true))?;
         Ok((outputs, record.expect("a record was asked for")))
     }
 

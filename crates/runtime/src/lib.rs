@@ -7,6 +7,7 @@ mod device;
 mod environment;
 mod error;
 mod execute;
+mod fallback;
 mod faults;
 mod flush;
 mod inspect;

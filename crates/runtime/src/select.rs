@@ -22,10 +22,15 @@ fn describe(report: &DeviceReport) -> String {
     format!("{} ({}, {})", report.selector(), report.name, report.device_type)
 }
 
-/// Usable devices, best first: by type, then by their own memory, then by index.
+/// Usable devices, best first: by type, then by their own memory, then by index. A GPU that is slower than the CPU
+/// comes just after that.
 fn ranked(mut reports: Vec<DeviceReport>) -> Vec<DeviceReport> {
     reports.retain(|report| report.unusable.is_none());
-    reports.sort_by_key(|report| (report.device_type, std::cmp::Reverse(report.local_memory_bytes())));
+    let kind = |report: &DeviceReport| match report.slower_than_cpu {
+        true => (DeviceType::Cpu, true),
+        false => (report.device_type, false),
+    };
+    reports.sort_by_key(|report| (kind(report), std::cmp::Reverse(report.local_memory_bytes())));
     reports
 }
 
@@ -35,6 +40,9 @@ fn reason(ranked: &[DeviceReport], all: &[DeviceReport], unavailable: Option<Una
     let peers = ranked.iter().filter(|report| report.device_type == first).count();
     let refused = unavailable.or_else(|| all.iter().find_map(|report| report.unusable.clone()));
     match (first, refused) {
+        (DeviceType::Cpu, _) if ranked.get(1).is_some_and(|next| next.slower_than_cpu) => {
+            format!("{} is too small to be faster than the CPU back end", describe(&ranked[1]))
+        }
         (DeviceType::Cpu, Some(why)) => format!("no GPU can be used: {why}"),
         (DeviceType::Cpu, None) => "there is no GPU, and the CPU back end is faster than software Vulkan".into(),
         _ if peers > 1 => format!("no other {first} of the {peers} has more memory"),
@@ -174,6 +182,16 @@ mod tests {
             ["discrete GPU 24", "discrete GPU 8", "integrated GPU 32", "CPU back end 64", "software Vulkan 64"]
         );
         assert_eq!(reason(&order, &all, None), "no other discrete GPU of the 2 has more memory");
+    }
+
+    #[test]
+    fn a_gpu_that_only_drives_a_display_comes_after_the_cpu() {
+        let mut small = report(Integrated, 32);
+        small.slower_than_cpu = true;
+        let all = vec![report(Software, 64), small, report(Cpu, 16)];
+        let order = ranked(all.clone());
+        assert_eq!(Vec::from_iter(order.iter().map(|report| report.device_type)), [Cpu, Integrated, Software]);
+        assert!(reason(&order, &all, None).contains("integrated GPU) is too small"));
     }
 
     #[test]

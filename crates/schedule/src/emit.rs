@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tefra_decisions::{Decision, Explanation, PlanDecision, StepInfo, Topic};
-use tefra_plan::{Access, Capabilities, KernelKind, Kind, Plan, Step, Strides};
+use tefra_plan::{Access, Capabilities, Implementation, KernelKind, Kind, Plan, Step, Strides};
 
 use crate::kernel::{KernelIr, PendingKernel};
 use crate::layout::{Reorder, contiguous};
@@ -62,11 +62,19 @@ fn step(kernel: &mut PendingKernel) -> Step {
         rows.across = !sums_columns && votes.sum::<i32>() > 0;
     }
     let (expr, stores) = (std::mem::take(&mut kernel.expr.instrs), std::mem::take(&mut kernel.stores));
-    Step { kind: kernel.kind.clone(), axes, expr, stores, level: kernel.level, stable_sizes: None }
+    Step { kind: kernel.kind.clone(), axes, expr, stores, level: kernel.level, stable_sizes: None, parts: 1 }
 }
 
+/// A PTX kernel shares out its tiles itself, on a GPU that has no watchdog. A custom kernel's work is not known.
+fn can_split(step: &Step, capabilities: &Capabilities) -> bool {
+    let implementation = step.kind.implementation(capabilities.gpu.as_ref());
+    matches!(implementation, Implementation::Simt | Implementation::CooperativeMatrices)
+        && !matches!(step.kind, KernelKind::Custom { .. })
+}
+
+/// Cuts the steps into batches that are short enough for the device's watchdog, and splits each that is too long alone.
 fn batches(
-    steps: &[Step],
+    steps: &mut [Step],
     facts: &[StepInfo],
     capabilities: &Capabilities,
     choices: &mut Vec<PlanDecision>,
@@ -84,13 +92,21 @@ fn batches(
             batches.push(start..number);
             (start, load) = (number, cost);
         }
+        if cost > capabilities.submission_flops && can_split(&steps[number], capabilities) {
+            steps[number].split(cost.div_ceil(capabilities.submission_flops) as usize);
+            let chosen = format!("spread the dispatch over {} submissions", steps[number].parts);
+            let because = "so many operations in one dispatch could set off the driver's watchdog";
+            let decision = Decision::new(Topic::Batch, chosen, "running it whole", because);
+            let decision = decision.with_figures(cost as usize, capabilities.submission_flops as usize);
+            choices.push(PlanDecision { decision, step: Some(number), node: Some(step.main) });
+        }
     }
     batches.extend((start < facts.len()).then_some(start..facts.len()));
     batches
 }
 
 pub fn emit(mut ir: KernelIr, memory: MemoryPlan, request: Request<'_>, capabilities: &Capabilities) -> Schedule {
-    let steps: Vec<_> = ir.kernels.iter_mut().map(step).collect();
+    let mut steps: Vec<_> = ir.kernels.iter_mut().map(step).collect();
     let mut choices: Vec<_> = ir
         .notes
         .iter()
@@ -107,7 +123,7 @@ pub fn emit(mut ir: KernelIr, memory: MemoryPlan, request: Request<'_>, capabili
         let of_step = |(node, decision)| PlanDecision { decision, step: Some(number), node: Some(node) };
         choices.extend(notes.into_iter().map(of_step));
     }
-    let batches = batches(&steps, &facts, capabilities, &mut choices);
+    let batches = batches(&mut steps, &facts, capabilities, &mut choices);
     let outputs = ir.outputs.iter().map(|access| Output {
         binding: memory.places[access.buffer.0 as usize].binding,
         offset: access.offset.clone(),

@@ -201,6 +201,18 @@ fn scratch_memory_is_cut_at_the_largest_allocation() {
 }
 
 #[test]
+fn no_part_of_a_dispatch_is_longer_than_a_submission_and_the_parts_cover_its_grid() {
+    let (script, last) = chain(2, 16_384);
+    let schedule = script.schedule(&[last]);
+    for (step, facts) in schedule.plan.steps.iter().zip(&schedule.explanation.steps) {
+        assert!(step.parts > 1 && facts.flops <= step.parts as u64 * GPU.submission_flops);
+        let slices = (0..step.parts).flat_map(|part| step.pieces(part)).flat_map(|piece| piece.workgroups(1000));
+        assert!(slices.eq(0..1000));
+    }
+    assert!(schedule.plan.submissions().all(|(steps, _)| steps.len() == 1));
+}
+
+#[test]
 fn long_work_is_split_into_submissions() {
     let (script, last) = chain(200, 4096);
     let schedule = script.schedule(&[last]);

@@ -136,6 +136,11 @@ impl Device {
         self.0.set_subgroup_width(width)
     }
 
+    /// The half type to [`autocast`](crate::autocast) to: `bf16`, unless the device has tensor cores only for `f16`.
+    pub fn half_dtype(&self) -> crate::DType {
+        self.0.half_dtype()
+    }
+
     /// The ways in which the device can multiply 8-bit integers, fastest first.
     pub fn int8_paths(&self) -> Vec<tefra_runtime::Int8Path> {
         self.0.int8_paths()

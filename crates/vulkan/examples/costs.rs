@@ -22,7 +22,15 @@ fn step(index: usize, level: usize, elements: usize) -> Step {
     let kinds = [Kind::Scalar(Slot(0)), Kind::Load(access.clone())].into_iter().chain(sums);
     let expr: Vec<_> = kinds.map(|kind| Instr { ty: Ty::F32, kind }).collect();
     let stores = vec![Store { value: Reg(expr.len() as u32 - 1), to: access, per_row: false }];
-    Step { kind: KernelKind::Elementwise, axes: vec![elements], expr, stores, level: level as u32, stable_sizes: None }
+    Step {
+        kind: KernelKind::Elementwise,
+        axes: vec![elements],
+        expr,
+        stores,
+        level: level as u32,
+        stable_sizes: None,
+        parts: 1,
+    }
 }
 
 struct Job<'a> {

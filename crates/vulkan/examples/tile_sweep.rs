@@ -210,6 +210,7 @@ impl Case {
             stores: vec![Store { value: Reg(0), to, per_row: false }],
             level: 0,
             stable_sizes: None,
+            parts: 1,
         };
         let sum = (splits > 1).then(|| Step {
             kind: KernelKind::Reduce(RowReduction {
@@ -225,6 +226,7 @@ impl Case {
             stores: vec![Store { value: Reg(1), to: access(RESULT, &[(m * n, 1), (1, 0)]), per_row: true }],
             level: 0,
             stable_sizes: None,
+            parts: 1,
         });
         let once = || std::iter::once(&gemm).chain(&sum);
         let steps = (0..repeats).flat_map(|_| once()).zip(0..).map(|(step, level)| Step { level, ..step.clone() });

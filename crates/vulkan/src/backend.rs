@@ -5,17 +5,18 @@ use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use rustc_hash::FxHashSet;
+use smallvec::SmallVec;
 use tefra_graph::Site;
 use tefra_kernels::Kernel;
 use tefra_plan::{
     Backend, BackendError, Buffer, Capabilities, Counters, DeviceReport, DiskCache, FaultCell, Launch, Memory,
-    PipelineStatistics, Plan, SizeMode, Step, Tile,
+    PipelineStatistics, Plan, SizeMode, Step,
 };
 use tefra_profiler::metrics::{Metric, Source};
 use tefra_profiler::{ProbeRequest, Profiler, Sample, ShaderClock, Timing};
 
 use crate::block::MemoryKind;
+use crate::check::Verdicts;
 use crate::device::Device;
 use crate::fault::VulkanFaultCell;
 use crate::instance::Instance;
@@ -46,10 +47,7 @@ pub struct Vulkan {
     pub device: Arc<Device>,
     pub profiler: Arc<Profiler>,
     pub counters: Arc<Counters>,
-    /// The tiles on tensor cores that have passed their check.
-    pub sound_tiles: Mutex<Vec<Tile>>,
-    /// The PTX kernels, at their test sizes, that have passed their check.
-    pub sound_kernels: Mutex<FxHashSet<Step>>,
+    pub verdicts: Mutex<Verdicts>,
     /// The clock of in-kernel timers, once it has been looked for.
     pub shader_clock: Mutex<Option<Option<ShaderClock>>>,
     pub launches: Mutex<LaunchState>,
@@ -80,11 +78,11 @@ impl Vulkan {
             ));
         }
         let _driver = exit::hold();
-        let device = Arc::new(Device::new(instance, physical, options.statistics)?);
+        let device = Arc::new(Device::new(instance, physical, options)?);
         let queue = |id, after| Queue::new(device.clone(), id, profiler.clone(), after);
         let compute = Arc::new(queue(device.compute, None)?);
         let transfer_queue = device.transfer.map(|id| queue(id, Some(compute.clone()))).transpose()?;
-        let pool = Arc::new(Pool::new(instance, device.clone(), compute.timeline.clone())?);
+        let pool = Arc::new(Pool::new(instance, device.clone(), compute.timeline.clone(), counters.clone())?);
         let disk = DiskCache::new(options.cache.clone());
         Ok(Self {
             pipelines: Pipelines::new(device.clone(), disk, counters.clone())?,
@@ -94,8 +92,7 @@ impl Vulkan {
             device,
             profiler,
             counters,
-            sound_tiles: Mutex::default(),
-            sound_kernels: Mutex::default(),
+            verdicts: Mutex::default(),
             shader_clock: Mutex::default(),
             launches: Mutex::default(),
             subgroup_width: Mutex::default(),
@@ -137,10 +134,7 @@ impl Vulkan {
 
     /// Builds a plan's program, and meanwhile checks those of its kernels that have not been used yet.
     fn checked(&self, plan: &Plan, build: impl FnOnce() -> Result<tefra_plan::Program>) -> Result<tefra_plan::Program> {
-        let width = *self.subgroup_width.lock();
-        let limits = self.device.physical.limits(width);
-        let build = || self.check_matrices(plan, &limits, width).and_then(|()| build());
-        let unchecked = self.unchecked_kernels(plan, &limits);
+        let unchecked = self.unchecked_kernels(plan);
         if unchecked.is_empty() {
             return build();
         }
@@ -187,7 +181,7 @@ impl Vulkan {
         let program = Program::recognize(&self.device, launch)?;
         let faults = self.faults_of(launch)?;
         let fault_cell = self.pool.recognize(&faults.on_device)?.address;
-        let batches = &launch.plan.batches;
+        let batches: SmallVec<[_; 4]> = launch.plan.submissions().collect();
         if batches.is_empty() {
             return Ok(());
         }
@@ -226,11 +220,12 @@ impl Vulkan {
 
 impl Backend for Vulkan {
     fn report(&self) -> DeviceReport {
-        self.device.physical.report()
+        self.verdicts.lock().amend(self.device.physical.report())
     }
 
     fn capabilities(&self) -> Capabilities {
-        self.device.physical.capabilities(*self.subgroup_width.lock())
+        let (physical, width) = (&self.device.physical, *self.subgroup_width.lock());
+        physical.capabilities(self.verdicts.lock().narrow(physical.limits(width)))
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
@@ -348,6 +343,11 @@ impl Backend for Vulkan {
     fn pipeline_statistics(&self) -> Vec<PipelineStatistics> {
         let _driver = exit::hold();
         self.pipelines.statistics()
+    }
+
+    fn spills(&self, program: &tefra_plan::Program, step: usize) -> u64 {
+        let _driver = exit::hold();
+        program.downcast_ref::<Arc<Program>>().map_or(0, |program| program.spills(step))
     }
 
     fn set_subgroup_width(&self, width: Option<usize>) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Buffers as the driver knows them: each a `VkBuffer` on a piece of a larger allocation.
+//! Buffers as the driver knows them: each a `VkBuffer` on an allocation, or on a piece of one.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -7,11 +7,21 @@ use ash::vk;
 use gpu_allocator::vulkan::{Allocation, AllocationCreateDesc, AllocationScheme, Allocator, AllocatorCreateDesc};
 use gpu_allocator::{AllocationError, AllocationSizes, AllocatorDebugSettings, MemoryLocation};
 use parking_lot::Mutex;
-use tefra_plan::{ALIGNMENT, BackendError};
+use tefra_plan::{ALIGNMENT, BackendError, Counters};
 
 use crate::Result;
 use crate::device::Device;
 use crate::instance::Instance;
+use crate::physical::Physical;
+
+const MIB: u64 = 1 << 20;
+
+/// The size from which a block has an allocation to itself, so that freeing it leaves no hole that only smaller ones can
+/// use. Drivers on Windows allow 4,096 allocations, so the largest heap must not hold more than half as many.
+fn dedicated_bytes(physical: &Physical) -> usize {
+    let heap = physical.memory.memory_heaps_as_slice().iter().map(|heap| heap.size).max().unwrap_or(0);
+    (2 * heap / u64::from(physical.properties.limits.max_memory_allocation_count)).max(4 * MIB) as usize
+}
 
 /// Where memory lies. All that the host can reach is coherent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,28 +83,27 @@ impl Block {
 /// Creates and destroys blocks.
 pub struct BlockAllocator {
     allocator: Mutex<Allocator>,
+    counters: Arc<Counters>,
     device: Arc<Device>,
 }
 
 impl BlockAllocator {
-    pub fn new(instance: &Instance, device: Arc<Device>) -> Result<Self> {
-        const MIB: u64 = 1 << 20;
+    pub fn new(instance: &Instance, device: Arc<Device>, counters: Arc<Counters>) -> Result<Self> {
         let allocator = Allocator::new(&AllocatorCreateDesc {
             instance: instance.raw.clone(),
             device: device.raw.clone(),
             physical_device: device.physical.handle,
             debug_settings: AllocatorDebugSettings::default(),
             buffer_device_address: true,
-            // Allocations start small, since the driver clears them, and double.
-            allocation_sizes: AllocationSizes::new(32 * MIB, 8 * MIB)
-                .with_max_device_memblock_size(256 * MIB)
-                .with_max_host_memblock_size(64 * MIB),
+            // Small, since the driver clears them, and one block in use keeps a whole one.
+            allocation_sizes: AllocationSizes::new(32 * MIB, 8 * MIB).with_max_host_memblock_size(32 * MIB),
         });
         let allocator = allocator.map_err(|error| BackendError::Driver(error.to_string()))?;
-        Ok(Self { allocator: Mutex::new(allocator), device })
+        Ok(Self { allocator: Mutex::new(allocator), counters, device })
     }
 
-    pub fn create(&self, location: MemoryKind, size: usize) -> Result<Box<Block>> {
+    /// A block within the device's budget. An `exact` one takes no more from the driver than its own size.
+    pub fn create(&self, location: MemoryKind, size: usize, exact: bool) -> Result<Box<Block>> {
         use vk::BufferUsageFlags as Usage;
         let device = &self.device;
         let mut info = vk::BufferCreateInfo::default()
@@ -108,7 +117,7 @@ impl BlockAllocator {
         let buffer = device.check("vkCreateBuffer", unsafe { device.raw.create_buffer(&info, None) })?;
         let (last_use, allocation) = Default::default();
         let mut block = Box::new(Block { buffer, address: 0, size, location, last_use, allocation });
-        match self.bind(&mut block) {
+        match self.bind(&mut block, exact || size >= dedicated_bytes(&device.physical)) {
             Ok(()) => Ok(block),
             Err(error) => {
                 // SAFETY: nothing has used the block.
@@ -118,11 +127,12 @@ impl BlockAllocator {
         }
     }
 
-    fn bind(&self, block: &mut Block) -> Result<()> {
+    fn bind(&self, block: &mut Block, is_dedicated: bool) -> Result<()> {
         let device = &self.device;
         // SAFETY: the buffer is live.
         let requirements = unsafe { device.raw.get_buffer_memory_requirements(block.buffer) };
-        let allocation = self.allocator.lock().allocate(&AllocationCreateDesc {
+        let mut allocator = self.allocator.lock();
+        let allocation = allocator.allocate(&AllocationCreateDesc {
             name: "",
             requirements: requirements.alignment(requirements.alignment.max(ALIGNMENT as u64)),
             location: match block.location {
@@ -131,9 +141,18 @@ impl BlockAllocator {
                 MemoryKind::Host => MemoryLocation::GpuToCpu,
             },
             linear: true,
-            allocation_scheme: AllocationScheme::GpuAllocatorManaged,
+            allocation_scheme: match is_dedicated {
+                true => AllocationScheme::DedicatedBuffer(block.buffer),
+                false => AllocationScheme::GpuAllocatorManaged,
+            },
         });
         block.allocation = device.check("vkAllocateMemory", allocation.map_err(|error| vulkan_error(&error)))?;
+        let reserved = allocator.capacity();
+        if reserved > self.counters.reserved_bytes.get() && device.is_over_budget(self.heap_of(block)) {
+            return Err(BackendError::OutOfMemory { requested: block.size });
+        }
+        self.counters.reserved_bytes.set(reserved);
+        self.counters.peak_reserved_bytes.raise(reserved);
         // SAFETY: the allocation meets the buffer's requirements, and was made for device addresses.
         unsafe {
             let bound =
@@ -145,12 +164,21 @@ impl BlockAllocator {
         Ok(())
     }
 
+    /// The allocator takes the first type of memory that has the properties.
+    fn heap_of(&self, block: &Block) -> usize {
+        let mut types = self.device.physical.memory.memory_types_as_slice().iter();
+        let found = types.find(|kind| kind.property_flags == block.allocation.memory_properties());
+        found.expect("the allocation is of one of the device's types").heap_index as usize
+    }
+
     /// # Safety
     /// Every submission that uses the block must have finished.
     pub unsafe fn destroy(&self, block: Block) {
         // SAFETY: the caller knows the buffer to be unused.
         unsafe { self.device.raw.destroy_buffer(block.buffer, None) };
-        self.allocator.lock().free(block.allocation).expect("the allocation came from this allocator");
+        let mut allocator = self.allocator.lock();
+        allocator.free(block.allocation).expect("the allocation came from this allocator");
+        self.counters.reserved_bytes.set(allocator.capacity());
     }
 }
 

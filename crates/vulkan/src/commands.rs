@@ -79,8 +79,15 @@ impl CommandPool {
         }
         // SAFETY: the buffer is recorded, and what it uses outlives this call, which waits for it.
         unsafe {
-            device.check("vkQueueSubmit", device.raw.queue_submit(queue, &[info], vk::Fence::null()))?;
-            device.check("vkQueueWaitIdle", device.raw.queue_wait_idle(queue))
+            let fence = device.check("vkCreateFence", device.raw.create_fence(&Default::default(), None))?;
+            let nanoseconds = device.timeout.and_then(|time| time.as_nanos().try_into().ok()).unwrap_or(u64::MAX);
+            let submitted = device.raw.queue_submit(queue, &[info], fence);
+            let finished = submitted.and_then(|()| device.raw.wait_for_fences(&[fence], true, nanoseconds));
+            if finished == Err(vk::Result::TIMEOUT) {
+                return Err(device.time_out("a dispatch under hardware counters"));
+            }
+            device.raw.destroy_fence(fence, None);
+            device.check(if submitted.is_ok() { "vkWaitForFences" } else { "vkQueueSubmit" }, finished)
         }
     }
 }

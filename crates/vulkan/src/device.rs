@@ -1,6 +1,8 @@
 //! The logical device, which every other object keeps alive, and the translation of its errors.
 
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use ash::prelude::VkResult;
 use ash::{ext, khr, nvx, vk};
@@ -8,6 +10,7 @@ use tefra_plan::{BackendError, Native};
 
 use crate::instance::{Instance, LIFECYCLE};
 use crate::matrices::MatrixFeatureChain;
+use crate::options::Options;
 use crate::perf_counters::PerfCounters;
 use crate::physical::Physical;
 use crate::{Result, validation};
@@ -36,13 +39,19 @@ pub struct Device {
     pub debug: Option<ext::debug_utils::Device>,
     /// Whether the validation layer is enabled.
     pub validated: bool,
+    /// Whether shaders are rewritten as [`crate::metal`] describes.
+    pub is_metal: bool,
+    /// How long a wait may go on with no submission finishing.
+    pub timeout: Option<Duration>,
+    instance: ash::Instance,
     validation: &'static validation::Log,
     lost: OnceLock<BackendError>,
+    is_stuck: AtomicBool,
 }
 
 impl Device {
     /// Opens a usable device.
-    pub fn new(instance: &Instance, physical: &Physical, statistics: bool) -> Result<Self> {
+    pub fn new(instance: &Instance, physical: &Physical, options: &Options) -> Result<Self> {
         let refused = |call: &str, error: vk::Result| {
             BackendError::Driver(format!("{} could not be opened: {call} gave {error:?}", physical.name()))
         };
@@ -54,7 +63,7 @@ impl Device {
         let family = counters.as_ref().map_or(family, |counters| counters.family);
         let compute = QueueId { family, index: 0 };
         let transfer = transfer_queue(physical, family);
-        let statistics = statistics && physical.optional.statistics;
+        let statistics = options.statistics && physical.optional.statistics;
         let open = |physical: &Physical| create(instance, physical, compute, transfer, statistics, counters.is_some());
         let mut physical = physical.clone();
         let mut opened = open(&physical);
@@ -77,6 +86,9 @@ impl Device {
             debug: instance.has_markers.then(|| ext::debug_utils::Device::new(&instance.raw, &raw)),
             binary_import: (physical.native == Native::Hopper)
                 .then(|| nvx::binary_import::Device::new(&instance.raw, &raw)),
+            is_metal: physical.identity.driver == vk::DriverId::MOLTENVK && instance.fast_math_is_off,
+            timeout: options.timeout,
+            instance: instance.raw.clone(),
             raw,
             physical,
             compute,
@@ -85,6 +97,7 @@ impl Device {
             validated: instance.validated,
             validation: instance.validation,
             lost: OnceLock::new(),
+            is_stuck: AtomicBool::new(false),
         })
     }
 
@@ -124,6 +137,40 @@ impl Device {
         unsafe { self.raw.cmd_pipeline_barrier(commands, stages, stages | Stage::HOST, flags, &barrier, &[], &[]) }
     }
 
+    /// Whether a wait has timed out, so that any other would too.
+    pub fn is_stuck(&self) -> bool {
+        self.is_stuck.load(Ordering::Relaxed)
+    }
+
+    /// Makes every later call fail, for the first cause that was given.
+    fn lose(&self, cause: String) -> BackendError {
+        self.lost.get_or_init(|| BackendError::Lost(cause)).clone()
+    }
+
+    /// Gives the device up, since what is `pending` has taken longer than the timeout.
+    pub fn time_out(&self, pending: impl std::fmt::Display) -> BackendError {
+        self.is_stuck.store(true, Ordering::Relaxed);
+        self.lose(format!(
+            "{} has finished nothing for {} s, with {pending} pending\nAnother process may be holding the GPU, or a custom \
+             kernel may never end. TEFRA_DEVICE_TIMEOUT sets the time to wait",
+            self.physical.name(),
+            self.timeout.unwrap_or_default().as_secs_f64(),
+        ))
+    }
+
+    /// Whether the process has more of a heap than `VK_EXT_memory_budget` grants it. RADV allows that with no error, and
+    /// moves the rest to the host, where kernels reach it over the bus.
+    pub fn is_over_budget(&self, heap: usize) -> bool {
+        if !self.physical.has_budget {
+            return false;
+        }
+        let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+        let mut properties = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
+        // SAFETY: the device has the extension.
+        unsafe { self.instance.get_physical_device_memory_properties2(self.physical.handle, &mut properties) };
+        budget.heap_usage[heap] > budget.heap_budget[heap]
+    }
+
     /// Turns the result of the named call into the back end's. A lost device is remembered.
     pub fn check<T>(&self, call: &str, result: VkResult<T>) -> Result<T> {
         result.map_err(|error| match error {
@@ -131,8 +178,14 @@ impl Device {
                 BackendError::OutOfMemory { requested: 0 }
             }
             vk::Result::ERROR_DEVICE_LOST => {
-                let lost = || BackendError::Lost(format!("{call} reported it on {}", self.physical.name()));
-                self.lost.get_or_init(lost).clone()
+                let gflop = self.physical.submission_flops as f64 / 1e9;
+                self.lose(format!(
+                    "{call} reported it on {}\nIf the system's watchdog ended a submission, shorter ones help: try \
+                     TEFRA_SUBMISSION_GFLOP={}, down from {gflop}. Otherwise look in the system's log for a reset of the \
+                     GPU, update its driver, and run `tefra doctor`",
+                    self.physical.name(),
+                    gflop / 4.0,
+                ))
             }
             _ => BackendError::Driver(format!("{call} gave {error:?} on {}", self.physical.name())),
         })

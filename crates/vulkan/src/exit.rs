@@ -70,7 +70,7 @@ extern "C" fn drain_devices() {
         let deadline = Instant::now() + EXIT_TIMEOUT;
         std::mem::forget(DRIVER_LOCK.try_write_until(deadline));
         for timeline in TIMELINES.lock().iter().filter_map(Weak::upgrade) {
-            timeline.drain(deadline.saturating_duration_since(Instant::now()));
+            timeline.drain_within(deadline.saturating_duration_since(Instant::now()));
         }
     });
 }

@@ -1,14 +1,14 @@
 //! The loader, the instance, and the devices that it lists.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use ash::{Entry, ext, khr, vk};
+use ash::{Entry, LoadingError, ext, khr, vk};
 use parking_lot::RwLock;
 use tefra_plan::{DeviceReport, Unavailable};
 
 use crate::options::Options;
 use crate::physical::Physical;
-use crate::{exit, validation};
+use crate::{exit, metal, validation, visibility};
 
 /// Held while an instance or a device is made or destroyed: drivers have crashed when two threads did so at once.
 ///
@@ -16,11 +16,27 @@ use crate::{exit, validation};
 /// loading a module takes the two in the other order.
 pub static LIFECYCLE: RwLock<()> = RwLock::new(());
 
-/// Loads the system's loader, or the library at a path.
-pub fn load(path: Option<&Path>) -> Result<Entry, Unavailable> {
+/// Loads the system's loader.
+pub fn load() -> Result<Entry, Unavailable> {
+    let sdk = std::env::var_os("VULKAN_SDK").map(PathBuf::from);
     // SAFETY: a Vulkan loader's initializers ask nothing of the caller.
-    let entry = unsafe { path.map_or_else(|| Entry::load(), |path| Entry::load_from(path)) };
-    let entry = entry.map_err(|error| Unavailable::NoLoader(error.to_string()))?;
+    let by_name = unsafe { Entry::load() };
+    load_first(by_name, if cfg!(target_os = "macos") { macos_libraries(sdk.as_deref()) } else { Vec::new() })
+}
+
+/// Where the Vulkan SDK, Homebrew and MacPorts put the loader, none of which macOS searches. After those comes MoltenVK
+/// itself, which works without a loader and is all that its own package installs.
+pub fn macos_libraries(sdk: Option<&Path>) -> Vec<PathBuf> {
+    let prefixes = sdk.into_iter().chain(["/usr/local", "/opt/homebrew", "/opt/local"].map(Path::new));
+    let in_each = |name| prefixes.clone().map(move |prefix| prefix.join("lib").join(name));
+    ["libvulkan.1.dylib", "libMoltenVK.dylib"].into_iter().flat_map(in_each).collect()
+}
+
+/// The library that was loaded by its name, or else the first of the others that loads.
+pub fn load_first(by_name: Result<Entry, LoadingError>, others: Vec<PathBuf>) -> Result<Entry, Unavailable> {
+    // SAFETY: a Vulkan loader's initializers ask nothing of the caller.
+    let by_path = |error| others.iter().find_map(|path| unsafe { Entry::load_from(path) }.ok()).ok_or(error);
+    let entry = by_name.or_else(by_path).map_err(|error| Unavailable::NoLoader(error.to_string()))?;
     // Drivers keep threads of their own, so the library must never be unloaded.
     std::mem::forget(entry.clone());
     Ok(entry)
@@ -32,6 +48,8 @@ pub struct Instance {
     pub entry: Entry,
     /// Whether `VK_EXT_debug_utils` is enabled.
     pub has_markers: bool,
+    /// Whether MoltenVK, if it is among the drivers, has been told to turn off fast math.
+    pub fast_math_is_off: bool,
     pub devices: Vec<Physical>,
     /// Whether the validation layer is enabled.
     pub validated: bool,
@@ -45,7 +63,7 @@ impl Instance {
         let failed = |error: vk::Result| Unavailable::NoInstance(format!("{error:?}"));
         let layer = if options.validate { validation_layer(&entry).map_err(failed)? } else { None };
         let validated = layer.is_some();
-        let (raw, has_markers) = create(&entry, validated).map_err(failed)?;
+        let (raw, has_markers, fast_math_is_off) = create(&entry, validated).map_err(failed)?;
         let validation: &'static validation::Log = Box::leak(Box::default());
         if validated {
             let debug = ext::debug_utils::Instance::new(&entry, &raw);
@@ -60,8 +78,14 @@ impl Instance {
             Err(error) => return Err(failed(error)),
         };
         let describe = |(index, handle)| Physical::describe(&entry, &raw, handle, index, options, layer);
-        let devices = handles.into_iter().enumerate().map(describe).collect::<Result<_, _>>().map_err(failed)?;
-        Ok(Self { raw, entry, has_markers, devices, validated, validation })
+        let devices = handles.into_iter().enumerate().map(describe).collect::<Result<Vec<_>, _>>();
+        let mut devices = devices.map_err(failed)?;
+        let addresses = Vec::from_iter(devices.iter().map(|device| device.address.clone()));
+        let variable = |name: &str| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
+        for (device, setting) in devices.iter_mut().zip(visibility::hidden_by(&addresses, variable)) {
+            device.hidden_by = setting;
+        }
+        Ok(Self { raw, entry, has_markers, fast_math_is_off, devices, validated, validation })
     }
 
     pub fn reports(&self) -> Vec<DeviceReport> {
@@ -82,8 +106,8 @@ fn validation_layer(entry: &Entry) -> Result<Option<u32>, vk::Result> {
     Ok(layers.iter().find(|layer| layer.layer_name_as_c_str() == Ok(validation::LAYER)).map(|layer| layer.spec_version))
 }
 
-/// The instance, and whether it has markers.
-fn create(entry: &Entry, validated: bool) -> Result<(ash::Instance, bool), vk::Result> {
+/// The instance, whether it has markers, and whether it took MoltenVK's setting.
+fn create(entry: &Entry, validated: bool) -> Result<(ash::Instance, bool, bool), vk::Result> {
     // SAFETY: the call has no preconditions.
     let offered = unsafe { entry.enumerate_instance_extension_properties(None) }?;
     let application = vk::ApplicationInfo::default().engine_name(c"Tefra").api_version(vk::API_VERSION_1_3);
@@ -97,6 +121,12 @@ fn create(entry: &Entry, validated: bool) -> Result<(ash::Instance, bool), vk::R
         extensions.push(khr::portability_enumeration::NAME.as_ptr());
         info = info.flags(vk::InstanceCreateFlags::ENUMERATE_PORTABILITY_KHR);
     }
+    let (has_settings, settings) = (has(ext::layer_settings::NAME), [metal::fast_math_off()]);
+    let mut settings = vk::LayerSettingsCreateInfoEXT::default().settings(&settings);
+    if has_settings {
+        extensions.push(ext::layer_settings::NAME.as_ptr());
+        info = info.push_next(&mut settings);
+    }
     let mut checks = vk::ValidationFeaturesEXT::default()
         .enabled_validation_features(&[vk::ValidationFeatureEnableEXT::SYNCHRONIZATION_VALIDATION])
         // The layer's own cache is a file that all processes share, whatever features their devices enable.
@@ -108,5 +138,5 @@ fn create(entry: &Entry, validated: bool) -> Result<(ash::Instance, bool), vk::R
     }
     let info = info.enabled_extension_names(&extensions).enabled_layer_names(&layers);
     // SAFETY: every name is a static string that the loader or the layer offers.
-    Ok((unsafe { entry.create_instance(&info, None) }?, has_markers))
+    Ok((unsafe { entry.create_instance(&info, None) }?, has_markers, has_settings))
 }

@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+mod architecture;
 mod backend;
 mod block;
 mod check;
@@ -19,6 +20,7 @@ mod instance;
 #[cfg(test)]
 mod kernel_tests;
 mod matrices;
+mod metal;
 mod native;
 mod options;
 mod perf_counters;
@@ -28,24 +30,27 @@ mod pipeline_cache;
 mod pool;
 mod program;
 mod queue;
+mod reported;
 mod spirv;
 #[cfg(test)]
 mod tests;
 mod timeline;
 mod transfer;
 mod validation;
+mod visibility;
 
+use std::any::Any;
 use std::sync::{Arc, LazyLock};
 
-use tefra_plan::{Backend, BackendError, Counters, DeviceReport, Unavailable};
+use tefra_plan::{Backend, BackendError, Counters, DeviceReport, Plan, Program, SizeMode, Unavailable};
 use tefra_profiler::Profiler;
 
 use crate::backend::Vulkan;
 pub use crate::exit::at_exit;
 use crate::instance::Instance;
 use crate::options::Options;
+pub use architecture::SUBMISSION_FLOPS_PER_UNIT;
 pub use custom::custom_shared_bytes;
-pub use physical::SUBMISSION_FLOPS_PER_UNIT;
 
 type Result<T, E = BackendError> = std::result::Result<T, E>;
 
@@ -62,7 +67,7 @@ static OPTIONS: LazyLock<Result<Options>> = LazyLock::new(Options::from_environm
 
 static INSTANCE: LazyLock<Result<Instance, Unavailable>> = LazyLock::new(|| {
     let options = OPTIONS.clone().unwrap_or_default();
-    Instance::new(instance::load(None)?, &options)
+    Instance::new(instance::load()?, &options)
 });
 
 /// Every device that Vulkan lists, usable or not, without opening any. Empty where there is no Vulkan.
@@ -80,4 +85,16 @@ pub fn open(index: usize, profiler: Arc<Profiler>, counters: Arc<Counters>) -> R
     let options = OPTIONS.as_ref().map_err(Clone::clone)?;
     let instance = INSTANCE.as_ref().map_err(|reason| BackendError::Unsupported(reason.to_string()))?;
     Ok(Box::new(Vulkan::open(instance, index, options, profiler, counters)?))
+}
+
+/// Builds a plan's pipelines on a device that [`open`] gave, without running the checks that precede their use. This serves
+/// a driver that compiles but has no hardware.
+pub fn compile_only(device: &dyn Backend, plan: &Plan, sizes: SizeMode) -> Result<Program> {
+    let vulkan = (device as &dyn Any).downcast_ref::<Vulkan>().expect("the device is a Vulkan one");
+    vulkan.prepare_unchecked(plan, sizes)
+}
+
+/// The SPIR-V that MoltenVK is given for a shader's source.
+pub fn spirv_for_metal(kernel: &str, source: &str) -> Result<Vec<u32>> {
+    spirv::translate(kernel, source).map(|words| metal::without_precise_calls(&words))
 }

@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::device::Device;
 use crate::physical::text;
-use crate::{Result, explained, spirv};
+use crate::{Result, explained, metal, spirv};
 
 /// What a pipeline is built from.
 pub struct Recipe<'a> {
@@ -41,7 +41,7 @@ impl Recipe<'_> {
         numbers.iter().for_each(|number| hasher.update(&number.to_le_bytes()));
         if let Language::Glsl { full_subgroups, width } = self.language {
             hasher.update(&width.unwrap_or(0).to_le_bytes());
-            hasher.update(&[full_subgroups.into(), device.executables.is_some().into()]);
+            hasher.update(&[full_subgroups.into(), device.executables.is_some().into(), device.is_metal.into()]);
         }
         hasher.update(self.source.as_bytes());
         hasher.digest128()
@@ -78,6 +78,7 @@ impl Pipeline {
         {
             return Err(BackendError::Invalid(format!("the kernel `{}` in {} {refusal}", recipe.kernel, origin.file)));
         }
+        let code = if device.is_metal { metal::without_precise_calls(&code) } else { code };
         let key = recipe.key(device);
         let binary = disk.load(key);
         let mut objects = BuildObjects { device, module: vk::ShaderModule::null(), cache: vk::PipelineCache::null() };

@@ -76,6 +76,10 @@ impl Slot {
         function.raw
     }
 
+    pub fn spills(&self) -> u64 {
+        self.pipeline().and_then(|pipeline| pipeline.statistics()?.spills()).unwrap_or(0)
+    }
+
     /// What the driver's compiler says about it, which for PTX is nothing.
     pub fn figures(&self) -> Vec<Figure> {
         self.pipeline().and_then(Pipeline::figures).unwrap_or_default()

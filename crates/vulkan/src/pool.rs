@@ -4,11 +4,10 @@ use std::any::Any;
 use std::collections::VecDeque;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::time::Duration;
 
 use ash::vk;
 use parking_lot::Mutex;
-use tefra_plan::{ALIGNMENT, BackendError, Memory};
+use tefra_plan::{ALIGNMENT, BackendError, Counters, Memory};
 
 use crate::Result;
 use crate::block::{Block, BlockAllocator, MemoryKind};
@@ -20,8 +19,9 @@ use crate::timeline::Timeline;
 /// Classes for each doubling of the size, so that rounding up wastes at most an eighth.
 const CLASSES_PER_DOUBLING: usize = 8;
 
-/// Free blocks may take this much, or as much as has ever been in use at once.
-pub const MIN_CACHED_BYTES: usize = 64 << 20;
+/// All blocks together may take this much, or a fifth more than has ever been asked for at once. Of that fifth, rounding up
+/// may take an eighth, and leases of larger blocks than their class a sixteenth.
+pub const MIN_POOL_BYTES: usize = 64 << 20;
 
 /// The most that the host reads straight from uncached memory, which gives it a few bytes a microsecond.
 pub const DIRECT_READ_BYTES: usize = 256;
@@ -82,21 +82,35 @@ struct FreeLists {
     free: [Vec<VecDeque<FreeBlock>>; 3],
     /// Bytes in all blocks, by location.
     reserved: [usize; 3],
+    /// The bytes that leases asked for, now and at the most.
     live: usize,
     peak: usize,
+    /// By how much the leases' blocks are larger than their classes.
+    oversize: usize,
     returns: u64,
 }
 
+fn oversize(block: &Block, bytes: usize) -> usize {
+    block.size.saturating_sub(class(bytes).1)
+}
+
 impl FreeLists {
-    fn mark_used(&mut self, block: &Block) {
-        self.live += block.size;
+    fn mark_used(&mut self, block: &Block, bytes: usize) {
+        self.live += bytes;
         self.peak = self.peak.max(self.live);
+        self.oversize += oversize(block, bytes);
     }
 
-    /// Removes the oldest free blocks whose work has finished, until at most `keep` bytes are free.
-    fn evict(&mut self, keep: usize, finished: u64) -> Vec<Block> {
+    /// What must be given back before a new block is made for so many bytes.
+    fn surplus(&self, bytes: usize) -> usize {
+        let peak = self.peak.max(self.live + bytes);
+        (self.reserved.iter().sum::<usize>() + class(bytes).1).saturating_sub((peak + peak / 5).max(MIN_POOL_BYTES))
+    }
+
+    /// Removes the oldest free blocks whose work has finished, until they amount to so many bytes.
+    fn evict(&mut self, mut bytes: usize, finished: u64) -> Vec<Block> {
         let mut evict = Vec::new();
-        while self.reserved.iter().sum::<usize>() - self.live > keep {
+        while bytes > 0 {
             let idle = self.free.iter_mut().flatten().filter_map(|list| {
                 let position = list.iter().position(|free| free.block.last_use() <= finished)?;
                 Some((list[position].returned, position, list))
@@ -104,9 +118,15 @@ impl FreeLists {
             let Some((_, position, list)) = idle.min_by_key(|&(returned, ..)| returned) else { break };
             let block = *list.remove(position).expect("the position was just found").block;
             self.reserved[block.location as usize] -= block.size;
+            bytes = bytes.saturating_sub(block.size);
             evict.push(block);
         }
         evict
+    }
+
+    /// The first submission whose end leaves a free block idle.
+    fn next_idle(&self) -> Option<u64> {
+        self.free.iter().flatten().flatten().map(|free| free.block.last_use()).min()
     }
 }
 
@@ -119,13 +139,18 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new(instance: &Instance, device: Arc<Device>, timeline: Arc<Timeline>) -> Result<Self> {
+    pub fn new(
+        instance: &Instance,
+        device: Arc<Device>,
+        timeline: Arc<Timeline>,
+        counters: Arc<Counters>,
+    ) -> Result<Self> {
         let max_bytes = device.physical.max_buffer_bytes;
         let free = std::array::from_fn(|_| (0..=class(max_bytes).0).map(|_| VecDeque::new()).collect());
         Ok(Self {
             lists: Mutex::new(FreeLists { free, ..FreeLists::default() }),
             host_visible: HostVisible::of(&device.physical),
-            blocks: BlockAllocator::new(instance, device)?,
+            blocks: BlockAllocator::new(instance, device, counters)?,
             max_bytes,
             timeline,
         })
@@ -165,20 +190,22 @@ impl Pool {
         }
         let mut lists = self.lists.lock();
         // Where sizes vary, free blocks pile up in other classes. Then some waste is better than a call to the driver.
-        let is_crowded = lists.reserved.iter().sum::<usize>() - lists.live > lists.peak.max(MIN_CACHED_BYTES) / 2;
+        let (own, size) = class(bytes);
         let classes = match writer {
             FirstWriter::Scratch => usize::MAX,
-            _ if is_crowded => CLASSES_PER_DOUBLING + 1,
-            _ => 1,
+            _ if lists.surplus(bytes) == 0 => 1,
+            _ => {
+                let allowance = (lists.peak.max(MIN_POOL_BYTES) / 16).saturating_sub(lists.oversize);
+                class(size + size.min(allowance) + 1).0 - own
+            }
         };
         let finished = if writer == FirstWriter::Other { self.timeline.finished() } else { u64::MAX };
         let take = |list: &mut VecDeque<FreeBlock>| match writer {
             FirstWriter::Other => list.remove(list.iter().position(|free| free.block.last_use() <= finished)?),
             _ => list.pop_back(),
         };
-        let FreeBlock { block, .. } =
-            lists.free[location as usize][class(bytes).0..].iter_mut().take(classes).find_map(take)?;
-        lists.mark_used(&block);
+        let FreeBlock { block, .. } = lists.free[location as usize][own..].iter_mut().take(classes).find_map(take)?;
+        lists.mark_used(&block, bytes);
         Some(Lease { block: Some(block), bytes, pool: self.clone() })
     }
 
@@ -194,15 +221,23 @@ impl Pool {
         if let Some(buffer) = self.reuse(location, bytes, writer) {
             return Ok(buffer);
         }
-        self.timeline.poll()?;
-        if let Some(buffer) = self.reuse(location, bytes, writer) {
-            return Ok(buffer);
+        loop {
+            self.timeline.poll()?;
+            if let Some(buffer) = self.reuse(location, bytes, writer) {
+                return Ok(buffer);
+            }
+            let surplus = self.lists.lock().surplus(bytes);
+            self.evict(surplus);
+            let lists = self.lists.lock();
+            let Some(submission) = (lists.surplus(bytes) > 0).then(|| lists.next_idle()).flatten() else { break };
+            drop(lists);
+            self.timeline.wait(submission)?;
         }
-        let keep = self.lists.lock().peak.max(MIN_CACHED_BYTES);
-        self.evict(keep);
         let size = class(bytes).1.min(self.max_bytes);
-        let block = match self.blocks.create(location, size) {
-            Err(BackendError::OutOfMemory { .. }) => self.release().and_then(|()| self.blocks.create(location, size)),
+        let block = match self.blocks.create(location, size, false) {
+            Err(BackendError::OutOfMemory { .. }) => {
+                self.release().and_then(|()| self.blocks.create(location, size, true))
+            }
             made => made,
         };
         let block = block.map_err(|error| match error {
@@ -211,21 +246,21 @@ impl Pool {
         })?;
         let mut lists = self.lists.lock();
         lists.reserved[location as usize] += size;
-        lists.mark_used(&block);
+        lists.mark_used(&block, bytes);
         Ok(Lease { block: Some(block), bytes, pool: self.clone() })
     }
 
     /// Waits for the work in flight, and gives every free block back to the driver.
     pub fn release(&self) -> Result<()> {
         self.timeline.wait(self.timeline.submitted())?;
-        self.evict(0);
+        self.evict(usize::MAX);
         let mut lists = self.lists.lock();
         lists.peak = lists.live;
         Ok(())
     }
 
-    fn evict(&self, keep: usize) {
-        let blocks = self.lists.lock().evict(keep, self.timeline.finished());
+    fn evict(&self, bytes: usize) {
+        let blocks = self.lists.lock().evict(bytes, self.timeline.finished());
         for block in blocks {
             // SAFETY: only blocks whose last use has finished are evicted.
             unsafe { self.blocks.destroy(block) };
@@ -247,9 +282,9 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.timeline.drain(Duration::MAX);
-        for block in self.lists.get_mut().evict(0, u64::MAX) {
-            // SAFETY: the timeline has been drained.
+        self.timeline.drain();
+        for block in self.lists.get_mut().evict(usize::MAX, u64::MAX) {
+            // SAFETY: the timeline has been drained, or the device is lost.
             unsafe { self.blocks.destroy(block) };
         }
     }
@@ -277,7 +312,8 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let Some(block) = self.block.take() else { return };
         let mut lists = self.pool.lists.lock();
-        lists.live -= block.size;
+        lists.live -= self.bytes;
+        lists.oversize -= oversize(&block, self.bytes);
         lists.returns += 1;
         let returned = lists.returns;
         let list = &mut lists.free[block.location as usize][class(block.size).0];

@@ -9,7 +9,7 @@ use ash::vk;
 use rayon::prelude::*;
 use smallvec::SmallVec;
 use tefra_kernels::{Kernel, MapBuilder, Parameter, Ptx, Shader, TensorMap};
-use tefra_plan::{BackendError, BufferId, GpuLimits, Launch, LongestSum, Plan, SizeMode, Step};
+use tefra_plan::{BackendError, BufferId, GpuLimits, Launch, LongestSum, Piece, Plan, SizeMode, Step};
 use tefra_profiler::Timing;
 
 use crate::Result;
@@ -37,6 +37,7 @@ enum Target {
         /// Where its parameters start in the launch's table, if they are too many to push.
         table_offset: Option<usize>,
         grid: [u32; 3],
+        is_sliced: bool,
     },
     Ptx(vk::CuFunctionNVX, Grid),
 }
@@ -138,7 +139,7 @@ fn admit(kernel: &str, shader: &Shader, limits: &GpuLimits) -> Result<()> {
     Err(BackendError::Unsupported(format!("the kernel `{kernel}` needs {need}")))
 }
 
-/// Refuses a step whose longest sum might be cut short; see [`crate::physical::Physical::cuts_long_loops`].
+/// Refuses a step whose longest sum might be cut short; see [`crate::architecture::Identity::cuts_long_loops`].
 fn admit_sum(kernel: &str, step: &Step) -> Result<()> {
     let Some(LongestSum { terms, within_loop_limit: most }) = step.longest_sum() else { return Ok(()) };
     if terms <= most {
@@ -182,7 +183,7 @@ pub fn recipes<'a>(
             }
         };
         admit(kernel, shader, &limits)?;
-        if device.physical.cuts_long_loops() {
+        if device.physical.identity.cuts_long_loops() {
             admit_sum(kernel, step)?;
         }
         let width = limits.subgroup_width.filter(|_| controllable && shader.full_subgroups).or(pinned);
@@ -219,7 +220,8 @@ impl Program {
                     if shader.in_table {
                         table_bytes += turns * table_stride(block_bytes(&shader));
                     }
-                    (Target::Shader { pipeline: slot.raw(), table_offset, grid: shader.grid }, shader.parameters)
+                    let Shader { grid, is_sliced, parameters, .. } = shader;
+                    (Target::Shader { pipeline: slot.raw(), table_offset, grid, is_sliced }, parameters)
                 }
                 Kernel::Ptx(mut ptx) => {
                     maps.append(&mut ptx.maps);
@@ -242,20 +244,21 @@ impl Program {
         program.ok_or_else(|| BackendError::Unsupported("the program is for another device or plan".into()))
     }
 
-    /// Records one batch, and returns the number of barriers in it.
+    /// Records one of [`Plan::submissions`], and returns the number of barriers in it.
     ///
     /// Under [`Timing::On`] there is one timestamp between levels, so a dispatch has the interval of its level, one
     /// barrier included. Under [`Timing::Isolated`] each dispatch runs alone, between two of its own.
     pub fn record(
         self: &Arc<Self>,
         frame: &mut Frame,
-        batch: Range<usize>,
+        (batch, part): (Range<usize>, usize),
         arguments: &Arguments<'_>,
         timing: Timing,
     ) -> Result<usize> {
         let (timed, isolated) = (timing != Timing::Off, timing == Timing::Isolated);
+        let physical = &self.device.physical;
         // A timestamp between two levels holds up the second. Behind its first dispatch, it is written meanwhile.
-        let overlapped = timing == Timing::On && self.device.physical.stamps_promptly();
+        let overlapped = timing == Timing::On && physical.identity.stamps_promptly() && !physical.min_spec;
         frame.keeps = Some(self.clone());
         let mut barriers = self.build_maps(frame.commands, batch.clone(), arguments);
         if timed {
@@ -280,7 +283,7 @@ impl Program {
                 labels.enter(site, &arguments.launch.plan.labels[step]);
             }
             let commands = frame.commands;
-            barriers += self.record_step(commands, step, arguments, &mut bound, || {
+            barriers += self.record_step(commands, (step, part), arguments, &mut bound, || {
                 if waits && overlapped {
                     frame.stamp_barrier();
                 }
@@ -298,31 +301,43 @@ impl Program {
     /// Records one step, with its tensor maps and nothing else. The caller keeps the program until it has run.
     pub fn record_alone(&self, commands: vk::CommandBuffer, step: usize, arguments: &Arguments<'_>) {
         self.build_maps(commands, step..step + 1, arguments);
-        self.record_step(commands, step, arguments, &mut vk::Pipeline::null(), || {});
+        for part in 0..arguments.launch.plan.steps[step].parts {
+            if part > 0 {
+                // SAFETY: the buffer is recording.
+                unsafe { self.device.compute_barrier(commands, vk::PipelineStageFlags::empty()) };
+            }
+            self.record_step(commands, (step, part), arguments, &mut vk::Pipeline::null(), || {});
+        }
     }
 
-    /// Records each turn of a step's body, and returns the barriers within it. It calls `started` after the first dispatch.
+    /// Records a part of a step, and returns the barriers within it. It calls `started` after the first dispatch.
     fn record_step(
         &self,
         commands: vk::CommandBuffer,
-        step: usize,
+        (step, part): (usize, usize),
         arguments: &Arguments<'_>,
         bound: &mut vk::Pipeline,
         mut started: impl FnMut(),
     ) -> usize {
         let (body, step) = (&self.steps[step], &arguments.launch.plan.steps[step]);
-        for number in 0..step.turns() * body.len() {
+        let mut barriers = 0;
+        for (number, piece) in step.pieces(part).enumerate() {
             if number > 0 {
                 // SAFETY: the buffer is recording.
                 unsafe { self.device.compute_barrier(commands, vk::PipelineStageFlags::empty()) };
+                barriers += 1;
             }
-            let turn = step.as_loop().map(|repeated| (repeated.counter, number / body.len()));
-            self.dispatch(commands, &body[number % body.len()], turn, arguments, bound);
+            let turn = step.as_loop().map(|repeated| (repeated.counter, piece.turn));
+            self.dispatch(commands, (&body[piece.kernel], piece), turn, arguments, bound);
             if number == 0 {
                 started();
             }
         }
-        step.turns() * body.len() - 1
+        barriers
+    }
+
+    pub fn spills(&self, step: usize) -> u64 {
+        self.steps[step].iter().map(|dispatch| dispatch.slot.spills()).sum()
     }
 
     /// What the driver's compiler says about a step's pipeline.
@@ -355,14 +370,14 @@ impl Program {
     fn dispatch(
         &self,
         commands: vk::CommandBuffer,
-        dispatch: &Dispatch,
+        (dispatch, piece): (&Dispatch, Piece),
         turn: Option<(tefra_graph::Slot, usize)>,
         arguments: &Arguments<'_>,
         bound: &mut vk::Pipeline,
     ) {
         let mut block = arguments.encode(dispatch, turn);
-        let (pipeline, table_offset, [x, y, z]) = match dispatch.target {
-            Target::Shader { pipeline, table_offset, grid } => (pipeline, table_offset, grid),
+        let (pipeline, table_offset, [x, y, z], is_sliced) = match dispatch.target {
+            Target::Shader { pipeline, table_offset, grid, is_sliced } => (pipeline, table_offset, grid, is_sliced),
             Target::Ptx(function, grid) => {
                 *bound = vk::Pipeline::null();
                 // SAFETY: the buffer is recording, the frame keeps the function, and all else was printed with it.
@@ -384,7 +399,15 @@ impl Program {
             if !block.is_empty() {
                 raw.cmd_push_constants(commands, self.layout, vk::ShaderStageFlags::COMPUTE, 0, &block);
             }
-            raw.cmd_dispatch(commands, x, y, z);
+            if !is_sliced {
+                return raw.cmd_dispatch(commands, x, y, z);
+            }
+            let (slice, most) = (piece.workgroups((x * y * z) as usize), GpuLimits::MINIMUM.workgroup_count[0]);
+            for first in slice.clone().step_by(most) {
+                let (offset, word) = (block.len() as u32, (first as u32).to_le_bytes());
+                raw.cmd_push_constants(commands, self.layout, vk::ShaderStageFlags::COMPUTE, offset, &word);
+                raw.cmd_dispatch(commands, most.min(slice.end - first) as u32, 1, 1);
+            }
         }
     }
 

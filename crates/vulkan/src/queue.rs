@@ -43,8 +43,9 @@ impl Queue {
         let clock = TimestampClock::new(valid_bits, physical.properties.limits.timestamp_period);
         // SAFETY: the device was created with this queue.
         let raw = unsafe { device.raw.get_device_queue(id.family, id.index) };
-        device.name(raw, if after.is_none() { "Tefra kernels" } else { "Tefra copies" });
-        let timeline = Arc::new(Timeline::new(device.clone())?);
+        let work = if after.is_none() { "kernels" } else { "copies" };
+        device.name(raw, &format!("Tefra {work}"));
+        let timeline = Arc::new(Timeline::new(device.clone(), work)?);
         exit::watch(Arc::downgrade(&timeline));
         let state = Mutex::new(QueueState { raw, in_flight: VecDeque::new(), free: Vec::new(), clock });
         Ok(Self { timeline, state, family: id.family, profiler, after, device })
@@ -173,7 +174,7 @@ impl Queue {
         frame.submitted = Some(now());
         self.queue_submit(state.raw, std::slice::from_ref(&frame))?;
         self.timeline.set_submitted(frame.number);
-        self.timeline.wait(frame.number).inspect_err(|_| self.timeline.drain(Duration::MAX))?;
+        self.timeline.wait(frame.number).inspect_err(|_| self.timeline.drain())?;
         let length = frame.profile(&mut state.clock)?.map_or(Duration::ZERO, |profile| profile.whole().duration);
         let first = frame.ticks[0];
         state.free.push(frame);
@@ -197,7 +198,13 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        // SAFETY: nothing else holds the queue. If the wait fails the device is lost, and its work counts as finished.
-        let _ = unsafe { self.device.raw.queue_wait_idle(self.state.get_mut().raw) };
+        self.timeline.drain();
+        if self.timeline.has_finished(self.timeline.submitted()) != Ok(false) {
+            // SAFETY: nothing else holds the queue. If the wait fails the device is lost, and its work counts as finished.
+            let _ = unsafe { self.device.raw.queue_wait_idle(self.state.get_mut().raw) };
+        } else {
+            // The device is stuck, and may yet use these.
+            std::mem::forget((self.timeline.clone(), std::mem::take(&mut self.state.get_mut().in_flight)));
+        }
     }
 }

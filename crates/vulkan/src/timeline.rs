@@ -23,17 +23,19 @@ pub struct Timeline {
     pub semaphore: vk::Semaphore,
     submitted: AtomicU64,
     finished: AtomicU64,
+    /// What its queue runs, for an error.
+    work: &'static str,
     validation_lock: Option<Mutex<()>>,
 }
 
 impl Timeline {
-    pub fn new(device: Arc<Device>) -> Result<Self> {
+    pub fn new(device: Arc<Device>, work: &'static str) -> Result<Self> {
         let mut kind = vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
         let info = vk::SemaphoreCreateInfo::default().push_next(&mut kind);
         // SAFETY: timeline semaphores are enabled.
         let semaphore = device.check("vkCreateSemaphore", unsafe { device.raw.create_semaphore(&info, None) })?;
         let validation_lock = device.validated.then(Mutex::default);
-        Ok(Self { device, validation_lock, semaphore, submitted: AtomicU64::new(0), finished: AtomicU64::new(0) })
+        Ok(Self { device, work, validation_lock, semaphore, submitted: AtomicU64::new(0), finished: AtomicU64::new(0) })
     }
 
     /// Under the validation layer, serializes reads of the semaphore with submissions. The layer records a submission
@@ -74,19 +76,28 @@ impl Timeline {
         Ok(self.finished() >= number || self.poll()? >= number)
     }
 
+    /// Waits for a submission. If none finishes within the device's timeout, the device is given up for lost.
     pub fn wait(&self, number: u64) -> Result<()> {
         if self.has_finished(number)? {
             return Ok(());
         }
         let start = Instant::now();
+        let mut progress = (self.finished(), start);
         // A software device needs the core more than the poll does.
-        let polls = self.device.physical.device_type != DeviceType::Software;
+        let polls = self.device.physical.identity.device_type != DeviceType::Software;
         while !self.has_finished(number)? {
             if polls && start.elapsed() < SPIN_TIME {
                 std::hint::spin_loop();
                 continue;
             }
             self.device.check_health()?;
+            let (finished, timeout) = (self.finished(), self.device.timeout.unwrap_or(Duration::MAX));
+            if finished > progress.0 {
+                progress = (finished, Instant::now());
+            } else if progress.1.elapsed() >= timeout {
+                let (first, last) = (finished + 1, self.submitted());
+                return Err(self.device.time_out(format_args!("submissions {first} to {last} of {}", self.work)));
+            }
             match self.sleep(number, WAKE_INTERVAL) {
                 Err(vk::Result::TIMEOUT) => {}
                 woken => self.device.check("vkWaitSemaphores", woken)?,
@@ -103,10 +114,15 @@ impl Timeline {
     }
 
     /// Waits for everything submitted, for a teardown that has no way to report a failure.
-    pub fn drain(&self, timeout: Duration) {
-        if self.finished() < self.submitted() {
-            let _ = self.sleep(self.submitted(), timeout);
+    pub fn drain_within(&self, time: Duration) {
+        if self.finished() < self.submitted() && !self.device.is_stuck() {
+            let _ = self.sleep(self.submitted(), time);
         }
+    }
+
+    /// The same within the device's timeout.
+    pub fn drain(&self) {
+        self.drain_within(self.device.timeout.unwrap_or(Duration::MAX));
     }
 }
 

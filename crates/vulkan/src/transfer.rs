@@ -75,11 +75,7 @@ impl Vulkan {
 
     /// Waits for a copy. Should the wait fail, the copy's blocks still must not be reused while it runs.
     fn finish_copy(&self, number: u64) -> Result<()> {
-        self.copy_queue().finish(number).inspect_err(|error| {
-            if !matches!(error, BackendError::Lost(_)) {
-                self.copy_queue().timeline.drain(Duration::MAX);
-            }
-        })
+        self.copy_queue().finish(number).inspect_err(|_| self.copy_queue().timeline.drain())
     }
 
     /// Submits a copy. One on the transfer queue must be waited for before either block is dropped.

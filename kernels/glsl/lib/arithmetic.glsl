@@ -94,6 +94,13 @@ int bitwise_xor_i32(int a, int b) { return a ^ b; }
 int maximum_i32(int a, int b) { return max(a, b); }
 int minimum_i32(int a, int b) { return min(a, b); }
 
+// The upper word of a product. `umulExtended` would reach Metal as a call that it may not optimize.
+uint mul_high(uint a, uint b) {
+    uint inner = (a >> 16) * (b & 0xffffu) + ((a & 0xffffu) * (b & 0xffffu) >> 16);
+    uint outer = (a & 0xffffu) * (b >> 16) + (inner & 0xffffu);
+    return (a >> 16) * (b >> 16) + (inner >> 16) + (outer >> 16);
+}
+
 // On magnitudes: Vulkan leaves remainders of negative numbers undefined.
 int div_i32(int a, int b) {
     int quotient = b == 0 ? 0 : int(uint(abs_i32(a)) / uint(abs_i32(b)));

@@ -102,10 +102,10 @@ precise float reduce_angle(float x, out uint quarters) {
         words = first / 32u == i ? from_here : words;
     }
     uvec3 window = words.xyz << first % 32u | words.yzw >> 1 >> 31u - first % 32u;
-    uvec3 high, low;
-    umulExtended(window, uvec3(bits & 0x7fffffu | 0x800000u), high, low);
-    uint lower = low.y + high.z;
-    uint upper = low.x + high.y + uint(lower < low.y);
+    uint mantissa = bits & 0x7fffffu | 0x800000u;
+    uvec2 low = window.xy * mantissa;
+    uint lower = low.y + mul_high(window.z, mantissa);
+    uint upper = low.x + mul_high(window.y, mantissa) + uint(lower < low.y);
     float fraction = fma(float(lower << 2), power_of_two(-32), float(int(upper << 2 | lower >> 30)));
     bool small = bits < 0x3f490fdbu;
     quarters = small ? 0u : upper + 0x20000000u >> 30;

@@ -19,9 +19,7 @@ uvec2 maximum_i64(uvec2 a, uvec2 b) { return lt_i64(b, a) ? a : b; }
 uvec2 minimum_i64(uvec2 a, uvec2 b) { return lt_i64(a, b) ? a : b; }
 
 uvec2 mul_i64(uvec2 a, uvec2 b) {
-    uint high, low;
-    umulExtended(a.x, b.x, high, low);
-    return uvec2(low, high + a.x * b.y + a.y * b.x);
+    return uvec2(a.x * b.x, mul_high(a.x, b.x) + a.x * b.y + a.y * b.x);
 }
 
 // By fewer than 32 bits.

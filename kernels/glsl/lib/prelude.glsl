@@ -27,20 +27,33 @@ spirv_execution_mode(capabilities = [4466], 4461, 32); // SignedZeroInfNanPreser
 
 layout(local_size_x = INVOCATIONS) in;
 
+#if SLICED
+#define SLICE_FIELD uint first_workgroup;
+#else
+#define SLICE_FIELD
+#endif
+
 #if IN_TABLE
 layout(buffer_reference, scalar, buffer_reference_align = 16) restrict readonly buffer Parameters {
     $parameters
 };
-layout(push_constant, scalar) uniform Table { Parameters parameters; };
+layout(push_constant, scalar) uniform Table { Parameters parameters; SLICE_FIELD };
+#define FIRST_WORKGROUP first_workgroup
 #else
 layout(push_constant, scalar) uniform Parameters {
     $parameters
+    SLICE_FIELD
 } parameters;
+#define FIRST_WORKGROUP parameters.first_workgroup
 #endif
 
-// Workgroups are numbered in one line, folded into the grid. Those from WORKGROUPS on must do nothing.
+// Workgroups are numbered in one line, folded into the grid or cut into slices. Those from WORKGROUPS on must do nothing.
 uint workgroup() {
+#if SLICED
+    return FIRST_WORKGROUP + gl_WorkGroupID.x;
+#else
     return (gl_WorkGroupID.z * gl_NumWorkGroups.y + gl_WorkGroupID.y) * gl_NumWorkGroups.x + gl_WorkGroupID.x;
+#endif
 }
 
 // The thread's number in its workgroup. Where kernels shuffle, each SUBGROUP consecutive numbers are one subgroup.

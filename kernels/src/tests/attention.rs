@@ -48,6 +48,7 @@ fn step(pass: AttentionPass, kernel: AttentionKernel, dtype: DType, [length, hea
         stores: stores.collect(),
         level: 0,
         stable_sizes: None,
+        parts: 1,
     }
 }
 

@@ -4,6 +4,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use tefra::DType;
 use tefra_datasets::Decimal;
 
+use super::Precision;
+
 /// Parses a count that cannot be 0.
 pub fn at_least_one(text: &str) -> Result<usize, &'static str> {
     text.parse().ok().filter(|&count| count > 0).ok_or("expected a whole number, at least 1")
@@ -26,6 +28,12 @@ where
 /// Parses the name of one of these dtypes.
 pub fn dtype<const N: usize>(dtypes: [DType; N]) -> impl TypedValueParser<Value = DType> {
     one_of(dtypes.map(|dtype| (dtype.name(), dtype)))
+}
+
+/// Parses a float dtype, or `half`.
+pub fn precision() -> impl TypedValueParser<Value = Precision> {
+    let all = [DType::F32.into(), DType::BF16.into(), DType::F16.into(), Precision::Half];
+    one_of(all.map(|precision| (precision.into(), precision)))
 }
 
 /// Parses a decimal mark.

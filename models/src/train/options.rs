@@ -142,15 +142,15 @@ impl TryFrom<String> for Rate {
 /// A dtype, saved by its name.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "&'static str")]
-pub struct Precision(pub DType);
+pub struct NamedDType(pub DType);
 
-impl From<Precision> for &'static str {
-    fn from(precision: Precision) -> Self {
-        precision.0.name()
+impl From<NamedDType> for &'static str {
+    fn from(dtype: NamedDType) -> Self {
+        dtype.0.name()
     }
 }
 
-impl TryFrom<String> for Precision {
+impl TryFrom<String> for NamedDType {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {

@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 use tefra::{DType, Error, Result};
 use tefra_datasets::{Decimal, Task, TextEncoding};
 
+use super::Precision;
 #[cfg(feature = "clap")]
-use super::flags::{at_least_one, decimal, dtype, one_of, positive};
-use super::options::{Length, OptionField, Precision, Rate, Stage, options};
+use super::flags::{at_least_one, decimal, dtype, one_of, positive, precision};
+use super::options::{Length, NamedDType, OptionField, Rate, Stage, options};
 use crate::checkpoint::WeightFormat;
 use crate::error::invalid;
 use crate::registry;
@@ -67,13 +68,14 @@ options! {
     #[arg(value_name = "X", value_parser = positive.map(Rate))]
     learning_rate: Option<Rate> = learning_rate(rate: f64) => Some(Rate(rate));
 
-    /// The dtype of matmuls and convolutions; the weights stay in f32 (default: f32)
-    #[arg(value_name = "P", value_parser = dtype([DType::F32, DType::BF16, DType::F16]).map(Precision))]
-    precision: Option<Precision> = precision(dtype: DType) => Some(Precision(dtype));
+    /// The dtype of matmuls and convolutions; the weights stay in f32. `half` is bf16, unless the device has tensor cores
+    /// only for f16 (default: f32)
+    #[arg(value_name = "P", value_parser = precision())]
+    precision: Option<Precision> = precision(precision: impl Into<Precision>) => Some(precision.into());
 
     /// Among several ranks, the dtype in which gradients are all-reduced (default: f32)
-    #[arg(value_name = "DTYPE", value_parser = dtype([DType::F32, DType::BF16]).map(Precision))]
-    reduce_as: Option<Precision> = reduce_as(dtype: DType) => Some(Precision(dtype));
+    #[arg(value_name = "DTYPE", value_parser = dtype([DType::F32, DType::BF16]).map(NamedDType))]
+    reduce_as: Option<NamedDType> = reduce_as(dtype: DType) => Some(NamedDType(dtype));
 
     /// The seed of the initial weights, the order of the data, dropout and augmentation (default: 0)
     #[arg(value_name = "N")]

@@ -9,7 +9,7 @@ use tefra_datasets::DataKind;
 
 use super::options::Rate;
 use super::training::check_precision;
-use super::{FINE_TUNE, Preset, Recipe, RecipeOptions, RecipeRun, RecipeSetup, Training};
+use super::{FINE_TUNE, Precision, Preset, Recipe, RecipeOptions, RecipeRun, RecipeSetup, Training};
 use crate::checkpoint::{ADAPTER_FILES, WeightFormat};
 use crate::error::invalid;
 use crate::pretrained::Pretrained;
@@ -40,7 +40,7 @@ impl Recipe {
         let (options, data_format_1) = (&self.options, self.data_format_1);
         let run =
             (preset.start)(RecipeSetup { source, options, base, world, device, kind: preset.data, data_format_1 })?;
-        let training = self.complete(source, run);
+        let training = self.complete(source, run, device);
         let (batch_size, ranks) = (training.micro_batch_size(), world.ranks());
         if batch_size < ranks {
             return Err(invalid(format!(
@@ -90,7 +90,9 @@ impl Recipe {
             return Err(invalid("the length of the run is 0; expected at least 1"));
         }
         options.check_adapters()?;
-        options.precision.map_or(Ok(()), |precision| check_precision(precision.0))?;
+        if let Some(Precision::Exactly(dtype)) = options.precision {
+            check_precision(dtype)?;
+        }
         if let Some(dtype) = options.reduce_as.filter(|dtype| !matches!(dtype.0, DType::F32 | DType::BF16)) {
             return Err(invalid(format!("gradients are to be sent as {}; expected f32 or bf16", dtype.0)));
         }
@@ -102,10 +104,12 @@ impl Recipe {
         }
     }
 
-    fn complete(&self, source: &Path, run: RecipeRun) -> Training<Pretrained> {
+    fn complete(&self, source: &Path, run: RecipeRun, device: &Device) -> Training<Pretrained> {
         let RecipeRun { training, rate, unit, data, notes, checksum } = run;
-        let precision =
-            self.options.precision.map_or(self.options.base.unwrap_or_default().dtype(), |precision| precision.0);
+        let precision = match self.options.base.unwrap_or_default() {
+            WeightFormat::F32 => self.options.precision.map_or(DType::F32, |precision| precision.on(device)),
+            narrow => narrow.dtype(),
+        };
         let training = self.options.reduce_as.iter().fold(training, |training, dtype| training.reduce_as(dtype.0));
         let training = self.options.accumulate.into_iter().fold(training, Training::split_batches);
         let training = self.options.patience.into_iter().fold(training, Training::stop_early);
@@ -134,7 +138,10 @@ impl Recipe {
         training.unit = unit;
         training.model_files = training.model().reserved_files();
         training.model_files.extend(ADAPTER_FILES.into_iter().filter(|_| training.model.layout.is_transformers));
-        training.recipe = Some(self.anchored());
+        // A resumed run keeps the dtype that `half` meant at its start.
+        let settled = self.options.precision.map(|_| precision.into());
+        training.recipe =
+            Some(self.anchored().with_options(RecipeOptions { precision: settled, ..Default::default() }));
         training.notes = [format!("{}: {data}", source.display())].into_iter().chain(notes).collect();
         training
     }
@@ -153,11 +160,11 @@ impl RecipeOptions {
         if let Some((option, _)) = needs_lora.iter().find(|(_, is_set)| *is_set && self.lora.is_none()) {
             return Err(invalid(format!("{option} is for training adapters; add --lora with their rank, such as 8")));
         }
-        match self.precision.filter(|precision| is_narrow && precision.0 != DType::BF16) {
-            Some(precision) => {
-                Err(invalid(format!("a --base other than f32 computes in bf16, and not in {}", precision.0)))
+        match self.precision {
+            Some(Precision::Exactly(dtype)) if is_narrow && dtype != DType::BF16 => {
+                Err(invalid(format!("a --base other than f32 computes in bf16, and not in {dtype}")))
             }
-            None => Ok(()),
+            _ => Ok(()),
         }
     }
 }

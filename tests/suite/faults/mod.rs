@@ -3,6 +3,7 @@
 mod devices;
 mod doctor;
 mod endurance;
+mod failed_checks;
 mod files;
 mod panics;
 mod sizes;

@@ -101,7 +101,11 @@ fn no_name_of_a_file_or_a_column_steers_the_terminal() {
 
 #[test]
 fn the_doctor_reports_each_check_and_fails_if_one_does() {
-    let result = json(&mut tefra("doctor --device cpu"));
+    let printed = expect_status(0, &mut tefra("doctor --device cpu --json"));
+    let result: serde_json::Value = serde_json::from_str(&printed.stdout).unwrap();
+    assert!(printed.stderr.contains("checking   1 of 19: elementary functions"), "{}", printed.stderr);
+    let rates = result["rates"].as_array().unwrap();
+    assert!(rates.len() == 4 && rates.iter().all(|rate| rate["value"].as_f64() > Some(0.0)), "{rates:?}");
     assert!(result["passed"] == true && result["checks"][0]["against"] == "f64", "{result}");
     let report = expect_status(1, tefra("doctor --device cpu").env("TEFRA_MEMORY_LIMIT", "100kB")).stdout;
     for part in ["TEFRA_MEMORY_LIMIT=100kB", "driver", "ok     random bits", "FAILED long sums", "out of memory"] {

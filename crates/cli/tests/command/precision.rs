@@ -1,6 +1,6 @@
 //! `--precision`.
 
-use crate::harness::{expect_error, json, stripes, tefra, within};
+use crate::harness::{expect_error, expect_status, has_vulkan, json, stripes, tefra, within};
 
 #[test]
 fn each_precision_learns_and_a_resumed_run_keeps_its_own() {
@@ -15,6 +15,19 @@ fn each_precision_learns_and_a_resumed_run_keeps_its_own() {
     });
     assert!(losses[1..].iter().all(|&loss| loss != losses[0] && (loss / losses[0] - 1.0).abs() < 0.2), "{losses:?}");
     expect_error(1, &mut within("train --resume bf16 --precision f32"), &[r#"precision was "bf16", and is now "f32""#]);
+}
+
+#[test]
+fn half_is_the_type_that_the_device_has_tensor_cores_for_and_a_lack_of_them_is_said_at_the_start() {
+    let data = stripes(4, 4);
+    let result = json(&mut within(&data, "train mlp --data . --steps 2 --precision half --device cpu --out run"));
+    assert_eq!(result["precision"], "bf16");
+    assert!(!std::fs::read_to_string(data.path().join("run/run.json")).unwrap().contains("half"));
+    if has_vulkan() {
+        let mut bench = tefra("bench matmul --size 8 --steps 1 --precision half --device vulkan");
+        let said = expect_status(0, bench.env("TEFRA_TENSOR_CORES", "0")).stderr;
+        assert!(said.contains("has no tensor cores for bf16"), "{said}");
+    }
 }
 
 #[test]

@@ -91,6 +91,7 @@ impl Case {
             stores: Vec::new(),
             level: 0,
             stable_sizes: None,
+            parts: 1,
         };
         Self { step, memory: Vec::new(), scalars: Vec::new() }
     }

@@ -133,7 +133,7 @@ impl Tuner {
         if known.is_none() {
             self.store.keep(key, &outcome);
         }
-        let Outcome::Won { winner, refused } = outcome else {
+        let Outcome::Won { winner, refused, spilling } = outcome else {
             let budget = budget.as_secs_f64();
             return Ok(planned(format!("it was planned, and the tuner's {budget} s ran out; see TEFRA_TUNE_SECONDS")));
         };
@@ -144,6 +144,9 @@ impl Tuner {
         };
         if !refused.is_empty() {
             because += &format!("; it refused {}, for giving other bits", list(refused.iter().map(|&at| tiles[at])));
+        }
+        if !spilling.is_empty() {
+            because += &format!("; it dropped {}, for spilling registers", list(spilling.iter().map(|&at| tiles[at])));
         }
         let others = tiles.iter().copied().filter(|&tile| tile != tiles[winner]);
         Ok(TunedTile { tile: tiles[winner], instead_of: list(others), because })

@@ -13,19 +13,21 @@ use super::trial::GemmProblem;
 pub enum Outcome {
     Won {
         winner: usize,
+        /// Those that gave other bits.
         refused: Vec<usize>,
+        /// Those that were dropped for spilling registers.
+        spilling: Vec<usize>,
     },
     /// This budget ran out before its turn.
-    OutOfBudget {
-        under: Duration,
-    },
+    OutOfBudget { under: Duration },
 }
 
 impl Outcome {
     fn print(&self) -> String {
         match self {
-            Self::Won { winner, refused } => {
-                refused.iter().fold(format!("won {winner}"), |text, refused| format!("{text} {refused}"))
+            Self::Won { winner, refused, spilling } => {
+                let list = |places: &[usize]| String::from_iter(places.iter().map(|place| format!(" {place}")));
+                format!("won {winner}{};{}", list(refused), list(spilling))
             }
             Self::OutOfBudget { under } => format!("untried {}", under.as_nanos()),
         }
@@ -36,10 +38,11 @@ impl Outcome {
         if kind == "untried" {
             return Some(Self::OutOfBudget { under: Duration::from_nanos(numbers.parse().ok()?) });
         }
-        let places = numbers.split(' ').map(|number| number.parse().ok().filter(|&place| place < tiles));
-        let places: Vec<usize> = places.collect::<Option<_>>()?;
+        let place = |number: &str| number.parse().ok().filter(|&place| place < tiles);
+        let list = |text: &str| text.split_whitespace().map(place).collect::<Option<Vec<usize>>>();
+        let (places, spilling) = numbers.split_once(';').and_then(|(first, second)| list(first).zip(list(second)))?;
         let (&winner, refused) = places.split_first()?;
-        (kind == "won" && !refused.contains(&winner)).then(|| Self::Won { winner, refused: refused.into() })
+        (kind == "won" && !refused.contains(&winner)).then(|| Self::Won { winner, refused: refused.into(), spilling })
     }
 }
 
@@ -83,10 +86,11 @@ mod tests {
     #[test]
     fn an_outcome_is_read_as_it_was_written_and_one_that_makes_no_sense_is_not() {
         let untried = Outcome::OutOfBudget { under: Duration::from_millis(1500) };
-        for outcome in [untried, Outcome::Won { winner: 2, refused: vec![1, 3] }] {
+        for outcome in [untried, Outcome::Won { winner: 2, refused: vec![1, 3], spilling: vec![0] }] {
             assert_eq!(Outcome::parse(&outcome.print(), 4), Some(outcome));
         }
-        for bad in ["", "won", "won ", "won 4", "won 1 1", "won -1", "lost 1", "untried soon"] {
+        for bad in ["", "won", "won ", "won 1", "won 4;", "won 1; 4", "won 1 1;", "won -1;", "lost 1;", "untried soon"]
+        {
             assert_eq!(Outcome::parse(bad, 4), None, "{bad}");
         }
     }

@@ -78,14 +78,22 @@ fn a_tile_that_gives_other_bits_is_refused() {
     let KernelKind::Gemm(gemm) = &mut plan.steps[gemm_step(1)].kind else { panic!("it is not a GEMM") };
     (gemm.k, gemm.chunk) = (4, 4);
     let outcome = problem.benchmark(&plan, device, Site::here(), Duration::ZERO).unwrap();
-    assert!(matches!(&outcome, Outcome::Won { winner: 0 | 2, refused } if *refused == [1]), "{outcome:?}");
+    assert!(matches!(&outcome, Outcome::Won { winner: 0 | 2, refused, .. } if *refused == [1]), "{outcome:?}");
 }
 
 #[test]
 fn an_alternative_must_win_clearly() {
-    let outcome = |times: [Option<u64>; 3]| pick_winner(&times.map(|time| time.map(Duration::from_micros)));
-    assert_eq!(outcome([Some(100), Some(98), None]), Outcome::Won { winner: 0, refused: vec![2] });
-    assert_eq!(outcome([Some(100), Some(96), Some(90)]), Outcome::Won { winner: 2, refused: vec![] });
+    let outcome = |times: [Option<u64>; 3]| pick_winner(&times.map(|time| time.map(Duration::from_micros)), |_| false);
+    assert_eq!(outcome([Some(100), Some(98), None]), Outcome::Won { winner: 0, refused: vec![2], spilling: vec![] });
+    assert_eq!(outcome([Some(100), Some(96), Some(90)]), Outcome::Won { winner: 2, refused: vec![], spilling: vec![] });
+}
+
+#[test]
+fn a_tile_that_spills_is_dropped_unless_all_do() {
+    let times = [100, 50, 120].map(|time| Some(Duration::from_micros(time)));
+    for (spills, winner, spilling) in [(&[1][..], 0, vec![1]), (&[0, 1], 2, vec![0, 1]), (&[0, 1, 2], 1, vec![])] {
+        assert_eq!(pick_winner(&times, |at| spills.contains(&at)), Outcome::Won { winner, refused: vec![], spilling });
+    }
 }
 
 #[test]

@@ -37,6 +37,8 @@ const SCALARS: [u64; 4] = [1, 2, 3, 0.5_f32.to_bits() as u64];
 pub struct GemmProblem {
     gemm: Gemm,
     axes: Vec<usize>,
+    /// As [`Step::parts`].
+    parts: usize,
     /// The planned one is first.
     pub tiles: Vec<Tile>,
 }
@@ -77,6 +79,7 @@ impl GemmProblem {
         (tiles.len() > 1 && a.dtype.is_float() && b.dtype.is_float()).then(|| Self {
             gemm,
             axes: step.axes.clone(),
+            parts: step.parts,
             tiles,
         })
     }
@@ -86,7 +89,7 @@ impl GemmProblem {
         let dtype = self.result_dtype();
         let rounded = (dtype != DType::F32).then_some(Kind::Narrow(dtype, Reg(0)));
         let expr = [Kind::KernelOutput].into_iter().chain(rounded).map(|kind| (Ty::F32, kind));
-        Step::new(kind, &self.axes, expr, Access::contiguous(RESULT, dtype, &self.axes))
+        Step { parts: self.parts, ..Step::new(kind, &self.axes, expr, Access::contiguous(RESULT, dtype, &self.axes)) }
     }
 
     /// A PTX kernel stages `f32` accumulators differently from rounded ones, and must be timed as it will run.
@@ -189,10 +192,11 @@ impl GemmProblem {
             backend.download(bindings[DIGESTS as usize], 0, &mut digests)?;
             let intervals: Vec<_> = profiles.try_iter().flat_map(|profile| profile.parts().to_vec()).collect();
             for (candidate, digest) in digests.chunks(rows * size_of::<i32>()).enumerate() {
-                let interval = intervals.iter().find(|part| part.dispatch == Some(ids.get(gemm_step(candidate))));
-                let Some(time) = interval.map(|part| part.duration).filter(|time| !time.is_zero()) else {
+                let parts = intervals.iter().filter(|part| part.dispatch == Some(ids.get(gemm_step(candidate))));
+                let time: Duration = parts.map(|part| part.duration).sum();
+                if time.is_zero() {
                     return Err(Error::new(ErrorKind::Unsupported, "the device's timestamps do not advance"));
-                };
+                }
                 least[candidate] =
                     least[candidate].filter(|_| digests.starts_with(digest)).map(|least| least.min(time));
             }
@@ -200,16 +204,22 @@ impl GemmProblem {
                 break;
             }
         }
-        let outcome = pick_winner(&least);
+        let outcome = pick_winner(&least, |candidate| backend.spills(program, gemm_step(candidate)) > 0);
         tracing::debug!("tuned {} at {site}: {least:?} for {}", self.label(), super::list(self.tiles.iter().copied()));
         Ok(outcome)
     }
 }
 
-/// Picks the winner, given each tile's least time, which is `None` if its bits differed from the first's.
-pub fn pick_winner(least: &[Option<Duration>]) -> Outcome {
+/// Picks the winner, given each tile's least time, which is `None` if its bits differed from the first's. A tile that
+/// `spills` is dropped unless all do, since it would spill more beside an epilogue, which a trial lacks.
+pub fn pick_winner(least: &[Option<Duration>], spills: impl Fn(usize) -> bool) -> Outcome {
+    let (sound, refused): (Vec<_>, _) = (0..least.len()).partition(|&at| least[at].is_some());
+    let mut spilling = Vec::from_iter(sound.iter().copied().filter(|&at| spills(at)));
+    if spilling == sound {
+        spilling.clear();
+    }
     let score = |at: usize| Some((least[at]?.as_secs_f64() * if at == 0 { MARGIN } else { 1.0 }, at));
-    let best = (0..least.len()).filter_map(score).min_by(|a, b| a.0.total_cmp(&b.0));
-    let refused = (0..least.len()).filter(|&at| least[at].is_none()).collect();
-    Outcome::Won { winner: best.map_or(0, |(_, at)| at), refused }
+    let best =
+        sound.into_iter().filter(|at| !spilling.contains(at)).filter_map(score).min_by(|a, b| a.0.total_cmp(&b.0));
+    Outcome::Won { winner: best.map_or(0, |(_, at)| at), refused, spilling }
 }

@@ -59,7 +59,7 @@ impl Sweep {
         let mut expr = expr.take();
         expr.retain(stores.iter_mut().map(|store| &mut store.value));
         let axes = vec![self.batch * self.hidden];
-        Step { kind: KernelKind::Elementwise, axes, expr: expr.instrs, stores, level: 1, stable_sizes: None }
+        Step { kind: KernelKind::Elementwise, axes, expr: expr.instrs, stores, level: 1, stable_sizes: None, parts: 1 }
     }
 }
 

@@ -39,14 +39,16 @@ fn tile(gpu: &GpuLimits, pass: AttentionPass, sizes: &AttentionSizes) -> ScoreTi
     const SMALLEST: ScoreTile = ScoreTile { m: 16, n: 32 };
     // Less work than this does not repay compiling a large tile, on any device.
     const FEW_WORKGROUPS: usize = 128;
-    const MAX_SUMS: usize = 64 * ScoreTile::THREADS;
+    // A quarter of the registers hold results, and an eighth scores. Where they are few, scores get half of that share.
+    let max_sums = gpu.registers / 4 * ScoreTile::THREADS;
+    let max_scores = if gpu.is_short_of_registers() { 32 * 32 } else { 64 * 64 };
     let [heads, rows] = sizes.resident_rows(pass);
     let (results, streamed) = if pass == AttentionPass::KeyValueGrad { (2, sizes.queries) } else { (1, sizes.keys) };
     let columns = results * sizes.max_head_dim().min(ScoreTile::MAX_SLICE);
     let suits = |tile: &ScoreTile| {
         let fills = rows > tile.m / 2 && heads * rows.div_ceil(tile.m) >= (2 * gpu.compute_units).max(FEW_WORKGROUPS);
         let is_used = streamed > tile.n / 2 && (fills || tile.m == SMALLEST.m);
-        is_used && tile.fits(gpu) && tile.m * columns <= MAX_SUMS
+        is_used && tile.fits(gpu) && tile.m * columns <= max_sums && tile.m * tile.n <= max_scores
     };
     let tiles = [(64, 64), (32, 64), (32, 32), (16, 64)].map(|(m, n)| ScoreTile { m, n });
     tiles.into_iter().find(suits).unwrap_or(SMALLEST)
@@ -55,7 +57,8 @@ fn tile(gpu: &GpuLimits, pass: AttentionPass, sizes: &AttentionSizes) -> ScoreTi
 /// Four subgroups to a workgroup, and as many streamed rows in a block as registers and shared memory allow.
 fn cooperative(gpu: &GpuLimits, pass: AttentionPass, sizes: &AttentionSizes, dtype: DType) -> Option<AttentionKernel> {
     // Gradients must recompute the scores of the forward pass, which for a single query has no matrices.
-    let shape = gpu.matrices.get(dtype).filter(|_| sizes.queries > 1)?;
+    // Its resident rows and its results stay in registers as matrices, and on Xe2 that takes two to four times as many as there are.
+    let shape = gpu.matrices.get(dtype).filter(|_| sizes.queries > 1 && !gpu.is_short_of_registers())?;
     let scores = SoftmaxLayout::best(gpu, shape);
     let is_crowded =
         pass == AttentionPass::KeyValueGrad && scores == SoftmaxLayout::PerThread || sizes.max_head_dim() > 64;

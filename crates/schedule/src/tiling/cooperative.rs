@@ -32,6 +32,16 @@ const TUNED_TILES: [TileSpec; 6] = [
     ([8, 4, 4], [2, 2], 1),
 ];
 
+/// In place of both, where a thread has 128 registers. On Xe2 each fragment costs about 30 of them, since Mesa loads its
+/// elements one at a time and keeps their addresses. So a warp tile has at most three.
+const NARROW_TILES: [TileSpec; 4] =
+    [([8, 4, 2], [2, 1], 1), ([4, 4, 2], [1, 1], 1), ([4, 2, 1], [1, 1], 2), ([2, 2, 1], [1, 1], 2)];
+
+/// The tiles that a plan may start with, and those that only the autotuner tries.
+fn specs(gpu: &GpuLimits) -> [&'static [TileSpec]; 2] {
+    if gpu.is_short_of_registers() { [&NARROW_TILES, &[]] } else { [&TILES, &TUNED_TILES] }
+}
+
 fn fitting<'a>(gpu: &'a GpuLimits, shape: MatrixShape, specs: &'a [TileSpec]) -> impl Iterator<Item = Tile> + 'a {
     let tile = move |&([m, n, k], [subtile_m, subtile_n], stages): &TileSpec| {
         let mma = MmaKind::Matrices(MatrixTile { shape, subgroup: gpu.subgroup_width?, stages });
@@ -70,12 +80,12 @@ pub fn cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: usi
 pub fn gemm(gpu: &GpuLimits, sizes: [usize; 4], dtype: DType, conv: Option<&ConvShape>) -> Option<(Tile, usize)> {
     let [_, m, n, k] = sizes;
     let shape = gpu.matrices.get(dtype).filter(|shape| 2 * m >= shape.m && 2 * n >= shape.n && 2 * k >= shape.k)?;
-    cheapest(gpu, (sizes, by_phases(sizes, conv)), fitting(gpu, shape, &TILES), &[0, 1, 2, 4, 6], cycles)
+    cheapest(gpu, (sizes, by_phases(sizes, conv)), fitting(gpu, shape, specs(gpu)[0]), &[0, 1, 2, 4, 6], cycles)
 }
 
 /// Every tile that fits.
 pub fn all_tiles(gpu: &GpuLimits, shape: MatrixShape) -> Vec<Tile> {
-    fitting(gpu, shape, &TILES).chain(fitting(gpu, shape, &TUNED_TILES)).collect()
+    specs(gpu).into_iter().flat_map(|specs| fitting(gpu, shape, specs)).collect()
 }
 
 #[cfg(test)]

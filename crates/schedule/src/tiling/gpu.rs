@@ -76,9 +76,27 @@ const TILES: [Tile; 17] = [
     tile(8, 8, 8, [1, 1]),
 ];
 
-/// These are used only where the autotuner finds them faster.
+/// These are used only where the autotuner finds them faster, or registers are too few for the larger ones above.
 const TUNED_TILES: [Tile; 4] =
     [tile(128, 128, 8, [8, 8]), tile(128, 64, 16, [8, 8]), tile(128, 64, 16, [8, 4]), tile(64, 64, 16, [4, 4])];
+
+/// About the registers of a thread: its sums, two fragments of each operand, and each prefetched element with its address.
+/// The factors are fitted to the counts of Mesa's compiler for Intel, with operands that are not read in vectors.
+fn registers(tile: Tile) -> usize {
+    let ([rows, columns], staged) = (tile.subtile, ((tile.m + tile.n) * tile.k).div_ceil(tile.threads()));
+    rows * columns + 2 * (rows + columns) + 5 * staged + 40
+}
+
+/// The tiles that a plan may start with.
+fn planned_tiles(gpu: &GpuLimits) -> impl Iterator<Item = Tile> {
+    let all = TILES.into_iter().chain(TUNED_TILES.into_iter().filter(|_| gpu.is_short_of_registers()));
+    all.filter(|&tile| suits(tile, gpu))
+}
+
+/// Whether a tile fits, and is not expected to spill. No tile is smaller than what 128 registers hold.
+fn suits(tile: Tile, gpu: &GpuLimits) -> bool {
+    tile.fits(gpu) && registers(tile) <= gpu.registers.max(128)
+}
 
 /// The cycles that a GEMM of sizes `[batch, m, n, k]` is expected to take among other kernels, with the one that adds up
 /// its split-K partitions.
@@ -125,17 +143,16 @@ fn warm_cycles(units: usize, [batch, m, n, k]: [usize; 4], tile: Tile, chunk: us
 
 /// The cheapest tile and split-K partition size.
 pub fn gemm(gpu: &GpuLimits, sizes: [usize; 4]) -> (Tile, usize) {
-    let fitting = TILES.into_iter().filter(|tile| tile.fits(gpu));
     let cost = |units, sizes: [usize; 4], tile, chunk| {
         if chunk < sizes[3].min(MIN_PARTITION) { f64::INFINITY } else { cycles(units, sizes, tile, chunk) }
     };
-    cheapest(gpu, (sizes, None), fitting, &[0, 1, 2, 4], cost).expect("the smallest tile fits every device")
+    cheapest(gpu, (sizes, None), planned_tiles(gpu), &[0, 1, 2, 4], cost).expect("the smallest tile fits every device")
 }
 
 /// The same in a loop whose next kernel adds up the partitions, of which there may be so many. They then cost less than
 /// slices.
 pub fn gemm_in_loop(gpu: &GpuLimits, sizes: [usize; 4], max_splits: usize) -> (Tile, usize) {
-    let (k, fitting) = (sizes[3], TILES.into_iter().filter(|tile| tile.slices() == 1 && tile.fits(gpu)));
+    let (k, fitting) = (sizes[3], planned_tiles(gpu).filter(|tile| tile.slices() == 1));
     let split = |tile: Tile, splits: usize| (tile, k.div_ceil(splits).next_multiple_of(tile.k).min(k));
     let all = fitting.flat_map(|tile| (0..=max_splits.ilog2()).map(move |power| split(tile, 1 << power)));
     let cost = |&(tile, chunk): &(Tile, usize)| warm_cycles(gpu.compute_units, sizes, tile, chunk);
@@ -155,11 +172,11 @@ pub fn depthwise_chunk(gpu: &GpuLimits, shape: &ConvShape) -> Option<usize> {
 
 /// Every tile that fits, and sums in this way.
 pub fn all_tiles(gpu: &GpuLimits, mma: MmaKind) -> Vec<Tile> {
-    let serves = |tile: &Tile| tile.mma == mma && tile.fits(gpu);
-    let tiles = Vec::from_iter(TILES.into_iter().chain(TUNED_TILES).filter(serves));
+    let tiles =
+        Vec::from_iter(TILES.into_iter().chain(TUNED_TILES).filter(|&tile| tile.mma == mma && suits(tile, gpu)));
     // This keeps a sliced GEMM's bits on a declared machine with little shared memory.
     let smallest = Tile { m: 8, n: 8, k: 16, subtile: [4, 4], mma };
-    if tiles.is_empty() { Vec::from_iter(Some(smallest).filter(serves)) } else { tiles }
+    if tiles.is_empty() { Vec::from_iter(Some(smallest).filter(|tile| tile.fits(gpu))) } else { tiles }
 }
 
 #[cfg(test)]
@@ -184,6 +201,14 @@ mod tests {
     fn a_small_gemm_is_sliced_and_a_large_one_is_not() {
         assert_eq!(gemm(&LARGE, [1, 768, 128, 512]), (Tile::simt([32, 32, 32], [4, 4], 4), 512));
         assert_eq!(gemm(&LARGE, [1, 8192, 2048, 512]).0.slices(), 1);
+    }
+
+    #[test]
+    fn tiles_follow_from_the_registers() {
+        assert!(TILES.into_iter().chain(TUNED_TILES).all(|tile| suits(tile, &LARGE)));
+        let intel = GpuLimits { registers: 128, compute_units: 32, ..LARGE };
+        assert_eq!(gemm(&intel, [1, 4096, 4096, 4096]).0, tile(64, 64, 16, [4, 4]));
+        assert!(all_tiles(&intel, MmaKind::Fma { slices: 1 }).iter().all(|tile| tile.subtile[0] <= 4));
     }
 
     #[test]

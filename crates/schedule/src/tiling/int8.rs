@@ -37,6 +37,9 @@ pub fn int8_tile(gpu: &GpuLimits, gemm: &Int8Gemm, [batch, m, n]: [usize; 3]) ->
     if gemm.path == Int8Path::Matrices {
         let (shape, subgroup) = gpu.int8_matrices(gemm.b.dtype).zip(gpu.subgroup_width)?;
         let tile = |(subgroups_n, subtile), k| Int8Tile::matrices(shape, subgroup, subgroups_n, subtile, k);
+        if gpu.is_short_of_registers() {
+            return Some(tile((4, [2 / sets, 1]), 32)).filter(fits).or(Some(tile((2, [1, 1]), 32)));
+        }
         let layout = Some((4, [4 / sets, 2])).filter(|&layout| fills(&tile(layout, 32))).unwrap_or((2, [2, 2]));
         let is_whole = |k: usize| gemm.group().map_or(k <= gemm.k, |group| group.is_multiple_of(k));
         let deeper = [128, 64].into_iter().filter(|&k| is_whole(k) && k <= 4 * shape.k);
@@ -46,7 +49,8 @@ pub fn int8_tile(gpu: &GpuLimits, gemm: &Int8Gemm, [batch, m, n]: [usize; 3]) ->
         return None;
     }
     // Plain arithmetic needs its registers for unpacked bytes.
-    let large = Some(Int8Tile::words(128, [8 / sets, 8])).filter(|_| gemm.path == Int8Path::Dot && n > 64);
+    let large = Some(Int8Tile::words(128, [8 / sets, 8]))
+        .filter(|_| gemm.path == Int8Path::Dot && n > 64 && !gpu.is_short_of_registers());
     let usual = Some(Int8Tile::words(256, [4, 4])).filter(fits);
     large.filter(fills).or(usual).or(Some(Int8Tile::words(128, [4, 4])))
 }

@@ -62,8 +62,17 @@ pub struct Check {
 ///
 /// It leaves the caller's generator and pending operations alone.
 pub fn examine(device: &Device) -> Result<Vec<Check>> {
+    examine_with(device, |_, _, _| {})
+}
+
+/// As [`examine`], and before each check it calls `starting` with its name, its number from 1, and the number of all.
+pub fn examine_with(device: &Device, starting: impl Fn(&str, usize, usize) + Sync) -> Result<Vec<Check>> {
     let (cpu, _waiting) = (Device::cpu()?, device.wait_for_kernels());
-    let all = || CASES.iter().map(|case| check(case, device, &cpu)).collect();
+    let one = |(case, number): (&Case, usize)| {
+        starting(case.name, number, CASES.len());
+        check(case, device, &cpu)
+    };
+    let all = || CASES.iter().zip(1..).map(one).collect();
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().name("tefra-doctor".into()).spawn_scoped(scope, all)?;
         Ok(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
@@ -76,7 +85,7 @@ fn check(case: &Case, device: &Device, cpu: &Device) -> Check {
         None if device == cpu => Reference::Itself,
         None => Reference::Cpu,
     };
-    let (start, mut error) = (Instant::now(), None);
+    let (start, mut error, failed_before) = (Instant::now(), None, device.report().failed_checks.len());
     let mut find_failure = || -> Result<Option<String>> {
         let first = results(case, device)?;
         let wanted = match reference {
@@ -97,7 +106,8 @@ fn check(case: &Case, device: &Device, cpu: &Device) -> Check {
                 return Ok(Some(format!("run {run} has other bits than the first")));
             }
         }
-        Ok(None)
+        // The results are right because a plainer kernel has replaced the one that was to be examined.
+        Ok(device.report().failed_checks.get(failed_before).cloned())
     };
     let failure = find_failure().unwrap_or_else(|error| Some(error.to_string()));
     Check { name: case.name, reference, error, tolerance: case.tolerance, failure, time: start.elapsed() }

@@ -3,7 +3,7 @@
 use tefra_graph::{ConvPass, DType, SlidingWindow, Slot};
 use tefra_plan::{
     Access, Attention, AttentionBackward, AttentionDropout, AttentionPass, AttentionSizes, ConvShape, Gemm, Instr,
-    KernelKind, Kind, Offset, Reg, ScalarOperand, Step, Store, Strides, Tile, Ty,
+    Int8Gemm, KernelKind, Kind, MmaKind, Offset, Reg, ScalarOperand, Step, Store, Strides, Tile, Ty,
 };
 
 use super::{FIRST_FREE, ROW_MAXES, ROW_SUMS};
@@ -21,17 +21,19 @@ impl Buffers {
     }
 }
 
-/// It has the step's tile, transpositions and operations, at ragged sizes of several tiles and K steps.
+/// It has the step's tile and transpositions, at ragged sizes of several tiles and K steps. Only in PTX does it have the
+/// epilogue too: cooperative matrices hand their results to the same code as in the SIMT kernel.
 pub fn miniature(step: &Step) -> Step {
     match &step.kind {
         KernelKind::Gemm(gemm) => of_gemm(step, gemm),
         KernelKind::Attention(attention) => of_attention(attention),
-        _ => unreachable!("no PTX kernel runs {}", step.kernel_name()),
+        KernelKind::Int8Gemm(gemm) => of_int8_gemm(gemm),
+        _ => unreachable!("no kernel on tensor cores runs {}", step.kernel_name()),
     }
 }
 
 /// The `[m, n, k]` of a GEMM with ragged edges and several K steps.
-pub fn ragged_sizes(tile: Tile) -> [usize; 3] {
+fn ragged_sizes(tile: Tile) -> [usize; 3] {
     [tile.m + 8, tile.n + 8, 2 * tile.k + 8]
 }
 
@@ -43,12 +45,15 @@ fn matrix(buffer: u32, dtype: DType, [rows, columns]: [usize; 2], transposed: bo
     access
 }
 
-/// Reads the buffer `from` and the next, both by rows or both by columns, and fills the buffer `to`.
-pub fn plain_gemm(tile: Tile, dtype: DType, transposed: bool, [from, to]: [u32; 2]) -> Step {
-    let [m, n, k] = ragged_sizes(tile);
-    let (a, b) = (matrix(from, dtype, [m, k], transposed), matrix(from + 1, dtype, [k, n], transposed));
-    let kind = KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv: None });
-    Step::new(kind, &[1, m, n], [(Ty::F32, Kind::KernelOutput)], matrix(to, DType::F32, [m, n], false))
+fn of_int8_gemm(gemm: &Int8Gemm) -> Step {
+    let tile = gemm.tile.expect("a GEMM on matrices has a tile");
+    let (m, n, k) = (tile.m + 8, tile.n + 8, if gemm.scales.is_some() { 2 * tile.k } else { 2 * tile.k + 16 });
+    let (a, b) = (matrix(0, gemm.a.dtype, [m, k], false), matrix(1, gemm.b.dtype, [k, n], true));
+    let mut buffers = Buffers(FIRST_FREE);
+    let scales = gemm.scales.as_ref().map(|_| [[1, m, 2], [1, 2, n]].map(|sizes| buffers.next(DType::F32, &sizes)));
+    let dtype = if scales.is_some() { DType::F32 } else { DType::I32 };
+    let kind = KernelKind::Int8Gemm(Int8Gemm { a, b, k, scales, ..*gemm });
+    Step::new(kind, &[1, m, n], [(dtype.into(), Kind::KernelOutput)], buffers.next(dtype, &[1, m, n]))
 }
 
 fn small_convolution(shape: &ConvShape) -> ConvShape {
@@ -78,6 +83,10 @@ fn of_gemm(step: &Step, gemm: &Gemm) -> Step {
     };
 
     let (axes, mut buffers) = (vec![1, m, n], Buffers(FIRST_FREE));
+    let kind = KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv });
+    if tile.mma != MmaKind::Wgmma {
+        return Step::new(kind, &axes, [(Ty::F32, Kind::KernelOutput)], buffers.next(DType::F32, &axes));
+    }
     let mut expr = step.expr.clone();
     for Instr { kind, .. } in &mut expr {
         match kind {
@@ -97,8 +106,7 @@ fn of_gemm(step: &Step, gemm: &Gemm) -> Step {
         }
     }
     let stores = step.stores.iter().map(|store| Store { to: buffers.next(store.to.dtype, &axes), ..*store }).collect();
-    let kind = KernelKind::Gemm(Gemm { a, b, batch: 1, k, chunk: k, tile: Some(tile), conv });
-    Step { kind, axes, expr, stores, level: 0, stable_sizes: None }
+    Step { kind, axes, expr, stores, level: 0, stable_sizes: None, parts: 1 }
 }
 
 fn of_attention(attention: &Attention) -> Step {
@@ -145,5 +153,6 @@ fn of_attention(attention: &Attention) -> Step {
         stores: (0..).zip(&results).map(store).collect(),
         level: 0,
         stable_sizes: None,
+        parts: 1,
     }
 }

@@ -1,21 +1,26 @@
 //! Running a tensor-core kernel beside the SIMT one, on synthetic operands, before its first use.
 //!
-//! A driver that lays out or loads cooperative matrices otherwise than a kernel expects gives wrong numbers and no error,
-//! so each process checks each tile. `VK_NVX_binary_import` has no specification, and an epilogue relies on how this
-//! driver compiles GLSL, so each kind of PTX kernel is checked too. A driver that has passed that is remembered on disk.
+//! A driver that lays out or loads cooperative matrices otherwise than a kernel expects gives wrong numbers and no error.
+//! `VK_NVX_binary_import` has no specification, and a PTX epilogue relies on how this driver compiles GLSL. A driver that
+//! has passed a check is remembered on disk.
 
 pub mod miniature;
+mod verdicts;
+
+use std::slice::from_ref;
 
 use half::{bf16, f16};
 use tefra_graph::{DType, DispatchIds, random};
 use tefra_plan::{
-    Access, AttentionKernel, Backend, BackendError, DiskCache, Gemm, GpuLimits, Implementation, KernelKind, Launch,
-    MatrixShape, MmaKind, Plan, Program, ScoreTile, SizeMode, Step, Tile,
+    Access, AttentionKernel, Backend, BackendError, DiskCache, Int8Path, Int8Tile, KernelKind, Launch, Plan, Program,
+    ScoreTile, SizeMode, Step, Tile,
 };
 
-use self::miniature::{SCALARS, miniature, plain_gemm, ragged_sizes};
+use self::miniature::{SCALARS, miniature};
+use self::verdicts::TensorCores;
+pub use self::verdicts::Verdicts;
+use crate::Result;
 use crate::backend::Vulkan;
-use crate::{Result, explained};
 
 /// The tile that tensor cores are checked against.
 const SIMT_TILE: Tile = Tile::simt([32, 32, 8], [2, 4], 1);
@@ -31,6 +36,7 @@ pub fn reference(step: &Step) -> Step {
     match &mut reference.kind {
         KernelKind::Gemm(gemm) => gemm.tile = Some(SIMT_TILE),
         KernelKind::Attention(attention) => attention.kernel = AttentionKernel::Tiles(ScoreTile { m: 16, n: 32 }),
+        KernelKind::Int8Gemm(gemm) => (gemm.path, gemm.tile) = (Int8Path::Plain, Some(Int8Tile::words(128, [4, 4]))),
         _ => {}
     }
     reference
@@ -51,6 +57,7 @@ pub fn test_value(buffer: u32, noise: f32) -> f32 {
 fn encode(dtype: DType, value: f32) -> impl Iterator<Item = u8> {
     let bits: u32 = match dtype {
         DType::Bool => (value > -0.5).into(),
+        DType::I8 | DType::U8 => ((256.0 * value) as i32).cast_unsigned(),
         DType::I32 => value.to_bits().wrapping_mul(0x9e37_79b9) | 1,
         DType::BF16 => bf16::from_f32(value).to_bits().into(),
         DType::F16 => f16::from_f32(value).to_bits().into(),
@@ -132,68 +139,6 @@ impl Vulkan {
         steps.iter().flat_map(|step| &step.stores).map(|store| read(store.to.buffer.0 as usize)).collect()
     }
 
-    /// Checks the plan's tiles on cooperative matrices that have not passed yet.
-    pub fn check_matrices(&self, plan: &Plan, limits: &GpuLimits, width: Option<usize>) -> Result<()> {
-        let mut tiles = Vec::new();
-        for step in &plan.steps {
-            if let KernelKind::Gemm(Gemm { tile: Some(tile), .. }) = step.kind
-                && let MmaKind::Matrices(matrix) = tile.mma
-                && !tiles.contains(&(tile, matrix.shape))
-                && !self.sound_tiles.lock().contains(&tile)
-            {
-                tiles.push((tile, matrix.shape));
-            }
-        }
-        if !tiles.is_empty() {
-            self.compare_with_simt(&tiles, |step| tefra_kernels::shader(step, limits, SizeMode::RunTime), width)?;
-            self.sound_tiles.lock().extend(tiles.iter().map(|(tile, _)| tile));
-        }
-        Ok(())
-    }
-
-    /// Runs each tile with both operands in both layouts. Small whole numbers make every order of summing exact.
-    pub fn compare_with_simt(
-        &self,
-        tiles: &[(Tile, MatrixShape)],
-        print: impl Fn(&Step) -> Result<tefra_kernels::Shader>,
-        width: Option<usize>,
-    ) -> Result<()> {
-        let (mut steps, mut contents) = (Vec::new(), Vec::new());
-        for &(tile, MatrixShape { operands: dtype, .. }) in tiles {
-            let ([m, n, k], first) = (ragged_sizes(tile), contents.len() as u32);
-            for (seed, count) in [(0, m * k), (1, k * n)] {
-                contents.push((0..count).flat_map(|at| encode(dtype, (5.0 * noise(seed, at)).round())).collect());
-            }
-            for transposed in [false, true] {
-                let gemm = |to: usize| plain_gemm(tile, dtype, transposed, [first, to as u32]);
-                steps.extend([reference(&gemm(contents.len())), gemm(contents.len() + 1)]);
-                contents.resize(contents.len() + 2, vec![0xff; 4 * m * n]);
-            }
-        }
-        let advised = |cause| {
-            format!(
-                "{cause}\nthis is a bug in Tefra or in the driver; TEFRA_TENSOR_CORES=0 multiplies without tensor cores"
-            )
-        };
-        let plan = Plan::sequential(steps, contents.len(), |_| "check of tensor cores".into());
-        let kernels = plan.steps.iter().map(|step| Ok(print(step)?.into())).collect::<Result<_>>()?;
-        let program = self.link(&plan, kernels, width).map_err(explained(advised))?;
-        let results = self.run_on((&plan, &program), &contents, &[], &plan.steps)?;
-        for (pair, &(tile, shape)) in results.chunks(2).zip(tiles.iter().flat_map(|tile| [tile; 2])) {
-            if let Some((at, got, wanted)) = first_mismatch(&plan.steps[0], DType::F32, &pair[1], &pair[0]) {
-                let ([m, n, k], got, wanted) = (ragged_sizes(tile), got as f32, wanted as f32);
-                return Err(BackendError::Driver(advised(format!(
-                    "the tensor cores of {} failed their check: with {shape} in {tile}, element [{}, {}] of a \
-                     {m}x{n}x{k} GEMM is {got}, where the SIMT kernel gives {wanted}",
-                    self.device.physical.name(),
-                    at / n,
-                    at % n,
-                ))));
-            }
-        }
-        Ok(())
-    }
-
     /// Runs a step, and then the steps that stand for it, each on its own copy of the contents. Says where in the whole
     /// of the buffers that it stores to they first differ.
     pub fn run_and_compare(
@@ -205,57 +150,70 @@ impl Vulkan {
     ) -> Result<Option<String>> {
         let run = |steps: Vec<Step>, sizes: SizeMode| {
             let plan = &plan_of(steps, contents.len());
-            self.run_on((plan, &self.prepare_unchecked(plan, sizes)?), contents, scalars, std::slice::from_ref(step))
+            self.run_on((plan, &self.prepare_unchecked(plan, sizes)?), contents, scalars, from_ref(step))
         };
         let (got, wanted) = (run(vec![step.clone()], sizes)?, run(reference, SizeMode::RunTime)?);
         Ok(step.stores.iter().enumerate().find_map(|(result, store)| {
             let (at, got, wanted) = first_mismatch(step, store.to.dtype, &got[result], &wanted[result])?;
-            Some(format!("element {at} of result {result} is {got}, where SPIR-V gives {wanted}"))
+            Some(format!("element {at} of result {result} is {got}, where the plain kernel gives {wanted}"))
         }))
     }
 
+    /// It covers the kernel's source, so that a kernel which has changed is checked anew.
     fn key_of_check(&self, small: &Step) -> u128 {
-        DiskCache::key(&format!("{} {:?} {small:?}", env!("CARGO_PKG_VERSION"), self.device.physical.driver_identity()))
+        let physical = &self.device.physical;
+        let kernel =
+            tefra_kernels::kernels(from_ref(small), &physical.limits(*self.subgroup_width.lock()), SizeMode::RunTime);
+        DiskCache::key(&format!("{} {:?} {kernel:?}", env!("CARGO_PKG_VERSION"), physical.driver_identity()))
     }
 
-    /// The miniatures of those PTX kernels in a plan that this driver has not passed yet.
-    pub fn unchecked_kernels(&self, plan: &Plan, limits: &GpuLimits) -> Vec<Step> {
-        let in_ptx = plan.steps.iter().filter(|step| step.kind.implementation(Some(limits)) == Implementation::Hopper);
-        let (mut unchecked, mut sound) = (Vec::new(), self.sound_kernels.lock());
-        for small in in_ptx.map(miniature) {
-            if sound.contains(&small) || unchecked.contains(&small) {
+    /// The miniatures of those of a plan's kernels on tensor cores that this driver has not passed yet.
+    pub fn unchecked_kernels(&self, plan: &Plan) -> Vec<Step> {
+        let mut unchecked = Vec::new();
+        for small in
+            plan.steps.iter().flat_map(Step::body).filter(|step| TensorCores::of(step).is_some()).map(miniature)
+        {
+            if self.verdicts.lock().passed.contains(&small) || unchecked.contains(&small) {
                 continue;
             }
             match self.pipelines.disk.load(self.key_of_check(&small)) {
-                Some(_) => sound.extend([small]),
+                Some(_) => self.verdicts.lock().passed.extend([small]),
                 None => unchecked.push(small),
             }
         }
         unchecked
     }
 
-    /// Runs each miniature beside its reference.
+    /// Runs each miniature beside its reference. The first that differs, or that the driver cannot build, is the error.
     pub fn check_kernels(&self, miniatures: &[Step]) -> Result<()> {
-        // This builds all of them at once, and keeps them meanwhile.
+        // This builds all of them at once, and keeps them meanwhile. A failure is met again below.
         let pairs = miniatures.iter().flat_map(|small| [small.clone(), reference(small)]).collect();
-        let _built = self.prepare_unchecked(&plan_of(pairs, 0), SizeMode::RunTime)?;
+        let _built = self.prepare_unchecked(&plan_of(pairs, 0), SizeMode::RunTime);
         for small in miniatures {
-            let contents =
-                contents(std::slice::from_ref(small), &SCALARS, |buffer, _, noise| test_value(buffer, noise));
-            if let Some(mismatch) =
-                self.run_and_compare((small, SizeMode::RunTime), vec![reference(small)], &contents, &SCALARS)?
-            {
-                return Err(BackendError::Driver(format!(
-                    "the PTX kernel for {} failed its check on {}: {mismatch}\nthis is a bug in Tefra or in the driver; \
-                     TEFRA_NATIVE=0 runs without PTX kernels",
-                    small.kernel_name(),
-                    self.device.physical.name(),
-                )));
+            let contents = contents(from_ref(small), &SCALARS, |buffer, _, noise| test_value(buffer, noise));
+            match self.run_and_compare((small, SizeMode::RunTime), vec![reference(small)], &contents, &SCALARS) {
+                Ok(None) => {}
+                Ok(Some(cause)) | Err(BackendError::Driver(cause)) => return Err(self.distrust(small, &cause)),
+                Err(error) => return Err(error),
             }
             self.pipelines.disk.store(self.key_of_check(small), b"passed");
-            self.sound_kernels.lock().insert(small.clone());
+            self.verdicts.lock().passed.insert(small.clone());
         }
         Ok(())
+    }
+
+    /// Stops using the tensor cores that a step failed on. Under validation it is only an error, so that no test of a kernel
+    /// passes on the one that replaces it.
+    fn distrust(&self, step: &Step, cause: &str) -> BackendError {
+        let (cores, device) =
+            (TensorCores::of(step).expect("only such steps are checked"), self.device.physical.name());
+        let failure = format!("{} on {cores} failed its check on {device}: {cause}", step.kernel_name());
+        if !self.device.validated {
+            let mut verdicts = self.verdicts.lock();
+            verdicts.failed.push((cores, failure.clone()));
+            self.counters.failed_checks.add(1);
+        }
+        BackendError::Driver(failure)
     }
 }
 

@@ -106,18 +106,17 @@ impl Vulkan {
                 sample.timers = Some(KernelTimes::opaque(&plan.labels[step]));
             }
             let timed = timed.filter(|timed| timed.layouts[step].bytes() > 0);
-            let mut run = || {
+            let run = |part| {
                 let record = |_, frame: &mut Frame| {
-                    self.record_step(frame, (program, &arguments, step), timing, timed, queries.as_ref())
+                    self.record_part(frame, (program, &arguments, [step, part]), timing, timed, queries.as_ref())
                 };
                 self.compute.finish(self.compute.submit(1, record, drop)?)?;
                 self.counters.submissions.add(1);
-                if let Some(queries) = &queries {
-                    sample.figures.push((Probe::Invocations, queries.read([0])?[0] as f64));
-                }
-                Ok(())
+                queries.as_ref().map_or(Ok(0), |queries| Ok(queries.read([0])?[0]))
             };
-            run().map_err(not_retryable).inspect_err(|_| self.compute.timeline.drain(std::time::Duration::MAX))?;
+            let invocations = (0..plan.steps[step].parts).map(run).sum::<Result<u64>>();
+            let invocations = invocations.map_err(not_retryable).inspect_err(|_| self.compute.timeline.drain())?;
+            sample.figures.extend(queries.is_some().then_some((Probe::Invocations, invocations as f64)));
             if let Some(TimedProgram { layouts, on_host, clocks, .. }) = timed {
                 let mut words = vec![[0; 4]; layouts[step].bytes() / 4];
                 // SAFETY: the copy has finished.
@@ -129,10 +128,10 @@ impl Vulkan {
         Ok(())
     }
 
-    fn record_step(
+    fn record_part(
         &self,
         frame: &mut Frame,
-        (program, arguments, step): (&Arc<Program>, &Arguments<'_>, usize),
+        (program, arguments, [step, part]): (&Arc<Program>, &Arguments<'_>, [usize; 2]),
         timing: Timing,
         timed: Option<&TimedProgram>,
         queries: Option<&QueryPool>,
@@ -141,7 +140,7 @@ impl Vulkan {
         let bytes = timed.map_or(0, |timed| timed.layouts[step].bytes() as u64);
         // SAFETY: the frame is recording; the records fit both buffers, and they and the query outlive the wait for it.
         unsafe {
-            if let Some(timed) = timed {
+            if let Some(timed) = timed.filter(|_| part == 0) {
                 device.raw.cmd_fill_buffer(commands, timed.on_device.buffer, 0, bytes, 0);
                 device.full_barrier(commands, true);
             }
@@ -149,7 +148,7 @@ impl Vulkan {
                 device.raw.cmd_reset_query_pool(commands, queries.raw, 0, 1);
                 device.raw.cmd_begin_query(commands, queries.raw, 0, vk::QueryControlFlags::empty());
             }
-            program.record(frame, step..step + 1, arguments, timing)?;
+            program.record(frame, (step..step + 1, part), arguments, timing)?;
             if let Some(queries) = queries {
                 device.raw.cmd_end_query(commands, queries.raw, 0);
             }

@@ -1,15 +1,20 @@
 //! GEMMs on tensor cores, with whatever matrices the device has.
 
 use half::{bf16, f16};
-use tefra_graph::{Binary, Conv, ConvPass, DType, SlidingWindow};
+use tefra_graph::{Binary, Conv, ConvPass, DType, SlidingWindow, Slot};
 use tefra_plan::{
-    Backend, ConvShape, Gemm, KernelKind, Kind, MatrixShape, MatrixTile, MmaKind, Reg, SizeMode, Step, Tile, Ty,
-    settings,
+    Access, Attention, AttentionKernel, AttentionPass, AttentionSizes, Backend, ConvShape, Gemm, Int8Gemm, Int8Path,
+    Int8Tile, KernelKind, Kind, MatrixShape, MatrixTile, MmaKind, Reg, ScalarOperand, ScoreTile, SizeMode,
+    SoftmaxLayout, Step, Tile, Ty, settings,
 };
 
 use super::order::terms;
 use super::{access, device, noise, run, step, to_bytes, to_floats};
 use crate::backend::Vulkan;
+use crate::check::miniature::miniature;
+use crate::check::plan_of;
+use crate::instance::Instance;
+use crate::tests::driver::{self, FaultPlan};
 
 /// The device with each of its shapes for floats.
 fn shapes() -> Vec<(&'static dyn Backend, MatrixShape)> {
@@ -140,20 +145,60 @@ fn each_pass_of_a_convolution_sums_its_terms_with_and_without_phases() {
     }
 }
 
+/// One step of each kernel on the device's matrices, with the dtype of those.
+fn kernels_on_matrices(device: &dyn Backend, shape: MatrixShape) -> Vec<(Step, DType)> {
+    let (gpu, dtype) = (device.capabilities().gpu.unwrap(), shape.operands);
+    let dense = |buffer, dtype| Access::contiguous(buffer, dtype, &[1, 64, 64]);
+    let of =
+        |kind, result: DType| Step::new(kind, &[1, 64, 64], [(result.into(), Kind::KernelOutput)], dense(9, result));
+    let tile = Some(tile(device, shape, [1, 1, 2], [1, 1], 2));
+    let gemm = Gemm { a: dense(0, dtype), b: dense(1, dtype), batch: 1, k: 64, chunk: 64, tile, conv: None };
+    let attention = Attention {
+        pass: AttentionPass::Forward,
+        kernel: AttentionKernel::Matrices(ScoreTile { m: 4 * shape.m, n: 32 }, shape, SoftmaxLayout::PerThread),
+        sizes: AttentionSizes { heads: 1, group: 1, queries: 64, keys: 64, head_dim: 16, value_dim: 16 },
+        query: dense(0, dtype),
+        key: dense(1, dtype),
+        value: dense(2, dtype),
+        scale: ScalarOperand::Scalar(Slot(0)),
+        causal: false,
+        valid: None,
+        dropout: None,
+        mask: None,
+        backward: None,
+    };
+    let int8 = gpu.int8_matrices(DType::I8).map(|shape| {
+        let tile = Some(Int8Tile::matrices(shape, gpu.subgroup_width.unwrap(), 2, [1, 1], 32));
+        let (a, b) = (dense(0, DType::U8), dense(1, DType::I8));
+        let gemm = Int8Gemm { a, b, k: 64, scales: None, path: Int8Path::Matrices, tile };
+        (of(KernelKind::Int8Gemm(gemm), DType::I32), DType::I8)
+    });
+    let floats = [KernelKind::Gemm(gemm), KernelKind::Attention(Box::new(attention))];
+    floats.map(|kind| (of(kind, DType::F32), dtype)).into_iter().chain(int8).collect()
+}
+
 #[test]
-fn the_check_refuses_matrices_that_are_loaded_the_wrong_way_round() {
-    for (device, shape) in shapes() {
-        let (instance, index) = (crate::INSTANCE.as_ref().unwrap(), device.report().index.unwrap());
-        let vulkan =
-            Vulkan::open(instance, index, &Default::default(), Default::default(), Default::default()).unwrap();
-        let limits = vulkan.capabilities().gpu.unwrap();
-        let wrong = |step: &Step| {
-            let mut shader = tefra_kernels::shader(step, &limits, SizeMode::RunTime)?;
-            shader.source = shader.source.replace("a_layout = K_MAJOR ==", "a_layout = K_MAJOR !=");
-            Ok(shader)
-        };
-        let tiles = [(tile(device, shape, [1, 1, 2], [1, 1], 2), shape)];
-        let error = vulkan.compare_with_simt(&tiles, wrong, None).unwrap_err().to_string();
-        assert!(error.contains("where the SIMT kernel gives") && error.contains("TEFRA_TENSOR_CORES=0"), "{error}");
+fn each_kernel_passes_its_check_and_a_driver_with_wrong_matrices_loses_them() {
+    for (device, shape) in shapes().into_iter().take(1) {
+        let mock = driver::lock_mock().unwrap();
+        let instance = Instance::new(mock.entry.clone(), &Default::default()).unwrap();
+        for (step, dtype) in kernels_on_matrices(device, shape) {
+            for idle_matrices in [false, true] {
+                driver::inject(FaultPlan { idle_matrices, ..FaultPlan::default() });
+                let index = device.report().index.unwrap();
+                let vulkan =
+                    Vulkan::open(&instance, index, &Default::default(), Default::default(), Default::default())
+                        .unwrap();
+                let error = vulkan.prepare(&plan_of(vec![miniature(&step)], 0), SizeMode::RunTime).err();
+                let failures = vulkan.report().failed_checks;
+                assert_eq!(failures, Vec::from_iter(error.map(|error| error.to_string())));
+                assert_eq!(failures.len(), usize::from(idle_matrices), "{}: {failures:?}", step.kernel_name());
+                assert!(
+                    failures.iter().all(|failure| failure.contains("where the plain kernel gives")),
+                    "{failures:?}"
+                );
+                assert_eq!(vulkan.capabilities().gpu.unwrap().matrices.get(dtype).is_none(), idle_matrices);
+            }
+        }
     }
 }

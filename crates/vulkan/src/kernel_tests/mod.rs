@@ -39,7 +39,7 @@ fn access(buffer: usize, dtype: DType, axes: &[(usize, usize)]) -> Access {
 fn step(kind: KernelKind, axes: &[usize], expr: Vec<(Ty, Kind)>, stores: Vec<(usize, Access)>) -> Step {
     let expr = expr.into_iter().map(|(ty, kind)| Instr { ty, kind }).collect();
     let stores = stores.into_iter().map(|(reg, to)| Store { value: Reg(reg as u32), to, per_row: false }).collect();
-    Step { kind, axes: axes.to_vec(), expr, stores, level: 0, stable_sizes: None }
+    Step { kind, axes: axes.to_vec(), expr, stores, level: 0, stable_sizes: None, parts: 1 }
 }
 
 /// Runs a step whose first buffers are the inputs, and whose stores each fill one of the next. Returns those.

@@ -9,13 +9,6 @@ use crate::instance::{self, Instance};
 use crate::options::Options;
 
 #[test]
-fn a_missing_library_means_no_loader() {
-    let folder = tempfile::tempdir().unwrap();
-    let reason = instance::load(Some(&folder.path().join("libvulkan.so.1"))).err().unwrap();
-    assert!(matches!(reason, Unavailable::NoLoader(_)) && reason.to_string().contains("install"), "{reason}");
-}
-
-#[test]
 fn a_loader_that_refuses_means_no_instance() {
     let Some(lock_mock) = driver::lock_mock() else { return };
     let refuse = Some(("vkCreateInstance", vk::Result::ERROR_INCOMPATIBLE_DRIVER));
@@ -85,7 +78,7 @@ fn the_minimum_hides_every_optional_feature_and_limit() {
 
 #[test]
 fn a_feature_used_under_the_minimum_is_a_validation_error_that_fails_every_later_call() {
-    let own = instance::load(None).and_then(|entry| Instance::new(entry, &rig::validated(true))).ok();
+    let own = instance::load().and_then(|entry| Instance::new(entry, &rig::validated(true))).ok();
     let Some(place) = rig::best(own.as_ref()) else { return };
     if !place.0.validated {
         return eprintln!("skipped: no validation layer");

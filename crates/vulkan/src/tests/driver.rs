@@ -1,11 +1,13 @@
 //! A mock layer between the back end and the loader, which makes calls fail and changes their results.
 
 use std::ffi::{CStr, c_char, c_void};
+use std::mem::transmute;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ash::{Entry, vk};
 use parking_lot::{Mutex, MutexGuard};
+use spirv::Op;
 
 use crate::instance;
 
@@ -21,9 +23,17 @@ pub struct FaultPlan {
     pub no_devices: bool,
     /// Every timestamp reads the same.
     pub dead_clock: bool,
+    /// The budget of every heap. As on RADV, allocations beyond it succeed.
+    pub budget: Option<u64>,
+    /// Multiplying cooperative matrices adds nothing to the accumulator.
+    pub idle_matrices: bool,
 }
 
 pub static FAULTS: Mutex<Option<FaultPlan>> = Mutex::new(None);
+/// The SPIR-V that the driver was last given.
+pub static LAST_MODULE: Mutex<Vec<u32>> = Mutex::new(Vec::new());
+/// The live allocations of the test that has the layer, with their sizes.
+static ALLOCATIONS: Mutex<Vec<(Handle, u64)>> = Mutex::new(Vec::new());
 static REAL: OnceLock<Entry> = OnceLock::new();
 
 /// One test's exclusive use of the mock layer.
@@ -40,9 +50,10 @@ pub fn inject(faults: FaultPlan) {
 pub fn lock_mock() -> Option<MockGuard> {
     static LOCK: Mutex<()> = Mutex::new(());
     super::rig::shared(false)?;
-    REAL.get_or_init(|| instance::load(None).unwrap());
+    REAL.get_or_init(|| instance::load().unwrap());
     let alone = LOCK.lock();
     inject(FaultPlan::default());
+    ALLOCATIONS.lock().clear();
     // SAFETY: the function behaves as the loader's does.
     let entry = unsafe { Entry::from_static_fn(ash::StaticFn { get_instance_proc_addr }) };
     Some(MockGuard { entry, _lifecycle: alone })
@@ -98,7 +109,7 @@ macro_rules! fallible {
                     })
                 }
                 // SAFETY: callers cast it back to its own type.
-                return Some(unsafe { std::mem::transmute::<Signature, Function>(call) });
+                return Some(unsafe { transmute::<Signature, Function>(call) });
             })*
             None
         }
@@ -112,7 +123,8 @@ fallible! {
     vkCreateDevice(a: Pointer, b: Pointer, c: Pointer, d: Pointer);
     vkCreateSemaphore(a: Pointer, b: Pointer, c: Pointer, d: Pointer);
     vkCreateBuffer(a: Pointer, b: Pointer, c: Pointer, d: Pointer);
-    vkAllocateMemory(a: Pointer, b: Pointer, c: Pointer, d: Pointer);
+    vkAllocateMemory(a: Pointer, info: *const vk::MemoryAllocateInfo<'_>, c: Pointer, made: *mut Handle)
+        then ALLOCATIONS.lock().push((*made, (*info).allocation_size));
     vkMapMemory(a: Pointer, b: Handle, c: u64, d: u64, e: u32, f: Pointer);
     vkBindBufferMemory(a: Pointer, b: Handle, c: Handle, d: u64);
     vkCreateCommandPool(a: Pointer, b: Pointer, c: Pointer, d: Pointer);
@@ -127,9 +139,50 @@ fallible! {
     vkGetQueryPoolResults(a: Pointer, b: Handle, c: u32, d: u32, bytes: usize, results: *mut u8, g: u64, h: u32)
         then if faults(|faults| faults.dead_clock) { results.write_bytes(1, bytes) };
     vkCreatePipelineLayout(a: Pointer, b: Pointer, c: Pointer, d: Pointer);
-    vkCreateShaderModule(a: Pointer, b: Pointer, c: Pointer, d: Pointer);
     vkCreatePipelineCache(a: Pointer, b: Pointer, c: Pointer, d: Pointer);
     vkCreateComputePipelines(a: Pointer, b: Handle, c: u32, d: Pointer, e: Pointer, f: Pointer);
+}
+
+unsafe extern "system" fn free_memory(
+    device: vk::Device,
+    memory: vk::DeviceMemory,
+    callbacks: *const vk::AllocationCallbacks<'_>,
+) {
+    ALLOCATIONS.lock().retain(|&(live, _)| live != vk::Handle::as_raw(memory));
+    // SAFETY: the arguments are those of the real function.
+    unsafe { real::<vk::PFN_vkFreeMemory>("vkFreeMemory")(device, memory, callbacks) }
+}
+
+unsafe extern "system" fn get_budget(_: vk::PhysicalDevice, properties: *mut vk::PhysicalDeviceMemoryProperties2<'_>) {
+    // SAFETY: the back end calls this only for the budget, which is the one link of its chain.
+    let budget = unsafe { &mut *(*properties).p_next.cast::<vk::PhysicalDeviceMemoryBudgetPropertiesEXT<'_>>() };
+    budget.heap_usage.fill(ALLOCATIONS.lock().iter().map(|&(_, bytes)| bytes).sum());
+    budget.heap_budget.fill(faults(|faults| faults.budget).unwrap_or(u64::MAX));
+}
+
+unsafe extern "system" fn create_module(
+    device: vk::Device,
+    info: *const vk::ShaderModuleCreateInfo<'_>,
+    callbacks: *const vk::AllocationCallbacks<'_>,
+    made: *mut vk::ShaderModule,
+) -> vk::Result {
+    // SAFETY: the arguments are those of the real function.
+    let given = unsafe { std::slice::from_raw_parts((*info).p_code, (*info).code_size / 4) };
+    let (mut code, is_idle) = (given[..5].to_vec(), faults(|faults| faults.idle_matrices));
+    for (at, opcode, operands) in crate::spirv::instructions(given) {
+        match operands {
+            &[ty, result, _, _, sum, ..] if is_idle && opcode == Op::CooperativeMatrixMulAddKHR as u32 => {
+                code.extend([4 << 16 | Op::CopyObject as u32, ty, result, sum]);
+            }
+            _ => code.extend(&given[at..=at + operands.len()]),
+        }
+    }
+    LAST_MODULE.lock().clone_from(&code);
+    let info = vk::ShaderModuleCreateInfo::default().code(&code);
+    // SAFETY: as above.
+    let create =
+        || unsafe { real::<vk::PFN_vkCreateShaderModule>("vkCreateShaderModule")(device, &info, callbacks, made) };
+    failure("vkCreateShaderModule").unwrap_or_else(create)
 }
 
 unsafe extern "system" fn get_features(device: vk::PhysicalDevice, features: *mut vk::PhysicalDeviceFeatures2<'_>) {
@@ -150,13 +203,15 @@ unsafe extern "system" fn get_features(device: vk::PhysicalDevice, features: *mu
 }
 
 unsafe extern "system" fn get_instance_proc_addr(instance: vk::Instance, name: *const c_char) -> Option<Function> {
-    use std::mem::transmute;
     // SAFETY: the name is a C string, and callers cast each function back to its own type.
     unsafe {
         match CStr::from_ptr(name).to_str().unwrap() {
             "vkGetDeviceProcAddr" => Some(transmute::<vk::PFN_vkGetDeviceProcAddr, Function>(get_device_proc_addr)),
             "vkGetPhysicalDeviceFeatures2" => {
                 Some(transmute::<vk::PFN_vkGetPhysicalDeviceFeatures2, Function>(get_features))
+            }
+            "vkGetPhysicalDeviceMemoryProperties2" => {
+                Some(transmute::<vk::PFN_vkGetPhysicalDeviceMemoryProperties2, Function>(get_budget))
             }
             other => fallible(other).or_else(|| REAL.get().unwrap().get_instance_proc_addr(instance, name)),
         }
@@ -166,7 +221,12 @@ unsafe extern "system" fn get_instance_proc_addr(instance: vk::Instance, name: *
 unsafe extern "system" fn get_device_proc_addr(device: vk::Device, name: *const c_char) -> Option<Function> {
     // SAFETY: the arguments are those of the real function.
     unsafe {
-        fallible(CStr::from_ptr(name).to_str().unwrap())
-            .or_else(|| real::<vk::PFN_vkGetDeviceProcAddr>("vkGetDeviceProcAddr")(device, name))
+        match CStr::from_ptr(name).to_str().unwrap() {
+            "vkFreeMemory" => Some(transmute::<vk::PFN_vkFreeMemory, Function>(free_memory)),
+            "vkCreateShaderModule" => Some(transmute::<vk::PFN_vkCreateShaderModule, Function>(create_module)),
+            other => {
+                fallible(other).or_else(|| real::<vk::PFN_vkGetDeviceProcAddr>("vkGetDeviceProcAddr")(device, name))
+            }
+        }
     }
 }

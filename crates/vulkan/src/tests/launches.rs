@@ -90,7 +90,7 @@ fn a_cell_keeps_its_first_fault_and_a_new_cell_is_clear() {
 #[test]
 fn a_launch_waits_only_when_three_are_in_flight() {
     // The validation layer can time out when one thread ends a stall while another waits behind it.
-    let plain = instance::load(None).and_then(|entry| Instance::new(entry, &Default::default())).ok();
+    let plain = instance::load().and_then(|entry| Instance::new(entry, &Default::default())).ok();
     let Some(place) = rig::best(plain.as_ref()) else { return };
     let vulkan = &rig::open(place, &Default::default()).unwrap();
     let (job, data) = (Job::chain(vulkan, &[1]).unwrap(), rig::filled(vulkan, 0).unwrap());

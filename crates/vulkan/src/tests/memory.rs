@@ -4,7 +4,7 @@ use tefra_plan::{ALIGNMENT, Backend, Buffer};
 
 use super::rig::{self, Job, Stall, on_both};
 use crate::backend::Vulkan;
-use crate::pool::{MIN_CACHED_BYTES, class};
+use crate::pool::{MIN_POOL_BYTES, class};
 use crate::transfer::CHUNK_BYTES;
 
 fn address(vulkan: &Vulkan, buffer: &Buffer) -> u64 {
@@ -94,7 +94,7 @@ fn memory_levels_off_under_growing_shapes_and_under_a_steady_loop() {
         let largest = 48 << 20;
         for step in 1..=400 {
             drop(vulkan.allocate(largest / 400 * step).unwrap());
-            assert!(vulkan.pool.reserved() <= MIN_CACHED_BYTES + largest, "{} at {step}", vulkan.pool.reserved());
+            assert!(vulkan.pool.reserved() <= MIN_POOL_BYTES, "{} at {step}", vulkan.pool.reserved());
         }
         vulkan.release_memory();
         assert_eq!(vulkan.pool.reserved(), 0);
@@ -104,6 +104,24 @@ fn memory_levels_off_under_growing_shapes_and_under_a_steady_loop() {
         }
         assert!(vulkan.pool.reserved() <= 20 * 256, "{}", vulkan.pool.reserved());
     });
+}
+
+#[test]
+fn under_varying_shapes_the_driver_gives_at_most_a_quarter_more_than_the_peak() {
+    let Some(place) = rig::shared(false) else { return };
+    let (vulkan, mut peak) = (rig::open(place, &Default::default()).unwrap(), 0);
+    for step in 0..300 {
+        // Activations that are in proportion to a length, and a flush's scratch memory.
+        let length = 37 + tefra_graph::random::bits(7, step) as usize % 145;
+        let sizes = [1, 1, 3, 4, 12].repeat(6).into_iter().map(|factor| factor * length * 50_000);
+        let (held, scratch) =
+            (Vec::from_iter(sizes.clone().map(|bytes| vulkan.allocate(bytes).unwrap())), length * 2_000_000);
+        drop((vulkan.allocate_scratch(scratch).unwrap(), held));
+        peak = peak.max(sizes.sum::<usize>() + scratch);
+        assert!(vulkan.pool.reserved() <= peak + peak / 5, "{} for {peak}", vulkan.pool.reserved());
+    }
+    let reserved = vulkan.counters.peak_reserved_bytes.get() as usize;
+    assert!((peak..=peak + peak / 4).contains(&reserved), "{reserved} for {peak}");
 }
 
 #[test]

@@ -2,11 +2,12 @@
 
 mod availability;
 mod custom;
-mod driver;
+pub mod driver;
 mod failures;
 mod inspection;
 mod launches;
 mod memory;
+mod other_gpus;
 mod pipelines;
 mod processes;
 mod profiling;

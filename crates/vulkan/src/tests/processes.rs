@@ -84,7 +84,7 @@ fn a_software_device_is_drained_before_a_handler_that_was_registered_after_its_l
         return run_child("child", &[]);
     }
     let vulkan = leaked();
-    if vulkan.device.physical.device_type != tefra_plan::DeviceType::Software {
+    if vulkan.device.physical.identity.device_type != tefra_plan::DeviceType::Software {
         return eprintln!("skipped: the test needs a software device");
     }
     crate::at_exit(|| DRAINED.store(true, Ordering::Relaxed));

@@ -48,7 +48,7 @@ static REAL: OnceLock<Entry> = OnceLock::new();
 pub fn turn() -> Option<(Entry, MutexGuard<'static, ()>)> {
     static TURN: Mutex<()> = Mutex::new(());
     super::rig::shared(false)?;
-    REAL.get_or_init(|| instance::load(None).unwrap());
+    REAL.get_or_init(|| instance::load().unwrap());
     // SAFETY: the function answers as the loader's does.
     Some((unsafe { Entry::from_static_fn(ash::StaticFn { get_instance_proc_addr }) }, TURN.lock()))
 }

@@ -35,7 +35,7 @@ pub fn validated(min_spec: bool) -> Options {
 /// The instance that most tests share.
 pub fn shared(min_spec: bool) -> Option<(&'static Instance, usize)> {
     static INSTANCES: LazyLock<[Option<Instance>; 2]> = LazyLock::new(|| {
-        [false, true].map(|min_spec| Instance::new(instance::load(None).ok()?, &validated(min_spec)).ok())
+        [false, true].map(|min_spec| Instance::new(instance::load().ok()?, &validated(min_spec)).ok())
     });
     best(INSTANCES[usize::from(min_spec)].as_ref())
 }
@@ -60,7 +60,14 @@ layout(buffer_reference, scalar, buffer_reference_align = 4) coherent buffer Wor
 ";
 
 pub fn shader(text: &str, parameters: Vec<Parameter>) -> Shader {
-    Shader { source: format!("{HEADER}{text}"), parameters, in_table: false, grid: [1; 3], full_subgroups: false }
+    Shader {
+        source: format!("{HEADER}{text}"),
+        parameters,
+        in_table: false,
+        grid: [1; 3],
+        is_sliced: false,
+        full_subgroups: false,
+    }
 }
 
 /// `to = from * factor + scalar 0`, on 64 words. The factor is in the source, so each has a pipeline of its own.
@@ -83,6 +90,7 @@ pub fn plan(levels: impl IntoIterator<Item = u32>) -> Plan {
         stores: Vec::new(),
         level,
         stable_sizes: None,
+        parts: 1,
     };
     let steps: Vec<_> = levels.into_iter().map(step).collect();
     Plan {
@@ -169,7 +177,8 @@ impl Drop for Stall<'_> {
         // SAFETY: every test launches behind its stall, so the semaphore is unused once that work has finished.
         unsafe {
             raw.signal_semaphore(&vk::SemaphoreSignalInfo::default().semaphore(self.semaphore).value(1)).unwrap();
-            timeline.wait(held).unwrap();
+            let wait = vk::SemaphoreWaitInfo::default().semaphores(std::slice::from_ref(&timeline.semaphore));
+            raw.wait_semaphores(&wait.values(&[held]), u64::MAX).unwrap();
             raw.destroy_semaphore(self.semaphore, None);
         }
     }

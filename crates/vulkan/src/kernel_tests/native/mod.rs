@@ -94,9 +94,8 @@ fn the_check_before_first_use_passes_every_kernel_and_sees_a_wrong_one() {
     let Some(device) = hopper() else { return };
     let cases: Vec<_> = gemm::cases().into_iter().chain(attention::cases()).collect();
     let plan = plan_of(cases.iter().map(|case| case.step.clone()).collect(), 0);
-    let limits = device.capabilities().gpu.unwrap();
-    device.check_kernels(&device.unchecked_kernels(&plan, &limits)).unwrap();
-    assert_eq!(device.unchecked_kernels(&plan, &limits), []);
+    device.check_kernels(&device.unchecked_kernels(&plan)).unwrap();
+    assert_eq!(device.unchecked_kernels(&plan), []);
 
     for case in [&cases[0], &cases[cases.len() - 1]] {
         let small = miniature(&case.step);
@@ -110,6 +109,6 @@ fn the_check_before_first_use_passes_every_kernel_and_sees_a_wrong_one() {
         let failure = wrong
             .compare_with_reference(device, vec![other], |buffer, _, noise| test_value(buffer, noise))
             .unwrap_err();
-        assert!(failure.contains("where SPIR-V gives"), "{failure}");
+        assert!(failure.contains("where the plain kernel gives"), "{failure}");
     }
 }

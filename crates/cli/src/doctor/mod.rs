@@ -1,18 +1,21 @@
 //! `tefra doctor`.
 
+mod rates;
+
 use std::time::Instant;
 
 use clap::Args;
 use serde_json::{Value, json};
 use tefra::Device;
-use tefra::doctor::{Check, examine};
+use tefra::doctor::{Check, examine_with};
 
+use self::rates::Rate;
 use crate::devices::describe;
 use crate::options::DeviceOption;
-use crate::output::{Outcome, Report, counted, labelled};
+use crate::output::{Outcome, Report, counted, labelled, note};
 
 /// The variables that change what a device computes. Others may hold paths, which are not for a bug tracker.
-const VARIABLES: [&str; 9] = [
+const VARIABLES: [&str; 14] = [
     "TEFRA_DEVICE",
     "TEFRA_THREADS",
     "TEFRA_MEMORY_LIMIT",
@@ -22,9 +25,14 @@ const VARIABLES: [&str; 9] = [
     "TEFRA_MATRIX2",
     "TEFRA_NATIVE",
     "TEFRA_PIPELINE_STATISTICS",
+    "TEFRA_SUBMISSION_GFLOP",
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "ZE_AFFINITY_MASK",
 ];
 
-/// Check a device's kernels against the CPU, and print a report for a bug tracker
+/// Check a device's kernels against the CPU, time a few, and print a report for a bug tracker
 #[derive(Args)]
 #[command(after_help = "Examples:\n  tefra doctor\n  tefra doctor --device vulkan:1 > report.txt")]
 pub struct Arguments {
@@ -34,7 +42,9 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Outcome {
     let (start, device) = (Instant::now(), arguments.device.open()?);
-    let checks = examine(&device)?;
+    let checks = examine_with(&device, |name, number, all| {
+        note(labelled("checking", format_args!("{number} of {all}: {name}")))
+    })?;
     let (seconds, failed) =
         (start.elapsed().as_secs_f64(), checks.iter().filter(|check| check.failure.is_some()).count());
     let (version, system) =
@@ -56,6 +66,17 @@ pub fn run(arguments: Arguments) -> Outcome {
             "\n{failed} of {count} failed on {device}. Update its driver; if they still fail, report this text."
         ),
     });
+    let rates = rates::measure(&device);
+    lines.push(String::new());
+    lines.extend(rates.iter().map(Rate::line));
+    let pipelines = device.pipeline_statistics();
+    let counted_spills =
+        Vec::from_iter(pipelines.iter().filter_map(|pipeline| Some((&pipeline.kernel, pipeline.spills()?))));
+    let spills = Vec::from_iter(counted_spills.iter().filter(|(_, spills)| *spills > 0));
+    if !counted_spills.is_empty() {
+        lines.push(format!("{} of {} spill registers", spills.len(), counted(counted_spills.len(), "kernel")));
+        lines.extend(spills.iter().map(|(kernel, spills)| format!("{spills:>6} in {kernel}")));
+    }
     let json = json!({
         "passed": failed == 0,
         "version": version,
@@ -65,6 +86,8 @@ pub fn run(arguments: Arguments) -> Outcome {
         "device": device.to_string(),
         "report": device.report(),
         "checks": Vec::from_iter(checks.iter().map(object)),
+        "rates": rates,
+        "spills": spills,
         "seconds": seconds,
     });
     Ok(Report::new(lines.join("\n"), json).succeeds_if(failed == 0))
