@@ -1,7 +1,7 @@
 //! Compiles the kernels of `tefra doctor` and of the benchmark workloads, and runs none. `tests/run-other-gpus` calls it.
 //!
 //! `other_gpus spills [WORKLOAD..]` builds them with the first Vulkan driver, prints their registers and spills, and fails
-//! if any spills. `other_gpus metal DIR [WORKLOAD..]` writes the SPIR-V that MoltenVK would get on an Apple GPU.
+//! if any spills more than the book says. `other_gpus metal DIR [WORKLOAD..]` writes the SPIR-V that MoltenVK would get on an Apple GPU.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -19,6 +19,14 @@ use tefra_plan::{
 
 type Result<T> = std::result::Result<T, BackendError>;
 type Compile = dyn Fn(&Plan, SizeMode) -> Result<()> + Send + Sync;
+
+/// The chips, kernels and counts in the book's table of spills.
+const KNOWN_SPILLS: [(&str, &str, u64); 4] = [
+    ("NAVI21", "sum+", 15),
+    ("NAVI31", "sum+", 3),
+    ("NAVI31", "attention_key_value_grad", 51),
+    ("NAVI31", "attention_query_grad", 20),
+];
 
 /// What MoltenVK reports of an M1.
 const APPLE: GpuLimits = GpuLimits {
@@ -164,7 +172,12 @@ fn spills(names: &[String]) -> tefra::Result<bool> {
     }
     let spilling = spilling.lock().unwrap();
     spilling.iter().rev().for_each(|(count, step)| println!("{count:>5} spills in {step}"));
-    Ok(!by_kernel.is_empty() && spilling.is_empty())
+    let is_known = |(count, step): &(u64, String)| {
+        KNOWN_SPILLS
+            .iter()
+            .any(|(chip, kernel, most)| report.name.contains(chip) && step.starts_with(kernel) && count <= most)
+    };
+    Ok(!by_kernel.is_empty() && spilling.iter().all(is_known))
 }
 
 fn metal(folder: PathBuf, names: &[String]) -> tefra::Result<()> {
