@@ -21,12 +21,14 @@
 //! | Add an architecture, or a use for one | [`Model`] and [`Family`]; [`ModelTask`] and [`Preset`] |
 //! | Time a step | [`Bench`] |
 //!
-//! The Cargo feature `hub` fetches `hf:owner/name`, and `clap` makes flags of [`RecipeOptions`]. A published tokenizer
-//! needs the feature `tokenizers` of `tefra-datasets`, image files its `codecs`, and recordings its `audio`.
+//! The Cargo feature `hub` fetches `hf:owner/name`, `onnx` exports, and `clap` makes flags of [`RecipeOptions`]. A published
+//! tokenizer needs the feature `tokenizers` of `tefra-datasets`, image files its `codecs`, and recordings its `audio`.
 
 mod bench;
 mod checkpoint;
 mod error;
+#[cfg(feature = "onnx")]
+mod export;
 mod families;
 mod pretrained;
 mod quantize;

@@ -2,6 +2,7 @@
 
 pub mod conformance;
 mod harness;
+pub mod onnx_cases;
 pub mod oracle;
 pub mod readers;
 

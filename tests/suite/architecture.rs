@@ -48,8 +48,9 @@ const ALLOWED: &[(&str, &[&str])] = &[
         ],
     ),
     ("datasets", &["files", "tefra", "runtime"]),
-    ("models", &["files", "tefra", "datasets"]),
-    ("crates/cli", &["files", "tefra", "mpi", "datasets", "models"]),
+    ("onnx", &["files", "graph", "tensor", "tefra"]),
+    ("models", &["files", "tefra", "datasets", "onnx"]),
+    ("crates/cli", &["files", "tefra", "mpi", "datasets", "onnx", "models"]),
 ];
 
 pub fn workspace() -> Option<PathBuf> {

@@ -8,6 +8,7 @@ mod devices;
 mod doctor;
 mod embed;
 mod eval;
+mod export;
 mod generate;
 mod machine;
 mod machine_options;
@@ -20,6 +21,7 @@ mod quantize;
 mod ranks;
 mod record;
 mod results;
+mod run;
 mod trace;
 mod train;
 mod transcribe;
@@ -51,6 +53,8 @@ enum Command {
     Transcribe(transcribe::Arguments),
     Generate(generate::Arguments),
     Quantize(quantize::Arguments),
+    Export(export::Arguments),
+    Run(run::Arguments),
     Bench(bench::Arguments),
     Devices(devices::Arguments),
     Doctor(doctor::Arguments),
@@ -73,6 +77,8 @@ fn main() -> ExitCode {
         Command::Transcribe(arguments) => transcribe::run(arguments),
         Command::Generate(arguments) => generate::run(arguments, as_json),
         Command::Quantize(arguments) => quantize::run(arguments),
+        Command::Export(arguments) => export::run(arguments),
+        Command::Run(arguments) => run::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),
         Command::Devices(arguments) => devices::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),

@@ -22,6 +22,10 @@ pub enum OutputKind {
     Graph,
     /// A machine file from a probe.
     Probe,
+    /// An exported model.
+    Onnx,
+    /// What an ONNX file has computed.
+    Outputs,
 }
 
 impl OutputKind {
@@ -32,6 +36,8 @@ impl OutputKind {
             Self::Timeline => "a profile's timeline",
             Self::Graph => "a trace's graph",
             Self::Probe => "a probe's machine file",
+            Self::Onnx => "an ONNX file that Tefra exported",
+            Self::Outputs => "the outputs of an earlier `tefra run`",
         }
     }
 
@@ -42,6 +48,9 @@ impl OutputKind {
             Self::Timeline => start.starts_with(r#"{"displayTimeUnit":"ns","traceEvents":["#),
             Self::Graph => start.starts_with("digraph trace {"),
             Self::Probe => start.starts_with("// ") && start.contains(", as probed by Tefra "),
+            // The format's version, and then the producer's name.
+            Self::Onnx => start.get(2..).is_some_and(|rest| rest.starts_with("\x12\x05tefra")),
+            Self::Outputs => start.contains(r#""outputs_of":"tefra run""#),
         }
     }
 }

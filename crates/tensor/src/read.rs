@@ -69,6 +69,7 @@ impl Tensor {
     #[track_caller]
     fn read_into(&self, bytes: &mut [u8]) -> Result<()> {
         let site = current_site();
+        self.log_read(site);
         if let DataSource::Filled { bits, .. } = self.data.source {
             element::fill(bytes, self.dtype(), bits);
         }

@@ -42,6 +42,11 @@ thread_local_guard! {
     pub struct CaptureGuard(CAPTURE_HOOK: Option<CaptureHook>)
 }
 
+#[inline]
+pub fn is_capturing() -> bool {
+    CAPTURE_HOOK.get().is_some()
+}
+
 /// Where a tensor's elements come from.
 pub enum DataSource {
     /// An operation in this stream. The tensor is pending until the stream is flushed.

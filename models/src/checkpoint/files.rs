@@ -10,7 +10,8 @@ use super::hub::{Hub, Repository, is_plain_name};
 use super::weights::Weights;
 
 pub const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+/// In the order in which they are looked for. Each may be in shards instead, which `NAME.index.json` lists.
+const WEIGHT_FILES: [&str; 2] = [WEIGHTS, "pytorch_model.bin"];
 
 /// Where a model's files are.
 pub enum Files {
@@ -67,13 +68,18 @@ impl Files {
 
     /// Opens the one file of weights, or the shards that an index lists.
     pub fn weights(&self, device: &Device) -> Result<Weights> {
-        if let Some(path) = self.find(WEIGHTS)? {
-            return Weights::open(&[path], device);
+        for name in WEIGHT_FILES {
+            if let Some(path) = self.find(name)? {
+                return Weights::open(&[path], device);
+            }
+            if let Some(index) = self.find(&format!("{name}.index.json"))? {
+                return self.shards(&Config::read(&index)?, device);
+            }
         }
-        let Some(index) = self.find(INDEX)? else {
-            return Err(self.lacks(&format!("{WEIGHTS} and no {INDEX}; weights in other formats must be converted")));
-        };
-        let index = Config::read(&index)?;
+        Err(self.lacks(&format!("{}, and no index of shards of either", WEIGHT_FILES.join(" and no "))))
+    }
+
+    fn shards(&self, index: &Config, device: &Device) -> Result<Weights> {
         let places: BTreeMap<String, String> = index.required("weight_map")?;
         let shards: BTreeSet<_> = places.values().collect();
         if let Some(shard) = shards.iter().find(|shard| !is_plain_name(shard)) {

@@ -13,6 +13,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::{check_finite, invalid};
 use crate::families::{Mlp, Model, Network};
 use crate::pretrained::Pretrained;
+use crate::tasks::task::example_floats;
 use crate::train::{Metric, Preset, RecipeRun, RecipeSetup, Training, split_sizes};
 
 /// A small table needs more passes than a large one: about this many steps, within 5 to 200 epochs.
@@ -62,6 +63,10 @@ impl ModelTask for TableColumn {
 
     fn subject(&self) -> &'static str {
         "a table"
+    }
+
+    fn example_inputs(&self, network: &dyn Model) -> Result<Vec<(&'static str, Tensor)>> {
+        Ok(vec![("features", example_floats(&[2, self.0.features()], &network.device()))])
     }
 
     fn input_shape(&self) -> Option<[usize; 3]> {

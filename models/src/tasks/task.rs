@@ -5,13 +5,13 @@ use std::fmt::Debug;
 use std::path::Path;
 
 use serde_json::Value;
-use tefra::{Error, Result, Tensor};
+use tefra::{DType, Device, Error, RandomState, Result, Tensor};
 use tefra_datasets::{ReadOptions, Tokenizer};
 
 use super::{Evaluation, Part, Prediction, Score};
 use crate::checkpoint::Checkpoint;
 use crate::error::invalid;
-use crate::families::Model;
+use crate::families::{Inputs, Model};
 use crate::train::{Preset, RecipeOptions};
 
 /// What a model's inputs are and what its outputs mean: all that a folder holds beside the network. Folders of a task
@@ -93,6 +93,25 @@ pub trait ModelTask: Any + Debug + Send + Sync {
         Err(unsuited("predicting", "images, of a table or of classes of texts", self))
     }
 
+    /// A small batch of each input of an export, under its name in the file. The network's main input comes first.
+    fn example_inputs(&self, network: &dyn Model) -> Result<Vec<(&'static str, Tensor)>> {
+        let device = network.device();
+        if let Some([channels, height, width]) = self.input_shape() {
+            return Ok(vec![("pixel_values", example_floats(&[2, channels, height, width], &device))]);
+        }
+        let ids = example_ids(network).ok_or_else(|| unsuited("exporting", "a task that has example inputs", self))?;
+        let positions = Tensor::arange(ids.size(1), &device);
+        let mask = Tensor::stack([positions.ones_like(), positions.lt(5).to_dtype(DType::I64)], 0);
+        let has_types = network.config()["type_vocab_size"].as_u64().is_some_and(|count| count > 1);
+        let types = has_types.then(|| ("token_type_ids", ids.remainder(2)));
+        Ok([("input_ids", ids), ("attention_mask", mask)].into_iter().chain(types).collect())
+    }
+
+    /// The outputs of an export, under their names in the file.
+    fn named_outputs(&self, network: &dyn Model, inputs: Inputs<'_>) -> Vec<(&'static str, Tensor)> {
+        vec![("logits", network.forward_with(inputs))]
+    }
+
     /// The batches of inputs that quantization observes the network on: a sample of the data's training part.
     fn calibration_inputs(
         &self,
@@ -109,6 +128,17 @@ impl dyn ModelTask {
     pub fn downcast_ref<T: ModelTask>(&self) -> Option<&T> {
         (self as &dyn Any).downcast_ref()
     }
+}
+
+/// Numbers that look random, but leave the thread's generator as it is.
+pub(super) fn example_floats(shape: &[usize], device: &Device) -> Tensor {
+    RandomState::new(0, 0).apply(|| Tensor::randn(shape, device))
+}
+
+/// Two rows of tokens, for a network that takes any.
+pub(super) fn example_ids(network: &dyn Model) -> Option<Tensor> {
+    let (tokens, length) = (network.token_embedding()?.weight().shape()[0], network.context()?.min(16));
+    Some(RandomState::new(0, 0).apply(|| Tensor::randint(0, tokens as i64, [2, length], &network.device())))
 }
 
 /// The error for an action that needs a model of another task.

@@ -1,4 +1,4 @@
-//! Safetensors files, read and written one tensor at a time.
+//! Files of tensors, read one tensor at a time. Safetensors files are written too.
 //!
 //! The header is written here because the `safetensors` crate orders metadata by a hash map, so that its files differ
 //! from run to run.
@@ -14,9 +14,10 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde_json::{Value, json};
 use tefra_files::Replacement;
-use tefra_tensor::internal::{MAX_RANK, SiteGuard};
+use tefra_tensor::internal::{MAX_RANK, SiteGuard, narrow_f64};
 use tefra_tensor::{DType, Device, Error, Result, Tensor};
 
+use super::archive::{self, Member};
 use super::cell::TensorSpec;
 use super::state::{StateDict, naming};
 
@@ -28,8 +29,8 @@ const METADATA_NAME: &str = "__metadata__";
 /// The format's own bound.
 const LARGEST_HEADER: u64 = 100_000_000;
 
-/// An open safetensors file, whoever wrote it. Its tensors are read one at a time, so that each can be converted or
-/// quantized before the next takes memory.
+/// An open file of tensors: safetensors, what `torch.save` writes, or NumPy's `.npz`, which is told by its contents. Its tensors
+/// are read one at a time, so that each can be converted or quantized before the next takes memory.
 #[derive(Debug)]
 pub struct TensorFile {
     path: PathBuf,
@@ -42,12 +43,36 @@ pub struct TensorFile {
 #[derive(Debug)]
 struct Entry {
     dtype: DType,
+    shape: Vec<usize>,
+    storage: Storage,
+}
+
+#[derive(Debug)]
+enum Storage {
+    Safetensors(Span),
+    Archive(Member),
+}
+
+#[derive(Debug)]
+struct Span {
+    bytes: Range<u64>,
     /// Whether it is stored as `f64`, and narrowed as it is read.
     is_wide: bool,
-    shape: Vec<usize>,
-    bytes: Range<u64>,
     /// Once it has been read.
     crc: Option<u32>,
+}
+
+impl Span {
+    fn read(&mut self, file: &mut File) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; (self.bytes.end - self.bytes.start) as usize];
+        file.seek(SeekFrom::Start(self.bytes.start)).and_then(|_| file.read_exact(&mut bytes))?;
+        self.crc = Some(crc32fast::hash(&bytes));
+        Ok(if self.is_wide { narrow_f64(&bytes) } else { bytes })
+    }
+}
+
+fn unreadable(path: &Path, name: &str, cause: impl std::fmt::Display) -> Error {
+    Error::io(path, format_args!("the tensor {name:?} cannot be read: {cause}"))
 }
 
 impl TensorFile {
@@ -55,6 +80,31 @@ impl TensorFile {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let mut file = File::open(path).map_err(|cause| Error::io(path, cause))?;
+        let mut start = Vec::new();
+        (&file).take(9).read_to_end(&mut start).and_then(|_| file.rewind()).map_err(|cause| Error::io(path, cause))?;
+        let is_archive = archive::is_archive(&start) && start.get(8) != Some(&b'{');
+        let opened = if is_archive { Self::open_archive(path, file) } else { Self::open_safetensors(path, file) }?;
+        let is_too_large = |shape: &[usize]| shape.len() > MAX_RANK || tefra_graph::element_count(shape).is_none();
+        if let Some((name, _, shape)) = opened.listing().find(|(.., shape)| is_too_large(shape)) {
+            return Err(Error::invalid_file(
+                path,
+                format_args!("the tensor {name:?} has the shape {shape:?}, which is too large"),
+            ));
+        }
+        Ok(opened)
+    }
+
+    fn open_archive(path: &Path, file: File) -> Result<Self> {
+        let entry = |(name, member): (String, Member)| {
+            let (dtype, shape) = member.spec().map_err(|cause| format!("the tensor {name:?}: {cause}"))?;
+            Ok((name, Entry { dtype, shape, storage: Storage::Archive(member) }))
+        };
+        let entries = archive::members(path, &file).and_then(|members| members.into_iter().map(entry).collect());
+        let entries = entries.map_err(|cause| Error::invalid_file(path, cause))?;
+        Ok(Self { path: path.into(), file, entries, metadata: BTreeMap::new(), stated_checksum: None })
+    }
+
+    fn open_safetensors(path: &Path, mut file: File) -> Result<Self> {
         let header = read_header(path, &mut file)?;
         let start = file.stream_position().map_err(|cause| Error::io(path, cause))?;
         let mut metadata: BTreeMap<_, _> = header.metadata().clone().into_iter().flatten().collect();
@@ -71,11 +121,15 @@ impl TensorFile {
             let Some(&dtype) = DType::ALL.iter().find(|dtype| dtype.name() == stored) else {
                 return Err(refused(format!("is {:?}, which Tefra does not have; convert it first", entry.dtype)));
             };
-            if entry.shape.len() > MAX_RANK || tefra_graph::element_count(&entry.shape).is_none() {
-                return Err(refused(format!("has the shape {:?}, which is too large", entry.shape)));
-            }
             let bytes = start + entry.data_offsets.0 as u64..start + entry.data_offsets.1 as u64;
-            entries.insert(name, Entry { dtype, is_wide, shape: entry.shape.clone(), bytes, crc: None });
+            entries.insert(
+                name,
+                Entry {
+                    dtype,
+                    shape: entry.shape.clone(),
+                    storage: Storage::Safetensors(Span { bytes, is_wide, crc: None }),
+                },
+            );
         }
         Ok(Self { path: path.into(), file, entries, stated_checksum: metadata.remove(CHECKSUM_KEY), metadata })
     }
@@ -89,23 +143,15 @@ impl TensorFile {
     #[track_caller]
     pub fn read(&mut self, name: &str, device: &Device) -> Result<Option<Tensor>> {
         let _site = SiteGuard::here();
-        let Some(mut bytes) = self.read_bytes(name)? else { return Ok(None) };
-        let entry = &self.entries[name];
-        if entry.is_wide {
-            let narrowed = |&wide: &[u8; 8]| (f64::from_le_bytes(wide) as f32).to_le_bytes();
-            bytes = bytes.as_chunks().0.iter().flat_map(narrowed).collect();
-        }
-        let tensor = Tensor::from_bytes(&bytes, entry.dtype, &entry.shape, device);
+        let Some(Entry { dtype, shape, storage }) = self.entries.get_mut(name) else { return Ok(None) };
+        let tensor = match storage {
+            Storage::Safetensors(span) => {
+                let bytes = span.read(&mut self.file).map_err(|cause| unreadable(&self.path, name, cause))?;
+                Tensor::from_bytes(&bytes, *dtype, &*shape, device)
+            }
+            Storage::Archive(member) => member.read(device).map_err(|cause| unreadable(&self.path, name, cause))?,
+        };
         TensorSpec::of(&tensor).convert(&tensor).map(Some).map_err(|error| naming(&self.path, &error))
-    }
-
-    fn read_bytes(&mut self, name: &str) -> Result<Option<Vec<u8>>> {
-        let Some(entry) = self.entries.get_mut(name) else { return Ok(None) };
-        let mut bytes = vec![0; (entry.bytes.end - entry.bytes.start) as usize];
-        let read = self.file.seek(SeekFrom::Start(entry.bytes.start)).and_then(|_| self.file.read_exact(&mut bytes));
-        read.map_err(|cause| Error::io(&self.path, format_args!("the tensor {name:?} cannot be read: {cause}")))?;
-        entry.crc = Some(crc32fast::hash(&bytes));
-        Ok(Some(bytes))
     }
 
     /// The note under a key.
@@ -116,10 +162,15 @@ impl TensorFile {
     /// Closes the file. If it has a checksum, this fails unless its tensors, read or not, still give that.
     pub fn finish(mut self) -> Result<()> {
         let Some(stated) = self.stated_checksum.take() else { return Ok(()) };
-        let unread =
-            Vec::from_iter(self.entries.iter().filter(|(_, entry)| entry.crc.is_none()).map(|(name, _)| name.clone()));
-        unread.iter().try_for_each(|name| self.read_bytes(name).map(drop))?;
-        let found = Checksum(self.entries.values().filter_map(|entry| entry.crc).fold(0, u32::wrapping_add)).text();
+        let mut sum = 0_u32;
+        for (name, entry) in &mut self.entries {
+            let Storage::Safetensors(span) = &mut entry.storage else { continue };
+            if span.crc.is_none() {
+                span.read(&mut self.file).map_err(|cause| unreadable(&self.path, name, cause))?;
+            }
+            sum = span.crc.into_iter().fold(sum, u32::wrapping_add);
+        }
+        let found = Checksum(sum).text();
         let message = format!(
             "it is damaged: the checksum of its tensors is {found}, but it was written with {stated:?}; \
              a tool that changes tensors on purpose must drop `{CHECKSUM_KEY}` from the metadata"
@@ -129,7 +180,7 @@ impl TensorFile {
 }
 
 impl StateDict {
-    /// Reads a safetensors file, whoever wrote it, onto a device. The file is closed before this returns.
+    /// Reads a safetensors, `.pt`, `.pth`, `.bin` or `.npz` file onto a device, as [`TensorFile`] does. The file is closed before this returns.
     #[track_caller]
     pub fn load(path: impl AsRef<Path>, device: &Device) -> Result<Self> {
         Self::load_with(path, device, |_, tensor| Ok(tensor))
@@ -237,7 +288,6 @@ fn read_header(path: &Path, file: &mut File) -> Result<Metadata> {
     let header_size = u64::from_le_bytes(length);
     if header_size > LARGEST_HEADER.min(size - 8) {
         return Err(damaged(match &length {
-            [b'P', b'K', 3, 4, ..] => "it is a zip archive, as torch.save writes; convert it to safetensors".into(),
             b"version " => "it is a Git LFS pointer; fetch the file that it points to".into(),
             _ => format!("its header claims {header_size} bytes, and the file has {size}"),
         }));

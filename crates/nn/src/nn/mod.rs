@@ -23,6 +23,7 @@
 //! # Ok::<(), tefra::Error>(())
 //! ```
 
+mod archive;
 pub(crate) mod cell;
 mod containers;
 mod duplicate;

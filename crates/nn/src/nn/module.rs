@@ -137,7 +137,7 @@ pub trait Module {
         self.state_dict().save(path)
     }
 
-    /// Reads a safetensors file into the module, as [`Module::load_state_dict`] does.
+    /// Reads a file of [`StateDict::load`] into the module, as [`Module::load_state_dict`] does.
     #[track_caller]
     fn load(&self, path: impl AsRef<Path>) -> Result<()>
     where

@@ -8,6 +8,7 @@ use super::options::{Approximate, Softplus};
 use super::promotion::floating;
 use crate::args::constant;
 use crate::autograd::ToSave;
+use crate::capture::Composite;
 use crate::context::SiteGuard;
 use crate::{Axis, Operand, Tensor};
 
@@ -38,9 +39,11 @@ impl Tensor {
     #[track_caller]
     pub fn relu(&self) -> Self {
         // The output shows where the input was positive, and the next layer saves it anyway.
-        no_grad!(self.maximum(constant(false))).with_unary_grad_fn(self, ToSave::OUTPUT, |ctx| {
-            ctx.output().le(constant(0)).where_cond(constant(0), ctx.grad_output)
-        })
+        no_grad!(self.maximum(constant(false)))
+            .with_unary_grad_fn(self, ToSave::OUTPUT, |ctx| {
+                ctx.output().le(constant(0)).where_cond(constant(0), ctx.grad_output)
+            })
+            .captured_as(|| Composite::Relu, &[Some(self)])
     }
 
     /// `x` where it is positive, and `negative_slope * x` elsewhere. PyTorch's default slope is 0.01.
@@ -58,6 +61,7 @@ impl Tensor {
                 let y = ctx.output().to_f32();
                 ctx.grad_output.to_f32() * (-&y + constant(1)) * &y
             })
+            .captured_as(|| Composite::Sigmoid, &[Some(self)])
     }
 
     /// `log(sigmoid(x))`, accurate in both tails.
@@ -77,6 +81,7 @@ impl Tensor {
                 (x * (-&gate + constant(1)) + constant(1)) * gate
             },
         )
+        .captured_as(|| Composite::Silu, &[Some(self)])
     }
 
     /// `x` times the probability that a standard normal number is below it.
@@ -100,6 +105,7 @@ impl Tensor {
                 },
             ),
         }
+        .captured_as(|| Composite::Gelu(approximate), &[Some(self)])
     }
 
     /// `log(1 + e^x)`.

@@ -6,6 +6,7 @@ use super::flash::FlashAttention;
 use super::options::Attention;
 use crate::Tensor;
 use crate::autocast::AutocastGuard;
+use crate::capture::Composite;
 
 const NAME: &str = "scaled_dot_product_attention";
 /// Under a sliding window, queries are taken in blocks that are a multiple of this, so that each fills a GPU's tiles.
@@ -62,19 +63,27 @@ impl Tensor {
         if let Some(window) = sliding_window {
             let fits = is_causal && window > 0 && self.size(-2) <= valid_keys.unwrap_or(key.size(-2));
             assert!(fits, "{NAME}: a sliding window needs is_causal, a size above 0, and a key for each query");
-            if window < key.size(-2) && self.size(-2) > 0 {
-                return self.attend_in_window(key, value, window, options);
-            }
         }
         let scale = scale.unwrap_or(1.0 / (self.size(-1).max(1) as f64).sqrt());
-        let mut attention = FlashAttention::new(operands, scale, is_causal, attn_mask);
-        if let Some(valid) = valid_keys {
-            attention.set_valid_keys(valid);
+        let output = match sliding_window.filter(|&window| window < key.size(-2) && self.size(-2) > 0) {
+            Some(window) => self.attend_in_window(key, value, window, options),
+            None => {
+                let mut attention = FlashAttention::new(operands.clone(), scale, is_causal, attn_mask.clone());
+                if let Some(valid) = valid_keys {
+                    attention.set_valid_keys(valid);
+                }
+                if dropout_p > 0.0 {
+                    attention.set_dropout(dropout_p);
+                }
+                attention.output()
+            }
+        };
+        if valid_keys.is_some() || dropout_p > 0.0 {
+            return output;
         }
-        if dropout_p > 0.0 {
-            attention.set_dropout(dropout_p);
-        }
-        attention.output()
+        let [query, key, value] = operands.each_ref().map(Some);
+        let composite = || Composite::Attention { scale, is_causal, window: sliding_window };
+        output.captured_as(composite, &[query, key, value, attn_mask.as_ref()])
     }
 
     /// Each block of queries attends to the slice of keys that its windows cover. A slice's length does not depend on the

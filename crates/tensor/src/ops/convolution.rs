@@ -6,44 +6,49 @@ use super::check::per_axis;
 use super::convolution3d::Conv3d;
 use super::options::{Conv, ConvTranspose};
 use crate::Tensor;
+use crate::capture::Composite;
 
 /// A sliding window along one axis.
-#[derive(Clone, Copy)]
-pub(super) struct WindowAxis {
+#[derive(Clone, Copy, Debug)]
+pub struct WindowAxis {
+    /// The taps.
     pub kernel: usize,
+    /// From one window to the next.
     pub stride: usize,
+    /// At each end.
     pub padding: usize,
+    /// From one tap to the next.
     pub dilation: usize,
 }
 
 impl WindowAxis {
     /// The height axis of a sequence that is treated as an image.
-    pub const UNIT: Self = Self { kernel: 1, stride: 1, padding: 0, dilation: 1 };
+    pub(super) const UNIT: Self = Self { kernel: 1, stride: 1, padding: 0, dilation: 1 };
 
-    pub fn each([kernel, stride, padding, dilation]: [&[usize]; 4]) -> Vec<Self> {
+    pub(super) fn each([kernel, stride, padding, dilation]: [&[usize]; 4]) -> Vec<Self> {
         let window =
             |at: usize| Self { kernel: kernel[at], stride: stride[at], padding: padding[at], dilation: dilation[at] };
         (0..kernel.len()).map(window).collect()
     }
 
     /// From the first tap to the last, both included.
-    pub fn extent(self) -> usize {
+    pub(super) fn extent(self) -> usize {
         self.dilation.saturating_mul(self.kernel - 1).saturating_add(1)
     }
 
     /// From the first tap of so many windows to their last.
-    pub fn reach(self, count: usize) -> usize {
+    pub(super) fn reach(self, count: usize) -> usize {
         (count - 1) * self.stride + self.extent()
     }
 
     /// The number of windows that fit an axis with its padding, if any does.
-    pub fn count(self, size: usize) -> Option<usize> {
+    pub(super) fn count(self, size: usize) -> Option<usize> {
         Some((size + 2 * self.padding).checked_sub(self.extent())? / self.stride + 1)
     }
 
     /// The primitive's form, for images and outputs no longer than `size`.
     #[track_caller]
-    pub fn sliding(name: &str, axes: &[Self], size: usize) -> SlidingWindow {
+    pub(super) fn sliding(name: &str, axes: &[Self], size: usize) -> SlidingWindow {
         let pair = [if axes.len() == 1 { Self::UNIT } else { axes[0] }, axes[axes.len() - 1]];
         let reach =
             |window: &Self| size as u128 * window.stride as u128 + window.kernel as u128 * window.dilation as u128;
@@ -128,7 +133,10 @@ impl Operands<'_> {
                 None => Tensor::primitive(op, &[&input, &weight], input.dtype(), shape),
             }
         };
-        result.reshaped(&[batch, &[channels], output].concat())
+        let (is_transposed, groups) = (self.pass != ConvPass::Forward, self.groups);
+        let composite = || Composite::Conv { is_transposed, axes: axes.into(), groups };
+        let result = result.reshaped(&[batch, &[channels], output].concat());
+        result.captured_as(composite, &[Some(self.input), Some(self.weight), bias])
     }
 }
 

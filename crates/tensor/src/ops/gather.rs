@@ -5,6 +5,7 @@ use tefra_graph::{DType, Reduction, Shape};
 
 use crate::args::{Arg, constant};
 use crate::autograd::ToSave;
+use crate::capture::Composite;
 use crate::{Axis, Operand, Tensor};
 
 impl Tensor {
@@ -25,11 +26,13 @@ impl Tensor {
         let (index, size) = (index.as_index("index_select").flat(), x.shape()[axis]);
         assert!(size > 0 || index.numel() == 0, "index_select: axis {axis} of shape {:?} is empty", self.shape());
         let expanded = index.along(axis, x.rank()).expanded(&x.shape_with(axis, index.numel()));
+        let rows = index.clone();
         // Whole slices move together, so the gradient sorts one index for each, not one for each element.
         let result = x
             .detach()
             .gathered(axis, &expanded)
-            .with_unary_grad_fn(&x, ToSave::NOTHING, move |ctx| ctx.grad_output.scatter_add_slices(axis, &index, size));
+            .with_unary_grad_fn(&x, ToSave::NOTHING, move |ctx| ctx.grad_output.scatter_add_slices(axis, &rows, size))
+            .captured_as(|| Composite::IndexSelect(axis), &[Some(&x), Some(&index)]);
         if self.rank() == 0 { result.reshaped(&[]) } else { result }
     }
 

@@ -8,6 +8,7 @@ use crate::Tensor;
 use crate::args::constant;
 use crate::autocast::matmul_dtype;
 use crate::autograd::ToSave;
+use crate::capture::Composite;
 use crate::context::{SiteGuard, current_site};
 
 /// The batch axes of a matmul of these shapes, whose inner sizes must match.
@@ -157,7 +158,15 @@ impl Tensor {
             let fits = broadcasts_to(bias.shape(), &shape);
             assert!(fits, "linear: a bias of shape {:?} does not match an output of shape {shape:?}", bias.shape());
         }
-        let &[outputs, inputs] = w else { return self.matmul(weight).add_bias(bias) };
+        if w.len() == 1 {
+            return self.matmul(weight).add_bias(bias);
+        }
+        self.linear_by_matrix(weight, bias, &shape).captured_as(|| Composite::Linear, &[Some(self), Some(weight), bias])
+    }
+
+    #[track_caller]
+    fn linear_by_matrix(&self, weight: &Self, bias: Option<&Self>, shape: &[usize]) -> Self {
+        let (x, [outputs, inputs]) = (self.shape(), weight.dims());
         if bias.is_none() && !Self::needs_grad(&[self, weight]) {
             return self.autocasted().matmul_no_autocast(&weight.autocasted().transpose(0, 1));
         }
@@ -180,11 +189,11 @@ impl Tensor {
             Some(bias) => {
                 let operands = [&rows, &no_grad!(weight.transpose(0, 1))];
                 let sums = no_grad!(
-                    Self::primitive(Op::Matmul, &operands, DType::F32, shape_of(&[count, outputs])).reshaped(&shape)
+                    Self::primitive(Op::Matmul, &operands, DType::F32, shape_of(&[count, outputs])).reshaped(shape)
                 );
-                sums.add_bias_and_round(&with_backward(rows.zeros_of(&shape)), &bias.autocasted())
+                sums.add_bias_and_round(&with_backward(rows.zeros_of(shape)), &bias.autocasted())
             }
-            None => with_backward(no_grad!(rows.matmul(&weight.transpose(0, 1)).reshaped(&shape))).add_bias(bias),
+            None => with_backward(no_grad!(rows.matmul(&weight.transpose(0, 1)).reshaped(shape))).add_bias(bias),
         }
     }
 

@@ -11,6 +11,7 @@ use super::reduction::ReduceDims;
 use crate::args::constant;
 use crate::autocast::upcast;
 use crate::autograd::ToSave;
+use crate::capture::Composite;
 use crate::{Axes, Axis, Sizes, Tensor, is_grad_enabled, keepdim};
 
 /// Which elements are normalized together, and how.
@@ -220,9 +221,11 @@ impl Tensor {
         let last = &shape[first..];
         let fits = !sizes.is_empty() && last.list() == sizes;
         assert!(fits, "{name}: expected the sizes of one or more last axes of shape {shape:?}, but got {sizes:?}");
-        let affine = reshape_affine(name, affine, last, last);
+        let reshaped = reshape_affine(name, affine, last, last);
         let norm = Norm { dims: ReduceDims::with_keepdim(self, first..shape.len()), centers, eps };
-        norm.apply(self, norm.statistics(&self.detach()).0, affine)
+        let composite = || if centers { Composite::LayerNorm(first, eps) } else { Composite::RmsNorm(first, eps) };
+        norm.apply(self, norm.statistics(&self.detach()).0, reshaped)
+            .captured_as(composite, &[Some(self), affine[0], affine[1]])
     }
 
     /// Brings each group of channels of each sample of `[batch, channels, ..]` to mean 0 and variance 1; then applies a
@@ -247,6 +250,7 @@ impl Tensor {
             _ => norm.apply(&x, norm.statistics(&x.detach()).0, affine),
         }
         .reshaped(shape)
+        .captured_as(|| Composite::GroupNorm(num_groups, eps), &[Some(self), weight, bias])
     }
 
     /// Brings each channel of `[batch, channels, ..]` to mean 0 and variance 1; then applies a weight and a bias
@@ -272,7 +276,8 @@ impl Tensor {
         assert!(shape.len() >= 2, "{NAME}: expected [batch, channels, ..], but the shape is {shape:?}");
         let (channels, mut channel_shape) = (&shape[1..2], vec![1; shape.len()]);
         channel_shape[1] = shape[1];
-        let [weight, bias] = reshape_affine(NAME, [weight, bias], channels, &channel_shape);
+        let given = [weight, bias];
+        let [weight, bias] = reshape_affine(NAME, given, channels, &channel_shape);
         for statistic in running.iter().flat_map(|(mean, variance)| [mean, variance]) {
             statistic.expect_float(NAME);
             statistic.expect_shape(NAME, "running statistics", channels);
@@ -280,7 +285,11 @@ impl Tensor {
         if let Some((mean, variance)) = running.as_ref().filter(|_| !training) {
             let scale = (variance.to_f32().reshaped(&channel_shape) + eps).rsqrt().weighted(weight.as_ref());
             let centered = self.to_f32() - mean.to_f32().reshaped(&channel_shape);
-            return centered.affine(Some(&scale), bias.as_ref()).to_dtype(self.dtype());
+            let result = centered.affine(Some(&scale), bias.as_ref()).to_dtype(self.dtype());
+            return result.captured_as(
+                || Composite::BatchNorm(eps),
+                &[Some(self), given[0], given[1], Some(mean), Some(variance)],
+            );
         }
 
         let dims = ReduceDims::with_keepdim(self, (0..shape.len()).filter(|&axis| axis != 1));
@@ -327,7 +336,9 @@ impl Tensor {
         if let (Some(running), Some(mean), 1.., 1..) = (running, &statistics.mean, batch, norm.dims.count) {
             update_running(running, [&mean.mean(0), &variance.mean(0)], norm.dims.count, options.momentum);
         }
-        norm.apply(&x, statistics, affine).reshaped(self.shape())
+        norm.apply(&x, statistics, affine)
+            .reshaped(self.shape())
+            .captured_as(|| Composite::GroupNorm(channels, options.eps), &[Some(self), weight, bias])
     }
 
     /// Divided by the Euclidean norm over some axes, or by 1e-12 where that is less.

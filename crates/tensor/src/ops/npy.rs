@@ -15,7 +15,8 @@ use crate::{Device, Element, Error, ErrorKind, Result, Tensor};
 const MAX_HEADER_BYTES: usize = 10_000;
 
 /// A file's contents, checked.
-struct NpyArray {
+#[derive(Debug)]
+pub struct NpyArray {
     element: TypeStr,
     /// The sizes in the order of the data, which under Fortran's is the reverse of the array's.
     stored_shape: Shape,
@@ -42,7 +43,34 @@ fn check_header(file: &[u8]) -> Result<(), &'static str> {
     sizes.and_then(|sizes| element_count(&sizes)).map(drop).ok_or("its shape is too large")
 }
 
+/// The bytes of some `f64` as those of the nearest `f32`.
+pub fn narrow_f64(bytes: &[u8]) -> Vec<u8> {
+    bytes.as_chunks().0.iter().flat_map(|&wide| (f64::from_le_bytes(wide) as f32).to_le_bytes()).collect()
+}
+
 impl NpyArray {
+    /// Parses a whole file.
+    pub fn from_bytes(file: Vec<u8>) -> Result<Self, String> {
+        Self::parse(file, |bytes, _| Ok(bytes.len() as u64))
+    }
+
+    /// Its dtype, in which `f64` has become `f32`, and its shape.
+    pub fn spec(&self) -> Result<(DType, Vec<usize>), String> {
+        let dtype = self.dtype().or(self.holds(TypeChar::Float, 8).then_some(DType::F32));
+        let mut shape = self.stored_shape.to_vec();
+        if self.order == Order::Fortran {
+            shape.reverse();
+        }
+        Ok((dtype.ok_or_else(|| format!("its elements are {}, which cannot be read", self.element))?, shape))
+    }
+
+    /// As a tensor of that dtype.
+    #[track_caller]
+    pub fn narrowed(&self, device: &Device) -> Result<Tensor, String> {
+        let narrowed = self.dtype().is_none().then(|| narrow_f64(&self.data));
+        Ok(self.upload(self.spec()?.0, narrowed.as_ref().unwrap_or(&self.data), device))
+    }
+
     /// `file` is the start of a file, with at least its header. `read_rest` adds to it, given the size that it should have, and
     /// returns the size that it has.
     fn parse(mut file: Vec<u8>, read_rest: impl FnOnce(&mut Vec<u8>, u64) -> io::Result<u64>) -> Result<Self, String> {
@@ -129,15 +157,7 @@ impl Tensor {
     #[track_caller]
     pub fn load_npy_with(path: impl AsRef<Path>, dtype: DType, device: &Device) -> Result<Self> {
         let array = NpyArray::read(path.as_ref())?;
-        let loaded = if let Some(stored) = array.dtype() {
-            array.upload(stored, &array.data, device)
-        } else if array.holds(TypeChar::Float, 8) {
-            let narrowed = |&bytes: &[u8; 8]| (f64::from_le_bytes(bytes) as f32).to_le_bytes();
-            array.upload(DType::F32, &Vec::from_iter(array.data.as_chunks().0.iter().flat_map(narrowed)), device)
-        } else {
-            return Err(Error::invalid_file(path, format!("its elements are {}, which cannot be read", array.element)));
-        };
-        Ok(loaded.to_dtype(dtype))
+        Ok(array.narrowed(device).map_err(|cause| Error::invalid_file(path, cause))?.to_dtype(dtype))
     }
 
     /// Writes a NumPy `.npy` file. One that is already there stays whole until the new one is complete. The format has no

@@ -7,6 +7,7 @@ use super::convolution::{WindowAxis, as_images};
 use super::options::{AvgPool, MaxPool, PadMode, Rounding};
 use super::sparse::Sparsity;
 use crate::args::constant;
+use crate::capture::Composite;
 use crate::context::SiteGuard;
 use crate::primitives::SliceSpec;
 use crate::{Device, Sizes, Tensor};
@@ -27,7 +28,9 @@ macro_rules! pools {
         #[track_caller]
         pub fn $max_with(&self, kernel_size: impl Sizes, options: MaxPool) -> Self {
             let (axes, counts) = self.windows(stringify!($max), $spatial, &kernel_size, &options);
-            self.maxima(stringify!($max), &axes, &counts)
+            let composite =
+                || Composite::Pool { axes: axes.clone(), ceil_mode: options.ceil_mode, counts_padding: None };
+            self.maxima(stringify!($max), &axes, &counts).captured_as(composite, &[Some(self)])
         }
 
         /// The mean of each window; the windows do not overlap.
@@ -159,11 +162,11 @@ impl Tensor {
         }
         let overlap = spatial <= 2 && axes.iter().any(|window| window.kernel > window.stride);
         let sums = if overlap { self.convolved_sums(name, &axes, &counts) } else { self.window_sums(&axes, &counts) };
-        match divisor_override {
-            Some(divisor) => sums / divisor,
-            None => sums / divisor,
+        if let Some(divisor) = divisor_override {
+            return (sums / divisor).to_dtype(self.dtype());
         }
-        .to_dtype(self.dtype())
+        let composite = || Composite::Pool { axes, ceil_mode, counts_padding: Some(count_include_pad) };
+        (sums / divisor).to_dtype(self.dtype()).captured_as(composite, &[Some(self)])
     }
 
     /// The sum of each window over the last axes, in `f32`.

@@ -5,6 +5,7 @@ use tefra_graph::{Cell, DType, Op, Recurrence, shape_of};
 
 use crate::autocast::AutocastGuard;
 use crate::autograd::{BackwardCtx, GradInputs, ToSave};
+use crate::capture::Composite;
 use crate::context::{SiteGuard, is_grad_enabled};
 use crate::primitives::SliceSpec;
 use crate::{Grad, Tensor};
@@ -53,7 +54,10 @@ pub fn recur(op: Recurrence, operands: RecurrenceOperands<'_>) -> (Tensor, Tenso
         },
     );
     let outputs = part(&part(&states, 0, usize::from(!op.reverse), times), 2, 0, 1);
-    (outputs.squeeze(2), part(&states, 0, if op.reverse { 0 } else { times }, 1).squeeze(0))
+    let outputs = outputs.squeeze(2).captured_as(|| Composite::Recurrence(op), &operands.map(Some));
+    let last = part(&states, 0, if op.reverse { 0 } else { times }, 1).squeeze(0);
+    let last = last.captured_as(|| Composite::LastState, &[Some(&outputs)]);
+    (outputs, last)
 }
 
 fn gradients(op: Recurrence, ctx: &BackwardCtx<'_>) -> GradInputs {

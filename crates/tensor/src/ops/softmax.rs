@@ -6,6 +6,7 @@ use super::reduction::ReduceDims;
 use crate::args::constant;
 use crate::autocast::upcast;
 use crate::autograd::ToSave;
+use crate::capture::Composite;
 use crate::{Axis, Tensor, keepdim};
 
 impl Tensor {
@@ -16,6 +17,7 @@ impl Tensor {
         let dims = ReduceDims::new("softmax", self, &keepdim(axis.signed()));
         let exps = no_grad!((self.to_f32() - dims.reduce(Max, self)).exp());
         self.normalized(&exps, dims.reduce(Sum, &exps), dims)
+            .captured_as(|| Composite::Softmax(axis.signed()), &[Some(self)])
     }
 
     /// As softmax along the last axis, but a row of nothing but negative infinity gives zeros.
@@ -44,9 +46,11 @@ impl Tensor {
         let dims = ReduceDims::new("log_softmax", self, &keepdim(axis.signed()));
         let shifted = no_grad!(self.to_f32() - dims.reduce(Max, self));
         let logs = &shifted - dims.reduce(Sum, &shifted.exp()).log();
-        logs.to_dtype(upcast(self.dtype())).with_unary_grad_fn(self, ToSave::OUTPUT, move |ctx| {
-            let g = ctx.grad_output.to_f32();
-            &g - ctx.output().opaque().to_f32().exp() * dims.reduce(Sum, &g)
-        })
+        logs.to_dtype(upcast(self.dtype()))
+            .with_unary_grad_fn(self, ToSave::OUTPUT, move |ctx| {
+                let g = ctx.grad_output.to_f32();
+                &g - ctx.output().opaque().to_f32().exp() * dims.reduce(Sum, &g)
+            })
+            .captured_as(|| Composite::LogSoftmax(axis.signed()), &[Some(self)])
     }
 }

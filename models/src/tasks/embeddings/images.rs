@@ -119,6 +119,10 @@ impl ModelTask for ImageEmbeddings {
         vec![(PREPROCESSOR_CONFIG, &self.preprocessor_file)]
     }
 
+    fn named_outputs(&self, network: &dyn Model, inputs: Inputs<'_>) -> Vec<(&'static str, Tensor)> {
+        vec![("embedding", embed(network, inputs.main()))]
+    }
+
     fn input_shape(&self) -> Option<[usize; 3]> {
         Some(self.preprocessing.shape())
     }

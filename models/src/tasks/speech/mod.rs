@@ -9,7 +9,7 @@ mod word_errors;
 use std::path::Path;
 
 use serde_json::Value;
-use tefra::Result;
+use tefra::{Result, Tensor};
 use tefra_datasets::{Audio, LogMel, ReadOptions, TextTable, Tokenizer};
 
 use self::tokens::{GENERATION_CONFIG, SpecialTokens};
@@ -23,6 +23,7 @@ use crate::checkpoint::{Checkpoint, Companions, Config};
 use crate::error::invalid;
 use crate::families::{Model, Whisper};
 use crate::pretrained::Pretrained;
+use crate::tasks::task::{example_floats, example_ids};
 use crate::train::{Preset, RecipeOptions};
 
 /// Newer folders have the settings of the spectrogram in this file.
@@ -160,6 +161,12 @@ impl ModelTask for Speech {
 
     fn optional_files(&self) -> &'static [&'static str] {
         &COMPANIONS
+    }
+
+    fn example_inputs(&self, network: &dyn Model) -> Result<Vec<(&'static str, Tensor)>> {
+        let [bins, frames] = self.transcriber(network)?.whisper.window_shape();
+        let ids = example_ids(network).map(|ids| ("decoder_input_ids", ids));
+        Ok([("input_features", example_floats(&[2, bins, frames], &network.device()))].into_iter().chain(ids).collect())
     }
 
     fn tokenizer(&self) -> Option<&Tokenizer> {
