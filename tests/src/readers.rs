@@ -15,6 +15,7 @@ use tefra_datasets::{
     Text, TextTable, Tokenizer,
 };
 use tefra_models::{Gpt, GptConfig, Mlp, Pretrained, QuantizeOptions, Sampling, SavedRun};
+use tefra_onnx::{Dimension, OnnxModel, ValueInfo};
 
 /// A reader, with the first use of what it has read.
 pub struct Reader {
@@ -35,6 +36,10 @@ impl Reader {
 
 macro_rules! checkpoint {
     ($($path:literal),*) => { [$(($path, include_bytes!(concat!("../peers/checkpoints/", $path)).as_slice())),*] };
+}
+
+macro_rules! peer_files {
+    ($($path:literal),*) => { vec![$(include_bytes!(concat!("../peers/", $path)).to_vec()),*] };
 }
 
 /// The reader of one file of a small checkpoint.
@@ -104,7 +109,24 @@ const RUN: &str = r#"{"version":1,"recipe":{"name":"mlp","length":{"steps":3},"l
 /// All of them.
 pub static READERS: &[Reader] = &[
     Reader { name: "npy", samples: || vec![npy("<f4", "False"), npy(">i4", "True")], read: read_npy },
-    Reader { name: "safetensors", samples: || vec![safetensors()], read: read_safetensors },
+    Reader { name: "safetensors", samples: || vec![safetensors()], read: read_state_dict },
+    Reader {
+        name: "torch",
+        samples: || peer_files!["archives/state.pt", "archives/legacy.pth"],
+        read: read_state_dict,
+    },
+    Reader {
+        name: "npz",
+        samples: || peer_files!["archives/arrays.npz", "archives/compressed.npz"],
+        read: read_state_dict,
+    },
+    Reader {
+        name: "onnx",
+        samples: || {
+            peer_files!["onnx/control/model.onnx", "onnx/bert-script/model.onnx", "onnx/convolutions/model.onnx"]
+        },
+        read: read_onnx,
+    },
     Reader {
         name: "idx",
         samples: || vec![idx(8, &[2, 3, 4]), idx(8, &[2, 6, 5, 2]), idx(11, &[2, 5])],
@@ -204,9 +226,20 @@ fn safetensors() -> Vec<u8> {
     [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[1; 11]].concat()
 }
 
-fn read_safetensors(bytes: &[u8], folder: &Path) -> Result<()> {
+fn read_state_dict(bytes: &[u8], folder: &Path) -> Result<()> {
     let state = StateDict::load(write(folder, "a.safetensors", bytes), &cpu())?;
     state.iter().try_for_each(|(_, tensor)| tensor.to_bytes().map(drop))
+}
+
+fn read_onnx(bytes: &[u8], folder: &Path) -> Result<()> {
+    let model = OnnxModel::open(write(folder, "a.onnx", bytes), &cpu())?.with_loop_limit(1000);
+    let size = |dimension: &Dimension| if let &Dimension::Fixed(size) = dimension { size.min(8) } else { 3 };
+    let example = |info: &ValueInfo| {
+        Tensor::ones(Vec::from_iter(info.shape.iter().flatten().take(5).map(size)), &cpu()).to_dtype(info.dtype)
+    };
+    let (infos, inputs) = (&model.signature().inputs, Vec::from_iter(model.signature().inputs.iter().map(example)));
+    let outputs = model.run(infos.iter().map(|info| &info.name[..]).zip(&inputs))?;
+    outputs.values().filter(|output| output.numel() < 1 << 20).try_for_each(|output| output.to_bytes().map(drop))
 }
 
 fn idx(code: u8, shape: &[u32]) -> Vec<u8> {

@@ -20,6 +20,7 @@ mod nn;
 mod numerical;
 mod numerics;
 mod observing;
+mod onnx;
 mod operators;
 mod pretrained;
 mod random_graphs;

@@ -3,7 +3,6 @@
 use std::collections::{HashMap, HashSet};
 
 use tefra::{DType, Result, Tensor};
-use tefra_graph::Site;
 use tefra_tensor::internal::identity;
 
 use super::draft::{AttributeValue, Draft, Entry, Id, Item, refusal};
@@ -54,6 +53,8 @@ pub fn merge(
     );
     ensure!(taken.len() == examples.len() + count + 1, "its inputs and outputs do not each have a name of their own");
 
+    drafts.iter().try_for_each(|other| check_alike(first, other))?;
+
     let merged = Merged { graph: GraphProto { name: "main".into(), ..GraphProto::default() }, weights: Vec::new() };
     let (names, sizes, holders, known) = Default::default();
     let mut merger = Merger { drafts, merged, names, taken, paths, sizes, holders, known };
@@ -65,11 +66,6 @@ pub fn merge(
         merger.names.push(name);
         merger.note_sizes(id);
     }
-    if let Some(other) =
-        drafts.iter().find(|draft| draft.outputs != first.outputs || draft.entries.len() != first.entries.len())
-    {
-        return Err(differs(other.entries[first.entries.len().min(other.entries.len() - 1)].site));
-    }
     merger.merged.graph.input =
         examples.iter().enumerate().map(|(id, example)| merger.info(id, &example.name, examples).encode()).collect();
     for (name, &id) in outputs.iter().zip(&first.outputs) {
@@ -80,11 +76,26 @@ pub fn merge(
     Ok(merger.merged)
 }
 
-fn differs(site: Site) -> tefra::Error {
-    refusal(
-        site,
-        "the operations here change with the size of a dynamic axis, as in a loop over it or a branch on it; fix that axis",
-    )
+/// Fails at the first entry in which two drafts differ by more than numbers.
+fn check_alike(first: &Draft, other: &Draft) -> Result<()> {
+    let is_alike = |own: &Item, other: &Item| match (own, other) {
+        (Item::Input(_), Item::Input(_))
+        | (Item::NextOutput, Item::NextOutput)
+        | (Item::Weight(_), Item::Weight(_)) => true,
+        (Item::Node(own), Item::Node(other)) => own == other,
+        (Item::Numbers(own), Item::Numbers(other)) | (Item::Shape(own), Item::Shape(other)) => {
+            (own.dtype, &own.shape) == (other.dtype, &other.shape)
+        }
+        _ => false,
+    };
+    let common =
+        first.entries.iter().zip(&other.entries).take_while(|(own, other)| is_alike(&own.item, &other.item)).count();
+    let differing = first.entries.get(common).or(other.entries.get(common));
+    let Some(entry) = differing.or(first.entries.last().filter(|_| first.outputs != other.outputs)) else {
+        return Ok(());
+    };
+    let cause = "the operations here change with the size of a dynamic axis, as in a loop over it or a branch on it; fix that axis";
+    Err(refusal(entry.site, cause))
 }
 
 impl Merger<'_> {
@@ -112,21 +123,14 @@ impl Merger<'_> {
     fn entry(&mut self, id: Id, Entry { item, site, .. }: &Entry) -> Result<String> {
         let mut hosts = Vec::new();
         for draft in self.drafts {
-            match (item, draft.entries.get(id).map(|entry| &entry.item)) {
-                (Item::Node(own), Some(Item::Node(other))) if own == other => {}
-                (Item::NextOutput, Some(Item::NextOutput)) => {}
-                (Item::Weight(own), Some(Item::Weight(other))) if is_same(own, other)? => {}
-                (Item::Weight(_), Some(Item::Weight(_))) => {
+            match (item, &draft.entries[id].item) {
+                (Item::Weight(own), Item::Weight(other)) if !is_same(own, other)? => {
                     let cause = "this uses a tensor that the host makes anew for each size or call; make it with Tensor::arange and \
                                  other operations, or make it an input";
                     return Err(refusal(*site, cause));
                 }
-                (Item::Numbers(own) | Item::Shape(own), Some(Item::Numbers(other) | Item::Shape(other)))
-                    if (own.dtype, &own.shape) == (other.dtype, &other.shape) =>
-                {
-                    hosts.push(other)
-                }
-                _ => return Err(differs(*site)),
+                (_, Item::Numbers(host) | Item::Shape(host)) => hosts.push(host),
+                _ => {}
             }
         }
         Ok(match item {
@@ -154,8 +158,7 @@ impl Merger<'_> {
 
     /// The sizes of a captured value's axes, each in every draft.
     fn axes_of(&self, id: Id) -> Vec<Vec<i64>> {
-        let shapes =
-            Vec::from_iter(self.drafts.iter().filter_map(|draft| Some(&draft.entries.get(id)?.spec.as_ref()?.1)));
+        let shapes = Vec::from_iter(self.drafts.iter().filter_map(|draft| Some(&draft.entries[id].spec.as_ref()?.1)));
         let rank =
             shapes.iter().map(|shape| shape.len()).min().filter(|_| shapes.len() == self.drafts.len()).unwrap_or(0);
         (0..rank).map(|axis| shapes.iter().map(|shape| shape[axis] as i64).collect()).collect()

@@ -28,7 +28,11 @@ pub fn translate(to: &mut Translator<'_>, op: &Op, start: usize) -> Result<Id> {
         (Op::Permute(order), &[x]) => {
             to.node("Transpose", &[x.id], [Vec::from_iter(order.iter().map(|&axis| usize::from(axis))).named("perm")])
         }
-        (Op::Slice(window), &[x]) => to.slice(x.id, window.axis, start_of(window), shape[window.axis], window.step),
+        (Op::Slice(window @ Window { axis, step, .. }), &[x]) => {
+            // The count of a strided slice that runs to the end is rounded, which no formula gives.
+            let is_open = *step > 1 && start_of(window) + shape[*axis] * step.unsigned_abs() >= x.shape[*axis];
+            to.slice(x.id, *axis, start_of(window), if is_open { i32::MAX as usize } else { shape[*axis] }, *step)
+        }
         (Op::Concat(axis), parts) => {
             to.node("Concat", &Vec::from_iter(parts.iter().map(|part| part.id)), [axis.named("axis")])
         }
@@ -182,7 +186,9 @@ fn select(to: &mut Translator<'_>, condition: Operand<'_>, [a, b]: [Operand<'_>;
 
 fn unfold(to: &mut Translator<'_>, x: Operand<'_>, axis: usize, step: usize) -> Id {
     let (shape, rank) = (&to.value.shape, x.shape.len());
-    let (starts, taps) = (to.range(0, shape[axis], step as isize), to.range(0, shape[rank], 1));
+    // The number of windows is rounded down, which no formula gives. Their last possible start is not.
+    let bounds = [0, x.shape[axis] - shape[rank] + 1, step].map(|bound| to.number(DType::I64, bound as f64));
+    let (starts, taps) = (to.node("Range", &bounds, []), to.range(0, shape[rank], 1));
     let starts = to.along("Unsqueeze", starts, &[1]);
     let index = to.node("Add", &[starts, taps], []);
     let windows = to.node("Gather", &[x.id, index], [axis.named("axis")]);

@@ -1,13 +1,15 @@
-//! Finds the norms, activations and attention that an exporter took apart, and puts each back together.
+//! Finds the norms, activations, softmax and attention that an exporter took apart, and puts each back together.
 //!
 //! Only a pattern's last node is replaced. The others are pruned, unless something else reads them.
 
 use std::collections::{BTreeMap, HashMap};
 use std::f64::consts::SQRT_2;
 
+use tefra::DType;
+
 use super::compile::Constant;
 use super::program::{Graph, Node, Operation, Slot};
-use crate::operators::{Attribute, Attributes, Operator, fused};
+use crate::operators::{self, Attribute, Attributes, Operator, fused};
 use crate::value::Host;
 
 /// A score that is this low has no weight beside any other.
@@ -17,7 +19,8 @@ pub fn fuse(graph: &mut Graph, constants: &BTreeMap<Slot, Constant>) {
     let producers = graph.producers();
     for at in 0..graph.nodes.len() {
         let (matcher, node) = (Matcher { nodes: &graph.nodes, producers: &producers, constants }, &graph.nodes[at]);
-        let patterns = [Matcher::norm, Matcher::affine, Matcher::gelu, Matcher::silu, Matcher::attention];
+        let patterns =
+            [Matcher::norm, Matcher::affine, Matcher::gelu, Matcher::silu, Matcher::softmax, Matcher::attention];
         if let Some(Fused(operator, inputs, attributes)) = patterns.iter().find_map(|pattern| pattern(&matcher, node)) {
             let node = &mut graph.nodes[at];
             (node.operation, node.inputs, node.attributes) = (Operation::Operator(operator), inputs, attributes);
@@ -70,9 +73,9 @@ impl Matcher<'_> {
         divided.or_else(|| either(self.of("Mul", slot)?, |x, factor| Some((x, self.number(factor)?))))
     }
 
-    /// The operand and the one axis of a mean that keeps it.
-    fn mean(&self, slot: Slot) -> Option<(Slot, i64)> {
-        let node = self.producer(slot).filter(|node| node.op_type() == "ReduceMean")?;
+    /// The operand and the one axis of a reduction that keeps it.
+    fn reduced(&self, op_type: &str, slot: Slot) -> Option<(Slot, i64)> {
+        let node = self.producer(slot).filter(|node| node.op_type() == op_type)?;
         let axis = match (node.attributes.ints("axes").ok()?, node.input(1)) {
             (Some(&[axis]), None) => axis,
             (None, Some(axes)) => self.number(axes)? as i64,
@@ -89,12 +92,14 @@ impl Matcher<'_> {
         };
         let [x, root] = operands(node, "Div").or_else(|| either(operands(node, "Mul")?, by_inverse))?;
         let [sum] = self.of("Sqrt", root)?;
-        let ((squares, axis), epsilon) = either(self.of("Add", sum)?, |a, b| self.mean(a).zip(self.number(b)))?;
+        let ((squares, axis), epsilon) =
+            either(self.of("Add", sum)?, |a, b| self.reduced("ReduceMean", a).zip(self.number(b)))?;
         let is_power = self.of("Pow", squares).is_some_and(|[base, exponent]| base == x && self.is(exponent, 2.0));
         if !is_power && self.of("Mul", squares) != Some([x, x]) {
             return None;
         }
-        let uncentered = self.of("Sub", x).filter(|&[y, mean]| self.mean(mean) == Some((y, axis))).map(|[y, _]| y);
+        let uncentered =
+            self.of("Sub", x).filter(|&[y, mean]| self.reduced("ReduceMean", mean) == Some((y, axis))).map(|[y, _]| y);
         let attributes = Attributes::from([
             ("axis", Attribute::Int(axis)),
             ("epsilon", Attribute::Float(epsilon)),
@@ -137,11 +142,27 @@ impl Matcher<'_> {
         })
     }
 
+    /// `exp(shifted) / sum(exp(shifted))`, or `shifted - log(sum(exp(shifted)))`, where `shifted` is `x - max(x)`.
+    fn softmax(&self, node: &Node) -> Option<Fused> {
+        let logarithm = || {
+            operands(node, "Sub")
+                .and_then(|[shifted, log]| Some(("LogSoftmax", [shifted, self.of::<1>("Log", log)?[0]])))
+        };
+        let plain =
+            operands(node, "Div").and_then(|[powers, sum]| Some(("Softmax", [self.of::<1>("Exp", powers)?[0], sum])));
+        let (op_type, [shifted, sum]) = plain.or_else(logarithm).filter(|_| node.opset >= 13)?;
+        let ((powers, axis), [x, largest]) = (self.reduced("ReduceSum", sum)?, self.of("Sub", shifted)?);
+        let matches = self.of("Exp", powers)? == [shifted] && self.reduced("ReduceMax", largest)? == (x, axis);
+        let operator = operators::find(op_type).filter(|_| matches)?;
+        Some(Fused(operator, vec![Some(x)], Attributes::from([("axis", Attribute::Int(axis))])))
+    }
+
     /// `softmax(scale * query @ transposed keys + mask) @ values`.
     fn attention(&self, node: &Node) -> Option<Fused> {
         let [weights, values] = operands(node, "MatMul")?;
-        let softmax = self.producer(self.plain_weights(weights))?;
-        let [scores] = operands(softmax, "Softmax")?;
+        let (weights, is_blind) = self.plain_weights(weights);
+        let softmax = self.producer(weights)?;
+        let [scores] = operands(softmax, "Softmax")?.map(|scores| self.uncast(scores));
         let axis = softmax.attributes.int("axis", if softmax.opset < 13 { 1 } else { -1 }).ok()?;
         let with_bias =
             || either(self.of("Add", scores)?, |scores, bias| Some((self.scores(scores)?, [Some(bias), None], false)));
@@ -158,26 +179,32 @@ impl Matcher<'_> {
             ("flattens", Attribute::Int((softmax.opset < 13).into())),
             ("mask_hides", Attribute::Int(hides.into())),
         ]);
-        Some(Fused(&fused::ATTENTION, vec![Some(query), Some(keys), Some(values), bias, mask], attributes))
+        Some(Fused(&fused::ATTENTION, vec![Some(query), Some(keys), Some(values), bias, mask, is_blind], attributes))
     }
 
-    /// The weights before casts, and before the zeros that PyTorch gives a query which sees no key.
-    fn plain_weights(&self, mut slot: Slot) -> Slot {
-        let is_to_float = |node: &&Node| node.attributes.dtype("to").is_ok_and(|to| to.is_some_and(|to| to.is_float()));
-        for _ in 0..3 {
-            let zeroed = self
-                .of("Where", slot)
-                .filter(|&[is_nan, zero, x]| self.of("IsNaN", is_nan) == Some([x]) && self.is(zero, 0.0));
-            let cast = self.producer(slot).filter(is_to_float).and_then(|node| operands(node, "Cast"));
-            slot = zeroed.map(|[.., x]| x).or(cast.map(|[x]| x)).unwrap_or(slot);
+    /// A value before any casts between float types.
+    fn uncast(&self, mut slot: Slot) -> Slot {
+        let is_to_float = |node: &&Node| node.attributes.dtype("to").is_ok_and(|to| to.is_some_and(DType::is_float));
+        while let Some([x]) = self.producer(slot).filter(is_to_float).and_then(|node| operands(node, "Cast")) {
+            slot = x;
         }
         slot
+    }
+
+    /// The weights before exporters give zeros to a query that sees no key, as the kernel does unasked where they are NaN.
+    /// Any other condition for those zeros comes second.
+    fn plain_weights(&self, slot: Slot) -> (Slot, Option<Slot>) {
+        let is_zero = |zero| self.is(self.of("CastLike", zero).map_or(zero, |[zero, _]| zero), 0.0);
+        match self.of("Where", self.uncast(slot)).filter(|&[_, zero, _]| is_zero(zero)) {
+            Some([is_blind, _, x]) => (self.uncast(x), (self.of("IsNaN", is_blind) != Some([x])).then_some(is_blind)),
+            None => (self.uncast(slot), None),
+        }
     }
 
     /// The query, the transposed keys and the scale of some scores. Each of the three may have a factor.
     fn scores(&self, slot: Slot) -> Option<([Slot; 2], f64)> {
         let unscaled = |slot| self.scaled(slot).unwrap_or((slot, 1.0));
-        let (product, scale) = unscaled(slot);
+        let (product, scale) = unscaled(self.uncast(slot));
         let [(query, of_query), (keys, of_keys)] = self.of("MatMul", product)?.map(unscaled);
         Some(([query, keys], scale * of_query * of_keys))
     }

@@ -176,7 +176,8 @@ impl Builder<'_> {
         let is_learned = *is_initializer
             && array.dtype.is_float()
             && (role == Role::Weight || role == Role::Operand && array.numel() > 1);
-        if let Some(host) = Host::of(array)?.filter(|_| !is_learned) {
+        let may_be_sizes = array.shape.len() <= 1 || array.numel() <= 1;
+        if let Some(host) = Host::of(array)?.filter(|_| may_be_sizes && !is_learned) {
             self.weights.hosts.push((slot, host.into()));
             return Ok(());
         }

@@ -64,7 +64,9 @@ pub const OPERATORS: &[Operator] = &[
     binary("Add", |a, b| a + b),
     binary("Sub", |a, b| a - b),
     binary("Mul", |a, b| a * b),
-    binary("Div", |a, b| if a.dtype().is_float() { a / b } else { a.div_with(b, Rounding::Trunc) }),
+    one("Div", "", |c| {
+        division(c).map(|[a, b]| if a.dtype().is_float() { a / b } else { a.div_with(b, Rounding::Trunc) })
+    }),
     one("Mod", "fmod", modulo),
     one("Pow", "", power),
     one("Min", "", |c| combine(c, |a, b| a.minimum(b))),
@@ -152,11 +154,12 @@ fn dropout(call: &Call<'_>) -> Result<Vec<Tensor>> {
     Ok(vec![x * &scales, scales.ne(0)])
 }
 
+fn division(call: &Call<'_>) -> Result<[Tensor; 2]> {
+    if call.value(0)?.dtype() == DType::U64 { Err(unsupported("division in UINT64")) } else { call.tensors() }
+}
+
 fn modulo(call: &Call<'_>) -> Result<Tensor> {
-    let [a, b] = call.tensors()?;
-    if a.dtype() == DType::U64 {
-        return Err(unsupported("division in UINT64"));
-    }
+    let [a, b] = division(call)?;
     Ok(if call.flag("fmod")? { a.fmod(b) } else { a.remainder(b) })
 }
 

@@ -2,7 +2,8 @@
 //! those that its kernel does not.
 
 use tefra::options::Attention;
-use tefra::{DType, Result, Tensor};
+use tefra::{Result, Tensor, keepdim};
+use tefra_graph::broadcasts_to;
 
 use super::normalization::normalize_last_axes;
 use super::reduction::along_axis;
@@ -14,7 +15,8 @@ pub static SILU: Operator = unary("Swish", Tensor::silu);
 /// `(x, weight, bias)`, along one axis.
 pub static NORM: Operator = one("fused Normalization", "axis epsilon centers", norm);
 
-/// `(query, transposed keys, values, bias, mask)`. With a mask, the bias is what the hidden scores become.
+/// `(query, transposed keys, values, bias, mask, where the weights are zero)`. With a mask, the bias is what the hidden
+/// scores become.
 pub static ATTENTION: Operator = one("fused Attention", "scale axis flattens mask_hides", attention);
 
 fn norm(call: &Call<'_>) -> Result<Tensor> {
@@ -34,23 +36,22 @@ fn attention(call: &Call<'_>) -> Result<Tensor> {
         (Some(fill), Some(mask)) => Some(mask.where_cond(0, fill)),
         (bias, _) => bias,
     };
-    let (rank, dtype) = (query.rank(), query.dtype());
+    let (rank, is_zero) = (query.rank(), call.optional_tensor(5));
+    let zeroed = |x: Tensor| is_zero.iter().fold(x, |x, is_zero| is_zero.where_cond(0, x));
     let is_alike = |x: &Tensor| x.rank() == rank && x.shape()[..rank - 2] == query.shape()[..rank - 2];
-    let fits = |bias: &Tensor| {
-        tefra_graph::broadcasts_to(bias.shape(), &[&query.shape()[..rank - 1], &[keys.size(-1)]].concat())
-    };
-    let is_plain = rank >= 2 && [&keys, &values].into_iter().all(is_alike) && bias.iter().all(fits);
-    let is_autocast = tefra::autocast_dtype() != DType::F32;
-    if is_plain
+    let fits = |x: &Tensor, keys| broadcasts_to(x.shape(), &[&query.shape()[..rank - 1], &[keys]].concat());
+    let takes_kernel = rank >= 2
         && [-1, rank as i64 - 1].contains(&axis)
-        && (is_autocast || [keys.dtype(), values.dtype()] == [dtype; 2])
-    {
+        && [&keys, &values].into_iter().all(is_alike)
+        && bias.iter().all(|bias| fits(bias, keys.size(-1)))
+        && is_zero.iter().all(|is_zero| fits(is_zero, 1));
+    let [query, keys] = [&query, &keys].map(|x| x.to_dtype(values.dtype()));
+    if takes_kernel {
         let options = bias.iter().fold(Attention::new().scale(scale), Attention::attn_mask);
-        return Ok(query.scaled_dot_product_attention_with(&keys.transpose(-1, -2), &values, options));
+        return Ok(zeroed(query.scaled_dot_product_attention_with(&keys.transpose(-1, -2), &values, options)));
     }
     let scores = bias.into_iter().fold(query.matmul(&keys) * scale, |scores, bias| scores + bias);
-    let weights = along_axis(&scores, axis, call.flag("flattens")?, |scores, axis| {
-        scores.eq(f32::NEG_INFINITY).all(tefra::keepdim(axis)).where_cond(0, scores.softmax(axis))
-    })?;
-    Ok(weights.to_dtype(values.dtype()).matmul(&values))
+    let softmax =
+        |scores: &Tensor, axis| scores.eq(f32::NEG_INFINITY).all(keepdim(axis)).where_cond(0, scores.softmax(axis));
+    Ok(zeroed(along_axis(&scores, axis, call.flag("flattens")?, softmax)?).to_dtype(values.dtype()).matmul(&values))
 }

@@ -94,8 +94,8 @@ fn lp_norm(call: &Call<'_>) -> Result<Tensor> {
 }
 
 fn local_response_norm(call: &Call<'_>) -> Result<Tensor> {
-    let (x, size) = (call.tensor(0)?, call.count("size", None)?);
+    let (x, size) = (call.tensor(0)?.to_dtype(DType::F32), call.count("size", None)?);
     let squares = pad_axes(&x.square(), [(1, [(size as i64 - 1) / 2, size as i64 / 2])], PadMode::Constant(0.into()));
     let energy = squares.unfold(1, size, 1).mean(-1) * call.float("alpha", 1e-4)? + call.float("bias", 1.0)?;
-    Ok(x / energy.pow(call.float("beta", 0.75)?))
+    Ok((x / energy.pow(call.float("beta", 0.75)?)).to_dtype(call.value(0)?.dtype()))
 }

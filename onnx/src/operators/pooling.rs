@@ -6,6 +6,7 @@ use tefra::{DType, Result, Tensor, keepdim};
 use super::call::sizes;
 use super::window::{Window, pad_spatial};
 use super::{Call, Operator, many, one, unary};
+use crate::error::unsupported;
 use crate::value::strided;
 
 pub const OPERATORS: &[Operator] = &[
@@ -104,6 +105,13 @@ fn average_pool(call: &Call<'_>) -> Result<Tensor> {
     let (pool, x, counts_padding) = (Pool::new(call)?, call.tensor(0)?, call.flag("count_include_pad")?);
     let Window { kernel, strides, dilations, .. } = &pool.window;
     let Some(padding) = pool.plain_padding().filter(|_| dilations.iter().all(|&dilation| dilation == 1)) else {
+        if counts_padding
+            && dilations.iter().any(|&dilation| dilation > 1)
+            && pool.overhang.iter().any(|&beyond| beyond > 0)
+        {
+            // ONNX's reference counts what lies beyond the padding, and ONNX Runtime does not.
+            return Err(unsupported("count_include_pad with dilated windows that reach beyond the padding"));
+        }
         let ones = Tensor::ones([&[1, 1], &x.shape()[2..]].concat(), call.device);
         let counts = pool.windows(&ones, [counts_padding.into(), 0.0]).sum(-1);
         return Ok((pool.windows(&x, [0.0; 2]).sum(-1) / counts).to_dtype(x.dtype()));

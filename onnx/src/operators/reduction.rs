@@ -29,7 +29,7 @@ pub const OPERATORS: &[Operator] = &[
     one("CumProd", "exclusive reverse", |c| scan(c, 1, |x, axis| x.cumprod(axis))),
     one("LogCumSumExp", "axis", |c| Ok(c.tensor(0)?.logcumsumexp(c.axis(0)?))),
     one("Softmax", "axis", |c| over_rows(c, |x, axis| x.softmax(axis))),
-    one("LogSoftmax", "axis", |c| over_rows(c, |x, axis| x.log_softmax(axis))),
+    one("LogSoftmax", "axis", |c| over_rows(c, log_softmax)),
     one("Hardmax", "axis", hardmax),
     one("NegativeLogLikelihoodLoss", "ignore_index reduction", |c| likelihood_loss(c, &c.tensor(0)?)),
     many("SoftmaxCrossEntropyLoss", "ignore_index reduction", cross_entropy),
@@ -130,6 +130,18 @@ fn over_rows(call: &Call<'_>, function: impl Fn(&Tensor, usize) -> Tensor) -> Re
     along_axis(&call.tensor(0)?, call.int("axis", if call.opset < 13 { 1 } else { -1 })?, call.opset < 13, function)
 }
 
+/// ONNX asks for the digits of a logarithm near zero, which are lost once the largest term's 1 is in the sum.
+fn log_softmax(x: &Tensor, axis: usize) -> Tensor {
+    if x.numel() == 0 {
+        return x.clone();
+    }
+    let shifted = x.to_dtype(DType::F32) - x.detach().amax(keepdim(axis));
+    let is_largest = shifted.eq(0);
+    let others = is_largest.where_cond(&shifted, shifted.exp()).sum(keepdim(axis));
+    let ties = is_largest.to_dtype(DType::F32).sum(keepdim(axis)) - 1;
+    (shifted - (others + ties).log1p()).to_dtype(x.dtype())
+}
+
 fn hardmax(call: &Call<'_>) -> Result<Tensor> {
     over_rows(call, |x, axis| {
         x.argmax(keepdim(axis)).eq(positions(x.size(axis), axis, x.rank(), call)).to_dtype(x.dtype())
@@ -145,6 +157,6 @@ fn likelihood_loss(call: &Call<'_>, logs: &Tensor) -> Result<Tensor> {
 }
 
 fn cross_entropy(call: &Call<'_>) -> Result<Vec<Tensor>> {
-    let logs = call.tensor(0)?.log_softmax(1);
+    let logs = log_softmax(&call.tensor(0)?, 1);
     Ok(vec![likelihood_loss(call, &logs)?, logs])
 }

@@ -106,10 +106,10 @@ impl AxisResize {
             ("asymmetric", &asymmetric),
             ("half_pixel_symmetric", &|at| input / 2.0 * (1.0 - output / width) + half_pixel(at)),
             ("pytorch_half_pixel", &|at| if output > 1.0 { half_pixel(at) } else { 0.0 }),
-            ("align_corners", &|at| if output > 1.0 { at * (input - 1.0) / (width - 1.0) } else { 0.0 }),
+            ("align_corners", &|at| if output > 1.0 { at * (input - 1.0) / (output - 1.0) } else { 0.0 }),
             ("tf_crop_and_resize", &|at| {
                 (input - 1.0)
-                    * if output > 1.0 { start + at * (end - start) / (width - 1.0) } else { (start + end) / 2.0 }
+                    * if output > 1.0 { start + at * (end - start) / (output - 1.0) } else { (start + end) / 2.0 }
             }),
         ];
         let source = call.choice("coordinate_transformation_mode", &modes)?;

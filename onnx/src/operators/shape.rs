@@ -176,10 +176,13 @@ fn pad(call: &Call<'_>) -> Result<Tensor> {
         axes.iter().enumerate().map(|(at, &axis)| (axis, [pads[at], pads[axes.len() + at]])),
         call.choice("mode", &modes)?,
     );
-    // ONNX crops before it mirrors.
-    let cropped =
-        pad_axes(&x, amounts.clone().map(|(axis, pair)| (axis, pair.map(|amount| amount.min(0)))), modes[0].1);
-    Ok(pad_axes(&cropped, amounts.map(|(axis, pair)| (axis, pair.map(|amount| amount.max(0)))), mode))
+    let part = |bound: fn(i64, i64) -> i64| {
+        amounts.clone().map(move |(axis, pair)| (axis, pair.map(|amount| bound(amount, 0))))
+    };
+    let (crop, grow) =
+        (|x: &Tensor| pad_axes(x, part(i64::min), modes[0].1), |x: &Tensor| pad_axes(x, part(i64::max), mode));
+    // A crop may reach into constant padding, and comes before any other.
+    Ok(if mode == modes[0].1 { crop(&grow(&x)) } else { grow(&crop(&x)) })
 }
 
 fn center_crop_pad(call: &Call<'_>) -> Result<Tensor> {

@@ -103,13 +103,15 @@ impl Host {
         self.numbers.iter().flat_map(|number| number.encode(self.dtype)).collect()
     }
 
-    /// One number takes no memory on the device, and no copy.
+    /// One number everywhere takes no memory on the device, and no copy.
     pub fn upload(&self, device: &Device) -> Tensor {
-        match self.numbers[..] {
-            [Int(value)] if self.dtype == DType::Bool => Tensor::full(&self.shape, value != 0, device),
-            [Int(value)] => Tensor::full(&self.shape, value, device).to_dtype(self.dtype),
-            [Float(value)] => Tensor::full(&self.shape, value, device).to_dtype(self.dtype),
-            _ => Tensor::from_bytes(&self.to_bytes(), self.dtype, &self.shape, device),
+        let bytes = self.to_bytes();
+        let is_uniform = bytes.chunks(self.dtype.size()).all(|element| bytes.starts_with(element));
+        match self.numbers.first().copied().filter(|_| is_uniform) {
+            Some(Int(value)) if self.dtype == DType::Bool => Tensor::full(&self.shape, value != 0, device),
+            Some(Int(value)) => Tensor::full(&self.shape, value, device).to_dtype(self.dtype),
+            Some(Float(value)) => Tensor::full(&self.shape, value, device).to_dtype(self.dtype),
+            None => Tensor::from_bytes(&bytes, self.dtype, &self.shape, device),
         }
     }
 

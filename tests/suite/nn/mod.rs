@@ -1,5 +1,6 @@
 //! Modules, layers, optimizers and their files.
 
+mod archives;
 mod attention;
 mod files;
 mod flat_updates;

@@ -10,6 +10,7 @@ mod harness;
 mod machine;
 mod metrics;
 mod models;
+mod onnx;
 mod outputs;
 mod precision;
 mod profile;

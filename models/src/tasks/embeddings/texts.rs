@@ -165,7 +165,11 @@ impl ModelTask for TextEmbeddings {
     fn named_outputs(&self, network: &dyn Model, mut inputs: Inputs<'_>) -> Vec<(&'static str, Tensor)> {
         let mask = inputs.take("mask").expect("an export of text has a mask");
         let states = network.hidden_states(inputs.mask(mask));
-        let pooled = self.pooling.as_ref().ok().map(|pooling| ("sentence_embedding", pooling.apply(&states, mask)));
+        let pooled = self
+            .pooling
+            .as_ref()
+            .ok()
+            .map(|pooling| ("sentence_embedding", pooling.apply(&states, &mask.to_dtype(DType::Bool))));
         [("last_hidden_state", states)].into_iter().chain(pooled).collect()
     }
 
