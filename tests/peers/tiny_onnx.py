@@ -59,6 +59,30 @@ convolutions (float[batch, 1, 6, 6] x) => (float[batch, 1, 3, 3] y)
 }
 """
 
+# Scores that do not fit the values' half type; a hidden key that is NaN; and a query whose keys are all hidden.
+ATTENTION = """
+<ir_version: 9, opset_import: ["" : 18]>
+attention (float[3, 2] x) => (float[3, 2] wide, float[3, 2] masked)
+<bool[3, 3] hidden = {0, 0, 1, 1, 0, 1, 1, 1, 1}, float[3] spoiled = {0, 0, nan}> {
+    large = Constant <value_float = 1e5> ()
+    least = Constant <value_float = -3e38> ()
+    keys = Transpose(x)
+    queries = Add(x, large)
+    scores = MatMul(queries, keys)
+    weights = Softmax(scores)
+    half_weights = Cast <to = 10> (weights)
+    half_values = Cast <to = 10> (x)
+    mixed = MatMul(half_weights, half_values)
+    wide = Cast <to = 1> (mixed)
+
+    spoiled_keys = Add(keys, spoiled)
+    spoiled_scores = MatMul(x, spoiled_keys)
+    filled = Where(hidden, least, spoiled_scores)
+    masked_weights = Softmax(filled)
+    masked = MatMul(masked_weights, x)
+}
+"""
+
 
 class Text(nn.Module):
     def __init__(self, model: nn.Module) -> None:
@@ -132,6 +156,7 @@ def main() -> None:
     export("bert-script", Text(transformers.BertModel(transformers.BertConfig(**sizes))), text, sequence)
     llama = transformers.LlamaModel(transformers.LlamaConfig(num_key_value_heads=1, **sizes))
     export("llama", Text(llama), text, sequence)
+    save("attention", onnx.parser.parse_model(ATTENTION), [torch.randn(3, 2)])
 
 
 if __name__ == "__main__":

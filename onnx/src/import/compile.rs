@@ -216,8 +216,10 @@ impl Compiler<'_> {
         let bodies = body_names.iter().map(&mut body).collect::<Result<_>>()?;
         let attributes = self.known_attributes(op_type, attribute_names, arguments);
         if op_type == "Constant" {
+            let value = constant_value(&attributes);
+            ensure!(value.is_some() || !self.refusals.is_empty(), "the constant {name:?} has no value");
             let constant = |array| Constant { name: proto.output.concat(), array, is_initializer: false };
-            self.constants.extend(outputs.first().copied().flatten().zip(constant_value(&attributes).map(constant)));
+            self.constants.extend(outputs.first().copied().flatten().zip(value.map(constant)));
             return Ok(());
         }
         let (name, opset) = (name.into(), scope.call.opset);

@@ -69,8 +69,9 @@ impl Matcher<'_> {
 
     /// A value and the constant that it is multiplied by, or divided by the inverse of.
     fn scaled(&self, slot: Slot) -> Option<(Slot, f64)> {
-        let divided = self.of("Div", slot).and_then(|[x, divisor]| Some((x, self.number(divisor)?.recip())));
-        divided.or_else(|| either(self.of("Mul", slot)?, |x, factor| Some((x, self.number(factor)?))))
+        let float = |slot| self.number(slot).filter(|_| self.constants[&slot].array.dtype.is_float());
+        let divided = self.of("Div", slot).and_then(|[x, divisor]| Some((x, float(divisor)?.recip())));
+        divided.or_else(|| either(self.of("Mul", slot)?, |x, factor| Some((x, float(factor)?))))
     }
 
     /// The operand and the one axis of a reduction that keeps it.
@@ -182,13 +183,13 @@ impl Matcher<'_> {
         Some(Fused(&fused::ATTENTION, vec![Some(query), Some(keys), Some(values), bias, mask, is_blind], attributes))
     }
 
-    /// A value before any casts between float types.
-    fn uncast(&self, mut slot: Slot) -> Slot {
+    /// A value before a cast to a float type, and before one more.
+    fn uncast(&self, slot: Slot) -> Slot {
         let is_to_float = |node: &&Node| node.attributes.dtype("to").is_ok_and(|to| to.is_some_and(DType::is_float));
-        while let Some([x]) = self.producer(slot).filter(is_to_float).and_then(|node| operands(node, "Cast")) {
-            slot = x;
-        }
-        slot
+        let before = |slot| {
+            self.producer(slot).filter(is_to_float).and_then(|node| operands(node, "Cast")).map_or(slot, |[x]| x)
+        };
+        before(before(slot))
     }
 
     /// The weights before exporters give zeros to a query that sees no key, as the kernel does unasked where they are NaN.

@@ -100,12 +100,11 @@ impl<'a> Interpreter<'a> {
     fn repeat(&mut self, node: &Node, inputs: &[Option<Value>]) -> Result<Vec<Value>> {
         let (body, call) = (&node.bodies[0], self.call(node, inputs));
         let (count, condition) = (call.optional_number(0)?.map_or(i64::MAX, Number::int), call.optional(1).cloned());
-        let is_conditional = condition.is_some();
         let condition = condition.unwrap_or_else(|| Host::scalar(DType::Bool, Number::Int(1)).into());
         let mut state = [vec![condition], call.values_from(2)?].concat();
         let mut rows = vec![Vec::new(); scanned_outputs(body, state.len())?];
         for turn in 0..count {
-            if is_conditional && !is_true(&state[0])? {
+            if !is_true(&state[0])? {
                 break;
             }
             let inputs = [vec![Host::scalar(DType::I64, Number::Int(turn)).into()], state.clone()].concat();

@@ -90,6 +90,7 @@ impl OnnxModel {
     }
 
     /// Computes all outputs from all inputs, each by its name. An error names the input or the node at fault.
+    /// An index that is out of range is an error of the read that follows, as in any script.
     #[track_caller]
     pub fn run<'a>(&self, inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<BTreeMap<String, Tensor>> {
         let (caller, Program { graph, signature, slot_count, device }) = (current_site(), &*self.program);

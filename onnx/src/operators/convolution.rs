@@ -48,6 +48,7 @@ fn convolve_transposed(call: &Call<'_>) -> Result<Tensor> {
     let convolve = [Tensor::conv_transpose1d_with, Tensor::conv_transpose2d_with, Tensor::conv_transpose3d_with];
     let whole = convolve[window.kernel.len() - 1](&x, &weight, None, options);
     let (extra, stated) = (call.ints("output_padding")?.unwrap_or_default(), call.ints("output_shape")?);
+    ensure!(stated.is_none_or(|sizes| sizes.len() >= window.kernel.len()), "its output_shape has too few sizes");
     let growth = window.pads.iter().enumerate().map(|(axis, &listed)| {
         let (extra, same) = (extra.get(axis).copied().unwrap_or(0), (x.size(axis + 2) * window.strides[axis]) as i64);
         let wanted = stated

@@ -2,7 +2,7 @@
 //! those that its kernel does not.
 
 use tefra::options::Attention;
-use tefra::{Result, Tensor, keepdim};
+use tefra::{DType, Result, Tensor, keepdim};
 use tefra_graph::broadcasts_to;
 
 use super::normalization::normalize_last_axes;
@@ -31,27 +31,40 @@ fn norm(call: &Call<'_>) -> Result<Tensor> {
 
 fn attention(call: &Call<'_>) -> Result<Tensor> {
     let ([query, keys, values], scale, axis) = (call.tensors()?, call.float("scale", 1.0)?, call.int("axis", -1)?);
-    let bias = match (call.optional_tensor(3), call.optional_tensor(4)) {
-        (Some(fill), Some(mask)) if call.flag("mask_hides")? => Some(mask.where_cond(fill, 0)),
-        (Some(fill), Some(mask)) => Some(mask.where_cond(0, fill)),
-        (bias, _) => bias,
-    };
-    let (rank, is_zero) = (query.rank(), call.optional_tensor(5));
+    let (bias, is_zero, dtype) = (call.optional_tensor(3), call.optional_tensor(5), values.dtype());
+    // Scores that a file computes in `f32` may not fit the values' half type.
+    let common = if [query.dtype(), keys.dtype()] == [dtype; 2] { dtype } else { DType::F32 };
+    let [query, keys, values] = [query, keys, values].map(|x| x.to_dtype(common));
+    let mask_hides = call.flag("mask_hides")?;
+    let visible = call.optional_tensor(4).map(|mask| if mask_hides { mask.logical_not() } else { mask });
+
+    let rank = query.rank();
     let zeroed = |x: Tensor| is_zero.iter().fold(x, |x, is_zero| is_zero.where_cond(0, x));
     let is_alike = |x: &Tensor| x.rank() == rank && x.shape()[..rank - 2] == query.shape()[..rank - 2];
     let fits = |x: &Tensor, keys| broadcasts_to(x.shape(), &[&query.shape()[..rank - 1], &[keys]].concat());
+    let mask = visible.as_ref().or(bias.as_ref());
     let takes_kernel = rank >= 2
         && [-1, rank as i64 - 1].contains(&axis)
         && [&keys, &values].into_iter().all(is_alike)
-        && bias.iter().all(|bias| fits(bias, keys.size(-1)))
+        && mask.is_none_or(|mask| fits(mask, keys.size(-1)))
         && is_zero.iter().all(|is_zero| fits(is_zero, 1));
-    let [query, keys] = [&query, &keys].map(|x| x.to_dtype(values.dtype()));
     if takes_kernel {
-        let options = bias.iter().fold(Attention::new().scale(scale), Attention::attn_mask);
-        return Ok(zeroed(query.scaled_dot_product_attention_with(&keys.transpose(-1, -2), &values, options)));
+        let options = mask.into_iter().fold(Attention::new().scale(scale), Attention::attn_mask);
+        let mut output = query.scaled_dot_product_attention_with(&keys.transpose(-1, -2), &values, options);
+        if let Some((visible, fill)) = visible.zip(bias) {
+            // Where all scores become one finite number, all keys weigh the same.
+            let is_even = visible.any(keepdim(-1)).logical_not() & fill.isfinite();
+            output = is_even.where_cond(values.mean(keepdim(-2)).to_dtype(output.dtype()), output);
+        }
+        return Ok(zeroed(if common == dtype { output } else { output.to_dtype(dtype) }));
     }
-    let scores = bias.into_iter().fold(query.matmul(&keys) * scale, |scores, bias| scores + bias);
+    let scores = query.matmul(&keys) * scale;
+    let scores = match (visible, bias) {
+        (Some(visible), Some(fill)) => visible.where_cond(scores, fill),
+        (_, bias) => bias.into_iter().fold(scores, |scores, bias| scores + bias),
+    };
     let softmax =
         |scores: &Tensor, axis| scores.eq(f32::NEG_INFINITY).all(keepdim(axis)).where_cond(0, scores.softmax(axis));
-    Ok(zeroed(along_axis(&scores, axis, call.flag("flattens")?, softmax)?).to_dtype(values.dtype()).matmul(&values))
+    let weights = zeroed(along_axis(&scores, axis, call.flag("flattens")?, softmax)?);
+    Ok(weights.to_dtype(common).matmul(&values).to_dtype(dtype))
 }

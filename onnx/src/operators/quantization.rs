@@ -1,6 +1,5 @@
 //! Integers with a scale and a zero point.
 
-use tefra::options::Conv;
 use tefra::{DType, Result, Tensor, keepdim};
 
 use super::convolution::{CONV, kernel_of, options};
@@ -36,7 +35,7 @@ fn zero_point(call: &Call<'_>, position: usize) -> Tensor {
 }
 
 /// Rounds, adds a zero point, and saturates.
-fn to_integers(x: Tensor, zero_point: &Tensor, dtype: DType) -> Result<Tensor> {
+pub fn to_integers(x: Tensor, zero_point: &Tensor, dtype: DType) -> Result<Tensor> {
     if !dtype.is_integer() || dtype.size() > 2 {
         return Err(unsupported(format_args!("quantizing to {dtype}")));
     }
@@ -91,23 +90,29 @@ fn quantized_matmul(call: &Call<'_>) -> Result<Tensor> {
 fn integer_convolution(call: &Call<'_>, [x, x_zero, weight, weight_zero]: [usize; 4]) -> Result<Tensor> {
     let (x, x_zero, weight) = (call.tensor(x)?, zero_point(call, x_zero).reshape(()), call.tensor(weight)?);
     let window = Window::new(call, kernel_of(&weight))?;
-    if window.kernel.len() != 2 {
-        return Err(unsupported("an integer convolution that is not 2-D"));
+    let mut padded = (window.padded(&(x.to_dtype(DType::I32) - &x_zero), 0) + &x_zero).to_dtype(x.dtype());
+    let mut options = options(call, &window)?;
+    match (&window.strides[..], &window.dilations[..]) {
+        (&[stride], &[dilation]) => {
+            (padded, options) = (padded.unsqueeze(2), options.stride([1, stride]).dilation([1, dilation]))
+        }
+        ([_, _], _) => {}
+        _ => return Err(unsupported("an integer convolution in three dimensions")),
     }
-    let padded = (window.padded(&(x.to_dtype(DType::I32) - &x_zero), 0) + &x_zero).to_dtype(x.dtype());
-    let options: Conv = options(call, &window)?;
-    let centered = |weight: &Tensor| {
-        let sums = weight.to_dtype(DType::I32).sum([1, 2, 3]).to_dtype(DType::I32);
-        padded.conv2d_int8(weight, options.clone()) - along(&sums, 1, 4) * &x_zero
+    let centered = |weight: Tensor| {
+        let sums = weight.to_dtype(DType::I32).flatten(1, -1).sum(1).to_dtype(DType::I32);
+        let weight = if weight.rank() == 3 { weight.unsqueeze(2) } else { weight };
+        padded.conv2d_int8(&weight, options.clone()) - along(&sums, 1, 4) * &x_zero
     };
-    Ok(centered(&weight) - centered(&weight.ones_like()) * along(&zero_point(call, weight_zero), 1, 4))
+    let sums = centered(weight.clone()) - centered(weight.ones_like()) * along(&zero_point(call, weight_zero), 1, 4);
+    Ok(if x.rank() == 3 { sums.squeeze(2) } else { sums })
 }
 
 fn quantized_convolution(call: &Call<'_>) -> Result<Tensor> {
-    let [_, x_scale, _, _, weight_scale, _, scale, zero] = call.tensors()?;
+    let [x, x_scale, _, _, weight_scale, _, scale, zero] = call.tensors()?;
     let sums = call
         .optional_tensor(8)
         .into_iter()
-        .fold(integer_convolution(call, [0, 2, 3, 5])?, |sums, bias| sums + along(&bias, 1, 4));
-    to_integers(sums * (x_scale * along(&weight_scale, 1, 4) / scale), &zero, zero.dtype())
+        .fold(integer_convolution(call, [0, 2, 3, 5])?, |sums, bias| sums + along(&bias, 1, x.rank()));
+    to_integers(sums * (x_scale * along(&weight_scale, 1, x.rank()) / scale), &zero, zero.dtype())
 }

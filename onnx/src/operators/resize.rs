@@ -5,6 +5,7 @@ use tefra::{DType, Result, Tensor};
 
 use super::call::sizes;
 use super::indexing::along;
+use super::quantization::to_integers;
 use super::{Call, Operator, one};
 use crate::value::Number;
 
@@ -54,7 +55,13 @@ struct AxisResize {
 fn resize(call: &Call<'_>) -> Result<Tensor> {
     let x = call.tensor(0)?;
     let resized = resized_axes(call, &x)?.iter().try_fold(x.clone(), |x, axis| axis.apply(call, &x))?;
-    Ok(if x.dtype().is_float() { resized } else { resized.round() }.to_dtype(x.dtype()))
+    let is_filtered = call.choice("mode", &MODES)? != Interpolation::Nearest;
+    let saturates = is_filtered && x.dtype().is_integer() && x.dtype().size() <= 2;
+    if saturates {
+        to_integers(resized, &Tensor::zeros((), call.device), x.dtype())
+    } else {
+        Ok(resized.to_dtype(x.dtype()))
+    }
 }
 
 fn resized_axes(call: &Call<'_>, x: &Tensor) -> Result<Vec<AxisResize>> {
@@ -101,9 +108,10 @@ impl AxisResize {
         let width = input * scale;
         let half_pixel = |at: f64| (at + 0.5) / scale - 0.5;
         let asymmetric = |at: f64| at / scale;
-        let modes: [(_, &dyn Fn(f64) -> f64); 6] = [
+        let modes: [(_, &dyn Fn(f64) -> f64); 7] = [
             ("half_pixel", if call.opset < 11 { &asymmetric } else { &half_pixel }),
             ("asymmetric", &asymmetric),
+            ("tf_half_pixel_for_nn", &|at| (at + 0.5) / scale),
             ("half_pixel_symmetric", &|at| input / 2.0 * (1.0 - output / width) + half_pixel(at)),
             ("pytorch_half_pixel", &|at| if output > 1.0 { half_pixel(at) } else { 0.0 }),
             ("align_corners", &|at| if output > 1.0 { at * (input - 1.0) / (output - 1.0) } else { 0.0 }),
@@ -127,8 +135,10 @@ impl AxisResize {
         let (sources, last) = (self.sources(call)?, (self.input - 1) as f64);
         let y = match call.choice("mode", &MODES)? {
             Interpolation::Nearest => {
+                // Old opsets do not say how to round. This is what ONNX Runtime does.
+                let old = if self.scale < 1.0 { f64::ceil } else { f64::floor };
                 let roundings: [(_, Rounding); 4] = [
-                    ("round_prefer_floor", if call.opset < 11 { f64::floor } else { |at| (at - 0.5).ceil() }),
+                    ("round_prefer_floor", if call.opset < 11 { old } else { |at| (at - 0.5).ceil() }),
                     ("round_prefer_ceil", |at| (at + 0.5).floor()),
                     ("floor", f64::floor),
                     ("ceil", f64::ceil),

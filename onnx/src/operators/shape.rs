@@ -194,7 +194,9 @@ fn center_crop_pad(call: &Call<'_>) -> Result<Tensor> {
 
 /// The size of a block, and whether the channel comes before the position in it.
 fn blocks(call: &Call<'_>) -> Result<(usize, bool)> {
-    Ok((call.count("blocksize", None)?, call.choice("mode", &[("DCR", false), ("CRD", true)])?))
+    let size = call.count("blocksize", None)?;
+    ensure!(size <= 1 << 15, "its blocksize is {size}");
+    Ok((size, call.choice("mode", &[("DCR", false), ("CRD", true)])?))
 }
 
 fn depth_to_space(call: &Call<'_>) -> Result<Tensor> {

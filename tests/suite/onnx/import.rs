@@ -27,7 +27,7 @@ fn output(model: &OnnxModel, inputs: &[Tensor]) -> Tensor {
 #[test]
 fn networks_and_control_flow_give_the_outputs_of_onnx_runtime() {
     let outcome = onnx_cases::run(Path::new("peers/onnx"), &device()).unwrap();
-    assert_eq!(outcome.passed, 8, "{outcome:#?}");
+    assert_eq!(outcome.passed, 9, "{outcome:#?}");
 }
 
 #[test]
