@@ -26,7 +26,9 @@ from safetensors.numpy import load_file, save_file
 def compare(tefra: str, name: str, model: str, inputs: dict[str, Any], folder: Path) -> None:
     given, out = folder / "inputs.safetensors", folder / "outputs.safetensors"
     save_file(inputs, given)
-    subprocess.run([tefra, "run", model, "--inputs", given, "--out", out, "--device", "cpu"], check=True, capture_output=True)
+    subprocess.run(
+        [tefra, "run", model, "--inputs", given, "--out", out, "--device", "cpu"], check=True, capture_output=True
+    )
     (want,), (got,) = onnxruntime.InferenceSession(model).run(None, inputs), load_file(out).values()
     print(f"{name}: {np.abs(got - want).max() / np.abs(want).max():.1e} of the largest output")
 
@@ -49,7 +51,9 @@ def main() -> None:
             torch.optim.swa_utils.update_bn([images], network)
             for dynamo in (True, False):
                 axes = {"dynamic_shapes": [{0: "batch"}]} if dynamo else {"dynamic_axes": {"x": {0: "batch"}}}
-                torch.onnx.export(network.eval(), (images[:2],), path, input_names=["x"], dynamo=dynamo, verbose=False, **axes)
+                torch.onnx.export(
+                    network.eval(), (images[:2],), path, input_names=["x"], dynamo=dynamo, verbose=False, **axes
+                )
                 compare(tefra, f"{name}, dynamo={dynamo}", path, {"x": images.numpy()}, folder)
         minilm = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
         ids = np.random.default_rng(0).integers(1000, 30000, (32, 64))

@@ -108,7 +108,14 @@ def classifier(block: nn.Module) -> nn.Module:
 
 def save(name: str, model: onnx.ModelProto, inputs: list[torch.Tensor]) -> None:
     """Without the exporter's notes, which hold paths and are most of the file."""
-    for part in [model, model.graph, *model.graph.node, *model.graph.input, *model.graph.output, *model.graph.initializer]:
+    for part in [
+        model,
+        model.graph,
+        *model.graph.node,
+        *model.graph.input,
+        *model.graph.output,
+        *model.graph.initializer,
+    ]:
         part.ClearField("metadata_props")
         part.ClearField("doc_string")
     model.graph.ClearField("value_info")

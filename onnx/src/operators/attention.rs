@@ -31,6 +31,16 @@ fn in_heads(call: &Call<'_>, position: usize, attribute: &str) -> Result<Tensor>
     Ok(if x.rank() == 3 { split_heads(&x, call.count(attribute, None)?) } else { x })
 }
 
+/// The kernel, in the operands' dtype if they have one. Tensor cores round the weights to a half type, which ONNX does not
+/// allow for, so with too few keys to fill one of their matrices it is `f32` too.
+pub fn attend(operands: [&Tensor; 3], options: Attention) -> Tensor {
+    const MIN_KEYS_IN_HALF: usize = 16;
+    let dtype = operands[0].dtype();
+    let keeps_dtype = operands.iter().all(|x| x.dtype() == dtype) && operands[1].size(-2) >= MIN_KEYS_IN_HALF;
+    let [query, key, value] = operands.map(|x| x.to_dtype(if keeps_dtype { dtype } else { DType::F32 }));
+    query.scaled_dot_product_attention_with(&key, &value, options)
+}
+
 fn attention(call: &Call<'_>) -> Result<Vec<Tensor>> {
     let query = in_heads(call, 0, "q_num_heads")?;
     let with_past = |position, past| {
@@ -49,7 +59,7 @@ fn attention(call: &Call<'_>) -> Result<Vec<Tensor>> {
     } else {
         let options = Attention::new().scale(scale).is_causal(is_causal).enable_gqa(query.size(1) != key.size(1));
         let options = mask.iter().fold(options, Attention::attn_mask);
-        (query.scaled_dot_product_attention_with(&key, &value.to_dtype(key.dtype()), options), None)
+        (attend([&query, &key, &value], options).to_dtype(query.dtype()), None)
     };
     let output = if call.value(0)?.rank() == 3 { join_heads(&output) } else { output };
     Ok([output, key, value].into_iter().chain(scores).collect())

@@ -2,9 +2,10 @@
 //! those that its kernel does not.
 
 use tefra::options::Attention;
-use tefra::{DType, Result, Tensor, keepdim};
+use tefra::{Result, Tensor, keepdim};
 use tefra_graph::broadcasts_to;
 
+use super::attention::attend;
 use super::normalization::normalize_last_axes;
 use super::reduction::along_axis;
 use super::{Call, Operator, one, unary};
@@ -32,9 +33,6 @@ fn norm(call: &Call<'_>) -> Result<Tensor> {
 fn attention(call: &Call<'_>) -> Result<Tensor> {
     let ([query, keys, values], scale, axis) = (call.tensors()?, call.float("scale", 1.0)?, call.int("axis", -1)?);
     let (bias, is_zero, dtype) = (call.optional_tensor(3), call.optional_tensor(5), values.dtype());
-    // Scores that a file computes in `f32` may not fit the values' half type.
-    let common = if [query.dtype(), keys.dtype()] == [dtype; 2] { dtype } else { DType::F32 };
-    let [query, keys, values] = [query, keys, values].map(|x| x.to_dtype(common));
     let mask_hides = call.flag("mask_hides")?;
     let visible = call.optional_tensor(4).map(|mask| if mask_hides { mask.logical_not() } else { mask });
 
@@ -50,13 +48,13 @@ fn attention(call: &Call<'_>) -> Result<Tensor> {
         && is_zero.iter().all(|is_zero| fits(is_zero, 1));
     if takes_kernel {
         let options = mask.into_iter().fold(Attention::new().scale(scale), Attention::attn_mask);
-        let mut output = query.scaled_dot_product_attention_with(&keys.transpose(-1, -2), &values, options);
+        let mut output = attend([&query, &keys.transpose(-1, -2), &values], options).to_dtype(dtype);
         if let Some((visible, fill)) = visible.zip(bias) {
             // Where all scores become one finite number, all keys weigh the same.
             let is_even = visible.any(keepdim(-1)).logical_not() & fill.isfinite();
-            output = is_even.where_cond(values.mean(keepdim(-2)).to_dtype(output.dtype()), output);
+            output = is_even.where_cond(values.mean(keepdim(-2)), output);
         }
-        return Ok(zeroed(if common == dtype { output } else { output.to_dtype(dtype) }));
+        return Ok(zeroed(output));
     }
     let scores = query.matmul(&keys) * scale;
     let scores = match (visible, bias) {
@@ -66,5 +64,5 @@ fn attention(call: &Call<'_>) -> Result<Tensor> {
     let softmax =
         |scores: &Tensor, axis| scores.eq(f32::NEG_INFINITY).all(keepdim(axis)).where_cond(0, scores.softmax(axis));
     let weights = zeroed(along_axis(&scores, axis, call.flag("flattens")?, softmax)?);
-    Ok(weights.to_dtype(common).matmul(&values).to_dtype(dtype))
+    Ok(weights.to_dtype(dtype).matmul(&values))
 }
