@@ -7,7 +7,7 @@ use tefra::nn::{LayerMut, Quantization, Quantize};
 use tefra::prelude::*;
 use tefra::profile;
 use tefra_onnx::{Export, OnnxModel, read_tensor};
-use tefra_tests::{device, floats, onnx_cases, shared_data};
+use tefra_tests::{alone, device, floats, onnx_cases, shared_data};
 
 use super::{assert_refused, python};
 
@@ -51,17 +51,19 @@ fn onnxs_node_tests_pass_or_are_refused_by_name() {
 
 #[test]
 fn attention_that_was_taken_apart_is_one_kernel_under_its_nodes_name() {
-    for (name, node) in [("bert-script", "attention/self/MatMul"), ("llama", "node_"), ("vit", "node_")] {
-        let (model, inputs) = open(name);
-        let (_, report) = profile::run(&device(), || floats(&no_grad(|| output(&model, &inputs)))).unwrap();
-        let kernels = Vec::from_iter(report.by_kernel.iter().map(|row| &row.name));
-        assert!(kernels.iter().any(|kernel| kernel.starts_with("attention")), "{name}: {kernels:?}");
-        assert!(report.by_module.iter().any(|row| row.name.contains(node)), "{name}: {report}");
-        assert!(
-            report.by_source.iter().all(|row| row.name.contains("import.rs") || row.name == "(copies)"),
-            "{name}: {report}"
-        );
-    }
+    alone(&[], || {
+        for (name, node) in [("bert-script", "attention/self/MatMul"), ("llama", "node_"), ("vit", "node_")] {
+            let (model, inputs) = open(name);
+            let (_, report) = profile::run(&device(), || floats(&no_grad(|| output(&model, &inputs)))).unwrap();
+            let kernels = Vec::from_iter(report.by_kernel.iter().map(|row| &row.name));
+            assert!(kernels.iter().any(|kernel| kernel.starts_with("attention")), "{name}: {kernels:?}");
+            assert!(report.by_module.iter().any(|row| row.name.contains(node)), "{name}: {report}");
+            assert!(
+                report.by_source.iter().all(|row| row.name.contains("import.rs") || row.name == "(copies)"),
+                "{name}: {report}"
+            );
+        }
+    });
 }
 
 #[test]
