@@ -14,6 +14,7 @@ use crate::backend::Vulkan;
 use crate::check::miniature::miniature;
 use crate::check::plan_of;
 use crate::instance::Instance;
+use crate::options::Options;
 use crate::tests::driver::{self, FaultPlan};
 
 /// The device with each of its shapes for floats.
@@ -181,14 +182,13 @@ fn kernels_on_matrices(device: &dyn Backend, shape: MatrixShape) -> Vec<(Step, D
 fn each_kernel_passes_its_check_and_a_driver_with_wrong_matrices_loses_them() {
     for (device, shape) in shapes().into_iter().take(1) {
         let mock = driver::lock_mock().unwrap();
-        let instance = Instance::new(mock.entry.clone(), &Default::default()).unwrap();
+        let options = Options { any_tensor_cores: true, ..Options::default() };
+        let instance = Instance::new(mock.entry.clone(), &options).unwrap();
         for (step, dtype) in kernels_on_matrices(device, shape) {
             for idle_matrices in [false, true] {
                 driver::inject(FaultPlan { idle_matrices, ..FaultPlan::default() });
                 let index = device.report().index.unwrap();
-                let vulkan =
-                    Vulkan::open(&instance, index, &Default::default(), Default::default(), Default::default())
-                        .unwrap();
+                let vulkan = Vulkan::open(&instance, index, &options, Default::default(), Default::default()).unwrap();
                 let error = vulkan.prepare(&plan_of(vec![miniature(&step)], 0), SizeMode::RunTime).err();
                 let failures = vulkan.report().failed_checks;
                 assert_eq!(failures, Vec::from_iter(error.map(|error| error.to_string())));
