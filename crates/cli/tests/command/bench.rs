@@ -65,10 +65,10 @@ fn a_second_process_compiles_no_shader_and_a_truncated_cache_is_rebuilt() {
         let result = json(tefra("bench mlp --device vulkan --steps 2").env("TEFRA_CACHE_DIR", cache.path()));
         result["shaders_compiled"].as_u64().unwrap()
     };
-    assert!(shaders_compiled() > 0);
+    let cold = shaders_compiled();
+    assert!(cold > 0);
     assert_eq!(shaders_compiled(), 0);
     halve_files(cache.path());
-    // On a busy host, the count of a cold process can differ by one from the last.
-    assert!(shaders_compiled() > 0);
+    assert_eq!(shaders_compiled(), cold);
     assert_eq!(shaders_compiled(), 0);
 }
