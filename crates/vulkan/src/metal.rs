@@ -1,7 +1,7 @@
 //! Exact arithmetic on MoltenVK, in a form that Metal can optimize.
 //!
 //! MoltenVK translates SPIR-V with SPIRV-Cross, which turns each `NoContraction` add and multiply into a call of a
-//! function marked `optnone`. That has been measured at twenty times slower (SPIRV-Cross, issue 1999). So the instance
+//! function marked `optnone`. SPIRV-Cross's users have measured that at twenty times slower. So the instance
 //! turns off Metal's fast math instead. The one liberty that Metal then keeps is to fuse a product with a sum in the same
 //! expression, and it finds none if each product is written as `fma(a, b, -0)`, which has the same bits.
 
