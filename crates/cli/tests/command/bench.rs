@@ -60,9 +60,10 @@ fn a_second_process_compiles_no_shader_and_a_truncated_cache_is_rebuilt() {
         return;
     }
     let cache = tempfile::tempdir().unwrap();
-    // After more steps, the clock decides which kernels are specialized.
+    // The clock decides when a graph that recurs is specialized, as in more steps or a model's initialization.
     let shaders_compiled = || {
-        let result = json(tefra("bench mlp --device vulkan --steps 2").env("TEFRA_CACHE_DIR", cache.path()));
+        let result =
+            json(tefra("bench softmax --size 48 --device vulkan --steps 2").env("TEFRA_CACHE_DIR", cache.path()));
         result["shaders_compiled"].as_u64().unwrap()
     };
     let cold = shaders_compiled();
