@@ -32,7 +32,7 @@ pub struct Arguments {
     #[arg(long, value_name = "HOW", default_value = "dynamic")]
     activations: ActivationsFlag,
 
-    /// The inputs that share a scale, a multiple of 32 [default: 64 in a language model, and else --per-channel]
+    /// The inputs that share a scale, a multiple of 32 [default: 64 in a model of text or speech, and else --per-channel]
     #[arg(long, value_name = "N", value_parser = group)]
     group: Option<usize>,
 

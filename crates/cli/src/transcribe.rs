@@ -19,7 +19,7 @@ pub struct Arguments {
     #[command(flatten)]
     model: ModelOptions,
 
-    /// WAV, FLAC, MP3 or Ogg Vorbis files, of any length
+    /// WAV, FLAC, MP3 or Ogg Vorbis files, of up to 24 hours
     #[arg(value_name = "AUDIO", required = true)]
     recordings: Vec<PathBuf>,
 

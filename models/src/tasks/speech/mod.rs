@@ -54,7 +54,7 @@ struct Transcriber<'a> {
 }
 
 impl Pretrained {
-    /// Transcribes a WAV, FLAC, MP3 or Ogg file of any length, in the language that it is found to be in.
+    /// Transcribes a WAV, FLAC, MP3 or Ogg file of up to 24 hours, in the language that it is found to be in.
     ///
     /// ```no_run
     /// # use tefra::prelude::*;
