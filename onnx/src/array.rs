@@ -127,6 +127,11 @@ impl Array {
         Ok(if self.is_wide { narrow_f64(&stored).into() } else { stored })
     }
 
+    /// A copy in memory, whose bytes cost nothing to ask for again.
+    pub fn loaded(&self) -> Result<Self> {
+        Ok(Self { is_wide: false, storage: Storage::Inline(self.bytes()?), ..self.clone() })
+    }
+
     #[track_caller]
     pub fn upload(&self, device: &Device) -> Result<Tensor> {
         Tensor::from_bytes(&self.bytes()?, self.dtype, &self.shape, device).into_result()

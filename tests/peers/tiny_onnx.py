@@ -83,6 +83,101 @@ attention (float[3, 2] x) => (float[3, 2] wide, float[3, 2] masked)
 }
 """
 
+SEQUENCES = """
+<ir_version: 9, opset_import: ["" : 18]>
+sequences (float[5, 2] x) => (float[?, 2] joined, float[?, ?] stacked, float[?, ?] middle)
+<int64 two = {2}, int64 second_last = {-2}, int64[3] lengths = {1, 3, 1}> {
+    pairs = SplitToSequence(x, two)
+    count = SequenceLength(pairs)
+    none = SequenceEmpty()
+    reversed = Loop <body = prepend (int64 turn, bool go, list) => (bool again, longer) {
+        again = Identity(go)
+        front = Constant <value_int = 0> ()
+        pair = SequenceAt(pairs, turn)
+        longer = SequenceInsert(list, pair, front)
+    }> (count, "", none)
+    appended = SequenceInsert(reversed, x, count)
+    joined = ConcatFromSequence <axis = 0> (appended)
+    rows = SplitToSequence <keepdims = 0> (x)
+    fewer = SequenceErase(rows, second_last)
+    fewest = SequenceErase(fewer)
+    stacked = ConcatFromSequence <axis = -1, new_axis = 1> (fewest)
+    parts = SplitToSequence(x, lengths)
+    part = SequenceAt(parts, second_last)
+    twice = SequenceConstruct(part, part)
+    middle = ConcatFromSequence <axis = 1> (twice)
+}
+"""
+
+# The angles are atan2, as PyTorch's exporter writes it.
+SPECTRA = """
+<ir_version: 9, opset_import: ["" : 18]>
+spectra (float[batch, 8, 1] x) => (float[batch, 8, 2] twice, float[batch, 2, 5, 2] frames, float[batch, 8] angles)
+<int64 hop = {3}, float[5] window = {0.2, 0.7, 1, 0.6, 0.1}, float[2] shift = {0.5, -2}, int64 first = {0},
+ int64 second = {1}, float zero = {0}, float pi = {3.14159274}> {
+    complex = Mul(x, shift)
+    frames = STFT <onesided = 0> (complex, hop, window)
+    once = DFT(complex)
+    twice = DFT(once)
+    real = Gather <axis = 2> (once, first)
+    imaginary = Gather <axis = 2> (once, second)
+    slope = Div(imaginary, real)
+    angle = Atan(slope)
+    is_above = Greater(imaginary, zero)
+    added = Add(angle, pi)
+    taken = Sub(angle, pi)
+    turned = Where(is_above, added, taken)
+    is_left = Less(real, zero)
+    angles = Where(is_left, turned, angle)
+}
+"""
+
+# Regions that reach out of their images, and one that is empty.
+DETECTION = """
+<ir_version: 9, opset_import: ["" : 18]>
+detection (float[2, 3, 6, 4] x) => (int64[?, 3] chosen, float[3, 3, 2, 3] aligned, float[3, 3, 1, 1] shifted)
+<float[3, 4] regions = {1, 2, 7, 11, -5, -3, 12, 4.5, 3, 3, 3, 3}, int64[3] images = {1, 0, 1}, int64 first = {0},
+ int64 most = {4}, float overlap = {0.05}, float least = {-1}> {
+    boxes = Gather <axis = 1> (x, first)
+    scores = Gather <axis = 3> (x, first)
+    chosen = NonMaxSuppression(boxes, scores, most, overlap, least)
+    aligned = RoiAlign <output_height = 2, output_width = 3, spatial_scale = 0.5> (x, regions, images)
+    shifted = RoiAlign <sampling_ratio = 3, coordinate_transformation_mode = "output_half_pixel"> (x, regions, images)
+}
+"""
+
+PATCHES = """
+<ir_version: 9, opset_import: ["" : 18]>
+patches (float[2, 4, 6] x) => (float[2, 1, 3, 4] folded, float[2, 4, 6] unpooled, float[?] distinct, int64[?] firsts,
+                               int64[?] inverse, int64[?] counts)
+<int64[2] image = {3, 4}, int64[2] block = {2, 2}> {
+    folded = Col2Im <pads = [1, 0, 0, 1], strides = [1, 2], dilations = [1, 2]> (x, image, block)
+    maxima, indices = MaxPool <kernel_shape = [2], strides = [2]> (x)
+    unpooled = MaxUnpool <kernel_shape = [2], strides = [2]> (maxima, indices)
+    rounded = Ceil(x)
+    sizes = Abs(rounded)
+    distinct, firsts, inverse, counts = Unique <sorted = 0> (sizes)
+}
+"""
+
+# An opset that rounds up where it shrinks; a convolution of bytes along one axis; and scores that are rounded as they
+# are divided, so that they are not attention's.
+INTEGERS = """
+<ir_version: 9, opset_import: ["" : 10]>
+integers (float[3, 5] x) => (float[?, ?] shrunk, int32[1, 1, 4] sums, float[3, 5] mixed)
+<float[2] scales = {1, 0.6}, uint8[1, 1, 5] bytes = {9, 200, 3, 77, 255}, uint8[1, 1, 2] w = {4, 130}, uint8 zero = {7},
+ int32[3, 2] queries = {1, 2, 3, -1, 0, 2}, int32 three = {3}> {
+    shrunk = Resize(x, scales)
+    sums = ConvInteger(bytes, w, zero, zero)
+    keys = Transpose(queries)
+    products = MatMul(queries, keys)
+    thirds = Div(products, three)
+    scores = Cast <to = 1> (thirds)
+    weights = Softmax(scores)
+    mixed = MatMul(weights, x)
+}
+"""
+
 
 class Text(nn.Module):
     def __init__(self, model: nn.Module) -> None:
@@ -164,6 +259,14 @@ def main() -> None:
     llama = transformers.LlamaModel(transformers.LlamaConfig(num_key_value_heads=1, **sizes))
     export("llama", Text(llama), text, sequence)
     save("attention", onnx.parser.parse_model(ATTENTION), [torch.randn(3, 2)])
+    for name, source, shape in [
+        ("sequences", SEQUENCES, (5, 2)),
+        ("spectra", SPECTRA, (2, 8, 1)),
+        ("detection", DETECTION, (2, 3, 6, 4)),
+        ("patches", PATCHES, (2, 4, 6)),
+        ("integers", INTEGERS, (3, 5)),
+    ]:
+        save(name, onnx.parser.parse_model(source), [torch.randn(shape)])
 
 
 if __name__ == "__main__":

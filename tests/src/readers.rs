@@ -123,7 +123,15 @@ pub static READERS: &[Reader] = &[
     Reader {
         name: "onnx",
         samples: || {
-            peer_files!["onnx/control/model.onnx", "onnx/bert-script/model.onnx", "onnx/convolutions/model.onnx"]
+            peer_files![
+                "onnx/control/model.onnx",
+                "onnx/bert-script/model.onnx",
+                "onnx/convolutions/model.onnx",
+                "onnx/sequences/model.onnx",
+                "onnx/spectra/model.onnx",
+                "onnx/detection/model.onnx",
+                "onnx/patches/model.onnx"
+            ]
         },
         read: read_onnx,
     },

@@ -112,9 +112,11 @@ fn convolution(to: &mut Translator<'_>, x: Operand<'_>, is_transposed: bool, axe
     let [many, few] =
         if is_transposed { [&to.value.shape[..], x.shape] } else { [x.shape, &to.value.shape] }.map(spatial);
     // How far the windows reach beyond the padded side that they slide over.
-    let excess = axes.iter().zip(many).zip(few).map(|((axis, many), few)| {
-        ((few - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1) as isize - (many + 2 * axis.padding) as isize
-    });
+    let excess = axes
+        .iter()
+        .zip(many)
+        .zip(few)
+        .map(|((axis, many), few)| axis.reach(few) as isize - (many + 2 * axis.padding) as isize);
     let (op_type, mut attributes) = if is_transposed {
         let extra = Vec::from_iter(excess.map(isize::unsigned_abs)).named("output_padding");
         ("ConvTranspose", [window_attributes(axes, vec![0; axes.len()]), vec![extra]].concat())

@@ -1,9 +1,9 @@
-//! Finds the norms, activations, softmax and attention that an exporter took apart, and puts each back together.
+//! Finds the norms, activations, softmax, attention and angles that an exporter took apart, and puts each back together.
 //!
 //! Only a pattern's last node is replaced. The others are pruned, unless something else reads them.
 
 use std::collections::{BTreeMap, HashMap};
-use std::f64::consts::SQRT_2;
+use std::f64::consts::{PI, SQRT_2};
 
 use tefra::DType;
 
@@ -19,8 +19,15 @@ pub fn fuse(graph: &mut Graph, constants: &BTreeMap<Slot, Constant>) {
     let producers = graph.producers();
     for at in 0..graph.nodes.len() {
         let (matcher, node) = (Matcher { nodes: &graph.nodes, producers: &producers, constants }, &graph.nodes[at]);
-        let patterns =
-            [Matcher::norm, Matcher::affine, Matcher::gelu, Matcher::silu, Matcher::softmax, Matcher::attention];
+        let patterns = [
+            Matcher::norm,
+            Matcher::affine,
+            Matcher::gelu,
+            Matcher::silu,
+            Matcher::softmax,
+            Matcher::attention,
+            Matcher::atan2,
+        ];
         if let Some(Fused(operator, inputs, attributes)) = patterns.iter().find_map(|pattern| pattern(&matcher, node)) {
             let node = &mut graph.nodes[at];
             (node.operation, node.inputs, node.attributes) = (Operation::Operator(operator), inputs, attributes);
@@ -141,6 +148,23 @@ impl Matcher<'_> {
         either(operands(node, "Mul")?, |x, gate| {
             (self.of("Sigmoid", gate)? == [x]).then(|| Fused(&fused::SILU, vec![Some(x)], Attributes::default()))
         })
+    }
+
+    /// `atan(y / x)`, with half a turn added or taken away where `x` is negative.
+    fn atan2(&self, node: &Node) -> Option<Fused> {
+        let [is_left, turned, angle] = operands(node, "Where")?;
+        let ([y, x], [is_above, added, taken]) =
+            (self.of("Div", self.of::<1>("Atan", angle)?[0])?, self.of("Where", turned)?);
+        let steps = [
+            ("Less", is_left, x, 0.0),
+            ("Greater", is_above, y, 0.0),
+            ("Add", added, angle, PI),
+            ("Sub", taken, angle, PI),
+        ];
+        let matches = steps.into_iter().all(|(op_type, slot, operand, number)| {
+            self.of(op_type, slot).is_some_and(|[a, b]| a == operand && self.is(b, number))
+        });
+        matches.then(|| Fused(&fused::ATAN2, vec![Some(y), Some(x)], Attributes::default()))
     }
 
     /// `exp(shifted) / sum(exp(shifted))`, or `shifted - log(sum(exp(shifted)))`, where `shifted` is `x - max(x)`.

@@ -10,10 +10,10 @@ use tefra_tensor::internal::SiteGuard;
 use super::program::{Graph, Node, Operation, Slot};
 use crate::error::{catching, invalid, unsupported, within};
 use crate::operators::{Call, StepBudget, resolve_axis};
-use crate::value::{Host, Number, Value};
+use crate::value::{Entry, Host, Number, Value};
 
 pub struct Interpreter<'a> {
-    pub slots: Vec<Option<Value>>,
+    pub slots: Vec<Option<Entry>>,
     pub layers: &'a [(String, Linear)],
     pub device: Device,
     /// The script's line, to which each node's operations are attributed under the node's name.
@@ -28,13 +28,17 @@ fn is_true(value: &Value) -> Result<bool> {
     }
 }
 
+fn scalar(dtype: DType, value: i64) -> Entry {
+    Value::from(Host::scalar(dtype, Number::Int(value))).into()
+}
+
 impl<'a> Interpreter<'a> {
     pub fn new(slot_count: usize, layers: &'a [(String, Linear)], device: Device, caller: Site, steps: usize) -> Self {
         let budget = StepBudget { limit: steps, taken: Cell::new(0) };
         Self { slots: vec![None; slot_count], layers, device, caller: caller.info(), budget }
     }
 
-    pub fn run(&mut self, graph: &Graph, inputs: Vec<Value>) -> Result<Vec<Value>> {
+    pub fn run(&mut self, graph: &Graph, inputs: Vec<Entry>) -> Result<Vec<Entry>> {
         ensure!(
             inputs.len() == graph.inputs.len(),
             "a subgraph takes {} inputs, but gets {}",
@@ -48,16 +52,16 @@ impl<'a> Interpreter<'a> {
             let place = |error| within(format_args!("the node {:?} ({})", node.name, node.op_type()), error);
             catching(|| self.node(node)).map_err(place)?;
         }
-        graph.outputs.iter().map(|&slot| self.value(slot)).collect()
+        graph.outputs.iter().map(|&slot| self.entry(slot)).collect()
     }
 
-    fn value(&self, slot: Slot) -> Result<Value> {
+    fn entry(&self, slot: Slot) -> Result<Entry> {
         self.slots[slot].clone().ok_or_else(|| invalid("a value is read that nothing gives"))
     }
 
     fn node(&mut self, node: &Node) -> Result<()> {
         let inputs =
-            node.inputs.iter().map(|slot| slot.map(|slot| self.value(slot)).transpose()).collect::<Result<Vec<_>>>()?;
+            node.inputs.iter().map(|slot| slot.map(|slot| self.entry(slot)).transpose()).collect::<Result<Vec<_>>>()?;
         let results = match node.operation {
             Operation::Operator(operator) => operator.run(&self.call(node, &inputs))?,
             Operation::Linear(layer) => vec![self.layers[layer].1.forward(&self.call(node, &inputs).tensor(0)?).into()],
@@ -78,7 +82,7 @@ impl<'a> Interpreter<'a> {
         Ok(())
     }
 
-    fn call<'c>(&'c self, node: &'c Node, inputs: &'c [Option<Value>]) -> Call<'c> {
+    fn call<'c>(&'c self, node: &'c Node, inputs: &'c [Option<Entry>]) -> Call<'c> {
         let Node { attributes, opset, outputs, .. } = node;
         Call { inputs, attributes, opset: *opset, outputs, device: &self.device, budget: &self.budget }
     }
@@ -87,34 +91,38 @@ impl<'a> Interpreter<'a> {
     fn turn(
         &mut self,
         body: &Graph,
-        inputs: Vec<Value>,
+        inputs: Vec<Entry>,
         carried: usize,
         rows: &mut [Vec<Tensor>],
-    ) -> Result<Vec<Value>> {
+    ) -> Result<Vec<Entry>> {
         self.budget.take(body.nodes.len().max(1))?;
         let mut outputs = self.run(body, inputs)?;
-        rows.iter_mut().zip(outputs.drain(carried..)).for_each(|(rows, row)| rows.push(row.tensor(&self.device)));
+        for (rows, row) in rows.iter_mut().zip(outputs.drain(carried..)) {
+            rows.push(row.value()?.tensor(&self.device));
+        }
         Ok(outputs)
     }
 
-    fn repeat(&mut self, node: &Node, inputs: &[Option<Value>]) -> Result<Vec<Value>> {
+    fn repeat(&mut self, node: &Node, inputs: &[Option<Entry>]) -> Result<Vec<Entry>> {
         let (body, call) = (&node.bodies[0], self.call(node, inputs));
-        let (count, condition) = (call.optional_number(0)?.map_or(i64::MAX, Number::int), call.optional(1).cloned());
-        let condition = condition.unwrap_or_else(|| Host::scalar(DType::Bool, Number::Int(1)).into());
-        let mut state = [vec![condition], call.values_from(2)?].concat();
+        let count = if node.input(0).is_some() { call.number(0)?.int() } else { i64::MAX };
+        let mut state = vec![call.entry(1).cloned().unwrap_or_else(|_| scalar(DType::Bool, 1))];
+        for position in 2..inputs.len() {
+            state.push(call.entry(position)?.clone());
+        }
         let mut rows = vec![Vec::new(); scanned_outputs(body, state.len())?];
         for turn in 0..count {
-            if !is_true(&state[0])? {
+            if !is_true(state[0].value()?)? {
                 break;
             }
-            let inputs = [vec![Host::scalar(DType::I64, Number::Int(turn)).into()], state.clone()].concat();
+            let inputs = [vec![scalar(DType::I64, turn)], state.clone()].concat();
             state = self.turn(body, inputs, state.len(), &mut rows)?;
         }
         let stacked = rows.iter().map(|rows| stack(rows, 0));
         state.into_iter().skip(1).map(Ok).chain(stacked).collect()
     }
 
-    fn scan(&mut self, node: &Node, inputs: &[Option<Value>]) -> Result<Vec<Value>> {
+    fn scan(&mut self, node: &Node, inputs: &[Option<Entry>]) -> Result<Vec<Entry>> {
         let (body, mut state) = (&node.bodies[0], self.call(node, inputs).values_from(0)?);
         let count = usize::try_from(node.attributes.int("num_scan_inputs", 0)?).unwrap_or(0);
         ensure!((1..=state.len()).contains(&count), "it scans {count} of {} inputs", state.len());
@@ -129,6 +137,7 @@ impl<'a> Interpreter<'a> {
         }
         let length = sequences[0].size(0);
         ensure!(sequences.iter().all(|sequence| sequence.size(0) == length), "its sequences differ in length");
+        let mut state = Vec::from_iter(state.into_iter().map(Entry::from));
         let mut rows = vec![Vec::new(); scanned_outputs(body, state.len())?];
         for turn in 0..length {
             let inputs = state.iter().cloned().chain(sequences.iter().map(|sequence| sequence.select(0, turn).into()));
@@ -148,7 +157,7 @@ fn scanned_outputs(body: &Graph, carried: usize) -> Result<usize> {
     body.outputs.len().checked_sub(carried).ok_or_else(|| invalid("its body gives fewer values than it carries"))
 }
 
-fn stack(rows: &[Tensor], axis: i64) -> Result<Value> {
+fn stack(rows: &[Tensor], axis: i64) -> Result<Entry> {
     if rows.is_empty() {
         return Err(unsupported("collecting the outputs of no turns"));
     }

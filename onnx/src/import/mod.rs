@@ -106,14 +106,10 @@ impl OnnxModel {
             return Err(invalid(format_args!("the model has no input {name:?}; it takes {}", listed())));
         }
         let mut interpreter = Interpreter::new(*slot_count, &self.weights.layers, device, caller, self.loop_steps);
-        self.weights.values().for_each(|(slot, value)| interpreter.slots[slot] = Some(value));
+        self.weights.values().for_each(|(slot, value)| interpreter.slots[slot] = Some(value.into()));
         let outputs = interpreter.run(graph, inputs)?;
-        Ok(signature
-            .outputs
-            .iter()
-            .zip(outputs)
-            .map(|(info, value)| (info.name.clone(), value.tensor(&device)))
-            .collect())
+        let named = signature.outputs.iter().zip(outputs);
+        named.map(|(info, entry)| Ok((info.name.clone(), entry.value()?.tensor(&device)))).collect()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use tefra::nn::{Buffer, Copies, Duplicate, LayerMut, Linear, Module, Param, Visitor};
-use tefra::{DType, Device, Result, Tensor};
+use tefra::{DType, Device, Result};
 
 use super::compile::Constant;
 use super::program::{Graph, Node, Operation, Slot};
@@ -46,8 +46,9 @@ fn role(node: &Node, position: usize) -> Role {
 }
 
 /// Whether it holds infinities or the like, as an additive mask does.
-fn is_mask(array: &Array, bytes: &[u8]) -> bool {
-    array.dtype == DType::F32 && bytes.as_chunks().0.iter().any(|&bytes| f32::from_le_bytes(bytes).abs() >= 1e30)
+fn is_mask(array: &Array) -> Result<bool> {
+    let is_huge = |&bytes| f32::from_le_bytes(bytes).abs() >= 1e30;
+    Ok(array.dtype == DType::F32 && array.bytes()?.as_chunks().0.iter().any(is_huge))
 }
 
 struct Builder<'a> {
@@ -177,13 +178,16 @@ impl Builder<'_> {
             && array.dtype.is_float()
             && (role == Role::Weight || role == Role::Operand && array.numel() > 1);
         let may_be_sizes = array.shape.len() <= 1 || array.numel() <= 1;
-        if let Some(host) = Host::of(array)?.filter(|_| may_be_sizes && !is_learned) {
+        if may_be_sizes
+            && !is_learned
+            && let Some(host) = Host::of(array)?
+        {
             self.weights.hosts.push((slot, host.into()));
             return Ok(());
         }
-        let bytes = array.bytes()?;
-        let tensor = Tensor::from_bytes(&bytes, array.dtype, &array.shape, self.device).into_result()?;
-        let held = match is_learned && !is_mask(array, &bytes) {
+        let array = array.loaded()?;
+        let tensor = array.upload(self.device)?;
+        let held = match is_learned && !is_mask(&array)? {
             true => Held::Param(Param::from_tensor(&tensor)),
             false => Held::Buffer(Buffer::from_tensor(&tensor)),
         };

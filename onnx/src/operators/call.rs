@@ -7,11 +7,11 @@ use tefra::{Device, Result, Tensor};
 
 use super::Attributes;
 use crate::error::invalid;
-use crate::value::{Number, Value};
+use crate::value::{Entry, Number, Value};
 
 /// One run of a node. It has the methods of its [`Attributes`].
 pub struct Call<'a> {
-    pub inputs: &'a [Option<Value>],
+    pub inputs: &'a [Option<Entry>],
     pub attributes: &'a Attributes,
     pub opset: i64,
     /// `None` for each that nothing reads.
@@ -72,12 +72,25 @@ impl Call<'_> {
         self.outputs.get(output).is_some_and(Option::is_some)
     }
 
+    pub fn entry(&self, position: usize) -> Result<&Entry> {
+        let entry = self.inputs.get(position).and_then(Option::as_ref);
+        entry.ok_or_else(|| invalid(format_args!("its input number {position} is missing")))
+    }
+
+    /// The first input.
+    pub fn sequence(&self) -> Result<&[Value]> {
+        match self.entry(0)? {
+            Entry::Sequence(values) => Ok(values),
+            Entry::Value(_) => Err(invalid("expected a sequence, but got a tensor")),
+        }
+    }
+
     pub fn optional(&self, position: usize) -> Option<&Value> {
-        self.inputs.get(position)?.as_ref()
+        self.inputs.get(position)?.as_ref()?.value().ok()
     }
 
     pub fn value(&self, position: usize) -> Result<&Value> {
-        self.optional(position).ok_or_else(|| invalid(format_args!("its input number {position} is missing")))
+        self.entry(position)?.value()
     }
 
     pub fn values_from(&self, first: usize) -> Result<Vec<Value>> {

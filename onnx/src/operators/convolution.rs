@@ -1,11 +1,13 @@
-//! Convolutions.
+//! Convolutions, and the folding of patches into an image.
 
-use tefra::options::{Conv, ConvTranspose};
+use tefra::options::{Conv, ConvTranspose, Patches};
 use tefra::{Result, Tensor};
 
+use super::call::sizes;
 use super::indexing::along;
 use super::window::{AutoPad, Window, pad_spatial};
 use super::{Call, Operator, many, one};
+use crate::error::unsupported;
 
 pub const CONV: &str = "auto_pad dilations group kernel_shape pads strides";
 
@@ -17,6 +19,7 @@ pub const OPERATORS: &[Operator] = &[
         convolve_transposed,
     ),
     many("CausalConvWithState", "activation dilation", convolve_causally),
+    one("Col2Im", "dilations pads strides", fold),
 ];
 
 /// The options of a convolution, but for its padding.
@@ -73,4 +76,17 @@ fn convolve_causally(call: &Call<'_>) -> Result<Vec<Tensor>> {
     let y = if length == 0 { x } else { joined.conv1d_with(&weight, call.optional_tensor(2).as_ref(), options) };
     let is_gated = call.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
     Ok(vec![if is_gated { y.silu() } else { y }, joined.narrow(2, length, history)])
+}
+
+/// Folds into the padded image, and crops that.
+fn fold(call: &Call<'_>) -> Result<Tensor> {
+    let (image, window) =
+        (call.list(1, "image_shape")?, Window::of_attributes(call, &sizes(&call.list(2, "block_shape")?)?)?);
+    if (image.len(), window.kernel.len()) != (2, 2) {
+        return Err(unsupported("an image of other than two axes"));
+    }
+    let padded = image.iter().zip(&window.pads).map(|(size, [before, after])| size.saturating_add(before + after));
+    let options = Patches::new().stride(&window.strides).dilation(&window.dilations);
+    let folded = call.tensor(0)?.fold_with(sizes(&Vec::from_iter(padded))?, &window.kernel, options);
+    Ok(pad_spatial(&folded, window.pads.iter().map(|pads| pads.map(|pad| -pad)), 0))
 }

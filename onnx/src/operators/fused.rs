@@ -1,6 +1,8 @@
 //! The operators that stand for patterns of a file's nodes. Shapes are not known when a pattern is found, so each also takes
 //! those that its kernel does not.
 
+use std::f64::consts::PI;
+
 use tefra::options::Attention;
 use tefra::{Result, Tensor, keepdim};
 use tefra_graph::broadcasts_to;
@@ -8,10 +10,11 @@ use tefra_graph::broadcasts_to;
 use super::attention::attend;
 use super::normalization::normalize_last_axes;
 use super::reduction::along_axis;
-use super::{Call, Operator, one, unary};
+use super::{Call, Operator, binary, one, unary};
 
 pub static GELU: Operator = unary("Gelu", Tensor::gelu);
 pub static SILU: Operator = unary("Swish", Tensor::silu);
+pub static ATAN2: Operator = binary("fused Atan2", atan2);
 
 /// `(x, weight, bias)`, along one axis.
 pub static NORM: Operator = one("fused Normalization", "axis epsilon centers", norm);
@@ -19,6 +22,12 @@ pub static NORM: Operator = one("fused Normalization", "axis epsilon centers", n
 /// `(query, transposed keys, values, bias, mask, where the weights are zero)`. With a mask, the bias is what the hidden
 /// scores become.
 pub static ATTENTION: Operator = one("fused Attention", "scale axis flattens mask_hides", attention);
+
+/// As the file has it, but 0 at the origin, as in the model that was exported. A spectrum's exact zeros would make NaN.
+fn atan2(y: &Tensor, x: &Tensor) -> Tensor {
+    let angle = (y / (y.eq(0) & x.eq(0)).where_cond(1, x)).atan();
+    x.lt(0).where_cond(y.gt(0).where_cond(&angle + PI, &angle - PI), angle)
+}
 
 fn norm(call: &Call<'_>) -> Result<Tensor> {
     let (x, axis, [weight, bias]) = (call.tensor(0)?, call.axis(-1)?, [1, 2].map(|at| call.optional_tensor(at)));

@@ -1,10 +1,12 @@
 //! Reading and writing at the positions that a tensor holds. Negative ones count from the end.
 
+use std::collections::BTreeMap;
+
 use tefra::options::ScatterReduce;
 use tefra::{DType, Result, Tensor};
 
 use super::shape::as_matrix;
-use super::{Call, Operator, one, resolve_axis, shaping};
+use super::{Call, Operator, many, one, resolve_axis, shaping};
 use crate::value::{Host, Number, Value};
 
 pub const OPERATORS: &[Operator] = &[
@@ -20,6 +22,7 @@ pub const OPERATORS: &[Operator] = &[
     one("ReverseSequence", "batch_axis time_axis", reverse_sequence),
     one("NonZero", "", |c| Ok(c.tensor(0)?.nonzero()?.t())),
     one("Compress", "axis", compress),
+    many("Unique", "axis sorted", unique),
 ];
 
 fn wrapped(index: &Tensor, size: usize) -> Tensor {
@@ -152,4 +155,24 @@ fn compress(call: &Call<'_>) -> Result<Tensor> {
     let ([x, condition], has_axis) = (call.tensors()?, call.has("axis"));
     let chosen = condition.nonzero()?.squeeze(1);
     Ok(if has_axis { x.index_select(call.axis(0)?, &chosen) } else { x.flatten(0, -1).index_select(0, &chosen) })
+}
+
+/// Each element becomes its rank among all, and the host compares the slices of an axis by those.
+fn unique(call: &Call<'_>) -> Result<Vec<Tensor>> {
+    let x = call.tensor(0)?;
+    let (x, axis) = if call.has("axis") { (x, call.axis(0)?) } else { (x.reshape(x.numel()), 0) };
+    let ranks = x.movedim(axis, 0).unique_with_inverse_and_counts()?.1.to_vec::<i64>()?;
+    ensure!(!ranks.is_empty() || x.size(axis) == 0, "the slices of the shape {:?} are empty", x.shape());
+    let mut occurrences = BTreeMap::<_, Vec<usize>>::new();
+    for (at, slice) in ranks.chunks(ranks.len().checked_div(x.size(axis)).unwrap_or(1)).enumerate() {
+        occurrences.entry(slice).or_default().push(at);
+    }
+    let (mut groups, mut inverse) = (Vec::from_iter(occurrences.into_values()), vec![0; x.size(axis)]);
+    if call.int("sorted", 1)? == 0 {
+        groups.sort_unstable();
+    }
+    (0_i64..).zip(&groups).for_each(|(number, group)| group.iter().for_each(|&at| inverse[at] = number));
+    let (firsts, counts): (Vec<_>, Vec<_>) = groups.iter().map(|group| (group[0] as i64, group.len() as i64)).unzip();
+    let [firsts, inverse, counts] = [firsts, inverse, counts].map(|list| Tensor::new(list, call.device));
+    Ok(vec![x.index_select(axis, &firsts), firsts, inverse, counts])
 }

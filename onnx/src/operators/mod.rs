@@ -6,7 +6,9 @@ mod attributes;
 mod call;
 mod convolution;
 mod creation;
+mod detection;
 mod elementwise;
+mod fourier;
 pub mod fused;
 mod indexing;
 mod linear;
@@ -16,6 +18,7 @@ mod quantization;
 mod recurrent;
 mod reduction;
 mod resize;
+mod sequence;
 mod shape;
 mod window;
 
@@ -24,7 +27,7 @@ use tefra::{Result, Tensor};
 pub use self::attributes::{Attribute, Attributes};
 pub use self::call::{Call, StepBudget, resolve_axis};
 pub use self::recurrent::gate_order;
-use crate::value::{Host, Value};
+use crate::value::{Entry, Host, Value};
 
 pub struct Operator {
     pub name: &'static str,
@@ -41,6 +44,8 @@ enum Function {
     Many(fn(&Call<'_>) -> Result<Vec<Tensor>>),
     /// Its result stays on the host if its operand is there.
     Shaping(fn(&Call<'_>) -> Result<Value>),
+    /// Its first input and its result may be sequences.
+    Sequential(fn(&Call<'_>) -> Result<Entry>),
 }
 
 const fn unary(name: &'static str, function: fn(&Tensor) -> Tensor) -> Operator {
@@ -67,7 +72,15 @@ const fn shaping(name: &'static str, attributes: &'static str, function: fn(&Cal
     Operator { name, attributes, function: Function::Shaping(function) }
 }
 
-const TABLES: [&[Operator]; 13] = [
+const fn sequential(
+    name: &'static str,
+    attributes: &'static str,
+    function: fn(&Call<'_>) -> Result<Entry>,
+) -> Operator {
+    Operator { name, attributes, function: Function::Sequential(function) }
+}
+
+const TABLES: [&[Operator]; 16] = [
     elementwise::OPERATORS,
     shape::OPERATORS,
     creation::OPERATORS,
@@ -81,6 +94,9 @@ const TABLES: [&[Operator]; 13] = [
     attention::OPERATORS,
     recurrent::OPERATORS,
     quantization::OPERATORS,
+    sequence::OPERATORS,
+    fourier::OPERATORS,
+    detection::OPERATORS,
 ];
 
 pub fn find(name: &str) -> Option<&'static Operator> {
@@ -88,17 +104,20 @@ pub fn find(name: &str) -> Option<&'static Operator> {
 }
 
 impl Operator {
-    pub fn run(&self, call: &Call<'_>) -> Result<Vec<Value>> {
-        let hosts: Option<Vec<_>> = call.inputs.iter().map(|input| input.as_ref()?.as_host()).collect();
+    pub fn run(&self, call: &Call<'_>) -> Result<Vec<Entry>> {
+        let tensors = call.inputs.iter().skip(matches!(self.function, Function::Sequential(_)).into());
+        tensors.flatten().try_for_each(|input| input.value().map(drop))?;
+        let hosts: Option<Vec<_>> = (0..call.inputs.len()).map(|position| call.optional(position)?.as_host()).collect();
         if let Some(result) = hosts.and_then(|hosts| Host::compute(self.name, &hosts)) {
-            return Ok(vec![result.into()]);
+            return Ok(vec![Value::from(result).into()]);
         }
         Ok(vec![match self.function {
             Function::Unary(function) => function(&call.tensor(0)?).into(),
             Function::Binary(function) => function(&call.tensor(0)?, &call.tensor(1)?).into(),
             Function::One(function) => function(call)?.into(),
-            Function::Shaping(function) => function(call)?,
-            Function::Many(function) => return Ok(function(call)?.into_iter().map(Value::from).collect()),
+            Function::Shaping(function) => function(call)?.into(),
+            Function::Sequential(function) => function(call)?,
+            Function::Many(function) => return Ok(function(call)?.into_iter().map(Entry::from).collect()),
         }])
     }
 }

@@ -13,6 +13,7 @@ pub const OPERATORS: &[Operator] = &[
     many("MaxPool", "auto_pad ceil_mode dilations kernel_shape pads storage_order strides", max_pool),
     one("AveragePool", "auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides", average_pool),
     one("LpPool", "auto_pad ceil_mode dilations kernel_shape p pads strides", lp_pool),
+    one("MaxUnpool", "kernel_shape pads strides", max_unpool),
     unary("GlobalMaxPool", |x| x.amax(keepdim(spatial_axes(x)))),
     unary("GlobalAveragePool", |x| x.mean(keepdim(spatial_axes(x)))),
     one("GlobalLpPool", "p", |c| {
@@ -127,4 +128,17 @@ fn average_pool(call: &Call<'_>) -> Result<Tensor> {
 
 fn lp_pool(call: &Call<'_>) -> Result<Tensor> {
     Ok(Pool::new(call)?.windows(&call.tensor(0)?, [0.0; 2]).vector_norm_with(-1, call.int("p", 2)? as f64))
+}
+
+fn max_unpool(call: &Call<'_>) -> Result<Tensor> {
+    let ([x, indices], kernel) = (call.tensors()?, sizes(call.ints("kernel_shape")?.unwrap_or_default())?);
+    ensure!(indices.shape() == x.shape(), "the indices {indices:?} do not fit the maxima {x:?}");
+    let window = Window::as_listed(call, &kernel)?;
+    let size = |axis: usize| match axis.checked_sub(2) {
+        Some(spatial) => window.reach(spatial, x.size(axis)) as i64 - window.pads[spatial].iter().sum::<i64>(),
+        None => x.size(axis) as i64,
+    };
+    let shape = call.optional_list(2, "output_shape")?.unwrap_or_else(|| (0..x.rank()).map(size).collect());
+    let zeros = Tensor::zeros(sizes(&shape)?, call.device).to_dtype(x.dtype());
+    Ok(zeros.flatten(0, -1).scatter(0, &indices.flatten(0, -1), &x.flatten(0, -1)).reshape(zeros.shape()))
 }

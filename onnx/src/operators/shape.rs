@@ -9,7 +9,6 @@ use crate::error::invalid;
 use crate::value::{Host, Number, Value};
 
 pub const OPERATORS: &[Operator] = &[
-    shaping("Identity", "", |c| c.value(0).cloned()),
     shaping("Shape", "start end", shape),
     shaping("Size", "", |c| {
         Ok(Host::scalar(DType::I64, Number::Int(c.value(0)?.shape().iter().product::<usize>() as i64)).into())

@@ -2,6 +2,7 @@
 
 use tefra::options::PadMode;
 use tefra::{Result, Scalar, Tensor};
+use tefra_tensor::internal::WindowAxis;
 
 use super::Call;
 use super::call::sizes;
@@ -43,13 +44,18 @@ pub struct Window {
 }
 
 impl Window {
-    /// With only the padding that is listed.
+    /// Over the first input, with only the padding that is listed.
     pub fn as_listed(call: &Call<'_>, kernel: &[usize]) -> Result<Self> {
-        let (count, shape) = (kernel.len(), call.value(0)?.shape());
+        let shape = call.value(0)?.shape();
+        ensure!(shape.len() == kernel.len() + 2, "a kernel of {kernel:?} does not fit an input of shape {shape:?}");
+        Self::of_attributes(call, kernel)
+    }
+
+    pub fn of_attributes(call: &Call<'_>, kernel: &[usize]) -> Result<Self> {
+        let count = kernel.len();
         if !(1..=3).contains(&count) {
             return Err(unsupported(format_args!("a window of {count} axes")));
         }
-        ensure!(shape.len() == count + 2, "a kernel of {kernel:?} does not fit an input of shape {shape:?}");
         let list = |name, length, least| {
             let list = call.ints(name)?.map_or(Ok(vec![least; length]), sizes)?;
             ensure!(
@@ -81,7 +87,8 @@ impl Window {
 
     /// The elements that so many windows span.
     pub fn reach(&self, axis: usize, count: usize) -> usize {
-        count.saturating_sub(1) * self.strides[axis] + (self.kernel[axis] - 1) * self.dilations[axis] + 1
+        let [kernel, stride, dilation] = [&self.kernel, &self.strides, &self.dilations].map(|list| list[axis]);
+        WindowAxis { kernel, stride, padding: 0, dilation }.reach(count.max(1))
     }
 
     /// The padding of each axis, if it is the same at both ends.

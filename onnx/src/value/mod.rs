@@ -9,6 +9,37 @@ pub use host::{Host, Number};
 use tefra::index::step;
 use tefra::{DType, Device, Result, Tensor};
 
+use crate::error::invalid;
+
+/// What a slot holds.
+#[derive(Clone, Debug)]
+pub enum Entry {
+    Value(Value),
+    Sequence(Arc<[Value]>),
+}
+
+impl From<Value> for Entry {
+    fn from(value: Value) -> Self {
+        Self::Value(value)
+    }
+}
+
+impl From<Tensor> for Entry {
+    fn from(tensor: Tensor) -> Self {
+        Self::Value(tensor.into())
+    }
+}
+
+impl Entry {
+    pub fn value(&self) -> Result<&Value> {
+        match self {
+            Self::Value(value) => Ok(value),
+            Self::Sequence(_) => Err(invalid("expected a tensor, but got a sequence")),
+        }
+    }
+}
+
+/// A tensor, wherever it is.
 #[derive(Clone, Debug)]
 pub enum Value {
     Host(Arc<Host>),

@@ -7,8 +7,9 @@ use tefra::nn::{LayerMut, Quantization, Quantize};
 use tefra::prelude::*;
 use tefra::profile;
 use tefra_onnx::{Export, OnnxModel, read_tensor};
-use tefra_tests::{alone, device, floats, onnx_cases, shared_data};
+use tefra_tests::{alone, cpu, device, floats, onnx_cases, shared_data};
 
+use super::encoding::{self, field, int, list, node, number};
 use super::{assert_refused, python};
 
 /// A model with its test's inputs.
@@ -27,7 +28,7 @@ fn output(model: &OnnxModel, inputs: &[Tensor]) -> Tensor {
 #[test]
 fn networks_and_control_flow_give_the_outputs_of_onnx_runtime() {
     let outcome = onnx_cases::run(Path::new("peers/onnx"), &device()).unwrap();
-    assert_eq!(outcome.passed, 9, "{outcome:#?}");
+    assert_eq!(outcome.passed, 14, "{outcome:#?}");
 }
 
 #[test]
@@ -41,7 +42,7 @@ fn onnxs_node_tests_pass_or_are_refused_by_name() {
     if python(&[script.as_ref(), folder.path().as_ref()]).is_some() {
         let outcome = onnx_cases::run(folder.path(), &device()).unwrap();
         assert!(
-            outcome.wrong.is_empty() && outcome.passed >= 1750,
+            outcome.wrong.is_empty() && outcome.passed >= 1790,
             "{} passed, and {:#?}",
             outcome.passed,
             outcome.wrong
@@ -125,4 +126,19 @@ fn a_wrong_input_is_named() {
     );
     let long = inputs[1].repeat([1, 2]);
     assert_refused(model.run([("input", &long), ("mask", &long)]), &["the node \"/model/"]);
+}
+
+#[test]
+fn the_angle_of_a_silent_spectrum_is_zero() {
+    let (model, inputs) = open("spectra");
+    assert_eq!(floats(&model.run([("x", &inputs[0].zeros_like())]).unwrap()["angles"]), [0.0; 16]);
+}
+
+#[test]
+fn resized_bytes_saturate_where_a_cubic_overshoots() {
+    let cubic = field(5, [field(1, "mode"), field(4, "cubic"), number(20, 3)].concat());
+    let nodes = [node("Cast", &["x"], "bytes", &int("to", 2)), node("Resize", &["bytes", "", "scales"], "y", &cubic)];
+    let model = encoding::open(tempfile::tempdir().unwrap().path(), &nodes, &list("scales", &[2.0]), &[]).unwrap();
+    let resized = model.forward(&Tensor::new([0.0, 0.0, 255.0, 255.0], &cpu()));
+    assert_eq!(resized.to_vec::<u8>().unwrap(), [0, 0, 0, 58, 197, 255, 255, 255]);
 }

@@ -1,52 +1,12 @@
-//! Files that ask for more than they should, which are encoded here field by field.
+//! Files that ask for more than they should.
 
 use std::fs;
-use std::path::Path;
 
 use tefra::prelude::*;
-use tefra_onnx::OnnxModel;
 use tefra_tests::{cpu, floats};
 
 use super::assert_refused;
-
-fn varint(value: u64) -> Vec<u8> {
-    if value < 128 { vec![value as u8] } else { [vec![value as u8 | 128], varint(value >> 7)].concat() }
-}
-
-fn number(tag: u64, value: u64) -> Vec<u8> {
-    [varint(tag << 3), varint(value)].concat()
-}
-
-fn field(tag: u64, bytes: impl AsRef<[u8]>) -> Vec<u8> {
-    [&varint(tag << 3 | 2), &varint(bytes.as_ref().len() as u64), bytes.as_ref()].concat()
-}
-
-/// A node's fields.
-fn node(op_type: &str, inputs: &[&str], output: &str, rest: &[u8]) -> Vec<u8> {
-    [inputs.iter().flat_map(|input| field(1, input)).collect(), field(2, output), field(4, op_type), rest.into()]
-        .concat()
-}
-
-fn subgraph(name: &str, graph: &[u8]) -> Vec<u8> {
-    field(5, [field(1, name), field(6, graph), number(20, 5)].concat())
-}
-
-/// The input or output of a graph, of floats.
-fn value(tag: u64, name: &str) -> Vec<u8> {
-    field(tag, [field(1, name), field(2, field(1, number(1, 1)))].concat())
-}
-
-/// A graph of `x` that gives `y`.
-fn open(folder: &Path, nodes: &[Vec<u8>], rest: &[u8], functions: &[u8]) -> tefra::Result<OnnxModel> {
-    let graph =
-        [nodes.iter().flat_map(|node| field(1, node)).collect(), value(11, "x"), value(12, "y"), rest.into()].concat();
-    fs::write(
-        folder.join("model.onnx"),
-        [&number(1, 9), &field(7, graph), &field(8, number(2, 18)), functions].concat(),
-    )
-    .unwrap();
-    OnnxModel::open(folder.join("model.onnx"), &cpu())
-}
+use super::encoding::{field, int, list, node, number, open, subgraph, value};
 
 fn external(name: &str, count: u64, location: &str) -> Vec<u8> {
     let entry = field(13, [field(1, "location"), field(2, location)].concat());
@@ -55,14 +15,14 @@ fn external(name: &str, count: u64, location: &str) -> Vec<u8> {
 
 #[test]
 fn all_that_is_unsupported_is_listed_at_once() {
-    let unknown = field(5, [field(1, "flavour"), number(20, 2)].concat());
+    let unknown = int("flavour", 0);
     let nodes = [
-        node("Unique", &["x"], "a", &[]),
-        node("Unique", &["a"], "b", &[]),
+        node("Multinomial", &["x"], "a", &[]),
+        node("Multinomial", &["a"], "b", &[]),
         node("Fused", &["b"], "c", &field(7, "com.example")),
         node("Relu", &["c"], "y", &unknown),
     ];
-    let parts = ["model.onnx", "Unique (2 times)", "com.example.Fused", "Relu with the attribute flavour"];
+    let parts = ["model.onnx", "Multinomial (2 times)", "com.example.Fused", "Relu with the attribute flavour"];
     assert_refused(open(tempfile::tempdir().unwrap().path(), &nodes, &[], &[]), &parts);
 }
 
@@ -126,4 +86,35 @@ fn nesting_functions_entries_and_loops_are_bounded() {
     let body = [value(11, "turn"), value(11, "go"), value(11, "state"), value(12, "go"), value(12, "state")].concat();
     let endless = open(&[node("Loop", &["", "", "x"], "y", &subgraph("body", &body))], &[]).unwrap();
     assert_refused(endless.run([("x", &Tensor::ones(2, &cpu()))]), &["(Loop)", "over 1000000 nodes"]);
+}
+
+#[test]
+fn a_sequence_is_bounded_and_is_not_taken_for_a_tensor() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |last, x: Tensor| {
+        let model = open(folder.path(), &[node("SplitToSequence", &["x"], "parts", &[]), last], &[], &[]).unwrap();
+        model.run([("x", &x)])
+    };
+    let ones = |count: usize| Tensor::ones(1, &cpu()).expand(count);
+    assert_refused(run(node("Clip", &["x", "parts"], "y", &[]), ones(2)), &["(Clip)", "but got a sequence"]);
+    assert_refused(run(node("Identity", &["parts"], "y", &[]), ones(2)), &["but got a sequence"]);
+    assert_refused(run(node("SequenceLength", &["x"], "y", &[]), ones(2)), &["expected a sequence"]);
+    assert_refused(run(node("SequenceAt", &["parts", "x"], "y", &[]), ones(1)), &["has no position 1"]);
+    assert_refused(run(node("SequenceLength", &["parts"], "y", &[]), ones(1 << 30)), &["over 1000000 nodes"]);
+}
+
+#[test]
+fn the_samples_of_a_region_are_bounded() {
+    let folder = tempfile::tempdir().unwrap();
+    let nodes = [
+        node("Flatten", &["corners"], "regions", &int("axis", 0)),
+        node("RoiAlign", &["x", "regions", "image"], "y", &[]),
+    ];
+    let run = |end: f32, image: f32| {
+        let numbers = [list("corners", &[0.0, 0.0, end, end]), list("image", &[image])].concat();
+        open(folder.path(), &nodes, &numbers, &[]).unwrap().run([("x", &Tensor::ones([1, 1, 2, 2], &cpu()))])
+    };
+    assert_eq!(floats(&run(2.0, 0.0).unwrap()["y"]), [1.0]);
+    assert_refused(run(1e30, 0.0), &["weigh over 33554432 pixels"]);
+    assert_refused(run(2.0, 1.0), &["no image 1 among 1"]);
 }

@@ -1,5 +1,6 @@
 //! ONNX files, in and out. `peers/tiny_onnx.py` wrote the small ones.
 
+mod encoding;
 mod export;
 mod import;
 mod limits;

@@ -37,7 +37,7 @@ impl WindowAxis {
     }
 
     /// From the first tap of so many windows to their last.
-    pub(super) fn reach(self, count: usize) -> usize {
+    pub fn reach(self, count: usize) -> usize {
         (count - 1) * self.stride + self.extent()
     }
 
