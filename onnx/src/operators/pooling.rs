@@ -140,5 +140,5 @@ fn max_unpool(call: &Call<'_>) -> Result<Tensor> {
     };
     let shape = call.optional_list(2, "output_shape")?.unwrap_or_else(|| (0..x.rank()).map(size).collect());
     let zeros = Tensor::zeros(sizes(&shape)?, call.device).to_dtype(x.dtype());
-    Ok(zeros.flatten(0, -1).scatter(0, &indices.flatten(0, -1), &x.flatten(0, -1)).reshape(zeros.shape()))
+    Ok(zeros.flatten(0, -1).scatter(0, &indices.flatten(0, -1), x.flatten(0, -1)).reshape(zeros.shape()))
 }
