@@ -1,4 +1,5 @@
-//! Finds the norms, activations, softmax, attention and angles that an exporter took apart, and puts each back together.
+//! Finds the norms, activations, softmax, attention, angles and shapes that an exporter took apart, and puts each back
+//! together.
 //!
 //! Only a pattern's last node is replaced. The others are pruned, unless something else reads them.
 
@@ -27,6 +28,7 @@ pub fn fuse(graph: &mut Graph, constants: &BTreeMap<Slot, Constant>) {
             Matcher::softmax,
             Matcher::attention,
             Matcher::atan2,
+            Matcher::sizes,
         ];
         if let Some(Fused(operator, inputs, attributes)) = patterns.iter().find_map(|pattern| pattern(&matcher, node)) {
             let node = &mut graph.nodes[at];
@@ -165,6 +167,30 @@ impl Matcher<'_> {
             self.of(op_type, slot).is_some_and(|[a, b]| a == operand && self.is(b, number))
         });
         matches.then(|| Fused(&fused::ATAN2, vec![Some(y), Some(x)], Attributes::default()))
+    }
+
+    /// A list such as `[x.size(0), -1, 64]`, which takes three nodes for each size.
+    fn sizes(&self, node: &Node) -> Option<Fused> {
+        let is_list = node.op_type() == "Concat" && node.attributes.int("axis", 0) == Ok(0);
+        let entries = (is_list && (1..=Host::MAX_ELEMENTS).contains(&node.inputs.len())).then_some(&node.inputs)?;
+        let (tensors, numbers) = entries.iter().map(|&entry| self.size(entry?)).collect::<Option<_>>()?;
+        Some(Fused(&fused::SIZES, tensors, Attributes::from([("numbers", Attribute::Ints(numbers))])))
+    }
+
+    /// A list of one number: a constant, or a tensor and the axis whose size it is.
+    fn size(&self, slot: Slot) -> Option<(Option<Slot>, i64)> {
+        let integer = |slot, shape: &[usize]| {
+            let array = &self.constants.get(&slot)?.array;
+            (array.dtype == DType::I64 && array.shape == shape)
+                .then(|| Some(Host::of(array).ok()??.numbers[0].int()))?
+        };
+        let Some(list) = self.producer(slot) else { return Some((None, integer(slot, &[1])?)) };
+        let is_first = list.input(1).map_or(list.attributes.ints("axes") == Ok(Some(&[0])), |axes| self.is(axes, 0.0));
+        let number = list.input(0).filter(|_| list.op_type() == "Unsqueeze" && is_first)?;
+        let Some(gather) = self.producer(number) else { return Some((None, integer(number, &[])?)) };
+        let [shape, axis] = operands(gather, "Gather").filter(|_| gather.attributes.int("axis", 0) == Ok(0))?;
+        let [x] = operands(self.producer(shape).filter(|shape| shape.attributes.values().count() == 0)?, "Shape")?;
+        Some((Some(x), integer(axis, &[])?))
     }
 
     /// `exp(shifted) / sum(exp(shifted))`, or `shifted - log(sum(exp(shifted)))`, where `shifted` is `x - max(x)`.

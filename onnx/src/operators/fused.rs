@@ -10,7 +10,8 @@ use tefra_graph::broadcasts_to;
 use super::attention::attend;
 use super::normalization::normalize_last_axes;
 use super::reduction::along_axis;
-use super::{Call, Operator, binary, one, unary};
+use super::{Call, Operator, binary, one, resolve_axis, shaping, unary};
+use crate::value::{Host, Value};
 
 pub static GELU: Operator = unary("Gelu", Tensor::gelu);
 pub static SILU: Operator = unary("Swish", Tensor::silu);
@@ -22,6 +23,18 @@ pub static NORM: Operator = one("fused Normalization", "axis epsilon centers", n
 /// `(query, transposed keys, values, bias, mask, where the weights are zero)`. With a mask, the bias is what the hidden
 /// scores become.
 pub static ATTENTION: Operator = one("fused Attention", "scale axis flattens mask_hides", attention);
+
+/// A list of sizes. Each of its `numbers` is an axis of the input at that position, or where there is none the size itself.
+pub static SIZES: Operator = shaping("fused Sizes", "numbers", sizes);
+
+fn sizes(call: &Call<'_>) -> Result<Value> {
+    let size = |(position, &number)| match call.optional(position) {
+        Some(x) => Ok(x.shape()[resolve_axis(number, x.rank())?] as i64),
+        None => Ok(number),
+    };
+    let numbers = call.ints("numbers")?.unwrap_or_default();
+    Ok(Host::ints(numbers.iter().enumerate().map(size).collect::<Result<Vec<_>>>()?).into())
+}
 
 /// As the file has it, but 0 at the origin, as in the model that was exported. A spectrum's exact zeros would make NaN.
 fn atan2(y: &Tensor, x: &Tensor) -> Tensor {
