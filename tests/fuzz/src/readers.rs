@@ -27,12 +27,13 @@ fn write_samples(corpus: &Path) {
     }
 }
 
-/// libFuzzer stops at every panic, but Tefra turns those of the `tokenizers` crate into errors. One that escapes
-/// still stops it, when it has unwound to libFuzzer.
-fn let_tokenizers_unwind() {
+/// libFuzzer stops at every panic, but Tefra turns those of these crates into errors. One that escapes still stops
+/// it, when it has unwound to libFuzzer.
+fn let_decoders_unwind() {
+    const CAUGHT: [&str; 3] = ["/tokenizers-", "/parquet-", "/symphonia-"];
     let stop = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
-        if !panic.location().is_some_and(|place| place.file().contains("/tokenizers-")) {
+        if !panic.location().is_some_and(|place| CAUGHT.iter().any(|name| place.file().contains(name))) {
             stop(panic);
         }
     }));
@@ -40,7 +41,7 @@ fn let_tokenizers_unwind() {
 
 libfuzzer_sys::fuzz_target!(
     init: {
-        let_tokenizers_unwind();
+        let_decoders_unwind();
         if let Some(corpus) = env::var_os("TEFRA_FUZZ_CORPUS") {
             write_samples(corpus.as_ref());
             std::process::exit(0);
